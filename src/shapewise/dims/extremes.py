@@ -1,0 +1,50 @@
+"""min and max, flattened and without the operands that cannot win."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from shapewise.dims import atoms, order, printer
+from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom
+
+
+def maximum(*sizes: Size) -> Size:
+    return extreme(1, sizes) if Dim in map(type, sizes) else max(sizes)
+
+
+def minimum(*sizes: Size) -> Size:
+    return extreme(-1, sizes) if Dim in map(type, sizes) else min(sizes)
+
+
+@lru_cache(CACHE_SIZE)
+def extreme(sign: int, sizes: tuple[Size, ...]) -> Size:
+    """The maximum where `sign` is 1, the minimum where it is -1."""
+    candidates = {operand for size in sizes for operand in _flattened(sign, size)}
+    kept: list[Size] = []
+    for size in sorted(candidates, key=_reading_order):
+        if not any(_beats(sign, other, size) for other in kept):
+            kept = [*(other for other in kept if not _beats(sign, size, other)), size]
+    if len(kept) == 1:
+        return kept[0]
+    return from_atom(atoms.Extreme.of(sign, tuple(kept)))
+
+
+def _beats(sign: int, size: Size, other: Size) -> bool:
+    return order.never_negative(size - other if sign > 0 else other - size)
+
+
+def _reading_order(size: Size) -> tuple[bool, str]:
+    return isinstance(size, Dim), printer.formula(size)
+
+
+def _flattened(sign: int, size: Size) -> Iterator[Size]:
+    """max(c*max(a,b) + r, ...) == max(c*a + r, c*b + r, ...) for c > 0, and its mirror images."""
+    inner = [atom for atom in atoms_of(size) if isinstance(atom, atoms.Extreme)]
+    if len(inner) == 1:
+        count, rest = factor_out(size, inner[0])
+        if isinstance(count, int) and count * inner[0].sign * sign > 0:
+            for operand in inner[0].operands:
+                yield from _flattened(sign, count * operand + rest)
+            return
+    yield size
