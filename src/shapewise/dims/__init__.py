@@ -8,6 +8,7 @@ from shapewise.dims.core import Dim, Size, product, symbol, symbols_of, total
 from shapewise.dims.division import ceil_divide, exact_quotient
 from shapewise.dims.extremes import maximum, minimum
 from shapewise.dims.order import at_least, equal
+from shapewise.dims.parser import parse
 from shapewise.dims.ratio import Ratio
 from shapewise.dims.relations import Relation, eq, ge, gt, le, lt, ne
 from shapewise.dims.substitution import Substitution
@@ -30,6 +31,7 @@ __all__ = [
     "maximum",
     "minimum",
     "ne",
+    "parse",
     "product",
     "symbol",
     "symbols_of",

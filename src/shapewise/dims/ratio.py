@@ -20,6 +20,8 @@ class Ratio:
 
     @staticmethod
     def reduced(numerator: Size, denominator: Size) -> Ratio:
+        if denominator == 1:
+            return Ratio(numerator)
         if (whole := exact_quotient(numerator, denominator)) is not None:
             return Ratio(whole)
         common = gcd(*terms_of(numerator).values(), *terms_of(denominator).values())
