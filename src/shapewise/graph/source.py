@@ -166,7 +166,7 @@ def _from_ir(model: Any, onnx_ir: Any) -> Source:
         proto = onnx_ir.serde.serialize_model(model)
     except onnx_ir.serde.SerdeError as error:
         raise ModelError(f"the onnx_ir model cannot be serialised: {error.__cause__ or error}") from error
-    tensors = []
+    tensors: list[Any] = []
     for top in (model.graph, *model.functions.values()):
         graphs = [top] if top is model.graph else []
         for node in onnx_ir.traversal.RecursiveGraphIterator(top):
@@ -175,9 +175,9 @@ def _from_ir(model: Any, onnx_ir: Any) -> Source:
                 for each in value if isinstance(value, list | tuple) else [value]:
                     (graphs if isinstance(each, onnx_ir.Graph) else tensors).append(each)
         tensors += [value.const_value for graph in graphs for value in graph.initializers.values()]
-    bases = {
+    bases = {  # an empty base is the working directory, as it is to onnx_ir
         os.fspath(tensor.location): tensor.base_dir
         for tensor in tensors
-        if isinstance(tensor, onnx_ir.ExternalTensor) and tensor.base_dir
+        if isinstance(tensor, onnx_ir.ExternalTensor)
     }
     return Source(proto, folders={name: DataFolder(Path(base).resolve()) for name, base in bases.items()})

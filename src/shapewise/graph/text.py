@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterable
 
 import onnx
 import onnx.parser
+import onnx.printer
 from google.protobuf.message import DecodeError
 
-from shapewise.errors import LimitError, ModelError
+from shapewise.errors import LimitError, ModelError, UsageError
+from shapewise.graph.tensors import all_tensors, decode, is_external, location_of
 from shapewise.graph.wire import MAX_NESTING
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
@@ -71,3 +74,45 @@ def _reason(error: Exception) -> str:
     last_line = message.strip().rpartition("\n")[2][:200]
     printable = "".join(letter if letter.isprintable() else "?" for letter in last_line)
     return f" at line {position[1]}, column {position[2]}: {printable}"
+
+
+def print_text(model: onnx.ModelProto) -> bytes:
+    """The model as text, which is read back because the printer drops what it cannot spell.
+
+    Subgraphs and attribute tensors are renamed in place where the parser would reject their names.
+    """
+    _simplify_labels(model.graph.node)
+    for function in model.functions:
+        _simplify_labels(function.node)
+    try:
+        text = onnx.printer.to_text(model).encode()
+        reread = list(all_tensors(parse_text(text, "the text")))
+    except (ModelError, UnicodeDecodeError):
+        reread = None
+    tensors = list(all_tensors(model))
+    if reread is None or len(reread) != len(tensors) or not all(map(_same_data, tensors, reread)):
+        raise UsageError(
+            "ONNX text cannot hold this model exactly (sparse, complex and 4-bit tensors are the usual "
+            "cause): write a .onnx file"
+        )
+    return text
+
+
+def _simplify_labels(nodes: Iterable[onnx.NodeProto]) -> None:
+    """The printer quotes these names and the parser wants them bare; nothing refers to them."""
+    for attribute in (each for node in nodes for each in node.attribute):
+        graphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
+        labelled: list[onnx.GraphProto | onnx.TensorProto] = [attribute.t, *attribute.tensors, *graphs]
+        for each in labelled:
+            if each.name:
+                each.name = re.sub(r"^(?=\d)|\W", "_", each.name, flags=re.ASCII)
+        for graph in graphs:
+            _simplify_labels(graph.node)
+
+
+def _same_data(one: onnx.TensorProto, other: onnx.TensorProto) -> bool:
+    if is_external(one) or is_external(other):
+        return location_of(one) == location_of(other)
+    if one.data_type == onnx.TensorProto.STRING:
+        return one.string_data == other.string_data
+    return decode(one).tobytes() == decode(other).tobytes()
