@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from shapewise.dims import printer
-from shapewise.dims.core import Atom, Size, atoms_of, bounds, samples, symbols_of
+from shapewise.dims.core import Atom, Size, all_atoms, atoms_of, bounds, samples, symbols_of
 from shapewise.errors import LimitError
 
 MAX_NESTING = 120
 MAX_TEXT = 200_000
 
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _interning = threading.RLock()
 
 
@@ -43,15 +43,16 @@ class _Interned(Atom):
             raise LimitError(f"a formula would nest more than {MAX_NESTING} levels deep")
         if len(text) > MAX_TEXT:
             raise LimitError(f"a formula would be longer than {MAX_TEXT:,} characters")
-        self.text, self.key = text, (True, text)
+        self.text, self.key, self.operands = text, (True, text), operands
         self.names = frozenset().union(*map(symbols_of, operands))
 
 
 class Symbol(_Interned):
     __slots__ = ("ceiling", "name")
+    low: int
 
     def __init__(self, name: str, low: int, ceiling: Size | None) -> None:
-        self.name, self.ceiling = name, ceiling
+        self.name, self.ceiling, self.operands = name, ceiling, () if ceiling is None else (ceiling,)
         self.text, self.key, self.names = printer.quoted(name), (False, name), frozenset([name])
         self.low, self.high = low, inf if ceiling is None else bounds(ceiling)[1]
         # A bounded symbol is "deeper" than its bound, so that proofs replace it by the bound first.
@@ -63,6 +64,14 @@ class Symbol(_Interned):
         self.samples = tuple(low + offset for offset in offsets)
         if ceiling is not None:
             self.samples = tuple(map(min, self.samples, samples(ceiling)))
+
+
+def symbols_in(sizes: Iterable[Size]) -> dict[str, Symbol]:
+    """The symbols of these sizes and of their ceilings, by name."""
+    found: dict[Atom, None] = {}
+    for size in sizes:
+        found.update(dict.fromkeys(all_atoms(size, found)))
+    return {atom.name: atom for atom in found if isinstance(atom, Symbol)}
 
 
 class Quotient(_Interned):
@@ -95,10 +104,10 @@ def _floor(value: float, divisor: float) -> float:
 class Extreme(_Interned):
     """The largest of its operands where `sign` is 1, the smallest where it is -1."""
 
-    __slots__ = ("operands", "sign")
+    __slots__ = ("sign",)
 
     def __init__(self, sign: int, operands: tuple[Size, ...]) -> None:
-        self.sign, self.operands = sign, operands
+        self.sign = sign
         pick = max if sign > 0 else min
         self._enclose(f"{pick.__name__}({','.join(map(printer.formula, operands))})", operands)
         self.low, self.high = map(pick, zip(*map(bounds, operands)))

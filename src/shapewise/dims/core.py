@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from math import inf
 from numbers import Integral
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -22,11 +22,12 @@ SAMPLE_COUNT = 5
 class Atom:
     """A factor that polynomial arithmetic cannot open: a symbol, a floor division, a min or a max."""
 
-    __slots__ = ("__weakref__", "depth", "high", "key", "low", "names", "samples", "text")
+    __slots__ = ("__weakref__", "depth", "high", "key", "low", "names", "operands", "samples", "text")
     text: str
     key: tuple[bool, str]  # orders factors: symbols first, then by text
     depth: int
     names: frozenset[str]
+    operands: tuple[Size, ...]  # the sizes inside it; for a symbol, its ceiling
     low: float  # an int, or -inf
     high: float
     samples: tuple[int, ...]  # its values at fixed trial sizes, which refute false claims cheaply
@@ -46,7 +47,7 @@ class Dim:
     _text: str | None
 
     def __new__(cls, formula: str) -> Size:  # type: ignore[misc]
-        """Read a formula such as `2*batch*seq`. Its symbols are at least 1; a constant comes back as an int."""
+        """Read a formula such as `2*batch*seq`. Its symbols are at least 1; a constant gives an int."""
         from shapewise.dims.parser import parse
 
         return parse(formula)
@@ -57,11 +58,8 @@ class Dim:
         return tuple(sorted(symbols_of(self)))
 
     def at(self, sizes: Mapping[str, Size] | None = None, /, **named: Size) -> Size:
-        """Put sizes in for any of its symbols."""
-        given = {
-            name: int(v) if isinstance(v, Integral) else v for name, v in {**(sizes or {}), **named}.items()
-        }
-        return substitution.Substitution(given)(self)
+        """Put sizes in for any of its symbols. Other names are ignored."""
+        return substitution.checked(self, {**(sizes or {}), **named})
 
     def to_sympy(self) -> Any:
         """The same expression over sympy's integer symbols."""
@@ -149,7 +147,10 @@ class Dim:
         return format(repr(self), spec.replace(",", ""))  # one format string then serves ints and Dims
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_terms, (self._terms,)
+        return _unpickled, (all_atoms(self), self._terms)
+
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
 
 
 Size: TypeAlias = int | Dim
@@ -190,6 +191,11 @@ def from_terms(terms: Terms) -> Size:
     return dim
 
 
+def _unpickled(inner: list[Atom], terms: Terms) -> Size:
+    """`inner` comes first in the pickle, innermost first, so that pickling never recurses deeply."""
+    return from_terms(terms)
+
+
 def from_atom(atom: Atom) -> Dim:
     return from_terms({(atom,): 1})  # type: ignore[return-value]
 
@@ -215,13 +221,29 @@ def atoms_of(size: Size) -> list[Atom]:
     return list(dict.fromkeys(atom for monomial in terms_of(size) for atom in monomial))
 
 
+def all_atoms(size: Size, skip: Container[Any] = ()) -> list[Atom]:
+    """Its atoms at every level, ceilings included, each after those inside it."""
+    found: dict[Atom, None] = {}
+    stack = [(atom, False) for atom in atoms_of(size)]
+    while stack:
+        atom, opened = stack.pop()
+        if atom in found or atom in skip:
+            continue
+        if opened or not atom.operands:
+            found[atom] = None
+        else:
+            stack.append((atom, True))
+            stack += [(inner, False) for operand in atom.operands for inner in atoms_of(operand)]
+    return list(found)
+
+
 def symbols_of(size: Size) -> frozenset[str]:
     return frozenset().union(*(atom.names for monomial in terms_of(size) for atom in monomial))
 
 
 def symbol(name: str, low: int = 1, high: Size | None = None) -> Dim:
     """A named size of at least `low`, and at most `high` where that is given."""
-    return from_atom(atoms.Symbol.of(name, low, high))
+    return from_atom(atoms.Symbol.of(name, index(low), None if high is None else _size(high)))
 
 
 def factor_out(size: Size, atom: Atom) -> tuple[Size, Size]:
@@ -246,7 +268,7 @@ def total(sizes: Iterable[Size]) -> Size:
             for monomial, count in size._terms.items():
                 terms[monomial] = terms.get(monomial, 0) + count
         else:
-            constant += size
+            constant += index(size)  # a numpy integer would overflow inside an interned formula
     terms[()] = terms.get((), 0) + constant
     return from_terms(terms)
 
@@ -258,7 +280,7 @@ def product(sizes: Iterable[Size]) -> Size:
         if isinstance(size, Dim):
             symbolic = size if symbolic == 1 else _multiply(symbolic, size)
         else:
-            constant *= size
+            constant *= index(size)
     return _multiply(symbolic, constant) if isinstance(symbolic, Dim) else symbolic * constant
 
 

@@ -20,6 +20,7 @@ from shapewise.dims.core import (
 )
 
 _MAX_DIVISION_STEPS = 500
+_MAX_OPENED_DEPTH = 16  # deeper extremes stay whole, which bounds the recursion
 
 
 def ceil_divide(numerator: Size, denominator: Size) -> Size:
@@ -58,7 +59,13 @@ def _by_constant(x: Size, c: int) -> Size:
     if (g := gcd(c, *varying.values())) > 1:
         return (from_terms({m: n // g for m, n in varying.items()}) + k // g) // (c // g)
     # min(x,y)//c == min(x//c, y//c), and so for max
-    if not others and len(leading) == 1 and isinstance(inner := leading[0], atoms.Extreme):
+    inner = leading[0]
+    if (
+        not others
+        and len(leading) == 1
+        and isinstance(inner, atoms.Extreme)
+        and inner.depth <= _MAX_OPENED_DEPTH
+    ):
         sign = inner.sign if count > 0 else -inner.sign
         return extremes.extreme(sign, tuple((count * operand + k) // c for operand in inner.operands))
     # (-x)//c == -((x + c - 1)//c)
@@ -66,9 +73,9 @@ def _by_constant(x: Size, c: int) -> Size:
         return -((c - 1 - x) // c)
     # (x//a + y)//c == (x + a*y)//(a*c)
     for monomial, count in varying.items():
-        if count == 1 and len(monomial) == 1 and isinstance(nested := monomial[0], atoms.Quotient):
-            if isinstance(a := nested.denominator, int):
-                return (nested.numerator + a * (x - from_atom(nested))) // (a * c)
+        nested = monomial[0] if count == 1 and len(monomial) == 1 else None
+        if isinstance(nested, atoms.Quotient) and isinstance(a := nested.denominator, int):
+            return (nested.numerator + a * (x - from_atom(nested))) // (a * c)
     return _quotient(x, c)
 
 

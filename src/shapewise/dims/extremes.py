@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import ge, index
 
 from shapewise.dims import atoms, order, printer
-from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom
+from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom, samples
+from shapewise.errors import LimitError
+
+MAX_OPERANDS = 500
 
 
 def maximum(*sizes: Size) -> Size:
@@ -20,18 +24,22 @@ def minimum(*sizes: Size) -> Size:
 @lru_cache(CACHE_SIZE)
 def extreme(sign: int, sizes: tuple[Size, ...]) -> Size:
     """The maximum where `sign` is 1, the minimum where it is -1."""
-    candidates = {operand for size in sizes for operand in _flattened(sign, size)}
+    plain = (size if isinstance(size, Dim) else index(size) for size in sizes)
+    candidates = {operand for size in plain for operand in _flattened(sign, size)}
     kept: list[Size] = []
     for size in sorted(candidates, key=_reading_order):
         if not any(_beats(sign, other, size) for other in kept):
             kept = [*(other for other in kept if not _beats(sign, size, other)), size]
+            if len(kept) > MAX_OPERANDS:
+                raise LimitError(f"a min or max would have more than {MAX_OPERANDS} operands")
     if len(kept) == 1:
         return kept[0]
     return from_atom(atoms.Extreme.of(sign, tuple(kept)))
 
 
 def _beats(sign: int, size: Size, other: Size) -> bool:
-    return order.never_negative(size - other if sign > 0 else other - size)
+    high, low = (size, other) if sign > 0 else (other, size)
+    return all(map(ge, samples(high), samples(low))) and order.never_negative(high - low)
 
 
 def _reading_order(size: Size) -> tuple[bool, str]:

@@ -9,6 +9,7 @@ from shapewise.dims.core import CACHE_SIZE, Atom, Dim, Size, atoms_of, bounds, f
 from shapewise.errors import LimitError
 
 _PROOF_STEPS = 150
+_PROOF_DEPTH = 40  # each level takes four of Python's frames
 
 
 def at_least(left: Size, right: Size) -> bool | None:
@@ -45,13 +46,20 @@ class _Proof:
 
     def __init__(self) -> None:
         self.steps_left = _PROOF_STEPS
+        self.depth = 0
 
     def shows(self, size: Size) -> bool:
         if bounds(size)[0] >= 0:
             return True
         self.steps_left -= 1
-        if self.steps_left < 0 or min(samples(size)) < 0:
+        if self.steps_left < 0 or self.depth == _PROOF_DEPTH or min(samples(size)) < 0:
             return False
+        self.depth += 1
+        shown = self._shows_by_parts(size)
+        self.depth -= 1
+        return shown
+
+    def _shows_by_parts(self, size: Size) -> bool:
         candidates = sorted(atoms_of(size), key=lambda atom: -atom.depth)
         splits = [(atom, *factor_out(size, atom)) for atom in candidates]
         # Where every operand must pass, splitting into cases loses nothing, so that goes first.

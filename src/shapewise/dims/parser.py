@@ -10,20 +10,17 @@ from typing import NoReturn
 from shapewise.dims.core import MAX_DEGREE, Dim, Size, symbol, terms_of, total
 from shapewise.dims.extremes import extreme
 from shapewise.dims.order import never_negative
-from shapewise.dims.printer import PLAIN_NAME
+from shapewise.dims.printer import MAX_DIGITS, NUMBER_LIMIT, PLAIN_NAME
 from shapewise.dims.ratio import Ratio
 from shapewise.errors import LimitError, UsageError
 
 MAX_PENDING = 1000  # open brackets and waiting operators; the deepest printable formula needs 600
-MAX_DIGITS = 4300  # the most that Python converts
 MAX_EXPANSION = 200_000  # factors written while multiplying sums out
-MAX_OPERANDS = 500
 
 _TOKEN = re.compile(
     rf"\s*(?:(?P<number>[0-9]+(?:\.[0-9]+)?)|(?P<name>{PLAIN_NAME.pattern})(?P<call>\s*\()?"
     r"|`(?P<quoted>(?:[^`]|``)*+)`|(?P<sign>\*\*|//|\S))"
 )
-_NUMBER_LIMIT = 10**MAX_DIGITS
 _PRECEDENCE = {"^": 1, "&": 2, "+": 3, "-": 3, "*": 4, "/": 4, "//": 4, "%": 4, "negate": 5, "**": 6}
 _FUNCTIONS = {  # name: (the operation, its number of arguments or 0 for any)
     "max": ("^", 0),
@@ -101,7 +98,8 @@ class _Parser:
         """Take a token that follows a value. Returns whether another value is wanted."""
         sign = token["sign"]
         if sign in _PRECEDENCE:
-            self._unwind(_PRECEDENCE[sign] + (sign == "**"))  # only powers group to the right
+            # Powers group to the right; a run of ^ or & waits too, to be taken in one step.
+            self._unwind(_PRECEDENCE[sign] + (sign in ("**", "^", "&")))
             self.pending.append(sign)
         elif sign in (",", ")") and self.calls:
             self._unwind(0)
@@ -144,6 +142,12 @@ class _Parser:
                 self.values.append([-right])
             elif sign in ("+", "-"):
                 self.values[-1].append(right if sign == "+" else -right)
+            elif sign in ("^", "&"):
+                operands = [right, self._pop()]
+                while self.pending[-1:] == [sign]:
+                    self.pending.pop()
+                    operands.append(self._pop())
+                self.values.append([self._extreme(sign, operands)])
             else:
                 self.values.append([self._binary(sign, self._pop(), right)])
 
@@ -154,8 +158,6 @@ class _Parser:
         count = len(self.values) - start
         if wanted and count != wanted:
             self._refuse(f"{function or 'a bracket'} takes {wanted} value{'s' * (wanted > 1)}, not {count}")
-        if count > MAX_OPERANDS:
-            raise LimitError(f"{_excerpt(self.text)} gives {function} more than {MAX_OPERANDS} values")
         arguments = [self._pop() for _ in range(count)][::-1]
         if wanted == 1:
             result = _UNARY[operation](*arguments)
@@ -170,16 +172,15 @@ class _Parser:
             self._refuse("min and max need fractions whose divisors are positive")
         if all(operand.denominator == 1 for operand in operands):
             return Ratio(extreme(1 if sign == "^" else -1, tuple(operand.numerator for operand in operands)))
-        return reduce(lambda left, right: self._binary(sign + "/", left, right), operands)
+        return reduce(lambda left, right: self._binary(sign, left, right), operands)
 
     def _binary(self, sign: str, left: Ratio, right: Ratio) -> Ratio:
-        if sign in ("^", "&"):
-            return self._extreme(sign, [left, right])
         if sign == "**":
             return self._power(left, self._whole(right))
-        self._charge(left, right)
+        if sign != "//" or left.denominator != 1 or right.denominator != 1:
+            self._charge(left, right)
         result = _BINARY[sign](left, right)
-        if max(map(abs, _coefficients(result))) >= _NUMBER_LIMIT:
+        if max(map(abs, _coefficients(result))) >= NUMBER_LIMIT:
             self._too_large()
         return result
 
@@ -241,6 +242,6 @@ _BINARY: dict[str, Callable[[Ratio, Ratio], Ratio]] = {
     "//": lambda x, y: Ratio(_crossed(x, y).floor()),
     "ceil/": lambda x, y: Ratio(_crossed(x, y).ceil()),
     "%": lambda x, y: x - y * Ratio(_crossed(x, y).floor()),
-    "^/": Ratio.maximum,
-    "&/": Ratio.minimum,
+    "^": Ratio.maximum,
+    "&": Ratio.minimum,
 }

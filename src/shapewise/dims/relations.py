@@ -8,13 +8,18 @@ from typing import Literal, NamedTuple
 from shapewise.dims.core import Dim, Size
 from shapewise.dims.extremes import maximum, minimum
 from shapewise.dims.order import at_least, equal
-from shapewise.dims.printer import formula
+from shapewise.dims.printer import as_remainder, formula
 
 
 class Relation(NamedTuple):
     left: Size
     sign: Literal["==", "!=", "<="]
     right: Size
+
+    @property
+    def gap(self) -> Size:
+        """right - left: the relation says that this is 0, is not 0, or is at least 0."""
+        return self.right - self.left
 
     def decide(self) -> bool | None:
         if self.sign == "<=":
@@ -40,9 +45,10 @@ class Relation(NamedTuple):
         return differs if self.sign == "!=" else 1 - differs
 
     def __str__(self) -> str:
+        left, right = (as_remainder(side) or formula(side) for side in (self.left, self.right))
         if isinstance(self.right, Dim) and not isinstance(self.left, Dim):
-            return f"{formula(self.right)} {self.sign.replace('<', '>')} {self.left}"
-        return f"{formula(self.left)} {self.sign} {formula(self.right)}"
+            return f"{right} {self.sign.replace('<', '>')} {left}"
+        return f"{left} {self.sign} {right}"
 
 
 def eq(left: Size, right: Size) -> Relation:

@@ -1,0 +1,197 @@
+"""Many clauses as a few that say exactly the same, and the point at which they contradict each other."""
+
+from __future__ import annotations
+
+import operator
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import TypeAlias
+
+from shapewise.dims.atoms import Symbol, symbols_in
+from shapewise.dims.conditions import Clause, Condition, length, mapped, names_in, open_part, sides
+from shapewise.dims.core import Size
+from shapewise.dims.order import never_negative
+from shapewise.dims.periodic import domain, solve
+from shapewise.dims.reasoning import (
+    MAX_PAIRS,
+    Consequences,
+    cancelled,
+    consequences,
+    exhaustive,
+    implies,
+    narrowed,
+    tie,
+)
+from shapewise.dims.relations import Relation
+from shapewise.dims.sets import IntegerSet, Irregular
+from shapewise.dims.substitution import Substitution
+from shapewise.dims.wording import describe
+
+_Blamed: TypeAlias = tuple[Clause, int]
+_TRIAL_SIZES = (256, 1, 224)
+
+
+def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
+    """Conditions that hold exactly where all the clauses do, each with the index of the clause to blame."""
+    first: dict[Clause, int] = {}
+    for index, clause in enumerate(clauses):
+        first.setdefault(clause, index)
+    known = Consequences()
+    single: dict[str, list[_Blamed]] = {}
+    mixed = list(first.items())
+    # What is learnt about one symbol can reduce other clauses to one symbol, so this goes in rounds.
+    learnt = True
+    while learnt and all(known.allowed.values()):
+        facts, waiting, mixed, learnt = _Facts(known), mixed, [], False
+        for clause, index in waiting:
+            rest = facts.reduce(clause)
+            if rest == ():
+                never = (Condition(clauses[index]), index)
+                return (
+                    sorted([*_worded(single), never], key=operator.itemgetter(1)) if facts.used else [never]
+                )
+            if rest is None:
+                continue
+            if known.restrict(rest):
+                single.setdefault(_solved(rest)[0].name, []).append((rest, index))
+                learnt = True
+            else:
+                mixed.append((rest, index))
+    kept = [(Condition(_reworded(clause)), index) for clause, index in _independent(mixed)]
+    return sorted([*_worded(single), *kept], key=operator.itemgetter(1))
+
+
+def first_contradiction(clauses: Sequence[Clause]) -> int | None:
+    """The first index at which the clauses so far provably cannot all hold."""
+    distinct = list(dict.fromkeys(clauses))
+    variables = symbols_in(sides(distinct))
+    # Most models run at one of a few everyday sizes, and trying those costs less than reasoning.
+    for trial in _TRIAL_SIZES:
+        sizes: dict[str, Size] = {}
+        for name, variable in variables.items():
+            sizes[name] = max(variable.low, trial) if variable.ceiling is None else variable.low
+        put = Substitution(sizes)
+        if all(Condition(clause).map(put).decide() for clause in distinct):
+            return None
+    if consequences(distinct) is not None:
+        return None
+    at = bisect_left(range(len(distinct)), True, key=lambda last: consequences(distinct[: last + 1]) is None)
+    return clauses.index(distinct[at])
+
+
+class _Facts:
+    """Reduces clauses by the values that single symbols are known to take."""
+
+    def __init__(self, known: Consequences) -> None:
+        spans = {name: values.span() for name, values in known.allowed.items()}
+        self.used = bool(spans)
+        self.pin = Substitution({name: low for name, (low, high) in spans.items() if low == high})
+        self.narrow = narrowed(known.allowed)
+
+    def reduce(self, clause: Clause) -> Clause | None:
+        """What is left of a clause, or None where it is sure to hold."""
+        kept: dict[tuple[str, frozenset[Size]], Relation] = {}
+        for relation in mapped(clause, self.pin):
+            known = Condition([relation]).map(self.narrow).decide()
+            if known:
+                return None
+            if known is None:
+                if solve((relation,)) is None:
+                    relation = cancelled(relation, self._positive)
+                gaps = [relation.gap] if relation.sign == "<=" else [relation.gap, -relation.gap]
+                kept.setdefault((relation.sign, frozenset(gaps)), relation)
+        rest = open_part(tuple(kept.values()))
+        return None if rest is None or (solve(rest) is None and exhaustive(rest)) else rest
+
+    def _positive(self, size: Size) -> bool:
+        return never_negative(self.narrow(size) - 1)
+
+
+def _solved(clause: Clause) -> tuple[Symbol, IntegerSet]:
+    solved = solve(clause)
+    if solved is None:
+        raise Irregular
+    return solved
+
+
+def _worded(single: dict[str, list[_Blamed]]) -> list[tuple[Condition, int]]:
+    worded = []
+    for group in single.values():
+        try:
+            merged = _merged(sorted(group, key=operator.itemgetter(1)))
+        except Irregular:
+            merged = group
+        worded += [(Condition(clause), index) for clause, index in merged]
+    return worded
+
+
+def _merged(group: list[_Blamed]) -> list[_Blamed]:
+    """The clauses over one symbol, in the shortest form that we find."""
+    variable = _solved(group[0][0])[0]
+    everything = domain(variable)
+    sets = [_solved(clause)[1] for clause, _ in group]
+    so_far = list(accumulate(sets, operator.and_, initial=everything))
+    allowed = so_far[-1]
+    needed: list[_Blamed] = []
+    later = everything
+    for at in reversed(range(len(group))):
+        if (so_far[at] & later) - allowed:
+            needed.insert(0, group[at])
+            later &= sets[at]
+    form = describe(variable, allowed) if allowed else None
+    if form is None or (sum(map(len, form)) > 1 and length(form) > length(clause for clause, _ in needed)):
+        return needed
+    blamed = []
+    for clause in form:
+        others = reduce(
+            operator.and_, (_solved(other)[1] for other in form if other is not clause), everything
+        )
+        at = bisect_left(so_far, True, lo=1, key=lambda values: not (values & others) - allowed)
+        blamed.append((clause, group[at - 1][1]))
+    return blamed
+
+
+def _reworded(clause: Clause) -> Clause:
+    """Shortens the relations over one symbol inside a clause over several, such as the guard of a branch."""
+    groups: dict[frozenset[str], Clause] = {}
+    for relation in clause:
+        names = names_in((relation,))
+        groups[names] = (*groups.get(names, ()), relation)
+    changed = False
+    for names, group in groups.items():
+        solved = solve(group)
+        form = describe(*solved) if solved and solved[1] else None
+        if form and len(form) == 1 and length(form) < length([group]):
+            groups[names], changed = form[0], True
+    return tuple(relation for group in groups.values() for relation in group) if changed else clause
+
+
+def _independent(clauses: list[_Blamed]) -> list[_Blamed]:
+    """Without the clauses that follow from the equalities before them, or from any one other clause."""
+    ties: dict[str, Size] = {}
+    put = Substitution(ties)
+    kept: dict[Clause, int] = {}
+    for clause, index in clauses:
+        rest = open_part(mapped(clause, put))
+        if rest is None:
+            continue
+        kept.setdefault(clause, index)
+        if len(rest) == 1 and (found := tie(rest[0])):
+            step = Substitution({found[0].name: found[1]})
+            try:
+                ties = {name: step(value) for name, value in ties.items()} | {found[0].name: found[1]}
+            except ZeroDivisionError:
+                continue
+            put = Substitution(ties)
+    names = {clause: names_in(clause) for clause in kept}
+    pairs_left = MAX_PAIRS
+    for clause in reversed(list(kept)):
+        premises = [other for other in kept if other is not clause and names[other] <= names[clause]][
+            :pairs_left
+        ]
+        pairs_left -= len(premises)
+        if any(implies(premise, clause) for premise in premises):
+            del kept[clause]
+    return list(kept.items())
