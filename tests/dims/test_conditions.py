@@ -18,6 +18,7 @@ from shapewise.dims import (
     minimum,
     ne,
     nearest,
+    parse,
     simplify,
     symbol,
 )
@@ -76,6 +77,7 @@ def test_a_condition():
         ([broadcast(h, w), broadcast(maximum(h, w), h)], [("h == w or h == 1 or w == 1", 0)]),
         ([(le(seq, n + 5),), (le(seq, n),)], [("seq <= n", 1)]),
         ([(le(h, w), le(w, h))], []),
+        ([(eq(batch * h * w, 49 * batch * (h // 7) * (w // 7)),)], [("h % 7 == 0", 0), ("w % 7 == 0", 0)]),
         ([(ne(n, 1), ge(h // 4, 3))], [("n != 1 or h >= 12", 0)]),
         (
             [*unet(h), *unet(w), (eq(64 * (h // 8) * (w // 8), h * w),)],
@@ -117,6 +119,7 @@ def test_first_contradiction(clauses, index):
         ([TIE, (le(total, 512),)], {"past": 0, "seq": 600, "total": 600}, [(0, 512, 512)]),
         ([(eq(h, w),), *unet(h)], {"h": 100, "w": 100}, [(96, 96), (104, 104)]),
         ([(eq(d, 3),), (eq(d, 4),)], {"d": 5}, []),
+        ([(eq((h // 16) * (w // 16), 196),)], {"h": 300, "w": 300}, [(239, 239)]),
     ],
 )
 def test_nearest(clauses, sizes, expected):
@@ -160,6 +163,23 @@ def test_simplifying_and_refuting_agree_with_brute_force(rng):
         if (truth := hold(sizes)) is not None:
             assert eval(code, dict(sizes)) == truth, (clauses, text, sizes)
             assert broken is None or not hold(sizes, broken + 1), (clauses, sizes)
+
+
+@seeded(80)
+@given(RANDOMS)
+def test_equal_products_agree_with_brute_force(rng):
+    ways = []
+    for name in "hw":
+        length = f"(({name}+{rng.randint(-2, 3)})//{rng.randint(1, 3)})"
+        k = rng.randint(1, 4)
+        rounded = f"({k}*(({length}+{rng.choice([0, 0, 1, k - 1])})//{k}))"
+        ways.append(rng.sample([length, rounded], 2))
+    left, right = (f"{rng.choice([1, 1, 1, 1, 2, -1])}*{x}*{y}" for x, y in zip(*ways))
+    least = rng.choice([1, 6])
+    simplified = simplify([(eq(parse(left), parse(right)),), (ge(h, least),), (ge(w, least),)])
+    got = " and ".join(f"({condition})" for condition, _ in simplified) or "True"
+    same = compile(f"({got}) == ({left} == {right} and min(h, w) >= {least})", "both", "eval")
+    assert all(eval(same, sizes) for sizes in grid("hw", 20)), (left, right, got)
 
 
 @seeded(80)

@@ -15,6 +15,7 @@ from shapewise.dims.core import (
     Dim,
     Size,
     atoms_of,
+    bounds,
     factor_out,
     from_terms,
     symbol,
@@ -23,7 +24,7 @@ from shapewise.dims.core import (
 )
 from shapewise.dims.division import exact_quotient
 from shapewise.dims.order import never_negative
-from shapewise.dims.periodic import solve
+from shapewise.dims.periodic import domain, solve
 from shapewise.dims.printer import as_remainder, formula
 from shapewise.dims.relations import Relation, ge, le
 from shapewise.dims.sets import IntegerSet, Irregular, stretches
@@ -39,8 +40,10 @@ def cancelled(relation: Relation, positive: Callable[[Size], bool]) -> Relation:
         return relation
     while (smaller := _without_a_factor(gap, positive)) is not None:
         gap = smaller
+    if not isinstance(gap, Dim):
+        return Relation(0, relation.sign, gap)
     if relation.sign == "<=":
-        gap //= gcd(*(count for monomial, count in terms_of(gap).items() if monomial)) or 1
+        gap //= gcd(*(count for monomial, count in terms_of(gap).items() if monomial))
     else:
         gap //= gcd(*terms_of(gap).values())
         for remainder in (gap, -gap):
@@ -91,15 +94,21 @@ def _follows(given: Relation, clause: Clause) -> bool:
         return True
     if (found := tie(given)) is None:
         return False
-    return _always(mapped(clause, Substitution({found[0].name: found[1]})))
+    return always(mapped(clause, Substitution({found[0].name: found[1]})), {})
 
 
-def _always(clause: Clause) -> bool:
+def always(clause: Clause, allowed: Mapping[str, IntegerSet]) -> bool:
+    """Whether a clause provably holds wherever the symbols have these values."""
     rest = open_part(clause)
     if rest is None:
         return True
-    solved = solve(rest)
-    return solved is not None and not IntegerSet.between(solved[0].low, solved[0].high) - solved[1]
+    if (solved := solve(rest)) is None:
+        return False
+    variable, values = solved
+    try:
+        return not allowed.get(variable.name, domain(variable)) - values
+    except Irregular:
+        return False
 
 
 def _entails(given: Relation, relation: Relation) -> bool:
@@ -110,7 +119,8 @@ def _entails(given: Relation, relation: Relation) -> bool:
         return gap in (known, -known) if given.sign == "!=" else exact_quotient(gap, known) is not None
     margins = [gap] if relation.sign == "<=" else [gap - 1, -gap - 1]
     floors = [known] if given.sign == "<=" else [known, -known]
-    return any(never_negative(margin - floor) for margin in margins for floor in floors)
+    # Plain bounds, not the prover: this runs for many pairs, and most of them are unrelated.
+    return any(bounds(margin - floor)[0] >= 0 for margin in margins for floor in floors)
 
 
 def exhaustive(clause: Clause) -> bool:

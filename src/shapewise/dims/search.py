@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, combinations, islice
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from shapewise.dims.atoms import Symbol, symbols_in
 from shapewise.dims.conditions import Clause, mapped, names_in, sides
@@ -14,15 +14,21 @@ from shapewise.dims.core import from_atom
 from shapewise.dims.periodic import domain
 from shapewise.dims.reasoning import consequences, in_range
 from shapewise.dims.sets import IntegerSet
-from shapewise.dims.simplification import simplify
+from shapewise.dims.simplification import first_contradiction, simplify
 from shapewise.dims.substitution import Substitution
 
 _MAX_STEPS = 1500  # partial assignments tried for one answer
-_MAX_BRANCHES = 48  # values tried in a row for a symbol that is not the last
+_MAX_BRANCHES = 480  # values tried in a row for the last symbol but one; a tenth of that for earlier ones
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
 _Sizes: TypeAlias = dict[str, int]
 _Preference: TypeAlias = Callable[[str, IntegerSet, _Sizes], Iterator[int]]  # the values to try, best first
+
+
+class _Repair(NamedTuple):
+    sizes: _Sizes
+    distance: int
+    growth: int
 
 
 def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[str, int]]:
@@ -36,7 +42,7 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[st
         {name: n for name, n in sizes.items() if name in variables and n < variables[name].low}
     )
     pinned = [mapped(clause, outside) for clause in clauses]
-    if consequences(pinned) is None:
+    if outside.sizes and first_contradiction(pinned) is not None:
         pinned = list(clauses)
     below, above = dict(sizes), dict(sizes)
     for names, group in _independent_groups(_essentials(pinned, sizes)):
@@ -90,18 +96,19 @@ def _independent_groups(clauses: Sequence[Clause]) -> list[tuple[frozenset[str],
 def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Sizes) -> list[_Sizes]:
     """The closest repair that lowers the sizes, then the closest that raises them; either may be missing."""
     for count in range(1, len(sizes) + 1):
-        best: dict[bool, tuple[int, _Sizes]] = {}
+        repairs: list[_Repair] = []
         for changed in islice(combinations(sizes, count), _MAX_SUBSETS):
             fixed = {name: size for name, size in sizes.items() if name not in changed}
             for downward in (True, False):
                 found = _Search(clauses, variables).complete(fixed, changed, partial(_near, sizes, downward))
                 if found is not None:
                     moves = [found[name] - sizes[name] for name in changed]
-                    distance, raises = sum(map(abs, moves)), sum(moves) > 0
-                    if raises not in best or distance < best[raises][0]:
-                        best[raises] = distance, found
-        if best:
-            return [best[raises][1] for raises in sorted(best)]
+                    repairs.append(_Repair(found, sum(map(abs, moves)), sum(moves)))
+        if repairs:
+            # One that trades a size against another is a last resort.
+            plain = [repair for repair in repairs if repair.distance == abs(repair.growth)] or repairs
+            ways = ([repair for repair in plain if (repair.growth > 0) == up] for up in (False, True))
+            return [min(way, key=lambda repair: repair.distance).sizes for way in ways if way]
     return []
 
 
@@ -147,8 +154,9 @@ class _Search:
         allowed = known.allowed.get(name, whole)
         values = prefer(name, allowed, chosen)
         if rest:  # beyond the first few, values far apart stand a better chance than their neighbours
+            branches = _MAX_BRANCHES if len(rest) == 1 else _MAX_BRANCHES // 10
             leaps = (value for bits in range(6, 32) for value in islice(allowed.upward(1 << bits), 1))
-            values = chain(islice(values, _MAX_BRANCHES), leaps, islice(allowed.upward(), 1))
+            values = chain(islice(values, branches), leaps, islice(allowed.upward(), 1))
         for value in values:
             if self.steps_left <= 0:
                 break

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -14,9 +14,11 @@ from shapewise.dims.conditions import Clause, Condition, length, mapped, names_i
 from shapewise.dims.core import Size
 from shapewise.dims.order import never_negative
 from shapewise.dims.periodic import domain, solve
+from shapewise.dims.products import split_product
 from shapewise.dims.reasoning import (
     MAX_PAIRS,
     Consequences,
+    always,
     cancelled,
     consequences,
     exhaustive,
@@ -35,6 +37,12 @@ _TRIAL_SIZES = (256, 1, 224)
 
 def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
     """Conditions that hold exactly where all the clauses do, each with the index of the clause to blame."""
+    return list(_simplified(tuple(clauses))[0])
+
+
+@lru_cache(16)  # one analysis asks several questions of the same clauses
+def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]], bool]:
+    """Also whether some clause was found to be false."""
     first: dict[Clause, int] = {}
     for index, clause in enumerate(clauses):
         first.setdefault(clause, index)
@@ -46,12 +54,13 @@ def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
     while learnt and all(known.allowed.values()):
         facts, waiting, mixed, learnt = _Facts(known), mixed, [], False
         for clause, index in waiting:
+            if parts := facts.split(clause):
+                waiting += [((part,), index) for part in parts]
+                continue
             rest = facts.reduce(clause)
             if rest == ():
-                never = (Condition(clauses[index]), index)
-                return (
-                    sorted([*_worded(single), never], key=operator.itemgetter(1)) if facts.used else [never]
-                )
+                causes = _worded(single) if facts.allowed else []
+                return sorted([*causes, (Condition(clauses[index]), index)], key=operator.itemgetter(1)), True
             if rest is None:
                 continue
             if known.restrict(rest):
@@ -59,26 +68,37 @@ def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
                 learnt = True
             else:
                 mixed.append((rest, index))
+    mixed.sort(key=operator.itemgetter(1))
     kept = [(Condition(_reworded(clause)), index) for clause, index in _independent(mixed)]
-    return sorted([*_worded(single), *kept], key=operator.itemgetter(1))
+    return sorted([*_worded(single), *kept], key=operator.itemgetter(1)), False
 
 
 def first_contradiction(clauses: Sequence[Clause]) -> int | None:
     """The first index at which the clauses so far provably cannot all hold."""
     distinct = list(dict.fromkeys(clauses))
-    variables = symbols_in(sides(distinct))
-    # Most models run at one of a few everyday sizes, and trying those costs less than reasoning.
-    for trial in _TRIAL_SIZES:
-        sizes: dict[str, Size] = {}
-        for name, variable in variables.items():
-            sizes[name] = max(variable.low, trial) if variable.ceiling is None else variable.low
-        put = Substitution(sizes)
-        if all(Condition(clause).map(put).decide() for clause in distinct):
-            return None
-    if consequences(distinct) is not None:
+    if _met_at_an_everyday_size(distinct) or not _refuted(clauses):
         return None
-    at = bisect_left(range(len(distinct)), True, key=lambda last: consequences(distinct[: last + 1]) is None)
+    at = bisect_left(range(len(distinct)), True, key=lambda last: _refuted(distinct[: last + 1]))
     return clauses.index(distinct[at])
+
+
+def _met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
+    """Most models run at one of a few sizes, and trying those costs less than reasoning."""
+    variables = symbols_in(sides(clauses))
+    for trial in _TRIAL_SIZES:
+        sizes: dict[str, Size] = {
+            name: max(variable.low, trial) if variable.ceiling is None else variable.low
+            for name, variable in variables.items()
+        }
+        put = Substitution(sizes)
+        if all(Condition(clause).map(put).decide() for clause in clauses):
+            return True
+    return False
+
+
+def _refuted(clauses: Sequence[Clause]) -> bool:
+    conditions, refuted = _simplified(tuple(clauses))
+    return refuted or consequences(condition.relations for condition, _ in conditions) is None
 
 
 class _Facts:
@@ -86,7 +106,7 @@ class _Facts:
 
     def __init__(self, known: Consequences) -> None:
         spans = {name: values.span() for name, values in known.allowed.items()}
-        self.used = bool(spans)
+        self.allowed = dict(known.allowed)
         self.pin = Substitution({name: low for name, (low, high) in spans.items() if low == high})
         self.narrow = narrowed(known.allowed)
 
@@ -94,16 +114,22 @@ class _Facts:
         """What is left of a clause, or None where it is sure to hold."""
         kept: dict[tuple[str, frozenset[Size]], Relation] = {}
         for relation in mapped(clause, self.pin):
+            if solve((relation,)) is None:
+                relation = cancelled(relation, self._positive)
             known = Condition([relation]).map(self.narrow).decide()
             if known:
                 return None
             if known is None:
-                if solve((relation,)) is None:
-                    relation = cancelled(relation, self._positive)
                 gaps = [relation.gap] if relation.sign == "<=" else [relation.gap, -relation.gap]
                 kept.setdefault((relation.sign, frozenset(gaps)), relation)
         rest = open_part(tuple(kept.values()))
         return None if rest is None or (solve(rest) is None and exhaustive(rest)) else rest
+
+    def split(self, clause: Clause) -> list[Relation] | None:
+        return split_product(clause[0], self._holds) if len(clause) == 1 else None
+
+    def _holds(self, relation: Relation) -> bool:
+        return always((relation,), self.allowed)
 
     def _positive(self, size: Size) -> bool:
         return never_negative(self.narrow(size) - 1)
