@@ -1,0 +1,45 @@
+"""The shapes, cost and memory of an ONNX model, as formulas in its input dimensions."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError
+
+if TYPE_CHECKING:
+    from shapewise.analysis import Analysis, Conflict, Gap, NodeInfo, Requirement, Unknown, analyze
+    from shapewise.dims import Dim
+
+# Loaded on first use, so that `shapewise --help` does not wait for onnx.
+_HOMES = {
+    "shapewise.analysis": ("Analysis", "Conflict", "Gap", "NodeInfo", "Requirement", "Unknown", "analyze"),
+    "shapewise.dims": ("Dim",),
+}
+
+__all__ = [
+    "Analysis",
+    "Conflict",
+    "Dim",
+    "Gap",
+    "ModelError",
+    "NodeInfo",
+    "Requirement",
+    "ShapeError",
+    "ShapewiseError",
+    "UndecidedError",
+    "Unknown",
+    "UsageError",
+    "analyze",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(home), name)
+    raise AttributeError(f"module 'shapewise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

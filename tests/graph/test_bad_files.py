@@ -113,9 +113,7 @@ def nested_binary(levels, weight):
 
 
 def nested_text(levels):
-    return TEXT.replace(
-        "y = Relu(x)", "y = If <then_branch = g () => () {" * levels + "}> (x)" * levels
-    ).encode()
+    return TEXT.replace("y = Relu(x)", "y = If <then_branch = g () => () {" * levels + "}> (x)" * levels).encode()
 
 
 @pytest.mark.parametrize(

@@ -61,9 +61,7 @@ def test_large_tensors_are_skipped_wherever_they_are(tmp_path):
 
 def test_four_kibibytes_stay_inline(tmp_path):
     model = adder(BIG)
-    model.graph.initializer.extend(
-        numpy_helper.from_array(np.ones(n, np.uint8), f"u{n}") for n in (4096, 4097)
-    )
+    model.graph.initializer.extend(numpy_helper.from_array(np.ones(n, np.uint8), f"u{n}") for n in (4096, 4097))
     tensors = load(write(model, tmp_path / "m.onnx")).proto.graph.initializer
     assert [is_external(tensor) for tensor in tensors] == [True, False, True]
 

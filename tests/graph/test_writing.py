@@ -115,9 +115,7 @@ def test_a_failure_leaves_the_old_output(tmp_path, options):
 
 def test_text_output(tmp_path):
     model = adder(BIG / 3)
-    model.graph.node.append(
-        helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(WEIGHT, "a.b"))
-    )
+    model.graph.node.append(helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(WEIGHT, "a.b")))
     out = resave(write(model, tmp_path / "m.onnx"), tmp_path / "out.onnxtxt")
     reread = onnx.parser.parse_model(out.read_text())
     np.testing.assert_array_equal(numpy_helper.to_array(reread.graph.initializer[0]), BIG / 3)

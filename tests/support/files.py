@@ -38,9 +38,7 @@ def everywhere():
     ):
         model.graph.initializer.append(helper.make_tensor(f"k{kind}", kind, [3000], list(range(3000))))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(ramp(1), ramp(2, np.int64), [9000]))
-    branch = helper.make_graph(
-        [helper.make_node("Constant", [], ["c"], value=ramp(3))], "b", [], [], [ramp(4)]
-    )
+    branch = helper.make_graph([helper.make_node("Constant", [], ["c"], value=ramp(3))], "b", [], [], [ramp(4)])
     model.graph.node.append(helper.make_node("Custom", [], ["z"], body=branch, many=[ramp(5)]))
     model.functions.add(name="f").node.append(helper.make_node("Constant", [], ["c"], value=ramp(6)))
     return model
@@ -54,7 +52,5 @@ def write(model, path):
 def with_external_data(folder, weight=WEIGHT):
     """An adder in m.onnx, with its weight in w.bin."""
     folder.mkdir(exist_ok=True)
-    onnx.save(
-        adder(weight), folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0
-    )
+    onnx.save(adder(weight), folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     return folder / "m.onnx"

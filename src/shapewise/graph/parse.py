@@ -16,9 +16,7 @@ from shapewise.graph.text import TEXT_SUFFIXES, parse_text, starts_like_text, to
 _MODEL_START = re.compile(rb"\x08(?:[\x01-\x7f](?:[\x12\x1a\x22\x28\x32\x3a\x42]|\Z)|\Z)")  # ir_version
 
 
-def parse_model(
-    data: wire.Buffer, label: str, lighten: Callable[[wire.Buffer], bytes] | None = None
-) -> ModelProto:
+def parse_model(data: wire.Buffer, label: str, lighten: Callable[[wire.Buffer], bytes] | None = None) -> ModelProto:
     """Parse either format. `lighten` may drop the weights from a binary model beforehand."""
     head = data[:HEAD_BYTES]
     if not head:

@@ -24,9 +24,7 @@ __all__ = ["save", "write_atomically"]
 PROTOBUF_BYTES = 2**31 - 1  # the largest message that protobuf reads
 
 
-def save(
-    proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spill_above: int = PROTOBUF_BYTES
-) -> None:
+def save(proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spill_above: int = PROTOBUF_BYTES) -> None:
     """Write `proto`, which is `source.proto` or a changed copy of it, and leave it as it is.
 
     Inline weights stay inline unless the file would pass `spill_above` bytes. References to a missing data
@@ -78,9 +76,7 @@ def _survey_data_files(proto: ModelProto, source: Source, target: Path) -> tuple
     return stranded, missing
 
 
-def _tensors_to_move(
-    proto: ModelProto, source: Source, stranded: set[str], spill_above: int
-) -> list[TensorProto]:
+def _tensors_to_move(proto: ModelProto, source: Source, stranded: set[str], spill_above: int) -> list[TensorProto]:
     spills = _pieces(proto, source, spill_above) is None
 
     def moves(tensor: TensorProto) -> bool:

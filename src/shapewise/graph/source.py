@@ -132,9 +132,7 @@ def load(model: object) -> Source:
     onnx_ir = sys.modules.get("onnx_ir")  # whoever holds such a model has imported it
     if onnx_ir is not None and isinstance(model, onnx_ir.Model):
         return _from_ir(model, onnx_ir)
-    raise ModelError(
-        f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}"
-    )
+    raise ModelError(f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
 
 
 def _from_file(path: Path) -> Source:
@@ -176,8 +174,6 @@ def _from_ir(model: Any, onnx_ir: Any) -> Source:
                     (graphs if isinstance(each, onnx_ir.Graph) else tensors).append(each)
         tensors += [value.const_value for graph in graphs for value in graph.initializers.values()]
     bases = {  # an empty base is the working directory, as it is to onnx_ir
-        os.fspath(tensor.location): tensor.base_dir
-        for tensor in tensors
-        if isinstance(tensor, onnx_ir.ExternalTensor)
+        os.fspath(tensor.location): tensor.base_dir for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor)
     }
     return Source(proto, folders={name: DataFolder(Path(base).resolve()) for name, base in bases.items()})

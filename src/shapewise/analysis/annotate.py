@@ -1,0 +1,92 @@
+"""Writing what we derived into a copy of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto
+
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.wire import header
+from shapewise.infer.inputs import declared_dims
+from shapewise.ops.tensor import Fact, Tensor
+from shapewise.ops.trace import Trace
+
+_NAME, _TYPE, _VALUE_INFO = 1, 2, 13  # field numbers in ValueInfoProto and GraphProto
+
+
+def annotate(model: ModelProto, trace: Trace, inputs: Mapping[str, Fact], change: Callable[[Fact], Fact]) -> ModelProto:
+    """`inputs` are the model's inputs as it declares them."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for value in copy.graph.input:
+        if value.name in inputs:
+            _annotate_input(value.type, inputs[value.name], change(trace.facts[value.name]))
+    _annotate_graph(copy.graph, trace, change)
+    return copy
+
+
+def _annotate_input(proto: TypeProto, declared: Fact, fact: Fact) -> None:
+    """An input keeps its own spelling of each dimension that has a name and has not been given a size."""
+    names = declared_dims(proto)
+    if not isinstance(fact, Tensor) or fact.dims is None:
+        return
+    _fill(proto, fact.type_proto())
+    for dim, name, before, after in zip(proto.tensor_type.shape.dim, names or (), declared.dims or (), fact.dims):
+        if isinstance(name, str) and before == after:
+            dim.dim_param = name
+
+
+def _fill(proto: TypeProto, derived: TypeProto) -> None:
+    """Replace a type, and keep its denotations."""
+    denotation, of_dims = proto.denotation, [dim.denotation for dim in proto.tensor_type.shape.dim]
+    proto.CopyFrom(derived)
+    if denotation:
+        proto.denotation = denotation
+    if any(of_dims) and len(of_dims) == len(proto.tensor_type.shape.dim):
+        for dim, text in zip(proto.tensor_type.shape.dim, of_dims):
+            dim.denotation = text
+
+
+def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fact]) -> None:
+    facts = trace.facts
+    # Fields are joined as bytes, which is several times quicker than building thousands of messages.
+    encoded: dict[Fact, bytes] = {}
+    pending = {name: facts[name] for node in trace.graph.nodes for name in node.outputs if name}
+    for value in graph.output:
+        pending.pop(value.name, None)
+        if (fact := facts[value.name]).dims is not None or not value.type.WhichOneof("value"):
+            _update(value, change(fact))
+    for value in graph.value_info:
+        if value.name in pending or value.name in trace.graph.outputs:
+            _update(value, change(facts[value.name]))
+            pending.pop(value.name, None)
+    parts = []
+    for name, fact in pending.items():
+        typed = encoded.get(fact)
+        if typed is None:
+            typed = encoded[fact] = (
+                _field(_TYPE, change(fact).type_proto().SerializeToString()) if _is_typed(fact) else b""
+            )
+        if typed:
+            parts.append(_field(_VALUE_INFO, _field(_NAME, name.encode()) + typed))
+    graph.MergeFromString(b"".join(parts))
+    for node, step in zip(trace.graph.nodes, trace.steps):
+        if node.signature.bodies:
+            traces = {body.trace.graph: body.trace for body in step.bodies}
+            for attribute in graph.node[node.index].attribute:
+                if (body := node.signature.bodies.get(attribute.name)) in traces:
+                    _annotate_graph(attribute.g, traces[body], change)
+
+
+def _is_typed(fact: Fact) -> bool:
+    return fact.dtype != UNDEFINED or not isinstance(fact, Tensor)
+
+
+def _update(value: ValueInfoProto, fact: Fact) -> None:
+    if _is_typed(fact):
+        _fill(value.type, fact.type_proto())
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    return header(number, len(payload)) + payload

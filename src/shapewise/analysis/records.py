@@ -1,0 +1,73 @@
+"""The read-only records that an Analysis hands out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shapewise.dims import Size
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """One node of the main graph. Its figures include those of its subgraphs."""
+
+    name: str
+    op_type: str
+    domain: str
+    module: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    macs: Size
+    flops: Size
+    traffic: Size
+    parameters: Size
+    weight_bytes: Size
+    load_time: bool  # it depends on no graph input, so a runtime runs it once
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """A condition on the sizes without which `node` cannot run."""
+
+    condition: str
+    node: str
+    branch: str | None = None  # set where it binds only if the data takes this branch
+
+    def __str__(self) -> str:
+        return f"{self.condition} (in {self.branch})" if self.branch else self.condition
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """A size that the input shapes do not settle. It is at most `bound`, where that is not None."""
+
+    name: str
+    node: str
+    bound: Size | None
+
+    def __str__(self) -> str:
+        return self.name if self.bound is None else f"{self.name} <= {self.bound}"
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A node that was not understood."""
+
+    node: str
+    op_type: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.op_type}): {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """A type or shape that the file declares and the analysis contradicts."""
+
+    tensor: str
+    declared: str
+    derived: str
+
+    def __str__(self) -> str:
+        return f"{self.tensor} is declared as {self.declared}, but is {self.derived}"

@@ -1,0 +1,80 @@
+"""The walk's needs, made short enough to read, and enforced at given sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from shapewise.analysis.records import Requirement
+from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
+from shapewise.errors import ShapeError
+from shapewise.infer.walk import failure
+from shapewise.ops.trace import Clause, Need
+
+
+def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
+    """A clause with sizes put in. An alternative that would divide by zero does not hold."""
+    relations = []
+    for relation in clause:
+        try:
+            relations.append(relation.map(change))
+        except ZeroDivisionError:
+            continue
+    return tuple(relations)
+
+
+def readable(needs: Sequence[Need], change: Callable[[Size], Size]) -> tuple[Requirement, ...]:
+    by_branch: dict[str | None, list[Need]] = {None: []}
+    for need in needs:
+        by_branch.setdefault(need.branch, []).append(need)
+    found: dict[tuple[str, str | None], Requirement] = {}
+    for branch, group in by_branch.items():
+        for condition, at in simplify([clause_at(need.clause, change) for need in group]):
+            if (str(condition), None) not in found:
+                found[str(condition), branch] = Requirement(str(condition), group[at].node.name, branch)
+    return tuple(found.values())
+
+
+def enforce(needs: Sequence[Need], change: Substitution) -> None:
+    """Raise ShapeError at the first node that cannot run at these sizes."""
+    still_open = []
+    for need in needs:
+        if need.branch is None:
+            clause = clause_at(need.clause, change)
+            holds = Condition(clause).decide()
+            if holds is False:
+                raise _refusal(need, change)
+            if holds is None:
+                still_open.append((need, clause))
+    if still_open and (at := first_contradiction([clause for _, clause in still_open])) is not None:
+        raise _refusal(still_open[at][0], change)
+
+
+def _refusal(need: Need, change: Substitution) -> ShapeError:
+    try:
+        inputs = [fact and fact.map(change) for fact in need.inputs]
+    except ZeroDivisionError:
+        inputs = list(need.inputs)
+    condition = " and ".join(str(condition) for condition, _ in simplify([need.clause]))
+    return ShapeError(failure(need.node, inputs, f"it needs {condition}"))
+
+
+def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Size]) -> ShapeError:
+    """The error, followed by what the whole model needs and the nearest sizes that meet it."""
+    concrete = {name: size for name, size in sizes.items() if isinstance(size, int)}
+    ties = Substitution({name: size for name, size in sizes.items() if name not in concrete})
+    clauses = [clause_at(need.clause, ties) for need in needs if need.branch is None]
+    broken = [
+        str(condition)
+        for condition, _ in simplify(clauses)
+        if Condition(clause_at(condition.relations, Substitution(concrete))).decide() is False
+    ]
+    message = str(error)
+    if unsaid := [condition for condition in broken if not message.endswith(f"needs {condition}")]:
+        message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
+    options = [
+        ",".join(f"{name}={size}" for name, size in option.items() if size != concrete.get(name))
+        for option in (nearest(clauses, concrete) if concrete and clauses else ())
+    ]
+    if any(options):
+        message += f". Nearest sizes that run: {' or '.join(filter(None, options))}"
+    return ShapeError(message)

@@ -1,0 +1,148 @@
+"""Reading the sizes, shapes and values that a user gives."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from graphlib import CycleError, TopologicalSorter
+from numbers import Integral
+
+import numpy as np
+from onnx import helper
+
+from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symbols_of
+from shapewise.dims.core import atom_of, factor_out
+from shapewise.dims.printer import formula
+from shapewise.errors import ShapeError, UsageError
+from shapewise.graph.dtypes import STRING, UNDEFINED, name_of
+from shapewise.infer.inputs import shaped
+from shapewise.infer.stored import array_tensor
+from shapewise.infer.walk import MAX_SIZE
+from shapewise.ops.containers import OptionalValue
+from shapewise.ops.tensor import Fact, Tensor
+
+_NAMES_LISTED = 20
+
+
+def not_found(kind: str, name: object, names: Collection[str]) -> UsageError:
+    """An error that lists the real names, or the closest of them where there are many."""
+    if not names:
+        return UsageError(f"unknown {kind} {name!r}: there are none")
+    if len(names) <= _NAMES_LISTED:
+        return UsageError(f"unknown {kind} {name!r}: the {kind}s are {', '.join(names)}")
+    closest = difflib.get_close_matches(str(name), names, n=5, cutoff=0)
+    return UsageError(f"unknown {kind} {name!r}: of {len(names):,}, the closest are {', '.join(closest)}")
+
+
+def read_size(what: str, value: object, symbols: Mapping[str, Dim]) -> Size:
+    size: Size
+    if isinstance(value, str | Dim):
+        try:
+            size = parse(formula(value) if isinstance(value, Dim) else value, symbols)
+        except UsageError as error:
+            raise UsageError(f"{what} must be a whole number or a formula, not {value!r} ({error})") from None
+    elif isinstance(value, Integral) and not isinstance(value, bool):
+        size = int(value)
+    else:
+        raise UsageError(f"{what} must be a whole number or a formula, not {value!r}")
+    return _in_range(what, size)
+
+
+def _in_range(what: str, size: Size) -> Size:
+    if at_least(size, 0) is False:
+        raise UsageError(f"{what} cannot be negative, and is {size}")
+    if isinstance(size, int) and size > MAX_SIZE:
+        raise UsageError(f"{what} is past the largest size that ONNX can hold, 2**63-1")
+    return size
+
+
+def read_sizes(given: Mapping[str, object], symbols: Mapping[str, Dim]) -> dict[str, Size]:
+    """Sizes by symbol. One may be a formula in the others, which are then put into it."""
+    sizes: dict[str, Size] = {}
+    for name, value in given.items():
+        if name not in symbols:
+            raise not_found("symbol", name, symbols)
+        if (size := read_size(name, value, symbols)) != symbols[name]:
+            sizes[name] = size
+    if Dim not in map(type, sizes.values()):
+        return sizes
+    try:
+        for name in TopologicalSorter({name: symbols_of(size) for name, size in sizes.items()}).static_order():
+            if name in sizes:
+                # The formula was simplified for symbols of at least 1, so it is read again with these sizes.
+                known = {**symbols, **sizes}
+                sizes[name] = _in_range(
+                    name,
+                    parse(text, known) if isinstance(text := given[name], str) else Substitution(sizes)(sizes[name]),
+                )
+    except CycleError as error:
+        raise UsageError(f"{error.args[1][0]} is given in terms of itself") from None
+    except ZeroDivisionError:
+        raise UsageError("these sizes divide by zero") from None
+    return sizes
+
+
+def read_input(name: str, value: object, declared: Fact, symbols: Mapping[str, Dim]) -> Fact:
+    """A tuple or a list is a shape. An array or a scalar gives its value too."""
+    content = declared.content if isinstance(declared, OptionalValue) else declared
+    if not isinstance(content, Tensor):
+        raise UsageError(f"input {name!r} is a {declared!r}, not a tensor")
+    if isinstance(value, tuple | list):
+        fact = shaped(content, [read_size(f"a size of {name!r}", size, symbols) for size in value])
+    else:
+        fact = _valued(name, np.asarray(value), content.dtype)
+    return OptionalValue(fact, True) if isinstance(declared, OptionalValue) else fact
+
+
+def _valued(name: str, array: np.ndarray, dtype: int) -> Tensor:
+    if dtype == STRING:
+        return Tensor(dtype, array.shape)
+    if array.dtype.kind in "OUS":
+        raise UsageError(f"input {name!r} needs a shape (a tuple) or an array of numbers")
+    if dtype == UNDEFINED:
+        dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(helper.tensor_dtype_to_np_dtype(dtype), copy=False)
+    if converted.dtype.kind in "iub" and not np.array_equal(converted, array):
+        raise UsageError(f"input {name!r} is {name_of(dtype)}, which cannot hold the value given")
+    return array_tensor(dtype, converted)
+
+
+def sizes_from_shapes(pairs: Mapping[str, tuple[Fact, Fact]], symbols: Mapping[str, Dim]) -> dict[str, Size]:
+    """The sizes at which each input, (as it is, as it is given), has the given shape."""
+    equations = []
+    for name, facts in pairs.items():
+        declared, given = (fact.content if isinstance(fact, OptionalValue) else fact for fact in facts)
+        if declared.dims is not None and given.dims is not None:
+            mismatch = f"input {name!r} is {declared!r}, so it cannot be {given!r}"
+            if len(declared.dims) != len(given.dims):
+                raise ShapeError(mismatch)
+            equations += [(left, right, mismatch) for left, right in zip(declared.dims, given.dims)]
+    sizes: dict[str, Size] = {}
+    # Plain symbols go first, so that a dimension such as past+seq has at most one left to solve for.
+    for left, right, mismatch in sorted(equations, key=lambda equation: len(symbols_of(equation[0]))):
+        known = Substitution(sizes)
+        gap = known(left - right)
+        if equal(gap, 0):
+            continue
+        solved = _solve(gap, [symbols[name] for name in sorted(symbols_of(known(left)))])
+        if solved is None and equal(gap, 0) is None:
+            raise UsageError(f"{mismatch.partition(', so')[0]}: give sizes for {', '.join(sorted(symbols_of(gap)))}")
+        if solved is None or at_least(solved[1], 0) is False:
+            where = ", ".join(f"{name}={sizes[name]}" for name in sorted(symbols_of(left)) if name in sizes)
+            raise ShapeError(f"{mismatch} where {where}" if where else mismatch)
+        sizes = {
+            **{name: Substitution(dict([solved]))(size) for name, size in sizes.items()},
+            solved[0]: solved[1],
+        }
+    return sizes
+
+
+def _solve(gap: Size, candidates: list[Dim]) -> tuple[str, Size] | None:
+    """A symbol, and the size for it that makes `gap` 0."""
+    for candidate in candidates:
+        if atom := atom_of(candidate):
+            count, rest = factor_out(gap, atom)
+            if isinstance(count, int) and count and str(candidate) not in symbols_of(rest) and rest % count == 0:
+                return str(candidate), -rest // count
+    return None

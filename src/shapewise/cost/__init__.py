@@ -1,0 +1,1 @@
+"""Arithmetic, traffic and weights, worked out from a trace."""

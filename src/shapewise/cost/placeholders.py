@@ -1,0 +1,18 @@
+"""A figure that we cannot work out is a symbol, never 0."""
+
+from __future__ import annotations
+
+import re
+
+from shapewise.dims import Dim, Size, Substitution, symbol, symbols_of
+
+_NAME = re.compile(r"unknown_(macs|flops|traffic|bytes)_\w+")
+
+
+def placeholder(figure: str, place: str) -> Dim:
+    return symbol(f"unknown_{figure}_{place}", low=0)
+
+
+def known_part(figure: Size) -> Size:
+    """What a figure is at least: itself, unless it holds placeholders."""
+    return Substitution(dict.fromkeys(filter(_NAME.fullmatch, symbols_of(figure)), 0))(figure)

@@ -1,0 +1,141 @@
+"""The tensors that a model stores: how many parameters and bytes, and which node uses each first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from onnx import SparseTensorProto, TensorProto
+
+from shapewise.cost.placeholders import placeholder
+from shapewise.dims import Size, total
+from shapewise.graph.dtypes import BOOL, FLOAT, INT32, INT64, STRING
+from shapewise.graph.records import Graph, Node, Signature
+from shapewise.ops.tensor import MAX_VALUES, Tensor
+from shapewise.ops.trace import Trace
+
+_QUANTISED_READERS = ("Dequantize", "QLinear", "QGemm")
+
+
+class Weights(NamedTuple):
+    parameters: Size = 0
+    nbytes: Size = 0
+
+
+def _sum(weights: Iterable[Weights]) -> Weights:
+    return Weights(*map(total, zip(*weights)))
+
+
+class WeightSheet:
+    """Each stored tensor counts once, however many nodes read it and whether or not its branch runs."""
+
+    def __init__(self, trace: Trace, fixed: Collection[str], functions: Iterable[Graph] = ()) -> None:
+        self._trace, self._fixed, self._functions = trace, fixed, functions
+        self._logical = dict(_logical_counts(trace))
+        self._constants: dict[Signature, Weights] = {}
+
+    @cached_property
+    def total(self) -> Weights:
+        return _sum([*self._own.values(), *self._nested.values(), *map(self._all_in, self._functions)])
+
+    @cached_property
+    def by_node(self) -> list[Weights]:
+        """A weight belongs to the first node that uses it at run time, even through load-time nodes."""
+        nodes = self._trace.graph.nodes
+        owners: dict[str, Node] = {}
+        for node in reversed(nodes):
+            owner = next((owners[name] for name in node.outputs if name in owners), node)
+            owners.update((name, owner) for name in node.reads if name in self._fixed and owner is node)
+            if owner is not node:
+                owners.update(dict.fromkeys(node.reads, owner))
+        owned: dict[Node, list[Weights]] = {node: [weights] for node, weights in self._nested.items()}
+        for name, weights in self._own.items():
+            if name in owners:
+                owned.setdefault(owners[name], []).append(weights)
+        return [_sum(owned.get(node, ())) for node in nodes]
+
+    @cached_property
+    def load_bytes(self) -> Size:
+        """The bytes that load-time nodes make and the run then needs."""
+        graph, facts = self._trace.graph, self._trace.facts
+        needed = set(graph.outputs)
+        sizes = []
+        for node, step in zip(reversed(graph.nodes), reversed(self._trace.steps)):
+            if not all(name in self._fixed for name in node.outputs):
+                needed.update(node.reads)
+            elif kept := [name for name in node.outputs if name in needed]:
+                if step.operator and step.operator.view:
+                    needed.add(node.inputs[0])
+                elif not is_constant(node):
+                    sizes += [
+                        placeholder("bytes", str(node.index)) if (n := facts[name].nbytes) is None else n
+                        for name in kept
+                    ]
+        return total(sizes)
+
+    @cached_property
+    def _own(self) -> dict[str, Weights]:
+        return {name: weights for name, weights in self._stored(self._trace.graph) if name in self._fixed}
+
+    @cached_property
+    def _nested(self) -> dict[Node, Weights]:
+        nodes = (node for node in self._trace.graph.nodes if node.signature.bodies)
+        return {node: _sum(map(self._all_in, node.signature.bodies.values())) for node in nodes}
+
+    def _all_in(self, graph: Graph) -> Weights:
+        inner = (self._all_in(body) for node in graph.nodes for body in node.signature.bodies.values())
+        return _sum([*(weights for _, weights in self._stored(graph)), *inner])
+
+    def _stored(self, graph: Graph) -> Iterator[tuple[str, Weights]]:
+        for name, proto in graph.initializers.items():
+            yield name, self._unpacked(name, _measure(proto))
+        for node in graph.nodes:
+            if is_constant(node):
+                if node.signature not in self._constants:
+                    self._constants[node.signature] = _measure_constant(node.signature)
+                yield node.outputs[0], self._unpacked(node.outputs[0], self._constants[node.signature])
+
+    def _unpacked(self, name: str, weights: Weights) -> Weights:
+        return Weights(self._logical[name], weights.nbytes) if name in self._logical else weights
+
+
+def is_constant(node: Node) -> bool:
+    return node.signature.op_type == "Constant" and not node.signature.domain and len(node.outputs) == 1
+
+
+def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
+    """Parameter counts that only a tensor's reader knows: of packed weights, and of int32 biases."""
+    for node, step in zip(trace.graph.nodes, trace.steps):
+        if node.signature.op_type.startswith(_QUANTISED_READERS):
+            for name, fact in zip(node.inputs, step.inputs):
+                if isinstance(fact, Tensor) and fact.dtype == INT32 and fact.dims:
+                    yield name, fact.size
+        if step.packed:
+            yield from ((node.inputs[at], count) for at, count in step.packed.items())
+        for body in step.bodies:
+            outer = dict(zip(body.trace.graph.inputs, node.inputs)) if body.is_call else {}
+            yield from ((outer.get(name, name), count) for name, count in _logical_counts(body.trace))
+
+
+def _measure(proto: TensorProto | SparseTensorProto) -> Weights:
+    data = proto.values if isinstance(proto, SparseTensorProto) else proto
+    tensor = Tensor(data.data_type, proto.dims[:])
+    # Indices, shapes and masks are stored too, but nobody learnt them.
+    learnt = tensor.dtype not in (INT64, BOOL, STRING) and not (tensor.dtype == INT32 and tensor.size <= MAX_VALUES)
+    nbytes = tensor.nbytes
+    return Weights(tensor.size if learnt else 0, sum(map(len, data.string_data)) if nbytes is None else nbytes)
+
+
+def _measure_constant(signature: Signature) -> Weights:
+    def measure(name: str) -> Weights:
+        attribute = signature.attributes[name]
+        if name in ("value", "sparse_value"):
+            return _measure(attribute.t if name == "value" else attribute.sparse_tensor)
+        if name.startswith("value_string"):
+            return Weights(0, len(attribute.s) + sum(map(len, attribute.strings)))
+        count = len(attribute.ints or attribute.floats) if name.endswith("s") else 1
+        return _measure(TensorProto(data_type=FLOAT if "float" in name else INT64, dims=[count]))
+
+    weights = _sum(map(measure, signature.attributes))
+    return Weights(0, weights.nbytes) if weights.parameters == 1 else weights  # a literal, such as an epsilon

@@ -1,0 +1,133 @@
+"""The macs, flops and traffic of each node, and their totals."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
+from functools import cached_property
+from itertools import pairwise
+from math import factorial
+from typing import NamedTuple
+
+from shapewise.cost.load_time import fixed_tensors, varying_in
+from shapewise.cost.placeholders import placeholder
+from shapewise.dims import Dim, Size, Substitution, maximum, product, symbols_of, total
+from shapewise.dims.core import atom_of, atoms_of, terms_of
+from shapewise.graph.records import Node
+from shapewise.ops.tensor import Tensor
+from shapewise.ops.trace import Body, Factors, Step, Trace
+
+_MAX_TURNS_ADDED_UP = 4096
+
+
+class Work(NamedTuple):
+    macs: Size = 0
+    flops: Size = 0
+    traffic: Size = 0
+    load_macs: Size = 0  # the part of `macs` that is done at load time
+    load_flops: Size = 0
+
+
+def add_up(works: Iterable[Work]) -> Work:
+    counted = Counter(works)
+    return Work(*(total([work[at] * n for work, n in counted.items()]) for at in range(len(Work._fields))))
+
+
+class WorkSheet:
+    """The work of one graph, of whose inputs and captures only `varying` differ from run to run."""
+
+    def __init__(self, trace: Trace, varying: Collection[str], place: str = "") -> None:
+        self.trace, self._place = trace, place
+        self.fixed = fixed_tensors(trace, varying)
+
+    @cached_property
+    def total(self) -> Work:
+        return add_up(self.by_node)
+
+    @cached_property
+    def by_node(self) -> list[Work]:
+        known: dict[Hashable, Work] = {}
+        works = []
+        for node, step in zip(self.trace.graph.nodes, self.trace.steps):
+            at_load = self.fixed.issuperset(node.outputs) and any(node.outputs)
+            key = step, at_load, tuple(name in self.fixed for name in node.reads) if step.bodies else ()
+            work = known.get(key)
+            if work is None:
+                figures = self._of_bodies(node, step) if step.bodies and step.costed else _of_step(node, step)
+                if at_load:
+                    figures = (*figures[:2], 0, *figures[:2])
+                work = Work(*(self._or_placeholder(node, *pair) for pair in zip(Work._fields, figures)))
+                if None not in figures:
+                    known[key] = work
+            works.append(work)
+        return works
+
+    def _or_placeholder(self, node: Node, field: str, figure: Size | None) -> Size:
+        return placeholder(field.removeprefix("load_"), f"{self._place}{node.index}") if figure is None else figure
+
+    def _of_bodies(self, node: Node, step: Step) -> tuple[Size | None, ...]:
+        choices = []
+        for at, body in enumerate(step.bodies):
+            place = f"{self._place}{node.index}_{at}_"
+            work = WorkSheet(body.trace, varying_in(body, node, self.fixed), place).total
+            choices.append([_over_turns(figure, body) for figure in work])
+        return tuple(_dearest(figures) for figures in zip(*choices))
+
+
+def _dearest(figures: tuple[Size | None, ...]) -> Size | None:
+    known = [figure for figure in figures if figure is not None]
+    return maximum(*known) if len(known) == len(figures) else None
+
+
+def _of_step(node: Node, step: Step) -> tuple[Size | None, ...]:
+    operator = step.operator
+    if operator and operator.view:
+        return 0, 0, 0
+    if operator is None or not step.costed:
+        return None, None, None
+    arithmetic = step.arithmetic
+    if operator.flops and isinstance(first := step.outputs[0], Tensor):
+        arithmetic += ((operator.flops, first),)
+    macs, other = _sum_of_products(step.contractions), _sum_of_products(arithmetic)
+    return macs, None if macs is None or other is None else 2 * macs + other, _traffic(node, step)
+
+
+def _sum_of_products(terms: Iterable[Factors]) -> Size | None:
+    products = []
+    for factors in terms:
+        if any(isinstance(factor, Tensor) and factor.dims is None for factor in factors):
+            return None
+        products.append(product([f.size if isinstance(f, Tensor) else f for f in factors]))
+    return total(products)
+
+
+def _traffic(node: Node, step: Step) -> Size | None:
+    moved = [fact.nbytes for fact, name in zip(step.outputs, node.outputs) if name]
+    for at, fact in enumerate(step.inputs):
+        if step.reads and at in step.reads:
+            count = _sum_of_products([step.reads[at]])
+            if count != 0:
+                moved.append(None if count is None or fact is None else Tensor(fact.dtype, (count,)).nbytes)
+        elif fact is not None:
+            moved.append(fact.nbytes)
+    known = [size for size in moved if size is not None]
+    return total(known) if len(known) == len(moved) else None
+
+
+def _over_turns(figure: Size, body: Body) -> Size | None:
+    """The sum of a figure over a loop's turns, where it has a closed form or the turns are few."""
+    if body.counter is None or (name := str(body.counter)) not in symbols_of(figure):
+        return figure * body.times
+    counter = atom_of(body.counter)
+    if any(name in atom.names and atom is not counter for atom in atoms_of(figure)):
+        if isinstance(body.times, Dim) or body.times > _MAX_TURNS_ADDED_UP:
+            return None
+        return total(Substitution({name: turn})(figure) for turn in range(body.times))
+    # Newton's series: the k-th difference at 0, times (turns choose k+1).
+    degree = max(monomial.count(counter) for monomial in terms_of(figure))
+    differences = [Substitution({name: turn})(figure) for turn in range(degree + 1)]
+    scale, scaled = factorial(degree + 1), []
+    for k in range(degree + 1):
+        scaled.append(product([differences[0], scale // factorial(k + 1), *(body.times - j for j in range(k + 1))]))
+        differences = [after - before for before, after in pairwise(differences)]
+    return total(scaled) // scale

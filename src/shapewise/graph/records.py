@@ -1,0 +1,58 @@
+"""The graph as the analysis sees it: plain records, read from the protobuf once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+
+
+@dataclass(eq=False, slots=True)
+class Signature:
+    """An operator with its attributes. Nodes that differ only in their tensors' names share one."""
+
+    op_type: str
+    domain: str = ""
+    wanted: tuple[bool, ...] = (True,)  # for each output, whether the node names it
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    bodies: Mapping[str, Graph] = field(default_factory=dict)
+    captures: tuple[str, ...] = ()  # the outer tensors that its bodies read
+    overload: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    signature: Signature
+    inputs: Sequence[str]  # "" stands for an optional one that is left out
+    outputs: Sequence[str]
+    index: int  # its place in the file, which need not be its place in the run
+    proto: NodeProto
+
+    @property
+    def op_type(self) -> str:
+        return self.signature.op_type
+
+    @property
+    def name(self) -> str:
+        """Its own name, or else that of its first output."""
+        return self.proto.name or next(filter(None, self.outputs), f"#{self.index}")
+
+    @property
+    def reads(self) -> list[str]:
+        """Every tensor that it needs, those that its bodies capture included."""
+        return [name for name in (*self.inputs, *self.signature.captures) if name]
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    nodes: Sequence[Node]  # in an order in which they can run
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    initializers: Mapping[str, TensorProto | SparseTensorProto]
+    captures: tuple[str, ...]
+    proto: GraphProto | FunctionProto

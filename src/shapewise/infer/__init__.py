@@ -1,0 +1,1 @@
+"""The walk over a graph: facts, requirements, subgraphs and functions."""

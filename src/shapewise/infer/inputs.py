@@ -1,0 +1,79 @@
+"""A model's inputs as people export them, and the symbols that they name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable
+from contextlib import suppress
+
+from onnx import GraphProto, TensorShapeProto, TypeProto
+
+from shapewise.dims import Dim, Size, parse, symbol
+from shapewise.dims.printer import PLAIN_NAME
+from shapewise.errors import LimitError, UsageError
+from shapewise.ops.containers import OptionalValue, from_type
+from shapewise.ops.tensor import Fact, Tensor
+
+_PLACEHOLDERS = ("", "?", "-1")
+
+
+def declared_dims(proto: TypeProto) -> list[int | str | None] | None:
+    """A tensor's declared dimensions, with None for each placeholder. None where it declares no rank."""
+    if proto.HasField("optional_type"):
+        return declared_dims(proto.optional_type.elem_type)
+    if not proto.tensor_type.HasField("shape"):
+        return None
+    return [_declared_dim(dim) for dim in proto.tensor_type.shape.dim]
+
+
+def _declared_dim(dim: TensorShapeProto.Dimension) -> int | str | None:
+    if (name := dim.dim_param) not in _PLACEHOLDERS:
+        return name
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+
+
+def fresh_name(hint: str, taken: Container[str]) -> str:
+    """An identifier like `hint` that is not taken."""
+    name = re.sub(r"\W+", "_", hint, flags=re.ASCII).strip("_")
+    if not name[:1].isalpha():
+        name = f"dim_{name}"
+    while name in taken:
+        name += "_"
+    return name
+
+
+def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fact], dict[str, Dim]]:
+    """The fact for each input that has no default, and the symbols in the order in which they appear."""
+    declared = [(v.name, v.type, declared_dims(v.type)) for v in graph.input if v.name not in stored]
+    meanings = _meanings(dim for *_, dims in declared for dim in dims or () if isinstance(dim, str))
+    facts: dict[str, Fact] = {}
+    symbols: dict[str, Dim] = {}
+    for name, proto, dims in declared:
+        shape: list[Size] = []
+        for axis, dim in enumerate(dims or ()):
+            if dim is None:
+                dim = fresh_name(f"{name}_{axis}", meanings)
+                meanings[dim] = symbol(dim)
+            size = meanings[dim] if isinstance(dim, str) else dim
+            if isinstance(size, Dim) and size.symbols == (dim,):
+                symbols[str(dim)] = size
+            shape.append(size)
+        facts[name] = from_type(proto) if dims is None else shaped(from_type(proto), shape)
+    return facts, symbols
+
+
+def shaped(fact: Fact, shape: Iterable[Size]) -> Fact:
+    if isinstance(fact, OptionalValue):
+        return OptionalValue(shaped(fact.content, shape), fact.present)
+    return Tensor(fact.dtype, shape)
+
+
+def _meanings(names: Iterable[str]) -> dict[str, Size]:
+    """Each name is a symbol, unless it is a formula in the others."""
+    meanings: dict[str, Size] = {name: symbol(name) for name in names}
+    plain = {name: size for name, size in meanings.items() if PLAIN_NAME.fullmatch(name)}
+    for name in meanings.keys() - plain.keys():
+        with suppress(UsageError, LimitError):
+            if isinstance(size := parse(name, plain), Dim):
+                meanings[name] = size
+    return meanings

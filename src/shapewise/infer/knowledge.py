@@ -1,0 +1,134 @@
+"""What the nodes so far have required, put to use for the nodes after them."""
+
+from __future__ import annotations
+
+from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, minimum, symbol, symbols_of
+from shapewise.dims.atoms import Extreme, Quotient, Symbol
+from shapewise.dims.core import atom_of, atoms_of, factor_out
+from shapewise.ops.trace import Clause
+
+_SCAN_LIMIT = 512
+_MARGINS_TRIED = 8
+
+
+class Knowledge:
+    def __init__(self, parent: Knowledge | None = None) -> None:
+        self.clauses: set[Clause] = set(parent.clauses) if parent else set()
+        self._simpler: dict[Size, Size] = dict(parent._simpler) if parent else {}
+        self._solved: dict[str, Size] = dict(parent._solved) if parent else {}
+        self._raised: dict[str, Size] = dict(parent._raised) if parent else {}  # symbols with a better lower bound
+        self._margins: list[Size] = list(parent._margins) if parent else []  # each is at least 0
+        self._members: dict[Size, tuple[Size, ...]] = dict(parent._members) if parent else {}
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
+        self._solve, self._tighten = Substitution(self._solved), Substitution(self._raised)
+
+    def simplest(self, size: Size) -> Size:
+        """The shortest way to write a size, given the equalities so far."""
+        while size in self._simpler:
+            size = self._simpler[size]
+        return size
+
+    def decide(self, relation: Relation) -> bool | None:
+        answer = relation.decide()
+        if answer is not None or not self.clauses:
+            return answer
+        if (relation,) in self.clauses:
+            return True
+        if (relation.negated(),) in self.clauses:
+            return False
+        try:
+            known = relation.map(self._as_known)
+        except ZeroDivisionError:
+            return None
+        if known != relation and (answer := known.decide()) is not None:
+            return answer
+        if relation.sign == "<=":
+            margin = relation.right - relation.left
+            if any(le(known_margin, margin).decide() for known_margin in self._margins[-_MARGINS_TRIED:]):
+                return True
+        return None
+
+    def _as_known(self, size: Size) -> Size:
+        return self._tighten(self._solve(self.simplest(size)))
+
+    def learn(self, clause: Clause) -> None:
+        self.clauses.add(clause)
+        if len(clause) > 1:
+            return
+        ((left, sign, right),) = clause
+        if sign == "==":
+            self._learn_equal(self.simplest(left), self.simplest(right))
+        elif len(symbols_of(left - right)) == 1:
+            self._raise_lower_bound(clause[0])
+        if sign == "<=":
+            self._margins.append(right - left)
+
+    def _learn_equal(self, left: Size, right: Size) -> None:
+        short, long = sorted((left, right), key=_complexity)
+        if short == long or not isinstance(long, Dim):
+            return
+        self._simpler[long] = short
+        gap = self._solve(long - short)
+        for atom in atoms_of(gap):
+            count, rest = factor_out(gap, atom)
+            if not isinstance(atom, Symbol) or count not in (1, -1) or atom.name in symbols_of(rest):
+                continue
+            # Solving for a symbol forgets its lower bound, so its value must keep that bound by itself.
+            if le(int(atom.low), value := -count * rest).decide():
+                known = Substitution({atom.name: value})
+                self._solved = {**{name: known(v) for name, v in self._solved.items()}, atom.name: value}
+                self._forget_answers()
+                return
+
+    def _raise_lower_bound(self, relation: Relation) -> None:
+        """Try a symbol's least values in turn, and rule out those that fail."""
+        (name,) = symbols_of(relation.left - relation.right)
+        atom = atom_of(self._raised[name]) if name in self._raised else _symbol_in(relation.left - relation.right)
+        if not isinstance(atom, Symbol):
+            return
+        for low in range(int(atom.low), int(atom.low) + _SCAN_LIMIT):
+            try:
+                if relation.map(Substitution({name: low})).decide() is not False:
+                    break
+            except ZeroDivisionError:
+                continue
+        if atom.low < low <= atom.high:
+            self._raised = {**self._raised, name: symbol(name, low, atom.ceiling)}
+            self._forget_answers()
+
+    def broadcast(self, left: Size, right: Size) -> tuple[Size, list[Clause]]:
+        """The size that two others broadcast to, and what that requires."""
+        if self.decide(eq(left, right)):
+            return min(self.simplest(left), self.simplest(right), key=_complexity), []
+        # Sizes broadcast together where each pair does, which is shorter to say than anything about their max.
+        mine, theirs = self._members.get(left, (left,)), self._members.get(right, (right,))
+        pairs = [sorted((a, b), key=_complexity) for a in mine for b in theirs if a not in theirs and b not in mine]
+        clauses: list[Clause] = [(eq(b, a), eq(a, 1), eq(b, 1)) for a, b in pairs]
+        for size, other in sorted([(left, right), (right, left)], key=lambda pair: _complexity(pair[0])):
+            if self.decide(eq(size, 1)) is False or self.decide(eq(other, 1)):
+                return size, clauses
+        members = tuple(dict.fromkeys(mine + theirs))
+        result = maximum(*members) * minimum(1, *(size for size in members if not self.decide(le(1, size))))
+        if result not in members:
+            self._members[result] = members
+        return result, clauses
+
+
+def _complexity(size: Size) -> tuple[int, int, str]:
+    if not isinstance(size, Dim):
+        return 0, 0, ""
+    text = str(size)
+    may_be_zero = any(atom.low < 1 for atom in atoms_of(size))
+    return 1 + may_be_zero, 0 if isinstance(atom_of(size), Symbol) else len(text), text
+
+
+def _symbol_in(size: Size) -> Symbol | None:
+    """The symbol of a size that has only one."""
+    atom = atoms_of(size)[0]
+    if isinstance(atom, Quotient):
+        return _symbol_in(atom.numerator if isinstance(atom.numerator, Dim) else atom.denominator)
+    if isinstance(atom, Extreme):
+        return _symbol_in(atom.operands[-1])
+    return atom if isinstance(atom, Symbol) else None

@@ -1,0 +1,24 @@
+"""A model made ready for walking, which may be walked many times, at different sizes."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from onnx import FunctionProto
+
+from shapewise.graph.build import build_graph, opsets_of, standard
+from shapewise.graph.source import Source
+from shapewise.infer.inputs import read_inputs
+
+
+class Program:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.graph = build_graph(source.proto.graph)
+        self.opsets = opsets_of(source.proto.opset_import)
+        self.inputs, self.symbols = read_inputs(source.proto.graph, self.graph.initializers)
+
+    @cached_property
+    def functions(self) -> dict[tuple[str, str, str], FunctionProto]:
+        """By domain, name and overload."""
+        return {(standard(f.domain), f.name, f.overload): f for f in self.source.proto.functions}

@@ -1,0 +1,49 @@
+"""Facts about the tensors that a model stores, and about arrays that a user gives."""
+
+from __future__ import annotations
+
+import struct
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto
+
+from shapewise.errors import ModelError
+from shapewise.graph.dtypes import BOOL, FLOAT, FLOATS, INT32, INT64, INTEGERS
+from shapewise.graph.source import Source
+from shapewise.ops.tensor import MAX_VALUES, Tensor
+
+_MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
+_FORMATS = {INT64: "q", INT32: "i", FLOAT: "f"}
+
+
+def _carries_values(dtype: int, count: int) -> bool:
+    if dtype in (INT64, INT32, BOOL):
+        return count <= MAX_VALUES
+    return count <= _MAX_FLOAT_VALUES and (dtype in FLOATS or dtype in INTEGERS)
+
+
+def stored_tensor(proto: TensorProto | SparseTensorProto, source: Source) -> Tensor:
+    dims = proto.dims[:]
+    if dims and min(dims) < 0:
+        raise ModelError(f"a stored tensor has a negative dimension: {dims}")
+    if isinstance(proto, SparseTensorProto):
+        return Tensor(proto.values.data_type, dims)
+    dtype, count = proto.data_type, prod(dims)
+    if not _carries_values(dtype, count):
+        return Tensor(dtype, dims)
+    if dtype in _FORMATS and len(raw := proto.raw_data) == struct.calcsize(layout := f"<{count}{_FORMATS[dtype]}"):
+        return Tensor(dtype, dims, struct.unpack(layout, raw))
+    array = source.array(proto)
+    return Tensor(dtype, dims) if array is None else array_tensor(dtype, array)
+
+
+def array_tensor(dtype: int, array: NDArray[Any]) -> Tensor:
+    if not _carries_values(dtype, array.size):
+        whole = array.size and array.dtype.kind in "iub"
+        return Tensor(dtype, array.shape, span=(int(array.min()), int(array.max())) if whole else None)
+    if dtype in FLOATS:
+        return Tensor(dtype, array.shape, array.astype(np.float64).ravel().tolist())
+    return Tensor(dtype, array.shape, map(int, array.flat))

@@ -1,0 +1,256 @@
+"""One pass over one graph, applying each node's rule to the facts about its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import FunctionProto, SparseTensorProto, TensorProto
+
+from shapewise.dims import Condition, Dim, Relation, Size, symbol
+from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
+from shapewise.graph.build import build_function, opsets_of
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.records import Graph, Node, Signature
+from shapewise.infer.fallback import Fallback, schema_function
+from shapewise.infer.inputs import fresh_name
+from shapewise.infer.knowledge import Knowledge
+from shapewise.infer.origins import Origins
+from shapewise.infer.program import Program
+from shapewise.infer.stored import stored_tensor
+from shapewise.ops.op import CannotRun, Op
+from shapewise.ops.registry import Operator, find_operator
+from shapewise.ops.tensor import Fact, Tensor, Undetermined
+from shapewise.ops.trace import Body, Clause, Findings, Invented, Need, Step, Trace
+
+MAX_NESTING = 64
+MAX_NESTED_NODES = 2_000_000
+MAX_SIZE = 2**63 - 1
+# What a rule raises on a node that breaks its operator's definition: a missing input, a list of the wrong length.
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_NOTHING = Tensor(UNDEFINED, None)
+
+
+@dataclass
+class Shared:
+    """What all the walks of one analysis have in common."""
+
+    program: Program
+    symbols: Mapping[str, Size]  # what each input symbol stands for
+    interned: dict[Hashable, Fact] = field(default_factory=dict)
+    functions: dict[Signature, Graph] = field(default_factory=dict)
+    nested_nodes: int = 0
+
+
+def failure(node: Node, inputs: Sequence[Fact | None], reason: str) -> str:
+    shapes = ", ".join(repr(fact) for fact in inputs if fact is not None)
+    return f"node {node.name!r} ({node.op_type}) cannot run on {shapes or 'its attributes'}: {reason}"
+
+
+class Walk:
+    def __init__(
+        self,
+        shared: Shared,
+        graph: Graph,
+        opsets: Mapping[str, int],
+        parent: Walk | None = None,
+        place: str = "",
+    ) -> None:
+        self.shared, self.graph, self.opsets, self.place = shared, graph, opsets, place
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.knowledge: Knowledge = Knowledge(parent.knowledge if parent else None)
+        self.findings = Findings()
+        self.facts: dict[str, Any] = {"": None}
+        self.decide, self.simplest = self.knowledge.decide, self.knowledge.simplest
+        self._origins = Origins(graph, self.facts, opsets)
+        self._fallback = Fallback(graph, opsets, shared.symbols, self)
+        self._unknowns: dict[Hashable, Dim] = {}
+        self._shareable = True
+
+    def trace(self, inputs: Mapping[str, Fact]) -> Trace:
+        facts, intern = self.facts, self._intern
+        facts.update({name: intern(self.stored(proto)) for name, proto in self.graph.initializers.items()})
+        facts.update({name: intern(fact) for name, fact in inputs.items()})
+        fact_of = facts.__getitem__
+        seen: dict[tuple[Any, ...], Step] = {}
+        steps = []
+        for node in self.graph.nodes:
+            key: tuple[Any, ...] = (node.signature, *map(fact_of, node.inputs))
+            step = seen.get(key)
+            if step is None:
+                self._shareable = not node.signature.bodies
+                step = self._step(node, key[1:])
+                if self._shareable:
+                    seen[key] = step
+            steps.append(step)
+            if len(node.outputs) == 1 and (name := node.outputs[0]):
+                facts[name] = step.outputs[0]
+            else:
+                facts.update(zip(node.outputs, step.outputs))
+                facts[""] = None
+        del facts[""]
+        return Trace(self.graph, steps, facts, self.findings)
+
+    def _intern(self, fact: Fact) -> Fact:
+        return self.shared.interned.setdefault(fact.key(), fact)
+
+    def _step(self, node: Node, inputs: Sequence[Fact | None]) -> Step:
+        signature = node.signature
+        opset = self.opsets.get(signature.domain, 1)
+        function = self.shared.program.functions.get((signature.domain, signature.op_type, signature.overload))
+        # A model's own function outranks a rule, but for the standard operators, whose meaning is fixed.
+        operator = None if function and signature.domain else find_operator(signature.domain, signature.op_type, opset)
+        step = Step(operator, inputs)
+        try:
+            if operator:
+                outputs = _apply(operator, Op(self, node, step, opset), signature)
+            elif function := function or schema_function(node, inputs, opset):
+                outputs = self._call(function, node, step)
+            else:
+                raise Undetermined(f"there is no rule for {signature.title}")
+            if len(outputs) < len(node.outputs) and any(node.outputs[len(outputs) :]):
+                raise Undetermined("it has more outputs than its rule knows")
+        except CannotRun as reason:
+            raise ShapeError(failure(node, inputs, str(reason))) from None
+        except (Undetermined, UndecidedError) as reason:
+            outputs = self._give_up(node, step, str(reason))
+        except ShapewiseError:
+            raise
+        except _MALFORMED as error:
+            outputs = self._give_up(node, step, f"it does not fit its operator's definition ({error})")
+        step.outputs = [self._settle(node, inputs, at, fact) for at, fact in zip(range(len(node.outputs)), outputs)]
+        return step
+
+    def _give_up(self, node: Node, step: Step, reason: str) -> Sequence[Fact]:
+        self._shareable = step.costed = False
+        self.findings.provisional = True
+        # An unknown rank passes from node to node, and only the node that lost it is to blame.
+        inherited = any(isinstance(fact, Tensor) and fact.dims is None for fact in step.inputs)
+        if not (inherited and step.operator and self.findings.gaps):
+            self.findings.gaps.append((node, reason))
+        self._fallback.trusts_declared |= step.operator is None
+        return self._fallback.outputs(node, step.inputs)
+
+    def _settle(self, node: Node, inputs: Sequence[Fact | None], at: int, fact: Fact | None) -> Fact:
+        fact = fact or _NOTHING
+        if fact.dims is None:
+            self._shareable = False
+            fact = self._fallback.declared(node, at, fact)
+        known = self.shared.interned.get(key := fact.key())
+        if known is None:
+            for size in fact.dims or ():
+                if type(size) is int and not 0 <= size <= MAX_SIZE:
+                    raise ShapeError(failure(node, inputs, f"its output would be {fact!r:.200}"))
+            known = self.shared.interned[key] = fact
+        return known
+
+    def _call(self, function: FunctionProto, node: Node, step: Step) -> Sequence[Fact]:
+        graph = self.shared.functions.get(node.signature)
+        if graph is None:
+            graph = self.shared.functions[node.signature] = build_function(function, node.signature.attributes)
+        inner = self._inner(node, graph, {**self.opsets, **opsets_of(function.opset_import)})
+        given = {name: fact for name, fact in zip(graph.inputs, step.inputs) if fact is not None}
+        inner.facts.update(dict.fromkeys(graph.inputs))
+        trace = inner.trace(given)
+        self.include(Body(trace, is_call=True), step, (), None)
+        return trace.outputs
+
+    def _inner(self, node: Node, graph: Graph, opsets: Mapping[str, int]) -> Walk:
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"functions and subgraphs nest more than {MAX_NESTING} deep, at node {node.name!r}")
+        self.shared.nested_nodes += len(graph.nodes) + 20
+        if self.shared.nested_nodes > MAX_NESTED_NODES:
+            raise LimitError(f"functions and subgraphs expand to more than {MAX_NESTED_NODES:,} nodes")
+        bodies = list(node.signature.bodies.values())
+        which = "abcdefgh"[bodies.index(graph) % 8] if graph in bodies else ""
+        return Walk(self.shared, graph, opsets, self, f"{self.place}{node.index}{which}_")
+
+    # What rules ask for, through Op
+
+    def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor:
+        return stored_tensor(proto, self.shared.program.source)
+
+    def require(self, clause: Clause, node: Node, step: Step) -> None:
+        self._require(Need(clause, node, step.inputs))
+
+    def _require(self, need: Need) -> None:
+        if need.clause in self.knowledge.clauses:
+            return
+        still_open = []
+        for relation in need.clause:
+            answer = self.decide(relation)
+            if answer:
+                return
+            if answer is None:
+                still_open.append(relation)
+        if not still_open:
+            raise ShapeError(failure(need.node, need.inputs, f"it needs {Condition(need.clause)}"))
+        self.knowledge.learn(clause := tuple(still_open))
+        self.findings.needs.append(need._replace(clause=clause))
+
+    def broadcast(self, left: Size, right: Size, node: Node, step: Step) -> Size:
+        if not isinstance(left, Dim) and not isinstance(right, Dim):
+            raise CannotRun(f"{left} and {right} do not broadcast")
+        size, clauses = self.knowledge.broadcast(left, right)
+        for clause in clauses:
+            self.require(clause, node, step)
+        return size
+
+    def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim:
+        return self._invent((self._origins.of_node(node), tag), node, f"_{tag}" if tag else "", low, high)
+
+    def size_in(self, node: Node, input_index: int, element: int) -> Dim:
+        origin = self._origins.of_element(node.inputs[input_index], element)
+        return self._invent(("element", origin), node, f"_in{input_index}_{element}", 0, None)
+
+    def named_unknown(self, node: Node, name: str) -> Dim:
+        """The unknown for a dimension that the file names, but which is no formula in the inputs."""
+        return self._invent(("declared", name), node, f"_{name}", 0, None)
+
+    def _invent(self, origin: Hashable, node: Node, suffix: str, low: int, high: Size | None) -> Dim:
+        self._shareable = False
+        self.findings.provisional = True
+        if origin not in self._unknowns:
+            # Named by place, so that the name is the same in a walk at other sizes.
+            hint = f"{node.op_type.lower()}_{self.place}{node.index}{suffix}"
+            size = self._unknowns[origin] = symbol(fresh_name(hint, self.shared.symbols), low, high)
+            self.findings.unknowns.append(Invented(size, node, high))
+        return self._unknowns[origin]
+
+    def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace:
+        if len(inputs) > len(graph.inputs) or set(graph.inputs[len(inputs) :]) - graph.initializers.keys():
+            raise ModelError(f"node {node.name!r} gives {len(inputs)} inputs to a body that takes {len(graph.inputs)}")
+        inner = self._inner(node, graph, self.opsets)
+        for relation in assuming:
+            inner.knowledge.learn((relation,))
+        return inner.trace({**{name: self.facts[name] for name in graph.captures}, **dict(zip(graph.inputs, inputs))})
+
+    def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None:
+        step.bodies += (body,)
+        found = body.trace.findings
+        for need in found.needs:
+            need = need._replace(clause=need.clause + unless, branch=need.branch or branch)
+            if need.branch:
+                self.findings.needs.append(need)
+            else:
+                self._require(need)
+        self.findings.unknowns += found.unknowns
+        self.findings.gaps += found.gaps
+        self.findings.assumptions += found.assumptions
+        self.findings.provisional |= found.provisional
+        self._fallback.trusts_declared |= bool(found.gaps) and body.is_call
+        self._shareable &= not found.unknowns and not found.gaps
+
+
+def _apply(operator: Operator, op: Op, signature: Signature) -> Sequence[Fact | None]:
+    names = operator.input_names
+    inputs = op.inputs if operator.variadic else op.inputs[: len(names)]
+    named = {}
+    for name in signature.attributes:
+        if name in operator.attribute_names:
+            named[name] = op.attribute(name)
+        elif name in names[len(inputs) :]:
+            named[name] = Tensor.literal(op.attribute(name))
+    result = operator.rule(op, *inputs, **named)
+    return (result,) if isinstance(result, Fact) else tuple(result)

@@ -1,0 +1,114 @@
+"""Operators that join, cut, turn and repeat tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from shapewise.dims import Size, ceil_divide, eq, ge, total
+from shapewise.ops.op import CannotRun, Op
+from shapewise.ops.registry import operator
+from shapewise.ops.sources import sizes_from
+from shapewise.ops.tensor import Shape, Tensor
+
+
+def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
+    """A shape with these sizes, or none, in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+@operator("Concat")
+def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
+    axis = op.axis(axis, parts[0].rank)
+    rest = op.require_same_shape(*(replaced(part.shape, axis, 1) for part in parts))
+    result = parts[0].with_shape(replaced(rest, axis, total(part.shape[axis] for part in parts)))
+    if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
+        return result
+    if axis == 0:
+        return Tensor(result.dtype, result.dims, [element for part in parts for element in part.elements])
+    return Tensor.from_array(result.dtype, np.concatenate([part.array() for part in parts], axis))
+
+
+@operator("Split")
+def split(op: Op, x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
+    axis = op.axis(axis, x.rank)
+    length, count = x.shape[axis], op.output_count
+    if split is not None and split.elements:
+        sizes = _listed_sizes(op, split, length)
+        if len(sizes) != count:
+            raise CannotRun(f"it has {count} outputs for {len(sizes)} sizes")
+    elif num_outputs:
+        chunk = ceil_divide(length, num_outputs)
+        sizes = [chunk] * (num_outputs - 1) + [length - chunk * (num_outputs - 1)]
+        op.require(ge(sizes[-1], 1))
+    else:
+        op.require(eq(length % count, 0))
+        sizes = [length // count] * count
+    cuts = [size for size in sizes if isinstance(size, int)]
+    if x.values is not None and len(cuts) == len(sizes):
+        return [Tensor.from_array(x.dtype, piece) for piece in np.split(x.array(), list(accumulate(cuts[:-1])), axis)]
+    return [x.with_shape(replaced(x.shape, axis, size)) for size in sizes]
+
+
+def _listed_sizes(op: Op, split: Tensor, length: Size) -> list[Size]:
+    """Of the sizes that depend on the data, the last is whatever the others leave."""
+    sizes = list(split.elements)
+    still_open = [at for at, size in enumerate(sizes) if size is None]
+    for at in still_open[:-1]:
+        sizes[at] = op.unknown(length)
+    if still_open:
+        sizes[still_open[-1]] = length - total(size for size in sizes if size is not None)
+    for size in sizes:
+        op.require(ge(size, 0))
+    op.require_equal(length, total(sizes))
+    return sizes
+
+
+@operator("Transpose")
+def transpose(op: Op, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
+    order = list(perm or reversed(range(x.rank)))
+    if sorted(order) != list(range(x.rank)):
+        raise CannotRun(f"{order} is not an order of {x.rank} axes")
+    if x.values is not None:
+        return Tensor.from_array(x.dtype, x.array().transpose(order))
+    return Tensor(x.dtype, [x.shape[axis] for axis in order], span=x.span)
+
+
+@operator("Expand")
+def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
+    target = list(shape.elements)
+    for at, own in enumerate(_padded(x.shape, len(target))):
+        if target[at] is not None:
+            op.require(ge(target[at], 0))
+        elif own == 1:
+            target[at] = op.size_from(1, at)
+        else:
+            target[at] = own if op.decide(eq(own, 1)) is False else None
+    sizes = op.broadcast(x.shape, [1 if size is None else size for size in target])
+    added = len(sizes) - len(target)
+    result = x.with_shape(
+        op.unknown() if at >= added and target[at - added] is None else size for at, size in enumerate(sizes)
+    )
+    if x.values is not None and result.is_small:
+        return Tensor.from_array(x.dtype, np.broadcast_to(x.array(), result.fixed_shape))
+    result.span = x.span or ((x.item, x.item) if type(x.item) is int else None)
+    return result
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    """The last `rank` dimensions, with ones in front where there are fewer."""
+    return ((1,) * rank + shape)[len(shape) :]
+
+
+@operator("Tile", since=6)
+def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
+    op.require_same_shape(repeats.shape, [x.rank])
+    if repeats.values is None or None in repeats.values:
+        known = repeats.values or (None,) * x.rank
+        return x.with_shape(op.unknown() if times is None else size * times for size, times in zip(x.shape, known))
+    result = Tensor(x.dtype, [size * times for size, times in zip(x.shape, sizes_from(op, 1))], span=x.span)
+    if x.values is not None and repeats.ints and result.is_small:
+        return Tensor.from_array(x.dtype, np.tile(x.array(), repeats.ints))
+    return result

@@ -1,0 +1,211 @@
+"""Op: a rule's handle on its node, through which it states requirements and costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from onnx import AttributeProto, SparseTensorProto, TensorProto
+
+from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
+from shapewise.graph.records import Graph, Node
+from shapewise.ops.tensor import Fact, Shape, Tensor, Undetermined
+from shapewise.ops.trace import Body, Clause, Findings, Step, Trace
+
+
+class CannotRun(Exception):
+    """Raised where a node fails at every size. The walk adds the node's name and input shapes."""
+
+
+class Context(Protocol):
+    """The walk, as far as rules use it."""
+
+    findings: Findings
+
+    def decide(self, relation: Relation) -> bool | None: ...
+    def require(self, clause: Clause, node: Node, step: Step) -> None: ...
+    def simplest(self, size: Size) -> Size: ...
+    def broadcast(self, left: Size, right: Size, node: Node, step: Step) -> Size: ...
+    def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim: ...
+    def size_in(self, node: Node, input_index: int, element: int) -> Dim: ...
+    def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor: ...
+    def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace: ...
+    def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None: ...
+
+
+class Op:
+    __slots__ = ("_context", "_node", "_step", "_unknowns", "opset")
+
+    def __init__(self, context: Context, node: Node, step: Step, opset: int) -> None:
+        self._context, self._node, self._step, self._unknowns = context, node, step, 0
+        self.opset = opset
+
+    # The node
+
+    @property
+    def op_type(self) -> str:
+        return self._node.signature.op_type
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self._step.inputs
+
+    @property
+    def output_count(self) -> int:
+        return len(self._node.outputs)
+
+    def wants(self, output: int) -> bool:
+        """Whether the node names this optional output."""
+        return output < self.output_count and self._node.signature.wanted[output]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """Text comes as str, a list as a tuple, a tensor as a Tensor, and a subgraph ready for `run`."""
+        proto = self._node.signature.attributes.get(name)
+        if proto is None:
+            return default
+        match proto.type:
+            case AttributeProto.INT:
+                return proto.i
+            case AttributeProto.INTS:
+                return tuple(proto.ints[:])
+            case AttributeProto.FLOAT:
+                return proto.f
+            case AttributeProto.FLOATS:
+                return tuple(proto.floats[:])
+            case AttributeProto.STRING:
+                return proto.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in proto.strings)
+            case AttributeProto.TENSOR:
+                return self._context.stored(proto.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return self._context.stored(proto.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return self._node.signature.bodies[name]
+            case AttributeProto.TYPE_PROTO:
+                return proto.tp
+        raise Undetermined(f"attribute {name!r} has a type that rules cannot read")
+
+    def axis(self, axis: int, rank: int) -> int:
+        """An axis counted from the front."""
+        if not -rank <= axis < rank:
+            raise CannotRun(f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> list[int]:
+        return [self.axis(axis, rank) for axis in axes]
+
+    def shape_of(self, tensor: Tensor, rank: int) -> Shape:
+        """The shape of an input that must have this rank."""
+        if tensor.rank != rank:
+            raise CannotRun(f"it needs an input of rank {rank}, not {tensor.rank}")
+        return tensor.shape
+
+    # Questions, answered with what earlier nodes required
+
+    def decide(self, relation: Relation) -> bool | None:
+        return self._context.decide(relation)
+
+    def simplest(self, size: Size) -> Size:
+        """The shortest way to write a size."""
+        return self._context.simplest(size)
+
+    def maximum(self, left: Size, right: Size) -> Size:
+        return left if self.decide(le(right, left)) else right if self.decide(le(left, right)) else maximum(left, right)
+
+    def minimum(self, left: Size, right: Size) -> Size:
+        return left if self.decide(le(left, right)) else right if self.decide(le(right, left)) else minimum(left, right)
+
+    # Requirements
+
+    def require(self, *alternatives: Relation) -> None:
+        """The node runs only where at least one of these holds."""
+        self._context.require(alternatives, self._node, self._step)
+
+    def require_equal(self, first: Size, *others: Size) -> Size:
+        """Require sizes to be equal, and give the simplest way to write them."""
+        if others.count(first) == len(others):
+            return first
+        for other in others:
+            self.require(eq(first, other))
+        return self.simplest(first)
+
+    def require_same_shape(self, first: Sequence[Size], *others: Sequence[Size]) -> Shape:
+        if any(len(other) != len(first) for other in others):
+            raise CannotRun("its inputs' ranks do not match")
+        return tuple(map(self.require_equal, first, *others))
+
+    def broadcast(self, *shapes: Sequence[Size]) -> Shape:
+        longest = max(shapes, key=len)
+        result = list(longest)
+        for shape in shapes:
+            for axis, size in enumerate(shape, len(result) - len(shape)):
+                if size == 1 or size == result[axis]:
+                    continue
+                known = result[axis]
+                result[axis] = size if known == 1 else self._context.broadcast(known, size, self._node, self._step)
+        return tuple(result)
+
+    def require_broadcastable(self, shape: Sequence[Size], onto: Sequence[Size]) -> None:
+        """Broadcasting in one direction: `onto` does not grow."""
+        if len(shape) > len(onto):
+            raise CannotRun(f"rank {len(shape)} does not broadcast to rank {len(onto)}")
+        for size, target in zip(reversed(shape), reversed(onto)):
+            if size != 1 and size != target:
+                self.require(eq(size, target), eq(size, 1))
+
+    # What the input shapes do not settle
+
+    def unknown(self, high: Size | None = None, low: int = 0) -> Size:
+        """A new symbol for a size that depends on the data."""
+        if high is not None and self.decide(le(high, low)):
+            return high
+        self._unknowns += 1
+        return self._context.unknown(self._node, self._unknowns - 1, low, high)
+
+    def size_from(self, input_index: int, element: int = 0) -> Size:
+        """One element of an input that holds sizes.
+
+        Where it depends on the data, this is a symbol for max(0, element): the same wherever it is used.
+        """
+        size: Size | None = self.inputs[input_index].elements[element]
+        return self._context.size_in(self._node, input_index, element) if size is None else size
+
+    def assume(self, assumption: str) -> None:
+        self._context.findings.assumptions.append(assumption)
+
+    def provisional(self) -> None:
+        """Say that concrete sizes could give a better answer, so that `at` runs the rules again."""
+        self._context.findings.provisional = True
+
+    # Cost. Each call adds the product of its factors, in which a tensor stands for its element count.
+
+    def macs(self, *factors: Size | Tensor) -> None:
+        """Multiply-accumulates of a contraction, which also count as two flops each."""
+        self._step.contractions += (factors,)
+
+    def flops(self, *factors: Size | Tensor) -> None:
+        """Any other arithmetic."""
+        self._step.arithmetic += (factors,)
+
+    def reads(self, input_index: int, *factors: Size | Tensor) -> None:
+        """Only so many of this input's elements are read."""
+        self._step.reads = {**(self._step.reads or {}), input_index: factors}
+
+    def packed(self, input_index: int, count: Size) -> None:
+        """This input holds so many parameters, whatever its shape says."""
+        self._step.packed = {**(self._step.packed or {}), input_index: count}
+
+    # Subgraphs
+
+    def run(self, graph: Graph, inputs: Sequence[Fact] = (), assuming: Sequence[Relation] = ()) -> Trace:
+        """Walk a subgraph. Nothing that it finds counts until it is included. Raises ShapeError if it cannot run."""
+        return self._context.run(self._node, graph, inputs, assuming)
+
+    def include(self, body: Body, unless: Clause = (), branch: str | None = None) -> None:
+        """Count a body's cost and findings.
+
+        Its requirements are waived where one of `unless` holds. `branch` names it where sizes alone do not say
+        whether it runs: its requirements are then shown, but not enforced.
+        """
+        self._context.include(body, self._step, unless, branch)

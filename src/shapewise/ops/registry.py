@@ -1,0 +1,74 @@
+"""The table of operator rules, keyed by domain, operator and opset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from inspect import Parameter, signature
+from typing import Any, TypeVar
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    rule: Callable[..., Any]
+    since: int = 1
+    flops: int = 0
+    view: bool = False
+    inplace: bool | Collection[int] = False
+    random: bool = False
+    input_names: tuple[str, ...] = ()
+    attribute_names: frozenset[str] = frozenset()
+    variadic: bool = False
+
+
+_operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
+
+
+def operator(
+    *op_types: str,
+    domain: str = "",
+    since: int = 1,
+    flops: int = 0,
+    view: bool = False,
+    inplace: bool | Collection[int] = False,
+    random: bool = False,
+) -> Callable[[Rule], Rule]:
+    """Register a function as the rule for these operators, from opset `since` on.
+
+    The rule takes an `Op`, then the node's inputs (None for one that is left out), then, as keyword-only
+    parameters, the attributes that it cares about. It returns a `Tensor`, or one for each output. An attribute
+    that is named like an input parameter arrives there as a constant tensor, so one rule serves an operator
+    whose attribute became an input.
+
+    `flops` is the arithmetic for each element of the first output. `view` says that this output shares the
+    first input's buffer. `inplace` lists the inputs that it may overwrite (True: any). `random` says that
+    two runs on the same inputs may differ.
+    """
+
+    def register(rule: Rule) -> Rule:
+        parameters = list(signature(rule).parameters.values())[1:]
+        inputs = tuple(p.name for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD)
+        attributes = frozenset(p.name for p in parameters if p.kind == Parameter.KEYWORD_ONLY)
+        variadic = any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
+        entry = Operator(rule, since, flops, view, inplace, random, inputs, attributes, variadic)
+        for op_type in op_types:
+            key = "" if domain == "ai.onnx" else domain, op_type
+            others = [other for other in _operators.get(key, ()) if other.since != since]
+            _operators[key] = tuple(sorted([*others, entry], key=lambda version: -version.since))
+        return rule
+
+    return register
+
+
+def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
+    for version in _operators.get((domain, op_type), ()):
+        if version.since <= opset:
+            return version
+    return None
+
+
+def registered() -> Mapping[tuple[str, str], tuple[Operator, ...]]:
+    """(domain, operator) to its rules, the newest first."""
+    return _operators

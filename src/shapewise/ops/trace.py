@@ -1,0 +1,77 @@
+"""What a walk over a graph leaves behind. Cost and memory are worked out from this alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from shapewise.dims import Dim, Relation, Size
+from shapewise.graph.records import Graph, Node
+from shapewise.ops.registry import Operator
+from shapewise.ops.tensor import Fact, Tensor
+
+Clause: TypeAlias = tuple[Relation, ...]  # holds where any one of them does
+Factors: TypeAlias = tuple[Size | Tensor, ...]  # multiplied only when asked; a tensor stands for its size
+
+
+class Need(NamedTuple):
+    """A clause without which a node cannot run."""
+
+    clause: Clause
+    node: Node
+    inputs: Sequence[Fact | None]
+    branch: str | None = None  # set where the node runs or not for reasons other than sizes
+
+
+class Invented(NamedTuple):
+    """A symbol for a size that the input shapes do not settle."""
+
+    symbol: Dim
+    node: Node
+    bound: Size | None
+
+
+@dataclass(slots=True)
+class Findings:
+    needs: list[Need] = field(default_factory=list)
+    unknowns: list[Invented] = field(default_factory=list)
+    gaps: list[tuple[Node, str]] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    provisional: bool = False  # walking again with concrete sizes may tell more than putting them in
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """What one rule made of one set of input facts. Nodes that are alike share one."""
+
+    operator: Operator | None
+    inputs: Sequence[Fact | None]
+    outputs: Sequence[Fact] = ()
+    contractions: tuple[Factors, ...] = ()
+    arithmetic: tuple[Factors, ...] = ()
+    reads: Mapping[int, Factors] | None = None  # elements read, for inputs that are not read whole
+    packed: Mapping[int, Size] | None = None  # logical elements, for inputs that hold several in each
+    bodies: tuple[Body, ...] = ()
+    costed: bool = True  # False where the rule is missing, or ended before it stated the cost
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    graph: Graph
+    steps: list[Step]  # one for each of the graph's nodes
+    facts: Mapping[str, Fact]  # by tensor name, captured tensors included
+    findings: Findings
+
+    @property
+    def outputs(self) -> list[Fact]:
+        return [self.facts[name] for name in self.graph.outputs]
+
+
+class Body(NamedTuple):
+    """A subgraph that a node runs. Of several bodies, only one runs."""
+
+    trace: Trace
+    times: Size = 1
+    counter: Dim | None = None  # the symbol for the turn, from 0, where shapes change from turn to turn
+    is_call: bool = False  # the node's inputs and outputs are the body's own, in order
