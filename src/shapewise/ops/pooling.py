@@ -1,0 +1,132 @@
+"""Pools, and the operators that put windows back together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapewise.dims import Dim, Ratio, Size, ceil_divide, eq, ge, le, lt, product
+from shapewise.graph.dtypes import INT64
+from shapewise.ops.op import CannotRun, Op
+from shapewise.ops.registry import operator
+from shapewise.ops.sources import sizes_from
+from shapewise.ops.tensor import Tensor
+from shapewise.ops.windows import (
+    Window,
+    channels_last,
+    image,
+    image_shape,
+    positions,
+    require_positive,
+    require_shape,
+    windows,
+)
+
+
+def _pooled_size(op: Op, size: Size, window: Window, ceil_mode: int) -> Size:
+    stride, slack = window.stride, window.slack(size)
+    if window.same:  # onnxruntime pads as if there were no dilation
+        slack = (ceil_divide(size, stride) - 1) * stride + window.kernel - window.extent
+    elif ceil_mode:  # a last window that would start in the padding is dropped
+        slack = op.minimum(slack, size + window.before - stride)
+    if ceil_mode or slack % stride == 0:
+        count = ceil_divide(slack, stride) + 1
+    elif isinstance(slack, Dim):
+        # onnxruntime rounds toward zero, so a window that overhangs by less than a stride still gives one element.
+        # Beyond that its output is empty or it fails, and no short formula covers both.
+        op.require(ge(slack, 1 - stride))
+        return op.maximum(slack // stride + 1, 1)
+    else:
+        count = Ratio(slack, stride).truncated() + 1
+    op.require(ge(count, 0))
+    return count
+
+
+def _pool_input(op: Op, x: Tensor) -> tuple[Size, Size, Sequence[Size]]:
+    batch, channels, spatial = image(x, channels_last(op))
+    for size in (channels, *spatial):
+        if not op.decide(ge(size, 1)):
+            op.require(ge(size, 1), eq(batch, 0))
+    return batch, channels, spatial
+
+
+@operator("AveragePool", "LpPool")
+@operator("NhwcMaxPool", domain="com.microsoft")
+def pool(op: Op, x: Tensor) -> Tensor:
+    batch, channels, spatial = _pool_input(op, x)
+    kernel = op.attribute("kernel_shape", ())
+    if len(kernel) != len(spatial):
+        raise CannotRun(f"its kernel does not have {len(spatial)} axes")
+    sizes = []
+    for size, window in zip(spatial, windows(op, kernel)):
+        op.require(lt(op.maximum(window.before, window.after), window.extent))
+        sizes.append(_pooled_size(op, size, window, op.attribute("ceil_mode", 0)))
+    op.flops(batch, channels, *sizes, *kernel)
+    return x.with_shape(image_shape(batch, channels, sizes, channels_last(op)))
+
+
+@operator("MaxPool")
+def max_pool(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
+    result = pool(op, x)
+    return result, result.blank(INT64)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(op: Op, x: Tensor) -> Tensor:
+    batch, channels, spatial = _pool_input(op, x)
+    op.flops(x)
+    return x.with_shape(image_shape(batch, channels, [1] * len(spatial), channels_last(op)))
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    op: Op, x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *, kernel_shape: Sequence[int]
+) -> Tensor:
+    batch, channels, *spatial = op.shape_of(x, len(kernel_shape) + 2)
+    require_shape(op, indices, *x.shape)
+    sizes = [window.covering(size) for size, window in zip(spatial, windows(op, kernel_shape))]
+    require_positive(op, *sizes)
+    least = x.with_shape((batch, channels, *sizes))
+    if output_shape is None:
+        return least
+    require_shape(op, output_shape, x.rank)
+    result = x.with_shape(sizes_from(op, 2))
+    op.require(le(least.size, result.size))
+    return result
+
+
+@operator("Col2Im")
+def columns_to_image(op: Op, x: Tensor, image_sizes: Tensor, block_sizes: Tensor) -> Tensor:
+    batch, rows, columns = op.shape_of(x, 3)
+    require_shape(op, block_sizes, *image_sizes.shape)
+    sizes, block = sizes_from(op, 1), sizes_from(op, 2)
+    op.require_equal(columns, product([positions(op, *axis) for axis in zip(sizes, windows(op, block))]))
+    op.require(eq(rows % product(block), 0))
+    op.flops(x)
+    return x.with_shape((batch, rows // product(block), *sizes))
+
+
+@operator("RoiAlign")
+def roi_align(
+    op: Op,
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+) -> Tensor:
+    count = op.require_equal(op.shape_of(rois, 2)[0], *op.shape_of(batch_indices, 1))
+    op.require_equal(rois.shape[1], 4)
+    result = x.with_shape((count, op.shape_of(x, 4)[1], output_height, output_width))
+    # An adaptive ratio depends on each region's size: one sample a bin is the least.
+    op.flops(result, 8 * max(sampling_ratio, 1) ** 2)
+    return result
+
+
+@operator("MaxRoiPool", flops=1)
+def max_roi_pool(op: Op, x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int]) -> Tensor:
+    count, width = op.shape_of(rois, 2)
+    op.require_equal(width, 5)
+    rows, columns = pooled_shape
+    return x.with_shape((count, op.shape_of(x, 4)[1], rows, columns))
