@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shapewise.dims import Size, eq, ge, lt, product
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
+from shapewise.ops.sources import sizes_from
 from shapewise.ops.tensor import Shape, Tensor, Undetermined
 from shapewise.ops.windows import (
     Window,
@@ -92,7 +93,7 @@ def conv_transpose(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None) -> 
 
 @operator("ConvTransposeWithDynamicPads", domain="com.microsoft")
 def conv_transpose_padded(op: Op, x: Tensor, w: Tensor, pads: Tensor | None = None, b: Tensor | None = None) -> Tensor:
-    return _transposed(op, x, w, b, pads and [op.size_from(2, at) for at in range(len(pads.elements))])
+    return _transposed(op, x, w, b, None if pads is None else sizes_from(op, 2))
 
 
 @operator("DeformConv")

@@ -15,7 +15,8 @@ from shapewise.ops.sources import sizes_from
 from shapewise.ops.tensor import Element, Tensor
 
 
-def _padded_size(op: Op, size: Size, before: Size | None, after: Size | None, mode: str) -> Size:
+def _padded_size(op: Op, x: Tensor, axis: int, before: Size | None, after: Size | None, mode: str) -> Size:
+    size = x.shape[axis]
     if before is None or after is None:
         return op.unknown()  # not size_from: a pad may be negative
     if before == after == 0:
@@ -27,7 +28,7 @@ def _padded_size(op: Op, size: Size, before: Size | None, after: Size | None, mo
         op.require(ge(kept, 1), eq(size + op.maximum(before, 0) + op.maximum(after, 0), 0))
         if mode == "reflect":
             for amount in (before, after):
-                op.require(lt(amount, kept), le(amount, 0))
+                op.require(lt(amount, kept), le(amount, 0), eq(x.size, 0))
     return padded
 
 
@@ -56,10 +57,10 @@ def pad(
     count = len(listed)
     op.require_equal(pads.size, 2 * count)
     given = pads.values or (None,) * (2 * count)
-    amounts = [(0, 0)] * x.rank
+    amounts: list[tuple[Element, Element]] = [(0, 0)] * x.rank
     for at, axis in enumerate(op.axes(listed, x.rank)):
         amounts[axis] = given[at], given[count + at]
-    result = x.with_shape([_padded_size(op, size, *amount, mode) for size, amount in zip(x.shape, amounts)])
+    result = x.with_shape([_padded_size(op, x, axis, *amount, mode) for axis, amount in enumerate(amounts)])
     if x.values is None or x.dtype == STRING or not pads.ints or not result.is_small or not result.size:
         return result
     filler = (0.0 if x.dtype in FLOATS else 0) if value is None else value.item if value.dtype == x.dtype else None

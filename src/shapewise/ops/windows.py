@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shapewise.dims import Size, ceil_divide, ge
+from shapewise.dims import Size, ceil_divide, ge, lt
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.tensor import Shape, Tensor
 
@@ -44,6 +44,8 @@ def windows(op: Op, kernel: Sequence[Size], pads: Sequence[Size] | None = None) 
         raise CannotRun(f"its strides, dilations and pads do not suit {rank} spatial axes")
     if any(step < 1 for step in (*strides, *dilations)):
         raise CannotRun("its strides and dilations must be positive")
+    if any(op.decide(lt(amount, 0)) for amount in pads):
+        raise CannotRun("its pads must not be negative")
     require_positive(op, *kernel)
     same = auto_pad.startswith("SAME")
     return [Window(kernel[at], strides[at], dilations[at], pads[at], pads[rank + at], same) for at in range(rank)]
