@@ -40,3 +40,11 @@ def test_a_gradient_has_its_variables_shape_and_an_unknown_cost():
     analysis = sw.analyze(model(text, **{TRAINING: 1}))
     assert (analysis.shape("da"), analysis.shape("db")) == ((2,), (3, 2))
     assert isinstance(analysis.flops, sw.Dim)
+
+
+def test_an_optimiser_updates_each_weight_and_state():
+    text = f"""(float r, int64 t, float[N] a, float[2,3] b) => (a1) {{
+        a1, b1, a2, b2, a3, b3 = {TRAINING}.Adam(r, t, a, b, a, b, a, b, a, b) }}"""
+    analysis = sw.analyze(model(text, **{TRAINING: 1})).at(N=4)
+    assert [analysis.shape(name) for name in ("a1", "b1", "a3", "b3")] == [(4,), (2, 3)] * 2
+    assert analysis.flops == 15 * (4 + 6)
