@@ -116,6 +116,4 @@ def test_sympy_agrees(rng):
     if isinstance(size, Dim):
         exported = size.to_sympy()
         for sizes, value in defined(rng, tree, count=3):
-            assert (
-                exported.xreplace({s: sympy.Integer(sizes[s.name]) for s in exported.free_symbols}) == value
-            )
+            assert exported.xreplace({s: sympy.Integer(sizes[s.name]) for s in exported.free_symbols}) == value

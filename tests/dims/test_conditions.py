@@ -198,13 +198,9 @@ def test_searches_agree_with_brute_force(rng):
     if hold(start):
         assert repairs == []
     elif good:
-        changes = [
-            min(sum(s[name] != start[name] for name in names) for s in some) for some in (repairs, good)
-        ]
+        changes = [min(sum(s[name] != start[name] for name in names) for s in some) for some in (repairs, good)]
         assert changes[0] <= changes[1], (clauses, start)
         if len(names) == 1:
-            below, above = (
-                [s for s in good if (s[names[0]] > start[names[0]]) == up] for up in (False, True)
-            )
+            below, above = ([s for s in good if (s[names[0]] > start[names[0]]) == up] for up in (False, True))
             assert all(sizes in repairs for sizes in below[-1:] + above[:1]), (clauses, start)
             assert found[0] == good[0]

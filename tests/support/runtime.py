@@ -8,6 +8,8 @@ import onnxruntime
 import pytest
 
 import shapewise as sw
+from shapewise.dims import Substitution, symbols_of
+from shapewise.ops.containers import OptionalValue
 
 from support.models import model
 
@@ -42,7 +44,7 @@ def feeds(analysis, sizes, values=None):
 
 
 def evaluate(size, sizes):
-    return size.at({name: sizes[name] for name in size.symbols}) if isinstance(size, sw.Dim) else size
+    return Substitution({name: sizes[name] for name in symbols_of(size)})(size)
 
 
 def grid(symbols, choices=(1, 2, 3, 5, 8), most=60):
@@ -86,6 +88,8 @@ def agrees(text, sizes=None, *, opset=21, values=None, unknowns=0, refusals=True
 def _compare(analysis, sizes, tensors):
     sizes, unknowns = dict(sizes), {unknown.name: unknown for unknown in analysis.unknowns}
     for name, array in tensors.items():
+        if isinstance(analysis._fact(name), OptionalValue):  # onnxruntime hands out its content
+            continue
         shape = analysis.shape(name)
         assert shape is not None, name
         for size, real in zip(shape, array.shape):

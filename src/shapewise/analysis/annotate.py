@@ -1,10 +1,11 @@
-"""Writing what we derived into a copy of the model."""
+"""Writing what we derived into a graph's protobuf."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
-from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, TypeProto, ValueInfoProto
 
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.wire import header
@@ -15,15 +16,12 @@ from shapewise.ops.trace import Trace
 _NAME, _TYPE, _VALUE_INFO = 1, 2, 13  # field numbers in ValueInfoProto and GraphProto
 
 
-def annotate(model: ModelProto, trace: Trace, inputs: Mapping[str, Fact], change: Callable[[Fact], Fact]) -> ModelProto:
-    """`inputs` are the model's inputs as it declares them."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    for value in copy.graph.input:
+def annotate(graph: GraphProto, trace: Trace, inputs: Mapping[str, Fact], change: Callable[[Fact], Fact]) -> None:
+    """`inputs` are the graph's inputs as it declares them."""
+    for value in graph.input:
         if value.name in inputs:
             _annotate_input(value.type, inputs[value.name], change(trace.facts[value.name]))
-    _annotate_graph(copy.graph, trace, change)
-    return copy
+    _annotate_graph(graph, trace, change)
 
 
 def _annotate_input(proto: TypeProto, declared: Fact, fact: Fact) -> None:
@@ -73,7 +71,9 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
     graph.MergeFromString(b"".join(parts))
     for node, step in zip(trace.graph.nodes, trace.steps):
         if node.signature.bodies:
-            traces = {body.trace.graph: body.trace for body in step.bodies}
+            # A body that was walked several times has no one shape for each tensor.
+            walks = Counter(body.trace.graph for body in step.bodies)
+            traces = {body.trace.graph: body.trace for body in step.bodies if walks[body.trace.graph] == 1}
             for attribute in graph.node[node.index].attribute:
                 if (body := node.signature.bodies.get(attribute.name)) in traces:
                     _annotate_graph(attribute.g, traces[body], change)

@@ -256,4 +256,10 @@ class Analysis:
         save(self._annotated(), self._program.source, path)
 
     def _annotated(self) -> ModelProto:
-        return annotate(self._program.source.proto, self._trace, self._program.inputs, self._sized_fact)
+        copy = ModelProto()
+        copy.CopyFrom(self._program.source.proto)
+        self._annotate_in_place(copy)
+        return copy
+
+    def _annotate_in_place(self, model: ModelProto) -> None:
+        annotate(model.graph, self._trace, self._program.inputs, self._sized_fact)

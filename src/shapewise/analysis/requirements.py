@@ -69,7 +69,7 @@ def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Si
         if Condition(clause_at(condition.relations, Substitution(concrete))).decide() is False
     ]
     message = str(error)
-    if unsaid := [condition for condition in broken if not message.endswith(f"needs {condition}")]:
+    if unsaid := [condition for condition in broken if condition not in message.rpartition("needs ")[2].split(" and ")]:
         message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
     options = [
         ",".join(f"{name}={size}" for name, size in option.items() if size != concrete.get(name))

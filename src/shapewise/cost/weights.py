@@ -66,7 +66,7 @@ class WeightSheet:
                 needed.update(node.reads)
             elif kept := [name for name in node.outputs if name in needed]:
                 if step.operator and step.operator.view:
-                    needed.add(node.inputs[0])
+                    needed.update(node.inputs[:1])
                 elif not is_constant(node):
                     sizes += [
                         placeholder("bytes", str(node.index)) if (n := facts[name].nbytes) is None else n

@@ -71,12 +71,15 @@ class WorkSheet:
             place = f"{self._place}{node.index}_{at}_"
             work = WorkSheet(body.trace, varying_in(body, node, self.fixed), place).total
             choices.append([_over_turns(figure, body) for figure in work])
-        return tuple(_dearest(figures) for figures in zip(*choices))
+        return tuple(_joined(figures, step.bodies[0].is_choice) for figures in zip(*choices))
 
 
-def _dearest(figures: tuple[Size | None, ...]) -> Size | None:
+def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
+    """The dearest of several branches, or the sum of several turns."""
     known = [figure for figure in figures if figure is not None]
-    return maximum(*known) if len(known) == len(figures) else None
+    if len(known) < len(figures):
+        return None
+    return maximum(*known) if is_choice else total(known)
 
 
 def _of_step(node: Node, step: Step) -> tuple[Size | None, ...]:

@@ -56,9 +56,7 @@ class Symbol(_Interned):
         self.text, self.key, self.names = printer.quoted(name), (False, name), frozenset([name])
         self.low, self.high = low, inf if ceiling is None else bounds(ceiling)[1]
         # A bounded symbol is "deeper" than its bound, so that proofs replace it by the bound first.
-        self.depth = (
-            0 if ceiling is None else min(1 + max((a.depth for a in atoms_of(ceiling)), default=0), 8)
-        )
+        self.depth = 0 if ceiling is None else min(1 + max((a.depth for a in atoms_of(ceiling)), default=0), 8)
         seed = zlib.crc32(name.encode(errors="replace"))
         offsets = 0, 1 + seed % 7, 1009 + seed % 997, 0 if seed & 256 else 65537, 65521 if seed & 256 else 0
         self.samples = tuple(low + offset for offset in offsets)

@@ -96,14 +96,10 @@ class Dim:
         return product([self] * min(exponent, MAX_DEGREE + 1))
 
     def __floordiv__(self, other: Size) -> Size:
-        return (
-            division.floor_divide(self, operand) if (operand := _size(other)) is not None else NotImplemented
-        )
+        return division.floor_divide(self, operand) if (operand := _size(other)) is not None else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return (
-            division.floor_divide(operand, self) if (operand := _size(other)) is not None else NotImplemented
-        )
+        return division.floor_divide(operand, self) if (operand := _size(other)) is not None else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
         return self - other * (self // other)

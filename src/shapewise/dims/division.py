@@ -60,12 +60,7 @@ def _by_constant(x: Size, c: int) -> Size:
         return (from_terms({m: n // g for m, n in varying.items()}) + k // g) // (c // g)
     # min(x,y)//c == min(x//c, y//c), and so for max
     inner = leading[0]
-    if (
-        not others
-        and len(leading) == 1
-        and isinstance(inner, atoms.Extreme)
-        and inner.depth <= _MAX_OPENED_DEPTH
-    ):
+    if not others and len(leading) == 1 and isinstance(inner, atoms.Extreme) and inner.depth <= _MAX_OPENED_DEPTH:
         sign = inner.sign if count > 0 else -inner.sign
         return extremes.extreme(sign, tuple((count * operand + k) // c for operand in inner.operands))
     # (-x)//c == -((x + c - 1)//c)
@@ -104,9 +99,7 @@ def _quotient(x: Size, y: Size) -> Size:
 def _common_factors(monomials: Iterable[Monomial]) -> Monomial:
     common, *others = monomials
     for other in others:
-        common = tuple(
-            atom for at, atom in enumerate(common) if common[: at + 1].count(atom) <= other.count(atom)
-        )
+        common = tuple(atom for at, atom in enumerate(common) if common[: at + 1].count(atom) <= other.count(atom))
     return common
 
 

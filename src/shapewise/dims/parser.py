@@ -185,9 +185,7 @@ class _Parser:
         return result
 
     def _charge(self, left: Ratio, right: Ratio) -> None:
-        first, second = (
-            [*terms_of(x.numerator), *filter(None, terms_of(x.denominator))] for x in (left, right)
-        )
+        first, second = ([*terms_of(x.numerator), *filter(None, terms_of(x.denominator))] for x in (left, right))
         if len(first) > 1 and len(second) > 1:
             self.expansion += len(first) * len(second) * (1 + max(map(len, first + second)))
             if self.expansion > MAX_EXPANSION:

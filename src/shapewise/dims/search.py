@@ -38,9 +38,7 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[st
     """
     variables = symbols_in(sides(clauses))
     # Simplifying holds only within the symbols' ranges, so a size below that (0, mostly) is put in first.
-    outside = Substitution(
-        {name: n for name, n in sizes.items() if name in variables and n < variables[name].low}
-    )
+    outside = Substitution({name: n for name, n in sizes.items() if name in variables and n < variables[name].low})
     pinned = [mapped(clause, outside) for clause in clauses]
     if outside.sizes and first_contradiction(pinned) is not None:
         pinned = list(clauses)
@@ -65,9 +63,7 @@ def examples(clauses: Sequence[Clause], symbols: Sequence[str], count: int) -> l
     for skip in range(4 * count + 4):
         if len(found) >= count or failures == 3:
             break
-        sizes = _Search(essentials, variables).complete(
-            {}, symbols, partial(_varied, skip) if skip else _ascending
-        )
+        sizes = _Search(essentials, variables).complete({}, symbols, partial(_varied, skip) if skip else _ascending)
         if sizes is None:
             failures += 1
         elif sizes not in found:
@@ -127,9 +123,7 @@ def _varied(skip: int, name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterat
     """Past the first `skip` values, an unused one; an odd one as well, every other time."""
     values = allowed.upward()
     skipped, ahead = list(islice(values, skip)), list(islice(values, 2 * len(chosen) + 2))
-    ranked = sorted(
-        [*ahead, *skipped[::-1]], key=lambda n: (n in chosen.values(), n in skipped, skip % 2 > n % 2)
-    )
+    ranked = sorted([*ahead, *skipped[::-1]], key=lambda n: (n in chosen.values(), n in skipped, skip % 2 > n % 2))
     return chain(ranked, values)
 
 
@@ -146,9 +140,7 @@ class _Search:
         known = consequences(mapped(clause, put) for clause in self.clauses)
         if known is None or not names:
             return None if known is None else chosen
-        name = min(
-            names, key=known.tied.__contains__
-        )  # a tied symbol follows from the others, so it goes last
+        name = min(names, key=known.tied.__contains__)  # a tied symbol follows from the others, so it goes last
         rest = [other for other in names if other != name]
         whole = domain(self.variables[name]) if name in self.variables else IntegerSet.between(1, inf)
         allowed = known.allowed.get(name, whole)

@@ -27,9 +27,7 @@ def stretches(parts: Sequence[_S], end: float = inf) -> Iterator[tuple[_S, float
     return zip(parts, [*(part.start for part in parts[1:]), end])
 
 
-def overlaps(
-    left: Sequence[_S], right: Sequence[_S], end: float = inf
-) -> Iterator[tuple[int, float, _S, _S]]:
+def overlaps(left: Sequence[_S], right: Sequence[_S], end: float = inf) -> Iterator[tuple[int, float, _S, _S]]:
     """(start, stop, a, b) for each stretch in which neither side changes parts."""
     i = j = 0
     while True:

@@ -171,9 +171,7 @@ def _merged(group: list[_Blamed]) -> list[_Blamed]:
         return needed
     blamed = []
     for clause in form:
-        others = reduce(
-            operator.and_, (_solved(other)[1] for other in form if other is not clause), everything
-        )
+        others = reduce(operator.and_, (_solved(other)[1] for other in form if other is not clause), everything)
         at = bisect_left(so_far, True, lo=1, key=lambda values: not (values & others) - allowed)
         blamed.append((clause, group[at - 1][1]))
     return blamed
@@ -214,9 +212,7 @@ def _independent(clauses: list[_Blamed]) -> list[_Blamed]:
     names = {clause: names_in(clause) for clause in kept}
     pairs_left = MAX_PAIRS
     for clause in reversed(list(kept)):
-        premises = [other for other in kept if other is not clause and names[other] <= names[clause]][
-            :pairs_left
-        ]
+        premises = [other for other in kept if other is not clause and names[other] <= names[clause]][:pairs_left]
         pairs_left -= len(premises)
         if any(implies(premise, clause) for premise in premises):
             del kept[clause]

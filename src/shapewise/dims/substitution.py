@@ -37,11 +37,7 @@ class Substitution:
         if isinstance(atom, atoms.Symbol):
             if atom.name in self.sizes:
                 return self.sizes[atom.name]
-            return (
-                symbol(atom.name, atom.low, self(atom.ceiling))
-                if atom.ceiling is not None
-                else from_atom(atom)
-            )
+            return symbol(atom.name, atom.low, self(atom.ceiling)) if atom.ceiling is not None else from_atom(atom)
         operands = [self(operand) for operand in atom.operands]
         if isinstance(atom, atoms.Extreme):
             return (extremes.maximum if atom.sign > 0 else extremes.minimum)(*operands)

@@ -95,9 +95,7 @@ def _remainders(x: Dim, pattern: Pattern) -> list[Relation]:
     hole = text.index("0")
     if period > 2 and text.count("0") == 1:
         return [ne(x % period, hole)]
-    runs = sorted(
-        ((run.start() + hole) % period, len(run[0])) for run in re.finditer("1+", text[hole:] + text[:hole])
-    )
+    runs = sorted(((run.start() + hole) % period, len(run[0])) for run in re.finditer("1+", text[hole:] + text[:hole]))
     if len(runs) > _MAX_LISTED:
         raise Irregular
     return [_run(x, period, first, count) for first, count in runs]

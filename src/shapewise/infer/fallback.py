@@ -65,6 +65,9 @@ def schema_function(node: Node, inputs: Sequence[Fact | None], opset: int) -> Fu
     else:
         return None
     function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
+    # A body is built for the outputs that the node names, but lists them all.
+    made = {name for inner in function.node for name in inner.output}
+    function.output[:] = [name if name in made else "" for name in function.output]
     return function if function.node else None
 
 

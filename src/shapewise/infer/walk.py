@@ -90,7 +90,7 @@ class Walk:
                 facts.update(zip(node.outputs, step.outputs))
                 facts[""] = None
         del facts[""]
-        return Trace(self.graph, steps, facts, self.findings)
+        return Trace(self.graph, steps, facts, self.findings, self.decide)
 
     def _intern(self, fact: Fact) -> Fact:
         return self.shared.interned.setdefault(fact.key(), fact)
@@ -105,8 +105,10 @@ class Walk:
         try:
             if operator:
                 outputs = _apply(operator, Op(self, node, step, opset), signature)
-            elif function := function or schema_function(node, inputs, opset):
+            elif function:
                 outputs = self._call(function, node, step)
+            elif definition := schema_function(node, inputs, opset):
+                outputs = self._call(definition, node, step)
             else:
                 raise Undetermined(f"there is no rule for {signature.title}")
             if len(outputs) < len(node.outputs) and any(node.outputs[len(outputs) :]):
@@ -171,10 +173,7 @@ class Walk:
     def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor:
         return stored_tensor(proto, self.shared.program.source)
 
-    def require(self, clause: Clause, node: Node, step: Step) -> None:
-        self._require(Need(clause, node, step.inputs))
-
-    def _require(self, need: Need) -> None:
+    def require(self, need: Need) -> None:
         if need.clause in self.knowledge.clauses:
             return
         still_open = []
@@ -194,7 +193,7 @@ class Walk:
             raise CannotRun(f"{left} and {right} do not broadcast")
         size, clauses = self.knowledge.broadcast(left, right)
         for clause in clauses:
-            self.require(clause, node, step)
+            self.require(Need(clause, node, step.inputs))
         return size
 
     def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim:
@@ -203,6 +202,9 @@ class Walk:
     def size_in(self, node: Node, input_index: int, element: int) -> Dim:
         origin = self._origins.of_element(node.inputs[input_index], element)
         return self._invent(("element", origin), node, f"_in{input_index}_{element}", 0, None)
+
+    def counter(self, node: Node, high: Size | None) -> Dim:
+        return symbol(fresh_name(f"turn_{self.place}{node.index}", self.shared.symbols), 0, high)
 
     def named_unknown(self, node: Node, name: str) -> Dim:
         """The unknown for a dimension that the file names, but which is no formula in the inputs."""
@@ -234,7 +236,7 @@ class Walk:
             if need.branch:
                 self.findings.needs.append(need)
             else:
-                self._require(need)
+                self.require(need)
         self.findings.unknowns += found.unknowns
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions

@@ -16,6 +16,11 @@ from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Element, Tensor
 
+
+def _differ(left: Size, right: Size) -> Size:
+    return abs(left - right)
+
+
 _UNARY_VALUES: dict[str, ElementRule] = {
     "Abs": arithmetic.absolute,
     "Ceil": arithmetic.ceil,
@@ -36,7 +41,7 @@ _BINARY_VALUES: dict[str, ElementRule] = {
     "Pow": arithmetic.power,
     "And": minimum,
     "Or": maximum,
-    "Xor": lambda left, right: abs(left - right),
+    "Xor": _differ,
     "BitwiseAnd": arithmetic.lifted(python.and_, None, None),
     "BitwiseOr": arithmetic.lifted(python.or_, None, None),
     "BitwiseXor": arithmetic.lifted(python.xor, None, None),

@@ -42,7 +42,7 @@ def split(op: Op, x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_
     elif num_outputs:
         chunk = ceil_divide(length, num_outputs)
         sizes = [chunk] * (num_outputs - 1) + [length - chunk * (num_outputs - 1)]
-        op.require(ge(sizes[-1], 1))
+        op.require(ge(sizes[-1], 0))
     else:
         op.require(eq(length % count, 0))
         sizes = [length // count] * count

@@ -10,7 +10,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
 from shapewise.ops.tensor import Fact, Shape, Tensor, Undetermined
-from shapewise.ops.trace import Body, Clause, Findings, Step, Trace
+from shapewise.ops.trace import Body, Clause, Findings, Need, Step, Trace
 
 
 class CannotRun(Exception):
@@ -23,10 +23,11 @@ class Context(Protocol):
     findings: Findings
 
     def decide(self, relation: Relation) -> bool | None: ...
-    def require(self, clause: Clause, node: Node, step: Step) -> None: ...
+    def require(self, need: Need) -> None: ...
     def simplest(self, size: Size) -> Size: ...
     def broadcast(self, left: Size, right: Size, node: Node, step: Step) -> Size: ...
     def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim: ...
+    def counter(self, node: Node, high: Size | None) -> Dim: ...
     def size_in(self, node: Node, input_index: int, element: int) -> Dim: ...
     def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor: ...
     def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace: ...
@@ -41,6 +42,10 @@ class Op:
         self.opset = opset
 
     # The node
+
+    @property
+    def name(self) -> str:
+        return self._node.name
 
     @property
     def op_type(self) -> str:
@@ -120,7 +125,7 @@ class Op:
 
     def require(self, *alternatives: Relation) -> None:
         """The node runs only where at least one of these holds."""
-        self._context.require(alternatives, self._node, self._step)
+        self._context.require(Need(alternatives, self._node, self._step.inputs))
 
     def require_equal(self, first: Size, *others: Size) -> Size:
         """Require sizes to be equal, and give the simplest way to write them."""
@@ -171,6 +176,10 @@ class Op:
         size: Size | None = self.inputs[input_index].elements[element]
         return self._context.size_in(self._node, input_index, element) if size is None else size
 
+    def gap(self, reason: str) -> None:
+        """Say why an output is left without a shape, where the rule can go on with the rest."""
+        self._context.findings.gaps.append((self._node, reason))
+
     def assume(self, assumption: str) -> None:
         self._context.findings.assumptions.append(assumption)
 
@@ -201,6 +210,14 @@ class Op:
     def run(self, graph: Graph, inputs: Sequence[Fact] = (), assuming: Sequence[Relation] = ()) -> Trace:
         """Walk a subgraph. Nothing that it finds counts until it is included. Raises ShapeError if it cannot run."""
         return self._context.run(self._node, graph, inputs, assuming)
+
+    def counter(self, high: Size | None) -> Dim:
+        """A symbol for the turn of a loop, from 0."""
+        return self._context.counter(self._node, high)
+
+    def adopt(self, need: Need) -> None:
+        """Require what a node of a subgraph does, whatever becomes of that subgraph."""
+        self._context.require(need)
 
     def include(self, body: Body, unless: Clause = (), branch: str | None = None) -> None:
         """Count a body's cost and findings.

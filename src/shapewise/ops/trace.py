@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from shapewise.dims import Dim, Relation, Size
+from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node
 from shapewise.ops.registry import Operator
 from shapewise.ops.tensor import Fact, Tensor
@@ -62,16 +63,18 @@ class Trace:
     steps: list[Step]  # one for each of the graph's nodes
     facts: Mapping[str, Fact]  # by tensor name, captured tensors included
     findings: Findings
+    decide: Callable[[Relation], bool | None] = Relation.decide  # with all that the graph requires
 
     @property
     def outputs(self) -> list[Fact]:
-        return [self.facts[name] for name in self.graph.outputs]
+        return [self.facts.get(name) or Tensor(UNDEFINED, None) for name in self.graph.outputs]
 
 
 class Body(NamedTuple):
-    """A subgraph that a node runs. Of several bodies, only one runs."""
+    """A subgraph that a node runs."""
 
     trace: Trace
     times: Size = 1
     counter: Dim | None = None  # the symbol for the turn, from 0, where shapes change from turn to turn
+    is_choice: bool = False  # it is one of several, of which only one runs
     is_call: bool = False  # the node's inputs and outputs are the body's own, in order

@@ -1,0 +1,25 @@
+"""onnx-light's shape inference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+
+from onnx import ModelProto
+
+from shapewise.analysis import analyze
+from shapewise.dims import parse
+from shapewise.errors import UsageError
+
+
+def infer_shapes_model(model: ModelProto) -> None:
+    """Write every tensor's type and shape into `model` itself."""
+    if not isinstance(model, ModelProto):
+        raise UsageError(f"infer_shapes_model changes a ModelProto in place, and cannot take {type(model).__name__}")
+    analyze(model)._annotate_in_place(model)
+
+
+def evaluate_expression(expression: str | int, context: Mapping[str, int]) -> int:
+    """The value of a dimension such as `2*d_model`."""
+    sizes = {name: int(size) for name, size in context.items() if isinstance(size, Integral)}
+    return int(parse(str(expression), sizes))

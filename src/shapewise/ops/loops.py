@@ -1,0 +1,213 @@
+"""Loop.
+
+The body is walked once for a symbolic turn. Its first turn suggests how each carried size changes, and
+the symbolic turn proves or refutes that, by induction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, symbols_of
+from shapewise.dims.core import atom_of, factor_out
+from shapewise.errors import ShapeError
+from shapewise.graph.dtypes import BOOL, INT64, UNDEFINED
+from shapewise.graph.records import Graph
+from shapewise.ops.containers import OptionalValue, TensorSequence
+from shapewise.ops.merging import Merger, meaning_of
+from shapewise.ops.op import Op
+from shapewise.ops.registry import operator
+from shapewise.ops.tensor import Element, Fact, Tensor, Undetermined
+from shapewise.ops.trace import Body, Trace
+
+_MAX_UNROLLED_TURNS = 16
+_MAX_WIDENINGS = 32
+_NO_LIMIT = 2**31 - 1  # exporters write a while loop as one of so many turns, or more
+
+
+@operator("Loop")
+def loop(op: Op, trips: Tensor | None, condition: Tensor | None, *carried: Fact, body: Graph) -> list[Fact]:
+    state = _Loop(op, body, trips, condition)
+    op.provisional()
+    if state.limit == 0 or state.starts == 0:
+        return state.never_run(carried)
+    try:
+        return state.by_induction(carried)
+    except ShapeError:
+        if state.surely_starts:
+            raise
+        # The body fails wherever it runs, so the model runs only where the loop is skipped.
+        if state.starts is not None and (trips is None or state.limit is not None):
+            op.require(eq(state.starts, 0), *([] if state.limit is None else [eq(state.limit, 0)]))
+        else:
+            op.assume(f"node {op.name!r} runs no turn: its body cannot run")
+        return state.never_run(carried)
+
+
+class _Loop:
+    def __init__(self, op: Op, body: Graph, trips: Tensor | None, condition: Tensor | None) -> None:
+        self.op, self.body = op, body
+        self.starts: Size | None = 1 if condition is None else condition.item
+        self.bounded = trips is not None and not (isinstance(trips.item, int) and trips.item >= _NO_LIMIT)
+        known = trips is not None and self.bounded and trips.item is not None
+        self.limit: Size | None = op.maximum(trips.item, 0) if trips and known else None
+        self.surely_starts = self.starts == 1 and (
+            not self.bounded or (self.limit is not None and bool(op.decide(ge(self.limit, 1))))
+        )
+        self.counter = op.counter(None if self.limit is None else self.limit - 1)
+        self.flag_shape = (condition and condition.dims) or ()
+        self.varying: set[Size] = set()  # unknowns that stand for a size which changes in no pattern that we know
+
+    def never_run(self, carried: Sequence[Fact]) -> list[Fact]:
+        stacked = self.op.output_count - len(carried)
+        if stacked > 0:  # onnxruntime makes up their shapes from whatever the body declares
+            self.op.gap("it runs no turn, so the shapes of its scan outputs are undefined")
+        return [*carried, *[Tensor(UNDEFINED, None)] * stacked]
+
+    def turn(self, number: Size, carried: Sequence[Fact]) -> Trace:
+        return self.op.run(self.body, [Tensor(INT64, (), [number]), Tensor(BOOL, self.flag_shape, [1]), *carried])
+
+    def by_induction(self, initial: Sequence[Fact]) -> list[Fact]:
+        first = self.turn(0, initial)
+        if (unrolled := self._unrolled(first, initial)) is not None:
+            return unrolled
+        guess = self._extrapolated(initial, first)
+        try:
+            for _ in range(_MAX_WIDENINGS):
+                trace = self.turn(self.counter, guess)
+                proven = self._checked(guess, trace)
+                if [fact.key() for fact in proven] == [fact.key() for fact in guess]:
+                    return self._finished(guess, trace)
+                guess = proven
+        except ShapeError as error:  # the guess may be what is at fault
+            raise Undetermined(f"its later turns are not understood: {error}") from None
+        raise Undetermined("its carried shapes do not settle")
+
+    def _extrapolated(self, initial: Sequence[Fact], first: Trace) -> list[Fact]:
+        """Guess that each size changes in every turn as it does in the first."""
+        per_turn = {str(unknown.symbol) for unknown in first.findings.unknowns}
+
+        def elements(before: Element, after: Element) -> Element:
+            if not isinstance(before, int | Dim) or not isinstance(after, int | Dim):
+                return before if before == after else None
+            return before + self.counter * (after - before) if per_turn.isdisjoint(symbols_of(after)) else None
+
+        def sizes(before: Size, after: Size) -> Size:
+            size: Size | None = before if first.decide(eq(before, after)) else elements(before, after)
+            return self._varying() if size is None else size
+
+        guess = map(Merger(sizes, elements), initial, first.outputs[1:])
+        return [_without_item_sizes(fact, per_turn) for fact in guess]
+
+    def _checked(self, guess: Sequence[Fact], trace: Trace) -> list[Fact]:
+        """The guess, less whatever a turn does not pass on to the next."""
+        next_turn = Substitution({str(self.counter): self.counter + 1})
+
+        def elements(guessed: Element, actual: Element) -> Element:
+            if isinstance(guessed, int | Dim) and isinstance(actual, int | Dim):
+                return guessed if trace.decide(eq(next_turn(guessed), actual)) else None
+            return guessed if guessed == actual else None
+
+        def sizes(guessed: Size, actual: Size) -> Size:
+            return guessed if guessed in self.varying or elements(guessed, actual) is not None else self._varying()
+
+        changing = {str(size) for size in (self.counter, *self.varying, *(u.symbol for u in trace.findings.unknowns))}
+        checked = map(Merger(sizes, elements), guess, trace.outputs[1:])
+        return [_without_item_sizes(fact, changing) for fact in checked]
+
+    def _varying(self) -> Size:
+        self.varying.add(size := self.op.unknown())
+        return size
+
+    def _finished(self, carried: Sequence[Fact], trace: Trace) -> list[Fact]:
+        op, name = self.op, str(self.counter)
+        turns = self._turns(trace.outputs[0])
+        exact = turns is not None
+        if turns is None:
+            known_to_run_out = trace.outputs[0].values == (1,) and self.starts == 1
+            turns = (
+                op.size_from(0)
+                if known_to_run_out and self.bounded
+                else op.unknown(self.limit, int(self.surely_starts))
+            )
+        at_first, at_last = Substitution({name: 0}), Substitution({name: turns - 1})
+        changing = {str(size) for size in (*self.varying, *(unknown.symbol for unknown in trace.findings.unknowns))}
+        if changing:
+            op.assume(f"the cost of node {op.name!r} takes {', '.join(sorted(changing))} as the same in every turn")
+        # What a turn needs, the first and the last turn need.
+        trace.findings.needs = [
+            need._replace(
+                clause=tuple(r.map(change) for r in need.clause), inputs=[x and x.map(change) for x in need.inputs]
+            )
+            for need in trace.findings.needs
+            if not any(changing & (symbols_of(r.left) | symbols_of(r.right)) for r in need.clause)
+            for change in ([at_first, at_last] if exact else [at_first])
+        ]
+        may_be_skipped = not op.decide(ge(turns, 1))
+        branch = f"the body of {op.name}" if may_be_skipped and not exact else None
+        op.include(Body(trace, turns, self.counter), (eq(turns, 0),) if may_be_skipped and exact else (), branch)
+        items = trace.outputs[1 + len(carried) :]
+        if items and may_be_skipped:
+            op.assume(f"node {op.name!r} runs at least one turn, without which its scan outputs have no defined shape")
+        stacked = []
+        for item in items:
+            if exact:
+                for size in item.dims or ():
+                    op.require(eq(at_first(size), at_last(size)), le(turns, 1))
+            settled = item.dims is not None and not any({*map(str, self.varying)} & symbols_of(s) for s in item.dims)
+            stacked.append(Tensor(item.dtype, (turns, *map(at_first, item.dims or ())) if settled else None))
+        return [*(fact.map(Substitution({name: turns})) for fact in carried), *stacked]
+
+    def _turns(self, goes_on: Fact) -> Size | None:
+        """How many turns run, where sizes alone settle that."""
+        flag = goes_on.values[0] if goes_on.values else None
+        if flag is None or self.starts is None or (self.bounded and self.limit is None):
+            return None
+        if flag == 1:
+            return None if self.limit is None else self.limit * self.starts
+        turns: Size = 1
+        if flag != 0:
+            left, sign, right = meaning_of(flag)
+            counter = atom_of(self.counter)
+            if sign != "<=" or counter is None:
+                return None
+            # It goes on while margin + slope*turn >= 0.
+            slope, margin = factor_out(right - left, counter)
+            if str(self.counter) in symbols_of(margin) or not isinstance(slope, int) or slope >= 0:
+                return None
+            turns = maximum(0, margin // -slope + 1) + 1
+        return (turns if self.limit is None else minimum(turns, self.limit)) * self.starts
+
+    def _unrolled(self, first: Trace, initial: Sequence[Fact]) -> list[Fact] | None:
+        """Walk turn after turn, which is exact whatever the shapes do, where the turns are few and certain."""
+        if not isinstance(self.limit, int) or self.limit > _MAX_UNROLLED_TURNS or self.starts != 1:
+            return None
+        carried, traces = slice(1, 1 + len(initial)), [first]
+        while len(traces) < self.limit and traces[-1].outputs[0].values == (1,):
+            traces.append(self.turn(len(traces), traces[-1].outputs[carried]))
+        if any(trace.findings.unknowns for trace in traces):
+            return None
+        if len(traces) < self.limit and traces[-1].outputs[0].values != (0,):
+            return None
+        for trace in traces:
+            self.op.include(Body(trace))
+        stacked = []
+        for items in zip(*(trace.outputs[carried.stop :] for trace in traces)):
+            shapes = [item.dims for item in items if item.dims is not None]
+            stacked.append(
+                Tensor(items[0].dtype, (len(items), *self.op.require_same_shape(*shapes)) if shapes else None)
+            )
+        return [*traces[-1].outputs[carried], *stacked]
+
+
+def _without_item_sizes(fact: Fact, changing: set[str]) -> Fact:
+    """A sequence gathers tensors from many turns, so a size that changes between them describes none."""
+    if isinstance(fact, OptionalValue):
+        return OptionalValue(_without_item_sizes(fact.content, changing), fact.present)
+    if not isinstance(fact, TensorSequence) or fact.runs is None:
+        return fact
+    runs = [
+        (count, item.with_shape(None) if any(changing & symbols_of(size) for size in item.dims or ()) else item)
+        for count, item in fact.runs
+    ]
+    return TensorSequence(fact.dtype, tuple(runs))

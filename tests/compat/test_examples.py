@@ -1,0 +1,44 @@
+import pytest
+
+import shapewise as sw
+from shapewise import compat
+
+from support.examples import not_shown, run_example
+from support.models import model
+from support.shared import needs_shared
+
+
+@needs_shared
+def test_evaluate_shapes():
+    printed, _ = run_example("evaluate_shapes")
+    assert "['batch', 'seq', '2*d_model']" in printed
+    assert not_shown("evaluate_shapes", printed) == []
+
+
+@needs_shared
+def test_cost_formulas():
+    printed, variables = run_example("cost_formulas")
+    assert "MatMul        2*K*M*N*batch" in printed
+    assert variables["total"] == 2 * 4 * 32 * 64 * 16 + 4 * 32 * 16
+
+
+def test_shapes_are_written_into_the_model_itself():
+    proto = model("(float[N] x) => (float[] y) { h = Concat<axis = 0>(x, x) y = Relu(h) }")
+    compat.infer_shapes_model(proto)
+    for value in (proto.graph.value_info[0], proto.graph.output[0]):
+        assert value.type.tensor_type.shape.dim[0].dim_param == "2*N"
+
+
+def test_an_expression_needs_all_its_sizes():
+    assert compat.evaluate_expression("CeilToInt(n,2)+(a^b)", {"n": 5, "a": 0, "b": 4}) == 7
+    with pytest.raises(sw.UsageError, match="seq"):
+        compat.evaluate_expression("2*seq", {"batch": 1})
+
+
+@needs_shared
+def test_symbolic_cost():
+    printed, variables = run_example(
+        "symbolic_cost", until="gr = ", without="from shapewise.compat import GraphBuilder"
+    )
+    assert variables["total_before"] == 2_146_304
+    assert not_shown("symbolic_cost", printed) == []

@@ -1,0 +1,53 @@
+"""Running the worked examples of other projects with only their imports changed."""
+
+import ast
+import contextlib
+import io
+import re
+
+from support.shared import SHARED
+
+
+def code_of(name):
+    """The statements of an example, which stand between paragraphs of prose and printed output."""
+    text = (SHARED / "spec" / f"{name}.txt").read_text(encoding="utf-8")
+    blocks = [text] if _is_code(text) else _code_blocks(text)
+    code = "\n".join(blocks).replace("from __future__ import annotations", "")
+    code = code.replace("onnx_light.onnx.", "onnx.").replace("import onnx_light.onnx as", "import onnx as")
+    code = re.sub(r"from (yobx|onnx_light|onnx_diagnostic)[\w.]* import", "from shapewise.compat import", code)
+    return code.replace("defs.register_onnx_operator_set_schema()", "")
+
+
+def _code_blocks(text):
+    blocks = []
+    for paragraph in re.split(r"\n\n+(?=\S)", text):
+        if _is_code(paragraph):
+            blocks.append(paragraph)
+    return blocks
+
+
+def _is_code(text):
+    try:
+        statements = ast.parse(text).body
+    except SyntaxError:
+        return False
+    defined_elsewhere = re.match(r"(added|S) += |[A-Z]\w+\(", text)  # a sketch of the graph, not a statement
+    return not defined_elsewhere and any(
+        not isinstance(statement, ast.Expr | ast.AnnAssign) or isinstance(statement.value, ast.Call | ast.Dict)
+        for statement in statements
+    )
+
+
+def run_example(name, until=None, without=None):
+    """What the example prints, and its variables. It stops before the line that starts with `until`."""
+    code = code_of(name).replace(without, "#") if without else code_of(name)
+    variables, printed = {}, io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        exec(code[: code.index(f"\n{until}")] if until else code, variables)
+    return printed.getvalue(), variables
+
+
+def not_shown(name, printed):
+    """The printed lines that the example's page does not show."""
+    page = (SHARED / "spec" / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+    return [line for line in printed.splitlines() if line not in page]
