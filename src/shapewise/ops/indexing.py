@@ -74,9 +74,9 @@ def _scattered(data: Tensor, positions: Iterable[Position], updates: Tensor, red
     elements, written = data.array(), np.zeros(data.fixed_shape, bool)
     for position, update in zip(positions, updates.elements):
         old = elements[position]
-        if reduction in _REDUCTIONS:
-            combined = None if None in (old, update) else _REDUCTIONS[reduction](old, update)
-            update = None if data.dtype == BOOL else arithmetic.stored_as(data.dtype, combined)
+        if reduction != "none":
+            known = reduction in _REDUCTIONS and data.dtype != BOOL and None not in (old, update)
+            update = arithmetic.stored_as(data.dtype, _REDUCTIONS[reduction](old, update)) if known else None
         elif written[position] and old != update:  # which write lands last is not defined
             update = None
         elements[position], written[position] = update, True
@@ -121,7 +121,7 @@ def scatter_elements(
     axis = op.axis(axis, data.rank)
     op.require_same_shape(indices.shape, updates.shape)
     _require_elements_inside(op, data, indices, axis)
-    if reduction in _REDUCTIONS:
+    if reduction != "none":
         op.flops(updates)
     if _can_follow(indices, data, updates):
         return _scattered(data, _element_positions(indices, axis), updates, reduction)
@@ -130,7 +130,7 @@ def scatter_elements(
 
 @operator("ScatterND", inplace=(0,))
 def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    if reduction in _REDUCTIONS:
+    if reduction != "none":
         op.flops(updates)
     if None in (data.dims, indices.dims, updates.dims):
         return data.blank()
