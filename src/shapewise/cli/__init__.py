@@ -1,0 +1,51 @@
+"""The command line. Its modules import the analysis only when they run, so that --help is instant."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from shapewise.cli.output import note, tolerate_any_encoding
+from shapewise.cli.parser import parse_command
+from shapewise.errors import ShapeError, ShapewiseError
+
+__all__ = ["main"]
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. The status is 0 for fine, 1 where the answer is "no", and 2 for bad input or usage."""
+    tolerate_any_encoding()
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except ShapewiseError as error:
+        note(f"error: {error}")
+        return 1 if isinstance(error, ShapeError) else 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return _PIPE_CLOSED
+    except OSError as error:  # such as a full disk behind standard output
+        _drop_unwritten_output()
+        note(f"error: {error}")
+        return 2
+    return status
+
+
+def _run(words: Sequence[str]) -> int:
+    try:
+        command, options = parse_command(words)
+    except SystemExit:  # how argparse ends --help and --version
+        return 0
+    return command.run(options)
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try to flush it again on exit, and complain."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""One module a command, each with `add_options(parser)` and `run(options)`."""

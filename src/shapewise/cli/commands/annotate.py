@@ -1,0 +1,37 @@
+"""`shapewise annotate`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.options import add_model
+from shapewise.cli.output import note, print_json
+from shapewise.errors import UsageError
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx or .onnxtxt file to write")
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.documents import summary_document
+    from shapewise.render.units import counted
+
+    if options.output in ("", "-"):
+        raise UsageError("-o needs the name of a file")
+    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    missing = analysis._program.source.missing_files()
+    document = summary_document(analysis) if options.json else None  # what may fail comes before the writing
+    analysis.save(options.output)
+    if missing:
+        note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
+    if analysis.gaps:
+        note(f"warning: {counted(len(analysis.gaps), 'node')} not understood: some shapes may be unknown")
+    if document:
+        print_json({**document, "output": options.output, "missing_files": missing})
+    else:
+        note(f"wrote {options.output}")
+    return 0

@@ -1,0 +1,61 @@
+"""`shapewise cost`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.options import add_model, positive
+from shapewise.cli.output import print_json, printed_page
+from shapewise.errors import UsageError
+
+_ROWS = 20
+_GROUPS = {"op": "operator", "module": "module", "node": "node"}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--by", choices=_GROUPS, default="op", help="what a row stands for (default: op)")
+    parser.add_argument(
+        "--sort",
+        choices=("flops", "macs", "traffic", "parameters", "weight_bytes"),
+        default="flops",
+        metavar="FIGURE",
+        help="rank by %(choices)s (default: flops)",
+    )
+    parser.add_argument(
+        "--depth",
+        type=positive,
+        metavar="N",
+        help="levels of a module's path to keep (default: enough that no module holds over half of the total)",
+    )
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument(
+        "--top", type=positive, metavar="N", help=f"rows to show before one for the rest (default: {_ROWS})"
+    )
+    rows.add_argument("--all", action="store_true", help="show every row; in a pipe, names are not cut either")
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.breakdown import Breakdown
+    from shapewise.render.documents import cost_document
+    from shapewise.render.summary import draw_gaps, draw_title
+
+    if options.depth and options.by != "module":
+        raise UsageError("--depth goes with --by module")
+    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    breakdown = Breakdown(analysis, options.by, options.sort, options.depth)
+    if options.json:
+        print_json(cost_document(analysis, breakdown, options.top))
+        return 0
+    top = None if options.all else options.top or _ROWS
+    depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
+    with printed_page(uncut_in_pipe=options.all) as page:
+        draw_title(page, analysis)
+        page.heading(f"Cost by {_GROUPS[options.by]}{depth}", f"ranked {breakdown.remark()}")
+        breakdown.draw(page, [*breakdown.first(top), breakdown.total])
+        if top and len(breakdown.rows) > top:
+            page.paragraph(f"--all shows all {len(breakdown.rows):,} rows", "dim")
+        draw_gaps(page, analysis)
+    return 0

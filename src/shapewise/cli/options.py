@@ -1,0 +1,29 @@
+"""The options that every command takes."""
+
+from __future__ import annotations
+
+import argparse
+
+SIZE_OPTIONS = {
+    "--at": ("SYMBOL=SIZE", "sizes or formulas: batch=1,seq=128 or total=past+seq"),
+    "--input": ("NAME=SHAPE", "an input's shape: x=1x3x224x224"),
+    "--value": ("NAME=VALUE", "an input's value: sr=16000, cached=true or size=[4,6]"),
+}
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with every formula and list whole")
+    sizes = parser.add_argument_group("sizes (each may be repeated)")
+    for option, (form, about) in SIZE_OPTIONS.items():
+        sizes.add_argument(option, action="append", default=[], metavar=form, help=about)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or ONNX text (.onnxtxt)")
+
+
+def positive(text: str) -> int:
+    """The type of an option that counts."""
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)

@@ -1,0 +1,43 @@
+"""Results go to standard output, and everything else to standard error."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from shapewise.render.page import UNLIMITED, Page
+from shapewise.render.text import safe
+
+_PIPE_WIDTH, _NARROWEST = 100, 40
+
+
+def tolerate_any_encoding() -> None:
+    """A character that the terminal lacks prints as its escape."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def note(message: str) -> None:
+    print(f"shapewise: {safe(message)}", file=sys.stderr)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    from shapewise.render.documents import to_json
+
+    print(to_json(document))
+
+
+@contextmanager
+def printed_page(*, uncut_in_pipe: bool = False) -> Iterator[Page]:
+    """A page as wide as the terminal, which is printed whole or, after an error, not at all."""
+    on_terminal = sys.stdout.isatty()
+    width = max(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _NARROWEST)
+    page = Page(UNLIMITED if uncut_in_pipe and not on_terminal else width)
+    yield page
+    page.write(sys.stdout, styled=on_terminal and not os.environ.get("NO_COLOR"))

@@ -1,0 +1,78 @@
+"""The table of commands, and the way from a line of words to one of them."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+from collections.abc import Sequence
+from typing import NoReturn, Protocol, cast
+
+from shapewise.cli.options import add_shared_options
+from shapewise.cli.words import join_assignments
+from shapewise.errors import UsageError
+
+# Each is the module of that name in shapewise.cli.commands.
+COMMANDS = {
+    "summary": "inputs, outputs, totals and requirements on one screen",
+    "cost": "arithmetic, traffic and weights by operator, module or node",
+    "annotate": "write a copy of the model with every tensor's shape",
+}
+_DEFAULT = "summary"
+_PURPOSE = "The shapes, cost and memory of an ONNX model, as formulas in its input sizes."
+_STATUS = "exit status: 0 fine, 1 the model cannot run at these sizes, 2 bad input"
+
+
+class Command(Protocol):
+    def add_options(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, options: argparse.Namespace) -> int: ...
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, usage: str, description: str) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, usage, description, _STATUS, formatter_class=formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, since importlib.metadata is slow to import."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"shapewise {version('shapewise')}")
+        parser.exit()
+
+
+def parse_command(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
+    words = join_assignments(argv)
+    name = next((word for word in words if not word.startswith("-")), None)
+    if name in COMMANDS:
+        words.remove(name)
+        about = COMMANDS[name]
+        parser = _Parser(f"shapewise {name}", "%(prog)s MODEL [options]", f"{about[0].upper()}{about[1:]}.")
+    else:
+        if name is not None:
+            _refuse_mistyped_command(name)
+        name = _DEFAULT
+        listing = "".join(f"\n  {each:10}{about}" for each, about in COMMANDS.items())
+        about = f"{_PURPOSE}\n\ncommands ({_DEFAULT} is the default; each has its own --help):{listing}"
+        parser = _Parser("shapewise", "%(prog)s [COMMAND] MODEL [options]", about)
+    command = cast(Command, importlib.import_module(f"shapewise.cli.commands.{name}"))
+    command.add_options(parser)
+    add_shared_options(parser)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    return command, parser.parse_args(words)
+
+
+def _refuse_mistyped_command(word: str) -> None:
+    if word.replace("-", "_").isidentifier() and not os.path.lexists(word):
+        from difflib import get_close_matches
+
+        close = get_close_matches(word.lower(), COMMANDS, n=1)
+        advice = f"did you mean {close[0]!r}?" if close else f"the commands are {', '.join(COMMANDS)}"
+        raise UsageError(f"{word!r} is not a command, and no file of that name exists: {advice}")

@@ -1,0 +1,43 @@
+"""Puts back together what the shell splits, as in `--at batch=1 seq = 128 model.onnx`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from shapewise.cli.options import SIZE_OPTIONS
+
+_OPTION = re.compile(r"--|-[A-Za-z]")
+_MODEL = re.compile(r"\.onnx\w*$|^\w+://", re.IGNORECASE)
+_OPEN_END = re.compile(r"[-+*/%=(\[\N{MULTIPLICATION SIGN}]$|\bx$")
+_CARRIES_ON = re.compile(r"[-+*%=,)\]\N{MULTIPLICATION SIGN}]|(/+|x|true|false|[\d_.,]+[)\]]*)$", re.IGNORECASE)
+
+
+def join_assignments(argv: Sequence[str]) -> list[str]:
+    """The words, with each size option and all that belongs to it as one `--option=text`."""
+    joined: list[str] = []
+    rest = list(argv)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        option, _, attached = word.partition("=")
+        if option in SIZE_OPTIONS:
+            parts = [attached] if attached else []
+            following = list(takewhile(_may_be_sizes, rest))
+            while following and _belongs(" ".join(parts), following):
+                parts.append(following.pop(0))
+                del rest[0]
+            word = f"{option}={' '.join(parts)}"
+        joined.append(word)
+    return joined + rest
+
+
+def _may_be_sizes(word: str) -> bool:
+    return not (_OPTION.match(word) or _MODEL.search(word) or (os.path.isfile(word) and not word.isdigit()))
+
+
+def _belongs(text: str, following: Sequence[str]) -> bool:
+    """Whether the first of the following words is more of `text`, rather than the model or the command."""
+    unfinished = "=" not in text or _OPEN_END.search(text) or text.count("(") > text.count(")")
+    return bool(unfinished or _CARRIES_ON.match(following[0])) or any("=" in word for word in following)

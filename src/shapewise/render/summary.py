@@ -1,0 +1,107 @@
+"""The one screen that describes a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from shapewise.analysis import Analysis
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size, Substitution
+from shapewise.render.breakdown import Breakdown
+from shapewise.render.figures import FIGURES, formula_cell
+from shapewise.render.interface import tensor_rows
+from shapewise.render.page import Cell, Column, Page
+from shapewise.render.text import wrapped
+from shapewise.render.trial import Trial
+from shapewise.render.units import counted, in_bytes
+
+_OPERATORS = 5
+_FINDINGS = 3
+
+
+def draw_title(page: Page, analysis: Analysis) -> None:
+    facts = [counted(len(analysis.nodes), "node")]
+    if sizes := analysis._given.sizes:
+        facts.append("at " + ", ".join(f"{name}={size}" for name, size in sizes.items()))
+    if analysis.symbols:
+        facts.append("free: " + ", ".join(analysis.symbols))
+    page.heading(analysis._program.source.name, "; ".join(facts))
+
+
+def draw_summary(page: Page, analysis: Analysis, general: Analysis) -> None:
+    """`general` is the same model with every symbol free: its formulas stand beside the numbers."""
+    draw_title(page, analysis)
+    for title, names in (("Inputs", analysis.inputs), ("Outputs", analysis.outputs)):
+        if names:
+            page.heading(title)
+            rows = [(label, fact and partial(wrapped, fact)) for label, fact in tensor_rows(analysis, names)]
+            page.table([Column(path=True), Column(style="cyan")], rows)
+    _draw_totals(page, analysis, general)
+    operators = Breakdown(analysis, "op")
+    if costly := [row for row in operators.rows[:_OPERATORS] if operators.weight(row)]:
+        page.heading("Costliest operators", operators.remark())
+        operators.draw(page, costly)
+    _draw_findings(page, analysis)
+
+
+def _draw_totals(page: Page, analysis: Analysis, general: Analysis) -> None:
+    trial, general_trial = Trial(analysis), Trial(general)
+    sizes = {key: getattr(analysis, key) for key in FIGURES}
+    all_numbers = all(FIGURES[key].number(size) for key, size in sizes.items())
+    rows: list[Sequence[Cell]] = []
+    for key, size in sizes.items():
+        figure, behind = FIGURES[key], getattr(general, key)
+        number = figure.number(size)
+        if not all_numbers:  # formulas need the room of both columns
+            rows.append((figure.title, "", number or formula_cell(size, trial, lines=2)))
+        elif isinstance(known_part(behind), int) or not _explains(behind, size, analysis):
+            exact = f"{size:,}{' bytes' * (figure.unit is in_bytes)}" if isinstance(size, int) and size > 999 else ""
+            rows.append((figure.title, number, exact))
+        else:
+            rows.append((figure.title, number, formula_cell(behind, general_trial, lines=2)))
+        at_load = getattr(analysis, figure.at_load) if figure.at_load else 0
+        if 1000 * trial(at_load) > trial(size):  # a smaller share is left to --json
+            about = "more, made from them once" if key == "weight_bytes" else "of these, done once"
+            number = figure.number(at_load)
+            detail = f"{number} {about}" if number else formula_cell(at_load, trial)
+            rows.append(("  at load", *((number, about) if all_numbers and number else ("", detail))))
+    page.heading("Totals")
+    page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
+
+
+def _explains(formula: Size, size: Size, analysis: Analysis) -> bool:
+    """A given value can pick a branch or settle a rank, and then the general formula is not the number's."""
+    try:
+        return known_part(Substitution(analysis._given.sizes)(formula)) == known_part(size)
+    except ZeroDivisionError:
+        return False
+
+
+def _draw_findings(page: Page, analysis: Analysis) -> None:
+    _draw_list(page, "Requirements", [(str(each), each.node) for each in analysis.requirements])
+    _draw_list(page, "Unknown sizes", [(str(each), each.node) for each in analysis.unknowns])
+    draw_gaps(page, analysis)
+    _draw_list(page, "Assumptions", [(each, "") for each in analysis.assumptions])
+    _draw_list(page, "Conflicts", [(str(each), "") for each in analysis.conflicts], "bold yellow")
+
+
+def draw_gaps(page: Page, analysis: Analysis) -> None:
+    """One line for each operator and reason."""
+    kinds = Counter((gap.op_type, gap.reason) for gap in analysis.gaps)
+    first = {(gap.op_type, gap.reason): gap.node for gap in reversed(analysis.gaps)}
+    items = [(": ".join(kind), first[kind] if n == 1 else counted(n, "node")) for kind, n in kinds.items()]
+    _draw_list(page, "Gaps", items, "bold yellow", f"{counted(kinds.total(), 'node')} not understood")
+
+
+def _draw_list(page: Page, title: str, items: Sequence[tuple[str, str]], style: str = "bold", remark: str = "") -> None:
+    """The first few findings, each beside the node that it comes from."""
+    if not items:
+        return
+    hidden = len(items) - _FINDINGS
+    page.heading(title, remark or (f"{len(items):,}" if hidden > 0 else ""), style)
+    rows = [(partial(wrapped, text), node) for text, node in items[:_FINDINGS]]
+    page.table([Column(), Column(style="dim", path=True)], rows)
+    if hidden > 0:
+        page.paragraph(f"and {hidden:,} more, in --json", "dim")

@@ -1,0 +1,52 @@
+"""Text from a model, made safe to print and cut to fit."""
+
+from __future__ import annotations
+
+import re
+from itertools import accumulate
+
+ELLIPSIS = "..."
+
+# Where a line may end, the best places first.
+_BREAKS = tuple(map(re.compile, (r"(?= or )", r"(?= )", r"(?<=,)|(?<=[^\W\d]|\))(?=\+\d+\*)", r"(?=\*)")))
+
+
+def safe(text: str) -> str:
+    """The text with each control character, line break and bidi mark spelt as its Python escape."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def width_of(text: str) -> int:
+    """The terminal cells that safe text takes."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def clip(text: str, width: int, *, keep_end: bool = False) -> str:
+    """Safe text in at most `width` cells. With `keep_end` the cut is near the start, which suits a path."""
+    if width_of(text) <= width:
+        return text
+    room = max(width - len(ELLIPSIS), 0)
+    tail = room * 3 // 4 if keep_end else 0
+    return _start(text, room - tail) + ELLIPSIS + _start(text[::-1], tail)[::-1]
+
+
+def wrapped(text: str, width: int, most: int = 3) -> list[str]:
+    """Prose or a formula, made safe, in at most `most` lines."""
+    rest, lines = safe(text), list[str]()
+    while width_of(rest) > width and len(lines) + 1 < most:
+        limit = len(_start(rest, width))
+        places = ([at.start() for at in kind.finditer(rest) if limit // 2 < at.start() <= limit] for kind in _BREAKS)
+        end = next(filter(None, places), [limit])[-1]
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines, clip(rest, width)]
+
+
+def _start(text: str, width: int) -> str:
+    return text[: sum(used <= width for used in accumulate(map(width_of, text[:width])))]
