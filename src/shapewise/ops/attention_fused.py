@@ -21,7 +21,7 @@ from shapewise.ops.heads import (
 from shapewise.ops.matmul import matrix_product
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
-from shapewise.ops.tensor import Shape, Tensor, Undetermined
+from shapewise.ops.tensor import Shape, Tensor
 
 
 def project(op: Op, x: Tensor, weights: Tensor, bias: Tensor | None) -> Sequence[Size]:
@@ -153,8 +153,6 @@ def multi_head_attention(
         if past_key is not past_value:
             raise CannotRun("it needs both past keys and past values, or neither")
         present = keys, values
-    elif is_cross:
-        raise Undetermined("keys that are split into heads already come with a past")
     elif past_length is None:
         present = keys, values = after(op, past_key, keys), after(op, past_value, values)
         op.require_equal(keys.length, values.length)

@@ -14,7 +14,7 @@ from shapewise.ops.heads import (
     split_heads,
     split_packed,
 )
-from shapewise.ops.norms_fused import NORM_FLOPS
+from shapewise.ops.norms_fused import RMS_FLOPS
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Tensor
@@ -46,6 +46,7 @@ def _rotate(op: Op, queries: Heads, keys: Heads, cos_input: int) -> None:
         raise CannotRun("do_rotary needs a cos_cache and a sin_cache")
     half = op.require_equal(*(op.shape_of(table, 2)[1] for table in tables))
     op.require(le(2 * half, queries.width))
+    op.require(eq(queries.width % 16, 0))
     for rotated in queries, keys:
         op.flops(ROTATION_FLOPS, *rotated[:3], 2 * half)
     for at in cos_input, cos_input + 1:
@@ -86,20 +87,31 @@ def group_query_attention(
     softcap: float = 0,
     kv_cache_bit_width: int = 0,
     sliding_window_cache: int = 0,
+    local_window_size: int = -1,
 ) -> list[Tensor]:
     queries, keys = _unpack(op, query, key, value)
     length = _total_length(op, 6, 7)
+    op.require(ge(queries.length, 1))
+    op.require(ge(length, keys.length))
+    if past_key is not None:  # no new keys means that the cache belongs to another layer
+        op.require(eq(keys.length, queries.length), eq(keys.length, 0))
+    if query_lengths is None:  # a batch takes a whole prompt, or one token at a time
+        op.require(le(queries.batch, 1), eq(queries.length, 1), eq(queries.length, length))
     _rotate(op, queries, keys, 7)
     if last_positions.dims is not None:
         op.require_equal(last_positions.size, queries.batch)
     for norm, normalised in (query_norm, queries), (key_norm, keys):
         if norm is not None:
-            op.flops(NORM_FLOPS, *normalised)
+            op.flops(RMS_FLOPS, *normalised)
     stored = keys._replace(width=(keys.width + 1) // 2) if kv_cache_bit_width == 4 else keys
     capacity = op.require_equal(
         *(0 if past is None else cached_length(op, past, stored) for past in (past_key, past_value))
     )
-    # A past that is long enough is a buffer, which the new tokens are written into.
+    if sliding_window_cache:
+        op.require(ge(capacity, local_window_size))
+    else:
+        # The cache grows by the new tokens, unless it is a buffer that has room for them.
+        op.require(eq(length, capacity + keys.length), le(length, capacity))
     present = stored._replace(length=capacity if sliding_window_cache else op.maximum(length, capacity))
     attended = op.minimum(length, capacity) if sliding_window_cache else length
     result, scores = attend(op, queries, keys._replace(length=attended), score_bias, softcap=softcap)

@@ -10,14 +10,17 @@ from shapewise.graph.dtypes import UINT8
 from shapewise.ops.activations_fused import add_bias
 from shapewise.ops.layout import replaced
 from shapewise.ops.matmul import matrix_product
+from shapewise.ops.norms_fused import RMS_FLOPS
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
 from shapewise.ops.slicing import require_in_range
-from shapewise.ops.tensor import Tensor, Undetermined
+from shapewise.ops.tensor import Tensor
 
 
-def _times_packed(op: Op, a: Tensor, rows: Size, columns: Size, bias: Tensor | None = None) -> Tensor:
-    op.packed(1, rows * columns)
+def _times_packed(
+    op: Op, a: Tensor, rows: Size, columns: Size, bias: Tensor | None = None, *, weights_input: int = 1
+) -> Tensor:
+    op.packed(weights_input, rows * columns)
     return add_bias(op, a.with_shape(matrix_product(op, a.shape, (rows, columns))), bias)
 
 
@@ -34,9 +37,33 @@ def matmul_n_bits(
     K: int,
     N: int,
 ) -> Tensor:
-    if b.dims is not None and 0 in b.dims:
-        raise Undetermined("its weights are empty")
+    if b.dims is not None and 0 in b.dims:  # a projection that is switched off gives zeros
+        op.require_equal(a.shape[-1], K)
+        return add_bias(op, a.with_shape((*a.shape[:-1], N)), bias)
     return _times_packed(op, a, K, N, bias)
+
+
+def _normalise(op: Op, a: Tensor, skip: Tensor | None, scale: Tensor | None) -> None:
+    op.flops((skip is not None) + (0 if scale is None else RMS_FLOPS), a)
+
+
+def _projection(op: Op, weights_input: int, columns: int) -> Tensor:
+    """One of several projections, each given as weights, scales and an optional bias."""
+    bias = op.inputs[weights_input + 2 : weights_input + 3]
+    return _times_packed(op, op.inputs[0], op.attribute("K"), columns, *bias, weights_input=weights_input)
+
+
+@operator("MatMulNBitsQkv", domain="com.microsoft")
+def qkv_n_bits(op: Op, a: Tensor, skip: Tensor | None, scale: Tensor, *, Nq: int, Nkv: int) -> list[Tensor]:
+    _normalise(op, a, skip, scale)
+    return [_projection(op, 3, Nq), _projection(op, 6, Nkv), _projection(op, 9, Nkv), a.blank()]
+
+
+@operator("MatMulNBitsMlp", domain="com.microsoft", flops=5)  # SiLU of the gate, times the other projection
+def mlp_n_bits(op: Op, a: Tensor, skip: Tensor | None, scale: Tensor | None, *, N: int) -> list[Tensor]:
+    _normalise(op, a, skip, scale)
+    _projection(op, 3, N)
+    return [_projection(op, 6, N), a.blank()]
 
 
 @operator("MatMulBnb4", domain="com.microsoft")

@@ -11,9 +11,10 @@ from shapewise.ops.slicing import require_in_range
 from shapewise.ops.tensor import Tensor
 
 NORM_FLOPS = 6
+RMS_FLOPS = 4
 
 
-@operator("SimplifiedLayerNormalization", flops=NORM_FLOPS, inplace=[0])
+@operator("SimplifiedLayerNormalization", flops=RMS_FLOPS, inplace=[0])
 def simplified_norm(op: Op, x: Tensor, scale: Tensor, *, axis: int = -1, stash_type: int = FLOAT) -> list[Tensor]:
     axis = op.axis(axis, x.rank)
     op.require_broadcastable(scale.shape, x.shape)
@@ -24,18 +25,16 @@ def simplified_norm(op: Op, x: Tensor, scale: Tensor, *, axis: int = -1, stash_t
     "SkipLayerNormalization",
     "SkipSimplifiedLayerNormalization",
     domain="com.microsoft",
-    flops=NORM_FLOPS + 1,
     inplace=[0],
 )
 def skip_norm(op: Op, x: Tensor, skip: Tensor, *vectors: Tensor | None) -> list[Tensor]:
     if x.rank not in (2, 3) or not 2 <= skip.rank <= x.rank:
         raise CannotRun("it needs an input of rank 2 or 3, and a skip to match")
     op.require_same_shape(x.shape[-2:], skip.shape[-2:])
-    op.require_broadcastable(skip.shape, x.shape)
     for vector in filter(None, vectors):
         op.require_same_shape(vector.shape, x.shape[-1:])
-    if any(vectors[2 if op.op_type == "SkipLayerNormalization" else 1 :]):  # a bias
-        op.flops(x)
+    flops, bias = (NORM_FLOPS, vectors[2:]) if op.op_type == "SkipLayerNormalization" else (RMS_FLOPS, vectors[1:])
+    op.flops(flops + 1 + any(bias), x)
     statistic = Tensor(FLOAT, (*x.shape[:-1], 1))
     return [x.blank(), statistic, statistic, x.blank()]
 
@@ -43,7 +42,7 @@ def skip_norm(op: Op, x: Tensor, skip: Tensor, *vectors: Tensor | None) -> list[
 @operator("GatedRMSNorm", domain="com.microsoft", inplace=[0])
 def gated_norm(op: Op, x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu") -> Tensor:
     evenly(op, x.shape[-1], *op.shape_of(scale, 1))
-    op.flops(NORM_FLOPS + (4 if activation == "sigmoid" else 5), x)
+    op.flops(RMS_FLOPS + (4 if activation == "sigmoid" else 5), x)
     return x.with_shape(op.require_same_shape(x.shape, gate.shape))
 
 

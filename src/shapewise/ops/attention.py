@@ -1,0 +1,76 @@
+"""The standard attention operators."""
+
+from __future__ import annotations
+
+from shapewise.dims import eq, le
+from shapewise.graph.dtypes import DOUBLE, FLOAT
+from shapewise.graph.records import Graph
+from shapewise.ops.heads import Heads, after, attend, require_matching, split_heads
+from shapewise.ops.op import CannotRun, Op
+from shapewise.ops.registry import operator
+from shapewise.ops.tensor import Tensor, Undetermined
+from shapewise.ops.trace import Trace
+
+
+@operator("Attention", since=23)
+def attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    *,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softcap: float = 0,
+) -> list[Tensor]:
+    if not q.rank == k.rank == v.rank:
+        raise CannotRun("its queries, keys and values differ in rank")
+    queries = split_heads(op, q, q_num_heads)
+    keys = after(op, past_key, split_heads(op, k, kv_num_heads))
+    values = after(op, past_value, split_heads(op, v, kv_num_heads))
+    require_matching(op, queries, keys, values)
+    result, scores = attend(op, queries, values, mask, softcap=softcap)
+    if mask is not None and mask.dims:
+        op.require_broadcastable(mask.shape[:-1], scores[:-1])
+        op.require(le(mask.shape[-1], keys.length), eq(mask.shape[-1], 1))  # a short mask is padded
+    if key_lengths is not None:
+        op.require_same_shape(key_lengths.shape, [queries.batch])
+    y = q.with_shape(result if q.rank == 4 else result.merged)
+    return [y, k.with_shape(keys), v.with_shape(values), q.with_shape(scores)]
+
+
+def _count_fused(op: Op, modifier: Trace) -> None:
+    """A modifier runs inside the kernel: its arithmetic counts, but its tensors are never stored."""
+    for step in modifier.steps:
+        if step.operator is None or not step.costed or step.bodies:
+            raise Undetermined("the cost of a modifier is unknown")
+        for factors in step.contractions:
+            op.macs(*factors)
+        for factors in step.arithmetic:
+            op.flops(*factors)
+        if step.operator.flops and isinstance(output := step.outputs[0], Tensor):
+            op.flops(step.operator.flops, output)
+
+
+@operator("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    score_mod: Graph | None = None,
+    prob_mod: Graph | None = None,
+    softmax_precision: int = 0,
+) -> Tensor:
+    queries, keys, values = (Heads(*op.shape_of(x, 4)) for x in (q, k, v))
+    require_matching(op, queries, keys, values)
+    result, shape = attend(op, queries, values)
+    scores = Tensor(softmax_precision or (DOUBLE if q.dtype == DOUBLE else FLOAT), shape)
+    for modifier in filter(None, (score_mod, prob_mod)):
+        _count_fused(op, op.run(modifier, [scores]))
+    return q.with_shape(result)

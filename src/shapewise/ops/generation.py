@@ -1,0 +1,34 @@
+"""onnxruntime's text generators. Their outputs are padded to a known length, but their cost depends on the data."""
+
+from __future__ import annotations
+
+from shapewise.dims import Size, le
+from shapewise.graph.dtypes import INT32, UNDEFINED
+from shapewise.ops.op import Op
+from shapewise.ops.registry import operator
+from shapewise.ops.tensor import Tensor
+
+_UNKNOWN = Tensor(UNDEFINED, None)
+
+
+def _generate(op: Op, prompt: Tensor) -> tuple[Size, Size]:
+    """The batch and the greatest length."""
+    op.macs(_UNKNOWN)
+    op.reads(0, _UNKNOWN)
+    return prompt.shape[0], op.size_from(1)
+
+
+@operator("GreedySearch", domain="com.microsoft")
+@operator("Sampling", domain="com.microsoft", random=True)
+def single_search(op: Op, prompt: Tensor) -> list[Tensor]:
+    batch, longest = _generate(op, prompt)
+    return [Tensor(INT32, (batch, longest)), _UNKNOWN]
+
+
+@operator("BeamSearch", "WhisperBeamSearch", domain="com.microsoft")
+def beam_search(op: Op, prompt: Tensor) -> list[Tensor]:
+    batch, longest = _generate(op, prompt)
+    returned = op.size_from(4)
+    op.require(le(returned, op.size_from(3)))
+    # The scores have the type of the decoder's logits, and the other outputs are for debugging.
+    return [Tensor(INT32, (batch, returned, longest)), Tensor(UNDEFINED, (batch, returned)), *[_UNKNOWN] * 3]
