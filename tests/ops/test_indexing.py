@@ -33,6 +33,12 @@ def test_shapes_and_refusals(text):
     agrees(text)
 
 
+@pytest.mark.parametrize("call", ["GatherElements(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)"])
+def test_an_empty_axis_has_no_index(call):
+    sizes = [{"A": length, "N": count} for length in (0, 2) for count in (0, 3)]
+    agrees(f"(float[A,1] x, int64[N,1] i, float[N,1] u) => (y) {{ y = {call} }}", sizes)
+
+
 def test_scatter_before_opset_11():
     agrees("(float[A,B] x, int64[C,D] i, float[C,D] u) => (y) { y = Scatter(x, i, u) }", opset=9)
 

@@ -21,11 +21,16 @@ Position: TypeAlias = tuple[int, ...]
 _REDUCTIONS = {"add": arithmetic.add, "mul": arithmetic.multiply, "max": arithmetic.larger, "min": arithmetic.smaller}
 
 
+def _require_on_axis(op: Op, indices: Tensor, length: Size) -> None:
+    op.require(ge(length, 1), eq(indices.size, 0))  # no index falls on an empty axis, whatever its value
+    require_in_range(op, indices, length)
+
+
 def _require_elements_inside(op: Op, data: Tensor, indices: Tensor, axis: int) -> None:
     for at, (size, limit) in enumerate(zip(op.shape_of(indices, data.rank), data.shape)):
         if at != axis:
             op.require(le(size, limit))
-    require_in_range(op, indices, data.shape[axis])
+    _require_on_axis(op, indices, data.shape[axis])
 
 
 def _element_positions(indices: Tensor, axis: int) -> list[Position]:
@@ -43,7 +48,7 @@ def _slice_shape(op: Op, indexed: Sequence[Size], indices: Tensor) -> Shape:
         column = indices.values and indices.values[axis::depth]
         # A span does not say in which column its ends occur.
         span = indices.span if depth == 1 else None
-        require_in_range(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
+        _require_on_axis(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
     return tuple(indexed[depth:])
 
 

@@ -30,6 +30,7 @@ def inverse(op: Op, x: Tensor) -> Tensor:
 @operator("CDist", domain="com.microsoft")
 def pairwise_distances(op: Op, a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
     (rows, left), (columns, right) = op.shape_of(a, 2), op.shape_of(b, 2)
+    op.require(ge(left, 1))
     # |a|^2 + |b|^2 - 2ab, as onnxruntime has it
     op.macs(rows, columns, op.require_equal(left, right))
     op.flops(2, a.size + b.size)
