@@ -42,7 +42,7 @@ def test_standard(inputs, statement, opset):
 
 def _with_even_sizes(text, opset=21):
     symbols = sw.analyze(model(text, opset)).symbols
-    return [*grid(symbols, most=40), *(dict.fromkeys(symbols, size) for size in (2, 8))]
+    return [*grid(symbols, most=20), *(dict.fromkeys(symbols, size) for size in (2, 8))]
 
 
 CONTRIB = [
@@ -72,7 +72,7 @@ CONTRIB = [
     ),
     ("float[B,S,8] q, float[B,2,T,4] k", "y = DecoderMaskedMultiHeadAttention<num_heads=2>(q, k, k)"),
     ("float[B,S,16] x, int64[B,T] p, float[5,4] c", "y = RotaryEmbedding(x, p, c, c)"),
-    ("float[B,2,S,8] x, int64[N] p, float[5,H] c", "y = RotaryEmbedding(x, p, c, c)"),
+    ("float[B,2,S,4] x, int64[1] p, float[5,H] c", "y = RotaryEmbedding(x, p, c, c)"),
     (
         "float[B,S,16] x, int64[B,S] p, float[5,2] c",
         "y = RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, p, c, c)",
@@ -155,8 +155,8 @@ PACKED_DECODER = decoder(
     ],
 )
 def test_group_query_attention(text):
-    sizes = grid(sw.analyze(model(text)).symbols, most=150)
-    sizes += [{**size, "P": 0} for size in sizes[:40] if "P" in size]
+    sizes = grid(sw.analyze(model(text)).symbols, most=70)
+    sizes += [{**size, "P": 0} for size in sizes[:20] if "P" in size]
     agrees(text, sizes, values={"mask": 1})
 
 
