@@ -39,6 +39,10 @@ def test_an_empty_axis_has_no_index(call):
     agrees(f"(float[A,1] x, int64[N,1] i, float[N,1] u) => (y) {{ y = {call} }}", sizes)
 
 
+def test_empty_slices_need_no_valid_index():
+    agrees("(float[A,B] x, int64[3,1] i) => (y) { y = GatherND(x, i) }", [{"A": 0, "B": 0}])
+
+
 def test_scatter_before_opset_11():
     agrees("(float[A,B] x, int64[C,D] i, float[C,D] u) => (y) { y = Scatter(x, i, u) }", opset=9)
 

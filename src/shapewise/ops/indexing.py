@@ -44,7 +44,8 @@ def _slice_shape(op: Op, indexed: Sequence[Size], indices: Tensor) -> Shape:
     depth = int(indices.shape[-1])
     if depth > len(indexed):
         raise CannotRun(f"it indexes {depth} axes of {len(indexed)}")
-    for axis, length in enumerate(indexed[:depth]):
+    checked = op.decide(ge(product(indexed[depth:]), 1))  # onnxruntime ignores the indices of empty slices
+    for axis, length in enumerate(indexed[:depth] if checked else ()):
         column = indices.values and indices.values[axis::depth]
         # A span does not say in which column its ends occur.
         span = indices.span if depth == 1 else None
