@@ -5,6 +5,7 @@ from __future__ import annotations
 from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, minimum, symbol, symbols_of
 from shapewise.dims.atoms import Extreme, Quotient, Symbol
 from shapewise.dims.core import atom_of, atoms_of, factor_out
+from shapewise.dims.ranges import within
 from shapewise.ops.trace import Clause
 
 _SCAN_LIMIT = 512
@@ -28,7 +29,7 @@ class Knowledge:
         """The shortest way to write a size, given the equalities so far."""
         while size in self._simpler:
             size = self._simpler[size]
-        return size
+        return within(size, self._raised)
 
     def decide(self, relation: Relation) -> bool | None:
         answer = relation.decide()
