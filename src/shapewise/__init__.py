@@ -10,11 +10,13 @@ from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedEr
 if TYPE_CHECKING:
     from shapewise.analysis import Analysis, Conflict, Gap, NodeInfo, Requirement, Unknown, analyze
     from shapewise.dims import Dim
+    from shapewise.extension import Op, Tensor, operator
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
     "shapewise.analysis": ("Analysis", "Conflict", "Gap", "NodeInfo", "Requirement", "Unknown", "analyze"),
     "shapewise.dims": ("Dim",),
+    "shapewise.extension": ("Op", "Tensor", "operator"),
 }
 
 __all__ = [
@@ -24,13 +26,16 @@ __all__ = [
     "Gap",
     "ModelError",
     "NodeInfo",
+    "Op",
     "Requirement",
     "ShapeError",
     "ShapewiseError",
+    "Tensor",
     "UndecidedError",
     "Unknown",
     "UsageError",
     "analyze",
+    "operator",
 ]
 
 

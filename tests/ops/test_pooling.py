@@ -37,11 +37,9 @@ def test_fixed_sizes_under_a_larger_window(length):
     agrees(f"(float[1,1,{length}] x) => (y) {{ y = MaxPool<kernel_shape=[5], strides=[2]>(x) }}")
 
 
-def test_a_strided_pool_must_not_come_out_empty():
+def test_a_strided_pool_may_come_out_empty():
     text = "(float[1,1,L] x) => (y) { y = MaxPool<kernel_shape=[3], strides=[2]>(x) }"
-    analysis = agrees(text, [{"L": length} for length in range(2, 9)])
-    with pytest.raises(sw.ShapeError):
-        analysis.at(L=1)
+    assert agrees(text, [{"L": length} for length in range(1, 9)]).at(L=1).shape("y") == (1, 1, 0)
 
 
 @pytest.mark.parametrize(

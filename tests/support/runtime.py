@@ -28,6 +28,11 @@ def session(proto):
     return onnxruntime.InferenceSession(exposed.SerializeToString(), options)
 
 
+def is_refusal(error):
+    """Whether onnxruntime raised it. Its errors share no base class."""
+    return "onnxruntime" in type(error).__module__ or type(error) is RuntimeError
+
+
 def feeds(analysis, sizes, values=None):
     """Random floats and booleans, and integer zeros. `values` gives others: an array, or a function of the shape."""
     rng, made = np.random.default_rng(0), {}
@@ -69,7 +74,7 @@ def agrees(text, sizes=None, *, opset=21, values=None, unknowns=0, refusals=True
         try:
             results = runner.run(None, feeds(analysis, size, values))
         except Exception as error:
-            if "onnxruntime" not in type(error).__module__ and type(error) is not RuntimeError:
+            if not is_refusal(error):
                 raise
             if refusals:
                 with pytest.raises(sw.ShapeError):

@@ -87,20 +87,23 @@ class Analysis:
 
     # Cost
 
+    def _figure(self, figure: Size) -> Size:
+        return self._sized(self._derivation.tidied(figure)) if isinstance(figure, Dim) else figure
+
     @property
     def macs(self) -> Size:
         """Multiply-accumulates in contractions, without bias."""
-        return self._sized(self._derivation.work.total.macs)
+        return self._figure(self._derivation.work.total.macs)
 
     @property
     def flops(self) -> Size:
         """All arithmetic."""
-        return self._sized(self._derivation.work.total.flops)
+        return self._figure(self._derivation.work.total.flops)
 
     @property
     def traffic(self) -> Size:
         """Bytes read and written in one run."""
-        return self._sized(self._derivation.work.total.traffic)
+        return self._figure(self._derivation.work.total.traffic)
 
     @property
     def parameters(self) -> Size:
@@ -113,12 +116,12 @@ class Analysis:
     @property
     def load_macs(self) -> Size:
         """The part of `macs` that depends on no input, which a runtime does once."""
-        return self._sized(self._derivation.work.total.load_macs)
+        return self._figure(self._derivation.work.total.load_macs)
 
     @property
     def load_flops(self) -> Size:
         """The part of `flops` that depends on no input."""
-        return self._sized(self._derivation.work.total.load_flops)
+        return self._figure(self._derivation.work.total.load_flops)
 
     @property
     def load_bytes(self) -> Size:
@@ -137,9 +140,9 @@ class Analysis:
                 module_of(node),
                 tuple(node.inputs),
                 tuple(node.outputs),
-                self._sized(done.macs),
-                self._sized(done.flops),
-                self._sized(done.traffic),
+                self._figure(done.macs),
+                self._figure(done.flops),
+                self._figure(done.traffic),
                 self._sized(stored.parameters),
                 self._sized(stored.nbytes),
                 work.fixed.issuperset(node.outputs),

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from functools import cached_property
+from math import inf
 
 from shapewise.cost.weights import WeightSheet
 from shapewise.cost.work import WorkSheet
+from shapewise.dims import Size, symbol
+from shapewise.dims.ranges import has_extremes, within
+from shapewise.dims.reasoning import consequences
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
@@ -16,6 +20,19 @@ class Derivation:
         self.program = program
         self.inputs = tuple(name for name in program.graph.inputs if name in program.inputs or name in given.inputs)
         self.trace = derive(program, given)
+        self._tidied: dict[Size, Size] = {}
+
+    def tidied(self, figure: Size) -> Size:
+        """A figure in the form that it has wherever the model runs: seq, for min(512,seq) where seq <= 512."""
+        if figure not in self._tidied:
+            self._tidied[figure] = within(figure, self._ranges) if has_extremes(figure) else figure
+        return self._tidied[figure]
+
+    @cached_property
+    def _ranges(self) -> dict[str, Size]:
+        known = consequences(need.clause for need in self.trace.findings.needs if need.branch is None)
+        spans = {name: values.span() for name, values in known.allowed.items()} if known else {}
+        return {name: symbol(name, low, None if high == inf else int(high)) for name, (low, high) in spans.items()}
 
     @cached_property
     def work(self) -> WorkSheet:

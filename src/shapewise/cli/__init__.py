@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from shapewise.cli.output import note, tolerate_any_encoding
 from shapewise.cli.parser import parse_command
+from shapewise.cli.plugins import load_plugins
 from shapewise.errors import ShapeError, ShapewiseError
 
 __all__ = ["main"]
@@ -42,6 +43,7 @@ def _run(words: Sequence[str]) -> int:
         command, options = parse_command(words)
     except SystemExit:  # how argparse ends --help and --version
         return 0
+    load_plugins(options.plugin)
     return command.run(options)
 
 

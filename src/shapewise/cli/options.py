@@ -13,6 +13,9 @@ SIZE_OPTIONS = {
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with every formula and list whole")
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="run this Python file first, to register rules"
+    )
     sizes = parser.add_argument_group("sizes (each may be repeated)")
     for option, (form, about) in SIZE_OPTIONS.items():
         sizes.add_argument(option, action="append", default=[], metavar=form, help=about)

@@ -17,10 +17,11 @@ COMMANDS = {
     "summary": "inputs, outputs, totals and requirements on one screen",
     "cost": "arithmetic, traffic and weights by operator, module or node",
     "annotate": "write a copy of the model with every tensor's shape",
+    "check": "run the model in onnxruntime, and compare every tensor with its formula",
 }
 _DEFAULT = "summary"
 _PURPOSE = "The shapes, cost and memory of an ONNX model, as formulas in its input sizes."
-_STATUS = "exit status: 0 fine, 1 the model cannot run at these sizes, 2 bad input"
+_STATUS = "exit status: 0 fine, 1 the answer is no (it cannot run at these sizes, or a check fails), 2 bad input"
 
 
 class Command(Protocol):

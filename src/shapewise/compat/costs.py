@@ -68,7 +68,7 @@ class BasicShapeBuilder:
         sized = general.with_inputs(feeds)
         # Our own entries are looked up, which is exact at a size of 0 too. Any other is read as a formula.
         exact = {before: after[1] for before, after in zip(_costs(general), _costs(sized))}
-        entries = []
+        entries: list[NodeCost] = []
         for op_type, flops, shapes in cost:
             value = exact.get((op_type, flops, tuple(shapes)), flops)
             if isinstance(value, str):
@@ -87,7 +87,7 @@ def _costs(analysis: Analysis) -> list[NodeCost]:
     for node, step, work in zip(trace.graph.nodes, trace.steps, analysis._derivation.work.by_node):
         flops = _by_table(node, step, work.flops)
         shapes = (analysis.shape(name) if name else None for name in node.inputs)
-        plain = tuple(shape and tuple(map(_plain, shape)) for shape in shapes)
+        plain = tuple(None if shape is None else tuple(map(_plain, shape)) for shape in shapes)
         entries.append((node.op_type, None if flops is None else _plain(analysis._sized(flops)), plain))
     return entries
 

@@ -18,7 +18,7 @@ def module_of(node: Node) -> str:
                 # The last scope is the node's own name, and the one before it is a full path.
                 return str(ast.literal_eval(entry.value)[-2])
     path: list[str] = []
-    for part in filter(None, node.proto.name.partition(";")[0].split("/")[:-1]):
+    for part in filter(None, node.own_name.partition(";")[0].split("/")[:-1]):
         # TorchScript's exporter repeats a container's name in its children's: /layer1/layer1.0/conv1.
         if path and part.startswith(f"{path[-1]}."):
             path.pop()

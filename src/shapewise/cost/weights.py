@@ -121,10 +121,12 @@ def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
 def _measure(proto: TensorProto | SparseTensorProto) -> Weights:
     data = proto.values if isinstance(proto, SparseTensorProto) else proto
     tensor = Tensor(data.data_type, proto.dims[:])
-    # Indices, shapes and masks are stored too, but nobody learnt them.
+    # Indices, shapes, masks and scalars are stored too, but nobody learnt them.
     learnt = tensor.dtype not in (INT64, BOOL, STRING) and not (tensor.dtype == INT32 and tensor.size <= MAX_VALUES)
     nbytes = tensor.nbytes
-    return Weights(tensor.size if learnt else 0, sum(map(len, data.string_data)) if nbytes is None else nbytes)
+    return Weights(
+        tensor.size if learnt and tensor.rank else 0, sum(map(len, data.string_data)) if nbytes is None else nbytes
+    )
 
 
 def _measure_constant(signature: Signature) -> Weights:

@@ -9,9 +9,9 @@ from functools import lru_cache, reduce
 from itertools import accumulate
 from typing import TypeAlias
 
-from shapewise.dims.atoms import Symbol, symbols_in
+from shapewise.dims.atoms import Extreme, Symbol, symbols_in
 from shapewise.dims.conditions import Clause, Condition, length, mapped, names_in, open_part, sides
-from shapewise.dims.core import Size
+from shapewise.dims.core import Size, atom_of
 from shapewise.dims.order import never_negative
 from shapewise.dims.periodic import domain, solve
 from shapewise.dims.products import split_product
@@ -26,7 +26,7 @@ from shapewise.dims.reasoning import (
     narrowed,
     tie,
 )
-from shapewise.dims.relations import Relation
+from shapewise.dims.relations import Relation, le
 from shapewise.dims.sets import IntegerSet, Irregular
 from shapewise.dims.substitution import Substitution
 from shapewise.dims.wording import describe
@@ -70,7 +70,16 @@ def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]
                 mixed.append((rest, index))
     mixed.sort(key=operator.itemgetter(1))
     kept = [(Condition(_reworded(clause)), index) for clause, index in _independent(mixed)]
-    return sorted([*_worded(single), *kept], key=operator.itemgetter(1)), False
+    # past <= 511 says nothing beside past+seq <= 512.
+    bounds = [
+        (bound, index)
+        for bound, index in _worded(single)
+        if not any(
+            names_in(bound.relations) <= names_in(other.relations) and implies(other.relations, bound.relations)
+            for other, _ in kept
+        )
+    ]
+    return sorted([*bounds, *kept], key=operator.itemgetter(1)), False
 
 
 def first_contradiction(clauses: Sequence[Clause]) -> int | None:
@@ -180,6 +189,7 @@ def _merged(group: list[_Blamed]) -> list[_Blamed]:
 def _reworded(clause: Clause) -> Clause:
     """Shortens the relations over one symbol inside a clause over several, such as the guard of a branch."""
     groups: dict[frozenset[str], Clause] = {}
+    clause = tuple(map(_without_extreme, clause))
     for relation in clause:
         names = names_in((relation,))
         groups[names] = (*groups.get(names, ()), relation)
@@ -190,6 +200,16 @@ def _reworded(clause: Clause) -> Clause:
         if form and len(form) == 1 and length(form) < length([group]):
             groups[names], changed = form[0], True
     return tuple(relation for group in groups.values() for relation in group) if changed else clause
+
+
+def _without_extreme(relation: Relation) -> Relation:
+    """min(a,b) == b says that b <= a."""
+    for side, other in ((relation.left, relation.right), (relation.right, relation.left)):
+        atom = atom_of(side)
+        if relation.sign == "==" and isinstance(atom, Extreme) and len(atom.operands) == 2 and other in atom.operands:
+            (rival,) = (operand for operand in atom.operands if operand != other)
+            return le(other, rival) if atom.sign < 0 else le(rival, other)
+    return relation
 
 
 def _independent(clauses: list[_Blamed]) -> list[_Blamed]:

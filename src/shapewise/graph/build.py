@@ -22,6 +22,12 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {standard(entry.domain): entry.version for entry in imports}
 
 
+def require_text(names: Iterable[object]) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    if bytes in map(type, names):
+        raise ModelError("the model is damaged: a name in it is not valid UTF-8")
+
+
 def build_graph(proto: GraphProto) -> Graph:
     return _closed(_Builder({}).graph(proto))
 
@@ -65,6 +71,7 @@ class _Builder:
             defined.update(outputs)
             made += len(outputs)
             nodes.append(node)
+        require_text(defined.union(early, graph.outputs))
         if len(defined) != len(given) + made:
             _refuse_duplicates(nodes, given)
         graph.nodes = nodes if defined.isdisjoint(early) else _in_running_order(nodes)
@@ -98,6 +105,7 @@ class _Builder:
             elif attribute.type == AttributeProto.GRAPHS:
                 bodies.update({f"{name}[{at}]": self.graph(g) for at, g in enumerate(attribute.graphs)})
         captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
+        require_text([proto.op_type, proto.domain, *attributes])
         wanted = tuple(map(bool, outputs))
         return Signature(proto.op_type, standard(proto.domain), wanted, attributes, bodies, captures, proto.overload)
 

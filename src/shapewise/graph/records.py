@@ -38,9 +38,14 @@ class Node:
         return self.signature.op_type
 
     @property
+    def own_name(self) -> str:
+        name: str | bytes = self.proto.name  # bytes where it is not valid UTF-8
+        return name if isinstance(name, str) else name.decode(errors="replace")
+
+    @property
     def name(self) -> str:
         """Its own name, or else that of its first output."""
-        return self.proto.name or next(filter(None, self.outputs), f"#{self.index}")
+        return self.own_name or next(filter(None, self.outputs), f"#{self.index}")
 
     @property
     def reads(self) -> list[str]:

@@ -11,7 +11,8 @@ from onnx import GraphProto, TensorShapeProto, TypeProto
 from shapewise.dims import Dim, Size, parse, symbol
 from shapewise.dims.printer import PLAIN_NAME
 from shapewise.errors import LimitError, UsageError
-from shapewise.ops.containers import OptionalValue, from_type
+from shapewise.graph.build import require_text
+from shapewise.ops.containers import OptionalValue, TensorSequence, from_type
 from shapewise.ops.tensor import Fact, Tensor
 
 _PLACEHOLDERS = ("", "?", "-1")
@@ -28,6 +29,7 @@ def declared_dims(proto: TypeProto) -> list[int | str | None] | None:
 
 def _declared_dim(dim: TensorShapeProto.Dimension) -> int | str | None:
     if (name := dim.dim_param) not in _PLACEHOLDERS:
+        require_text([name])
         return name
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
 
@@ -59,7 +61,19 @@ def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fa
                 symbols[str(dim)] = size
             shape.append(size)
         facts[name] = from_type(proto) if dims is None else shaped(from_type(proto), shape)
+        if isinstance(sequence := facts[name], TensorSequence):
+            length = fresh_name(f"{name}_length", meanings)
+            meanings[length] = symbols[length] = symbol(length)
+            item = Tensor(sequence.dtype, _fixed_dims(proto.sequence_type.elem_type))
+            facts[name] = TensorSequence(sequence.dtype, ((symbols[length], item),))
     return facts, symbols
+
+
+def _fixed_dims(proto: TypeProto) -> list[int] | None:
+    """The tensors of a sequence may each have their own size on an open axis, which no one formula gives."""
+    dims = declared_dims(proto)
+    fixed = [dim for dim in dims or () if isinstance(dim, int)]
+    return fixed if fixed == dims else None
 
 
 def shaped(fact: Fact, shape: Iterable[Size]) -> Fact:

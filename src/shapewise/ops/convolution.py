@@ -66,6 +66,8 @@ def _transposed_size(op: Op, size: Size, window: Window, extra: int, wanted: int
     if wanted is not None:
         op.require(lt(wanted, size * window.stride + window.extent))  # or a whole step would have no input
         return wanted
+    if extra and not window.same:  # onnxruntime checks the result by working back to a size of at least 1
+        op.require(ge(size, 1))
     full = window.covering(size) + extra
     return op.minimum(full, size * window.stride) if window.same else full
 

@@ -8,18 +8,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from shapewise.dims import Size, eq, ge, gt, le, lt, maximum, minimum, ne
+from shapewise.dims import Size, eq, ge, gt, le, lt, ne
 from shapewise.graph.dtypes import BOOL, INT32, INT64, NAMES, UNDEFINED
 from shapewise.ops import arithmetic
 from shapewise.ops.arithmetic import ElementRule
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Element, Tensor
-
-
-def _differ(left: Size, right: Size) -> Size:
-    return abs(left - right)
-
 
 _UNARY_VALUES: dict[str, ElementRule] = {
     "Abs": arithmetic.absolute,
@@ -39,9 +34,9 @@ _BINARY_VALUES: dict[str, ElementRule] = {
     "Mul": arithmetic.multiply,
     "Div": arithmetic.divide,
     "Pow": arithmetic.power,
-    "And": minimum,
-    "Or": maximum,
-    "Xor": _differ,
+    "And": arithmetic.smaller,
+    "Or": arithmetic.larger,
+    "Xor": arithmetic.lifted(lambda left, right: abs(left - right), None, None),
     "BitwiseAnd": arithmetic.lifted(python.and_, None, None),
     "BitwiseOr": arithmetic.lifted(python.or_, None, None),
     "BitwiseXor": arithmetic.lifted(python.xor, None, None),

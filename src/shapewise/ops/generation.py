@@ -7,14 +7,13 @@ from shapewise.graph.dtypes import INT32, UNDEFINED
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Tensor
-
-_UNKNOWN = Tensor(UNDEFINED, None)
+from shapewise.ops.trace import UNKNOWN_FACTOR
 
 
 def _generate(op: Op, prompt: Tensor) -> tuple[Size, Size]:
     """The batch and the greatest length."""
-    op.macs(_UNKNOWN)
-    op.reads(0, _UNKNOWN)
+    op.macs(UNKNOWN_FACTOR)
+    op.reads(0, UNKNOWN_FACTOR)
     return prompt.shape[0], op.size_from(1)
 
 
@@ -22,7 +21,7 @@ def _generate(op: Op, prompt: Tensor) -> tuple[Size, Size]:
 @operator("Sampling", domain="com.microsoft", random=True)
 def single_search(op: Op, prompt: Tensor) -> list[Tensor]:
     batch, longest = _generate(op, prompt)
-    return [Tensor(INT32, (batch, longest)), _UNKNOWN]
+    return [Tensor(INT32, (batch, longest)), Tensor(UNDEFINED, None)]
 
 
 @operator("BeamSearch", "WhisperBeamSearch", domain="com.microsoft")
@@ -31,4 +30,8 @@ def beam_search(op: Op, prompt: Tensor) -> list[Tensor]:
     returned = op.size_from(4)
     op.require(le(returned, op.size_from(3)))
     # The scores have the type of the decoder's logits, and the other outputs are for debugging.
-    return [Tensor(INT32, (batch, returned, longest)), Tensor(UNDEFINED, (batch, returned)), *[_UNKNOWN] * 3]
+    return [
+        Tensor(INT32, (batch, returned, longest)),
+        Tensor(UNDEFINED, (batch, returned)),
+        *[Tensor(UNDEFINED, None)] * 3,
+    ]

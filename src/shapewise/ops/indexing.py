@@ -48,7 +48,7 @@ def _slice_shape(op: Op, indexed: Sequence[Size], indices: Tensor) -> Shape:
     for axis, length in enumerate(indexed[:depth] if checked else ()):
         column = indices.values and indices.values[axis::depth]
         # A span does not say in which column its ends occur.
-        span = indices.span if depth == 1 else None
+        span = indices.span if depth == 1 or len(set(indices.span or ())) == 1 else None
         _require_on_axis(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
     return tuple(indexed[depth:])
 

@@ -22,8 +22,10 @@ def matrix_product(op: Op, a: Sequence[Size], b: Sequence[Size]) -> Shape:
 
 
 def gemm_product(op: Op, a: Tensor, b: Tensor, c: Tensor | None, transpose_a: int, transpose_b: int) -> Shape:
-    left, right = op.shape_of(a, 2), op.shape_of(b, 2)
-    shape = matrix_product(op, left[::-1] if transpose_a else left, right[::-1] if transpose_b else right)
+    left, right = a.shape if op.opset >= 29 else op.shape_of(a, 2), op.shape_of(b, 2)
+    shape = matrix_product(
+        op, (*left[:-2], *left[-2:][::-1]) if transpose_a else left, right[::-1] if transpose_b else right
+    )
     if c is not None and c.dims is not None:
         op.require_broadcastable(c.dims, shape)
     op.flops(*shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shapewise.dims import Relation, Size, at_least, ge, ne
 from shapewise.dims.atoms import Extreme
@@ -13,7 +13,8 @@ from shapewise.ops.containers import OptionalValue, TensorSequence
 from shapewise.ops.tensor import Element, Fact, Tensor
 
 
-class Merger(NamedTuple):
+@dataclass(frozen=True)
+class Merger:
     """What to make of two sizes in the same place, and of two elements."""
 
     sizes: Callable[[Size, Size], Size]

@@ -135,6 +135,9 @@ class Op:
             self.require(eq(first, other))
         return self.simplest(first)
 
+    def require_at_least(self, size: Size, least: Size) -> None:
+        self.require(le(least, size))
+
     def require_same_shape(self, first: Sequence[Size], *others: Sequence[Size]) -> Shape:
         if any(len(other) != len(first) for other in others):
             raise CannotRun("its inputs' ranks do not match")

@@ -25,7 +25,8 @@ def _padded_size(op: Op, x: Tensor, axis: int, before: Size | None, after: Size 
     op.require(ge(padded, 0))
     if mode != "constant":  # the new elements are copies of those that cropping leaves
         kept = size + op.minimum(before, 0) + op.minimum(after, 0)
-        op.require(ge(kept, 1), eq(size + op.maximum(before, 0) + op.maximum(after, 0), 0))
+        op.require(ge(kept, 1), *(eq(other, 0) for other in x.shape))
+        op.require(ge(size, 1), eq(padded, 0))
         if mode == "reflect":
             for amount in (before, after):
                 op.require(lt(amount, kept), le(amount, 0), eq(x.size, 0))

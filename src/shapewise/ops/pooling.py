@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shapewise.dims import Dim, Ratio, Size, ceil_divide, eq, ge, le, lt, product
+from shapewise.dims import Size, ceil_divide, eq, ge, le, lt, product
 from shapewise.graph.dtypes import INT64
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.sources import sizes_from
 from shapewise.ops.tensor import Tensor
+from shapewise.ops.trace import UNKNOWN_FACTOR
 from shapewise.ops.windows import (
     Window,
     channels_last,
@@ -28,17 +29,10 @@ def _pooled_size(op: Op, size: Size, window: Window, ceil_mode: int) -> Size:
         slack = (ceil_divide(size, stride) - 1) * stride + window.kernel - window.extent
     elif ceil_mode:  # a last window that would start in the padding is dropped
         slack = op.minimum(slack, size + window.before - stride)
-    if ceil_mode or slack % stride == 0:
-        count = ceil_divide(slack, stride) + 1
-    elif isinstance(slack, Dim):
-        # onnxruntime rounds toward zero, so a window that overhangs by less than a stride still gives one element.
-        # Beyond that its output is empty or it fails, and no short formula covers both.
-        op.require(ge(slack, 1 - stride))
-        return op.maximum(slack // stride + 1, 1)
-    else:
-        count = Ratio(slack, stride).truncated() + 1
+    count = ceil_divide(slack, stride) + 1
     op.require(ge(count, 0))
-    return count
+    # onnxruntime rounds toward zero, so a window that overhangs by less than a stride still gives one element.
+    return count if ceil_mode else op.maximum(slack // stride + 1, op.minimum(count, 1))
 
 
 def _pool_input(op: Op, x: Tensor) -> tuple[Size, Size, Sequence[Size]]:
@@ -46,7 +40,7 @@ def _pool_input(op: Op, x: Tensor) -> tuple[Size, Size, Sequence[Size]]:
     for size in (channels, *spatial):
         if not op.decide(ge(size, 1)):
             op.require(ge(size, 1), eq(batch, 0))
-    return batch, channels, spatial
+    return batch, channels, [op.simplest(size) for size in spatial]
 
 
 @operator("AveragePool", "LpPool")
@@ -119,14 +113,15 @@ def roi_align(
     count = op.require_equal(op.shape_of(rois, 2)[0], *op.shape_of(batch_indices, 1))
     op.require_equal(rois.shape[1], 4)
     result = x.with_shape((count, op.shape_of(x, 4)[1], output_height, output_width))
-    # An adaptive ratio depends on each region's size: one sample a bin is the least.
-    op.flops(result, 8 * max(sampling_ratio, 1) ** 2)
+    # An adaptive ratio depends on each region's size.
+    op.flops(result, 8, sampling_ratio**2 if sampling_ratio > 0 else UNKNOWN_FACTOR)
     return result
 
 
-@operator("MaxRoiPool", flops=1)
+@operator("MaxRoiPool")
 def max_roi_pool(op: Op, x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int]) -> Tensor:
     count, width = op.shape_of(rois, 2)
     op.require_equal(width, 5)
     rows, columns = pooled_shape
+    op.flops(UNKNOWN_FACTOR)  # it depends on each region's size
     return x.with_shape((count, op.shape_of(x, 4)[1], rows, columns))

@@ -15,6 +15,8 @@ from shapewise.ops.tensor import Fact, Tensor
 Clause: TypeAlias = tuple[Relation, ...]  # holds where any one of them does
 Factors: TypeAlias = tuple[Size | Tensor, ...]  # multiplied only when asked; a tensor stands for its size
 
+UNKNOWN_FACTOR = Tensor(UNDEFINED, None)  # makes a cost unknown
+
 
 class Need(NamedTuple):
     """A clause without which a node cannot run."""

@@ -60,10 +60,10 @@ def positions(op: Op, size: Size, window: Window) -> Size:
     """How many places a window has that lie wholly in the padded input. There must be one."""
     if window.same:
         op.require(ge(size, 1))
-        return ceil_divide(size, window.stride)
+        return ceil_divide(op.simplest(size), window.stride)
     slack = window.slack(size)
     op.require(ge(slack, 0))
-    return slack // window.stride + 1
+    return window.slack(op.simplest(size)) // window.stride + 1
 
 
 def channels_last(op: Op) -> bool:

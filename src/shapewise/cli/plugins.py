@@ -1,0 +1,16 @@
+"""--plugin: a user's Python file that registers rules."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Iterable
+
+from shapewise.errors import UsageError
+
+
+def load_plugins(paths: Iterable[str]) -> None:
+    for path in paths:
+        try:
+            runpy.run_path(path, run_name="shapewise_plugin")
+        except Exception as error:  # whatever the user's code raises
+            raise UsageError(f"cannot load the plugin {path}: {type(error).__name__}: {error}") from None

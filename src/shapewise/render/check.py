@@ -1,0 +1,47 @@
+"""What `shapewise check` found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from shapewise.analysis import Analysis
+from shapewise.render.page import Column, Page
+from shapewise.render.summary import draw_gaps, draw_title
+from shapewise.render.text import wrapped
+from shapewise.render.units import counted
+from shapewise.runtime.check import CheckedRun
+
+_DIFFERENCES = 5
+_REASON_LENGTH = 240  # onnxruntime ends its message with what matters
+
+
+def _sizes(run: CheckedRun) -> str:
+    return ", ".join(f"{name}={size}" for name, size in run.sizes.items()) or "its fixed sizes"
+
+
+def _outcome(run: CheckedRun) -> str:
+    if run.refusal is not None:
+        return "onnxruntime refuses"
+    counts = {"agree": run.agreed, "differ": len(run.differences), "have no shape to compare": len(run.unchecked)}
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "agree")
+
+
+def draw_check(page: Page, analysis: Analysis, runs: Sequence[CheckedRun]) -> None:
+    draw_title(page, analysis)
+    page.heading("Tensors against onnxruntime")
+    page.table([Column(), Column(style="cyan")], [(partial(wrapped, _sizes(run)), _outcome(run)) for run in runs])
+    for run in runs:
+        if run.refusal is not None:
+            page.heading("Refused", f"at {_sizes(run)}", "bold red")
+            page.paragraph(run.refusal[-_REASON_LENGTH:])
+            page.paragraph("A requirement is missing, or the made-up inputs do not suit the model: see --value.", "dim")
+        elif run.differences:
+            page.heading("Differences", f"at {_sizes(run)}", "bold red")
+            columns = [Column("Tensor", path=True), Column("Formula", "cyan"), Column("Gives"), Column("onnxruntime")]
+            page.table(columns, [(d.tensor, d.formula, d.derived, d.actual) for d in run.differences[:_DIFFERENCES]])
+    draw_gaps(page, analysis)
+    if all(run.passed for run in runs):
+        page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}", "bold green")
+    else:
+        page.heading("Failed", "do not rely on the formulas for this model", "bold red")

@@ -1,0 +1,1 @@
+"""Running a model in onnxruntime, to check what we say about it."""

@@ -1,0 +1,92 @@
+"""Every tensor's formula against what onnxruntime makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shapewise.analysis import Analysis
+from shapewise.dims import Dim, Size, Substitution
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.ops.tensor import Tensor
+from shapewise.runtime.feeds import make_feeds, sample_sizes
+from shapewise.runtime.session import RunRefused, Session, open_session
+
+
+@dataclass(frozen=True)
+class Difference:
+    tensor: str
+    formula: str
+    derived: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    sizes: Mapping[str, Size]
+    agreed: int = 0
+    unchecked: tuple[str, ...] = ()  # tensors for which we have no whole shape to compare
+    differences: tuple[Difference, ...] = ()
+    refusal: str | None = None  # why onnxruntime did not run sizes that we accept
+
+    @property
+    def passed(self) -> bool:
+        return not self.differences and self.refusal is None
+
+
+def check(analysis: Analysis, count: int) -> list[CheckedRun]:
+    """Run the model at `count` sizes that meet its requirements."""
+    samples = sample_sizes(analysis, count)
+    make_feeds(analysis.at(samples[0]), 1)  # an input that we cannot make is refused before the model is loaded
+    source, graph = analysis._program.source, analysis._trace.graph
+    names = [name for node in graph.nodes for name in node.outputs if name] or graph.outputs
+    with open_session(source.proto, source, names) as session:
+        return [_checked_run(analysis, session, sizes) for sizes in samples]
+
+
+def _checked_run(analysis: Analysis, session: Session, sizes: dict[str, int]) -> CheckedRun:
+    sized = analysis.at(sizes)
+    refusals = []
+    for integers in (1, 0):  # 1 suits masks and lengths, and 0 is an index into any table
+        try:
+            actual = session.types_and_shapes(make_feeds(sized, integers))
+        except RunRefused as refusal:
+            refusals.append(str(refusal))
+        else:
+            return _compared(analysis, sizes, actual, sized._given.sizes)
+    return CheckedRun(sized._given.sizes, refusal=refusals[0])
+
+
+def _compared(
+    analysis: Analysis,
+    sizes: dict[str, int],
+    actual: Mapping[str, tuple[int, tuple[int, ...]]],
+    all_sizes: Mapping[str, Size],
+) -> CheckedRun:
+    """The formulas are evaluated, not derived again: they are what the user is asked to trust."""
+    unknowns = {unknown.name for unknown in analysis.unknowns}
+    known = dict(sizes)
+    for name, (_, shape) in actual.items():  # an unknown takes its value where it first stands alone
+        for size, real in zip(analysis.shape(name) or (), shape):
+            if isinstance(size, Dim) and str(size) in unknowns:
+                known.setdefault(str(size), real)
+    evaluate = Substitution(known)
+    agreed, unchecked, differences = 0, [], []
+    for name, (dtype, shape) in actual.items():
+        formula = analysis._fact(name)
+        ours = Tensor(formula.dtype, None if formula.dims is None else map(evaluate, formula.dims))
+        if _contradicts(ours, dtype, shape):
+            differences.append(Difference(name, repr(formula), repr(ours), repr(Tensor(dtype, shape))))
+        elif ours.dims == shape and ours.dtype == dtype:
+            agreed += 1
+        else:
+            unchecked.append(name)
+    return CheckedRun(all_sizes, agreed, tuple(unchecked), tuple(differences))
+
+
+def _contradicts(ours: Tensor, dtype: int, shape: tuple[int, ...]) -> bool:
+    if ours.dtype not in (UNDEFINED, dtype):
+        return True
+    if ours.dims is None:
+        return False
+    return ours.rank != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(ours.dims, shape))

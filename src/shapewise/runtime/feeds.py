@@ -1,0 +1,66 @@
+"""Sizes at which a model should run, and inputs of those sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import helper
+
+from shapewise.analysis import Analysis
+from shapewise.analysis.requirements import clause_at
+from shapewise.dims import examples
+from shapewise.errors import ShapeError, UsageError
+from shapewise.graph.dtypes import BOOL, FLOATS, STRING, UNDEFINED
+from shapewise.ops.containers import OptionalValue
+from shapewise.ops.tensor import Tensor
+
+_MAX_INPUT_ELEMENTS = 1 << 28
+
+
+def sample_sizes(analysis: Analysis, count: int) -> list[dict[str, int]]:
+    """A few small assignments of the free symbols that meet the requirements: every branch's too, where they can."""
+    needs = analysis._trace.findings.needs
+    branches = list(dict.fromkeys(need.branch for need in needs))
+    for honoured in (branches, *([None, branch] for branch in branches), [None]):
+        clauses = [clause_at(need.clause, analysis._pending) for need in needs if need.branch in honoured]
+        if found := [sizes for sizes in examples(clauses, analysis.symbols, count) if _runs(analysis, sizes)]:
+            return found
+    raise UsageError("found no sizes that meet the requirements: give some with --at")
+
+
+def _runs(analysis: Analysis, sizes: dict[str, int]) -> bool:
+    try:
+        analysis.at(sizes)
+    except ShapeError:
+        return False
+    return True
+
+
+def make_feeds(sized: Analysis, integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:
+    """Inputs for an analysis without free symbols: given values, random floats, and `integers` for the rest."""
+    rng, feeds = np.random.default_rng(seed), {}
+    for name in sized.inputs:
+        fact = sized._fact(name)
+        if isinstance(fact, OptionalValue):
+            if not fact.present:
+                continue
+            fact = fact.content
+        if not isinstance(fact, Tensor) or fact.dtype == UNDEFINED:
+            raise UsageError(f"cannot make up a value for input {name!r}, which is {fact!r}")
+        if fact.dims is None:
+            raise UsageError(f"input {name!r} has no declared rank: give its shape with --input")
+        if fact.size > _MAX_INPUT_ELEMENTS:
+            raise UsageError(f"input {name!r} would be {fact!r}, which is too large to run")
+        shape, values = fact.fixed_shape, _values(fact, integers, rng)
+        feeds[name] = np.array(np.broadcast_to(values, shape), helper.tensor_dtype_to_np_dtype(fact.dtype))
+    return feeds
+
+
+def _values(fact: Tensor, integers: int, rng: np.random.Generator) -> Any:
+    if fact.values is not None:
+        return fact.array()
+    if fact.dtype in FLOATS:
+        return rng.uniform(0.1, 1, fact.fixed_shape)
+    return {STRING: "a b", BOOL: bool(integers)}.get(fact.dtype, integers)
