@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from shapewise.dims import Size, ceil_divide, eq, ge, total
+from shapewise.dims import Size, ceil_divide, eq, ge, product, total
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.sources import sizes_from
@@ -19,16 +19,40 @@ def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
+    """The shape of tensors laid end to end, given so many of each shape.
+
+    As in onnxruntime, a tensor that adds nothing to the axis has no say in the other axes.
+    """
+    counts, lengths = [count for count, _ in runs], [count * shape[axis] for count, shape in runs]
+    rests = [replaced(shape, axis, 1) for _, shape in runs]
+    if rests.count(rests[0]) == len(rests):
+        return replaced(rests[0], axis, total(lengths))
+    if len(set(map(len, rests))) > 1:
+        raise CannotRun("its inputs' ranks do not match")
+    if surely := [rest for rest, length in zip(rests, lengths) if op.decide(ge(length, 1))]:
+        common = op.require_same_shape(*surely)
+    else:  # the first that adds something, or else the first of all
+        common = rests[-1]
+        for amount, rest in reversed([*zip(lengths, rests), *zip(counts, rests)]):
+            common = tuple(other + op.minimum(amount, 1) * (size - other) for size, other in zip(rest, common))
+    for count, length, rest in zip(counts, lengths, rests):
+        for size, wanted in zip(rest, common):
+            op.require(eq(size, wanted), eq(length, 0))
+            op.require(eq(size, wanted), eq(count, 0), ge(product(common), 1), eq(total(lengths), 0))
+    return replaced(common, axis, total(lengths))
+
+
 @operator("Concat")
 def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     axis = op.axis(axis, parts[0].rank)
-    rest = op.require_same_shape(*(replaced(part.shape, axis, 1) for part in parts))
-    result = parts[0].with_shape(replaced(rest, axis, total(part.shape[axis] for part in parts)))
+    result = parts[0].with_shape(joined(op, [(1, part.shape) for part in parts], axis))
     if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
         return result
     if axis == 0:
         return Tensor(result.dtype, result.dims, [element for part in parts for element in part.elements])
-    return Tensor.from_array(result.dtype, np.concatenate([part.array() for part in parts], axis))
+    arrays = [part.array() for part in parts if part.size]
+    return Tensor.from_array(result.dtype, np.concatenate(arrays, axis)) if arrays else result
 
 
 @operator("Split")

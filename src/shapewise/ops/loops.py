@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, symbols_of
+from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, product, symbols_of
 from shapewise.dims.core import atom_of, factor_out
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import BOOL, INT64, UNDEFINED
@@ -151,9 +151,8 @@ class _Loop:
             op.assume(f"node {op.name!r} runs at least one turn, without which its scan outputs have no defined shape")
         stacked = []
         for item in items:
-            if exact:
-                for size in item.dims or ():
-                    op.require(eq(at_first(size), at_last(size)), le(turns, 1))
+            if exact and item.dims is not None:  # onnxruntime compares only their bytes, and keeps the first shape
+                op.require(eq(at_first(product(item.dims)), at_last(product(item.dims))), le(turns, 1))
             settled = item.dims is not None and not any({*map(str, self.varying)} & symbols_of(s) for s in item.dims)
             stacked.append(Tensor(item.dtype, (turns, *map(at_first, item.dims or ())) if settled else None))
         return [*(fact.map(Substitution({name: turns})) for fact in carried), *stacked]
@@ -194,9 +193,9 @@ class _Loop:
         stacked = []
         for items in zip(*(trace.outputs[carried.stop :] for trace in traces)):
             shapes = [item.dims for item in items if item.dims is not None]
-            stacked.append(
-                Tensor(items[0].dtype, (len(items), *self.op.require_same_shape(*shapes)) if shapes else None)
-            )
+            if shapes:
+                self.op.require_equal(*map(product, shapes))
+            stacked.append(Tensor(items[0].dtype, None if items[0].dims is None else (len(items), *shapes[0])))
         return [*traces[-1].outputs[carried], *stacked]
 
 

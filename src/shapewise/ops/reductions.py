@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from shapewise.dims import Size, ge
+from shapewise.dims import Size, eq, ge
 from shapewise.graph.dtypes import BOOL, INT64, INTEGERS
 from shapewise.ops import arithmetic
 from shapewise.ops.op import Op
@@ -76,8 +76,9 @@ def _folded_values(op: Op, x: Tensor, axes: list[int], count: int) -> tuple[Elem
 def position_of_extreme(op: Op, x: Tensor, *, axis: int = 0, keepdims: int = 1) -> Tensor:
     op.flops(x)
     axis = op.axis(axis, x.rank)
-    op.require(ge(x.shape[axis], 1))
-    return Tensor(INT64, _reduced(x.shape, [axis], keepdims))
+    result = Tensor(INT64, _reduced(x.shape, [axis], keepdims))
+    op.require(ge(x.shape[axis], 1), *(eq(size, 0) for size in result.shape))
+    return result
 
 
 @operator("CumSum", "CumProd", "LogCumSumExp", flops=1)

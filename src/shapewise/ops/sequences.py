@@ -10,7 +10,7 @@ from shapewise.dims import Size, ceil_divide, eq, ge, le, lt, maximum, total
 from shapewise.graph.dtypes import BOOL, FLOAT, INT64
 from shapewise.graph.records import Graph
 from shapewise.ops.containers import OptionalValue, TensorSequence, from_type
-from shapewise.ops.layout import replaced
+from shapewise.ops.layout import joined, replaced
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Fact, Tensor, Undetermined
@@ -149,16 +149,9 @@ def concat_from_sequence(op: Op, sequence: TensorSequence, *, axis: int, new_axi
     op.require(ge(_length(sequence.runs), 1))
     axis = op.axis(axis, sequence.runs[0][1].rank + new_axis)
     runs = [(n, (*x.shape[:axis], 1, *x.shape[axis:]) if new_axis else x.shape) for n, x in sequence.runs]
-    # A run that may be empty has no say in the other axes.
-    surely = [replaced(shape, axis, 1) for count, shape in runs if op.decide(ge(count, 1))]
-    others = {replaced(shape, axis, 1) for _, shape in runs}
-    if not surely and len(others) > 1:
-        raise Undetermined("the tensors in its sequence differ in shape")
-    rest = op.require_same_shape(*(surely or others))
-    for count, shape in runs:
-        for size, wanted in zip(replaced(shape, axis, 1), rest):
-            op.require(eq(size, wanted), eq(count, 0))
-    return Tensor(sequence.dtype, replaced(rest, axis, total(count * shape[axis] for count, shape in runs)))
+    if len({len(shape) for _, shape in runs}) > 1 and not all(op.decide(ge(count, 1)) for count, _ in runs):
+        raise Undetermined("the tensors in its sequence differ in rank")
+    return Tensor(sequence.dtype, joined(op, runs, axis))
 
 
 @operator("SequenceMap")
