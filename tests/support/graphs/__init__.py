@@ -1,0 +1,33 @@
+"""Small random graphs with symbolic inputs, for tests that must hold on any model.
+
+    @given(graphs())
+    def test_something(graph):
+        graph.model             # passes onnx's checker
+        graph.sizes             # onnxruntime runs it at these
+        graph.feeds(graph.sizes)
+
+onnxruntime decides which steps are valid, so nothing here depends on shapewise.
+"""
+
+from hypothesis import strategies
+
+from support.graphs import computing, control, shaping
+from support.graphs.builder import Builder, RandomGraph
+
+__all__ = ["STEPS", "RandomGraph", "graphs", "random_graph"]
+
+STEPS = (*shaping.STEPS, *computing.STEPS, *control.STEPS)
+OPSETS = (11, 12, 13, 14, 17, 18, 19, 21, 23)
+
+
+def random_graph(rng, steps=STEPS):
+    """A chain of 3 to 12 steps: each an operator, with the nodes that work out its arguments."""
+    builder = Builder(rng, rng.choice(OPSETS))
+    remaining = rng.randint(3, 12)
+    while remaining:
+        remaining -= builder.attempt(rng.choice(steps))
+    return builder.finished()
+
+
+def graphs(steps=STEPS):
+    return strategies.randoms(use_true_random=True).map(lambda rng: random_graph(rng, steps))

@@ -1,0 +1,34 @@
+"""Random graphs, analysed once and run in onnxruntime at several sizes.
+
+For a long run: pytest tests/test_differential.py -k long_run --hypothesis-seed=1
+"""
+
+import onnx
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+
+from support.differential import Trial, trial_sizes
+from support.graphs import graphs
+
+# A graph comes from one seed, which there is no point in shrinking.
+COMMON = settings(deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+
+
+def check(graph):
+    onnx.checker.check_model(graph.model)
+    trial = Trial(graph)
+    assert trial.check(graph.sizes)
+    for sizes in trial_sizes(graph):
+        trial.check(sizes)
+
+
+@settings(COMMON, max_examples=200, derandomize=True)
+@given(graphs())
+def test_random_graphs_agree_with_onnxruntime(graph):
+    check(graph)
+
+
+def test_long_run(request):
+    if request.config.getoption("--hypothesis-seed") is None:
+        pytest.skip("give --hypothesis-seed for a run of a few minutes")
+    settings(COMMON, max_examples=3000)(given(graphs())(check))()
