@@ -81,3 +81,19 @@ def test_scan_outputs_take_the_shape_of_the_first_turn(turns):
             still = Identity(go) after = Transpose(before) item = Identity(after)
         }}>
     }}""")
+
+
+def test_a_loop_body_knows_that_there_is_a_turn():
+    """The first pair of rows is whole, because with one row there is no turn."""
+    analysis = agrees("""(float[N,3] x) => (y) {
+        first = Constant<value_int=0>() two = Constant<value_int=2>()
+        shape = Shape(x) rows = Gather(shape, first) turns = Div(rows, two)
+        start = Constant<value_ints=[0]>() none = SequenceEmpty()
+        stop, pairs = Loop(turns, , start, none) <
+            body = turn (int64 i, bool go, int64[1] at, seq(float[?,?]) before) => (still, next, after) {
+                still = Identity(go) next = Add(at, two) pair = Slice(x, at, next) after = SequenceInsert(before, pair)
+            }
+        >
+        y = ConcatFromSequence<axis=0>(pairs)
+    }""")
+    assert str(analysis.shape("y")[0]) == "2*(N//2)"

@@ -65,7 +65,9 @@ class _Loop:
         return [*carried, *[Tensor(UNDEFINED, None)] * stacked]
 
     def turn(self, number: Size, carried: Sequence[Fact]) -> Trace:
-        return self.op.run(self.body, [Tensor(INT64, (), [number]), Tensor(BOOL, self.flag_shape, [1]), *carried])
+        inputs = [Tensor(INT64, (), [number]), Tensor(BOOL, self.flag_shape, [1]), *carried]
+        is_reached = [] if self.limit is None or self.surely_starts else [ge(self.limit, 1)]
+        return self.op.run(self.body, inputs, is_reached)
 
     def by_induction(self, initial: Sequence[Fact]) -> list[Fact]:
         first = self.turn(0, initial)
