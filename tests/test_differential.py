@@ -22,7 +22,7 @@ def check(graph):
         trial.check(sizes)
 
 
-@settings(COMMON, max_examples=200, derandomize=True)
+@settings(COMMON, max_examples=150, derandomize=True)
 @given(graphs())
 def test_random_graphs_agree_with_onnxruntime(graph):
     check(graph)

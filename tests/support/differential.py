@@ -61,6 +61,8 @@ class Trial:
             if _UNDEFINED_RESULTS.search(str(error)):
                 return False
             raise
+        if any(map(_UNDEFINED_RESULTS.search, sized.assumptions)):  # the same refusal, inside a branch
+            return False
         _compare(sized, {}, tensors)
         if all(sizes.values()):  # formulas are for sizes of at least 1
             _compare(self.analysis, sizes, tensors)
@@ -84,7 +86,9 @@ def _promises_to_run(analysis, sizes):
     except sw.ShapeError:
         return False
     takes_a_branch = any("branch" in text for text in sized.assumptions)
-    return not (sized.unknowns or sized.gaps or sized.requirements or takes_a_branch)
+    facts = [sized._fact(name) for node in sized.nodes for name in node.outputs]
+    indexes_by_data = any(x.dtype == onnx.TensorProto.INT64 and x.dims == (1,) and x.item is None for x in facts)
+    return not (sized.unknowns or sized.gaps or sized.requirements or takes_a_branch or indexes_by_data)
 
 
 def _compare(analysis, sizes, tensors):

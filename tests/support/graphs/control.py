@@ -75,10 +75,11 @@ def collect(g, x):
         end = g.node("Add", start, [stride])
         if g.chance(0.3):
             goes_on = g.node("Less", scalar(g, end), scalar(g, dimension(g, x, axis)))
-        piece = g.node("Slice", x, g.one_of(start, start, [0]), end, [axis])
+        piece = g.node("Slice", x, start if g.chance(0.9) else [0], end, [axis])
         return [goes_on, end, g.node("SequenceInsert", pieces, piece)]
 
-    trips = scalar(g, computed(g, dimension(g, x, axis)))
+    trips = dimension(g, x, axis)
+    trips = scalar(g, g.node("Div", trips, [stride]) if g.chance(0.7) else g.node("Min", computed(g, trips), [20]))
     graph = g.subgraph(body, _TURN, _FLAG, _SIZE, helper.make_sequence_type_proto(_DATA))
     _, pieces = g.node("Loop", trips, np.True_, [0], g.node("SequenceEmpty"), outputs=2, body=graph)
     return g.node("ConcatFromSequence", pieces, axis=axis)
