@@ -31,3 +31,12 @@ def test_a_refusal_writes_nothing(tmp_path, monkeypatch):
     assert "does not exist" in refusal("annotate", DECODER, "-o", "no/out.onnx")
     assert "512" in refusal("annotate", DECODER, "-o", "out.onnx", "--at", "seq=999", status=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_flags_add_metadata(tmp_path):
+    out = tmp_path / "out.onnx"
+    for flag, key in (("--tags", "onnx_light.node_tag"), ("--reuse", "release_after"), ("--cost", "shapewise.macs")):
+        assert run("annotate", DECODER, "-o", out, flag).status == 0
+        assert key in str(onnx.load(out).graph.node)
+        assert "name a .onnx file" in refusal("annotate", DECODER, "-o", tmp_path / "out.onnxtxt", flag)
+    assert "onnx_light" not in str(onnx.load(out).graph.node)

@@ -5,7 +5,7 @@ from shapewise import compat
 
 from support.examples import not_shown, run_example
 from support.models import model
-from support.shared import needs_shared
+from support.shared import SHARED, needs_shared
 
 
 @needs_shared
@@ -42,3 +42,30 @@ def test_symbolic_cost():
     )
     assert variables["total_before"] == 2_146_304
     assert not_shown("symbolic_cost", printed) == []
+
+
+@needs_shared
+def test_pretty_listing():
+    printed, _ = run_example("pretty_listing")
+    page = (SHARED / "spec" / "pretty_listing.txt").read_text(encoding="utf-8")
+    plain, inferred, *others = printed.strip().split("\n\n")
+    assert len(others) == 4 and all(f"\n{listing}\n\n" in page for listing in (plain, *others))
+    assert inferred.splitlines()[4:] == [
+        "0: Shape(X) -> S: int64[2]",
+        "1: Abs(X) -> A: float[N,4]",
+        "2: Relu(A) -> B: float[N,4]",
+        "3: Reshape(B, S) -> Z: float[N,4]",
+        "output: float[N,4] Z",
+    ]
+
+
+def test_a_context_serves_only_the_graph_that_it_was_computed_for():
+    proto, ctx = model("(float[N] x) => (y) { a = Abs(x) y = Neg(a) }"), compat.ShapesContext()
+    with pytest.raises(sw.UsageError, match="empty"):
+        compat.apply_inferred_shapes_to_model(ctx, proto)
+    compat.compute_shape_model(ctx, proto)
+    with pytest.raises(sw.UsageError, match="expected a GraphProto, not ModelProto"):
+        compat.write_inplace_reuse_to_metadata(ctx, proto)
+    proto.graph.node[1].input[0] = "x"
+    with pytest.raises(sw.UsageError, match="another graph"):
+        compat.write_inplace_reuse_to_metadata(ctx, proto.graph)

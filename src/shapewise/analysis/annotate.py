@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
 from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.metadata import subgraphs
+from shapewise.graph.records import Node
 from shapewise.graph.wire import header
 from shapewise.infer.inputs import declared_dims
 from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Trace
+from shapewise.ops.trace import Step, Trace
 
 _NAME, _TYPE, _VALUE_INFO = 1, 2, 13  # field numbers in ValueInfoProto and GraphProto
 
@@ -70,13 +72,22 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
             parts.append(_field(_VALUE_INFO, _field(_NAME, name.encode()) + typed))
     graph.MergeFromString(b"".join(parts))
     for node, step in zip(trace.graph.nodes, trace.steps):
-        if node.signature.bodies:
-            # A body that was walked several times has no one shape for each tensor.
-            walks = Counter(body.trace.graph for body in step.bodies)
-            traces = {body.trace.graph: body.trace for body in step.bodies if walks[body.trace.graph] == 1}
-            for attribute in graph.node[node.index].attribute:
-                if (body := node.signature.bodies.get(attribute.name)) in traces:
-                    _annotate_graph(attribute.g, traces[body], change)
+        for body, walk in walked_bodies(graph, node, step):
+            if walk is not None:
+                _annotate_graph(body, step.bodies[walk].trace, change)
+
+
+def walked_bodies(graph: GraphProto, node: Node, step: Step) -> Iterator[tuple[GraphProto, int | None]]:
+    """Each subgraph of a node, with its place in `step.bodies` if it was walked exactly once.
+
+    A body that was walked several times has no one shape for each tensor.
+    """
+    if node.signature.bodies:
+        walked = [body.trace.graph for body in step.bodies]
+        walks = Counter(walked)
+        for name, proto in subgraphs(graph.node[node.index].attribute):
+            body = node.signature.bodies.get(name)
+            yield proto, walked.index(body) if body and walks[body] == 1 else None
 
 
 def _is_typed(fact: Fact) -> bool:

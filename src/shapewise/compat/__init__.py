@@ -1,14 +1,28 @@
 """The names that programs written for yobx, onnx-light and onnx-diagnostic import, over shapewise's own interface."""
 
+from shapewise.compat.context import (
+    ShapesContext,
+    apply_inferred_shapes_to_model,
+    compute_shape_model,
+    write_inplace_reuse_to_metadata,
+    write_value_and_node_tags_to_metadata,
+)
 from shapewise.compat.costs import BasicShapeBuilder, InferenceMode, estimate_node_flops
 from shapewise.compat.formulas import list_op_cost_formulas
 from shapewise.compat.shapes import evaluate_expression, infer_shapes_model
+from shapewise.render.listing import pretty_onnx
 
 __all__ = [
     "BasicShapeBuilder",
     "InferenceMode",
+    "ShapesContext",
+    "apply_inferred_shapes_to_model",
+    "compute_shape_model",
     "estimate_node_flops",
     "evaluate_expression",
     "infer_shapes_model",
     "list_op_cost_formulas",
+    "pretty_onnx",
+    "write_inplace_reuse_to_metadata",
+    "write_value_and_node_tags_to_metadata",
 ]

@@ -13,19 +13,25 @@ from shapewise.errors import UsageError
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx or .onnxtxt file to write")
+    parser.add_argument("--tags", action="store_true", help="tag nodes and values as shape, axes or weight")
+    parser.add_argument("--reuse", action="store_true", help="note the buffers that each node overwrites and releases")
+    parser.add_argument("--cost", action="store_true", help="note each node's macs, flops and traffic")
 
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
+    from shapewise.graph.text import TEXT_SUFFIXES
     from shapewise.render.documents import summary_document
     from shapewise.render.units import counted
 
     if options.output in ("", "-"):
         raise UsageError("-o needs the name of a file")
+    if (options.tags or options.reuse or options.cost) and options.output.lower().endswith(TEXT_SUFFIXES):
+        raise UsageError("ONNX text drops the metadata that --tags, --reuse and --cost write: name a .onnx file")
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     missing = analysis._program.source.missing_files()
     document = summary_document(analysis) if options.json else None  # what may fail comes before the writing
-    analysis.save(options.output)
+    analysis.save(options.output, tags=options.tags, reuse=options.reuse, cost=options.cost)
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
     if analysis.gaps:
