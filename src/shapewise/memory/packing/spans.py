@@ -1,5 +1,6 @@
 """Buffers as lifetimes and sizes."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
@@ -22,3 +23,15 @@ def lower_bound(spans: Sequence[Span]) -> int:
             changes[start] += size
             changes[stop] -= size
     return max(accumulate(changes[time] for time in sorted(changes)), default=0)
+
+
+def height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
+    """The size of the arena that these offsets need."""
+    return max((offset + span.size for span, offset in zip(spans, offsets)), default=0)
+
+
+def on_sections(spans: Sequence[Span]) -> list[Span]:
+    """The same overlaps on the shortest clock: one tick, a section, for each maximal set of spans live together."""
+    starts = sorted({span.start for span in spans})
+    last_starts = sorted({starts[bisect_left(starts, span.stop) - 1] for span in spans})
+    return [Span(bisect_left(last_starts, start), bisect_left(last_starts, stop), size) for start, stop, size in spans]

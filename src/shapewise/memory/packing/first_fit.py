@@ -1,0 +1,93 @@
+"""Greedy placement: each span in turn takes the lowest gap that is free for all its life."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from shapewise.memory.packing.spans import Span
+
+# Passing gaps that are too small is quadratic in a fragmented arena, so it is rationed. With no passes left, a span
+# goes on top. A few hundred spans never run out.
+_FIRST_PASSES = 20_000
+_PASSES_PER_SPAN = 6
+
+# Addresses in use, as the sorted edges of merged ranges: [low, high, low, high, ...].
+_Ranges = list[int]
+
+
+def first_fit(spans: Sequence[Span], order: Iterable[int]) -> list[int]:
+    """Place spans, whose times are sections, in the given order of their indices."""
+    arena = _Arena(max(span.stop for span in spans))
+    offsets = [0] * len(spans)
+    for index in order:
+        offsets[index] = arena.place(spans[index])
+    return offsets
+
+
+class _Arena:
+    """A segment tree over time: node 1 is all of it, and the halves of node n are 2n and 2n+1.
+
+    A span meets a logarithmic number of lists of ranges, however many others are live with it.
+    """
+
+    def __init__(self, sections: int) -> None:
+        self._first_leaf = 1 << (sections - 1).bit_length()
+        self._throughout: defaultdict[int, _Ranges] = defaultdict(list)  # of the spans that this node helps to tile
+        self._within: defaultdict[int, _Ranges] = defaultdict(list)  # of those, and the same for all nodes below
+        self._passes = _FIRST_PASSES
+
+    def place(self, span: Span) -> int:
+        tiles = self._tiles(span)
+        taken = [self._within.get(node) for node in tiles] + [self._throughout.get(node) for node in _above(tiles)]
+        low = self._lowest_gap([ranges for ranges in taken if ranges], span.size)
+        high = low + span.size
+        for node in tiles:
+            _occupy(self._throughout[node], low, high)
+            while node and _occupy(self._within[node], low, high):
+                node >>= 1
+        return low
+
+    def _lowest_gap(self, taken: list[_Ranges], size: int) -> int:
+        self._passes += _PASSES_PER_SPAN
+        low = 0
+        while self._passes:
+            self._passes -= 1
+            tried = low
+            for edges in taken:
+                at = bisect_right(edges, low)
+                if at & 1 or (at < len(edges) and edges[at] < low + size):
+                    low = edges[at | 1]
+            if low == tried:
+                return low
+        return max(edges[-1] for edges in taken)
+
+    def _tiles(self, span: Span) -> list[int]:
+        """The fewest nodes that make up the span's life."""
+        left, right = span.start + self._first_leaf, span.stop + self._first_leaf
+        tiles = []
+        while left < right:
+            if left & 1:
+                tiles.append(left)
+            if right & 1:
+                tiles.append(right - 1)
+            left, right = (left + 1) >> 1, right >> 1
+        return tiles
+
+
+def _above(nodes: list[int]) -> set[int]:
+    ancestors = set()
+    for node in nodes:
+        while (node := node >> 1) and node not in ancestors:
+            ancestors.add(node)
+    return ancestors
+
+
+def _occupy(edges: _Ranges, low: int, high: int) -> bool:
+    """Merge a range in, and say whether any of it is new."""
+    at = bisect_right(edges, low)
+    if at & 1 and high <= edges[at]:
+        return False
+    first, last = bisect_left(edges, low), bisect_right(edges, high)
+    # An odd position lies inside a range, whose own edge then serves.
+    edges[first:last] = (low, high)[first & 1 : 2 - (last & 1)]
+    return True
