@@ -23,7 +23,11 @@ def read(path: Path) -> list[Span]:
 
 
 def greedy_by_size(spans: list[Span]) -> list[int]:
-    return first_fit(on_sections(spans), sorted(range(len(spans)), key=lambda index: -spans[index].size))
+    order = sorted(range(len(spans)), key=lambda index: -spans[index].size)
+    offsets = first_fit(on_sections(spans), order, capacity=sum(span.size for span in spans), fixed={})
+    if offsets is None:
+        sys.exit("this instance is too fragmented for greedy by size")
+    return offsets
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shapewise.errors import UsageError
-from shapewise.memory.packing import Span, first_fit, lower_bound, pack
+from shapewise.memory.packing import Span, lower_bound, pack
 
 SIZES = st.integers(0, 12) | st.integers(0, 10**8) | st.integers(2**63, 2**70)
 SPANS = st.lists(
@@ -93,10 +93,8 @@ def test_a_decoder_with_a_cache_packs_tightly():
     assert checked_size(chain + cache, 64) <= 1.05 * lower_bound(chain + cache)
 
 
-def test_a_packing_is_valid_when_the_search_for_gaps_is_cut_short(monkeypatch):
-    monkeypatch.setattr(first_fit, "_FIRST_PASSES", 0)
-    monkeypatch.setattr(first_fit, "_PASSES_PER_SPAN", 2)
-    assert checked_size(crowd(40)) >= lower_bound(crowd(40))
+def test_a_crowd_too_large_to_search_still_packs_well():
+    assert checked_size(crowd(1500)) <= 1.15 * lower_bound(crowd(1500))
 
 
 def test_the_result_repeats_and_leaves_the_global_generator_alone():

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shapewise.memory.packing.spans import Span
 
-# Passing gaps that are too small is quadratic in a fragmented arena, so it is rationed. With no passes left, a span
-# goes on top. A few hundred spans never run out.
+# Passing gaps that are too small is quadratic in a fragmented arena, so it is rationed. With no passes left, the
+# order is given up. A few hundred spans never run out.
 _FIRST_PASSES = 20_000
 _PASSES_PER_SPAN = 6
 
@@ -15,12 +15,21 @@ _PASSES_PER_SPAN = 6
 _Ranges = list[int]
 
 
-def first_fit(spans: Sequence[Span], order: Iterable[int]) -> list[int]:
-    """Place spans, whose times are sections, in the given order of their indices."""
+def first_fit(spans: Sequence[Span], order: Iterable[int], capacity: int, fixed: Mapping[int, int]) -> list[int] | None:
+    """Place spans in this order of their indices, around those with fixed offsets; None if they do not fit.
+
+    The spans' times are sections.
+    """
     arena = _Arena(max(span.stop for span in spans))
     offsets = [0] * len(spans)
     for index in order:
-        offsets[index] = arena.place(spans[index])
+        span = spans[index]
+        tiles = arena.tiles(span)
+        low = fixed[index] if index in fixed else arena.lowest_gap(tiles, span.size)
+        if low is None or low + span.size > capacity:
+            return None
+        arena.occupy(tiles, low, low + span.size)
+        offsets[index] = low
     return offsets
 
 
@@ -36,18 +45,15 @@ class _Arena:
         self._within: defaultdict[int, _Ranges] = defaultdict(list)  # of those, and the same for all nodes below
         self._passes = _FIRST_PASSES
 
-    def place(self, span: Span) -> int:
-        tiles = self._tiles(span)
-        taken = [self._within.get(node) for node in tiles] + [self._throughout.get(node) for node in _above(tiles)]
-        low = self._lowest_gap([ranges for ranges in taken if ranges], span.size)
-        high = low + span.size
+    def occupy(self, tiles: list[int], low: int, high: int) -> None:
         for node in tiles:
-            _occupy(self._throughout[node], low, high)
-            while node and _occupy(self._within[node], low, high):
+            _merge(self._throughout[node], low, high)
+            while node and _merge(self._within[node], low, high):
                 node >>= 1
-        return low
 
-    def _lowest_gap(self, taken: list[_Ranges], size: int) -> int:
+    def lowest_gap(self, tiles: list[int], size: int) -> int | None:
+        met = [*map(self._within.get, tiles), *map(self._throughout.get, _above(tiles))]
+        taken = [ranges for ranges in met if ranges]
         self._passes += _PASSES_PER_SPAN
         low = 0
         while self._passes:
@@ -59,9 +65,9 @@ class _Arena:
                     low = edges[at | 1]
             if low == tried:
                 return low
-        return max(edges[-1] for edges in taken)
+        return None
 
-    def _tiles(self, span: Span) -> list[int]:
+    def tiles(self, span: Span) -> list[int]:
         """The fewest nodes that make up the span's life."""
         left, right = span.start + self._first_leaf, span.stop + self._first_leaf
         tiles = []
@@ -82,7 +88,7 @@ def _above(nodes: list[int]) -> set[int]:
     return ancestors
 
 
-def _occupy(edges: _Ranges, low: int, high: int) -> bool:
+def _merge(edges: _Ranges, low: int, high: int) -> bool:
     """Merge a range in, and say whether any of it is new."""
     at = bisect_right(edges, low)
     if at & 1 and high <= edges[at]:

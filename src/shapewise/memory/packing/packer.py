@@ -1,12 +1,13 @@
 """The strategy: greedy orders first, then a search whose budget is counted in steps, so that results repeat."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 
 from shapewise.errors import UsageError
 from shapewise.memory.packing.first_fit import first_fit
 from shapewise.memory.packing.search import Search, step_cost
 from shapewise.memory.packing.spans import Span, height, lower_bound, on_sections
+from shapewise.memory.packing.sweep import sweep
 
 _NEGLIGIBLE = 1000  # one part in this many of the bound is not worth any work
 _FULL_BUDGET = 600_000_000  # in the units of `step_cost`: two or three seconds
@@ -34,10 +35,10 @@ def pack(spans: Sequence[Span], alignment: int = 1) -> list[int]:
 def _best_offsets(spans: list[Span]) -> list[int]:
     best = _Best(spans)
     for order in _greedy_orders(spans):
-        best.consider(order)
-        if best.is_tight:
-            return best.offsets
-    _search(best)
+        if not best.is_tight:
+            best.consider(order, fixed={})
+    if not best.is_tight:
+        _search(best)
     return best.offsets
 
 
@@ -47,14 +48,12 @@ class _Best:
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans
         self.bound = lower_bound(spans)
-        self.offsets: list[int] = []
-        self.height = 0
+        self.offsets = sweep(spans)
+        self.height = height(spans, self.offsets)
 
-    def consider(self, order: list[int]) -> None:
-        offsets = first_fit(self.spans, order)
-        reached = height(self.spans, offsets)
-        if not self.offsets or reached < self.height:
-            self.offsets, self.height = offsets, reached
+    def consider(self, order: list[int], fixed: Mapping[int, int]) -> None:
+        if offsets := first_fit(self.spans, order, self.height - 1, fixed):
+            self.offsets, self.height = offsets, height(self.spans, offsets)
 
     @property
     def is_tight(self) -> bool:
@@ -78,7 +77,7 @@ def _greedy_orders(spans: list[Span]) -> Iterator[list[int]]:
 
 
 def _search(best: _Best) -> None:
-    """Search for an order of the spans that matter; the small ones then fill the gaps."""
+    """Search for the places of the spans that matter; the small ones then fill the gaps."""
     by_size = sorted(range(len(best.spans)), key=lambda index: -best.spans[index].size)
     large = [index for index in by_size if best.spans[index].size * _NEGLIGIBLE >= best.spans[by_size[0]].size]
     spans = on_sections([best.spans[index] for index in large])
@@ -90,8 +89,8 @@ def _search(best: _Best) -> None:
     for aim in islice(cycle(_AIMS), _ATTEMPTS_PER_SPAN * len(spans)):
         if best.is_tight or reached <= best.bound or search.work + placing >= best.budget:
             return
-        order = search.attempt(best.bound + (reached - best.bound) * aim // 100, best.budget - placing)
-        if order is not None:
-            reached = min(reached, height(spans, first_fit(spans, order)))
-            best.consider([large[at] for at in order] + by_size[len(large) :])
-            placing += (len(spans) + len(best.spans)) * step_cost(())
+        found = search.attempt(best.bound + (reached - best.bound) * aim // 100, best.budget - placing)
+        if found is not None:
+            reached = height(spans, found)
+            best.consider(by_size, fixed=dict(zip(large, found)))
+            placing += len(best.spans) * step_cost(())

@@ -45,7 +45,7 @@ class Search:
         self._random = Random(0)
 
     def attempt(self, capacity: int, work_limit: int) -> list[int] | None:
-        """The spans' indices from the bottom up in a packing that fits, if this attempt finds one."""
+        """Offsets that fit the capacity, if this attempt finds some."""
         capacity //= self._unit
         preference = self._preference()
         floors = np.zeros_like(self._sizes)  # the lowest offset that each span can still take
@@ -59,7 +59,7 @@ class Search:
             needs = np.where(loads, skyline + loads, 0)
             fullest = needs.argmax()
             if needs[fullest] == 0:
-                return [int(index) for index in np.argsort(offsets, kind="stable")]
+                return [int(offset) * self._unit for offset in offsets]
             if needs[fullest] <= capacity:
                 # The 2% keeps full sections comparable, so that blame decides between them.
                 tightness = np.where(loads, self._blame / (1.02 * capacity - needs), 0)
