@@ -71,6 +71,7 @@ def _greedy_orders(spans: list[Span]) -> Iterator[list[int]]:
         # What lives to the end (inputs, outputs, caches) stacks without a hole, the earliest lowest.
         ((start if stop == end else end, -size) for start, stop, size in spans),
         ((-size, start) for start, _, size in spans),
+        ((start if stop == end else end, (start - stop) * size) for start, stop, size in spans),
         (((start - stop) * size, start) for start, stop, size in spans),
     ):
         yield sorted(range(len(spans)), key=list(keys).__getitem__)
