@@ -2,12 +2,14 @@
 
 import doctest
 import re
+import shlex
 import shutil
 
 import pytest
 
 from shapewise.ops import registry
 
+from support.cli import run
 from support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +32,14 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
             session = doctest.DocTestParser().get_doctest(code, variables, page.name, str(page), 0)
             assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session, clear_globs=False).failed == 0
             variables = session.globs
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    shown = re.findall(r"^```console\n\$ shapewise ([^|\n]*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    assert [(words, run(*shlex.split(words)).out) for words, _ in shown] == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,12 +11,16 @@ if TYPE_CHECKING:
     from shapewise.analysis import Analysis, Conflict, Gap, NodeInfo, Requirement, Unknown, analyze
     from shapewise.dims import Dim
     from shapewise.extension import Op, Tensor, operator
+    from shapewise.memory.plan import Plan
+    from shapewise.render.listing import pretty_onnx
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
     "shapewise.analysis": ("Analysis", "Conflict", "Gap", "NodeInfo", "Requirement", "Unknown", "analyze"),
     "shapewise.dims": ("Dim",),
     "shapewise.extension": ("Op", "Tensor", "operator"),
+    "shapewise.memory.plan": ("Plan",),
+    "shapewise.render.listing": ("pretty_onnx",),
 }
 
 __all__ = [
@@ -27,6 +31,7 @@ __all__ = [
     "ModelError",
     "NodeInfo",
     "Op",
+    "Plan",
     "Requirement",
     "ShapeError",
     "ShapewiseError",
@@ -36,6 +41,7 @@ __all__ = [
     "UsageError",
     "analyze",
     "operator",
+    "pretty_onnx",
 ]
 
 

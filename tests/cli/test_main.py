@@ -67,7 +67,7 @@ def test_wide_characters_fit_and_survive_an_ascii_terminal(tmp_path):
     [
         ((), "MODEL"),
         (("cots", DECODER), "did you mean 'cost'?"),
-        (("frobnicate",), "the commands are summary, cost"),
+        (("frobnicate",), "the commands are summary, "),
         (("absent.onnx",), "absent.onnx does not exist"),
         ((DECODER, "--jsn"), "--jsn"),
         ((DECODER.parent,), "directory"),

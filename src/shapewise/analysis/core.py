@@ -4,41 +4,45 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from onnx import ModelProto
 
 from shapewise.analysis.annotate import annotate
 from shapewise.analysis.conflicts import find_conflicts
-from shapewise.analysis.derivation import Derivation
+from shapewise.analysis.derivation import Derivation, WhatIf
+from shapewise.analysis.fitting import largest_size, read_bytes, require_settled
+from shapewise.analysis.metadata import write_metadata
+from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
-from shapewise.analysis.requirements import enforce, readable, with_advice
-from shapewise.analysis.sizes import not_found, read_input, read_sizes, sizes_from_shapes
+from shapewise.analysis.requirements import clause_at, readable
+from shapewise.analysis.sizes import not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
 from shapewise.cost.modules import module_of
-from shapewise.dims import Dim, Size, Substitution, ge, le
+from shapewise.dims import Dim, Size, Substitution, at_least
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
 from shapewise.graph.source import load
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
+from shapewise.memory.caches import cache_pairs, pairs_by_pattern
+from shapewise.memory.plan import Plan, make_plan
 from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Need
 
 
 def analyze(model: object) -> Analysis:
     """Analyse a path, bytes, a ModelProto or an onnx_ir.Model, which is never changed."""
     derivation = Derivation(Program(load(model)), Given())
-    return Analysis(derivation, Given(), {}, derivation)
+    return Analysis(Narrowing(derivation, Given(), Substitution({}), derivation))
 
 
 class Analysis:
     """The shapes, cost and requirements of a model. `analyze` makes one; `at` and `with_inputs` narrow it."""
 
-    def __init__(self, derivation: Derivation, given: Given, pending: Mapping[str, Size], general: Derivation) -> None:
-        self._derivation, self._program, self._trace = derivation, derivation.program, derivation.trace
-        self._given = given
-        self._pending = Substitution(pending)  # those of the given sizes that the walk did not have
-        self._general = general  # the walk with every symbol free, which knows the sizes that would run
+    def __init__(self, narrowing: Narrowing) -> None:
+        self._narrowing = narrowing
+        self._derivation, self._given, self._pending, self._general = narrowing
+        self._program, self._trace = self._derivation.program, self._derivation.trace
 
     def __repr__(self) -> str:
         return f"<Analysis of {self._program.source.name!r} in ({', '.join(self.symbols)})>"
@@ -131,7 +135,7 @@ class Analysis:
     @cached_property
     def nodes(self) -> tuple[NodeInfo, ...]:
         """The main graph's nodes, in running order."""
-        work, weights = self._derivation.work, self._derivation.weights
+        work, weights, memory = self._derivation.work, self._derivation.weights, self._derivation.profile.by_node()
         return tuple(
             NodeInfo(
                 node.name,
@@ -145,10 +149,77 @@ class Analysis:
                 self._figure(done.traffic),
                 self._sized(stored.parameters),
                 self._sized(stored.nbytes),
+                self._figure(live),
                 work.fixed.issuperset(node.outputs),
             )
-            for node, done, stored in zip(self._trace.graph.nodes, work.by_node, weights.by_node)
+            for node, done, stored, live in zip(self._trace.graph.nodes, work.by_node, weights.by_node, memory)
         )
+
+    # Memory
+
+    @property
+    def peak_memory(self) -> Size:
+        """The most activation bytes that are live at once, the inputs and outputs included."""
+        return self._figure(self._derivation.profile.peak)
+
+    def plan(self, alignment: int = 64) -> Plan:
+        """An offset for each activation in one arena. Every size must have been given."""
+        if not isinstance(alignment, int) or alignment < 1:
+            raise UsageError(f"the alignment must be a whole number of at least 1, not {alignment!r}")
+
+        def sized(size: Size) -> int:
+            require_settled(size := self._sized(size), "a plan")
+            return int(size)
+
+        return make_plan(self._derivation.lifetimes, sized(self.peak_memory), sized, alignment)
+
+    def largest(self, symbol: str, memory: int | str) -> int | None:
+        """The largest size of a symbol at which the model runs, and its weights plus its peak fit in `memory`.
+
+        None where there is no limit. Raises ShapeError where nothing fits.
+        """
+        limit = read_bytes(memory)
+        if symbol not in self._free:
+            raise not_found("free symbol", symbol, self._free)
+        needed = self.weight_bytes + self.peak_memory
+        require_settled(needed, f"the largest {symbol}", but_for=symbol)
+
+        def fits(size: int) -> bool:
+            try:
+                sized = self.at({symbol: size})
+            except ShapeError:
+                return False
+            return at_least(limit, sized.weight_bytes + sized.peak_memory) is True
+
+        needs = self._trace.findings.needs
+        clauses = [clause_at(need.clause, self._pending) for need in needs if need.branch is None]
+        size = largest_size(symbol, needed, limit, clauses, fits)
+        # An empty cache is an answer, but an empty batch is not.
+        if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
+            raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")
+        return size
+
+    def with_dtype(self, dtype: object) -> Analysis:
+        """The analysis with float weights and activations sized as this type. Shapes and `dtype` stay as they are."""
+        return self._supposing(replace(self._derivation.what_if, float_type=read_float_type(dtype)))
+
+    def with_shared_cache(self, pairs: Mapping[str, str] | None = None) -> Analysis:
+        """The analysis with each cache output in its input's buffer.
+
+        `pairs` maps inputs to outputs, by name or by pattern: `{"past.*": "present.*"}`. Without it, they are found.
+        """
+        if not isinstance(pairs, Mapping | None):
+            raise UsageError("pairs come as a mapping, such as {'past.*': 'present.*'}")
+        trace = self._general.trace  # a cache is told by its growth, which given sizes hide
+        found = cache_pairs(trace, self.inputs) if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
+        if not found:
+            raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
+        what_if = self._derivation.what_if
+        return self._supposing(replace(what_if, shared={**what_if.shared, **found}))
+
+    def _supposing(self, what_if: WhatIf) -> Analysis:
+        derivation = Derivation(self._program, self._given, what_if, self._trace)
+        return Analysis(self._narrowing._replace(derivation=derivation))
 
     # Findings
 
@@ -188,7 +259,7 @@ class Analysis:
         """
         if not isinstance(sizes, Mapping | None):
             raise UsageError(f"sizes come as keywords or as a mapping, not as {type(sizes).__name__}")
-        return self._narrowed(read_sizes({**(sizes or {}), **named}, self._free), {})
+        return Analysis(self._narrowing.further(read_sizes({**(sizes or {}), **named}, self._free), {}))
 
     def with_inputs(self, inputs: Mapping[str, object]) -> Analysis:
         """The analysis for these inputs: a tuple is a shape, and an array gives its value too."""
@@ -208,7 +279,7 @@ class Analysis:
             for name, (known, given) in pairs.items()
             if known.dims is None or given.key() != Tensor(given.dtype, given.dims).key()
         }
-        return self._narrowed(sizes, beyond_shapes)
+        return Analysis(self._narrowing.further(sizes, beyond_shapes))
 
     @property
     def _free(self) -> dict[str, Dim]:
@@ -217,51 +288,27 @@ class Analysis:
             name: size for name, size in (self._program.symbols | unknowns).items() if name not in self._given.sizes
         }
 
-    def _narrowed(self, sizes: Mapping[str, Size], inputs: Mapping[str, Fact]) -> Analysis:
-        def joined(earlier: Mapping[str, Size]) -> dict[str, Size]:
-            return {**{name: change(size) for name, size in earlier.items()}, **sizes}
-
-        change = Substitution(sizes)
-        given = Given(joined(self._given.sizes), {**self._given.inputs, **inputs})
-        derivation, pending = self._derivation, joined(self._pending.sizes)
-        of_inputs = [size for name, size in sizes.items() if name in self._program.symbols]
-        try:
-            # Formulas hold for sizes of at least 1, and a tie may let them simplify further.
-            if inputs or any(
-                isinstance(size, Dim) or size == 0 or self._trace.findings.provisional for size in of_inputs
-            ):
-                derivation = Derivation(self._program, given)
-                pending = {name: size for name, size in given.sizes.items() if name not in self._program.symbols}
-            narrowed = Analysis(derivation, given, pending, self._general if given.sizes else derivation)
-            enforce([*narrowed._bounds_on_given(), *derivation.trace.findings.needs], narrowed._pending)
-        except ShapeError as error:
-            raise with_advice(error, self._general.trace.findings.needs, given.sizes) from None
-        return narrowed
-
-    def _bounds_on_given(self) -> list[Need]:
-        """What the sizes given for unknowns must meet."""
-        needs = []
-        for size, node, bound in self._trace.findings.unknowns:
-            if str(size) in self._given.sizes:
-                inputs = [self._trace.facts.get(name) for name in node.inputs]
-                needs.append(Need((ge(size, 0),), node, inputs))
-                needs += [] if bound is None else [Need((le(size, bound),), node, inputs)]
-        return needs
-
     # Output
 
-    def annotated(self) -> ModelProto:
-        """A copy of the model, weights included, with the type and shape of every tensor filled in."""
-        return self._program.source.with_weights(self._annotated())
+    def annotated(self, *, tags: bool = False, reuse: bool = False, cost: bool = False) -> ModelProto:
+        """A copy of the model, weights included, with the type and shape of every tensor filled in.
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+        The flags add metadata: tags for nodes and values, in-place reuse and releases, and each node's cost.
+        """
+        return self._program.source.with_weights(self._annotated(tags, reuse, cost))
+
+    def save(
+        self, path: str | os.PathLike[str], *, tags: bool = False, reuse: bool = False, cost: bool = False
+    ) -> None:
         """Write the annotated model, streaming its weights instead of loading them."""
-        save(self._annotated(), self._program.source, path)
+        save(self._annotated(tags, reuse, cost), self._program.source, path)
 
-    def _annotated(self) -> ModelProto:
+    def _annotated(self, tags: bool, reuse: bool, cost: bool) -> ModelProto:
         copy = ModelProto()
         copy.CopyFrom(self._program.source.proto)
         self._annotate_in_place(copy)
+        if tags or reuse or cost:
+            write_metadata(copy.graph, self._derivation, self._figure, tags=tags, reuse=reuse, cost=cost)
         return copy
 
     def _annotate_in_place(self, model: ModelProto) -> None:

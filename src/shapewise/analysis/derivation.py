@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
 from shapewise.cost.weights import WeightSheet
+from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
 from shapewise.dims import Size, symbol
 from shapewise.dims.ranges import has_extremes, within
@@ -13,13 +16,27 @@ from shapewise.dims.reasoning import consequences
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
+from shapewise.memory.lifetimes import Lifetimes
+from shapewise.memory.peak import Profile
+from shapewise.ops.trace import Trace
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """Ways of running the model that change its bytes, but not its shapes."""
+
+    float_type: int | None = None
+    shared: Mapping[str, str] = field(default_factory=dict)  # an input, and the output that lives in its buffer
 
 
 class Derivation:
-    def __init__(self, program: Program, given: Given) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, given: Given, what_if: WhatIf | None = None, trace: Trace | None = None
+    ) -> None:
+        self.program, self.what_if = program, what_if or WhatIf()
+        self.widths = Widths(self.what_if.float_type)
         self.inputs = tuple(name for name in program.graph.inputs if name in program.inputs or name in given.inputs)
-        self.trace = derive(program, given)
+        self.trace = trace or derive(program, given)
         self._tidied: dict[Size, Size] = {}
 
     def tidied(self, figure: Size) -> Size:
@@ -36,9 +53,17 @@ class Derivation:
 
     @cached_property
     def work(self) -> WorkSheet:
-        return WorkSheet(self.trace, self.inputs)
+        return WorkSheet(self.trace, self.inputs, self.widths)
 
     @cached_property
     def weights(self) -> WeightSheet:
         functions = [build_function(function, {}) for function in self.program.functions.values()]
-        return WeightSheet(self.trace, self.work.fixed, functions)
+        return WeightSheet(self.trace, self.work.fixed, self.widths, functions)
+
+    @cached_property
+    def lifetimes(self) -> Lifetimes:
+        return Lifetimes(self.trace, self.inputs, self.widths, shared=self.what_if.shared)
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(self.lifetimes)

@@ -22,6 +22,7 @@ class NodeInfo:
     traffic: Size
     parameters: Size
     weight_bytes: Size
+    peak_memory: Size  # the activation bytes that are live while it runs
     load_time: bool  # it depends on no graph input, so a runtime runs it once
 
 

@@ -14,7 +14,7 @@ from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symb
 from shapewise.dims.core import atom_of, factor_out
 from shapewise.dims.printer import formula
 from shapewise.errors import ShapeError, UsageError
-from shapewise.graph.dtypes import STRING, UNDEFINED, name_of
+from shapewise.graph.dtypes import FLOATS, NAMES, STRING, UNDEFINED, name_of
 from shapewise.infer.inputs import shaped
 from shapewise.infer.stored import array_tensor
 from shapewise.infer.walk import MAX_SIZE
@@ -22,6 +22,13 @@ from shapewise.ops.containers import OptionalValue
 from shapewise.ops.tensor import Fact, Tensor
 
 _NAMES_LISTED = 20
+_FLOAT_ALIASES = {
+    **dict.fromkeys(["float32", "fp32", "f32"], "float"),
+    **dict.fromkeys(["float64", "fp64", "f64"], "double"),
+    **dict.fromkeys(["half", "fp16", "f16"], "float16"),
+    **dict.fromkeys(["float8", "fp8"], "float8e4m3fn"),
+    "bf16": "bfloat16",
+}
 
 
 def not_found(kind: str, name: object, names: Collection[str]) -> UsageError:
@@ -80,6 +87,16 @@ def read_sizes(given: Mapping[str, object], symbols: Mapping[str, Dim]) -> dict[
     except ZeroDivisionError:
         raise UsageError("these sizes divide by zero") from None
     return sizes
+
+
+def read_float_type(dtype: object) -> int:
+    """A name such as `float16` or `bf16`, a numpy type, or a number in TensorProto."""
+    names = {NAMES[number]: number for number in sorted(FLOATS)}
+    name = NAMES.get(dtype) if type(dtype) is int else str(getattr(dtype, "__name__", dtype)).strip().lower()
+    name = _FLOAT_ALIASES.get(name or "", name)
+    if name not in names:
+        raise UsageError(f"{dtype!r} is not a float type: the types are float32, {', '.join(list(names)[1:])}")
+    return names[name]
 
 
 def read_input(name: str, value: object, declared: Fact, symbols: Mapping[str, Dim]) -> Fact:

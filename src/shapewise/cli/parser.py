@@ -15,13 +15,16 @@ from shapewise.errors import UsageError
 # Each is the module of that name in shapewise.cli.commands.
 COMMANDS = {
     "summary": "inputs, outputs, totals and requirements on one screen",
+    "show": "list the graph, with shapes, tags and buffer reuse on request",
     "cost": "arithmetic, traffic and weights by operator, module or node",
+    "memory": "the peak, what is live there, and a plan for one arena",
+    "fit": "the largest size that fits in a given amount of memory",
     "annotate": "write a copy of the model with every tensor's shape",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
 }
 _DEFAULT = "summary"
 _PURPOSE = "The shapes, cost and memory of an ONNX model, as formulas in its input sizes."
-_STATUS = "exit status: 0 fine, 1 the answer is no (it cannot run at these sizes, or a check fails), 2 bad input"
+_STATUS = "exit status: 0 fine, 1 the answer is no (it cannot run, does not fit or fails a check), 2 bad input"
 
 
 class Command(Protocol):

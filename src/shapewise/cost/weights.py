@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnx import SparseTensorProto, TensorProto
 
 from shapewise.cost.placeholders import placeholder
+from shapewise.cost.widths import Widths
 from shapewise.dims import Size, total
 from shapewise.graph.dtypes import BOOL, FLOAT, INT32, INT64, STRING
 from shapewise.graph.records import Graph, Node, Signature
@@ -30,8 +31,8 @@ def _sum(weights: Iterable[Weights]) -> Weights:
 class WeightSheet:
     """Each stored tensor counts once, however many nodes read it and whether or not its branch runs."""
 
-    def __init__(self, trace: Trace, fixed: Collection[str], functions: Iterable[Graph] = ()) -> None:
-        self._trace, self._fixed, self._functions = trace, fixed, functions
+    def __init__(self, trace: Trace, fixed: Collection[str], widths: Widths, functions: Iterable[Graph]) -> None:
+        self._trace, self._fixed, self._widths, self._functions = trace, fixed, widths, functions
         self._logical = dict(_logical_counts(trace))
         self._constants: dict[Signature, Weights] = {}
 
@@ -69,7 +70,7 @@ class WeightSheet:
                     needed.update(node.inputs[:1])
                 elif not is_constant(node):
                     sizes += [
-                        placeholder("bytes", str(node.index)) if (n := facts[name].nbytes) is None else n
+                        placeholder("bytes", str(node.index)) if (n := self._widths.nbytes(facts[name])) is None else n
                         for name in kept
                     ]
         return total(sizes)
@@ -89,11 +90,11 @@ class WeightSheet:
 
     def _stored(self, graph: Graph) -> Iterator[tuple[str, Weights]]:
         for name, proto in graph.initializers.items():
-            yield name, self._unpacked(name, _measure(proto))
+            yield name, self._unpacked(name, _measure(proto, self._widths))
         for node in graph.nodes:
             if is_constant(node):
                 if node.signature not in self._constants:
-                    self._constants[node.signature] = _measure_constant(node.signature)
+                    self._constants[node.signature] = _measure_constant(node.signature, self._widths)
                 yield node.outputs[0], self._unpacked(node.outputs[0], self._constants[node.signature])
 
     def _unpacked(self, name: str, weights: Weights) -> Weights:
@@ -118,9 +119,9 @@ def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
             yield from ((outer.get(name, name), count) for name, count in _logical_counts(body.trace))
 
 
-def _measure(proto: TensorProto | SparseTensorProto) -> Weights:
+def _measure(proto: TensorProto | SparseTensorProto, widths: Widths) -> Weights:
     data = proto.values if isinstance(proto, SparseTensorProto) else proto
-    tensor = Tensor(data.data_type, proto.dims[:])
+    tensor = Tensor(widths.dtype(data.data_type), proto.dims[:])
     # Indices, shapes, masks and scalars are stored too, but nobody learnt them.
     learnt = tensor.dtype not in (INT64, BOOL, STRING) and not (tensor.dtype == INT32 and tensor.size <= MAX_VALUES)
     nbytes = tensor.nbytes
@@ -129,15 +130,15 @@ def _measure(proto: TensorProto | SparseTensorProto) -> Weights:
     )
 
 
-def _measure_constant(signature: Signature) -> Weights:
+def _measure_constant(signature: Signature, widths: Widths) -> Weights:
     def measure(name: str) -> Weights:
         attribute = signature.attributes[name]
         if name in ("value", "sparse_value"):
-            return _measure(attribute.t if name == "value" else attribute.sparse_tensor)
+            return _measure(attribute.t if name == "value" else attribute.sparse_tensor, widths)
         if name.startswith("value_string"):
             return Weights(0, len(attribute.s) + sum(map(len, attribute.strings)))
         count = len(attribute.ints or attribute.floats) if name.endswith("s") else 1
-        return _measure(TensorProto(data_type=FLOAT if "float" in name else INT64, dims=[count]))
+        return _measure(TensorProto(data_type=FLOAT if "float" in name else INT64, dims=[count]), widths)
 
     weights = _sum(map(measure, signature.attributes))
     return Weights(0, weights.nbytes) if weights.parameters == 1 else weights  # a literal, such as an epsilon

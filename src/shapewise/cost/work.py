@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shapewise.cost.load_time import fixed_tensors, varying_in
 from shapewise.cost.placeholders import placeholder
+from shapewise.cost.widths import Widths
 from shapewise.dims import Dim, Size, Substitution, maximum, product, symbols_of, total
 from shapewise.dims.core import atom_of, atoms_of, terms_of
 from shapewise.graph.records import Node
@@ -36,8 +37,8 @@ def add_up(works: Iterable[Work]) -> Work:
 class WorkSheet:
     """The work of one graph, of whose inputs and captures only `varying` differ from run to run."""
 
-    def __init__(self, trace: Trace, varying: Collection[str], place: str = "") -> None:
-        self.trace, self._place = trace, place
+    def __init__(self, trace: Trace, varying: Collection[str], widths: Widths, place: str = "") -> None:
+        self.trace, self._widths, self._place = trace, widths, place
         self.fixed = fixed_tensors(trace, varying)
 
     @cached_property
@@ -53,7 +54,9 @@ class WorkSheet:
             key = step, at_load, tuple(name in self.fixed for name in node.reads) if step.bodies else ()
             work = known.get(key)
             if work is None:
-                figures = self._of_bodies(node, step) if step.bodies and step.costed else _of_step(node, step)
+                figures = (
+                    self._of_bodies(node, step) if step.bodies and step.costed else _of_step(node, step, self._widths)
+                )
                 if at_load:
                     figures = (*figures[:2], 0, *figures[:2])
                 work = Work(*(self._or_placeholder(node, *pair) for pair in zip(Work._fields, figures)))
@@ -69,7 +72,7 @@ class WorkSheet:
         choices = []
         for at, body in enumerate(step.bodies):
             place = f"{self._place}{node.index}_{at}_"
-            work = WorkSheet(body.trace, varying_in(body, node, self.fixed), place).total
+            work = WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place).total
             choices.append([_over_turns(figure, body) for figure in work])
         return tuple(_joined(figures, step.bodies[0].is_choice) for figures in zip(*choices))
 
@@ -82,7 +85,7 @@ def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
     return maximum(*known) if is_choice else total(known)
 
 
-def _of_step(node: Node, step: Step) -> tuple[Size | None, ...]:
+def _of_step(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...]:
     operator = step.operator
     if operator and operator.view:
         return 0, 0, 0
@@ -92,7 +95,7 @@ def _of_step(node: Node, step: Step) -> tuple[Size | None, ...]:
     if operator.flops and isinstance(first := step.outputs[0], Tensor):
         arithmetic += ((operator.flops, first),)
     macs, other = _sum_of_products(step.contractions), _sum_of_products(arithmetic)
-    return macs, None if macs is None or other is None else 2 * macs + other, _traffic(node, step)
+    return macs, None if macs is None or other is None else 2 * macs + other, _traffic(node, step, widths)
 
 
 def _sum_of_products(terms: Iterable[Factors]) -> Size | None:
@@ -104,15 +107,17 @@ def _sum_of_products(terms: Iterable[Factors]) -> Size | None:
     return total(products)
 
 
-def _traffic(node: Node, step: Step) -> Size | None:
-    moved = [fact.nbytes for fact, name in zip(step.outputs, node.outputs) if name]
+def _traffic(node: Node, step: Step, widths: Widths) -> Size | None:
+    moved = [widths.nbytes(fact) for fact, name in zip(step.outputs, node.outputs) if name]
     for at, fact in enumerate(step.inputs):
         if step.reads and at in step.reads:
             count = _sum_of_products([step.reads[at]])
             if count != 0:
-                moved.append(None if count is None or fact is None else Tensor(fact.dtype, (count,)).nbytes)
+                moved.append(
+                    None if count is None or fact is None else Tensor(widths.dtype(fact.dtype), (count,)).nbytes
+                )
         elif fact is not None:
-            moved.append(fact.nbytes)
+            moved.append(widths.nbytes(fact))
     known = [size for size in moved if size is not None]
     return total(known) if len(known) == len(moved) else None
 

@@ -19,12 +19,13 @@ class Given:
     inputs: Mapping[str, Fact] = field(default_factory=dict)  # in place of what the model declares
 
 
-def derive(program: Program, given: Given) -> Trace:
+def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
+    """With `certain`, nothing rests on an assumption, which is what a rewrite needs."""
     pinned = Substitution(given.sizes)
     inputs = {**program.inputs, **given.inputs}
     if given.sizes:
         inputs = {name: fact.map(pinned) for name, fact in inputs.items()}
-    shared = Shared(program, {name: pinned(size) for name, size in program.symbols.items()})
+    shared = Shared(program, {name: pinned(size) for name, size in program.symbols.items()}, certain=certain)
     trace = Walk(shared, program.graph, program.opsets).trace(inputs)
     if defaults := [name for name in program.graph.inputs if name not in inputs]:
         listed = ", ".join(map(repr, defaults[:3])) + (f" and {len(defaults) - 3} more" if defaults[3:] else "")

@@ -40,6 +40,7 @@ class Shared:
     symbols: Mapping[str, Size]  # what each input symbol stands for
     interned: dict[Hashable, Fact] = field(default_factory=dict)
     functions: dict[Signature, Graph] = field(default_factory=dict)
+    certain: bool = False  # a node that would need an assumption is a gap instead, and declared shapes are ignored
     nested_nodes: int = 0
 
 
@@ -131,14 +132,14 @@ class Walk:
         inherited = any(isinstance(fact, Tensor) and fact.dims is None for fact in step.inputs)
         if not (inherited and step.operator and self.findings.gaps):
             self.findings.gaps.append((node, reason))
-        self._fallback.trusts_declared |= step.operator is None
+        self._fallback.trusts_declared |= step.operator is None and not self.shared.certain
         return self._fallback.outputs(node, step.inputs)
 
     def _settle(self, node: Node, inputs: Sequence[Fact | None], at: int, fact: Fact | None) -> Fact:
         fact = fact or _NOTHING
         if fact.dims is None:
             self._shareable = False
-            fact = self._fallback.declared(node, at, fact)
+            fact = fact if self.shared.certain else self._fallback.declared(node, at, fact)
         known = self.shared.interned.get(key := fact.key())
         if known is None:
             for size in fact.dims or ():
@@ -187,6 +188,11 @@ class Walk:
             raise ShapeError(failure(need.node, need.inputs, f"it needs {Condition(need.clause)}"))
         self.knowledge.learn(clause := tuple(still_open))
         self.findings.needs.append(need._replace(clause=clause))
+
+    def assume(self, assumption: str) -> None:
+        if self.shared.certain:
+            raise Undetermined(f"it would be an assumption that {assumption}")
+        self.findings.assumptions.append(assumption)
 
     def broadcast(self, left: Size, right: Size, node: Node, step: Step) -> Size:
         if not isinstance(left, Dim) and not isinstance(right, Dim):
@@ -241,7 +247,7 @@ class Walk:
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions
         self.findings.provisional |= found.provisional
-        self._fallback.trusts_declared |= bool(found.gaps) and body.is_call
+        self._fallback.trusts_declared |= bool(found.gaps) and body.is_call and not self.shared.certain
         self._shareable &= not found.unknowns and not found.gaps
 
 

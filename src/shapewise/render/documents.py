@@ -12,7 +12,7 @@ from shapewise.graph.dtypes import name_of
 from shapewise.render.breakdown import Breakdown, Row
 from shapewise.render.figures import FIGURES
 
-_TOTALS = (*FIGURES, *(figure.at_load for figure in FIGURES.values() if figure.at_load))
+_TOTALS = (*FIGURES, *(figure.at_load for figure in FIGURES.values() if figure.at_load), "peak_memory")
 _FINDINGS = ("requirements", "unknowns", "gaps", "assumptions", "conflicts")
 
 
@@ -31,7 +31,7 @@ def _record(value: object) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
-def _common(analysis: Analysis) -> dict[str, Any]:
+def common_document(analysis: Analysis) -> dict[str, Any]:
     return {
         "model": analysis._program.source.name,
         "symbols": analysis.symbols,
@@ -45,7 +45,7 @@ def summary_document(analysis: Analysis) -> dict[str, Any]:
         return [{"name": n, "dtype": name_of(analysis.dtype(n)), "shape": analysis.shape(n)} for n in names]
 
     return {
-        **_common(analysis),
+        **common_document(analysis),
         "inputs": tensors(analysis.inputs),
         "outputs": tensors(analysis.outputs),
         **{key: getattr(analysis, key) for key in _FINDINGS},
@@ -58,7 +58,7 @@ def cost_document(analysis: Analysis, breakdown: Breakdown, top: int | None) -> 
         return {**node, "name": row.name, "count": len(row.nodes), **row.figures}
 
     return {
-        **_common(analysis),
+        **common_document(analysis),
         "gaps": analysis.gaps,
         "by": breakdown.by,
         "depth": breakdown.depth,

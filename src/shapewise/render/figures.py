@@ -40,6 +40,7 @@ FIGURES = {
     "parameters": Figure("Parameters", amount),
     "weight_bytes": Figure("Weights", in_bytes, "load_bytes"),
 }
+PEAK = Figure("Peak memory", in_bytes)  # apart, since it is no sum over the nodes
 
 
 def formula_cell(size: Size, weigh: Callable[[Size], int], lines: int = 1) -> Cell:

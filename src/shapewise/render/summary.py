@@ -10,7 +10,7 @@ from shapewise.analysis import Analysis
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
 from shapewise.render.breakdown import Breakdown
-from shapewise.render.figures import FIGURES, formula_cell
+from shapewise.render.figures import FIGURES, PEAK, formula_cell
 from shapewise.render.interface import tensor_rows
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
@@ -22,7 +22,7 @@ _FINDINGS = 3
 
 
 def draw_title(page: Page, analysis: Analysis) -> None:
-    facts = [counted(len(analysis.nodes), "node")]
+    facts = [counted(len(analysis._trace.steps), "node")]
     if sizes := analysis._given.sizes:
         facts.append("at " + ", ".join(f"{name}={size}" for name, size in sizes.items()))
     if analysis.symbols:
@@ -48,11 +48,12 @@ def draw_summary(page: Page, analysis: Analysis, general: Analysis) -> None:
 
 def _draw_totals(page: Page, analysis: Analysis, general: Analysis) -> None:
     trial, general_trial = Trial(analysis), Trial(general)
-    sizes = {key: getattr(analysis, key) for key in FIGURES}
-    all_numbers = all(FIGURES[key].number(size) for key, size in sizes.items())
+    figures = {**FIGURES, "peak_memory": PEAK}
+    sizes = {key: getattr(analysis, key) for key in figures}
+    all_numbers = all(figures[key].number(size) for key, size in sizes.items())
     rows: list[Sequence[Cell]] = []
     for key, size in sizes.items():
-        figure, behind = FIGURES[key], getattr(general, key)
+        figure, behind = figures[key], getattr(general, key)
         number = figure.number(size)
         if not all_numbers:  # formulas need the room of both columns
             rows.append((figure.title, "", number or formula_cell(size, trial, lines=2)))

@@ -23,7 +23,8 @@ def sample_sizes(analysis: Analysis, count: int) -> list[dict[str, int]]:
     """A few small assignments of the free symbols that meet the requirements: every branch's too, where they can."""
     needs = analysis._trace.findings.needs
     branches = list(dict.fromkeys(need.branch for need in needs))
-    for honoured in (branches, *([None, branch] for branch in branches), [None]):
+    choices: list[list[str | None]] = [branches, *([None, branch] for branch in branches), [None]]
+    for honoured in choices:
         clauses = [clause_at(need.clause, analysis._pending) for need in needs if need.branch in honoured]
         if found := [sizes for sizes in examples(clauses, analysis.symbols, count) if _runs(analysis, sizes)]:
             return found

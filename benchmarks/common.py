@@ -1,0 +1,47 @@
+"""What the benchmarks share: the corpus of real models, and Markdown tables."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+SHARED = Path(os.environ.get("SHAPEWISE_SHARED", Path(__file__).parents[2] / "shared"))
+
+# Five models at everyday sizes.
+EVERYDAY = {
+    "minilm": {"batch_size": 8, "sequence_length": 256},
+    "resnet50_script": {"batch": 4, "height": 224, "width": 224},
+    "vit_dynamo": {"batch": 4},
+    "unet_script": {"batch": 1, "height": 512, "width": 512},
+    "gpt2_script": {"batch": 1, "seq": 256, "past": 256, "total": 512},
+}
+
+
+def corpus():
+    if not (SHARED / "corpus.py").exists():
+        sys.exit(f"skipped: no corpus in {SHARED}. Set SHAPEWISE_SHARED to its folder.")
+    if str(SHARED) not in sys.path:
+        sys.path.append(str(SHARED))
+    return __import__("corpus")
+
+
+def feeds_for(model, sized):
+    return corpus().feeds(model, {"inputs": {name: sized.shape(name) for name in sized.inputs}, "values": {}})
+
+
+def spelt(sizes):
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def geometric_mean(values):
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def print_header(*titles):
+    print_row(*titles)
+    print("|" + "---|" * len(titles))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

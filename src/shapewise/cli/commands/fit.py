@@ -1,0 +1,37 @@
+"""`shapewise fit`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.options import add_model
+from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--memory", required=True, nargs="+", metavar="AMOUNT", help="such as 8GiB, 8GB or 512m")
+    parser.add_argument(
+        "--solve",
+        metavar="SYMBOL",
+        help="the symbol to make as large as fits (default: the only free one; with none, say whether it fits)",
+    )
+    add_what_if_options(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.analysis.fitting import read_bytes
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.fit import Fit
+
+    limit = read_bytes(" ".join(options.memory))
+    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    fit = Fit(analysis, options.solve, limit)
+    if options.json:
+        print_json(fit.document())
+    else:
+        with printed_page() as page:
+            fit.draw(page)
+    return 0 if fit.fits else 1

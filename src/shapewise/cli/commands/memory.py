@@ -1,0 +1,39 @@
+"""`shapewise memory`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.options import add_model, positive
+from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
+from shapewise.errors import UsageError
+
+_ALIGNMENT = 64
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--plan", action="store_true", help="place every activation in one arena; needs all sizes")
+    parser.add_argument(
+        "--alignment", type=positive, metavar="BYTES", help=f"of the plan's offsets (default: {_ALIGNMENT})"
+    )
+    parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
+    add_what_if_options(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.memory import MemoryView
+
+    if options.alignment and not options.plan:
+        raise UsageError("--alignment goes with --plan")
+    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    view = MemoryView(analysis, analysis.plan(options.alignment or _ALIGNMENT) if options.plan else None)
+    if options.json:
+        print_json(view.document())
+    else:
+        with printed_page(uncut_in_pipe=options.all) as page:
+            view.draw(page, every_row=options.all)
+    return 0

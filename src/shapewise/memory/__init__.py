@@ -1,0 +1,1 @@
+"""Lifetimes, reuse, the peak and the arena, worked out from a trace."""

@@ -1,0 +1,79 @@
+"""Pairing the cache inputs of a decoder with the outputs that replace them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from shapewise.dims import at_least
+from shapewise.errors import UsageError
+from shapewise.ops.tensor import Fact
+from shapewise.ops.trace import Trace
+
+_PAST = re.compile(r"past_key_values|past", re.IGNORECASE)
+
+
+def pairs_by_pattern(trace: Trace, inputs: Sequence[str], patterns: Mapping[str, str]) -> dict[str, str]:
+    """Input to output. Each `*` of an output's pattern stands for what that `*` of the input's matched."""
+    pairs = {}
+    for source, target in patterns.items():
+        if source.count("*") != target.count("*"):
+            raise UsageError(f"{source!r} and {target!r} must have the same number of *")
+        pattern = re.compile("(.*)".join(map(re.escape, source.split("*"))), re.DOTALL)
+        matches = [match for match in map(pattern.fullmatch, inputs) if match]
+        if not matches:
+            raise UsageError(f"no input matches {source!r}: the inputs are {_listed(inputs)}")
+        for match in matches:
+            output = "".join(text + filled for text, filled in zip(target.split("*"), (*match.groups(), "")))
+            if output not in trace.graph.outputs:
+                raise UsageError(f"there is no output {output!r}: the outputs are {_listed(trace.graph.outputs)}")
+            before, after = trace.facts[match.string], trace.facts[output]
+            if before.dtype != after.dtype:
+                raise UsageError(f"{match.string!r} is {before!r}, so it cannot hold {output!r}, which is {after!r}")
+            pairs[match.string] = output
+    if len(set(pairs.values())) < len(pairs):
+        raise UsageError("an output can share the buffer of only one input")
+    return pairs
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def cache_pairs(trace: Trace, inputs: Sequence[str]) -> dict[str, str]:
+    """Inputs named `past…` with outputs named `present…`, and any input that a node extends into an output."""
+    facts, outputs = trace.facts, set(trace.graph.outputs)
+    renamed = {name: _PAST.sub("present", name, count=1) for name in inputs}
+    pairs = {
+        name: new
+        for name, new in renamed.items()
+        if new != name and new in outputs and facts[new].dtype == facts[name].dtype
+    }
+    taken = set(pairs.values())
+    for source, target in _feeding(trace, set(inputs)):
+        if source not in pairs and target not in taken and _extends(facts[source], facts[target]):
+            pairs[source] = target
+            taken.add(target)
+    return pairs
+
+
+def _feeding(trace: Trace, inputs: set[str]) -> Iterator[tuple[str, str]]:
+    """Each graph input that is read by the node which makes a graph output, plain copies on either side aside."""
+    original: dict[str, str] = {}
+    readings: dict[str, list[str]] = {}
+    for node, step in zip(trace.graph.nodes, trace.steps):
+        sources = [original.get(name, name) for name in node.inputs]
+        copied = [name for name in sources if step.outputs and trace.facts.get(name) is step.outputs[0]]
+        if copied and node.op_type in ("Identity", "Concat", "Cast"):
+            original[node.outputs[0]] = copied[0]
+        elif not inputs.isdisjoint(sources):
+            readings.update(dict.fromkeys(node.outputs, sources))
+    for output in trace.graph.outputs:
+        yield from ((name, output) for name in readings.get(original.get(output, output), ()) if name in inputs)
+
+
+def _extends(before: Fact, after: Fact) -> bool:
+    if before.dtype != after.dtype or before.dims is None or after.dims is None or len(before.dims) != len(after.dims):
+        return False
+    changed = [(old, new) for old, new in zip(before.dims, after.dims) if old != new]
+    return len(changed) == 1 and not isinstance(changed[0][0], int) and bool(at_least(changed[0][1], changed[0][0]))

@@ -1,0 +1,191 @@
+"""Which buffer each activation lives in, from which node to which, and what may be overwritten."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from shapewise.cost.load_time import fixed_tensors, varying_in
+from shapewise.cost.widths import Widths
+from shapewise.dims import Size, eq, maximum
+from shapewise.graph.dtypes import BITS
+from shapewise.graph.records import Node
+from shapewise.ops.tensor import Tensor
+from shapewise.ops.trace import Step, Trace
+
+
+class Reuse(NamedTuple):
+    """An output that takes over the buffer of an input, which is as large as it or greater."""
+
+    output: int
+    input: int
+    kind: Literal["equal", "greater"]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A tensor and its views. It is live from node `start` to node `last`, both included."""
+
+    names: list[str]
+    nbytes: Size | None
+    start: int
+    last: int
+    pinned: bool = False  # an input of the graph, which nothing may overwrite
+    borrowed: bool = False  # an enclosing graph owns it, and counts it
+    overwrites: Buffer | None = field(default=None, repr=False)  # it takes that one's place, at `start`
+
+
+class Lifetimes:
+    """For one graph. Positions count its nodes in running order, and one more stands for the end of the run."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        varying: Collection[str],
+        widths: Widths,
+        *,
+        borrowed: Collection[str] = (),
+        shared: Mapping[str, str] | None = None,
+    ) -> None:
+        """`varying` are the inputs and captures that are no weights. `shared` maps an input to an output."""
+        self.trace, self.widths = trace, widths
+        self.end = len(trace.steps)
+        self.fixed = fixed_tensors(trace, varying)
+        self.buffer_of: dict[str, Buffer] = {}
+        self.buffers: list[Buffer] = []
+        self.reuses: list[Reuse | None] = [None] * self.end
+        self.bodies: dict[int, list[Lifetimes]] = {}
+        self._last_read: dict[str, int] = {}
+        self._fits: dict[Step, list[Reuse]] = {}
+        for name in (*trace.graph.inputs, *trace.graph.captures):
+            if name in varying and trace.facts.get(name) is not None:
+                buffer = self._new_buffer(name, 0)
+                buffer.last, buffer.pinned, buffer.borrowed = self.end, True, name in borrowed
+        self._find_buffers()
+        for source, target in (shared or {}).items():
+            self._share(self.buffer_of[source], self.buffer_of.get(target))
+        self._find_reuses()
+
+    def _new_buffer(self, name: str, start: int) -> Buffer:
+        buffer = self.buffer_of[name] = Buffer([name], self.widths.nbytes(self.trace.facts[name]), start, start)
+        self.buffers.append(buffer)
+        return buffer
+
+    def _find_buffers(self) -> None:
+        buffer_of, last_read, fixed = self.buffer_of, self._last_read, self.fixed
+        for at, (node, step) in enumerate(zip(self.trace.graph.nodes, self.trace.steps)):
+            for name in node.reads if node.signature.captures else node.inputs:
+                last_read[name] = at
+            for place, name in enumerate(node.outputs):
+                if name in fixed:
+                    continue
+                if not place and step.operator and step.operator.view and node.inputs and node.inputs[0] in buffer_of:
+                    buffer_of[name] = buffer_of[node.inputs[0]]
+                    buffer_of[name].names.append(name)
+                else:
+                    self._new_buffer(name, at)
+                last_read[name] = at
+            if step.bodies and not fixed.issuperset(node.outputs):
+                self.bodies[at] = self._of_bodies(node, step)
+        last_read.update(dict.fromkeys(self.trace.graph.outputs, self.end))
+        for name, buffer in buffer_of.items():
+            buffer.last = max(buffer.last, last_read.get(name, 0))
+
+    def _of_bodies(self, node: Node, step: Step) -> list[Lifetimes]:
+        inner = []
+        for body in step.bodies:
+            graph = body.trace.graph
+            borrowed = {*graph.captures, *(graph.inputs if body.is_call else ())}
+            inner.append(Lifetimes(body.trace, varying_in(body, node, self.fixed), self.widths, borrowed=borrowed))
+        return inner
+
+    def _share(self, home: Buffer, guest: Buffer | None) -> None:
+        """An output moves into an input's buffer, which is then as large as either."""
+        if guest is None or guest.pinned:
+            return
+        home.nbytes = None if home.nbytes is None or guest.nbytes is None else maximum(home.nbytes, guest.nbytes)
+        home.names += guest.names
+        self.buffer_of.update(dict.fromkeys(guest.names, home))
+        self.buffers.remove(guest)
+
+    def _find_reuses(self) -> None:
+        buffer_of = self.buffer_of
+        for at, (node, step) in enumerate(zip(self.trace.graph.nodes, self.trace.steps)):
+            operator = step.operator
+            if not operator or not node.outputs or (output := buffer_of.get(node.outputs[0])) is None:
+                continue
+            if operator.view:
+                # A view writes nothing. It takes the buffer over where no other name for it is read later.
+                self.reuses[at] = Reuse(0, 0, "equal") if self._is_handed_over(output, node, at) else None
+            elif operator.inplace and not output.pinned:
+                for reuse in self._fitting(step):
+                    old = buffer_of.get(node.inputs[reuse.input])
+                    if (
+                        old is not None
+                        and old.last == at
+                        and not old.pinned
+                        and self._only_safe_readers(old, node, step)
+                    ):
+                        output.overwrites, self.reuses[at] = old, reuse
+                        break
+
+    def _is_handed_over(self, buffer: Buffer, node: Node, at: int) -> bool:
+        return not buffer.pinned and buffer.start < at and self._latest_of_earlier_names[node.outputs[0]] <= at
+
+    @cached_property
+    def _latest_of_earlier_names(self) -> dict[str, int]:
+        """For each view, the last read of its buffer under any name that came before it."""
+        latest = {}
+        for buffer in self.buffers:
+            so_far = 0
+            for name in buffer.names:
+                latest[name] = so_far
+                so_far = max(so_far, self._last_read.get(name, 0))
+        return latest
+
+    def _fitting(self, step: Step) -> list[Reuse]:
+        """The inputs that the operator may overwrite and that its output fits in, those of equal size first."""
+        if step not in self._fits:
+            output, found = step.outputs[0], []
+            bits = BITS.get(self.widths.dtype(output.dtype))
+            for at, fact in enumerate(step.inputs):
+                if bits and _may_overwrite(step, at) and isinstance(fact, Tensor) and self._same_count(fact, output):
+                    own = BITS.get(self.widths.dtype(fact.dtype), 0)
+                    if own >= bits:
+                        found.append(Reuse(0, at, "equal" if own == bits else "greater"))
+            self._fits[step] = sorted(found, key=lambda reuse: reuse.kind)
+        return self._fits[step]
+
+    def _same_count(self, tensor: Tensor, other: object) -> bool:
+        if not isinstance(other, Tensor) or tensor.dims is None or other.dims is None:
+            return False
+        if tensor.dims == other.dims or tensor.size == other.size:
+            return True
+        return tensor.rank == other.rank and all(map(self.trace.decide, map(eq, tensor.dims, other.dims)))
+
+    def _only_safe_readers(self, buffer: Buffer, node: Node, step: Step) -> bool:
+        """The node may read the same buffer through a second input, which it cannot overwrite."""
+        return all(
+            _may_overwrite(step, at) for at, name in enumerate(node.inputs) if self.buffer_of.get(name) is buffer
+        )
+
+    @cached_property
+    def released(self) -> list[tuple[str, ...]]:
+        """For each node, the intermediates that nothing reads after it: its inputs in order, then unread outputs."""
+        graph = self.trace.graph
+        kept = {*graph.inputs, *graph.captures, *self.fixed}
+        return [
+            tuple(
+                name
+                for name in dict.fromkeys((*node.reads, *node.outputs))
+                if name not in kept and self._last_read[name] == at
+            )
+            for at, node in enumerate(graph.nodes)
+        ]
+
+
+def _may_overwrite(step: Step, input_index: int) -> bool:
+    allowed = step.operator.inplace if step.operator else False
+    return allowed if isinstance(allowed, bool) else input_index in allowed

@@ -1,0 +1,129 @@
+"""A place for every activation in one arena."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shapewise.dims import Size
+from shapewise.errors import UsageError
+from shapewise.graph.atomic import write_atomically
+from shapewise.memory.lifetimes import Buffer, Lifetimes
+from shapewise.memory.packing import Span, pack
+from shapewise.memory.peak import Profile, in_largest_turn, repeats
+from shapewise.ops.trace import Body
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Offsets and byte counts by tensor name. A tensor inside a node's body is named `node/body/tensor`."""
+
+    size: int
+    lower_bound: int  # the peak: no arena is smaller
+    alignment: int
+    offsets: Mapping[str, int]
+    nbytes: Mapping[str, int]
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.offsets):,} tensors in {self.size:,} bytes, {self.gap:.1%} above the bound>"
+
+    @property
+    def gap(self) -> float:
+        """How far the size is above the lower bound, as a fraction of it."""
+        return self.size / self.lower_bound - 1 if self.lower_bound else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "gap": self.gap, **asdict(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with write_atomically(path) as stream:
+            stream.write(json.dumps(self.to_dict(), indent=1).encode())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        """Read a file that `save` wrote, or the output of `shapewise memory --plan --json`."""
+        try:
+            document = json.loads(Path(path).read_bytes())
+            document = document.get("plan", document)
+            if (version := document["format_version"]) == FORMAT_VERSION:
+                size, bound, alignment = (int(document[key]) for key in ("size", "lower_bound", "alignment"))
+                return Plan(size, bound, alignment, dict(document["offsets"]), dict(document["nbytes"]))
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise UsageError(f"{path} is not a memory plan") from None
+        raise UsageError(f"{path} is a plan of format {version!r}, and this release reads up to {FORMAT_VERSION}")
+
+
+def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], alignment: int) -> Plan:
+    timeline = _Timeline()
+    timeline.add(lifetimes, "", sized)
+    spans = timeline.spans
+    offsets = pack(spans, alignment)
+    size = max((offset + span.size for offset, span in zip(offsets, spans)), default=0)
+    return Plan(size, peak, alignment, {name: offsets[at] for name, at in timeline.places.items()}, timeline.nbytes)
+
+
+class _Timeline:
+    """One clock for a graph and its bodies. After its last node, a body has a tick to copy its outputs out."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.spans: list[Span] = []
+        self.places: dict[str, int] = {}  # each tensor's span
+        self.nbytes: dict[str, int] = {}
+
+    def add(self, lifetimes: Lifetimes, prefix: str, sized: Callable[[Size], int]) -> None:
+        begin = self.now
+        written, done = [], []  # for each node, the ticks at which its outputs appear and by which it has ended
+        for at in range(lifetimes.end + 1):
+            written.append(self._add_bodies(lifetimes, at, prefix, sized) if at in lifetimes.bodies else self.now)
+            self.now += 1
+            done.append(self.now)
+        spans: dict[Buffer, int] = {}
+        for buffer in lifetimes.buffers:
+            if buffer.borrowed or buffer.nbytes is None:
+                continue
+            if buffer.overwrites is None:
+                spans[buffer] = len(self.spans)
+                start = begin if buffer.pinned else written[buffer.start]
+                self.spans.append(Span(start, done[buffer.last], sized(buffer.nbytes)))
+            else:
+                place = spans[buffer] = spans[buffer.overwrites]
+                self.spans[place] = self.spans[place]._replace(stop=done[buffer.last])
+            for name in buffer.names:
+                own = lifetimes.widths.nbytes(lifetimes.trace.facts[name])
+                self.places[prefix + name] = spans[buffer]
+                self.nbytes[prefix + name] = sized(buffer.nbytes if own is None else own)
+
+    def _add_bodies(self, lifetimes: Lifetimes, at: int, prefix: str, sized: Callable[[Size], int]) -> int:
+        """The tick from which the node's outputs need their place."""
+        node, step = lifetimes.trace.graph.nodes[at], lifetimes.trace.steps[at]
+        titles = {graph: name for name, graph in node.signature.bodies.items()}
+        runs = []
+        for turn, (body, inner) in enumerate(zip(step.bodies, lifetimes.bodies[at])):
+            title = titles.get(body.trace.graph, node.op_type) + (
+                f".{turn}" if len(step.bodies) > 1 and not body.is_choice else ""
+            )
+            runs.append((inner, f"{prefix}{node.name}/{title}/", partial(_at_most, body, sized)))
+        # The outputs keep their place while any other branch has its ticks, so the largest goes first.
+        runs.sort(key=lambda run: -run[2](Profile(run[0]).peak))
+        begin, first_end = self.now, None
+        for run in runs:
+            self.add(*run)
+            first_end = first_end or self.now - 1
+        return begin if repeats(step.bodies) or first_end is None else first_end
+
+
+def _at_most(body: Body, sized: Callable[[Size], int], nbytes: Size) -> int:
+    largest = in_largest_turn(nbytes, body)
+    if largest is None:
+        raise UsageError(f"a tensor of {nbytes} bytes both grows and shrinks in a loop, so it has no planned size")
+    return sized(largest)
