@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shapewise.extension import Op, Tensor, operator
     from shapewise.memory.plan import Plan
     from shapewise.render.listing import pretty_onnx
+    from shapewise.rewrite import Edit, Optimized, optimize, rewrite_rule
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
@@ -21,16 +22,19 @@ _HOMES = {
     "shapewise.extension": ("Op", "Tensor", "operator"),
     "shapewise.memory.plan": ("Plan",),
     "shapewise.render.listing": ("pretty_onnx",),
+    "shapewise.rewrite": ("Edit", "Optimized", "optimize", "rewrite_rule"),
 }
 
 __all__ = [
     "Analysis",
     "Conflict",
     "Dim",
+    "Edit",
     "Gap",
     "ModelError",
     "NodeInfo",
     "Op",
+    "Optimized",
     "Plan",
     "Requirement",
     "ShapeError",
@@ -41,7 +45,9 @@ __all__ = [
     "UsageError",
     "analyze",
     "operator",
+    "optimize",
     "pretty_onnx",
+    "rewrite_rule",
 ]
 
 

@@ -22,7 +22,7 @@ from shapewise.cost.modules import module_of
 from shapewise.dims import Dim, Size, Substitution, at_least
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
-from shapewise.graph.source import load
+from shapewise.graph.source import Source, load
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
 from shapewise.memory.caches import cache_pairs, pairs_by_pattern
@@ -32,7 +32,11 @@ from shapewise.ops.tensor import Fact, Tensor
 
 def analyze(model: object) -> Analysis:
     """Analyse a path, bytes, a ModelProto or an onnx_ir.Model, which is never changed."""
-    derivation = Derivation(Program(load(model)), Given())
+    return analysis_of(load(model))
+
+
+def analysis_of(source: Source) -> Analysis:
+    derivation = Derivation(Program(source), Given())
     return Analysis(Narrowing(derivation, Given(), Substitution({}), derivation))
 
 

@@ -55,7 +55,7 @@ class WorkSheet:
             work = known.get(key)
             if work is None:
                 figures = (
-                    self._of_bodies(node, step) if step.bodies and step.costed else _of_step(node, step, self._widths)
+                    self._of_bodies(node, step) if step.bodies and step.costed else figures_of(node, step, self._widths)
                 )
                 if at_load:
                     figures = (*figures[:2], 0, *figures[:2])
@@ -85,7 +85,7 @@ def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
     return maximum(*known) if is_choice else total(known)
 
 
-def _of_step(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...]:
+def figures_of(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...]:
     operator = step.operator
     if operator and operator.view:
         return 0, 0, 0

@@ -1,0 +1,102 @@
+"""Runs rules to a fixed point, and carries out the replacements that they propose."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from shapewise.errors import ShapewiseError, UndecidedError
+from shapewise.ops.tensor import Undetermined
+from shapewise.rewrite.edit import Edit, Refusal, title_of
+from shapewise.rewrite.pricing import Pricing
+from shapewise.rewrite.registry import RewriteRule, Selection, Stage
+from shapewise.rewrite.surgery import Replacements, carry_out, discard, dying_with
+from shapewise.rewrite.workspace import SMALL_BYTES, Scope, Workspace, bodies_of, content_of
+
+_MAX_PASSES = 100
+
+
+class Driver:
+    def __init__(self, workspace: Workspace, selection: Selection, pricing: Pricing) -> None:
+        self.workspace, self.selection, self.pricing = workspace, selection, pricing
+        self.applied: Counter[str] = Counter()
+        self.refused: dict[tuple[str, str], set[str | None]] = {}  # by rule and reason, the places
+
+    def run(self) -> None:
+        for scope in self.workspace.scopes.values():
+            for value in scope.graph.initializers.values():
+                tensor = self.workspace.tensor_of(value)
+                if (
+                    tensor is not None
+                    and tensor.size <= SMALL_BYTES
+                    and (array := self.workspace.array_of(value)) is not None
+                ):
+                    scope.literals.setdefault(content_of(array), value)
+        for stage in Stage:
+            rules = [rule for rule in self.selection.rules if rule.stage <= stage]
+            if any(rule.stage == stage for rule in rules):
+                self._to_fixed_point(rules)
+
+    def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
+        for _ in range(_MAX_PASSES):
+            before = self.applied.copy()
+            self._pass(self.workspace.scopes[self.workspace.model.graph], rules)
+            if self.applied == before:
+                return
+        raise ShapewiseError(f"these rules keep undoing each other's work: {', '.join(self.applied - before)}")
+
+    def _pass(self, scope: Scope, rules: list[RewriteRule]) -> None:
+        edit = Edit(self.workspace, scope)
+        by_operator: dict[str, list[RewriteRule]] = {}
+        for node in list(scope.graph):
+            if node.graph is not scope.graph:
+                continue
+            title = title_of(node)
+            if title not in by_operator:
+                by_operator[title] = [r for r in rules if not r.whole_graph and (title in r.op_types or not r.op_types)]
+            if not any(self._try(rule, edit, node) for rule in by_operator[title]):
+                for _, body in bodies_of(node):
+                    if body in self.workspace.scopes:
+                        self._pass(self.workspace.scopes[body], rules)
+        for rule in rules:
+            if rule.whole_graph:
+                self._try(rule, edit, None)
+
+    def _try(self, rule: RewriteRule, edit: Edit, node: ir.Node | None) -> bool:
+        place = node.outputs[0].name if node is not None and node.outputs else None
+        edit._begin(f"{rule.name}Pattern_{place}" if place else rule.name)
+        try:
+            result = rule.function(edit) if node is None else rule.function(edit, node)
+            if result is not None and self._accept(rule, edit, node, _as_replacements(rule, node, result)):
+                return True
+        except Refusal as refusal:
+            self.refused.setdefault((rule.name, str(refusal)), set()).add(place)
+        except (Undetermined, UndecidedError):
+            pass  # the rule needs a fact that we lack
+        if edit._nodes or edit._stored:
+            discard(edit)
+        return False
+
+    def _accept(self, rule: RewriteRule, edit: Edit, node: ir.Node | None, replacements: Replacements) -> bool:
+        if rule.trades and rule.name not in self.selection.named:
+            self.pricing.judge(edit, dying_with(replacements))
+        count = carry_out(edit, node, replacements)
+        if count:
+            self.applied[rule.name] += count if node is None else 1
+        return bool(count)
+
+
+def _as_replacements(rule: RewriteRule, node: ir.Node | None, result: object) -> Replacements:
+    pairs: Iterable[tuple[object, object]]
+    if isinstance(result, Mapping):
+        pairs = result.items()
+    else:
+        pairs = zip(node.outputs if node else (), result if isinstance(result, list | tuple) else [result])
+    replacements: Replacements = {}
+    for old, new in pairs:
+        if not isinstance(old, ir.Value) or not isinstance(new, ir.Value | None):
+            raise ShapewiseError(f"rule {rule.name} must return values or None, not {result!r:.80}")
+        replacements[old] = new
+    return replacements

@@ -1,0 +1,116 @@
+"""The table of rewrite rules, and choosing among them."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from shapewise.errors import UsageError
+
+
+class Stage(IntEnum):
+    """Each stage runs to a fixed point, together with the stages before it."""
+
+    CLEAN = 0
+    FUSE = 1  # before algebra, which would break up the patterns
+    ALGEBRA = 2
+    FINISH = 3
+
+
+@dataclass(frozen=True)
+class RewriteRule:
+    name: str
+    about: str
+    function: Callable[..., Any]
+    op_types: tuple[str, ...]  # empty for any operator
+    stage: Stage = Stage.ALGEBRA
+    trades: bool = False
+    default: bool = False
+    whole_graph: bool = False
+
+
+_rules: dict[str, RewriteRule] = {}
+
+
+def _registering(name: str, op_types: tuple[str, ...], **options: Any) -> Callable[[Callable[..., Any]], RewriteRule]:
+    if not isinstance(name, str) or not name.isidentifier() or name.lower() == "default":
+        raise UsageError(f"a rule's name must be an identifier other than 'default', not {name!r}")
+
+    def register(function: Callable[..., Any]) -> RewriteRule:
+        about = (function.__doc__ or "").strip().partition("\n")[0]
+        _rules[name] = RewriteRule(name, about, function, op_types, **options)
+        return _rules[name]
+
+    return register
+
+
+def rewrite_rule(name: str, *op_types: str, trades: bool = False) -> Callable[[Callable[..., Any]], RewriteRule]:
+    """Register the decorated function as a rule for nodes of these operators (`domain.Op` outside ai.onnx).
+
+    It takes an `Edit` and an `onnx_ir.Node`, and returns the value that replaces the node's output (or a mapping
+    from old values to new), or None to leave the node alone. With `trades`, cost decides whether it applies.
+    """
+    if name in _rules and _rules[name].default:
+        raise UsageError(f"{name} is the name of a built-in rule")
+    return _registering(name, op_types, trades=trades)
+
+
+def rule(
+    name: str, *op_types: str, stage: Stage = Stage.ALGEBRA, trades: bool = False, whole_graph: bool = False
+) -> Callable[[Callable[..., Any]], RewriteRule]:
+    """A built-in rule. The first line of its docstring is what `--list` shows.
+
+    One for the whole graph takes only the `Edit`, and returns a mapping from old values to new.
+    """
+    return _registering(name, op_types, stage=stage, trades=trades, default=True, whole_graph=whole_graph)
+
+
+def all_rules() -> list[RewriteRule]:
+    import shapewise.rewrite.rules  # noqa: F401
+
+    return sorted(_rules.values(), key=lambda each: each.stage)
+
+
+class Selection(NamedTuple):
+    rules: list[RewriteRule]
+    named: frozenset[str]  # asked for by name, so they apply whatever they cost
+
+
+def select(choice: str | RewriteRule | Iterable[str | RewriteRule]) -> Selection:
+    """Reads `"default"`, `"default-Cast"`, `"A,B"`, `"default+Mine"`, or a list of such texts and of rules."""
+    known = {each.name: each for each in all_rules()}
+    chosen: dict[str, RewriteRule] = {}
+    named: set[str] = set()
+    for item in choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]:
+        if isinstance(item, RewriteRule):
+            known[item.name] = chosen[item.name] = item
+            continue
+        if not isinstance(item, str):
+            raise UsageError(f"rules are given by name, not as {item!r}")
+        for sign, word in re.findall(r"(-?)\s*([^\s,+-]+)", item):
+            is_default = word.lower() == "default"
+            for each in [each for each in known.values() if each.default] if is_default else [_find(word, known)]:
+                if sign:
+                    chosen.pop(each.name, None)
+                else:
+                    chosen[each.name] = each
+                    named.update([] if is_default else [each.name])
+    if not chosen:
+        raise UsageError(f"{choice!r} selects no rule")
+    return Selection([each for name, each in known.items() if name in chosen], frozenset(named))
+
+
+def _find(word: str, known: dict[str, RewriteRule]) -> RewriteRule:
+    by_lower = {name.lower(): each for name, each in known.items()}
+    found = known.get(word) or by_lower.get(word.lower()) or by_lower.get(word.lower().removesuffix("pattern"))
+    if found is None:
+        close = [by_lower[name].name for name in difflib.get_close_matches(word.lower(), by_lower, n=3)]
+        raise UsageError(
+            f"unknown rule {word!r}: "
+            + (f"did you mean {' or '.join(close)}?" if close else f"the rules are {', '.join(known)}")
+        )
+    return found

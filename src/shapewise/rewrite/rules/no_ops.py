@@ -1,0 +1,105 @@
+"""Nodes that provably give back their input."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from shapewise.dims import le
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.rewrite.edit import Edit
+from shapewise.rewrite.registry import Stage, rule
+
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
+
+
+def keeps_shape(edit: Edit, node: ir.Node, input_index: int = 0) -> bool:
+    return edit.same(edit.fact(node.inputs[input_index]).shape, edit.fact(node.outputs[0]).shape)
+
+
+def _input_if_shape_stays(edit: Edit, node: ir.Node) -> ir.Value | None:
+    return node.inputs[0] if keeps_shape(edit, node) else None
+
+
+@rule("Reshape", "Reshape", "Flatten", "Squeeze", "Unsqueeze", stage=Stage.CLEAN)
+def reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Reshape, Flatten or Squeeze that keeps the shape."""
+    return _input_if_shape_stays(edit, node)
+
+
+@rule("Expand", "Expand", "Tile", stage=Stage.CLEAN)
+def expand(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove an Expand or Tile that repeats nothing."""
+    return _input_if_shape_stays(edit, node)
+
+
+@rule("Slice", "Slice", "Split", stage=Stage.CLEAN)
+def slice_(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Slice that takes everything in order, and a Split into one piece."""
+    if node.op_type == "Split":
+        return node.inputs[0] if len(node.outputs) == 1 else None
+    steps = edit.ints(node, "steps", 4, ())
+    return _input_if_shape_stays(edit, node) if steps is not None and all(step > 0 for step in steps) else None
+
+
+@rule("Cast", "Cast", "CastLike", stage=Stage.CLEAN)
+def cast(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Cast to the same type, and turn CastLike into Cast."""
+    source, target = edit.fact(node.inputs[0]).dtype, edit.fact(node.outputs[0]).dtype
+    if target == UNDEFINED or (source != target and node.op_type == "Cast"):
+        return None
+    options = {name: attribute.value for name, attribute in node.attributes.items()}
+    return node.inputs[0] if source == target else edit.add("Cast", node.inputs[0], to=target, **options)
+
+
+@rule("Pad", "Pad", stage=Stage.CLEAN)
+def pad(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Pad by nothing."""
+    pads = edit.ints(node, "pads", 1)
+    return node.inputs[0] if pads is not None and not any(pads) else None
+
+
+@rule("Concat", "Concat", stage=Stage.CLEAN)
+def concat(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Concat of one part, and parts that are always empty."""
+    if len(node.inputs) == 1:
+        return node.inputs[0]
+    axis = node.attributes.get_int("axis", 1)
+    parts = [part for part in node.inputs if edit.fact(part).shape[axis] != 0]
+    if len(parts) in (0, len(node.inputs)):
+        return None
+    if len(parts) > 1:
+        return edit.add("Concat", *parts, axis=axis)
+    return parts[0] if keeps_shape(edit, node, node.inputs.index(parts[0])) else None
+
+
+@rule("Transpose", "Transpose", stage=Stage.CLEAN)
+def transpose(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Transpose that moves no element."""
+    shape = edit.fact(node.inputs[0]).shape
+    order = node.attributes.get_ints("perm") or range(len(shape))[::-1]
+    moved = [axis for axis in order if not edit.holds(le(shape[axis], 1))]
+    return _input_if_shape_stays(edit, node) if moved == sorted(moved) else None
+
+
+@rule("Neutral", *_NEUTRAL, stage=Stage.CLEAN)
+def neutral(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove arithmetic that changes nothing, such as x*1."""
+    for at in (1, 0) if node.op_type in ("Add", "Mul", "And", "Or") else (1,):
+        fact = edit.fact(node.inputs[at])
+        elements = fact.values or fact.span
+        if (
+            elements
+            and all(element == _NEUTRAL[node.op_type] for element in elements)
+            and keeps_shape(edit, node, 1 - at)
+        ):
+            return node.inputs[1 - at]
+    return None
+
+
+@rule("Where", "Where", stage=Stage.CLEAN)
+def where(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Where whose condition is the same everywhere."""
+    condition = edit.fact(node.inputs[0])
+    flags = set(condition.values or condition.span or ())
+    at = 1 if flags == {1} or node.inputs[1] is node.inputs[2] else 2 if flags == {0} else None
+    return node.inputs[at] if at and keeps_shape(edit, node, at) else None

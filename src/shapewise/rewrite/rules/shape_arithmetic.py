@@ -1,0 +1,124 @@
+"""Shape arithmetic, most of which the analysis makes needless."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx import helper
+
+from shapewise.dims import Dim, Size, ge
+from shapewise.graph.dtypes import BOOL, INT32, INT64
+from shapewise.ops.tensor import Tensor
+from shapewise.rewrite.edit import Edit
+from shapewise.rewrite.registry import Stage, rule
+from shapewise.rewrite.size_builder import SizeBuilder
+from shapewise.rewrite.surgery import Replacements, dying_with, is_read
+
+
+def _is_known(fact: Tensor) -> bool:
+    """Whether every element is an integer or a formula. A float's value may be rounded, so none counts."""
+    return fact.dtype in (INT64, INT32, BOOL) and fact.values is not None and None not in fact.values
+
+
+@rule("KnownValue", stage=Stage.CLEAN)
+def known_value(edit: Edit, node: ir.Node) -> Replacements | None:
+    """Replace a shape tensor whose values are known by a constant, or by an earlier one with the same values."""
+    replacements: Replacements = {}
+    for value in node.outputs:
+        fact = edit.fact(value)
+        if not _is_known(fact) or node.op_type == "Constant" or not is_read(value):
+            continue
+        if fact.ints is not None:
+            replacements[value] = edit.store(
+                np.reshape(fact.ints, fact.fixed_shape), helper.tensor_dtype_to_np_dtype(fact.dtype)
+            )
+            continue
+        earlier = edit.remembered(("values", fact.dtype, fact.dims, fact.values), [])
+        if found := next((other for other in earlier if other.graph is edit.graph), None):
+            replacements[value] = found
+        else:
+            earlier.append(value)
+    return replacements or None
+
+
+def constant_target(edit: Edit, source: tuple[Size, ...], result: tuple[Size, ...]) -> list[int] | None:
+    """A Reshape target of constants that gives `result` from `source` at every size, if there is one."""
+    target = []
+    for axis, size in enumerate(result):
+        if isinstance(size, int) and size > 0:
+            target.append(size)
+        else:
+            target.append(0 if edit.same(source[axis : axis + 1], [size]) else -1)
+    # Beside a 0, a -1 could be anything.
+    beside = [size for size, entry in zip(result, target) if entry != -1]
+    sound = -1 not in target or (target.count(-1) == 1 and all(edit.holds(ge(size, 1)) for size in beside))
+    return target if sound else None
+
+
+@rule("ReshapeTarget", "Reshape", stage=Stage.CLEAN)
+def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Give a Reshape a constant target, with 0 and -1 for the sizes that vary."""
+    if len(node.inputs) < 2 or edit.is_constant(node.inputs[1]):
+        return None
+    target = constant_target(edit, edit.fact(node.inputs[0]).shape, edit.fact(node.outputs[0]).shape)
+    return None if target is None else edit.add("Reshape", node.inputs[0], edit.store(target))
+
+
+@rule("ExpandTarget", "Expand", stage=Stage.CLEAN)
+def expand_target(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Give an Expand a constant target, with 1 for the sizes that stay."""
+    if edit.is_constant(node.inputs[1]):
+        return None
+    source, result = edit.fact(node.inputs[0]).shape, edit.fact(node.outputs[0]).shape
+    padded = (1,) * (len(result) - len(source)) + source
+    target = [1 if edit.same([before], [after]) else after for before, after in zip(padded, result)]
+    return (
+        None if Dim in map(type, target) else edit.add("Expand", node.inputs[0], edit.store(np.array(target, np.int64)))
+    )
+
+
+@rule("SliceBounds", "Slice", stage=Stage.CLEAN)
+def slice_bounds(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Give a Slice constant bounds, where they are a fixed distance from an end of the axis."""
+    if len(node.inputs) < 3 or all(map(edit.is_constant, node.inputs[1:3])):
+        return None
+    starts, ends = (edit.fact(value) for value in node.inputs[1:3])
+    axes, steps = edit.ints(node, "axes", 3, range(len(starts.elements))), edit.ints(node, "steps", 4, ())
+    if axes is None or steps is None or min(steps, default=1) < 1 or not _is_known(starts) or not _is_known(ends):
+        return None
+    shape, dtype = edit.fact(node.inputs[0]).shape, helper.tensor_dtype_to_np_dtype(starts.dtype)
+
+    def fixed(bound: Size, axis: int) -> int | None:
+        if isinstance(bound, int):
+            return bound
+        if edit.holds(ge(bound, shape[axis])):
+            return int(np.iinfo(dtype).max)
+        return gap if isinstance(gap := bound - shape[axis], int) and edit.holds(ge(bound, 0)) else None
+
+    bounds = [list(map(fixed, fact.elements, axes)) for fact in (starts, ends)]
+    if any(None in each for each in bounds):
+        return None
+    return edit.add("Slice", node.inputs[0], *(edit.store(np.array(each, dtype)) for each in bounds), *node.inputs[3:])
+
+
+@rule("SizesFromInputs", stage=Stage.FINISH, whole_graph=True)
+def sizes_from_inputs(edit: Edit) -> Replacements | None:
+    """Compute the remaining shape tensors once, from the graph's inputs, where that takes no more nodes."""
+    if edit.graph is not edit._workspace.model.graph or edit.opset < 10:
+        return None
+
+    def is_sizes(value: ir.Value) -> bool:
+        return _is_known(fact := edit.fact(value)) and fact.dtype == INT64 and fact.rank <= 1 and fact.ints is None
+
+    def is_used_up(value: ir.Value) -> bool:
+        """Whether something other than more shape arithmetic reads it."""
+        return value.is_graph_output() or not all(is_sizes(use.node.outputs[0]) for use in value.uses())
+
+    builder = SizeBuilder(edit)
+    wanted = [value for node in edit.graph for value in node.outputs if is_sizes(value) and is_used_up(value)]
+    replacements: Replacements = {
+        old: builder.tensor(edit.fact(old)) for old in wanted if builder.can_build(edit.fact(old))
+    }
+    removed = dying_with(replacements)
+    reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in edit.graph.inputs for node in removed)
+    return replacements if len(edit._nodes) < len(removed) + reads_activations else None

@@ -1,0 +1,150 @@
+"""Changing the graph: new values take the place of old ones, and what only the old ones needed goes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from shapewise.rewrite.edit import Edit, title_of
+from shapewise.rewrite.workspace import bodies_of
+
+Replacements: TypeAlias = dict[ir.Value, ir.Value | None]  # None removes a value that nothing reads
+
+
+def is_read(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def dying_with(replacements: Replacements) -> list[ir.Node]:
+    """The nodes that nothing would need after these replacements."""
+    survivors = set(replacements.values())
+    dead: dict[ir.Node, None] = {}
+    pending = [value.producer() for value in replacements]
+    while pending:
+        node = pending.pop()
+        if node is None or node in dead or node.graph is None or not survivors.isdisjoint(node.outputs):
+            continue
+        kept = (value for value in node.outputs if value not in replacements)
+        if all(not value.is_graph_output() and all(use.node in dead for use in value.uses()) for value in kept):
+            dead[node] = None
+            pending += [value.producer() for value in node.inputs if value is not None]
+    return list(dead)
+
+
+def discard(edit: Edit) -> None:
+    """Undo a proposal: its nodes already count as readers of their inputs."""
+    workspace = edit._workspace
+    for node in edit._nodes:
+        _detach(node)
+    for value in (*edit._stored.values(), *(value for node in edit._nodes for value in node.outputs)):
+        workspace.release_name(value.name)
+        workspace.forget(value)
+
+
+def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) -> int:
+    """How many values were replaced. A graph output keeps its name and its declared type."""
+    graph, facts = edit.graph, edit._workspace.facts
+    replacements = {old: new for old, new in replacements.items() if _is_progress(edit, old, new)}
+    if not replacements:
+        return 0
+    for key, value in edit._stored.items():
+        graph.register_initializer(value)
+        edit._scope.literals[key] = value
+    _insert(edit, anchor)
+    fresh = {*edit._stored.values(), *(value for node in edit._nodes for value in node.outputs)}
+    for old, new in replacements.items():
+        if new is None:
+            continue
+        if old.is_graph_output() and not _can_be_output(edit, new):
+            copy = ir.node("Identity", [new], outputs=[ir.Value()], name=edit._workspace.fresh_name(f"{old.name}_copy"))
+            graph.insert_before(old.producer() or graph[0], copy)
+            fresh.add(new := copy.outputs[0])
+        if new in fresh or old.is_graph_output():
+            fresh.discard(new)
+            _inherit(edit, old, new)
+            if old in facts:
+                facts[new] = facts[old]
+        for reader, index in old.uses():
+            if reader not in edit._nodes:
+                reader.replace_input_with(index, new)
+        while old.is_graph_output():
+            graph.outputs[graph.outputs.index(old)] = new
+    _remove_unread(edit, [*replacements, *(node.outputs[0] for node in edit._nodes)])
+    return len(replacements)
+
+
+def move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> list[ir.Value]:
+    """Move a body's nodes and weights in front of its node, which the rule must then replace. Gives its outputs."""
+    outputs, nodes, stored = list(body.outputs), list(body), list(body.initializers.values())
+    body.outputs.clear()
+    body.initializers.clear()
+    body.remove(nodes)
+    for each in (*stored, *nodes, *(value for node in nodes for value in node.outputs)):
+        if each.name and edit._workspace.is_ambiguous(each.name):  # another body has it too
+            each.name = edit._workspace.fresh_name(each.name)
+    for value in stored:
+        edit.graph.register_initializer(value)
+    edit.graph.insert_before(owner, nodes)
+    return outputs
+
+
+def _is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
+    """An output that cannot hand its name on stays a copy, which is no gain where it is one already."""
+    if new is None or not old.is_graph_output():
+        return new is not old
+    node = old.producer()
+    is_copy = node is None or (
+        title_of(node) == "Identity" and (node.inputs[0] is new or edit.is_constant(node.inputs[0]))
+    )
+    return new is not old and (_can_be_output(edit, new) or not is_copy)
+
+
+def _can_be_output(edit: Edit, value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and (node in edit._nodes or node.graph is edit.graph) and not value.is_graph_output()
+
+
+def _inherit(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+    name, old.name = old.name, edit._workspace.fresh_name(f"{old.name}_replaced")
+    new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+
+
+def _insert(edit: Edit, anchor: ir.Node | None) -> None:
+    graph, nodes = edit.graph, list(edit._nodes)
+    if not nodes:
+        return
+    maker = None if edit._after is None else edit._after.producer()
+    if maker is not None and maker.graph is graph:
+        graph.insert_after(maker, nodes)
+    else:
+        graph.insert_before(graph[0] if anchor is None or edit._after is not None else anchor, nodes)
+    for node in nodes if anchor is not None else ():  # so that cost by module still finds them
+        node.metadata_props.update(anchor.metadata_props if anchor else {})
+        if anchor and anchor.name and "/" in anchor.name:
+            node.name = edit._workspace.fresh_name(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
+
+
+def _remove_unread(edit: Edit, values: Iterable[ir.Value]) -> None:
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None:
+            if value.is_initializer() and not value.is_graph_input() and value.graph is not None:
+                edit._workspace.orphans.add(value)
+        elif node.graph is not None and not any(map(is_read, node.outputs)):
+            pending += _detach(node)
+            node.graph.remove(node)
+
+
+def _detach(node: ir.Node) -> list[ir.Value]:
+    """Stop a node, and those in its bodies, from reading anything. Gives what they read."""
+    read = [value for value in node.inputs if value is not None]
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+    for _, body in bodies_of(node):
+        read += [value for inner in body for value in _detach(inner) if value.graph is not body]
+    return read
