@@ -15,14 +15,15 @@ from shapewise.analysis.derivation import Derivation, WhatIf
 from shapewise.analysis.fitting import largest_size, read_bytes, require_settled
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
+from shapewise.analysis.nodes import main_nodes, with_bodies_opened
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
 from shapewise.analysis.requirements import clause_at, readable
 from shapewise.analysis.sizes import not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
-from shapewise.cost.modules import module_of
 from shapewise.dims import Dim, Size, Substitution, at_least
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
 from shapewise.graph.source import Source, load
+from shapewise.graph.text import TEXT_SUFFIXES
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
 from shapewise.memory.caches import cache_pairs, pairs_by_pattern
@@ -139,25 +140,11 @@ class Analysis:
     @cached_property
     def nodes(self) -> tuple[NodeInfo, ...]:
         """The main graph's nodes, in running order."""
-        work, weights, memory = self._derivation.work, self._derivation.weights, self._derivation.profile.by_node()
-        return tuple(
-            NodeInfo(
-                node.name,
-                node.op_type,
-                node.signature.domain,
-                module_of(node),
-                tuple(node.inputs),
-                tuple(node.outputs),
-                self._figure(done.macs),
-                self._figure(done.flops),
-                self._figure(done.traffic),
-                self._sized(stored.parameters),
-                self._sized(stored.nbytes),
-                self._figure(live),
-                work.fixed.issuperset(node.outputs),
-            )
-            for node, done, stored, live in zip(self._trace.graph.nodes, work.by_node, weights.by_node, memory)
-        )
+        return main_nodes(self._derivation, self._figure)
+
+    @cached_property
+    def _innermost_nodes(self) -> tuple[NodeInfo, ...]:
+        return tuple(with_bodies_opened(self._derivation.work, self.nodes, self._figure))
 
     # Memory
 
@@ -305,6 +292,8 @@ class Analysis:
         self, path: str | os.PathLike[str], *, tags: bool = False, reuse: bool = False, cost: bool = False
     ) -> None:
         """Write the annotated model, streaming its weights instead of loading them."""
+        if (tags or reuse or cost) and os.fsdecode(path).lower().endswith(TEXT_SUFFIXES):
+            raise UsageError("ONNX text drops the metadata for tags, reuse and cost: name a .onnx file")
         save(self._annotated(tags, reuse, cost), self._program.source, path)
 
     def _annotated(self, tags: bool, reuse: bool, cost: bool) -> ModelProto:

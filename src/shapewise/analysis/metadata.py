@@ -9,8 +9,6 @@ from onnx import GraphProto
 
 from shapewise.analysis.annotate import walked_bodies
 from shapewise.analysis.derivation import Derivation
-from shapewise.cost.load_time import varying_in
-from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
 from shapewise.dims import Size
 from shapewise.graph.metadata import (
@@ -38,7 +36,7 @@ def write_metadata(
     if reuse:
         _write_reuse(graph, derivation.lifetimes)
     if cost:
-        _write_cost(graph, derivation.work, derivation.widths, cache(lambda size: str(figure(size))), "")
+        _write_cost(graph, derivation.work, cache(lambda size: str(figure(size))))
 
 
 def write_tags(graph: GraphProto) -> None:
@@ -66,7 +64,7 @@ def _write_reuse(graph: GraphProto, lifetimes: Lifetimes) -> None:
                 _write_reuse(body, lifetimes.bodies[at][walk])
 
 
-def _write_cost(graph: GraphProto, sheet: WorkSheet, widths: Widths, spelt: Callable[[Size], str], place: str) -> None:
+def _write_cost(graph: GraphProto, sheet: WorkSheet, spelt: Callable[[Size], str]) -> None:
     for node, step, work in zip(sheet.trace.graph.nodes, sheet.trace.steps, sheet.by_node):
         figures = map(spelt, (work.macs, work.flops, work.traffic))
         write_entries(graph.node[node.index], dict(zip(_COST_KEYS, figures)))
@@ -74,9 +72,7 @@ def _write_cost(graph: GraphProto, sheet: WorkSheet, widths: Widths, spelt: Call
             if walk is None:
                 _write_everywhere(body, dict.fromkeys(_COST_KEYS, ""))
             else:
-                walked, inside = step.bodies[walk], f"{place}{node.index}_{walk}_"
-                inner = WorkSheet(walked.trace, varying_in(walked, node, sheet.fixed), widths, inside)
-                _write_cost(body, inner, widths, spelt, inside)
+                _write_cost(body, sheet.of_body(node, step.bodies[walk], walk), spelt)
 
 
 def _write_everywhere(graph: GraphProto, entries: Mapping[str, str]) -> None:

@@ -68,12 +68,16 @@ class WorkSheet:
     def _or_placeholder(self, node: Node, field: str, figure: Size | None) -> Size:
         return placeholder(field.removeprefix("load_"), f"{self._place}{node.index}") if figure is None else figure
 
+    def of_body(self, node: Node, body: Body, which: int) -> WorkSheet:
+        """For one turn of one of a node's bodies."""
+        place = f"{self._place}{node.index}_{which}_"
+        return WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place)
+
     def _of_bodies(self, node: Node, step: Step) -> tuple[Size | None, ...]:
         choices = []
         for at, body in enumerate(step.bodies):
-            place = f"{self._place}{node.index}_{at}_"
-            work = WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place).total
-            choices.append([_over_turns(figure, body) for figure in work])
+            work = self.of_body(node, body, at).total
+            choices.append([over_turns(figure, body) for figure in work])
         return tuple(_joined(figures, step.bodies[0].is_choice) for figures in zip(*choices))
 
 
@@ -122,7 +126,7 @@ def _traffic(node: Node, step: Step, widths: Widths) -> Size | None:
     return total(known) if len(known) == len(moved) else None
 
 
-def _over_turns(figure: Size, body: Body) -> Size | None:
+def over_turns(figure: Size, body: Body) -> Size | None:
     """The sum of a figure over a loop's turns, where it has a closed form or the turns are few."""
     if body.counter is None or (name := str(body.counter)) not in symbols_of(figure):
         return figure * body.times

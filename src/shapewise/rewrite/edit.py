@@ -125,7 +125,9 @@ class Edit:
         return node
 
     def _apply(self, node: ir.Node) -> tuple[Node, Step] | None:
-        return self._scope.walk.apply(node, [value and self._workspace.fact_of(value) for value in node.inputs])
+        return self._scope.walk.apply(
+            node, [None if value is None else self._workspace.fact_of(value) for value in node.inputs]
+        )
 
     def store(self, data: ArrayLike, dtype: Any = None) -> ir.Value:
         """A constant. Python integers become int64. A small one that the graph already has is used again."""

@@ -40,7 +40,7 @@ class NodeWalk(Walk):
     def __init__(self, program: Program, opsets: Mapping[str, int], trace: Trace | None) -> None:
         super().__init__(Shared(program, {}, certain=True), Graph([], [], [], {}, (), GraphProto()), opsets)
         if trace is not None:
-            self.decide = trace.decide
+            self.decide = trace.decide  # type: ignore[assignment]
 
     def apply(self, node: ir.Node, inputs: Sequence[Fact | None]) -> tuple[Node, Step] | None:
         """None where the node has bodies, or cannot run."""

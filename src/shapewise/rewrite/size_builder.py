@@ -77,7 +77,8 @@ class SizeBuilder:
             return self._polynomial(sizes[0])
         pieces: list[ir.Value] = []
         for symbolic, run in groupby(sizes, lambda size: isinstance(size, Dim)):
-            pieces += [self._vector((size,)) for size in run] if symbolic else [self._vector(tuple(run))]
+            group = tuple(run)
+            pieces += [self._vector((size,)) for size in group] if symbolic else [self._vector(group)]
         return self._edit.add("Concat", *pieces, axis=0)
 
     def _polynomial(self, size: Size) -> ir.Value:

@@ -81,7 +81,8 @@ def move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> list[ir.Value]:
     body.outputs.clear()
     body.initializers.clear()
     body.remove(nodes)
-    for each in (*stored, *nodes, *(value for node in nodes for value in node.outputs)):
+    named: list[ir.Value | ir.Node] = [*stored, *nodes, *(value for node in nodes for value in node.outputs)]
+    for each in named:
         if each.name and edit._workspace.is_ambiguous(each.name):  # another body has it too
             each.name = edit._workspace.fresh_name(each.name)
     for value in stored:

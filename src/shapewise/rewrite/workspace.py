@@ -62,9 +62,9 @@ class Workspace:
         self.scopes[graph] = Scope(graph, NodeWalk(self.program, self.program.opsets, trace))
         nodes = list(graph)
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
-        self._names.update(each.name for each in (*set(values), *nodes))
+        self._names.update([*(value.name for value in set(values)), *(node.name for node in nodes)])
         if trace is not None:
-            self.facts.update((value, trace.facts[value.name]) for value in values if value.name in trace.facts)
+            self.facts.update((value, fact) for value in values if (fact := trace.facts.get(value.name or "")))
         for at, source in enumerate(record.nodes):
             if source.signature.bodies:
                 walked = [body.trace for body in trace.steps[at].bodies] if trace else []
@@ -96,7 +96,9 @@ class Workspace:
         if (node := value.producer()) is None:
             return None if value.is_graph_input() else value.const_value
         if node.op_type == "Constant" and not node.domain and "sparse_value" not in node.attributes:
-            return ir.convenience.get_const_tensor(value)
+            # onnx_ir's own way would rename a tensor inside the caller's proto.
+            written = node.attributes.get("value")
+            return written.as_tensor() if written else ir.convenience.get_const_tensor(value)
         return None
 
     def array_of(self, value: ir.Value) -> NDArray[Any] | None:

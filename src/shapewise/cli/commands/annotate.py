@@ -20,14 +20,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.graph.text import TEXT_SUFFIXES
     from shapewise.render.documents import summary_document
     from shapewise.render.units import counted
 
     if options.output in ("", "-"):
         raise UsageError("-o needs the name of a file")
-    if (options.tags or options.reuse or options.cost) and options.output.lower().endswith(TEXT_SUFFIXES):
-        raise UsageError("ONNX text drops the metadata that --tags, --reuse and --cost write: name a .onnx file")
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     missing = analysis._program.source.missing_files()
     document = summary_document(analysis) if options.json else None  # what may fail comes before the writing
