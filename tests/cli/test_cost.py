@@ -1,5 +1,6 @@
-def test_operators_inside_a_loop_and_a_function_get_their_own_rows(tmp_path):
-    text = """(float[N,2] x) => (y) <int64 turns = {20}> {
+from support.cli import run_json, saved
+
+
         y = Loop(turns, "", x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w) {
             d = Identity(c) s = Sigmoid(v) w = local.F(s) }> }
         <domain: "local", opset_import: ["": 21]> F (a) => (b) { b = Relu(a) }"""
