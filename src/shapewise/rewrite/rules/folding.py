@@ -1,0 +1,107 @@
+"""Constant folding that does not inflate the file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from shapewise.rewrite.edit import Edit
+from shapewise.rewrite.registry import Stage, rule
+from shapewise.rewrite.rules.folding_kernels import OPERATORS, Array, compute, has_kernel
+from shapewise.rewrite.surgery import Replacements, dying_with, is_read
+
+_FREE_BYTES = 512  # for each node that goes, whose name and inputs take room too
+_WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
+_MAX_CHAIN = 200
+
+
+@rule("ConstantFolding", *sorted(OPERATORS), stage=Stage.CLEAN)
+def constant_folding(edit: Edit, node: ir.Node) -> Replacements | None:
+    """Compute what depends only on constants, unless that inflates the file or undoes quantisation."""
+    if edit.opset < 7 or not _is_computable(edit, node):
+        return None
+    # Should it stay for its size, a later node may still shrink the result.
+    edit.remembered("computable", set()).add(node)
+    for group in ([node], _with_siblings(edit, node)):
+        values = [value for each in group for value in each.outputs if is_read(value)]
+        if values and _growth(edit, values) <= 0:
+            return _folded(edit, values)
+    return None
+
+
+def _inputs(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    return list(dict.fromkeys(value for node in nodes for value in node.inputs if value is not None))
+
+
+def _is_computable(edit: Edit, node: ir.Node) -> bool:
+    kept: set[ir.Node] = edit.remembered("computable", set())
+    if not all(value is None or edit.is_constant(value) or value.producer() in kept for value in node.inputs):
+        return False
+    inputs, outputs = list(map(edit.fact, _inputs([node]))), list(map(edit.fact, node.outputs))
+    if node.domain or node.graph is not edit.graph or not inputs or not has_kernel(node.op_type, inputs, outputs):
+        return False
+    return all(_bytes(edit, value) is not None for value in node.outputs)
+
+
+def _bytes(edit: Edit, value: ir.Value) -> int | None:
+    """An upper bound, where there is one."""
+    size, node = edit.fact(value).nbytes, value.producer()
+    if not isinstance(size, int) and node is not None and node.op_type == "NonZero":
+        source = edit.fact(node.inputs[0])
+        size = 8 * source.size * max(source.rank, 1)
+    return size if isinstance(size, int) else None
+
+
+def _total(edit: Edit, values: Iterable[ir.Value]) -> int:
+    return sum(_bytes(edit, value) or 0 for value in values)
+
+
+def _with_siblings(edit: Edit, node: ir.Node) -> list[ir.Node]:
+    """All the readers of the node's largest input, such as the Slices of one weight, if they can go together."""
+    readers = list(max(_inputs([node]), key=lambda value: _bytes(edit, value) or 0).consumers())
+    return readers if len(readers) > 1 and all(_is_computable(edit, reader) for reader in readers) else []
+
+
+def _growth(edit: Edit, values: Sequence[ir.Value]) -> int:
+    """The bytes that storing these values adds, beyond those of the nodes and the constants that then go."""
+    dead = set(dying_with(dict.fromkeys(values)))
+    freed = (
+        value
+        for value in _inputs(dead)
+        if edit.is_constant(value) and not value.is_graph_output() and dead.issuperset(value.consumers())
+    )
+    stored = (value for value in values if value.is_graph_output() or not dead.issuperset(value.consumers()))
+    return _total(edit, stored) - _total(edit, freed) - _FREE_BYTES * len(dead)
+
+
+def _chain(edit: Edit, values: Sequence[ir.Value]) -> list[ir.Node] | None:
+    """The nodes that make these values from constants, in running order. None where they are too many."""
+    ordered: dict[ir.Node, None] = {}
+
+    def visit(node: ir.Node | None, depth: int) -> bool:
+        if node is None or node in ordered or node.op_type == "Constant":
+            return True
+        if depth > _MAX_CHAIN or not all(visit(value.producer(), depth + 1) for value in _inputs([node])):
+            return False
+        ordered[node] = None
+        return True
+
+    return list(ordered) if all(visit(value.producer(), 0) for value in values) else None
+
+
+def _folded(edit: Edit, values: Sequence[ir.Value]) -> Replacements | None:
+    chain = _chain(edit, values)
+    if chain is None:
+        return None
+    constants = list(filter(edit.is_constant, _inputs(chain)))
+    if max(_total(edit, node.outputs) for node in chain) > _WORK_BYTES + 2 * _total(edit, constants):
+        return None
+    arrays: dict[ir.Value | None, Array | None] = {value: edit.constant(value) for value in constants}
+    for node in chain:
+        results = compute(node, list(map(arrays.get, node.inputs)), list(map(edit.fact, node.outputs)), edit.opset)
+        if results is None:
+            edit.remembered("computable", set()).discard(node)
+            return None
+        arrays.update(zip(node.outputs, results))
+    return {value: edit.store(array) for value in values if (array := arrays[value]) is not None}

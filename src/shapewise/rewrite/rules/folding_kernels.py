@@ -1,0 +1,152 @@
+"""Computing one node on constants, only where the result is sure to be onnxruntime's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx import helper
+
+from shapewise.graph.dtypes import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+)
+from shapewise.ops.tensor import Tensor
+
+Array: TypeAlias = NDArray[Any]
+
+_FLOATS = frozenset([FLOAT, FLOAT16, DOUBLE])
+_PLAIN = _FLOATS | {BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64}  # the types that numpy has
+_VIEWS = frozenset(["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"])
+
+# Nothing random, quantised or sensitive to a kernel's rounding of coordinates (Resize) is listed here.
+_MOVING = _VIEWS | {
+    *("Transpose", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "Where", "Trilu", "ConstantOfShape", "EyeLike"),
+    *("Gather", "GatherND", "ScatterND", "DepthToSpace", "SpaceToDepth", "NonZero"),
+}
+_ON_ANY_TYPE = frozenset(
+    [
+        *("Cast", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Sign", "Min", "Max", "Clip", "Relu", "Range"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or", "Xor", "IsInf", "CumSum"),
+        *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "ReduceMin", "ReduceMax", "ArgMin", "ArgMax"),
+        *("ReduceSum", "ReduceProd", "MatMul"),
+    ]
+)
+_ON_FLOATS = frozenset(
+    [
+        *("Pow", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Floor", "Ceil", "Round"),
+        *("Sum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Gemm", "Einsum"),
+    ]
+)
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Equal": np.equal,
+    "Not": np.logical_not,
+    "Where": np.where,
+}
+OPERATORS = _MOVING | _ON_ANY_TYPE | _ON_FLOATS
+
+
+def has_kernel(op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    """Whether these types can be computed, which is known without loading anything."""
+    if not all(fact.dtype in _PLAIN for fact in (*inputs, *outputs)):
+        return False
+    return inputs[0].dtype in _FLOATS if op_type in _ON_FLOATS else op_type in OPERATORS
+
+
+def compute(node: ir.Node, inputs: Sequence[Array | None], facts: Sequence[Tensor], opset: int) -> list[Array] | None:
+    """The node's outputs, or None where runtimes may differ or the result is not what the analysis derives."""
+    given = [array for array in inputs if array is not None]
+    dtypes = [helper.tensor_dtype_to_np_dtype(fact.dtype) for fact in facts]
+    if node.op_type not in _MOVING and not _is_defined(node.op_type, given, dtypes[0]):
+        return None
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            direct = _with_numpy(node, given, facts[0])
+            results = list(map(np.asarray, _with_reference(node, inputs, opset) if direct is None else [direct]))
+    except Exception:  # the reference implementation refuses with every kind of error; the node then stays
+        return None
+    agree = len(results) == len(facts) and all(map(_agrees, results, facts, dtypes))
+    return results if agree and (node.op_type in _MOVING or not any(map(_has_nan, results))) else None
+
+
+def _agrees(array: Array, fact: Tensor, dtype: np.dtype[Any]) -> bool:
+    sizes = zip(array.shape, fact.shape)
+    return (array.dtype, array.ndim) == (dtype, fact.rank) and all(a == b or not isinstance(b, int) for a, b in sizes)
+
+
+def _has_nan(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def _is_defined(op_type: str, inputs: Sequence[Array], result: np.dtype[Any]) -> bool:
+    """False for the inputs on which the result is up to the runtime or the processor."""
+    x = inputs[0]
+    if any(map(_has_nan, inputs)):
+        return False
+    if op_type == "Cast" and x.dtype.kind == "f" and result.kind in "iu" and x.size:
+        return np.iinfo(result).min <= float(x.min()) and float(x.max()) <= np.iinfo(result).max
+    if op_type in ("Div", "Mod") and result.kind != "f":
+        return bool(inputs[1].all()) and _is_exact(x, 2**53)
+    if op_type == "Range" and result.kind == "f":  # onnxruntime adds the step up, and its rounding errors with it
+        return all(_is_exact(each, 2**23) for each in inputs)
+    if op_type in ("ReduceSum", "ReduceProd") and result.kind != "f":  # overflow may wrap or saturate
+        sizes = np.maximum(np.abs(x.astype(float)), 1)
+        return bool(sizes.sum() < 2**31 if op_type == "ReduceSum" else np.log2(sizes).sum() < 31)
+    return x.size > 0 or not op_type.startswith(("Reduce", "Arg"))
+
+
+def _is_exact(array: Array, limit: int) -> bool:
+    return bool(((np.abs(array.astype(float)) < limit) & (array == np.floor(array))).all())
+
+
+def _with_numpy(node: ir.Node, inputs: Sequence[Array], fact: Tensor) -> Any:
+    """The common operators, which spares most models the import of the reference implementation."""
+    x, attributes = inputs[0], node.attributes
+    match node.op_type:
+        case name if name in _VIEWS:
+            return x.reshape(fact.fixed_shape)
+        case name if name in _UFUNCS:
+            return _UFUNCS[name](*inputs)
+        case "Div":
+            return x / inputs[1] if x.dtype.kind == "f" else (x - np.fmod(x, inputs[1])) // inputs[1]
+        case "Cast":
+            return x.astype(helper.tensor_dtype_to_np_dtype(fact.dtype))
+        case "Transpose":
+            return x.transpose(attributes.get_ints("perm"))
+        case "Concat":
+            return np.concatenate(inputs, attributes.get_int("axis", 1))
+        case "Gather":
+            return x.take(inputs[1], attributes.get_int("axis", 0))
+        case "Expand":
+            return np.broadcast_to(x, fact.fixed_shape)
+    return None
+
+
+def _with_reference(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    proto = ir.serde.serialize_node(node)
+    feeds = {name: array for name, array in zip(proto.input, inputs) if name}
+    declared = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, proto.output))
+    # Only within a graph does the evaluator keep to the opset that it is given.
+    return ReferenceEvaluator(helper.make_graph([proto], "node", *declared), opsets={"": opset}).run(None, feeds)

@@ -1,0 +1,104 @@
+"""The constant operands of arithmetic, as the rules that move them about see them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
+from onnx import helper
+
+from shapewise.graph.dtypes import DOUBLE, FLOAT, INT32, INT64
+from shapewise.ops.tensor import Undetermined
+from shapewise.rewrite.edit import Edit
+
+# In float16, another order of operations overflows or rounds visibly.
+WIDE_FLOATS = (FLOAT, DOUBLE)
+
+
+class Operation(NamedTuple):
+    """x*c, x/c, x+c or x-c, for a constant c."""
+
+    op_type: str
+    x: ir.Value
+    constant: ir.Value
+
+    @property
+    def scales(self) -> bool:
+        return self.op_type in ("Mul", "Div")
+
+    def amount(self, edit: Edit) -> NDArray[Any]:
+        """The factor or the term: 1/c for a Div, and -c for a Sub."""
+        array = data(edit, self.constant)
+        return 1 / array if self.op_type == "Div" else -array if self.op_type == "Sub" else array
+
+
+def operation(edit: Edit, node: ir.Node | None) -> Operation | None:
+    """A Mul, Div, Add or Sub as an operation on one tensor, if it is of a type in which operations may be regrouped."""
+    if node is None or edit.opset < 7:
+        return None
+    x, constant = node.inputs
+    if node.op_type in ("Mul", "Add") and edit.is_constant(x):
+        x, constant = constant, x
+    if x is None or constant is None or edit.is_constant(x) or not edit.is_constant(constant):
+        return None
+    dtype = edit.fact(constant).dtype
+    if dtype not in WIDE_FLOATS and (dtype not in (INT32, INT64) or node.op_type == "Div"):
+        return None
+    if node.op_type == "Div" and not data(edit, constant).all():
+        return None
+    return Operation(node.op_type, x, constant)
+
+
+def scaling(edit: Edit, node: ir.Node | None) -> Operation | None:
+    """A Mul or Div by one number, which leaves the shape as it is."""
+    found = operation(edit, node)
+    if found is None or not found.scales or edit.fact(found.constant).size != 1:
+        return None
+    rank = edit.fact(found.constant).rank
+    return found if rank == 0 or rank <= edit.fact(found.x).rank else None
+
+
+def data(edit: Edit, value: ir.Value | None) -> NDArray[Any]:
+    """A constant's data, with floats in double precision. Ends the rule where it is no constant."""
+    array = edit.constant(value)
+    if array is None:
+        raise Undetermined("an input is not constant")
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def store_as(edit: Edit, array: ArrayLike, like: ir.Value | None) -> ir.Value:
+    """Store it in the type of another value. Ends the rule where an element is too large for that, or no number."""
+    with np.errstate(over="ignore"):
+        narrow = np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(edit.fact(like).dtype))
+    if not np.isfinite(narrow).all():
+        raise Undetermined("a constant is not finite")
+    return edit.store(narrow)
+
+
+def store_factor(edit: Edit, array: NDArray[Any], like: ir.Value | None) -> ir.Value:
+    """As `store_as`, for a factor, which must not underflow either."""
+    if edit.fact(like).dtype in WIDE_FLOATS and (np.abs(array) < np.finfo(np.float32).tiny).any():
+        raise Undetermined("a factor is too small")
+    return store_as(edit, array, like)
+
+
+def is_own_weight(edit: Edit, value: ir.Value | None) -> bool:
+    """Whether it is a constant that can be changed without storing it twice."""
+    if value is None or not edit.is_constant(value) or value.is_graph_output():
+        return False
+    return len(value.uses()) == 1
+
+
+def varies_only_along(edit: Edit, constant: ir.Value, axis: int, x: ir.Value) -> bool:
+    """Whether a constant that is broadcast to x holds one number, or one for each index along this axis."""
+    shape, target = edit.fact(constant).shape, edit.fact(x).shape
+    if len(shape) > len(target):
+        return False
+    padded = (1,) * (len(target) - len(shape)) + shape
+    return all(size == 1 or (at == axis % len(target) and size == target[at]) for at, size in enumerate(padded))
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return dict(node.attributes.items())
