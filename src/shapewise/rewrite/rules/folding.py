@@ -9,9 +9,9 @@ import onnx_ir as ir
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import Stage, rule
 from shapewise.rewrite.rules.folding_kernels import OPERATORS, Array, compute, has_kernel
+from shapewise.rewrite.rules.operands import FREE_BYTES
 from shapewise.rewrite.surgery import Replacements, dying_with, is_read
 
-_FREE_BYTES = 512  # for each node that goes, whose name and inputs take room too
 _WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
 _MAX_CHAIN = 200
 
@@ -72,7 +72,7 @@ def _growth(edit: Edit, values: Sequence[ir.Value]) -> int:
         if edit.is_constant(value) and not value.is_graph_output() and dead.issuperset(value.consumers())
     )
     stored = (value for value in values if value.is_graph_output() or not dead.issuperset(value.consumers()))
-    return _total(edit, stored) - _total(edit, freed) - _FREE_BYTES * len(dead)
+    return _total(edit, stored) - _total(edit, freed) - FREE_BYTES * len(dead)
 
 
 def _chain(edit: Edit, values: Sequence[ir.Value]) -> list[ir.Node] | None:

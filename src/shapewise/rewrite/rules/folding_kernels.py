@@ -147,6 +147,6 @@ def _with_reference(node: ir.Node, inputs: Sequence[Array | None], opset: int) -
 
     proto = ir.serde.serialize_node(node)
     feeds = {name: array for name, array in zip(proto.input, inputs) if name}
-    declared = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, proto.output))
+    given, wanted = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, proto.output))
     # Only within a graph does the evaluator keep to the opset that it is given.
-    return ReferenceEvaluator(helper.make_graph([proto], "node", *declared), opsets={"": opset}).run(None, feeds)
+    return ReferenceEvaluator(helper.make_graph([proto], "node", given, wanted), opsets={"": opset}).run(None, feeds)

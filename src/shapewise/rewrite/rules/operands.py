@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,14 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper
 
-from shapewise.graph.dtypes import DOUBLE, FLOAT, INT32, INT64
+from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT32, INT64
 from shapewise.ops.tensor import Undetermined
 from shapewise.rewrite.edit import Edit
 
 # In float16, another order of operations overflows or rounds visibly.
 WIDE_FLOATS = (FLOAT, DOUBLE)
+ANY_FLOAT = (FLOAT16, *WIDE_FLOATS)
+FREE_BYTES = 512  # what may be stored for each node that goes, whose name and inputs take room too
 
 
 class Operation(NamedTuple):
@@ -68,6 +71,26 @@ def data(edit: Edit, value: ir.Value | None) -> NDArray[Any]:
     return array.astype(np.float64) if array.dtype.kind == "f" else array
 
 
+def number(edit: Edit, value: ir.Value | None) -> float | None:
+    """The only element of a constant."""
+    return float(data(edit, value).item()) if edit.is_constant(value) and edit.fact(value).size == 1 else None
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def clip_bounds(edit: Edit, node: ir.Node) -> tuple[float, float] | None:
+    """Those of a Clip or a Relu, if they are fixed and in order."""
+    if node.op_type == "Relu":
+        return 0, math.inf
+    low, high = (
+        node.attributes.get_float(name, default) if input_at(node, at) is None else number(edit, node.inputs[at])
+        for at, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
+    return (low, high) if low is not None and high is not None and low <= high else None
+
+
 def store_as(edit: Edit, array: ArrayLike, like: ir.Value | None) -> ir.Value:
     """Store it in the type of another value. Ends the rule where an element is too large for that, or no number."""
     with np.errstate(over="ignore"):
@@ -85,10 +108,11 @@ def store_factor(edit: Edit, array: NDArray[Any], like: ir.Value | None) -> ir.V
 
 
 def is_own_weight(edit: Edit, value: ir.Value | None) -> bool:
-    """Whether it is a constant that can be changed without storing it twice."""
-    if value is None or not edit.is_constant(value) or value.is_graph_output():
+    """Whether it is a constant that can be changed without storing more than a few numbers twice."""
+    if value is None or not edit.is_constant(value):
         return False
-    return len(value.uses()) == 1
+    size = edit.fact(value).nbytes
+    return (len(value.uses()) == 1 and not value.is_graph_output()) or (size is not None and size <= FREE_BYTES)
 
 
 def varies_only_along(edit: Edit, constant: ir.Value, axis: int, x: ir.Value) -> bool:
@@ -100,5 +124,7 @@ def varies_only_along(edit: Edit, constant: ir.Value, axis: int, x: ir.Value) ->
     return all(size == 1 or (at == axis % len(target) and size == target[at]) for at, size in enumerate(padded))
 
 
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return dict(node.attributes.items())
+def rebuilt(edit: Edit, node: ir.Node, *inputs: ir.Value | None, **changes: Any) -> ir.Value:
+    """A node like this one, with other inputs and some other attributes."""
+    given = inputs[:-1] if inputs[-1] is None else inputs
+    return edit.add(node.op_type, *given, **{**node.attributes, **changes})

@@ -1,0 +1,98 @@
+"""Chains of arithmetic with constants."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from shapewise.rewrite.edit import Edit
+from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.operands import (
+    ANY_FLOAT,
+    WIDE_FLOATS,
+    Operation,
+    clip_bounds,
+    data,
+    is_own_weight,
+    operation,
+    store_as,
+    store_factor,
+)
+
+_ROUNDING = frozenset(["Floor", "Ceil", "Round", "Cast", "Mod", "Equal", "Range", "Resize"])
+_ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Clip", "Neg", "Unsqueeze", "Concat"])
+_SPREAD = 1024  # terms further apart than this lose digits to each other
+
+
+def _is_rounded(value: ir.Value, within: int = 3) -> bool:
+    """Whether a reader nearby turns a difference in the last digit into a whole step, as in floor(n/3*3)."""
+    return within > 0 and any(
+        reader.op_type in _ROUNDING or (reader.op_type in _ARITHMETIC and _is_rounded(reader.outputs[0], within - 1))
+        for reader in value.consumers()
+    )
+
+
+def _pair(edit: Edit, node: ir.Node, *op_types: str) -> tuple[Operation, Operation] | None:
+    """Two operations in a row, whose constants combine into one no larger than what then goes."""
+    second = operation(edit, node)
+    first = second and operation(edit, edit.maker(second.x, *op_types))
+    if first is None or second is None:
+        return None
+    if edit.fact(first.constant).dtype in WIDE_FLOATS and _is_rounded(node.outputs[0]):
+        return None
+    constants = (first.constant, second.constant)
+    size = math.prod(np.broadcast_shapes(*(edit.fact(each).fixed_shape for each in constants)))
+    fits = any(edit.fact(each).size == size and is_own_weight(edit, each) for each in constants)
+    return (first, second) if fits else None
+
+
+@rule("MulMul", "Mul", "Div")
+def mul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge a chain of Mul and Div by constants."""
+    if (pair := _pair(edit, node, "Mul", "Div")) is None:
+        return None
+    first, second = pair
+    if first.op_type == second.op_type:
+        both = data(edit, first.constant) * data(edit, second.constant)
+        return edit.add(first.op_type, first.x, store_factor(edit, both, first.constant))
+    return edit.add("Mul", first.x, store_factor(edit, first.amount(edit) * second.amount(edit), first.constant))
+
+
+def _add_up_safely(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Not (x-1)+1e-12, which keeps a result from 0, nor (x+2**23)-2**23, which rounds it."""
+    if first.dtype.kind != "f":
+        return True
+    small, large = np.minimum(abs(first), abs(second)), np.maximum(abs(first), abs(second))
+    return bool(((small == 0) | ((large <= _SPREAD) & (large <= small * _SPREAD))).all())
+
+
+@rule("AddAdd", "Add", "Sub")
+def add_add(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge a chain of Add and Sub of constants."""
+    if (pair := _pair(edit, node, "Add", "Sub")) is None:
+        return None
+    first, second = (each.amount(edit) for each in pair)
+    if not _add_up_safely(first, second):
+        return None
+    return edit.add("Add", pair[0].x, store_as(edit, np.add(first, second), pair[0].constant))
+
+
+@rule("ReluClip", "Relu", "Clip")
+def relu_clip(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge a chain of Relu and Clip."""
+    inner = edit.maker(node.inputs[0], "Relu", "Clip")
+    if inner is None or edit.fact(x := inner.inputs[0]).dtype not in ANY_FLOAT:
+        return None
+    if inner.op_type == node.op_type == "Relu":
+        return node.inputs[0]
+    first, second = clip_bounds(edit, inner), clip_bounds(edit, node)
+    if first is None or second is None:
+        return None
+    low, high = (None if math.isinf(bound) else float(bound) for bound in np.clip(first, *second))
+    if edit.opset < 11:
+        return edit.add("Clip", x, min=low, max=high)
+    return edit.add("Clip", x, *(None if bound is None else store_as(edit, bound, x) for bound in (low, high)))

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+from support.rewrites import operators, rewritten
+from support.weighted import weighted
+
+AXES = {"last": [-1], "both": [1, 2], "middle": [1]}
+CENTRE = "m = ReduceMean(x, last) d = Sub(x, m)"
+ROOT = "p = Pow(d, $2) q = ReduceMean(p, last) e = Add(q, $0.01) r = Sqrt(e)"
+STANDARD = f"{CENTRE} {ROOT} n = Div(d, r)"
+LAYER_NORM = f"{STANDARD} s = Mul(n, w4) y = Add(s, v4)"
+RMS_ROOT = ROOT.replace("(d,", "(x,")
+RMS_NORM = f"{RMS_ROOT} i = Reciprocal(r) n = Mul(x, i) y = Mul(w4, n)"
+ERF = "a = Div(x, $1.4142135) e = Erf(a) p = Add(e, $1)"
+GELU = f"{ERF} m = Mul(x, p) y = Mul(m, $0.5)"
+TANH = "t = Tanh(a) p = Add($1, t) h = Mul(x, $0.5) y = Mul(h, p)"
+TANH_GELU = f"c = Pow(x, $3) k = Mul(c, $0.044715) s = Add(x, k) a = Mul(s, $0.7978846) {TANH}"
+RAMP = "a = Add(x, $3) c = Clip(a, $0, $6)"
+HARD_SWISH = f"{RAMP} m = Mul(x, c) y = Div(m, $6)"
+WIDE = {"x": lambda shape: np.random.default_rng(1).normal(0, 3, shape)}
+
+
+def fused(nodes, rules="default", opset=23, inputs="float[N,4,4] x", tolerance=1e-4, **options):
+    return rewritten(weighted(inputs, nodes, opset, **AXES, **options), rules, values=WIDE, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("operator", "nodes"),
+    [
+        ("LayerNormalization", LAYER_NORM),
+        ("LayerNormalization", LAYER_NORM.replace("Pow(d, $2)", "Mul(d, d)").replace("(s, v4)", "(v1x1x4, s)")),
+        ("LayerNormalization", LAYER_NORM.replace("last", "both").replace("w4", "w4x1")),
+        ("LayerNormalization", f"{CENTRE} {ROOT} y = Div(d, r)"),
+        ("LayerNormalization", f"{STANDARD} y = Mul($2, n)"),
+        ("LayerNormalization", f"{STANDARD} y = Add(n, v4)"),
+        ("LayerNormalization", f"{CENTRE} {ROOT} i = Reciprocal(r) g = Mul(i, w4) a = Mul(x, g) b = Mul(m, g) c = Sub(v4, b) y = Add(a, c)"),
+        ("LayerNormalization", LAYER_NORM.replace("ReduceMean(x, last)", "GlobalAveragePool(x)")),
+        ("RMSNormalization", RMS_NORM),
+        ("RMSNormalization", RMS_NORM.replace("Reciprocal(r)", "Div($1, r)")),
+        ("RMSNormalization", f"{RMS_ROOT} y = Div(x, r)"),
+        ("Gelu", GELU),
+        ("Gelu", f"{ERF} h = Mul($0.5, p) y = Mul(x, h)".replace("Div(x, $1.4142135)", "Mul($0.70710678, x)")),
+        ("Gelu", TANH_GELU),
+        ("Gelu", TANH_GELU.replace("c = Pow(x, $3)", "q = Mul(x, x) c = Mul(x, q)")),
+        ("Gelu", f"k = Mul(x, $0.044715) q = Mul(k, x) s = Add(q, $1) b = Mul(x, $0.7978846) a = Mul(b, s) {TANH}"),
+        ("HardSigmoid", f"{RAMP} y = Div(c, $6)"),
+        ("HardSwish", HARD_SWISH),
+        ("HardSwish", f"{RAMP} g = Mul(c, $0.16666667) y = Mul(g, x)"),
+        ("HardSwish", "g = HardSigmoid<alpha = 0.16666667>(x) y = Mul(x, g)"),
+    ],
+)  # fmt: skip
+def test_a_formula_becomes_one_node(operator, nodes):
+    assert operators(fused(nodes)) == operators(fused(nodes, operator)) == [operator]
+
+
+@pytest.mark.parametrize(
+    ("rule", "nodes"),
+    [
+        ("LayerNormalization", LAYER_NORM.replace("last", "middle")),
+        ("LayerNormalization", LAYER_NORM.replace("(p, last)", "(p, both)")),
+        ("LayerNormalization", LAYER_NORM.replace("$2", "$4")),
+        ("LayerNormalization", LAYER_NORM.replace("Sub(x, m)", "Sub(m, x)")),
+        ("LayerNormalization", LAYER_NORM.replace("$0.01", "w4")),
+        ("LayerNormalization", LAYER_NORM.replace("$0.01", "w1x1x1x1")),
+        ("LayerNormalization", f"{STANDARD} y = Sub(n, d)"),
+        ("RMSNormalization", RMS_NORM.replace("last", "middle")),
+        ("RMSNormalization", RMS_NORM.replace("Reciprocal(r)", "Div($2, r)")),
+        ("Gelu", GELU.replace("1.4142135", "1.4")),
+        ("Gelu", GELU.replace("Mul(x, p)", "Mul(a, p)")),
+        ("Gelu", TANH_GELU.replace("0.044715", "0.045")),
+        ("HardSigmoid", f"{RAMP} y = Div(c, $5)"),
+        ("HardSwish", HARD_SWISH.replace("$0, $6", "$0, $5")),
+        ("HardSwish", "g = HardSigmoid(x) y = Mul(x, g)"),
+    ],
+)
+def test_a_near_miss_stays(rule, nodes):
+    assert fused(nodes, rule).applied == {}
+
+
+def test_a_scale_along_another_axis_stays_outside():
+    assert operators(fused(LAYER_NORM.replace("w4", "w4x1"))) == ["LayerNormalization", "Mul", "Add"]
+
+
+def test_only_operators_of_the_opset_are_used():
+    assert fused(GELU, "Gelu", 19).applied == fused(RMS_NORM, "RMSNormalization", 22).applied == {}
+    assert operators(fused(HARD_SWISH, opset=11)) == ["HardSigmoid", "Mul"]
+    old = LAYER_NORM.replace("ReduceMean", "ReduceMean<axes = [2]>").replace(", last", "")
+    assert fused(old, "LayerNormalization", 16).applied == {}
+    assert operators(fused(old, opset=17)) == ["LayerNormalization"]
+
+
+def test_doubles_keep_their_precision():
+    assert fused(LAYER_NORM, "LayerNormalization", inputs="double[N,4] x", dtype=np.float64).applied == {}
+
+
+@pytest.mark.parametrize(
+    ("operator", "core"), [("LayerNormalization", STANDARD), ("RMSNormalization", f"{RMS_ROOT} n = Div(x, r)")]
+)
+def test_a_float16_norm_that_is_computed_in_float32(operator, core):
+    nodes = f"f = Cast<to = 1>(x) {core.replace('(x,', '(f,')} h = Cast<to = 10>(n) y = Mul(h, gain)"
+    result = fused(nodes, inputs="float16[N,4] x", tolerance=2e-3, gain=np.float16([1, 2, 0.5, -1]))
+    assert operators(result) == [operator]
