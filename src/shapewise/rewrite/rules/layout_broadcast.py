@@ -1,0 +1,76 @@
+"""Repeating elements where the next operator would repeat them anyway."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from shapewise.dims import Dim
+from shapewise.ops.tensor import Shape
+from shapewise.rewrite.edit import Edit, title_of
+from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.layout_views import operand
+
+_VARIADIC = ("Max", "Min", "Sum", "Mean")  # these broadcast from opset 8, and the others from 7
+BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "And", "Or", "Xor", "Where"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+    *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+    *_VARIADIC,
+)
+
+
+def with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
+    """A copy of a node of one output that reads other values."""
+    return edit.add_node(title_of(node), inputs, dict(node.attributes)).outputs[0]
+
+
+def _reach(edit: Edit, shapes: Sequence[Shape], result: Shape) -> bool:
+    """Whether shapes that each broadcast to `result` make all of it together."""
+    return max(map(len, shapes)) == len(result) and all(
+        size == 1 or any(edit.same(shape[::-1][back : back + 1], [size]) for shape in shapes)
+        for back, size in enumerate(result[::-1])
+    )
+
+
+def _unrepeated(edit: Edit, node: ir.Node) -> ir.Value:
+    """What an Expand or a ConstantOfShape repeats."""
+    if node.op_type == "Expand":
+        return operand(node)
+    fill = node.attributes.get_tensor("value")
+    return edit.store(np.float32(0) if fill is None else fill.numpy().reshape(()))
+
+
+@rule("ExpandBroadcast", *BROADCASTING)
+def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove an Expand or ConstantOfShape before an operator that broadcasts to the same shape without it."""
+    if edit.opset < (8 if node.op_type in _VARIADIC else 7):
+        return None
+    for at, value in enumerate(node.inputs):
+        repeat = edit.maker(value, "Expand", "ConstantOfShape", shared=True)
+        if repeat is None:
+            continue
+        others = [edit.fact(other).shape for other in (*node.inputs[:at], *node.inputs[at + 1 :])]
+        small = edit.fact(repeat.inputs[0]).shape if repeat.op_type == "Expand" else ()
+        if _reach(edit, [small, *others], edit.fact(node.outputs[0]).shape):
+            return with_inputs(edit, node, [*node.inputs[:at], _unrepeated(edit, repeat), *node.inputs[at + 1 :]])
+    return None
+
+
+@rule("ExpandChain", "Expand")
+def expand_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge two Expands in a row."""
+    first = edit.maker(node.inputs[0], "Expand", shared=True)
+    if first is None:
+        return None
+    source, result = edit.fact(first.inputs[0]).shape, edit.fact(node.outputs[0]).shape
+    padded = (1,) * (len(result) - len(source)) + source
+    target = [1 if edit.same([before], [after]) else after for before, after in zip(padded, result)]
+    if Dim not in map(type, target):
+        return edit.add("Expand", first.inputs[0], edit.store(list(map(int, target))))
+    asked = edit.fact(node.inputs[1]).elements
+    if None not in asked and _reach(edit, [source, asked], result):
+        return edit.add("Expand", first.inputs[0], node.inputs[1])
+    return None

@@ -1,0 +1,197 @@
+"""Cutting an axis into pieces, and joining them: Split, Concat, and the Slices and Gathers that do the like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from shapewise.dims import Size, ge, lt, maximum, minimum
+from shapewise.rewrite.edit import Edit, title_of
+from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.layout_views import RESHAPES, operand, view_builder, view_like
+from shapewise.rewrite.surgery import Replacements
+
+
+class _Piece(NamedTuple):
+    """A value that holds a run of positions along one axis of another, and all of its other axes."""
+
+    value: ir.Value
+    axis: int
+    start: Size
+    length: Size
+
+
+def _axis(edit: Edit, node: ir.Node) -> int:
+    axis = node.attributes.get_int("axis", 0)
+    return axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis
+
+
+def _piece(edit: Edit, node: ir.Node) -> _Piece | None:
+    """What a Slice, or a Gather of one index, takes from its input."""
+    value = node.outputs[0]
+    source, result = edit.fact(node.inputs[0]).dims, edit.fact(value).dims
+    if source is None or result is None or title_of(node) not in ("Slice", "Gather"):
+        return None
+    if node.op_type == "Gather":
+        axis, index = _axis(edit, node), edit.fact(node.inputs[1]).item
+        return _Piece(value, axis, index + source[axis] * (index < 0), 1) if isinstance(index, int) else None
+    starts = edit.ints(node, "starts", 1) or edit.fact(operand(node, 1)).values or ()
+    axes, steps = edit.ints(node, "axes", 3, range(len(starts))), edit.ints(node, "steps", 4, ())
+    if axes is None or steps is None or set(steps) - {1}:
+        return None
+    cut = [(axis, start) for axis, start in zip(axes, starts) if not edit.same([source[axis]], [result[axis]])]
+    if len(cut) != 1 or cut[0][1] is None:
+        return None
+    ((axis, start),) = cut
+    if edit.holds(lt(start, 0)):
+        start = source[axis] + start if edit.holds(ge(source[axis] + start, 0)) else maximum(source[axis] + start, 0)
+    elif not edit.holds(ge(start, 0)):
+        return None
+    elif not edit.holds(ge(source[axis], start)):
+        start = minimum(start, source[axis])
+    return _Piece(value, axis % len(source), start, result[axis])
+
+
+def _laid_end_to_end(edit: Edit, values: Sequence[ir.Value | None], axis: int) -> list[_Piece]:
+    lengths = [edit.fact(value).shape[axis] for value in values]
+    starts = accumulate(lengths, initial=0)
+    return [_Piece(value, axis, start, length) for value, start, length in zip(values, starts, lengths) if value]
+
+
+def _run_of(edit: Edit, whole: _Piece, pieces: Sequence[_Piece]) -> list[_Piece] | None:
+    """Those of the pieces that make up the whole, in order."""
+    run: list[_Piece] = []
+    position, unused = whole.start, [piece for piece in pieces if piece.axis == whole.axis]
+    while not edit.same([position], [whole.start + whole.length]):
+        piece = next((piece for piece in unused if edit.same([piece.start], [position])), None)
+        if piece is None:
+            return None
+        unused.remove(piece)
+        run.append(piece)
+        position += piece.length
+    return run
+
+
+def _split(edit: Edit, x: ir.Value, axis: int, lengths: Sequence[Size]) -> Sequence[ir.Value] | None:
+    """A Split, where that needs no computed sizes."""
+    count = len(lengths)
+    if all(isinstance(length, int) for length in lengths):
+        sizes = list(map(int, lengths))
+        if edit.opset >= 13:
+            return edit.add_node("Split", [x, edit.store(sizes)], {"axis": axis}, count).outputs
+        return edit.add_node("Split", [x], {"axis": axis, "split": sizes}, count).outputs
+    # onnxruntime refuses `num_outputs` on an empty axis.
+    if not edit.same(lengths, [lengths[0]] * count) or (edit.opset >= 18 and not edit.holds(ge(lengths[0], 1))):
+        return None
+    return edit.add_node(
+        "Split", [x], {"axis": axis, "num_outputs": count if edit.opset >= 18 else None}, count
+    ).outputs
+
+
+def _kept_shape(edit: Edit, x: ir.Value, piece: _Piece) -> tuple[Size, ...]:
+    """The piece's shape with its axis kept, which a Gather may drop."""
+    shape = edit.fact(x).shape
+    return (*shape[: piece.axis], piece.length, *shape[piece.axis + 1 :])
+
+
+def _needs_own_view(edit: Edit, x: ir.Value, piece: _Piece) -> bool:
+    """Whether a Gather changes the rank, and no view after it can do that too."""
+    shape = _kept_shape(edit, x, piece)
+    return edit.fact(piece.value).rank != len(shape) and (
+        piece.value.is_graph_output()
+        or not all(title_of(node) in RESHAPES and view_like(edit, node, shape) for node in piece.value.consumers())
+    )
+
+
+@rule("SlicesSplit", "Slice", "Gather")
+def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
+    """Replace Slices or Gathers that share out an axis between them by one Split, where that takes fewer nodes."""
+    x = operand(node)
+    head = _piece(edit, node)
+    if head is None or head.start != 0 or edit.is_constant(x) or edit.fact(x).values is not None:
+        return None
+    siblings = [other for other in x.consumers() if other.graph is edit.graph and other.inputs[0] is x]
+    pieces = [piece for other in siblings if other is not node and (piece := _piece(edit, other))]
+    run = _run_of(edit, _Piece(x, head.axis, 0, edit.fact(x).shape[head.axis]), [head, *pieces])
+    if run is None or 1 + sum(_needs_own_view(edit, x, piece) for piece in run) >= len(run):
+        return None
+    views = [view_builder(edit, _kept_shape(edit, x, piece), edit.fact(piece.value).shape) for piece in run]
+    outputs = _split(edit, x, head.axis, [piece.length for piece in run])
+    if outputs is None or not all(views):
+        return None
+    edit.place_after(x)
+    return {piece.value: view(output) for piece, view, output in zip(run, views, outputs) if view}
+
+
+@rule("PickView", *RESHAPES)
+def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Pick one position with a Gather alone, where a view after it only drops or restores that axis."""
+    pick = edit.maker(node.inputs[0], "Slice", "Gather")
+    piece = None if pick is None else _piece(edit, pick)
+    if pick is None or piece is None or piece.length != 1:
+        return None
+    x, axis, result = operand(pick), piece.axis, edit.fact(node.outputs[0]).shape
+    source = edit.fact(x).shape
+    index = piece.start if isinstance(piece.start, int) else piece.start - source[axis]
+    for indices, kept in ((index, ()), ([index], (1,))):
+        if isinstance(index, int) and edit.same((*source[:axis], *kept, *source[axis + 1 :]), result):
+            return edit.add("Gather", x, edit.store(indices), axis=axis)
+    return None
+
+
+def joined(edit: Edit, parts: Sequence[ir.Value | None], axis: int) -> ir.Value | None:
+    return parts[0] if len(parts) == 1 else edit.add("Concat", *parts, axis=axis)
+
+
+@rule("ConcatChain", "Concat")
+def concat_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge a Concat into the Concat on the same axis that reads it."""
+    parts: list[ir.Value | None] = []
+    for part in node.inputs:
+        inner = edit.maker(part, "Concat")
+        if inner is not None and node.inputs.count(part) == 1 and _axis(edit, inner) == _axis(edit, node):
+            parts += inner.inputs
+        else:
+            parts.append(part)
+    return None if parts == list(node.inputs) else joined(edit, parts, _axis(edit, node))
+
+
+@rule("SplitConcat", "Concat")
+def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Read a Split's input where a Concat puts all its pieces back in order."""
+    parts = list(node.inputs)
+    for at, part in enumerate(parts):
+        cut = edit.maker(part, "Split", shared=True)
+        if cut is None or _axis(edit, cut) != _axis(edit, node):
+            continue
+        if parts[at : at + len(cut.outputs)] == list(cut.outputs):
+            return joined(edit, [*parts[:at], cut.inputs[0], *parts[at + len(cut.outputs) :]], _axis(edit, node))
+    return None
+
+
+@rule("ConcatPick", "Slice", "Gather", "Split")
+def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
+    """Read the parts themselves where a Slice, Gather or Split takes whole parts of a Concat."""
+    concat = edit.maker(node.inputs[0], "Concat", shared=True)
+    if concat is None:
+        return None
+    axis, x = _axis(edit, concat), concat.outputs[0]
+    parts = _laid_end_to_end(edit, concat.inputs, axis)
+    is_split = node.op_type == "Split"
+    wanted = _laid_end_to_end(edit, node.outputs, _axis(edit, node)) if is_split else [_piece(edit, node)]
+    replacements: Replacements = {}
+    joins = 0
+    for piece in wanted:
+        run = None if piece is None else _run_of(edit, piece, parts)
+        if piece is None or not run or (value := joined(edit, [part.value for part in run], axis)) is None:
+            return None
+        shape = _kept_shape(edit, x, piece)
+        view = view_builder(edit, shape, edit.fact(piece.value).shape)
+        if view is None or not edit.same(edit.fact(value).shape, shape):  # an empty part may have other sizes
+            return None
+        replacements[piece.value] = view(value)
+        joins += len(run) > 1
+    return replacements if joins <= 1 + edit.is_private(x) else None

@@ -1,0 +1,139 @@
+"""Nodes that keep the elements in their order, and change only the shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from shapewise.dims import Size, le, ne, product
+from shapewise.graph.dtypes import BFLOAT16
+from shapewise.ops.tensor import Shape
+from shapewise.rewrite.edit import Edit
+from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.shape_arithmetic import constant_target
+
+Builder: TypeAlias = Callable[[ir.Value], ir.Value]
+
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_VIEWS_IF_SIZE_STAYS = ("Expand", "Tile", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
+_COPIES = ("Gather", "Slice", *_VIEWS_IF_SIZE_STAYS)
+VIEWS = (*RESHAPES, "Transpose", *_COPIES)  # `is_view` says whether a given node is one
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires. Where a broken node lacks it, a value of which nothing is known."""
+    return (node.inputs[index] if index < len(node.inputs) else None) or ir.Value()
+
+
+def permutation(edit: Edit, node: ir.Node) -> list[int]:
+    return list(node.attributes.get_ints("perm") or range(edit.fact(node.inputs[0]).rank)[::-1])
+
+
+def is_view(edit: Edit, node: ir.Node) -> bool:
+    """Whether a node of one of VIEWS gives each element of its input once, in the same order."""
+    if node.op_type in RESHAPES:
+        return True
+    source, result = edit.fact(node.inputs[0]), edit.fact(node.outputs[0])
+    if source.dims is None or result.dims is None:
+        return False
+    if node.op_type == "Transpose":
+        moved = [axis for axis in permutation(edit, node) if not edit.holds(le(source.shape[axis], 1))]
+        return moved == sorted(moved)
+    if node.op_type == "Gather":
+        length, indices = source.shape[node.attributes.get_int("axis", 0)], edit.fact(node.inputs[1])
+        if not isinstance(length, int) or indices.size != length:
+            return False
+        return length == 1 or [index % length for index in indices.ints or ()] == list(range(length))
+    if node.op_type == "Slice":
+        steps = edit.ints(node, "steps", 4, ())
+        if steps is None:
+            return False
+        axes = edit.ints(node, "axes", 3, range(len(steps)))
+        if axes is None or any(step < 0 and source.shape[axis] != 1 for axis, step in zip(axes, steps)):
+            return False
+    return edit.same([source.size], [result.size])
+
+
+def view_maker(edit: Edit, value: ir.Value | None) -> ir.Node | None:
+    """A view costs nothing, so it is worth reading past one that has other readers."""
+    node = edit.maker(value, *VIEWS, shared=True)
+    return node if node is not None and is_view(edit, node) else None
+
+
+def _added_ones(edit: Edit, short: Sequence[Size], long: Sequence[Size]) -> list[int] | None:
+    """The axes of size 1 that make `long` out of `short`."""
+    axes: list[int] = []
+    for axis, size in enumerate(long):
+        if not edit.same(short[axis - len(axes) :][:1], [size]):
+            if size != 1:
+                return None
+            axes.append(axis)
+    return axes if len(short) + len(axes) == len(long) else None
+
+
+def view_builder(edit: Edit, source: Shape, result: Shape) -> Builder | None:
+    """How to get from one shape to another of the same size, in at most one node that reads no computed sizes."""
+    if edit.same(source, result):
+        return lambda x: x
+    if added := _added_ones(edit, source, result):
+        return lambda x: edit.add_with_axes("Unsqueeze", x, added)
+    if dropped := _added_ones(edit, result, source):
+        return lambda x: edit.add_with_axes("Squeeze", x, dropped)
+    if (target := constant_target(edit, source, result)) is not None:
+        return lambda x: edit.add("Reshape", x, edit.store(target))
+    if len(result) == 2 and edit.opset >= 9:  # before that, Flatten takes only floats
+        for axis in range(len(source) + 1):
+            if edit.same([product(source[:axis]), product(source[axis:])], result):
+                return lambda x: edit.add("Flatten", x, axis=axis)
+    return None
+
+
+def _target_fits(edit: Edit, reshape: ir.Node, source: Shape | None) -> bool:
+    """Whether its target means the same for another input. A 0 in it copies a size from the input."""
+    if reshape.attributes.get_int("allowzero", 0):
+        return True
+    before, after = edit.fact(reshape.inputs[0]).dims or (), edit.fact(reshape.outputs[0]).dims or ()
+    target = edit.fact(operand(reshape, 1))
+    return target.is_small and all(
+        (entry is not None and edit.holds(ne(entry, 0)))
+        or any(edit.same([size], (source or ())[axis : axis + 1]) for size in before[axis:][:1] + after[axis:][:1])
+        for axis, entry in enumerate(target.elements)
+    )
+
+
+def view_like(edit: Edit, node: ir.Node, source: Shape | None) -> Builder | None:
+    """How to make a view's output from the same elements in another shape, in at most one node."""
+    result = edit.fact(node.outputs[0])
+    is_portable = result.dtype <= BFLOAT16 or edit.opset >= 21  # the views took up the narrow types at different times
+    builder = None if source is None or result.dims is None else view_builder(edit, source, result.dims)
+    if builder and is_portable:
+        return builder
+    if node.op_type == "Reshape" and _target_fits(edit, node, source):
+        allowzero = node.attributes.get_int("allowzero")
+        return lambda x: edit.add("Reshape", x, node.inputs[1], allowzero=allowzero)
+    return None
+
+
+@rule("ViewChain", *VIEWS)
+def view_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Merge a run of Reshape, Flatten, Squeeze, Unsqueeze and other views into one node or none."""
+    sources = [operand(node)]
+    while (earlier := view_maker(edit, sources[-1])) is not None:
+        sources.append(operand(earlier))
+    if len(sources) > 1 and is_view(edit, node):
+        for source in sources[:0:-1]:
+            if builder := view_like(edit, node, edit.fact(source).dims):
+                return builder(source)
+    return None
+
+
+@rule("PlainView", "Reshape", *_COPIES)
+def plain_view(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Use a plain view for a Gather, Slice, Expand, reduction or computed Reshape that only changes the shape."""
+    if (node.op_type == "Reshape" and edit.is_constant(node.inputs[-1])) or not is_view(edit, node):
+        return None
+    result = edit.fact(node.outputs[0])
+    builder = view_builder(edit, edit.fact(node.inputs[0]).shape, result.shape)
+    return builder(operand(node)) if builder and result.dtype <= BFLOAT16 else None
