@@ -33,6 +33,7 @@ OPEN = "float[N,M] x"
 CUBE = "float[N,M,4] x"
 PAIR = "float[N,2] x, float[N,3] w"
 FLAG = "float[N] x, float[N] w, bool c"
+CELL = "float[3,2,1] x, float[1,4,1] w"
 BRANCHES = "then_branch = t () => (float[N] a) { a = Relu(x) }, else_branch = e () => (float[N] b) { b = Neg(w) }"
 HALVES = "a = Slice(x, #[0], #[2], #[1]) b = Slice(x, #[2], #[END], #[-1]) y = Concat<axis = 1>(b, a)"
 
@@ -60,6 +61,8 @@ APPLIES = [
     ("TransposeAcrossElementwise", f"{X}, float[N,6] w", "a = Transpose(x) b = Transpose(w) c = Sub(a, b) y = Transpose(c)", "Sub"),
     ("ViewAcrossElementwise", X, "a = Reshape(x, #[-1, 3]) b = Sigmoid(a) c = Mul(a, b) y = Reshape(c, #[-1, 6])", "Sigmoid Mul"),
     ("ViewAcrossElementwise", f"{X}, float[6] w", "a = Unsqueeze(x, #[1]) b = Add(a, w) y = Reshape(b, #[-1])", "Add Reshape"),
+    ("TransposeGather", CUBE, "a = Transpose<perm = [1, 0, 2]>(x) y = Gather<axis = -2>(a, #-1)", "Gather"),
+    ("ZeroState", CELL, "n = Shape<start = 1, end = 2>(x) s = Concat<axis = 0>(#[2], n, #[1]) a = ConstantOfShape(s) h, c = Split(a, #[1, 1]) y = LSTM<hidden_size = 1>(x, w, w, , , h, c)", "LSTM"),
     ("ExpandBroadcast", f"{X}, float[6] w", "s = Shape(x) a = Expand(w, s) y = Sub(a, x)", "Sub"),
     ("ExpandBroadcast", OPEN, "s = Shape(x) a = ConstantOfShape<value = float[1] {0.25}>(s) y = Min(x, a)", "Min"),
     ("ExpandBroadcast", f"{OPEN}, bool[N,1] c", "s = Shape(x) a = Expand(c, s) b = ConstantOfShape(s) y = Where(a, b, x)", "Where"),
@@ -111,6 +114,8 @@ MUST_NOT = [
     ("TransposeAcrossElementwise", "float[2,2,2] x", "a = Transpose(x) b = Transpose<perm = [1, 0, 2]>(x) c = Add(a, b) y = Transpose(c)"),
     ("ViewAcrossElementwise", f"{X}, float[3] w", "a = Reshape(x, #[-1, 3]) b = Add(a, w) y = Reshape(b, #[-1, 6])"),
     ("ViewAcrossElementwise", X, "a = Reshape(x, #[-1, 3]) b = Relu(a) z = Neg(b) y = Reshape(b, #[-1, 6])"),
+    ("TransposeGather", CUBE, "a = Transpose(x) y = Gather(a, #1)"),
+    ("ZeroState", CELL, "n = Shape<start = 1, end = 2>(x) s = Concat<axis = 0>(#[1], n, #[1]) h = Expand(#0.5, s) y = LSTM<hidden_size = 1>(x, w, w, , , h)"),
     ("ExpandBroadcast", "float[N,1] x", "a = Expand(x, #[1, 3]) y = Add(a, x)"),
     ("ExpandBroadcast", X, "a = Expand(x, #[1, 1, 1]) y = Add(a, x)"),
     ("ExpandBroadcast", "float[N] x, float[M] w", "s = Shape(w) a = ConstantOfShape(s) y = Add(a, x)"),
@@ -188,8 +193,9 @@ def test_random_slices_of_one_axis(length):
             end = -END
         return f"Slice({x}, #[{start}], #[{end}], #[0], #[{step}])"
 
-    pairs = " ".join(f"a{at} = {cut('x')} b{at} = {cut(f'a{at}')}" for at in range(100))
-    nodes = f"{pairs} y = Concat<axis = 0>({', '.join(f'b{at}' for at in range(100))})"
+    count = 40 if length == "N" else 100  # each open length adds a term to the Concat's formula
+    pairs = " ".join(f"a{at} = {cut('x')} b{at} = {cut(f'a{at}')}" for at in range(count))
+    nodes = f"{pairs} y = Concat<axis = 0>({', '.join(f'b{at}' for at in range(count))})"
     sizes = [{"N": size} for size in range(12)] if length == "N" else None
     text = graph(f"float[{length}] x", nodes).replace("=> (y)", "=> (float[K] y)")
-    assert rewritten(model(text), "SliceChain", sizes=sizes).applied["SliceChain"] > 10
+    assert rewritten(model(text), "SliceChain", sizes=sizes).applied["SliceChain"] > count // 10

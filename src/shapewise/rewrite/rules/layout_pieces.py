@@ -136,9 +136,9 @@ def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
     x, axis, result = operand(pick), piece.axis, edit.fact(node.outputs[0]).shape
     source = edit.fact(x).shape
     index = piece.start if isinstance(piece.start, int) else piece.start - source[axis]
-    for indices, kept in ((index, ()), ([index], (1,))):
+    for kept in ((), (1,)):
         if isinstance(index, int) and edit.same((*source[:axis], *kept, *source[axis + 1 :]), result):
-            return edit.add("Gather", x, edit.store(indices), axis=axis)
+            return edit.add("Gather", x, edit.store([index] if kept else index), axis=axis)
     return None
 
 

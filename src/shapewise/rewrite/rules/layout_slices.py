@@ -45,15 +45,15 @@ def _cuts(edit: Edit, node: ir.Node) -> dict[int, Cut] | None:
     axes, steps = edit.ints(node, "axes", 3, range(len(starts))), edit.ints(node, "steps", 4, [1] * len(starts))
     if axes is None or steps is None:
         return None
-    rank = edit.fact(node.inputs[0]).rank
+    axes = tuple(axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis for axis in axes)
     return {
-        axis % rank: Cut(start, END if end in TO_THE_END else end, step)
+        axis: Cut(start, END if end in TO_THE_END else end, step)
         for axis, start, end, step in zip(axes, starts, ends, steps)
     }
 
 
-def _composed(first: Cut, second: Cut, length: Size) -> Cut | None:
-    """One cut that takes what two take in turn, whatever the length is."""
+def _composed(first: Cut, second: Cut, length: Size | None) -> Cut | None:
+    """One cut that takes what two take in turn, at every length that the axis may have."""
     if isinstance(length, int):
         outer = first.positions(length)
         inner = second.positions(len(outer))
@@ -80,8 +80,9 @@ def _merged(edit: Edit, first: ir.Node, second: ir.Node) -> dict[int, Cut] | Non
     cuts, later = _cuts(edit, first), _cuts(edit, second)
     if cuts is None or later is None:
         return None
+    shape = edit.fact(first.inputs[0]).dims
     for axis, cut in later.items():
-        both = _composed(cuts[axis], cut, edit.fact(first.inputs[0]).shape[axis]) if axis in cuts else cut
+        both = _composed(cuts[axis], cut, shape[axis] if shape else None) if axis in cuts else cut
         if both is None:
             return None
         cuts[axis] = both

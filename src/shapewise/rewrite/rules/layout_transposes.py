@@ -58,3 +58,14 @@ def transpose_unit_axes(edit: Edit, node: ir.Node) -> ir.Value | None:
     order = [axis if axis in units else axes.pop(0) for axis in range(len(source))]
     builder = view_like(edit, node, tuple(source[axis] for axis in order))
     return builder(transposed(edit, x, order)) if builder and len(run) > 2 else None
+
+
+@rule("TransposeGather", "Gather")
+def transpose_gather(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Transpose that moves only the axis which a Gather of one index then drops."""
+    first = edit.maker(node.inputs[0], "Transpose")
+    if first is None or edit.fact(node.inputs[1]).rank:
+        return None
+    order = permutation(edit, first)
+    axis = order.pop(node.attributes.get_int("axis", 0))
+    return edit.add("Gather", first.inputs[0], node.inputs[1], axis=axis) if order == sorted(order) else None
