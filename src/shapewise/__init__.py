@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError
+from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError, VerificationError
 
 if TYPE_CHECKING:
     from shapewise.analysis import Analysis, Conflict, Gap, NodeInfo, Requirement, Unknown, analyze
@@ -43,6 +43,7 @@ __all__ = [
     "UndecidedError",
     "Unknown",
     "UsageError",
+    "VerificationError",
     "analyze",
     "operator",
     "optimize",

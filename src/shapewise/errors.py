@@ -18,6 +18,10 @@ class ShapeError(ShapewiseError):
     """The model cannot run at these sizes."""
 
 
+class VerificationError(ShapewiseError):
+    """An optimised model does not give the outputs of the original."""
+
+
 class UsageError(ShapewiseError, ValueError):
     """An argument makes no sense: an unknown symbol, a negative size, a malformed formula."""
 

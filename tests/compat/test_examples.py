@@ -36,11 +36,12 @@ def test_an_expression_needs_all_its_sizes():
 
 
 @needs_shared
+@pytest.mark.filterwarnings("ignore:.*non-interactive")
 def test_symbolic_cost():
-    printed, variables = run_example(
-        "symbolic_cost", until="gr = ", without="from shapewise.compat import GraphBuilder"
-    )
-    assert variables["total_before"] == 2_146_304
+    pytest.importorskip("matplotlib").use("Agg")
+    printed, variables = run_example("symbolic_cost")
+    assert (variables["total_before"], variables["total_after"]) == (2_146_304, 2_138_112)
+    assert [node.op_type for node in variables["opt_model"].graph.node][:3] == ["Transpose", "MatMul", "Mul"]
     assert not_shown("symbolic_cost", printed) == []
 
 

@@ -38,12 +38,11 @@ def _is_code(text):
     )
 
 
-def run_example(name, until=None, without=None):
-    """What the example prints, and its variables. It stops before the line that starts with `until`."""
-    code = code_of(name).replace(without, "#") if without else code_of(name)
+def run_example(name):
+    """What the example prints, and its variables."""
     variables, printed = {}, io.StringIO()
     with contextlib.redirect_stdout(printed):
-        exec(code[: code.index(f"\n{until}")] if until else code, variables)
+        exec(code_of(name), variables)
     return printed.getvalue(), variables
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from shapewise.cli.output import note, tolerate_any_encoding
 from shapewise.cli.parser import parse_command
 from shapewise.cli.plugins import load_plugins
-from shapewise.errors import ShapeError, ShapewiseError
+from shapewise.errors import ShapeError, ShapewiseError, VerificationError
 
 __all__ = ["main"]
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except ShapewiseError as error:
         note(f"error: {error}")
-        return 1 if isinstance(error, ShapeError) else 2
+        return 1 if isinstance(error, ShapeError | VerificationError) else 2
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:

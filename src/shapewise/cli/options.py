@@ -9,6 +9,7 @@ SIZE_OPTIONS = {
     "--input": ("NAME=SHAPE", "an input's shape: x=1x3x224x224"),
     "--value": ("NAME=VALUE", "an input's value: sr=16000, cached=true or size=[4,6]"),
 }
+ASSIGNING_OPTIONS = {**SIZE_OPTIONS, "--fix": ("SYMBOL=SIZE", "freeze these dimensions in the written model")}
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:

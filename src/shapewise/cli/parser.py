@@ -20,6 +20,7 @@ COMMANDS = {
     "memory": "the peak, what is live there, and a plan for one arena",
     "fit": "the largest size that fits in a given amount of memory",
     "annotate": "write a copy of the model with every tensor's shape",
+    "optimize": "write a simpler model that gives the same outputs, and say what it saves",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
 }
 _DEFAULT = "summary"

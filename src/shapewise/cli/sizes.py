@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from shapewise.analysis import Analysis
 from shapewise.analysis.sizes import not_found, read_size
 from shapewise.cli.assignments import assignments, shape_from, value_from, without_digit_groups
-from shapewise.cli.options import SIZE_OPTIONS
+from shapewise.cli.options import ASSIGNING_OPTIONS
 from shapewise.errors import UsageError
 
 
 def at_given_sizes(analysis: Analysis, options: argparse.Namespace) -> Analysis:
-    sizes, inputs = _sizes(analysis, options), _inputs(analysis, options)
+    sizes, inputs = given_sizes(analysis, options), given_inputs(analysis, options)
     if not inputs:
         return _at(analysis, sizes)
     # Inputs are checked against the symbols' sizes, and decide which unknowns are left.
@@ -31,23 +31,23 @@ def _at(analysis: Analysis, sizes: dict[str, str]) -> Analysis:
 
 def _given(options: argparse.Namespace, option: str, kind: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
     for text in getattr(options, option.removeprefix("--")):
-        for name, value in assignments(text, names, f"{option} {SIZE_OPTIONS[option][0]}"):
+        for name, value in assignments(text, names, f"{option} {ASSIGNING_OPTIONS[option][0]}"):
             if name not in names:
                 raise not_found(kind, name, names)
             yield name, value
 
 
-def _sizes(analysis: Analysis, options: argparse.Namespace) -> dict[str, str]:
+def given_sizes(analysis: Analysis, options: argparse.Namespace, option: str = "--at") -> dict[str, str]:
     sizes: dict[str, str] = {}
     free = analysis._free
-    for name, typed in _given(options, "--at", "symbol", free):
+    for name, typed in _given(options, option, "symbol", free):
         text = typed if typed in free else without_digit_groups(typed)
         if read_size(name, sizes.setdefault(name, text), free) != read_size(name, text, free):
             raise UsageError(f"{name} is given twice, as {sizes[name]} and as {text}")
     return sizes
 
 
-def _inputs(analysis: Analysis, options: argparse.Namespace) -> dict[str, object]:
+def given_inputs(analysis: Analysis, options: argparse.Namespace) -> dict[str, object]:
     names = analysis._program.graph.inputs
     shapes: dict[str, object] = {}
     for name, text in _given(options, "--input", "input", names):

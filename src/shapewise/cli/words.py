@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from shapewise.cli.options import SIZE_OPTIONS
+from shapewise.cli.options import ASSIGNING_OPTIONS
 
 _OPTION = re.compile(r"--|-[A-Za-z]")
 _MODEL = re.compile(r"\.onnx\w*$|^\w+://", re.IGNORECASE)
@@ -22,7 +22,7 @@ def join_assignments(argv: Sequence[str]) -> list[str]:
     while rest and rest[0] != "--":
         word = rest.pop(0)
         option, _, attached = word.partition("=")
-        if option in SIZE_OPTIONS:
+        if option in ASSIGNING_OPTIONS:
             parts = [attached] if attached else []
             following = list(takewhile(_may_be_sizes, rest))
             while following and _belongs(" ".join(parts), following):

@@ -1,5 +1,6 @@
 """The names that programs written for yobx, onnx-light and onnx-diagnostic import, over shapewise's own interface."""
 
+from shapewise.compat.builder import ExportArtifact, GraphBuilder, OptimizationOptions
 from shapewise.compat.context import (
     ShapesContext,
     apply_inferred_shapes_to_model,
@@ -14,7 +15,10 @@ from shapewise.render.listing import pretty_onnx
 
 __all__ = [
     "BasicShapeBuilder",
+    "ExportArtifact",
+    "GraphBuilder",
     "InferenceMode",
+    "OptimizationOptions",
     "ShapesContext",
     "apply_inferred_shapes_to_model",
     "compute_shape_model",

@@ -11,22 +11,30 @@ from onnx import ModelProto
 
 from shapewise.analysis import Analysis
 from shapewise.analysis.core import analysis_of
+from shapewise.dims import Size
+from shapewise.errors import UsageError, import_extra
 from shapewise.graph.save import save
 from shapewise.graph.source import Source, load
 from shapewise.rewrite.driver import Driver
+from shapewise.rewrite.freezing import frozen
 from shapewise.rewrite.preparation import finished, prepared
 from shapewise.rewrite.pricing import Pricing
 from shapewise.rewrite.registry import RewriteRule, select
 from shapewise.rewrite.workspace import Workspace
+from shapewise.runtime.verification import Verification, verified
 
 
 class Optimized:
-    """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply."""
+    """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply.
+
+    `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
+    """
 
     def __init__(
         self, before: Analysis, source: Source, applied: Mapping[str, int], skipped: Mapping[str, str]
     ) -> None:
         self.before, self.applied, self.skipped = before, dict(applied), dict(skipped)
+        self.verification: Verification | None = None
         self._source = source
 
     def __repr__(self) -> str:
@@ -57,17 +65,45 @@ def optimize(
     at: Mapping[str, object] | None = None,
     fix: Mapping[str, object] | None = None,
     opset: int | None = None,
+    verify: bool | Mapping[str, object] = False,
 ) -> Optimized:
     """Rewrite a copy of a model, which is given as for `analyze`.
 
     `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
-    `fix` does freeze dimensions. `opset` raises the opset first.
+    `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
+    raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
     """
-    selection = select(rules)
-    before = prepared(load(model), fix or {}, opset)
-    sizes = before.at({name: size for name, size in (at or {}).items() if name not in (fix or {})})._given.sizes
-    workspace = Workspace(before._program)
+    selection, general = select(rules), analysis_of(load(model))
+    if not isinstance(verify, bool | Mapping):
+        raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
+    if verify is not False:
+        import_extra("onnxruntime", "check")
+    sizes = _judged_sizes(general, at, fix)
+    before = frozen(general, fix) if fix else general
+    workspace = Workspace(prepared(before, opset))
     driver = Driver(workspace, selection, Pricing(sizes))
     driver.run()
-    skipped = {name: reason for name, reason in sorted(driver.refused)}
-    return Optimized(before, replace(before._program.source, proto=finished(workspace)), driver.applied, skipped)
+    reasons: dict[str, list[str]] = {}
+    for name, reason in sorted(driver.refused):
+        reasons.setdefault(name, []).append(reason)
+    source = replace(before._program.source, proto=finished(workspace, before))
+    result = Optimized(before, source, driver.applied, {name: "; ".join(each) for name, each in reasons.items()})
+    if verify is not False:
+        result.verification = verified(before, source, sizes, {} if verify is True else verify)
+    return result
+
+
+def _judged_sizes(
+    general: Analysis, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
+) -> dict[str, Size]:
+    """The sizes of `at`, for the symbols that `fix` leaves."""
+    if not isinstance(at, Mapping | None) or not isinstance(fix, Mapping | None):
+        raise UsageError("at and fix are mappings, such as {'batch': 1}")
+    at, fix = at or {}, fix or {}
+    if not at:
+        return {}
+    sizes = general.at({**fix, **at})._given.sizes
+    for name in at.keys() & fix.keys():
+        if sizes.get(name) != general.at({**at, **fix})._given.sizes.get(name):
+            raise UsageError(f"{name} is fixed to {fix[name]}, so it cannot be judged at {at[name]}")
+    return {name: size for name, size in sizes.items() if name not in fix}

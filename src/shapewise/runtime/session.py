@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import os
+import pickle
+import subprocess
+import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from math import prod, sqrt
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from shapewise.errors import ModelError, import_extra
-from shapewise.graph.dtypes import FLOATS
+from shapewise.graph.dtypes import FLOATS, INT8, UINT8
+from shapewise.graph.metadata import subgraphs
 from shapewise.graph.save import save
 from shapewise.graph.source import Source
-from shapewise.graph.tensors import all_tensors, is_external
+from shapewise.graph.tensors import all_tensors, extent_of, is_external, location_of
 
 _FATAL_ONLY = 4
+# Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
+_FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
 
 
 class RunRefused(Exception):
@@ -59,6 +67,54 @@ class Session:
         return {name: (x.element_type(), tuple(x.shape())) for name, x in results if x.has_value() and x.is_tensor()}
 
 
+class IsolatedSession(Session):
+    """A session in a child process, so that a crash is a refusal. The next run starts a new child."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        return self._ask("run", feeds)
+
+    def types_and_shapes(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
+        return self._ask("types_and_shapes", feeds)
+
+    def _ask(self, method: str, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        self._child = child = self._child or subprocess.Popen(
+            [sys.executable, "-P", "-m", "shapewise.runtime.child", self._path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump((method, dict(feeds)), child.stdin)
+            child.stdin.flush()
+            answer: dict[str, Any] | Exception = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise RunRefused(f"onnxruntime crashed, with status {child.returncode}") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child = None
+            with suppress(OSError), child:
+                child.kill()
+
+
+def operators_in(proto: ModelProto) -> set[tuple[str, str]]:
+    """The domain and name of each operator that it uses, in subgraphs and functions too."""
+    pending: list[NodeProto] = [*proto.graph.node, *(node for each in proto.functions for node in each.node)]
+    for node in pending:
+        pending += [inner for _, body in subgraphs(node.attribute) for inner in body.node]
+    return {(node.domain, node.op_type) for node in pending}
+
+
 def _reason(error: Exception) -> str:
     return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
 
@@ -76,7 +132,11 @@ def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | Non
     _make_up_missing_weights(copy, source)
     with tempfile.TemporaryDirectory(prefix="shapewise-", ignore_cleanup_errors=True) as folder:
         save(copy, source, path := Path(folder, "model.onnx"))
-        yield Session(path)
+        if _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
+            yield Session(path)
+        else:
+            with closing(IsolatedSession(path)) as session:
+                yield session
 
 
 def _forget_shapes(graph: GraphProto) -> None:
@@ -89,12 +149,15 @@ def _forget_shapes(graph: GraphProto) -> None:
 
 
 def _make_up_missing_weights(proto: ModelProto, source: Source) -> None:
-    rng = np.random.default_rng(0)
+    """The same reference gets the same values, whatever its name, so that two models can be compared."""
     for tensor in all_tensors(proto):
         if is_external(tensor) and source.span(tensor) is None:
             shape = tuple(tensor.dims)
+            rng = np.random.default_rng([zlib.crc32(os.fsencode(location_of(tensor))), *extent_of(tensor)])
             # Small and positive, so that nothing overflows and a variance is valid.
-            values = rng.random(shape, np.float32) / (sqrt(max(prod(shape), 1)) if len(shape) > 1 else 1)
-            array = np.asarray(values if tensor.data_type in FLOATS else np.zeros(shape))
+            values: Any = rng.random(shape, np.float32) / (sqrt(max(prod(shape), 1)) if len(shape) > 1 else 1)
+            if tensor.data_type not in FLOATS:  # bytes are quantised weights, and wider integers may be indices
+                values = rng.integers(0, 100 if tensor.data_type in (INT8, UINT8) else 1, shape, np.uint8)
+            array = np.asarray(values)
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             tensor.CopyFrom(numpy_helper.from_array(array.astype(dtype), tensor.name))

@@ -1,0 +1,30 @@
+"""The far end of an IsolatedSession: it answers pickled requests until its input closes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from functools import cache
+from pathlib import Path
+
+from shapewise.errors import ShapewiseError
+from shapewise.runtime.session import RunRefused, Session
+
+
+def serve(path: Path) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not pass for an answer
+    session = cache(Session)
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined, union-attr, unused-ignore]
+        method, feeds = pickle.load(sys.stdin.buffer)
+        try:
+            answer = getattr(session(path), method)(feeds)
+        except (RunRefused, ShapewiseError) as error:
+            answer = error
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
