@@ -8,7 +8,10 @@ IMAGE, MATRIX, BATCH = "float[N,4,H,4] x", "float[N,4] x", "float[N,S,4] x"
 NORM = "y = BatchNormalization<epsilon = 0.1>(a, t4, u4, v4, w4)"
 CONV, GEMM = "a = Conv(x, w4x4x3x3)", "a = Gemm<alpha = 2.0, beta = 3.0, transB = 1>(x, w4x4, t1x4)"
 FLAT, BACK = "f = Reshape(x, flat)", "s = Shape(x) y = Reshape<allowzero = 1>(g, s)"
+STEPS, STATE = "float[2,3,4] x", "s = Identity(state)"
+LSTM = 'y = LSTM<hidden_size = 2>(x, w1x8x4, w1x8x2, "", "", z, z)'
 CONSTANTS = {
+    "state": [1, 3, 2],
     "rim": [0, 0, 1, 0, 0, 0, 2, 1],
     "crop": [0, 0, -1, 0, 0, 0, 0, 0],
     "deeper": [1, 0, 0, 0, 0, 0, 0, 0],
@@ -28,6 +31,11 @@ def optimised(rule, inputs, nodes, opset=21, **options):
     [
         ("MulMul", MATRIX, "a = Mul($3, x) y = Div(a, w4)", "Mul"),
         ("MulMul", MATRIX, "a = Div(x, $3) y = Div(a, $7)", "Div"),
+        ("ReciprocalMul", MATRIX, "e = Exp(x) r = Reciprocal(e) y = Mul(r, x)", "Exp Div"),
+        ("ReciprocalMul", MATRIX, "e = Exp(x) r = Div($1, e) y = Mul(x, r)", "Exp Div"),
+        ("AddIntoBias", IMAGE, "a = Sub(x, $3) y = Conv<group = 2>(a, w4x2x3x3, t4)", "Conv"),
+        ("ZeroState", STEPS, f"{STATE} z = ConstantOfShape(s) {LSTM}", "LSTM"),
+        ("ZeroState", STEPS, f'{STATE} z = Expand($0, s) "", y = GRU<hidden_size = 2>(x, w1x6x4, w1x6x2, "", "", z)', "GRU"),
         ("AddAdd", MATRIX, "a = Add(w4, x) y = Sub(a, $3)", "Add"),
         ("ReluClip", MATRIX, "a = Relu(x) y = Clip(a, $-1, $0.2)", "Clip"),
         ("ReluClip", MATRIX, "a = Clip(x, $-0.4, $-0.2) y = Relu(a)", "Clip"),
@@ -73,6 +81,12 @@ def test_a_rule_applies(rule, inputs, nodes, left):
         ("MulMul", MATRIX, "a = Div(x, $3) b = Mul(a, $9) y = Floor(b)"),
         ("MulMul", MATRIX, "a = Mul(x, $3) b = Mul(a, $2) y = Sub(a, b)"),
         ("MulMul", MATRIX, "a = Mul(x, w4) y = Mul(a, w3x1x1)"),
+        ("ReciprocalMul", MATRIX, "e = Exp(x) r = Div($2, e) y = Mul(x, r)"),
+        ("ReciprocalMul", MATRIX, "e = Exp(x) r = Reciprocal(e) y = Mul(r, r)"),
+        ("AddIntoBias", IMAGE, "a = Add(x, $3) y = Conv<pads = [1, 1, 1, 1]>(a, w4x4x3x3)"),
+        ("AddIntoBias", IMAGE, 'a = Add(x, $3) y = Conv<auto_pad = "SAME_LOWER">(a, w4x4x3x3)'),
+        ("ZeroState", STEPS, f"{STATE} z = ConstantOfShape<value = float[1] {{1}}>(s) {LSTM}"),
+        ("MulIntoWeight", MATRIX, "a = Div(x, $1.4142135) e = Erf(a) p = Add(e, $1) m = Mul(x, p) g = Mul(m, $0.5) y = MatMul(g, w4x4)"),
         ("AddAdd", MATRIX, "a = Add(x, $12582912) y = Sub(a, $12582912)"),
         ("AddAdd", MATRIX, "a = Sub(x, $1) y = Add(a, $1e-12)"),
         ("AddAdd", MATRIX, "a = Sub($1, x) y = Add(a, $2)"),
@@ -143,3 +157,21 @@ def test_mul_mul_matmul_names_its_product_and_uses_an_equal_scale_again():
     proto = weighted("float[S,D] q, float[D,S] k", "a = Mul(q, scale_q) b = Mul(k, scale_k) y = MatMul(a, b)", **scales)
     nodes = rewritten(proto, "MulMulMatMul").model.graph.node
     assert [node.input for node in nodes] == [["q", "k"], ["MulMulMatMulPattern_y", "scale_q"]]
+
+
+def test_weights_that_change_nothing_go():
+    def left(inputs, nodes):
+        constants = {"ones": np.ones(300, "f"), "zeros": np.zeros(300, "f"), "last": np.float32(np.arange(300) == 299)}
+        return operators(rewritten(weighted(inputs, f"{nodes} y = Relu(b)", **constants), "NeutralWeight"))
+
+    assert left("float[N,300] x", "a = Mul(ones, x) b = Add(a, zeros)") == ["Relu"]
+    assert left("float[N,300] x", "a = Mul(zeros, x) b = Add(a, last)") == ["Mul", "Add", "Relu"]
+    assert left("float[N,1] x", "b = Mul(ones, x)") == ["Mul", "Relu"]
+
+
+@pytest.mark.parametrize(("outputs", "gathers"), [("y", 0), ("y, n", 1)])
+def test_attention_takes_its_length_as_a_vector(outputs, gathers):
+    nodes = """s = Shape(x) n = Gather(s, one) total = Cast<to = 6>(n)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(x, x, x, "", "", last, total)"""
+    proto = weighted("float[1,3,8] x", nodes, outputs=outputs, one=1, last=np.int32([2]))
+    assert operators(rewritten(proto, "AttentionLength")).count("Gather") == gathers

@@ -49,6 +49,11 @@ def _follows(node: ir.Node, op_type: str, within: int) -> bool:
     )
 
 
+def ends_gelu(edit: Edit, node: ir.Node) -> bool:
+    """Before opset 20 the formula must stay whole, for the runtime to fuse."""
+    return bool(_argument(edit, node, _GELU, "Erf") or _argument(edit, node, _TANH_GELU, "Tanh"))
+
+
 @rule("Gelu", "Mul", "Div", stage=Stage.FUSE)
 def gelu(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse the Erf and the Tanh form of Gelu, from opset 20."""

@@ -102,6 +102,11 @@ def _ending_at(edit: Edit, node: ir.Node, formula: Pattern) -> _Norm | None:
     return next(filter(None, (_checked(edit, match) for match in formula.matches(edit, node))), None)
 
 
+def ends_norm(edit: Edit, node: ir.Node) -> bool:
+    """In an opset without the operator, the formula must stay whole, for the runtime to fuse."""
+    return bool(_ending_at(edit, node, _LAYER_NORM) or _ending_at(edit, node, _RMS_NORM))
+
+
 def _goes_on(edit: Edit, node: ir.Node, formula: Pattern) -> bool:
     """Whether a later node ends a longer form of the same formula."""
     later = node

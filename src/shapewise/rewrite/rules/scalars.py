@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.fusion_norms import ends_norm
 from shapewise.rewrite.rules.operands import (
     ANY_FLOAT,
     WIDE_FLOATS,
@@ -18,6 +19,7 @@ from shapewise.rewrite.rules.operands import (
     clip_bounds,
     data,
     is_own_weight,
+    number,
     operation,
     store_as,
     store_factor,
@@ -50,6 +52,16 @@ def _pair(edit: Edit, node: ir.Node, *op_types: str) -> tuple[Operation, Operati
     return (first, second) if fits else None
 
 
+@rule("NeutralWeight", "Mul", "Div", "Add", "Sub")
+def neutral_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Remove a Mul by a weight of ones, and an Add of a weight of zeros."""
+    step = operation(edit, node)
+    if step is None or not edit.same(edit.fact(step.x).shape, edit.fact(node.outputs[0]).shape):
+        return None
+    is_neutral = (np.asarray(edit.constant(step.constant)) == int(step.scales)).all()
+    return step.x if is_neutral and not ends_norm(edit, node) else None
+
+
 @rule("MulMul", "Mul", "Div")
 def mul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a chain of Mul and Div by constants."""
@@ -60,6 +72,20 @@ def mul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
         both = data(edit, first.constant) * data(edit, second.constant)
         return edit.add(first.op_type, first.x, store_factor(edit, both, first.constant))
     return edit.add("Mul", first.x, store_factor(edit, first.amount(edit) * second.amount(edit), first.constant))
+
+
+@rule("ReciprocalMul", "Mul")
+def reciprocal_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Divide, instead of multiplying by a reciprocal."""
+    for x, other in (node.inputs, node.inputs[::-1]):
+        inverse = edit.maker(other, "Reciprocal", "Div")
+        if inverse is None or x is other or edit.opset < 7 or edit.fact(other).dtype not in WIDE_FLOATS:
+            continue
+        divisor = inverse.inputs[-1]
+        is_inverse = inverse.op_type == "Reciprocal" or number(edit, inverse.inputs[0]) == 1
+        if is_inverse and edit.fact(divisor).rank == edit.fact(other).rank and not _is_rounded(node.outputs[0]):
+            return edit.add("Div", x, divisor)
+    return None
 
 
 def _add_up_safely(first: NDArray[Any], second: NDArray[Any]) -> bool:

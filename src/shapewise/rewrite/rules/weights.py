@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
+from shapewise.rewrite.rules.fusion_activations import ends_gelu
 from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
     data,
@@ -23,6 +24,7 @@ from shapewise.rewrite.rules.operands import (
 )
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+_MAX_SHIFT = 16  # a larger one, such as the mean of an image, may cancel most digits of the sum
 _MOVES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -173,8 +175,25 @@ def mul_into_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a scalar Mul or Div into the weight of the MatMul, Gemm or Conv after it."""
     if not is_own_weight(edit, weight := node.inputs[1]) or edit.fact(weight).dtype not in WIDE_FLOATS:
         return None
-    step = scaling(edit, edit.maker(node.inputs[0], "Mul", "Div"))
-    if step is None or edit.fact(weight).rank < 2:
+    scaled = edit.maker(node.inputs[0], "Mul", "Div")
+    step = scaling(edit, scaled)
+    if scaled is None or step is None or edit.fact(weight).rank < 2 or ends_gelu(edit, scaled):
         return None
     with np.errstate(all="ignore"):
         return rebuilt(edit, node, step.x, _scaled_weight(edit, node, step.amount(edit).ravel()), *node.inputs[2:])
+
+
+@rule("AddIntoBias", "Conv")
+def add_into_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Fold a scalar Add or Sub into the bias of the Conv after it, if that does not pad."""
+    step = operation(edit, edit.maker(node.inputs[0], "Add", "Sub"))
+    if step is None or any(node.attributes.get_ints("pads") or ()) or not _can_absorb(edit, node, scales=False):
+        return None
+    shift = edit.fact(step.constant)
+    if node.attributes.get_string("auto_pad", "").startswith("SAME") or shift.size != 1:
+        return None
+    if shift.rank > edit.fact(step.x).rank or not abs(amount := step.amount(edit).item()) <= _MAX_SHIFT:
+        return None
+    weight, bias = data(edit, node.inputs[1]), input_at(node, 2)
+    terms = amount * weight.sum(axis=tuple(range(1, weight.ndim))) + (0 if bias is None else data(edit, bias))
+    return rebuilt(edit, node, step.x, node.inputs[1], store_as(edit, terms, step.constant))
