@@ -119,15 +119,10 @@ class Edit:
         given = {name: value for name, value in attributes.items() if value is not None}
         values = [ir.Value(name=workspace.fresh_name(self._hint)) for _ in range(outputs)]
         node = ir.node(op_type, inputs, given, domain=domain, outputs=values, name=values[0].name)
-        applied = self._nodes[node] = self._apply(node)
+        applied = self._nodes[node] = workspace.apply(self._scope, node)
         if applied:
             workspace.facts.update(zip(values, applied[1].outputs))
         return node
-
-    def _apply(self, node: ir.Node) -> tuple[Node, Step] | None:
-        return self._scope.walk.apply(
-            node, [None if value is None else self._workspace.fact_of(value) for value in node.inputs]
-        )
 
     def store(self, data: ArrayLike, dtype: Any = None) -> ir.Value:
         """A constant. Python integers become int64. A small one that the graph already has is used again."""

@@ -34,7 +34,7 @@ class Pricing:
         for node in nodes:
             if all(value is None or edit.is_constant(value) for value in node.inputs):
                 continue  # done once, at load
-            applied = edit._nodes.get(node) or edit._apply(node)
+            applied = edit._nodes.get(node) or edit._workspace.apply(edit._scope, node)
             _, done, moved = figures_of(*applied, self._widths) if applied else (None, None, None)
             if done is None or moved is None:
                 raise Refusal("its cost is unknown")

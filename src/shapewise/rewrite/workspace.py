@@ -12,11 +12,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shapewise.graph.dtypes import UNDEFINED
-from shapewise.graph.records import Graph
+from shapewise.graph.records import Graph, Node
 from shapewise.infer.program import Program
 from shapewise.infer.stored import array_tensor
 from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Trace
+from shapewise.ops.trace import Step, Trace
 from shapewise.rewrite.facts import NodeWalk, certain_trace
 
 NO_FACT = Tensor(UNDEFINED, None)
@@ -54,16 +54,26 @@ class Workspace:
         self._names: Counter[str | None] = Counter()
         self._suffixes: Counter[str] = Counter()
         self._small_arrays: dict[ir.Value, NDArray[Any]] = {}
+        self._unwalked: list[Scope] = []
         self._enter(self.model.graph, program.graph, certain_trace(program))
         self.model.graph.sort()
+        for scope in self._unwalked:
+            for node in scope.graph:
+                if applied := self.apply(scope, node):
+                    self.facts.update(zip(node.outputs, applied[1].outputs))
+
+    def apply(self, scope: Scope, node: ir.Node) -> tuple[Node, Step] | None:
+        return scope.walk.apply(node, [None if value is None else self.fact_of(value) for value in node.inputs])
 
     def _enter(self, graph: ir.Graph, record: Graph, trace: Trace | None) -> None:
-        """`trace` is None for a body that was not walked exactly once, of which nothing is then known."""
+        """`trace` is None for a body that was not walked exactly once, whose inputs are then unknown."""
         self.scopes[graph] = Scope(graph, NodeWalk(self.program, self.program.opsets, trace))
         nodes = list(graph)
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
         self._names.update([*(value.name for value in set(values)), *(node.name for node in nodes)])
-        if trace is not None:
+        if trace is None:
+            self._unwalked.append(self.scopes[graph])
+        else:
             self.facts.update((value, fact) for value in values if (fact := trace.facts.get(value.name or "")))
         for at, source in enumerate(record.nodes):
             if source.signature.bodies:
