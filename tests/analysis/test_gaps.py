@@ -37,3 +37,23 @@ def test_onnx_fills_in_for_a_missing_rule(monkeypatch, op_type, node, has_body):
 @pytest.mark.parametrize("node", ["MatMul(x)", "Cast(x)", 'Concat<axis = "first">(x, x)', "Reshape(x)"])
 def test_a_malformed_node_is_a_gap(node):
     assert [gap.node for gap in sw.analyze(model(f"(float[N,2] x) => (y) {{ y = {node} }}")).gaps] == ["y"]
+
+
+def test_declared_shapes_count_only_downstream_of_an_unknown_operator():
+    text = "(float[N,M] x) => (m, float[3] y, float[7] z) { m = local.Mystery(x) y = Squeeze(x) z = Relu(m) }"
+    analysis = sw.analyze(model(text))
+    assert (analysis.shape("y"), analysis.shape("z")) == (None, (7,))
+
+
+def test_a_stale_declared_shape_does_not_limit_the_inputs():
+    text = "(float[N,4] x) => (y, z) <float[1,4] m> { m = local.Mystery(x) y = Concat<axis=1>(x, m) z = Add(x, x) }"
+    analysis = sw.analyze(model(text))
+    assert list(map(str, analysis.requirements)) == ["N == 1 (in the shapes that the file declares)"]
+    assert analysis.at(N=2).shape("z") == (2, 4)
+    assert "declares" in analysis.at(N=2).gaps[-1].reason
+
+
+@pytest.mark.parametrize(("name", "unknowns"), [("None", 2), ("unk", 2), ("*", 2), ("unk__7", 1)])
+def test_placeholders_tie_nothing(name, unknowns):
+    analysis = sw.analyze(model(f'(float[N] x) => (float["{name}","{name}"] y) {{ y = local.Mystery(x) }}'))
+    assert len(set(analysis.shape("y"))) == unknowns

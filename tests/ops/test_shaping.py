@@ -121,7 +121,7 @@ def test_attributes_that_later_became_inputs(node):
             "t = Concat<axis = 0>(n, four) a = ConstantOfShape(t) k = Squeeze(n) o = Squeeze(zero) y = Range(o, k, unit)",
             1,
         ),
-        ("t = Concat<axis = 0>(n, n) y = Tile(x, t)", 2),
+        ("t = Concat<axis = 0>(n, n) a = ConstantOfShape(n) y = Tile(x, t)", 1),
         ("u = Unsqueeze(x, zero) t = Concat<axis = 0>(n, one, four) y = Expand(u, t)", 1),
     ],
 )

@@ -85,10 +85,10 @@ def _promises_to_run(analysis, sizes):
         sized = analysis.at(sizes)
     except sw.ShapeError:
         return False
-    takes_a_branch = any("branch" in text for text in sized.assumptions)
+    rests_on_data = any("branch" in text or "unknown sizes" in text for text in sized.assumptions)
     facts = [sized._fact(name) for node in sized.nodes for name in node.outputs]
     indexes_by_data = any(x.dtype == onnx.TensorProto.INT64 and x.dims == (1,) and x.item is None for x in facts)
-    return not (sized.unknowns or sized.gaps or sized.requirements or takes_a_branch or indexes_by_data)
+    return not (sized.unknowns or sized.gaps or sized.requirements or rests_on_data or indexes_by_data)
 
 
 def _compare(analysis, sizes, tensors):

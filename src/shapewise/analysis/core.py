@@ -18,8 +18,9 @@ from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
 from shapewise.analysis.requirements import clause_at, readable
-from shapewise.analysis.sizes import not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
-from shapewise.dims import Dim, Size, Substitution, at_least
+from shapewise.analysis.sizes import new_symbols, not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
+from shapewise.dims import Dim, Size, at_least
+from shapewise.dims.ranges import has_extremes
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
 from shapewise.graph.source import Source, load
@@ -37,8 +38,7 @@ def analyze(model: object) -> Analysis:
 
 
 def analysis_of(source: Source) -> Analysis:
-    derivation = Derivation(Program(source), Given())
-    return Analysis(Narrowing(derivation, Given(), Substitution({}), derivation))
+    return Analysis(Narrowing.of(Derivation(Program(source), Given())))
 
 
 class Analysis:
@@ -57,7 +57,7 @@ class Analysis:
     @property
     def symbols(self) -> tuple[str, ...]:
         """The input dimensions that are still free."""
-        return tuple(name for name in self._program.symbols if name not in self._given.sizes)
+        return tuple(name for name in self._narrowing.symbols if name not in self._given.sizes)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -71,7 +71,7 @@ class Analysis:
     def shape(self, tensor: str) -> tuple[Size, ...] | None:
         """None where the rank is unknown, or it is no tensor."""
         dims = self._walked(tensor).dims
-        return None if dims is None else tuple(map(self._sized, dims))
+        return None if dims is None else tuple(map(self._figure, dims))
 
     def dtype(self, tensor: str) -> int:
         """The element type, as its number in `onnx.TensorProto`: 0 where it is unknown."""
@@ -86,7 +86,7 @@ class Analysis:
         return self._sized_fact(self._walked(tensor))
 
     def _sized_fact(self, fact: Fact) -> Fact:
-        return fact.map(self._sized) if self._pending.sizes else fact
+        return fact.map(self._figure) if self._pending.sizes or any(map(has_extremes, fact.dims or ())) else fact
 
     def _sized(self, size: Size) -> Size:
         try:
@@ -216,14 +216,14 @@ class Analysis:
 
     @cached_property
     def requirements(self) -> tuple[Requirement, ...]:
-        return readable(self._trace.findings.needs, self._pending)
+        return readable(self._narrowing.needs, self._pending)
 
     @property
     def unknowns(self) -> tuple[Unknown, ...]:
         return tuple(
             Unknown(str(size), node.name, None if bound is None else self._sized(bound))
             for size, node, bound in self._trace.findings.unknowns
-            if str(size) not in self._given.sizes
+            if str(size) not in self._pending.sizes
         )
 
     @property
@@ -233,11 +233,11 @@ class Analysis:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._trace.findings.assumptions))
+        return tuple(dict.fromkeys(self._narrowing.assumptions))
 
     @cached_property
     def conflicts(self) -> tuple[Conflict, ...]:
-        symbols = {**self._program.symbols, **self._given.sizes}
+        symbols = {**self._narrowing.symbols, **self._given.sizes}
         found = find_conflicts(self._program.source.proto.graph, self._trace, symbols, self._sized)
         return tuple(dict.fromkeys(found))
 
@@ -250,34 +250,36 @@ class Analysis:
         """
         if not isinstance(sizes, Mapping | None):
             raise UsageError(f"sizes come as keywords or as a mapping, not as {type(sizes).__name__}")
-        return Analysis(self._narrowing.further(read_sizes({**(sizes or {}), **named}, self._free), {}))
+        return Analysis(self._narrowing.further(read_sizes({**(sizes or {}), **named}, self._free), {}, {}))
 
     def with_inputs(self, inputs: Mapping[str, object]) -> Analysis:
         """The analysis for these inputs: a tuple is a shape, and an array gives its value too."""
         if not isinstance(inputs, Mapping):
             raise UsageError(f"inputs come as a mapping from names, not as {type(inputs).__name__}")
-        pairs = {}
-        for name, value in inputs.items():
+        declared = {}
+        for name in inputs:
             if name not in self._program.graph.inputs:
                 raise not_found("input", name, self.inputs)
             known = self._fact(name)
-            if name not in self.inputs:  # a stored default gives way to any shape
-                known = Tensor(known.dtype, None)
-            pairs[name] = known, read_input(name, value, known, self._free)
-        sizes = sizes_from_shapes(pairs, self._free)
+            # A stored default gives way to any shape.
+            declared[name] = known if name in self.inputs else Tensor(known.dtype, None)
+        rankless = (inputs[name] for name, known in declared.items() if known.dims is None)
+        added = new_symbols(rankless, {*self._free, *self._given.sizes, *self._pending.sizes})
+        free = self._free | added
+        pairs = {name: (known, read_input(name, inputs[name], known, free)) for name, known in declared.items()}
+        sizes = sizes_from_shapes(pairs, free)
         beyond_shapes = {
             name: given
             for name, (known, given) in pairs.items()
             if known.dims is None or given.key() != Tensor(given.dtype, given.dims).key()
         }
-        return Analysis(self._narrowing.further(sizes, beyond_shapes))
+        return Analysis(self._narrowing.further(sizes, beyond_shapes, added))
 
     @property
     def _free(self) -> dict[str, Dim]:
         unknowns = {str(unknown.symbol): unknown.symbol for unknown in self._trace.findings.unknowns}
-        return {
-            name: size for name, size in (self._program.symbols | unknowns).items() if name not in self._given.sizes
-        }
+        settled = {*self._given.sizes, *self._pending.sizes}
+        return {name: size for name, size in (self._narrowing.symbols | unknowns).items() if name not in settled}
 
     # Output
 

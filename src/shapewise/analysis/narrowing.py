@@ -3,51 +3,103 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from shapewise.analysis.derivation import Derivation
-from shapewise.analysis.requirements import enforce, with_advice
-from shapewise.dims import Dim, Size, Substitution, ge, le
-from shapewise.errors import ShapeError
+from shapewise.analysis.requirements import clause_at, enforce, with_advice
+from shapewise.dims import Dim, Size, Substitution, equal, exact_quotient, ge, le, symbols_of
+from shapewise.dims.atoms import symbols_in
+from shapewise.dims.core import bounds, factor_out
+from shapewise.errors import ShapeError, UsageError
 from shapewise.infer.derive import Given
 from shapewise.ops.tensor import Fact
-from shapewise.ops.trace import Need
+from shapewise.ops.trace import Need, Trace
 
 
 class Narrowing(NamedTuple):
     derivation: Derivation
     given: Given
-    pending: Substitution  # those of the given sizes that the walk did not have
+    pending: Substitution  # those of the given sizes that the walk did not have, and the unknowns that are fixed
     general: Derivation  # the walk with every symbol free, which knows the sizes that would run
 
-    def further(self, sizes: Mapping[str, Size], inputs: Mapping[str, Fact]) -> Narrowing:
-        """Raises ShapeError where the model cannot run at these sizes."""
+    @staticmethod
+    def of(derivation: Derivation) -> Narrowing:
+        """With no size given."""
+        return Narrowing(derivation, Given(), _with_fixed_unknowns(derivation.trace, {}), derivation)
+
+    @property
+    def symbols(self) -> dict[str, Dim]:
+        """The input symbols, with or without a size."""
+        return {**self.derivation.program.symbols, **self.given.symbols}
+
+    @property
+    def needs(self) -> list[Need]:
+        """What the walk needs, after what the sizes that stand for unknowns must meet."""
+        trace, needs = self.derivation.trace, []
+        for size, node, bound in trace.findings.unknowns:
+            if str(size) in self.pending.sizes:
+                inputs = [trace.facts.get(name) for name in node.inputs]
+                needs.append(Need((ge(size, int(bounds(size)[0])),), node, inputs))
+                needs += [] if bound is None else [Need((le(size, bound),), node, inputs)]
+        return needs + trace.findings.needs
+
+    @property
+    def assumptions(self) -> list[str]:
+        """The walk's, and one for the unknowns that are fixed, since the data may yet be otherwise."""
+        findings, fixed = self.derivation.trace.findings, self.pending.sizes.keys() - self.given.sizes.keys()
+        sizes = [f"{self.pending(size)} at {node.name!r}" for size, node, _ in findings.unknowns if str(size) in fixed]
+        listed = ", ".join(sizes[:3]) + (f" and {len(sizes) - 3} more" if sizes[3:] else "")
+        return findings.assumptions + [f"unknown sizes are the only ones that run: {listed}"] * bool(sizes)
+
+    def further(self, sizes: Mapping[str, Size], inputs: Mapping[str, Fact], added: Mapping[str, Dim]) -> Narrowing:
+        """`added` are the new symbols in `inputs`. Raises ShapeError where the model cannot run at these sizes."""
 
         def joined(earlier: Mapping[str, Size]) -> dict[str, Size]:
-            return {**{name: change(size) for name, size in earlier.items()}, **sizes}
+            try:
+                return {**{name: change(size) for name, size in earlier.items()}, **sizes}
+            except ZeroDivisionError:
+                raise UsageError("these sizes divide by zero") from None
 
-        change, derivation, program = Substitution(sizes), self.derivation, self.derivation.program
-        given = Given(joined(self.given.sizes), {**self.given.inputs, **inputs})
-        pending = joined(self.pending.sizes)
-        of_inputs = [size for name, size in sizes.items() if name in program.symbols]
+        change, derivation, symbols = Substitution(sizes), self.derivation, {**self.symbols, **added}
+        given = Given(joined(self.given.sizes), {**self.given.inputs, **inputs}, {**self.given.symbols, **added})
+        pending = joined({name: size for name, size in self.given.sizes.items() if name in self.pending.sizes})
+        of_inputs = [size for name, size in sizes.items() if name in symbols]
         # Formulas hold for sizes of at least 1, and a tie may let them simplify further.
         provisional = derivation.trace.findings.provisional
         try:
             if inputs or any(provisional or isinstance(size, Dim) or size == 0 for size in of_inputs):
-                derivation = Derivation(program, given, derivation.what_if)
-                pending = {name: size for name, size in given.sizes.items() if name not in program.symbols}
-            narrowed = Narrowing(derivation, given, Substitution(pending), self.general if given.sizes else derivation)
-            enforce([*narrowed._bounds_on_unknowns(), *derivation.trace.findings.needs], narrowed.pending)
+                derivation = Derivation(derivation.program, given, derivation.what_if)
+                pending = {name: size for name, size in given.sizes.items() if name not in symbols}
+            put = _with_fixed_unknowns(derivation.trace, pending)
+            narrowed = Narrowing(derivation, given, put, self.general if given.sizes else derivation)
+            enforce(narrowed.needs, put)
         except ShapeError as error:
             raise with_advice(error, self.general.trace.findings.needs, given.sizes) from None
         return narrowed
 
-    def _bounds_on_unknowns(self) -> list[Need]:
-        """What the sizes given for unknowns must meet."""
-        trace, needs = self.derivation.trace, []
-        for size, node, bound in trace.findings.unknowns:
-            if str(size) in self.given.sizes:
-                inputs = [trace.facts.get(name) for name in node.inputs]
-                needs.append(Need((ge(size, 0),), node, inputs))
-                needs += [] if bound is None else [Need((le(size, bound),), node, inputs)]
-        return needs
+
+def _with_fixed_unknowns(trace: Trace, sizes: Mapping[str, Size]) -> Substitution:
+    """These sizes, and one for each unknown that has only one at which the model runs."""
+    put = Substitution(sizes)
+    places = {str(unknown.symbol): at for at, unknown in enumerate(trace.findings.unknowns)}
+    for need in trace.findings.needs if places else ():
+        if need.branch is None and len(need.clause) == 1 and need.clause[0].sign == "==":
+            for relation in clause_at(need.clause, put):
+                if fixed := _solved_for_unknown(relation.gap, places):
+                    step = Substitution(fixed)
+                    with suppress(ZeroDivisionError):
+                        put = Substitution({**{name: step(size) for name, size in put.sizes.items()}, **fixed})
+    return put
+
+
+def _solved_for_unknown(gap: Size, places: Mapping[str, int]) -> dict[str, Size]:
+    """The size at which `gap` is 0 for the latest of its unknowns, whose bounds may name the earlier ones."""
+    name = max(symbols_of(gap) & places.keys(), key=places.__getitem__, default=None)
+    if name is not None:
+        count, rest = factor_out(gap, symbols_in([gap])[name])
+        if name not in symbols_of(count) | symbols_of(rest) and equal(count, 0) is False:
+            size = -rest // count if isinstance(count, int) else exact_quotient(-rest, count)
+            if size is not None:
+                return {name: size}
+    return {}

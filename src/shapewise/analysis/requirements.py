@@ -10,6 +10,8 @@ from shapewise.errors import ShapeError
 from shapewise.infer.walk import failure
 from shapewise.ops.trace import Clause, Need
 
+_READABLE_LENGTH = 40  # a node's own condition gives way to the model's where it is longer
+
 
 def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
     """A clause with sizes put in. An alternative that would divide by zero does not hold."""
@@ -69,7 +71,11 @@ def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Si
         if Condition(clause_at(condition.relations, Substitution(concrete))).decide() is False
     ]
     message = str(error)
-    if unsaid := [condition for condition in broken if condition not in message.rpartition("needs ")[2].split(" and ")]:
+    head, _, raw = message.rpartition(": it needs ")
+    said = raw.split(" and ")
+    if head and broken and len(raw) > max(_READABLE_LENGTH, len(" and ".join(broken))):
+        message, said = head, []
+    if unsaid := [condition for condition in broken if condition not in said]:
         message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
     options = [
         ",".join(f"{name}={size}" for name, size in option.items() if size != concrete.get(name))

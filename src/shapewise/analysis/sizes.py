@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 
 import numpy as np
 from onnx import helper
 
-from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symbols_of
+from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symbol, symbols_of
 from shapewise.dims.core import atom_of, factor_out
-from shapewise.dims.printer import formula
+from shapewise.dims.printer import PLAIN_NAME, formula
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.dtypes import FLOATS, NAMES, STRING, UNDEFINED, name_of
 from shapewise.infer.inputs import shaped
@@ -97,6 +97,13 @@ def read_float_type(dtype: object) -> int:
     if name not in names:
         raise UsageError(f"{dtype!r} is not a float type: the types are float32, {', '.join(list(names)[1:])}")
     return names[name]
+
+
+def new_symbols(shapes: Iterable[object], taken: Container[str]) -> dict[str, Dim]:
+    """The symbols that shapes bring in, for inputs that have no dimensions of their own to name."""
+    sizes = (size for shape in shapes if isinstance(shape, tuple | list) for size in shape)
+    names = (str(size) for size in sizes if isinstance(size, str | Dim))
+    return {name: symbol(name) for name in names if PLAIN_NAME.fullmatch(name) and name not in taken}
 
 
 def read_input(name: str, value: object, declared: Fact, symbols: Mapping[str, Dim]) -> Fact:

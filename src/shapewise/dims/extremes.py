@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import ge, index
 
 from shapewise.dims import atoms, order, printer
-from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom, samples
+from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom, samples, total
 from shapewise.errors import LimitError
 
 MAX_OPERANDS = 500
@@ -35,6 +35,23 @@ def extreme(sign: int, sizes: tuple[Size, ...]) -> Size:
     if len(kept) == 1:
         return kept[0]
     return from_atom(atoms.Extreme.of(sign, tuple(kept)))
+
+
+def without_opposites(size: Size) -> Size:
+    """A sum without the mins and maxes that make up for each other: min(2,n) + max(0,n-2) is n."""
+    # With d = a-b, max(a,b) is b + max(0,d) and min(a,b) is a - max(0,d). Swapping a and b swaps d for -d.
+    groups: dict[Size, list[tuple[int, Size]]] = {}
+    for atom in atoms_of(size):
+        if isinstance(atom, atoms.Extreme) and len(atom.operands) == 2:
+            count, (a, b) = factor_out(size, atom)[0], atom.operands
+            if isinstance(count, int):
+                a, b = (b, a) if b - a in groups else (a, b)
+                straight = b if atom.sign > 0 else a
+                groups.setdefault(a - b, []).append((count * atom.sign, count * (straight - from_atom(atom))))
+    for group in groups.values():
+        if sum(bend for bend, _ in group) == 0:
+            size += total(change for _, change in group)
+    return size
 
 
 def _beats(sign: int, size: Size, other: Size) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from shapewise.dims import atoms
-from shapewise.dims.core import Dim, Size, all_atoms, from_atom
+from shapewise.dims.core import CACHE_SIZE, Dim, Size, all_atoms, from_atom
 from shapewise.dims.substitution import Substitution
 
 
+@lru_cache(CACHE_SIZE)
 def has_extremes(size: Size) -> bool:
     return isinstance(size, Dim) and any(isinstance(atom, atoms.Extreme) for atom in all_atoms(size))
 

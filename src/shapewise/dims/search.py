@@ -18,6 +18,7 @@ from shapewise.dims.simplification import first_contradiction, simplify
 from shapewise.dims.substitution import Substitution
 
 _MAX_STEPS = 1500  # partial assignments tried for one answer
+_MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
 _MAX_BRANCHES = 480  # values tried in a row for the last symbol but one; a tenth of that for earlier ones
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
@@ -91,12 +92,16 @@ def _independent_groups(clauses: Sequence[Clause]) -> list[tuple[frozenset[str],
 
 def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Sizes) -> list[_Sizes]:
     """The closest repair that lowers the sizes, then the closest that raises them; either may be missing."""
+    budget = _MAX_REPAIR_STEPS
     for count in range(1, len(sizes) + 1):
         repairs: list[_Repair] = []
         for changed in islice(combinations(sizes, count), _MAX_SUBSETS):
             fixed = {name: size for name, size in sizes.items() if name not in changed}
             for downward in (True, False):
-                found = _Search(clauses, variables).complete(fixed, changed, partial(_near, sizes, downward))
+                # A hopeless choice of symbols leaves most of the budget to the others.
+                search = _Search(clauses, variables, share := budget // 3)
+                found = search.complete(fixed, changed, partial(_near, sizes, downward)) if share else None
+                budget -= share - search.steps_left
                 if found is not None:
                     moves = [found[name] - sizes[name] for name in changed]
                     repairs.append(_Repair(found, sum(map(abs, moves)), sum(moves)))
@@ -130,9 +135,9 @@ def _varied(skip: int, name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterat
 class _Search:
     """Gives one symbol a value at a time, and backtracks when the rest provably cannot follow."""
 
-    def __init__(self, clauses: Sequence[Clause], variables: Mapping[str, Symbol]) -> None:
+    def __init__(self, clauses: Sequence[Clause], variables: Mapping[str, Symbol], steps: int = _MAX_STEPS) -> None:
         self.clauses, self.variables = clauses, variables
-        self.steps_left = _MAX_STEPS
+        self.steps_left = steps
 
     def complete(self, chosen: _Sizes, names: Sequence[str], prefer: _Preference) -> _Sizes | None:
         self.steps_left -= 1

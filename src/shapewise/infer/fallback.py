@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from typing import Any, Protocol
@@ -16,10 +16,13 @@ from shapewise.errors import LimitError, UsageError
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node
 from shapewise.infer.inputs import declared_dims, shaped
+from shapewise.infer.lineage import Lineage
 from shapewise.ops.containers import from_type
 from shapewise.ops.tensor import Fact, Tensor
 from shapewise.ops.trace import Findings
 
+# What exporters write for "some size", which says nothing of two dimensions that share it.
+_PLACEHOLDER = re.compile(r"none|null|unk|unknown|undefined|any|dyn|dynamic|-\d+|[\W_]+", re.IGNORECASE)
 _ONNX_REFUSES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
@@ -77,7 +80,8 @@ class Fallback:
         self._tags = count(1000)  # clear of the tags that a rule used before it gave up
         # Behind an unknown operator the file is all there is. Elsewhere, a rank that we cannot settle may
         # really vary, and the file shows only the one that the exporter saw.
-        self.trusts_declared = False
+        self.behind_gap = Lineage(graph)
+        self.behind_declared = Lineage(graph)  # what follows from a size that only the file gives
 
     def outputs(self, node: Node, inputs: Sequence[Fact | None]) -> list[Fact]:
         sizes = {str(size): size for fact in inputs if fact for size in fact.dims or () if isinstance(size, Dim)}
@@ -119,26 +123,30 @@ class Fallback:
         if fact.dtype == UNDEFINED:
             fact = from_type(proto)
         dims = declared_dims(proto)
-        if dims is None or not self.trusts_declared:
+        if dims is None or not self.behind_gap.reaches(node):
             return fact
         return shaped(fact, self._completed(node, at, [None] * len(dims)))
 
     def _completed(self, node: Node, at: int, known: Sequence[Size | None]) -> list[Size]:
         """A shape whose open dimensions are as the file declares, or else unknowns."""
         name = node.outputs[at]
-        hints = declared_dims(self._declared[name]) if self.trusts_declared and name in self._declared else None
+        trusted = self.behind_gap.reaches(node) and name in self._declared
+        hints = declared_dims(self._declared[name]) if trusted else None
         if hints is None or len(hints) != len(known):
             hints = [None] * len(known)
         elif None in known or not known:
             self._walk.findings.assumptions.append(f"tensor {name!r} has the shape that the file declares")
-        return [self._meaning(node, hint) if size is None else size for size, hint in zip(known, hints)]
+        return [self._meaning(node, name, hint) if size is None else size for size, hint in zip(known, hints)]
 
-    def _meaning(self, node: Node, hint: int | str | None) -> Size:
-        if isinstance(hint, str):
-            with suppress(UsageError, LimitError):
-                return parse(hint, self._symbols)
-            return self._walk.named_unknown(node, hint)
-        return self._walk.unknown(node, next(self._tags), 0, None) if hint is None else hint
+    def _meaning(self, node: Node, tensor: str, hint: int | str | None) -> Size:
+        if hint is None or (isinstance(hint, str) and _PLACEHOLDER.fullmatch(hint)):
+            return self._walk.unknown(node, next(self._tags), 0, None)
+        try:
+            size = parse(hint, self._symbols) if isinstance(hint, str) else hint
+        except (UsageError, LimitError):
+            return self._walk.named_unknown(node, str(hint))
+        self.behind_declared.mark(tensor)
+        return size
 
     @cached_property
     def _declared(self) -> dict[str, TypeProto]:

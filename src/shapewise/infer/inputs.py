@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from onnx import GraphProto, TensorShapeProto, TypeProto
+from onnx import GraphProto, NodeProto, TensorShapeProto, TypeProto
 
-from shapewise.dims import Dim, Size, parse, symbol
+from shapewise.dims import Dim, Size, ge, parse, symbol
+from shapewise.dims.core import bounds
 from shapewise.dims.printer import PLAIN_NAME
 from shapewise.errors import LimitError, UsageError
 from shapewise.graph.build import require_text
+from shapewise.graph.records import Node, Signature
 from shapewise.ops.containers import OptionalValue, TensorSequence, from_type
 from shapewise.ops.tensor import Fact, Tensor
+from shapewise.ops.trace import Need
 
+INPUT = Signature("input")  # of the node that stands for a graph input in a requirement
 _PLACEHOLDERS = ("", "?", "-1")
 
 
@@ -67,6 +71,16 @@ def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fa
             item = Tensor(sequence.dtype, _fixed_dims(proto.sequence_type.elem_type))
             facts[name] = TensorSequence(sequence.dtype, ((symbols[length], item),))
     return facts, symbols
+
+
+def input_needs(inputs: Mapping[str, Fact]) -> Iterator[Need]:
+    """A dimension that is a formula, such as total-past, cannot be negative."""
+    for name, fact in inputs.items():
+        content = fact.content if isinstance(fact, OptionalValue) else fact
+        sizes = [count for count, _ in content.runs or ()] if isinstance(content, TensorSequence) else content.dims
+        for size in sizes or ():
+            if bounds(size)[0] < 0:
+                yield Need((ge(size, 0),), Node(INPUT, (), (name,), -1, NodeProto()), (fact,))
 
 
 def _fixed_dims(proto: TypeProto) -> list[int] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, minimum, symbol, symbols_of
 from shapewise.dims.atoms import Extreme, Quotient, Symbol
-from shapewise.dims.core import atom_of, atoms_of, factor_out
+from shapewise.dims.core import atom_of, atoms_of, factor_out, from_atom, product, terms_of, total
 from shapewise.dims.ranges import within
 from shapewise.ops.trace import Clause
 
@@ -27,9 +27,17 @@ class Knowledge:
 
     def simplest(self, size: Size) -> Size:
         """The shortest way to write a size, given the equalities so far."""
+        size = self._shortest(size)
+        if self._simpler and any(from_atom(atom) in self._simpler for atom in atoms_of(size)):
+            terms = terms_of(size).items()
+            by_atom = total(product([n, *(self._shortest(from_atom(atom)) for atom in m)]) for m, n in terms)
+            size = min(size, self._shortest(by_atom), key=_complexity)
+        return within(size, self._raised)
+
+    def _shortest(self, size: Size) -> Size:
         while size in self._simpler:
             size = self._simpler[size]
-        return within(size, self._raised)
+        return size
 
     def decide(self, relation: Relation) -> bool | None:
         answer = relation.decide()
@@ -70,6 +78,9 @@ class Knowledge:
         short, long = sorted((left, right), key=_complexity)
         if short == long or not isinstance(long, Dim):
             return
+        # The short form stands for both from now on, so it inherits what is known of the long one.
+        if self.decide(le(1, long)) and self.decide(le(1, short)) is None:
+            self.learn((le(1, short),))
         self._simpler[long] = short
         gap = self._solve(long - short)
         for atom in atoms_of(gap):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
-from shapewise.graph.dtypes import INT32, INT64
+from shapewise.graph.dtypes import BOOL, INT32, INT64
 from shapewise.graph.records import Graph, Node
 from shapewise.ops.registry import find_operator
 from shapewise.ops.tensor import Fact, Tensor
 
 _RESHAPING = frozenset(["Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"])
+_KEEPING_ELEMENTS = _RESHAPING | {"Transpose", "Cast"}
 
 
 class Origins:
@@ -44,13 +45,43 @@ class Origins:
             return fact
         return self._of_tensor.get(name, name)
 
+    def _numbered(self, name: str) -> Hashable:
+        if node := self._makers.get(name):
+            self.of_node(node)
+        return self._of(name)
+
     def of_element(self, name: str, element: int) -> Hashable:
+        name, element = self._first_holder(name, element)
+        return self._numbered(name), element
+
+    def _first_holder(self, name: str, element: int) -> tuple[str, int]:
         """Follows one element of a small tensor back through the nodes that only pass it on."""
         while (node := self._makers.get(name)) and (source := self._source(node, element)):
             name, element = source
-        if node:
-            self.of_node(node)
-        return self._of(name), element
+        return name, element
+
+    def of_count(self, name: str) -> Hashable:
+        """The same for two tensors that have the same number of elements that are not zero."""
+        while (node := self._makers.get(name)) and node.signature.title in _KEEPING_ELEMENTS:
+            if node.op_type == "Cast" and BOOL not in (self._facts[name].dtype, self._facts[node.inputs[0]].dtype):
+                break
+            name = node.inputs[0]
+        return "count", self._numbered(name)
+
+    def counted_mask(self, name: str, element: int) -> str | None:
+        """The boolean tensor whose true elements this element counts, if it does."""
+        name, _ = self._first_holder(name, element)
+        node, total = self._makers.get(name), self._facts.get(name)
+        if not node or node.signature.title != "ReduceSum" or total is None:
+            return None
+        if total.dtype not in (INT32, INT64) or total.dims is None or set(total.dims) - {1}:
+            return None
+        name = node.inputs[0]
+        while self._facts[name].dtype != BOOL:
+            if not (node := self._makers.get(name)) or node.signature.title not in _KEEPING_ELEMENTS:
+                return None
+            name = node.inputs[0]
+        return name
 
     def _source(self, node: Node, element: int) -> tuple[str, int] | None:
         title = node.signature.title

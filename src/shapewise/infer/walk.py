@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnx import FunctionProto, SparseTensorProto, TensorProto
 
 from shapewise.dims import Condition, Dim, Relation, Size, symbol
+from shapewise.dims.conditions import names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
 from shapewise.graph.build import build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node, Signature
 from shapewise.infer.fallback import Fallback, schema_function
-from shapewise.infer.inputs import fresh_name
+from shapewise.infer.inputs import INPUT, fresh_name
 from shapewise.infer.knowledge import Knowledge
 from shapewise.infer.origins import Origins
 from shapewise.infer.program import Program
@@ -29,6 +30,7 @@ MAX_NESTED_NODES = 2_000_000
 MAX_SIZE = 2**63 - 1
 # What a rule raises on a node that breaks its operator's definition: a missing input, a list of the wrong length.
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_ON_DECLARED = "the shapes that the file declares"
 _NOTHING = Tensor(UNDEFINED, None)
 
 
@@ -46,6 +48,8 @@ class Shared:
 
 def failure(node: Node, inputs: Sequence[Fact | None], reason: str) -> str:
     shapes = ", ".join(repr(fact) for fact in inputs if fact is not None)
+    if node.signature is INPUT:
+        return f"input {node.name!r} cannot be {shapes}: {reason}"
     return f"node {node.name!r} ({node.op_type}) cannot run on {shapes or 'its attributes'}: {reason}"
 
 
@@ -67,7 +71,9 @@ class Walk:
         self._origins = Origins(graph, self.facts, opsets)
         self._fallback = Fallback(graph, opsets, shared.symbols, self)
         self._unknowns: dict[Hashable, Dim] = {}
+        self._names = set(shared.symbols)
         self._shareable = True
+        self._doubted = False  # the node in hand rests on a declared shape, which may be stale
 
     def trace(self, inputs: Mapping[str, Fact]) -> Trace:
         facts, intern = self.facts, self._intern
@@ -103,6 +109,7 @@ class Walk:
         # A model's own function outranks a rule, but for the standard operators, whose meaning is fixed.
         operator = None if function and signature.domain else find_operator(signature.domain, signature.op_type, opset)
         step = Step(operator, inputs)
+        self._doubted = self._fallback.behind_declared.reaches(node)
         try:
             if operator:
                 outputs = _apply(operator, Op(self, node, step, opset), signature)
@@ -114,12 +121,17 @@ class Walk:
                 raise Undetermined(f"there is no rule for {signature.title}")
             if len(outputs) < len(node.outputs) and any(node.outputs[len(outputs) :]):
                 raise Undetermined("it has more outputs than its rule knows")
-        except CannotRun as reason:
-            raise ShapeError(failure(node, inputs, str(reason))) from None
+        except (CannotRun, ShapeError) as reason:
+            refusal = reason if isinstance(reason, ShapeError) else ShapeError(failure(node, inputs, str(reason)))
+            if not self._doubted:
+                raise refusal from None
+            outputs = self._give_up(node, step, f"by {_ON_DECLARED}, {refusal}")
         except (Undetermined, UndecidedError) as reason:
             outputs = self._give_up(node, step, str(reason))
-        except ShapewiseError:
-            raise
+        except ShapewiseError as error:
+            if not (self.shared.certain and isinstance(error, LimitError)):
+                raise
+            outputs = self._give_up(node, step, str(error))  # sizes that may be 0 make for far longer formulas
         except _MALFORMED as error:
             outputs = self._give_up(node, step, f"it does not fit its operator's definition ({error})")
         step.outputs = [self._settle(node, inputs, at, fact) for at, fact in zip(range(len(node.outputs)), outputs)]
@@ -132,7 +144,8 @@ class Walk:
         inherited = any(isinstance(fact, Tensor) and fact.dims is None for fact in step.inputs)
         if not (inherited and step.operator and self.findings.gaps):
             self.findings.gaps.append((node, reason))
-        self._fallback.trusts_declared |= step.operator is None and not self.shared.certain
+        if step.operator is None and not self.shared.certain:
+            self._fallback.behind_gap.mark(*node.outputs)
         return self._fallback.outputs(node, step.inputs)
 
     def _settle(self, node: Node, inputs: Sequence[Fact | None], at: int, fact: Fact | None) -> Fact:
@@ -144,7 +157,8 @@ class Walk:
         if known is None:
             for size in fact.dims or ():
                 if type(size) is int and not 0 <= size <= MAX_SIZE:
-                    raise ShapeError(failure(node, inputs, f"its output would be {fact!r:.200}"))
+                    caveat = f", by {_ON_DECLARED}" if self._doubted else ""
+                    raise ShapeError(failure(node, inputs, f"its output would be {fact!r:.200}{caveat}"))
             known = self.shared.interned[key] = fact
         return known
 
@@ -155,9 +169,15 @@ class Walk:
         inner = self._inner(node, graph, {**self.opsets, **opsets_of(function.opset_import)})
         given = {name: fact for name, fact in zip(graph.inputs, step.inputs) if fact is not None}
         inner.facts.update(dict.fromkeys(graph.inputs))
-        trace = inner.trace(given)
+        trace = self._nested(node, inner, given)
         self.include(Body(trace, is_call=True), step, (), None)
         return trace.outputs
+
+    def _nested(self, node: Node, inner: Walk, inputs: Mapping[str, Fact]) -> Trace:
+        trace = inner.trace(inputs)
+        if inner._fallback.behind_gap:
+            self._fallback.behind_gap.mark(*node.outputs)
+        return trace
 
     def _inner(self, node: Node, graph: Graph, opsets: Mapping[str, int]) -> Walk:
         if self.depth >= MAX_NESTING:
@@ -186,8 +206,13 @@ class Walk:
                 still_open.append(relation)
         if not still_open:
             raise ShapeError(failure(need.node, need.inputs, f"it needs {Condition(need.clause)}"))
-        self.knowledge.learn(clause := tuple(still_open))
-        self.findings.needs.append(need._replace(clause=clause))
+        need = need._replace(clause=tuple(still_open))
+        if self._doubted and names_in(need.clause) <= self.shared.symbols.keys():
+            # It is neither enforced nor learnt, or a stale shape would limit the inputs.
+            self._shareable, need = False, need._replace(branch=_ON_DECLARED)
+        else:
+            self.knowledge.learn(need.clause)
+        self.findings.needs.append(need)
 
     def assume(self, assumption: str) -> None:
         if self.shared.certain:
@@ -202,12 +227,26 @@ class Walk:
             self.require(Need(clause, node, step.inputs))
         return size
 
-    def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim:
-        return self._invent((self._origins.of_node(node), tag), node, f"_{tag}" if tag else "", low, high)
+    def unknown(self, node: Node, tag: int, low: int, high: Size | None, same_as: Hashable = None) -> Dim:
+        return self._invent(same_as or (self._origins.of_node(node), tag), node, f"_{tag}" if tag else "", low, high)
+
+    def origin(self, node: Node, input_index: int, element: int | None) -> Hashable:
+        name = node.inputs[input_index]
+        return self._origins.of_count(name) if element is None else self._origins.of_element(name, element)
 
     def size_in(self, node: Node, input_index: int, element: int) -> Dim:
-        origin = self._origins.of_element(node.inputs[input_index], element)
-        return self._invent(("element", origin), node, f"_in{input_index}_{element}", 0, None)
+        name = node.inputs[input_index]
+        suffix = "" if self.facts[name].size == 1 else f"_in{input_index}_{element}"
+        if mask := self._origins.counted_mask(name, element):
+            most = None if self.facts[mask].dims is None else self.facts[mask].size
+            return self._invent(self._origins.of_count(mask), node, suffix, 0, most)
+        return self._invent(("element", self._origins.of_element(name, element)), node, suffix, 0, None)
+
+    def withdraw(self, unknowns: Collection[Size]) -> None:
+        self.findings.unknowns = [found for found in self.findings.unknowns if found.symbol not in unknowns]
+
+    def nodes_walked(self) -> int:
+        return self.shared.nested_nodes
 
     def counter(self, node: Node, high: Size | None) -> Dim:
         return symbol(fresh_name(f"turn_{self.place}{node.index}", self.shared.symbols), 0, high)
@@ -222,7 +261,8 @@ class Walk:
         if origin not in self._unknowns:
             # Named by place, so that the name is the same in a walk at other sizes.
             hint = f"{node.op_type.lower()}_{self.place}{node.index}{suffix}"
-            size = self._unknowns[origin] = symbol(fresh_name(hint, self.shared.symbols), low, high)
+            size = self._unknowns[origin] = symbol(name := fresh_name(hint, self._names), low, high)
+            self._names.add(name)
             self.findings.unknowns.append(Invented(size, node, high))
         return self._unknowns[origin]
 
@@ -232,7 +272,8 @@ class Walk:
         inner = self._inner(node, graph, self.opsets)
         for relation in assuming:
             inner.knowledge.learn((relation,))
-        return inner.trace({**{name: self.facts[name] for name in graph.captures}, **dict(zip(graph.inputs, inputs))})
+        captured = {name: self.facts[name] for name in graph.captures}
+        return self._nested(node, inner, {**captured, **dict(zip(graph.inputs, inputs))})
 
     def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None:
         step.bodies += (body,)
@@ -247,7 +288,6 @@ class Walk:
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions
         self.findings.provisional |= found.provisional
-        self._fallback.trusts_declared |= bool(found.gaps) and body.is_call and not self.shared.certain
         self._shareable &= not found.unknowns and not found.gaps
 
 

@@ -2,13 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from onnx import TypeProto
 
 from shapewise.dims import Size, total
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.ops.tensor import Fact, Tensor
+
+
+class Ragged(Tensor):
+    """Stands for tensors of one rank that differ in size. `outline` has None for each axis on which they do."""
+
+    __slots__ = ("outline",)
+
+    def __init__(self, dtype: int, outline: Iterable[Size | None]) -> None:
+        super().__init__(dtype, None)
+        self.outline = tuple(outline)
+
+    def key(self) -> Hashable:
+        return "ragged", self.dtype, self.outline
+
+    def map(self, change: Callable[[Size], Size]) -> Ragged:
+        return Ragged(self.dtype, (None if size is None else change(size) for size in self.outline))
+
+
+def outline_of(item: Tensor) -> tuple[Size | None, ...] | None:
+    return item.outline if isinstance(item, Ragged) else item.dims
+
+
+def outlined(dtype: int, outline: Sequence[Size | None]) -> Tensor:
+    steady = [size for size in outline if size is not None]
+    return Tensor(dtype, steady) if len(steady) == len(outline) else Ragged(dtype, outline)
+
+
+def common_item(dtype: int, items: Iterable[Tensor]) -> Tensor:
+    """All that holds for each of these tensors."""
+    outlines = list(map(outline_of, items))
+    known = [outline for outline in outlines if outline is not None]
+    if len(known) < len(outlines) or len(set(map(len, known))) != 1:
+        return Tensor(dtype, None)
+    return outlined(dtype, [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*known)])
 
 
 class TensorSequence(Fact):

@@ -14,6 +14,7 @@ from shapewise.ops import arithmetic
 from shapewise.ops.arithmetic import ElementRule
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
+from shapewise.ops.spans import combined_span, negated_span, uniform_span
 from shapewise.ops.tensor import Element, Tensor
 
 _UNARY_VALUES: dict[str, ElementRule] = {
@@ -84,7 +85,10 @@ def _dtype_of(*inputs: Tensor) -> int:
     inplace=True,
 )
 def unary(op: Op, x: Tensor) -> Tensor:
-    return _combined(op, x.dtype, _UNARY_VALUES.get(op.op_type), x)
+    result = _combined(op, x.dtype, _UNARY_VALUES.get(op.op_type), x)
+    if x.span and op.op_type == "Neg":
+        result.span = negated_span(op, x)
+    return result
 
 
 @operator("Sigmoid", flops=3, inplace=True)
@@ -107,8 +111,8 @@ def binary(op: Op, a: Tensor, b: Tensor) -> Tensor:
     result = _combined(op, a.dtype if op.op_type == "Pow" else _dtype_of(a, b), function, a, b)
     if op.op_type == "Pow" and a.dtype != b.dtype and a.dtype not in arithmetic.EXACT_FLOATS:
         return result.blank()
-    if op.op_type in ("Add", "Sub") and result.values is None:
-        result.span = _shifted_span(a, b, 1 if op.op_type == "Add" else -1)
+    if op.op_type in ("Add", "Sub", "Mul") and result.values is None:
+        result.span = combined_span(op, a, b)
     return result
 
 
@@ -116,12 +120,6 @@ def _divide_sizes(op: Op, left: Size, right: Size) -> Element:
     if right != 0 and op.decide(ge(left, 0)) and op.decide(ge(right, 0)):
         return left // right
     return arithmetic.divide(left, right)
-
-
-def _shifted_span(a: Tensor, b: Tensor, sign: int) -> tuple[Size, Size] | None:
-    if a.span and b.item is not None:
-        return a.span[0] + sign * b.item, a.span[1] + sign * b.item
-    return _shifted_span(b, a, 1) if b.span and a.item is not None and sign > 0 else None
 
 
 @operator("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", flops=1, inplace=[0])
@@ -191,7 +189,9 @@ def cast(op: Op, x: Tensor, *, to: int | str) -> Tensor:
     span = x.span if to in (INT32, INT64) else None
     if to == BOOL and x.span and x.span[0] == x.span[1] and (known := op.decide(ne(x.span[0], 0))) is not None:
         span = int(known), int(known)
-    return Tensor(to, x.dims, values, span)
+    if to in arithmetic.EXACT_FLOATS and x.span and isinstance(x.span[0], int) and x.span[0] == x.span[1]:
+        span = uniform_span(float(x.span[0]))
+    return Tensor(to, x.dims, values, span, x.columns if to in (INT32, INT64) else None)
 
 
 @operator("CastLike", inplace=[0])

@@ -14,6 +14,7 @@ from shapewise.ops.layout import replaced
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.slicing import gather, require_in_range
+from shapewise.ops.spans import column_span
 from shapewise.ops.tensor import Shape, Tensor
 
 Position: TypeAlias = tuple[int, ...]
@@ -21,16 +22,11 @@ Position: TypeAlias = tuple[int, ...]
 _REDUCTIONS = {"add": arithmetic.add, "mul": arithmetic.multiply, "max": arithmetic.larger, "min": arithmetic.smaller}
 
 
-def _require_on_axis(op: Op, indices: Tensor, length: Size) -> None:
-    op.require(ge(length, 1), eq(indices.size, 0))  # no index falls on an empty axis, whatever its value
-    require_in_range(op, indices, length)
-
-
 def _require_elements_inside(op: Op, data: Tensor, indices: Tensor, axis: int) -> None:
     for at, (size, limit) in enumerate(zip(op.shape_of(indices, data.rank), data.shape)):
         if at != axis:
             op.require(le(size, limit))
-    _require_on_axis(op, indices, data.shape[axis])
+    require_in_range(op, indices, data.shape[axis])
 
 
 def _element_positions(indices: Tensor, axis: int) -> list[Position]:
@@ -47,9 +43,8 @@ def _slice_shape(op: Op, indexed: Sequence[Size], indices: Tensor) -> Shape:
     checked = op.decide(ge(product(indexed[depth:]), 1))  # onnxruntime ignores the indices of empty slices
     for axis, length in enumerate(indexed[:depth] if checked else ()):
         column = indices.values and indices.values[axis::depth]
-        # A span does not say in which column its ends occur.
-        span = indices.span if depth == 1 or len(set(indices.span or ())) == 1 else None
-        _require_on_axis(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
+        span = None if column else column_span(op, indices, axis)
+        require_in_range(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
     return tuple(indexed[depth:])
 
 

@@ -8,9 +8,12 @@ from itertools import accumulate
 import numpy as np
 
 from shapewise.dims import Size, ceil_divide, eq, ge, product, total
+from shapewise.dims.extremes import without_opposites
+from shapewise.graph.dtypes import INT32, INT64
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.sources import sizes_from
+from shapewise.ops.spans import column_spans, span_of, uniform_span
 from shapewise.ops.tensor import Shape, Tensor
 
 
@@ -27,7 +30,7 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
     counts, lengths = [count for count, _ in runs], [count * shape[axis] for count, shape in runs]
     rests = [replaced(shape, axis, 1) for _, shape in runs]
     if rests.count(rests[0]) == len(rests):
-        return replaced(rests[0], axis, total(lengths))
+        return replaced(rests[0], axis, without_opposites(total(lengths)))
     if len(set(map(len, rests))) > 1:
         raise CannotRun("its inputs' ranks do not match")
     if surely := [rest for rest, length in zip(rests, lengths) if op.decide(ge(length, 1))]:
@@ -40,7 +43,7 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
         for size, wanted in zip(rest, common):
             op.require(eq(size, wanted), eq(length, 0))
             op.require(eq(size, wanted), eq(count, 0), ge(product(common), 1), eq(total(lengths), 0))
-    return replaced(common, axis, total(lengths))
+    return replaced(common, axis, without_opposites(total(lengths)))
 
 
 @operator("Concat")
@@ -48,6 +51,8 @@ def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     axis = op.axis(axis, parts[0].rank)
     result = parts[0].with_shape(joined(op, [(1, part.shape) for part in parts], axis))
     if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
+        if result.dtype in (INT32, INT64) and axis == result.rank - 1:
+            result.columns = column_spans(op, parts)
         return result
     if axis == 0:
         return Tensor(result.dtype, result.dims, [element for part in parts for element in part.elements])
@@ -117,7 +122,7 @@ def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     )
     if x.values is not None and result.is_small:
         return Tensor.from_array(x.dtype, np.broadcast_to(x.array(), result.fixed_shape))
-    result.span = x.span or ((x.item, x.item) if type(x.item) is int else None)
+    result.span = x.span or span_of(op, x) or uniform_span(x.item)
     return result
 
 
@@ -129,10 +134,11 @@ def _padded(shape: Shape, rank: int) -> Shape:
 @operator("Tile", since=6)
 def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
     op.require_same_shape(repeats.shape, [x.rank])
-    if repeats.values is None or None in repeats.values:
-        known = repeats.values or (None,) * x.rank
-        return x.with_shape(op.unknown() if times is None else size * times for size, times in zip(x.shape, known))
-    result = Tensor(x.dtype, [size * times for size, times in zip(x.shape, sizes_from(op, 1))], span=x.span)
+    if not repeats.is_small:
+        return x.with_shape(size * op.unknown() for size in x.shape)
+    shape = [size * times for size, times in zip(x.shape, sizes_from(op, 1))]
+    result = x.with_shape(shape)
     if x.values is not None and repeats.ints and result.is_small:
         return Tensor.from_array(x.dtype, np.tile(x.array(), repeats.ints))
+    result.span = x.span or span_of(op, x)
     return result

@@ -7,13 +7,14 @@ the symbolic turn proves or refutes that, by induction.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
-from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, product, symbols_of
+from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, product, symbols_of, total
 from shapewise.dims.core import atom_of, factor_out
-from shapewise.errors import ShapeError
+from shapewise.errors import LimitError, ShapeError
 from shapewise.graph.dtypes import BOOL, INT64, UNDEFINED
 from shapewise.graph.records import Graph
-from shapewise.ops.containers import OptionalValue, TensorSequence
+from shapewise.ops.containers import OptionalValue, TensorSequence, common_item, outline_of, outlined
 from shapewise.ops.merging import Merger, meaning_of
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
@@ -21,6 +22,8 @@ from shapewise.ops.tensor import Element, Fact, Tensor, Undetermined
 from shapewise.ops.trace import Body, Trace
 
 _MAX_UNROLLED_TURNS = 16
+_UNROLLING_BUDGET = 5000  # nodes, for longer loops that induction does not settle
+_MAX_UNROLLED_TEXT = 200  # a longer formula says less than an unknown
 _MAX_WIDENINGS = 32
 _NO_LIMIT = 2**31 - 1  # exporters write a while loop as one of so many turns, or more
 
@@ -71,15 +74,28 @@ class _Loop:
 
     def by_induction(self, initial: Sequence[Fact]) -> list[Fact]:
         first = self.turn(0, initial)
-        if (unrolled := self._unrolled(first, initial)) is not None:
+        is_short = isinstance(self.limit, int) and self.limit <= _MAX_UNROLLED_TURNS
+        if is_short and (unrolled := self._unrolled(first, initial, inf)) is not None:
             return unrolled
-        guess = self._extrapolated(initial, first)
+        try:
+            carried, trace = self._proven(self._extrapolated(initial, first))
+        except Undetermined:
+            if is_short or (unrolled := self._unrolled(first, initial, _UNROLLING_BUDGET)) is None:
+                raise
+            return unrolled
+        is_vague = self.varying or self._turns(trace.outputs[0]) is None
+        if is_vague and not is_short and (unrolled := self._unrolled(first, initial, _UNROLLING_BUDGET)) is not None:
+            return unrolled
+        return self._finished(carried, trace)
+
+    def _proven(self, guess: list[Fact]) -> tuple[list[Fact], Trace]:
+        """What holds at the start of every turn, and the walk of that turn."""
         try:
             for _ in range(_MAX_WIDENINGS):
                 trace = self.turn(self.counter, guess)
                 proven = self._checked(guess, trace)
                 if [fact.key() for fact in proven] == [fact.key() for fact in guess]:
-                    return self._finished(guess, trace)
+                    return guess, trace
                 guess = proven
         except ShapeError as error:  # the guess may be what is at fault
             raise Undetermined(f"its later turns are not understood: {error}") from None
@@ -114,7 +130,7 @@ class _Loop:
             return guessed if guessed in self.varying or elements(guessed, actual) is not None else self._varying()
 
         changing = {str(size) for size in (self.counter, *self.varying, *(u.symbol for u in trace.findings.unknowns))}
-        checked = map(Merger(sizes, elements), guess, trace.outputs[1:])
+        checked = map(Merger(sizes, elements), guess, map(_in_runs_like, guess, trace.outputs[1:]))
         return [_without_item_sizes(fact, changing) for fact in checked]
 
     def _varying(self) -> Size:
@@ -179,17 +195,33 @@ class _Loop:
             turns = maximum(0, margin // -slope + 1) + 1
         return (turns if self.limit is None else minimum(turns, self.limit)) * self.starts
 
-    def _unrolled(self, first: Trace, initial: Sequence[Fact]) -> list[Fact] | None:
-        """Walk turn after turn, which is exact whatever the shapes do, where the turns are few and certain."""
-        if not isinstance(self.limit, int) or self.limit > _MAX_UNROLLED_TURNS or self.starts != 1:
+    def _each_turn(self, first: Trace, carried: slice, budget: float) -> list[Trace] | None:
+        """The walk of every turn, where it is certain which turns run."""
+        if self.starts != 1 or (self.bounded and not isinstance(self.limit, int)):
             return None
-        carried, traces = slice(1, 1 + len(initial)), [first]
-        while len(traces) < self.limit and traces[-1].outputs[0].values == (1,):
-            traces.append(self.turn(len(traces), traces[-1].outputs[carried]))
-        if any(trace.findings.unknowns for trace in traces):
+        traces, stop = [first], self.op.nodes_walked + budget
+        while not (last := traces[-1]).findings.unknowns:
+            if len(traces) == self.limit or last.outputs[0].values == (0,):
+                return traces
+            if last.outputs[0].values != (1,) or self.op.nodes_walked > stop:
+                break
+            sizes = (size for fact in last.outputs[carried] for size in fact.dims or ())
+            if budget < inf and any(len(str(size)) > _MAX_UNROLLED_TEXT for size in sizes):
+                break
+            try:
+                traces.append(self.turn(len(traces), last.outputs[carried]))
+            except LimitError:
+                if budget == inf:
+                    raise
+                break
+        return None
+
+    def _unrolled(self, first: Trace, initial: Sequence[Fact], budget: float) -> list[Fact] | None:
+        """Walk turn after turn, which is exact whatever the shapes do."""
+        carried = slice(1, 1 + len(initial))
+        if (traces := self._each_turn(first, carried, budget)) is None:
             return None
-        if len(traces) < self.limit and traces[-1].outputs[0].values != (0,):
-            return None
+        self.op.withdraw(self.varying)
         for trace in traces:
             self.op.include(Body(trace))
         stacked = []
@@ -207,8 +239,22 @@ def _without_item_sizes(fact: Fact, changing: set[str]) -> Fact:
         return OptionalValue(_without_item_sizes(fact.content, changing), fact.present)
     if not isinstance(fact, TensorSequence) or fact.runs is None:
         return fact
-    runs = [
-        (count, item.with_shape(None) if any(changing & symbols_of(size) for size in item.dims or ()) else item)
-        for count, item in fact.runs
-    ]
-    return TensorSequence(fact.dtype, tuple(runs))
+
+    def steady(item: Tensor) -> Tensor:
+        outline = outline_of(item)
+        if outline is None:
+            return item
+        return outlined(item.dtype, [None if n is None or changing & symbols_of(n) else n for n in outline])
+
+    return TensorSequence(fact.dtype, tuple((count, steady(item)) for count, item in fact.runs))
+
+
+def _in_runs_like(guess: Fact, fact: Fact) -> Fact:
+    """A sequence with what a turn has added folded into its last run, or there would be one more run each turn."""
+    if not (isinstance(guess, TensorSequence) and guess.runs and isinstance(fact, TensorSequence) and fact.runs):
+        return fact
+    last = len(guess.runs) - 1
+    if len(rest := fact.runs[last:]) < 2:
+        return fact
+    folded = total(count for count, _ in rest), common_item(fact.dtype, (item for _, item in rest))
+    return TensorSequence(fact.dtype, (*fact.runs[:last], folded))

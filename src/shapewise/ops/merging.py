@@ -9,7 +9,7 @@ from shapewise.dims import Relation, Size, at_least, ge, ne
 from shapewise.dims.atoms import Extreme
 from shapewise.dims.core import atom_of
 from shapewise.graph.dtypes import UNDEFINED
-from shapewise.ops.containers import OptionalValue, TensorSequence
+from shapewise.ops.containers import OptionalValue, TensorSequence, common_item
 from shapewise.ops.tensor import Element, Fact, Tensor
 
 
@@ -47,7 +47,7 @@ class Merger:
         mine = first.runs + tuple((0, item) for _, item in second.runs[len(first.runs) :])
         theirs = second.runs + tuple((0, item) for _, item in first.runs[len(second.runs) :])
         runs = [
-            (self.sizes(count, other_count), Tensor(dtype, item.dims if item.dims == other.dims else None))
+            (self.sizes(count, other_count), common_item(dtype, (item, other)))
             for (count, item), (other_count, other) in zip(mine, theirs)
         ]
         return TensorSequence(dtype, tuple(runs))

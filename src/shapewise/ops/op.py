@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Protocol
 
 from onnx import AttributeProto, SparseTensorProto, TensorProto
@@ -27,7 +27,10 @@ class Context(Protocol):
     def assume(self, assumption: str) -> None: ...
     def simplest(self, size: Size) -> Size: ...
     def broadcast(self, left: Size, right: Size, node: Node, step: Step) -> Size: ...
-    def unknown(self, node: Node, tag: int, low: int, high: Size | None) -> Dim: ...
+    def unknown(self, node: Node, tag: int, low: int, high: Size | None, same_as: Hashable = None) -> Dim: ...
+    def origin(self, node: Node, input_index: int, element: int | None) -> Hashable: ...
+    def withdraw(self, unknowns: Collection[Size]) -> None: ...
+    def nodes_walked(self) -> int: ...
     def counter(self, node: Node, high: Size | None) -> Dim: ...
     def size_in(self, node: Node, input_index: int, element: int) -> Dim: ...
     def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor: ...
@@ -165,12 +168,23 @@ class Op:
 
     # What the input shapes do not settle
 
-    def unknown(self, high: Size | None = None, low: int = 0) -> Size:
-        """A new symbol for a size that depends on the data."""
+    def unknown(self, high: Size | None = None, low: int = 0, *, same_as: Hashable = None) -> Size:
+        """A new symbol for a size that depends on the data.
+
+        `same_as` names all that settles the size, so that nodes which name the same share one symbol.
+        """
         if high is not None and self.decide(le(high, low)):
             return high
         self._unknowns += 1
-        return self._context.unknown(self._node, self._unknowns - 1, low, high)
+        return self._context.unknown(self._node, self._unknowns - 1, low, high, same_as)
+
+    def origin(self, input_index: int, element: int | None = None) -> Hashable:
+        """For `same_as`: equal for two elements that are equal. Without `element`, for two counts of non-zeros."""
+        return self._context.origin(self._node, input_index, element)
+
+    def withdraw(self, unknowns: Collection[Size]) -> None:
+        """Take back unknowns that the result does not need after all."""
+        self._context.withdraw(unknowns)
 
     def size_from(self, input_index: int, element: int = 0) -> Size:
         """One element of an input that holds sizes.
@@ -214,6 +228,11 @@ class Op:
     def run(self, graph: Graph, inputs: Sequence[Fact] = (), assuming: Sequence[Relation] = ()) -> Trace:
         """Walk a subgraph. Nothing that it finds counts until it is included. Raises ShapeError if it cannot run."""
         return self._context.run(self._node, graph, inputs, assuming)
+
+    @property
+    def nodes_walked(self) -> int:
+        """The work spent on subgraphs so far, for a rule that keeps to a budget."""
+        return self._context.nodes_walked()
 
     def counter(self, high: Size | None) -> Dim:
         """A symbol for the turn of a loop, from 0."""

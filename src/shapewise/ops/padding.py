@@ -15,10 +15,8 @@ from shapewise.ops.sources import sizes_from
 from shapewise.ops.tensor import Element, Tensor
 
 
-def _padded_size(op: Op, x: Tensor, axis: int, before: Size | None, after: Size | None, mode: str) -> Size:
+def _padded_size(op: Op, x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Size:
     size = x.shape[axis]
-    if before is None or after is None:
-        return op.unknown()  # not size_from: a pad may be negative
     if before == after == 0:
         return size
     padded = size + before + after
@@ -59,9 +57,18 @@ def pad(
     op.require_equal(pads.size, 2 * count)
     given = pads.values or (None,) * (2 * count)
     amounts: list[tuple[Element, Element]] = [(0, 0)] * x.rank
+    places = {}
     for at, axis in enumerate(op.axes(listed, x.rank)):
         amounts[axis] = given[at], given[count + at]
-    result = x.with_shape([_padded_size(op, x, axis, *amount, mode) for axis, amount in enumerate(amounts)])
+        places[axis] = at, count + at
+
+    def padded(axis: int) -> Size:
+        if None not in amounts[axis]:
+            return _padded_size(op, x, axis, *amounts[axis], mode)
+        added = [op.origin(1, at) if given[at] is None else given[at] for at in places[axis]]
+        return op.unknown(same_as=("pad", op.simplest(x.shape[axis]), *added))  # not size_from: a pad may be negative
+
+    result = x.with_shape(map(padded, range(x.rank)))
     if x.values is None or x.dtype == STRING or not pads.ints or not result.is_small or not result.size:
         return result
     filler = (0.0 if x.dtype in FLOATS else 0) if value is None else value.item if value.dtype == x.dtype else None

@@ -31,9 +31,10 @@ def _resized(op: Op, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> T
     return _count_interpolation(op, result, op.attribute("mode", "nearest"), x.rank - 2 if x.rank > 2 else x.rank)
 
 
-def _scaled_size(op: Op, size: Size, scale: Element) -> Size:
+def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
     if scale is None:
-        return op.unknown()
+        scales = 1 if op.op_type == "Upsample" or op.opset < 11 else 2
+        return op.unknown(same_as=("scale", op.simplest(size), op.origin(scales, at)))
     ratio = as_ratio(scale)
     if ratio is None:
         raise CannotRun(f"it cannot scale by {scale}")
@@ -49,7 +50,8 @@ def _scaled_size(op: Op, size: Size, scale: Element) -> Size:
 def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
     factors = scales.values or (None,) * len(axes)
     op.require_equal(scales.size, len(axes))
-    return _resized(op, x, axes, [_scaled_size(op, x.shape[axis], scale) for axis, scale in zip(axes, factors)])
+    sizes = [_scaled_size(op, x.shape[axis], scale, at) for at, (axis, scale) in enumerate(zip(axes, factors))]
+    return _resized(op, x, axes, sizes)
 
 
 def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: str) -> list[Size]:

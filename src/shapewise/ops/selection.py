@@ -50,7 +50,7 @@ def non_zero(op: Op, x: Tensor) -> Tensor:
     everywhere = _uniform_truth(op, x)
     if everywhere:
         return Tensor(INT64, (len(shape), x.size), span=(0, maximum(0, *shape) - 1))
-    return Tensor(INT64, (len(shape), op.unknown(x.size) if everywhere is None else 0))
+    return Tensor(INT64, (len(shape), op.unknown(x.size, same_as=op.origin(0)) if everywhere is None else 0))
 
 
 @operator("Compress")
@@ -66,7 +66,8 @@ def compress(op: Op, x: Tensor, condition: Tensor, *, axis: int | None = None) -
         count = _count(op, truths)
     else:
         most, everywhere = op.minimum(length, condition.size), _uniform_truth(op, condition)
-        count = op.unknown(most) if everywhere is None else most * int(everywhere)
+        whole = op.origin(1) if op.decide(le(condition.size, length)) else None
+        count = op.unknown(most, same_as=whole) if everywhere is None else most * int(everywhere)
     result = x.with_shape(replaced(shape, axis, count))
     op.reads(0, result)
     if x.values and truths and set(truths) <= {0, 1}:

@@ -9,7 +9,7 @@ from onnx import TypeProto
 from shapewise.dims import Size, ceil_divide, eq, ge, le, lt, maximum, total
 from shapewise.graph.dtypes import BOOL, FLOAT, INT64
 from shapewise.graph.records import Graph
-from shapewise.ops.containers import OptionalValue, TensorSequence, from_type
+from shapewise.ops.containers import OptionalValue, Ragged, TensorSequence, common_item, from_type
 from shapewise.ops.layout import joined, replaced
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
@@ -55,8 +55,7 @@ def _shuffled(sequence: TensorSequence, change: int, *added: Tensor) -> TensorSe
     """The sequence after tensors came or went at places that we do not know."""
     if sequence.runs is None:
         return sequence
-    shapes = {item.dims for item in (*(item for _, item in sequence.runs), *added)}
-    item = Tensor(sequence.dtype, shapes.pop() if len(shapes) == 1 else None)
+    item = common_item(sequence.dtype, [*(item for _, item in sequence.runs), *added])
     return _sequence(sequence.dtype, [(_length(sequence.runs) + change, item)])
 
 
@@ -98,6 +97,13 @@ def sequence_erase(op: Op, sequence: TensorSequence, position: Tensor | None = N
     return _sequence(sequence.dtype, _between(op, sequence.runs, 0, at) + _between(op, sequence.runs, at + 1, length))
 
 
+def _one_of(op: Op, item: Tensor) -> Tensor:
+    """One tensor of a run, with an unknown for each size in which they differ."""
+    if not isinstance(item, Ragged):
+        return item
+    return item.with_shape(op.unknown() if size is None else size for size in item.outline)
+
+
 @operator("SequenceAt")
 def sequence_at(op: Op, sequence: TensorSequence, position: Tensor) -> Tensor:
     if sequence.runs is None:
@@ -107,6 +113,7 @@ def sequence_at(op: Op, sequence: TensorSequence, position: Tensor) -> Tensor:
     if position.item is not None:
         at = _position(op, position.item, length, length - 1)
         runs = _between(op, runs, at, at + 1)
+    runs = [(count, _one_of(op, item)) for count, item in runs]
     if len({item.rank for _, item in runs}) != 1:
         raise Undetermined("the tensors in its sequence differ in rank")
 
@@ -147,8 +154,14 @@ def concat_from_sequence(op: Op, sequence: TensorSequence, *, axis: int, new_axi
     if sequence.runs is None:
         raise Undetermined("the tensors in its sequence are unknown")
     op.require(ge(_length(sequence.runs), 1))
-    axis = op.axis(axis, sequence.runs[0][1].rank + new_axis)
-    runs = [(n, (*x.shape[:axis], 1, *x.shape[axis:]) if new_axis else x.shape) for n, x in sequence.runs]
+    items = [_one_of(op, item) for _, item in sequence.runs]
+    axis = op.axis(axis, items[0].rank + new_axis)
+    runs = []
+    for (count, item), x in zip(sequence.runs, items):
+        # Where the tensors differ along the axis, its unknown stands for their sum.
+        summed = isinstance(item, Ragged) and not new_axis and item.outline[axis : axis + 1] == (None,)
+        shape = (*x.shape[:axis], 1, *x.shape[axis:]) if new_axis else x.shape
+        runs.append((op.minimum(count, 1) if summed else count, shape))
     if len({len(shape) for _, shape in runs}) > 1 and not all(op.decide(ge(count, 1)) for count, _ in runs):
         raise Undetermined("the tensors in its sequence differ in rank")
     return Tensor(sequence.dtype, joined(op, runs, axis))

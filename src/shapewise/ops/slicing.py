@@ -26,12 +26,13 @@ def slice_(
         raise CannotRun("its starts, ends, axes and steps do not pair up")
     shape, cuts = list(x.shape), [slice(None)] * x.rank
     exact = x.values is not None
-    for axis, start, end, step in zip(chosen, starts.elements, ends.elements, strides):
+    for at, (axis, start, end, step) in enumerate(zip(chosen, starts.elements, ends.elements, strides)):
         if step is not None:
             op.require(ne(step, 0))
         forward = None if None in (start, end, step) else op.decide(ge(step, 0))
         if forward is None:
-            shape[axis], exact = op.unknown(shape[axis]), False
+            cut = [op.origin(index, at) if n is None else n for index, n in ((1, start), (2, end), (4, step))]
+            shape[axis], exact = op.unknown(shape[axis], same_as=("slice", op.simplest(shape[axis]), *cut)), False
             continue
         first, shape[axis] = (_forward if forward else _backward)(op, shape[axis], start, end, step)
         if exact := exact and Dim not in map(type, (first, shape[axis], step)):
@@ -78,6 +79,8 @@ def require_in_range(op: Op, indices: Tensor, length: Size) -> None:
     constants = [index for index in known if isinstance(index, int)]
     extremes: list[Size] = [min(constants), max(constants)] if constants else []
     unless_empty = [eq(size, 0) for size in indices.dims or ()] if indices.values is None else []
+    if not known and indices.dims is not None:  # no index falls on an empty axis, whatever its value
+        op.require(ge(length, 1), eq(indices.size, 0))
     for index in extremes + [index for index in known if isinstance(index, Dim)]:
         op.require(lt(index, length), *unless_empty)
         op.require(le(-length, index), *unless_empty)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from shapewise.dims import Dim, Size, ceil_divide, ge, le, ne
-from shapewise.graph.dtypes import BOOL, FLOAT, INT64, INTEGERS, STRING
+from shapewise.graph.dtypes import FLOAT, INT64, INTEGERS, STRING
 from shapewise.ops import arithmetic
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
+from shapewise.ops.spans import uniform_span
 from shapewise.ops.tensor import MAX_VALUES, Element, Tensor, Undetermined
 
 
@@ -49,8 +50,7 @@ def constant_of_shape(op: Op, shape: Tensor, *, value: Tensor | None = None) -> 
     result = Tensor(value.dtype, sizes_from(op, 0))
     if result.is_small:
         return Tensor(result.dtype, result.dims, [value.item] * int(result.size))
-    if value.item is not None and (value.dtype in INTEGERS or value.dtype == BOOL):
-        result.span = value.item, value.item
+    result.span = uniform_span(value.item)
     return result
 
 

@@ -15,6 +15,7 @@ from shapewise.graph.dtypes import BITS, FLOAT, INT64, UNDEFINED, name_of
 MAX_VALUES = 256  # larger tensors carry only their shapes
 
 Shape: TypeAlias = tuple[Size, ...]
+Span: TypeAlias = tuple[Size, Size]
 # Integers and booleans (0 or 1) are Sizes, floats are floats or Ratios, and None is an element that we do not know.
 Element: TypeAlias = Any
 
@@ -56,23 +57,24 @@ class Fact:
 class Tensor(Fact):
     """An element type and a shape, with the flattened values where the tensor is small and they are known.
 
-    `span` is the least and the greatest element of an integer tensor, for one too large to carry its values.
-    Both occur in it, unless it is empty.
+    `span` is the least and the greatest element of a tensor of whole numbers, for one too large to carry its values.
+    Both occur in it, unless it is empty. `columns` is the same for each place on the last axis.
     """
 
-    __slots__ = ("span",)
+    __slots__ = ("columns", "span")
 
     def __init__(
         self,
         dtype: int,
         shape: Iterable[Size] | None,
         values: Iterable[Element] | None = None,
-        span: tuple[Size, Size] | None = None,
+        span: Span | None = None,
+        columns: tuple[Span | None, ...] | None = None,
     ) -> None:
         self.dtype = dtype
         self.dims = None if shape is None else tuple(shape)
         self.values = None if values is None else tuple(values)
-        self.span = span
+        self.span, self.columns = span, columns
 
     @staticmethod
     def vector(values: Sequence[Element], dtype: int = INT64) -> Tensor:
@@ -161,7 +163,7 @@ class Tensor(Fact):
         return Tensor(self.dtype if dtype is None else dtype, self.dims)
 
     def key(self) -> Hashable:
-        return self.dtype, self.dims, self.values, self.span
+        return self.dtype, self.dims, self.values, self.span, self.columns
 
     def map(self, change: Callable[[Size], Size]) -> Tensor:
         def changed(value: Element) -> Element:
@@ -174,6 +176,7 @@ class Tensor(Fact):
             None if self.dims is None else map(change, self.dims),
             None if self.values is None else map(changed, self.values),
             self.span and (change(self.span[0]), change(self.span[1])),
+            self.columns and tuple(span and (change(span[0]), change(span[1])) for span in self.columns),
         )
 
     def type_proto(self) -> TypeProto:

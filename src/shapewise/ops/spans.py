@@ -1,0 +1,87 @@
+"""The least and the greatest element of an index tensor, carried through the arithmetic that builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from shapewise.dims import Dim, ge, le
+from shapewise.graph.dtypes import INT32, INT64
+from shapewise.ops.arithmetic import stored_as
+from shapewise.ops.op import Op
+from shapewise.ops.tensor import Element, Span, Tensor
+
+_WHOLE_IN_ANY_FLOAT = 256  # bfloat16 holds every integer up to here
+_MAX_COLUMNS = 8  # a row of indices has one for each axis
+
+
+def uniform_span(value: Element) -> Span | None:
+    """The span of a tensor that is filled with this value."""
+    if isinstance(value, float):
+        return (int(value),) * 2 if value.is_integer() and abs(value) <= _WHOLE_IN_ANY_FLOAT else None
+    return (value, value) if isinstance(value, int | Dim) else None
+
+
+def span_of(op: Op, x: Tensor) -> Span | None:
+    if x.dtype not in (INT32, INT64):
+        return None
+    if not x.values or None in x.values:
+        return x.span
+    if Dim not in map(type, x.values):
+        return min(x.values), max(x.values)
+    return reduce(op.minimum, x.values), reduce(op.maximum, x.values)
+
+
+def negated_span(op: Op, x: Tensor) -> Span | None:
+    span = span_of(op, x)
+    return span and _stored(x.dtype, (-span[1], -span[0]))
+
+
+def combined_span(op: Op, a: Tensor, b: Tensor) -> Span | None:
+    """The span of a sum, a difference or a product."""
+    if not (a.span or a.values) or not (b.span or b.values):
+        return None
+    left, right = span_of(op, a), negated_span(op, b) if op.op_type == "Sub" else span_of(op, b)
+    if left is None or right is None:
+        return None
+    if left[0] != left[1] and right[0] != right[1] and not _meet_in_every_pair(a, b):
+        return None
+    if op.op_type != "Mul":
+        return _stored(a.dtype, (left[0] + right[0], left[1] + right[1]))
+    (least, most), (factor, other) = (left, right) if right[0] == right[1] else (right, left)
+    if factor == other and op.decide(ge(factor, 0)):
+        return _stored(a.dtype, (least * factor, most * factor))
+    if factor == other and op.decide(le(factor, 0)):
+        return _stored(a.dtype, (most * factor, least * factor))
+    return None
+
+
+def _meet_in_every_pair(a: Tensor, b: Tensor) -> bool:
+    """Whether they vary along different axes, so that broadcasting pairs each element of one with each of the other."""
+    return a.dims is not None and b.dims is not None and all(1 in pair for pair in zip(a.dims[::-1], b.dims[::-1]))
+
+
+def _stored(dtype: int, span: Span) -> Span | None:
+    """None where an end wraps round, and so is an end no longer."""
+    return span if all(stored_as(dtype, end) == end for end in span) else None
+
+
+def column_spans(op: Op, parts: Sequence[Tensor]) -> tuple[Span | None, ...] | None:
+    """The span at each place on the last axis of tensors that are joined along it."""
+    columns: list[Span | None] = []
+    for part in parts:
+        width = part.shape[-1]
+        if isinstance(width, Dim) or len(columns) + width > _MAX_COLUMNS:
+            return None
+        columns += [column_span(op, part, at) for at in range(width)]
+    return tuple(columns) if any(columns) else None
+
+
+def column_span(op: Op, x: Tensor, at: int) -> Span | None:
+    width = int(x.shape[-1])
+    if x.values:
+        return span_of(op, Tensor.vector(x.values[at::width], x.dtype))
+    if x.columns:
+        return x.columns[at]
+    # The span of the whole does not say in which column its ends occur.
+    return x.span if x.span and (width == 1 or x.span[0] == x.span[1]) else None
