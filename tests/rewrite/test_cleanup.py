@@ -1,5 +1,5 @@
-import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import shapewise as sw
 
@@ -127,8 +127,8 @@ def reshaping(target, inputs="float[B,S,6] x"):
     ("target", "constant"), [("b, s, two, three", [0, 0, 2, 3]), ("bs, d", [-1, 6]), ("b, sd", None), ("s, b, d", None)]
 )
 def test_a_reshape_target_becomes_constant_only_where_empty_inputs_allow(target, constant):
-    stored = rewritten(reshaping(target)).model.graph
-    targets = {tensor.name: np.frombuffer(tensor.raw_data, np.int64).tolist() for tensor in stored.initializer}
+    stored = rewritten(reshaping(target), "ReshapeTarget").model.graph
+    targets = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in stored.initializer}
     assert targets.get(stored.node[-1].input[1]) == constant
 
 
