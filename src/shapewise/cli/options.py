@@ -23,7 +23,12 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or ONNX text (.onnxtxt)")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx, .onnxtxt or .pt2 file, or hf://owner/repo/path.onnx")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    about = "add a lower bound on latency, for two rates (100TFLOPS,2TB/s), a preset (t4, a100, h100 ...) or local"
+    parser.add_argument("--device", metavar="DEVICE", help=about)
 
 
 def positive(text: str) -> int:

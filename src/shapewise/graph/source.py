@@ -7,15 +7,16 @@ import os
 import stat
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from shapewise.errors import ModelError
+from shapewise.errors import ModelError, UsageError
 from shapewise.graph import wire
+from shapewise.graph.hub import HubAddress, is_hub_address
 from shapewise.graph.parse import parse_model
 from shapewise.graph.tensors import (
     RAW_DATA,
@@ -42,11 +43,17 @@ class Source:
     skipped: SkippedWeights | None = None
     # By location, with None for all the rest: in an onnx_ir model each tensor has its own base folder.
     folders: Mapping[str | None, DataFolder] = field(default_factory=dict)
+    address: HubAddress | None = None  # where it was fetched from
+    is_onnx: bool = True  # False for an exported torch program, of which `proto` is only a description
 
     @property
     def name(self) -> str:
         """The file's name, or else the graph's."""
         return self.path.name if self.path else os.fsdecode(self.proto.graph.name)
+
+    def require_onnx(self, action: str) -> None:
+        if not self.is_onnx:
+            raise UsageError(f"{action} needs an ONNX model, not an exported program: use torch.onnx.export first")
 
     def array(self, tensor: TensorProto) -> Array | None:
         """The tensor's data, wherever it is; None where its data file is missing. It may be read-only."""
@@ -68,6 +75,11 @@ class Source:
             if is_external(tensor) and self.skipped_span(tensor) is None
         }
         return sorted(location for location in locations if self.data_file(location) is None)
+
+    def fetch_data_files(self) -> None:
+        """A model from the hub comes without them, until something needs its weights."""
+        if self.address and self.path:
+            self.address.download_beside(self.path, self.missing_files())
 
     def with_weights(self, proto: ModelProto) -> ModelProto:
         """Fill the skipped tensors back into `proto`, a copy of `self.proto` that may have been changed."""
@@ -125,6 +137,9 @@ def load(model: object) -> Source:
         if not model.HasField("graph"):
             raise ModelError("the ModelProto has no graph")
         return Source(model)
+    if is_hub_address(model):
+        address = HubAddress.parse(str(model))
+        return replace(_from_file(address.download()), address=address)
     if isinstance(model, str | os.PathLike):
         return _from_file(Path(os.fsdecode(model)))
     if isinstance(model, bytes | bytearray | memoryview):

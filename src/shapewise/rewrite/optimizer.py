@@ -11,10 +11,11 @@ from onnx import ModelProto
 
 from shapewise.analysis import Analysis
 from shapewise.analysis.core import analysis_of
+from shapewise.analysis.loading import load_any
 from shapewise.dims import Size
 from shapewise.errors import UsageError, import_extra
 from shapewise.graph.save import save
-from shapewise.graph.source import Source, load
+from shapewise.graph.source import Source
 from shapewise.rewrite.driver import Driver
 from shapewise.rewrite.freezing import frozen
 from shapewise.rewrite.preparation import finished, prepared
@@ -73,13 +74,15 @@ def optimize(
     `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
     """
-    selection, general = select(rules), analysis_of(load(model))
+    selection, general = select(rules), analysis_of(load_any(model))
+    general._program.source.require_onnx("optimising")
     if not isinstance(verify, bool | Mapping):
         raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
     if verify is not False:
         import_extra("onnxruntime", "check")
     sizes = _judged_sizes(general, at, fix)
     before = frozen(general, fix) if fix else general
+    general._program.source.fetch_data_files()
     workspace = Workspace(prepared(before, opset))
     driver = Driver(workspace, selection, Pricing(sizes))
     driver.run()

@@ -123,6 +123,7 @@ def _reason(error: Exception) -> str:
 def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Session]:
     """Weights whose file is missing are made up. `outputs` names tensors to give in place of the model's own."""
     import_extra("onnxruntime", "check")
+    source.fetch_data_files()
     copy = ModelProto()
     copy.CopyFrom(proto)
     if outputs is not None:

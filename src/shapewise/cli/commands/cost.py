@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import shapewise
-from shapewise.cli.options import add_model, positive
+from shapewise.cli.options import add_device, add_model, positive
 from shapewise.cli.output import print_json, printed_page
 from shapewise.errors import UsageError
 
@@ -15,6 +15,7 @@ _GROUPS = {"op": "operator", "module": "module", "node": "node"}
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_device(parser)
     parser.add_argument("--by", choices=_GROUPS, default="op", help="what a row stands for (default: op)")
     parser.add_argument(
         "--sort",
@@ -38,16 +39,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
+    from shapewise.cost.devices import read_device
     from shapewise.render.breakdown import Breakdown
     from shapewise.render.documents import cost_document
+    from shapewise.render.latency import LatencyView
     from shapewise.render.summary import draw_gaps, draw_title
 
     if options.depth and options.by != "module":
         raise UsageError("--depth goes with --by module")
+    device = None if options.device is None else read_device(options.device)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     breakdown = Breakdown(analysis, options.by, options.sort, options.depth)
+    latency = device and LatencyView(breakdown, device)
     if options.json:
-        print_json(cost_document(analysis, breakdown, options.top))
+        print_json(cost_document(analysis, breakdown, options.top) | (latency.document() if latency else {}))
         return 0
     top = None if options.all else options.top or _ROWS
     depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
@@ -57,5 +62,7 @@ def run(options: argparse.Namespace) -> int:
         breakdown.draw(page, [*breakdown.first(top), breakdown.total])
         if top and len(breakdown.rows) > top:
             page.paragraph(f"--all shows all {len(breakdown.rows):,} rows", "dim")
+        if latency:
+            latency.draw(page, top)
         draw_gaps(page, analysis)
     return 0

@@ -1,0 +1,81 @@
+"""A device as the roofline model sees it: two rates."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from shapewise.errors import UsageError
+
+
+class Device(NamedTuple):
+    name: str
+    flops_per_second: float
+    bytes_per_second: float
+
+
+# Dense float16 on tensor cores, and memory bandwidth. docs/latency.md gives the source of each figure.
+PRESETS = {
+    "t4": Device("NVIDIA T4", 65e12, 320e9),
+    "v100": Device("NVIDIA V100 SXM", 125e12, 900e9),
+    "a100-40gb": Device("NVIDIA A100 40GB SXM", 312e12, 1555e9),
+    "a100": Device("NVIDIA A100 80GB SXM", 312e12, 2039e9),
+    "h100": Device("NVIDIA H100 SXM", 989e12, 3350e9),
+}
+
+_RATE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*([kmgtp]?)(i?)\s*(flops?|ops|b)?(?:/s|ps)?", re.ASCII)
+_SECONDS_PER_PROBE = 0.3
+
+
+def read_device(text: str) -> Device:
+    """A preset, `local`, or two rates such as `100TFLOPS,2TB/s` or `1e14,2e12`."""
+    word = " ".join(text.lower().split())
+    if word == "local":
+        return measure_local()
+    if word in PRESETS:
+        return PRESETS[word]
+    rates = list(_RATE.finditer(word))
+    if len(rates) == 2 and not _RATE.sub("", word).strip(",;: "):
+        if rates[0][4] == "b" and rates[1][4] != "b":
+            rates.reverse()
+        compute, bandwidth = map(_value, rates)
+        if compute > 0 and bandwidth > 0 and rates[0][4] != "b" and rates[1][4] in ("b", None):
+            return Device("the given device", compute, bandwidth)
+    raise UsageError(f"{text!r} is no device: give two rates (100TFLOPS,2TB/s), local, or {', '.join(PRESETS)}")
+
+
+def _value(rate: re.Match[str]) -> float:
+    digits, prefix, binary, _ = rate.groups()
+    return float(digits) * (1024.0 if binary else 1000.0) ** " kmgtp".index(prefix or " ")
+
+
+def measure_local() -> Device:
+    """The best rates seen here, with all cores: for float32 products, and for copies of what fits in the caches."""
+    side = 1024
+    matrix, result = np.ones((2, side, side), np.float32)
+    compute = 2 * side**3 / _best_time(lambda: np.matmul(matrix, matrix, out=result))
+    cores, chunk, repeats = os.cpu_count() or 1, 1 << 20, 32
+
+    def copy(pair: np.ndarray) -> None:
+        for _ in range(repeats):
+            np.copyto(pair[0], pair[1])
+
+    pairs = np.ones((cores, 2, chunk), np.uint8)
+    with ThreadPoolExecutor(cores) as pool:
+        bandwidth = cores * repeats * 2 * chunk / _best_time(lambda: list(pool.map(copy, pairs)))
+    return Device("this machine", compute, bandwidth)
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < _SECONDS_PER_PROBE or len(times) < 3:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
