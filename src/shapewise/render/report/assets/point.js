@@ -1,0 +1,75 @@
+// The model at one choice of sizes.
+
+const RELATIONS = { "==": (gap) => gap === 0n, "!=": (gap) => gap !== 0n, "<=": (gap) => gap >= 0n };
+const USUAL_UNKNOWN = 256n;
+
+class Point {
+  // `wanted` maps names to sizes. An unknown gives way to its bound, but for the one named `insisted`.
+  constructor(model, wanted, insisted = null) {
+    Object.assign(this, { model, wanted, sizes: new Map(wanted) });
+    // Formulas hold for sizes of at least 1, so each set of zeros has formulas of its own.
+    this.zeros = model.symbols.map(({ name }) => name).filter((name) => wanted.get(name) === 0n);
+    const own = model.variants.find(
+      ({ zeros }) => zeros.length === this.zeros.length && zeros.every((name) => this.zeros.includes(name)),
+    );
+    this.covered = own !== undefined;
+    this.refusal = own?.refusal ?? null;
+    this.variant = own?.totals ? own : model.variants[0];
+    this.value = evaluator(model.formulas, this.sizes);
+    this.unknowns = this.variant.unknowns.map((unknown) => this.#settled(unknown, insisted));
+    this.requirements = this.variant.requirements.map((each) => ({ ...each, holds: this.#holds(each) }));
+    this.broken = [...this.unknowns, ...this.requirements].filter(({ holds, branch }) => !holds && !branch);
+    this.valid = this.covered && this.refusal === null && this.broken.length === 0;
+  }
+
+  // A bound names only the unknowns before its own, which are settled by now.
+  #settled(unknown, insisted) {
+    const [low, high] = [BigInt(unknown.low), unknown.bound === null ? null : this.value(unknown.bound)];
+    let size = this.wanted.get(unknown.name) ?? USUAL_UNKNOWN;
+    if (unknown.name !== insisted) size = larger(low, smaller(size, high ?? size));
+    this.sizes.set(unknown.name, size);
+    const text = size < low ? `${unknown.label} >= ${low}` : unknown.text;
+    return { ...unknown, text, high, relations: [], holds: low <= size && size <= (high ?? size) };
+  }
+
+  #holds({ relations }) {
+    return relations.some(([sign, gap]) => this.value(gap) !== null && RELATIONS[sign](this.value(gap)));
+  }
+
+  with(name, size, insisted = null) {
+    return new Point(this.model, new Map(this.wanted).set(name, size), insisted);
+  }
+
+  read(place) {
+    return { value: this.value(place), atLeast: this.model.formulas[place].kind === "atLeast" };
+  }
+
+  total(figure) {
+    return this.read(this.variant.totals[figure.at]);
+  }
+
+  // The place of a node's figure among the formulas. Its row starts with its shapes.
+  placeAt(node, figure) {
+    return this.model.rows[this.variant.rows[node]][1 + figure.at];
+  }
+
+  shapesAt(node) {
+    return this.model.rows[this.variant.rows[node]][0].map((place) => this.model.shapes[place]);
+  }
+
+  formula(place) {
+    const text = this.model.texts[place];
+    return !this.read(place).atLeast ? text : text === "0" ? "unknown" : `at least ${text}`;
+  }
+}
+
+function readModel(data) {
+  const figures = data.figures.map((figure, at) => ({ ...figure, at }));
+  return {
+    ...data,
+    figures,
+    figure: Object.fromEntries(figures.map((figure) => [figure.key, figure])),
+    formulas: readFormulas(data.formulas),
+    start: new Map(data.start.map(([name, size]) => [name, BigInt(size)])),
+  };
+}

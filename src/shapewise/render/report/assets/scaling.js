@@ -1,0 +1,70 @@
+// How the totals grow along one size, while the others stay.
+
+const SCALING_HEIGHT = 160;
+const SCALED = ["flops", "traffic", "peak_memory"];
+
+function pointsAlong(point, name) {
+  const now = point.sizes.get(name);
+  const sizes = new Set([...stopsUpTo(reachOf(point, name)), now]);
+  return [...sizes]
+    .filter((size) => size > 0n)
+    .sort(compare)
+    .map((size) => ({ size: Number(size), point: point.with(name, size, name) }));
+}
+
+function growth(point, { name, label }, figure) {
+  const doubled = point.with(name, 2n * point.sizes.get(name), name);
+  const [before, after] = [point.total(figure), doubled.total(figure)];
+  if (!point.valid || point.sizes.get(name) === 0n || before.atLeast || !before.value) return "";
+  if (!doubled.valid) return `cannot run at twice the ${label}`;
+  return `×${(Number(after.value) / Number(before.value)).toFixed(2)} at twice the ${label}`;
+}
+
+function curve(point, along, symbol, figure, width) {
+  const samples = along
+    .map(({ size, point }) => ({ size, value: Number(point.total(figure).value), valid: point.valid }))
+    .filter(({ value }) => value > 0 && Number.isFinite(value));
+  const title = html("b", {}, figure.title + (point.total(figure).atLeast ? ", at least" : ""));
+  const caption = html("figcaption", { class: "line" }, title, " ", html("span", { class: "quiet" }, growth(point, symbol, figure)));
+  if (!samples.length) return html("figure", {}, caption, html("p", { class: "quiet" }, "Nothing to draw at these sizes."));
+
+  const values = samples.map(({ value }) => value);
+  const up = logScale(Math.min(...values), Math.max(...values), 4, figure.bytes ? 2 : 10);
+  const across = logScale(1, along.at(-1).size, Math.max(2, Math.floor(width / 70)), 2);
+  const { element, x, y } = chart(width, SCALING_HEIGHT, across, up, figure.bytes);
+  const spot = ({ size, value }) => `${x(size).toFixed(1)},${y(value).toFixed(1)}`;
+  // A lone size that runs is a line of no length, which shows as a dot.
+  const running = samples.map((each, at) => (!each.valid ? "" : `${samples[at - 1]?.valid ? "L" : "M"}${spot(each)}h0`));
+  element.append(
+    svg("path", { class: "curve refused", d: `M${samples.map(spot).join("L")}` }),
+    svg("path", { class: "curve", d: running.join("") }),
+  );
+  const here = samples.find(({ size }) => size === Number(point.sizes.get(symbol.name)));
+  if (here) element.append(svg("circle", { class: "mark", cx: x(here.size), cy: y(here.value), r: 4.5 }));
+
+  const valid = samples.filter(({ valid }) => valid);
+  const end = ({ size, value }) => `${rounded(value, figure.bytes)} at ${symbol.label} ${exact(size)}`;
+  const summary = valid.length ? `From ${end(valid[0])} to ${end(valid.at(-1))}` : "The model runs at none of these sizes";
+  return html("figure", {}, caption, html("div", { role: "img", "aria-label": summary }, element));
+}
+
+function scalingView(model, page) {
+  const [container, choice] = [byId("scaling"), byId("along")];
+  const symbols = [...model.symbols, ...model.variants[0].unknowns];
+  if (symbols.length === 0) {
+    byId("scaling-card").hidden = true;
+    return () => {};
+  }
+  choice.append(...symbols.map(({ label }) => new Option(label)));
+  choice.selectedIndex = Math.max(0, model.symbols.findIndex(({ name }) => model.start.get(name) > 1n));
+  choice.addEventListener("change", page.draw);
+  const cells = SCALED.map(() => container.appendChild(html("div")));
+
+  return (point) => {
+    const symbol = symbols[choice.selectedIndex];
+    const along = pointsAlong(point, symbol.name);
+    for (const [at, cell] of cells.entries()) {
+      cell.replaceChildren(curve(point, along, symbol, model.figure[SCALED[at]], page.widthOf(cell)));
+    }
+  };
+}
