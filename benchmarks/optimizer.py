@@ -24,6 +24,7 @@ HEADLINE = ("minilm", "gpt2_script", "llama_script", "t5_script", "swin_script")
 WITHOUT_NOISE = {"piper": {"scales": [0, 1, 0]}}
 QUANTISED_TOLERANCE = 1e-2  # one rounding that falls the other way is a whole step
 LATENCY_SECONDS, LEAST_ROUNDS = 3, 7
+PROBES = 32
 MIB = 2**20
 
 
@@ -94,8 +95,21 @@ def checker_status(path):
     return "passes"
 
 
+def add_probes(*paths):
+    """Make outputs of some tensors that both models have: random weights can wash the input out on its way."""
+    models = [onnx.load(path) for path in paths]
+    old, new = ([node.output[0] for node in each.graph.node if node.op_type != "Constant"] for each in models)
+    kept = set(old) - {value.name for value in models[0].graph.output}
+    shared = [name for name in new if name in kept]
+    for model, path in zip(models, paths):
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in shared[:: len(shared) // PROBES + 1])
+        onnx.save(model, path)
+
+
 def equality_row(model, source, target, runs):
     """The control gives the optimised model other inputs, on which the same comparison must fail."""
+    statuses = [checker_status(path) for path in (source, target)]
+    add_probes(source, target)
     before, after = session(source), session(target)
     quantised = any(node.op_type.endswith("QuantizeLinear") for node in model.graph.node)
     tolerance = QUANTISED_TOLERANCE if quantised else 0
@@ -106,7 +120,6 @@ def equality_row(model, source, target, runs):
         same.append(compare(expected, after.run(None, feeds), tolerance))
         controls.append(compare(expected, after.run(None, others), tolerance))
     agreed, noticed = sum(not each.difference for each in same), sum(bool(each.difference) for each in controls)
-    statuses = [checker_status(path) for path in (source, target)]
     cells = [*statuses, f"{agreed}/{len(runs)}", f"{max(each.error for each in same):.0e}", f"{noticed}/{len(runs)}"]
     return cells, agreed == len(runs) and statuses != ["passes", "fails"]
 
@@ -130,7 +143,7 @@ def latency_row(model, source, target, runs):
 
 TABLES = {
     "nodes": (nodes_row, ["Original", *PEERS, "shapewise", "onnxslim, s", "shapewise, s", "MiB before", "MiB after"]),
-    "equality": (equality_row, ["Checker before", "After", "Same outputs", "Greatest error", "Control differs"]),
+    "equality": (equality_row, ["Checker before", "After", "Same results", "Greatest error", "Control differs"]),
     "latency": (latency_row, ["Unoptimised session, ms", "After", "Ratio", "Default session, ms", "After", "Ratio"]),
 }
 

@@ -68,6 +68,7 @@ def test_a_new_opset_loses_nothing():
         (10, 's = Constant<value = float[4] {1, 1, 0.6, 2}>() y = Resize<mode = "linear">(x, s)'),
         (10, "p = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 2], value = 3.0>(x) y = Clip<min = -1.0>(p)"),
         (11, "[named] y = Softmax<axis = 1>(x)"),
+        (17, "s = Constant<value = float[4] {1, 2, 3, 4}>() y = SimplifiedLayerNormalization(x, s)"),
         (11, "y = Hardmax<axis = 3>(x)"),
         (11, "y = Squeeze<axes = [0]>(u) u = Unsqueeze<axes = [0]>(x)"),
         (

@@ -12,6 +12,7 @@ from shapewise.graph.metadata import subgraphs
 from shapewise.graph.records import Graph
 from shapewise.ops.tensor import Tensor
 
+_OPAQUE = "shapewise.opaque"  # a domain that the converter passes over
 _RESIZE_MODES, _SINGLE_AXIS = 11, 13  # the opsets at which Resize and Hardmax changed their meaning
 
 
@@ -50,7 +51,8 @@ class _Conversion:
 
     def graph(self, graph: GraphProto, model: ModelProto) -> None:
         """`model` holds the same graph, and is used up."""
-        _sort(model.graph, build_graph(model.graph))
+        _make_convertible(model.graph, build_graph(model.graph))
+        model.opset_import.add(domain=_OPAQUE, version=1)
         for sparse in model.graph.sparse_initializer:
             model.graph.input.append(
                 helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
@@ -90,7 +92,7 @@ class _Conversion:
         for name, body in subgraphs(original.attribute):
             self._graft(body, bodies[name])
             bodies[name].CopyFrom(body)
-        if standard(original.domain) or original.op_type == "Constant":
+        if standard(node.domain) or original.op_type == "Constant":
             node.CopyFrom(original)
             return
         if any(attribute.ref_attr_name for attribute in original.attribute):
@@ -142,11 +144,13 @@ def _form(op_type: str, opset: int) -> object:
     return [each.name for each in schema.inputs], defaults
 
 
-def _sort(proto: GraphProto, graph: Graph) -> None:
-    """The converter needs the nodes in running order."""
+def _make_convertible(proto: GraphProto, graph: Graph) -> None:
+    """The converter needs the nodes in running order, and fails on what onnxruntime adds to the standard domain."""
     for node in graph.nodes:
+        if not node.signature.domain and not defs.has(node.op_type):
+            node.proto.domain = _OPAQUE
         for name, body in subgraphs(node.proto.attribute):
-            _sort(body, node.signature.bodies[name])
+            _make_convertible(body, node.signature.bodies[name])
     if any(node.index != at for at, node in enumerate(graph.nodes)):
         ordered = GraphProto(node=[node.proto for node in graph.nodes])
         del proto.node[:]

@@ -88,7 +88,7 @@ def _trials(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limit
 def _cache_lengths(analysis: Analysis) -> Iterator[str]:
     for past, present in cache_pairs(analysis._trace, analysis.inputs).items():
         sizes = zip(analysis.shape(past) or (), analysis.shape(present) or ())
-        yield from (str(old) for old, new in sizes if old != new)
+        yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
 
 
 def _is_affordable(sized: Analysis) -> bool:
