@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import repeat
 
 from onnx import ModelProto
 
@@ -13,6 +14,7 @@ from shapewise.analysis.annotate import annotate
 from shapewise.analysis.conflicts import find_conflicts
 from shapewise.analysis.derivation import Derivation, WhatIf
 from shapewise.analysis.fitting import largest_size, read_bytes, require_settled
+from shapewise.analysis.loading import load_any
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
@@ -23,7 +25,7 @@ from shapewise.dims import Dim, Size, at_least
 from shapewise.dims.ranges import has_extremes
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
-from shapewise.graph.source import Source, load
+from shapewise.graph.source import Source
 from shapewise.graph.text import TEXT_SUFFIXES
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
@@ -33,8 +35,8 @@ from shapewise.ops.tensor import Fact, Tensor
 
 
 def analyze(model: object) -> Analysis:
-    """Analyse a path, bytes, a ModelProto or an onnx_ir.Model, which is never changed."""
-    return analysis_of(load(model))
+    """Analyse a path, bytes, a ModelProto, an onnx_ir.Model or a torch ExportedProgram, which is never changed."""
+    return analysis_of(load_any(model))
 
 
 def analysis_of(source: Source) -> Analysis:
@@ -140,11 +142,13 @@ class Analysis:
     @cached_property
     def nodes(self) -> tuple[NodeInfo, ...]:
         """The main graph's nodes, in running order."""
-        return main_nodes(self._derivation, self._figure)
+        return main_nodes(self._derivation, self._figure, self._derivation.profile.by_node())
 
     @cached_property
     def _innermost_nodes(self) -> tuple[NodeInfo, ...]:
-        return tuple(with_bodies_opened(self._derivation.work, self.nodes, self._figure))
+        """For adding up cost: without their live bytes, which are slow to write out."""
+        nodes = main_nodes(self._derivation, self._figure, repeat(0))
+        return tuple(with_bodies_opened(self._derivation.work, nodes, self._figure))
 
     # Memory
 
@@ -299,6 +303,7 @@ class Analysis:
         save(self._annotated(tags, reuse, cost), self._program.source, path)
 
     def _annotated(self, tags: bool, reuse: bool, cost: bool) -> ModelProto:
+        self._program.source.require_onnx("annotating")
         copy = ModelProto()
         copy.CopyFrom(self._program.source.proto)
         self._annotate_in_place(copy)

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from shapewise.graph.records import Node
 
-_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
 def module_of(node: Node) -> str:
     """A dotted path such as `encoder.layer.0.attention`, or "" where the file does not say."""
     for entry in node.proto.metadata_props:
-        if entry.key == _SCOPES_KEY:
+        if entry.key == SCOPES_KEY:
             with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
                 # The last scope is the node's own name, and the one before it is a full path.
                 return str(ast.literal_eval(entry.value)[-2])

@@ -91,7 +91,7 @@ def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
 
 def figures_of(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...]:
     operator = step.operator
-    if operator and operator.view:
+    if operator and operator.view and not operator.mutates:
         return 0, 0, 0
     if operator is None or not step.costed:
         return None, None, None

@@ -10,6 +10,8 @@ LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "export it to ONNX first"
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 _CHECKPOINT = rb"PK\x03\x04.*?(?:data\.pkl|byteorder)|\x80[\x02-\x05].{0,9}\x8a\x0a\x6c\xfc\x9c\x46"
+# The name of the first member, which follows the 30 bytes of its header.
+_EXPORTED = rb"PK\x03\x04.{26}(?:[^/]*/)?(?:data/(?:weights|constants|aotinductor)/|models/[^/]*\.json|archive_format)"
 
 # A pattern for the first bytes, what the file then is, and what to do about it. The first match wins.
 _FORMATS = (
@@ -19,6 +21,7 @@ _FORMATS = (
         "an HTML page",
         "download the raw file rather than the page that shows it",
     ),
+    (_EXPORTED, "a torch.export archive", _EXPORT),
     (_CHECKPOINT, "a PyTorch checkpoint", _EXPORT),
     (rb"PK(?:\x03\x04|\x05\x06)", "a zip archive", "unpack it first"),
     (rb".{4}\0{4}\{[\"} ]", "a safetensors file", "it holds weights but no graph"),
@@ -32,6 +35,11 @@ _FORMATS = (
     (rb".{257}ustar", "a tar archive", "unpack it first"),
     (_TEXT_START + rb"(?:\{\s*[\"}]|\[\s*[\[\]{\"\d])", "a JSON file", "look for the .onnx file"),
 )
+
+
+def is_exported_program(head: bytes, suffix: str = "") -> bool:
+    """Whether a file is meant as a .pt2 archive, by its first bytes and the end of its name."""
+    return bool(re.match(_EXPORTED, head, re.DOTALL)) or (suffix.lower() == ".pt2" and head.startswith(b"PK"))
 
 
 def other_format(head: bytes) -> str | None:

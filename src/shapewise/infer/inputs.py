@@ -19,6 +19,7 @@ from shapewise.ops.tensor import Fact, Tensor
 from shapewise.ops.trace import Need
 
 INPUT = Signature("input")  # of the node that stands for a graph input in a requirement
+SYMBOLS_KEY = "shapewise.symbols"  # graph metadata that lists symbols, such as the h of an input of 2*h
 _PLACEHOLDERS = ("", "?", "-1")
 
 
@@ -51,9 +52,10 @@ def fresh_name(hint: str, taken: Container[str]) -> str:
 def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fact], dict[str, Dim]]:
     """The fact for each input that has no default, and the symbols in the order in which they appear."""
     declared = [(v.name, v.type, declared_dims(v.type)) for v in graph.input if v.name not in stored]
-    meanings = _meanings(dim for *_, dims in declared for dim in dims or () if isinstance(dim, str))
+    listed = [name for entry in graph.metadata_props if entry.key == SYMBOLS_KEY for name in str(entry.value).split()]
+    meanings = _meanings([*listed, *(dim for *_, dims in declared for dim in dims or () if isinstance(dim, str))])
     facts: dict[str, Fact] = {}
-    symbols: dict[str, Dim] = {}
+    symbols: dict[str, Dim] = {name: symbol(name) for name in listed}
     for name, proto, dims in declared:
         shape: list[Size] = []
         for axis, dim in enumerate(dims or ()):

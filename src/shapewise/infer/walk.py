@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import FunctionProto, SparseTensorProto, TensorProto
 
-from shapewise.dims import Condition, Dim, Relation, Size, symbol
+from shapewise.dims import Condition, Dim, Relation, Size, parse, symbol
 from shapewise.dims.conditions import names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
 from shapewise.graph.build import build_function, opsets_of
@@ -72,6 +72,7 @@ class Walk:
         self._fallback = Fallback(graph, opsets, shared.symbols, self)
         self._unknowns: dict[Hashable, Dim] = {}
         self._names = set(shared.symbols)
+        self._meanings: dict[str, Size] = dict(parent._meanings if parent else shared.symbols)
         self._shareable = True
         self._doubted = False  # the node in hand rests on a declared shape, which may be stale
 
@@ -244,6 +245,16 @@ class Walk:
 
     def withdraw(self, unknowns: Collection[Size]) -> None:
         self.findings.unknowns = [found for found in self.findings.unknowns if found.symbol not in unknowns]
+
+    def formula(self, text: str) -> Size:
+        return parse(text, self._meanings)
+
+    def define(self, name: str, size: Size) -> None:
+        self._meanings[name] = size
+
+    def uncosted(self, node: Node, step: Step, reason: str) -> None:
+        self._shareable = step.costed = False
+        self.findings.gaps.append((node, reason))
 
     def nodes_walked(self) -> int:
         return self.shared.nested_nodes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from onnx import AttributeProto, SparseTensorProto, TensorProto
@@ -30,6 +31,9 @@ class Context(Protocol):
     def unknown(self, node: Node, tag: int, low: int, high: Size | None, same_as: Hashable = None) -> Dim: ...
     def origin(self, node: Node, input_index: int, element: int | None) -> Hashable: ...
     def withdraw(self, unknowns: Collection[Size]) -> None: ...
+    def formula(self, text: str) -> Size: ...
+    def define(self, name: str, size: Size) -> None: ...
+    def uncosted(self, node: Node, step: Step, reason: str) -> None: ...
     def nodes_walked(self) -> int: ...
     def counter(self, node: Node, high: Size | None) -> Dim: ...
     def size_in(self, node: Node, input_index: int, element: int) -> Dim: ...
@@ -94,6 +98,14 @@ class Op:
             case AttributeProto.TYPE_PROTO:
                 return proto.tp
         raise Undetermined(f"attribute {name!r} has a type that rules cannot read")
+
+    def formula(self, text: str) -> Size:
+        """The size that a formula in an attribute stands for, in the input symbols and what `define` has named."""
+        return self._context.formula(text)
+
+    def define(self, name: str, size: Size) -> None:
+        """Name a size for the formulas of this node and of those after it."""
+        self._context.define(name, size)
 
     def axis(self, axis: int, rank: int) -> int:
         """An axis counted from the front."""
@@ -222,6 +234,15 @@ class Op:
     def packed(self, input_index: int, count: Size) -> None:
         """This input holds so many parameters, whatever its shape says."""
         self._step.packed = {**(self._step.packed or {}), input_index: count}
+
+    def uncosted(self, reason: str) -> None:
+        """The rule knows the shapes but not the cost, which makes the node a gap."""
+        self._context.uncosted(self._node, self._step, reason)
+
+    def buffers(self, *, view: bool = False, mutates: bool = False, inplace: bool | Collection[int] = False) -> None:
+        """This node's buffer behaviour, in place of its operator's, where that depends on the attributes."""
+        if operator := self._step.operator:
+            self._step.operator = replace(operator, view=view, mutates=mutates, inplace=inplace)
 
     # Subgraphs
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
+ANY_OPERATOR = "*"  # its rule serves the operators of a domain that have none of their own
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:
@@ -21,6 +23,7 @@ class Operator:
     input_names: tuple[str, ...] = ()
     attribute_names: frozenset[str] = frozenset()
     variadic: bool = False
+    mutates: bool = False  # its view is the first input after a write, which is work like any other
 
 
 _operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
@@ -63,7 +66,7 @@ def operator(
 
 
 def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
-    for version in _operators.get((domain, op_type), ()):
+    for version in _operators.get((domain, op_type)) or _operators.get((domain, ANY_OPERATOR), ()):
         if version.since <= opset:
             return version
     return None

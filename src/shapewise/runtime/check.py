@@ -36,6 +36,7 @@ class CheckedRun:
 
 def check(analysis: Analysis, count: int) -> list[CheckedRun]:
     """Run the model at `count` sizes that meet its requirements."""
+    analysis._program.source.require_onnx("checking")
     samples = sample_sizes(analysis, count)
     make_feeds(analysis.at(samples[0]), 1)  # an input that we cannot make is refused before the model is loaded
     source, graph = analysis._program.source, analysis._trace.graph

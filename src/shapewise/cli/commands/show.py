@@ -34,16 +34,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from shapewise.analysis.loading import load_any
     from shapewise.analysis.metadata import write_tags
     from shapewise.analysis.sizes import not_found
-    from shapewise.graph.source import load
     from shapewise.render.listing import Listing
     from shapewise.render.listing_document import listing_document, tensor_names
 
     shapes = bool(options.shapes or options.at or options.input or options.value)
     listing = Listing(options.attributes, options.highlight, shapes, options.tags, options.reuse, options.release)
     # A model that cannot be analysed can still be listed.
-    model = _analysed(options, listing) if shapes or listing.reuse or listing.release else load(options.model).proto
+    analysed = shapes or listing.reuse or listing.release
+    model = _analysed(options, listing) if analysed else load_any(options.model).proto
     if listing.tags:
         write_tags(model.graph)
     if listing.highlight:

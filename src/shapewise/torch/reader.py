@@ -1,0 +1,26 @@
+"""An exported program, live or saved, as a Source that the rest of the package reads like any other."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from shapewise.errors import ModelError
+from shapewise.graph.source import Source
+from shapewise.torch.archive import describe_archive
+from shapewise.torch.live import describe_program
+from shapewise.torch.translate import translate
+
+# What reading raises on JSON that does not keep to the schema.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+
+def read_program(model: object) -> Source:
+    """`model` is the Path or the bytes of an archive, or else an ExportedProgram."""
+    path = model if isinstance(model, Path) else None
+    title = str(path or ("the data" if isinstance(model, bytes) else "the program"))
+    try:
+        described = describe_archive(model, title) if isinstance(model, Path | bytes) else describe_program(model)
+        return Source(translate(described, "ExportedProgram"), path, is_onnx=False)
+    except _MALFORMED as error:
+        detail = f"{type(error).__name__}: {error!s:.200}"
+        raise ModelError(f"{title} is damaged, or is a kind of exported program that is not read ({detail})") from error

@@ -1,0 +1,136 @@
+"""What torch's symbols (s77, u0) stand for: the input dimensions, their ranges, and sizes that depend on the data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from shapewise.dims import Dim, Size, Substitution, eq, ge, le, symbol, symbols_of
+from shapewise.infer.inputs import fresh_name
+from shapewise.ops.tensor import Shape
+from shapewise.ops.trace import Clause
+from shapewise.torch.expressions import Expressions, axis_key
+from shapewise.torch.schema import Described, Json, scalars_in, tensors_in, written
+
+_SYMBOL = re.compile(r"Symbol\('(\w+)'")
+_TRACED_FROM = 2  # torch reasons as though each size were at least this, and lets 0 and 1 through all the same
+_UNBOUNDED = 2**62
+
+
+class Symbols:
+    """Symbols here may be 0, so that no formula loses what it says of an empty tensor."""
+
+    def __init__(self, described: Described) -> None:
+        self._described, self._graph = described, described.module["graph"]
+        self._meanings: dict[str, Size] = {}
+        self._sizes: dict[str, Size] = {}
+        self._invented: list[tuple[str, int, str]] = []
+        self.expressions = Expressions(self._meanings)
+        self.holders: dict[str, str] = {}  # for each input symbol, the first input that has it
+        self.inputs: dict[str, Shape] = {}
+        self.needs: list[Clause] = []
+        self._taken = {*described.names.values()}
+        self._read_inputs()
+
+    def _read_inputs(self) -> None:
+        axes: list[tuple[str, str, int | None, Json]] = []
+        for argument, path in self._described.user_inputs():
+            for name in tensors_in(argument):
+                self.inputs[name] = ()
+                sizes = self._graph["tensor_values"][name]["sizes"]
+                axes += [(name, path, axis, written(size)) for axis, size in enumerate(sizes)]
+            if name := argument.get("as_sym_int", {}).get("as_name"):
+                self.inputs[name] = ()
+                axes.append((name, path, None, *scalars_in(argument, self._graph)))
+        own: dict[tuple[str, int | None], Size] = {}
+        # An axis that is a symbol by itself names it, in preference to one that is derived from it.
+        for name, _, axis, text in sorted(axes, key=lambda entry: not str(entry[3]).startswith("Symbol")):
+            for root in _SYMBOL.findall(str(text)):
+                if root not in self._meanings and (size := self._name(root, text, name, axis)) is not None:
+                    own[name, axis] = size
+        for name, path, axis, text in axes:
+            size = own.get((name, axis), self.expressions.size(str(text)))
+            if size is None:
+                size = self._new_symbol(f"{name}_{axis}")
+            if axis is not None:
+                self.inputs[name] += (size,)
+            self._meanings[axis_key(path, axis)] = size
+            for each in sorted(symbols_of(size)):
+                self.holders.setdefault(each, name)
+
+    def _name(self, root: str, text: str, tensor: str, axis: int | None) -> Size | None:
+        """Give one of torch's symbols its meaning. Returns the axis's size where that is a symbol of its own."""
+        if root in self._described.names:
+            self._meanings[root] = symbol(fresh_name(self._described.names[root], ()), 0)
+            return None
+        size = self._meanings[root] = self._new_symbol(tensor if axis is None else f"{tensor}_{axis}")
+        derived = self.expressions.size(text)
+        if derived is not None:
+            offset, next_size = (Substitution({str(size): at})(derived) for at in (0, 1))
+            if isinstance(step := next_size - offset, int) and step > 0 and derived == step * size + offset:
+                self._meanings[root] = (size - offset) // step
+                self.needs += [(eq((size - offset) % step, 0),), (ge(size, offset),)]
+                return size
+        return None
+
+    def _new_symbol(self, hint: str) -> Dim:
+        self._taken.add(name := fresh_name(hint, self._taken))
+        return symbol(name, 0)
+
+    def limits(self) -> Iterator[Clause]:
+        """The range constraints on the inputs, as far as the program enforces them."""
+        yield from self.needs
+        for text, bounds in self._described.ranges.items():
+            if (size := self.expressions.size(text)) is not None:
+                low, high = _bounds(bounds)
+                if low is not None and low > _TRACED_FROM:
+                    yield (ge(size, low),)
+                if high is not None:
+                    yield (le(size, high),)
+
+    def meet(self, text: Json) -> None:
+        """Make an unknown of each new symbol in an expression, if torch knows that it is not negative."""
+        for name in _SYMBOL.findall(text) if isinstance(text, str) else ():
+            if name not in self._meanings and name in self._described.ranges:
+                low, high = _bounds(self._described.ranges[name])
+                if low is not None and low >= 0:
+                    self._meanings[name] = self._invent(name, low, high)
+
+    def _invent(self, hint: str, low: int, high: int | None) -> Dim:
+        size = self._new_symbol(hint)
+        self._invented.append((str(size), low, "" if high is None else str(high)))
+        return size
+
+    def take_invented(self) -> list[tuple[str, int, str]]:
+        """The unknowns since the last call, each with its bounds."""
+        invented, self._invented = self._invented, []
+        return invented
+
+    def shape(self, meta: Json) -> Shape:
+        return tuple(self._size(written(size)) for size in meta["sizes"])
+
+    def _size(self, text: int | str) -> Size:
+        if isinstance(text, int):
+            return text
+        if text not in self._sizes:
+            self.meet(text)
+            size = self.expressions.size(text)
+            self._sizes[text] = self._invent("size", 0, None) if size is None else size
+        return self._sizes[text]
+
+    def strides(self, meta: Json) -> list[Size | None]:
+        return [n if isinstance(n, int) else self.expressions.stride(n) for n in map(written, meta["strides"])]
+
+    def checkpoint(self) -> tuple[int, int]:
+        return len(self._meanings), len(self._sizes)
+
+    def forget_since(self, checkpoint: tuple[int, int]) -> None:
+        """The unknowns of a branch mean nothing outside it."""
+        for table, length in zip((self._meanings, self._sizes), checkpoint):
+            while len(table) > length:
+                table.popitem()
+
+
+def _bounds(bounds: Json) -> tuple[int | None, int | None]:
+    low, high = bounds["min_val"], bounds["max_val"]
+    return low, None if high is None or high >= _UNBOUNDED else high
