@@ -91,8 +91,8 @@ class _Writer:
     def _parts(self, analysis: Analysis) -> Iterator[int]:
         """Nodes of one module, operator and cost, with their count. The parts add up to the totals."""
         for row in Breakdown(analysis, "op").rows:
-            alike = Counter((node.module, *(getattr(node, key) for key in FIGURES)) for node in row.nodes)
-            for (module, *figures), count in alike.items():
+            alike = Counter((node.module, tuple(getattr(node, key) for key in FIGURES)) for node in row.nodes)
+            for (module, figures), count in alike.items():
                 yield self._part(module, row.name, count, [figure * count for figure in figures])
             if not row.nodes:
                 yield self._part("", row.name, 0, list(row.figures.values()))

@@ -6,27 +6,29 @@ function readPart([module, operator, count, ...figures]) {
   return { path: module ? module.split(".") : [], operator, count, figures };
 }
 
-function addUp(name, readings) {
-  const group = { name, value: 0n, count: 0, atLeast: false };
+function addUp(readings) {
+  const sum = { value: 0n, count: 0, atLeast: false };
   for (const { value, count, atLeast } of readings) {
-    group.value += value ?? 0n;
-    group.count += count;
-    group.atLeast ||= atLeast || value === null;
+    sum.value += value ?? 0n;
+    sum.count += count;
+    sum.atLeast ||= atLeast || value === null;
   }
-  return group;
+  return sum;
 }
 
-// The dearest first. Each group keeps its members.
-function grouped(parts, nameOf, read) {
-  const members = new Map();
-  for (const part of parts) {
-    const name = nameOf(part);
-    if (!members.has(name)) members.set(name, []);
-    members.get(name).push(part);
-  }
-  return [...members]
-    .map(([name, parts]) => ({ ...addUp(name, parts.map(read)), parts }))
-    .sort((a, b) => compare(b.value, a.value) || a.name.localeCompare(b.name, "en", { numeric: true }));
+function grouped(parts, nameOf) {
+  return [...Map.groupBy(parts, nameOf)].map(([name, parts]) => ({ name, parts }));
+}
+
+// The dearest first.
+function ranked(groups, point, figure) {
+  const read = ({ figures, count }) => {
+    const { value, atLeast } = point.read(figures[figure.at]);
+    return { value, atLeast, count };
+  };
+  return groups
+    .map((group) => ({ ...group, ...addUp(group.parts.map(read)) }))
+    .sort((a, b) => compare(b.value, a.value) || NATURAL.compare(a.name, b.name));
 }
 
 // The path that all these parts start with, so that a level with one entry takes no click.
@@ -34,6 +36,15 @@ function sharedPath(parts) {
   const first = parts[0].path;
   const end = first.findIndex((name, at) => parts.some(({ path }) => path[at] !== name));
   return end < 0 ? first : first.slice(0, end);
+}
+
+// The modules `depth` levels down. One that `dominates` would be a lone long bar, so its own modules stand for it.
+function modulesOf(parts, depth, dominates) {
+  return grouped(parts, ({ path }) => path[depth]).flatMap(({ name, parts }) => {
+    const path = name === undefined ? parts[0].path : sharedPath(parts);
+    const opens = parts.some((part) => part.path.length > path.length) && dominates(parts);
+    return opens ? modulesOf(parts, path.length, dominates) : [{ name: path.join("."), path, parts, own: name === undefined }];
+  });
 }
 
 function barTable(container, title, page) {
@@ -46,9 +57,9 @@ function barTable(container, title, page) {
   }
 
   return (groups, figure, labelOf) => {
-    const total = addUp("", groups).value;
+    const total = addUp(groups).value;
     const rest = groups.length > BARS_SHOWN + 1 ? groups.slice(BARS_SHOWN) : [];
-    const shown = whole || !rest.length ? groups : [...groups.slice(0, BARS_SHOWN), addUp("", rest)];
+    const shown = whole || !rest.length ? groups : [...groups.slice(0, BARS_SHOWN), addUp(rest)];
     const longest = Math.max(1, ...shown.map(({ value }) => Number(value)));
 
     function row(group) {
@@ -58,7 +69,7 @@ function barTable(container, title, page) {
       return html(
         "tr",
         {},
-        html("th", { scope: "row" }, label, bar),
+        html("th", { scope: "row" }, label, html("div", { class: "track" }, bar)),
         html("td", { class: "quiet" }, exact(group.count)),
         html("td", { title: exactReading(group, figure) }, roundedReading(group, figure)),
         html("td", { class: "quiet" }, share(group.value, total)),
@@ -79,6 +90,8 @@ function breakdownView(model, page) {
   const summed = model.figures.filter(({ key }) => key !== "peak_memory");
   measure.append(...summed.map(({ key, title }) => new Option(title, key, false, key === "flops")));
   measure.addEventListener("change", page.draw);
+  const opening = page.point;
+  let rows = null;
   let trail = [[]]; // the paths that were opened, outermost first
 
   function go(to) {
@@ -93,20 +106,26 @@ function breakdownView(model, page) {
     return button(label, () => go(trail.slice(0, at + 1)), { class: "link", "aria-current": current });
   }
 
-  function moduleLabel({ name, parts }) {
-    const depth = trail.at(-1).length;
-    if (name === "") return html("span", { class: "quiet" }, depth ? "(its own nodes)" : "(no module)");
-    const path = sharedPath(parts);
-    return button(path.slice(depth).join("."), () => go([...trail, path]), { class: "link" });
+  function moduleLabel({ path, own }) {
+    const name = path.slice(trail.at(-1).length).join(".");
+    if (own) return html("span", {}, path.length ? `${name} (its own nodes)`.trim() : "(no module)");
+    return button(name, () => go([...trail, path]), { class: "link" });
+  }
+
+  // The rows are chosen at the opening sizes, so that they stay the same while a slider moves.
+  function rowsFor(variant, open, figure) {
+    const parts = variant.parts.map((place) => allParts[place]).filter(({ path }) => open.every((name, at) => path[at] === name));
+    const weigh = (parts) => ranked([{ parts }], opening, figure)[0].value;
+    const whole = weigh(parts);
+    const modules = modulesOf(parts, open.length, (some) => 3n * weigh(some) > 2n * whole);
+    return { variant, open, figure, modules, operators: grouped(parts, ({ operator }) => operator) };
   }
 
   return (point) => {
     const [figure, open] = [model.figure[measure.value], trail.at(-1)];
-    const inside = ({ path }) => open.every((name, at) => path[at] === name);
-    const parts = point.variant.parts.map((place) => allParts[place]).filter(inside);
-    const read = ({ figures, count }) => ({ ...point.read(figures[figure.at]), count });
-    drawModules(grouped(parts, ({ path }) => path[open.length] ?? "", read), figure, moduleLabel);
-    drawOperators(grouped(parts, ({ operator }) => operator, read), figure, ({ name }) => html("span", {}, name));
+    if (rows?.variant !== point.variant || rows.open !== open || rows.figure !== figure) rows = rowsFor(point.variant, open, figure);
+    drawModules(ranked(rows.modules, point, figure), figure, moduleLabel);
+    drawOperators(ranked(rows.operators, point, figure), figure, ({ name }) => name);
     byId("crumbs").replaceChildren(...trail.map(crumb));
     byId("operator-scope").textContent = open.length ? `In ${open.join(".")}` : "In the whole model";
   };

@@ -23,6 +23,11 @@ function button(label, click, attributes = {}) {
   return html("button", { type: "button", click, ...attributes }, label);
 }
 
+// A path whose lines end after its slashes.
+function breakable(path) {
+  return path.split(/(?<=.\/)/).flatMap((piece) => [piece, html("wbr")]);
+}
+
 // A screen reader announces a live region on every change, so this makes none that says the same again.
 function say(region, ...children) {
   const text = children.map((child) => child.textContent ?? child).join("");

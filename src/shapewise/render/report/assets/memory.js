@@ -39,7 +39,7 @@ function memoryView(model, page) {
     const x = frame.x(node + 0.5);
     filled(cursor, { x1: x, x2: x, visibility: chosen === null ? "hidden" : "visible" }, []);
     filled(container, { "aria-valuenow": node + 1, "aria-valuetext": text }, []);
-    byId("memory-reading").textContent = chosen === null ? "Nodes in running order. Point, or use the arrow keys, to read one." : text;
+    byId("memory-reading").textContent = chosen === null ? "Nodes in running order. Point, or use the arrow keys." : text;
   }
 
   function choose(node) {
@@ -65,7 +65,7 @@ function memoryView(model, page) {
     peak = live.indexOf(live.reduce(larger));
     const values = live.map((value) => Math.min(Number(value), Number.MAX_VALUE / 2));
     const width = page.widthOf(container);
-    const up = linearScale(1.05 * values[peak], 5, true);
+    const up = linearScale(1.05 * values[peak], 6, true);
     frame = chart(width, MEMORY_HEIGHT, linearScale(count, width / 90), up, true);
     const { element, x, y } = frame;
     const steps = crests(values, width / 2).map(({ to, value }) => `V${y(value).toFixed(1)}H${x(to).toFixed(1)}`);

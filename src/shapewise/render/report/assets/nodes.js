@@ -1,7 +1,6 @@
 // The table of nodes: searched and sorted whole, and drawn a page at a time.
 
 const PAGE_LENGTH = 15;
-const NATURAL = new Intl.Collator("en", { numeric: true });
 
 function nodeColumns(model) {
   const byText = (at) => () => (a, b) => NATURAL.compare(model.nodes[a][at], model.nodes[b][at]);
@@ -82,7 +81,7 @@ function nodesView(model, page) {
       "tr",
       {},
       html("td", { class: "quiet" }, exact(node + 1)),
-      html("th", { scope: "row" }, name),
+      html("th", { scope: "row" }, ...breakable(name), html("span", { class: "narrow quiet" }, operator)),
       html("td", {}, operator),
       html("td", { class: "shapes" }, ...point.shapesAt(node).flatMap((shape) => shapeLines(point, shape))),
       ...columns.filter(({ figure }) => figure).map(({ figure }) => figureCell(point, node, figure, notation.value)),

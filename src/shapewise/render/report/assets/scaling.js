@@ -15,9 +15,8 @@ function pointsAlong(point, name) {
 function growth(point, { name, label }, figure) {
   const doubled = point.with(name, 2n * point.sizes.get(name), name);
   const [before, after] = [point.total(figure), doubled.total(figure)];
-  if (!point.valid || point.sizes.get(name) === 0n || before.atLeast || !before.value) return "";
-  if (!doubled.valid) return `cannot run at twice the ${label}`;
-  return `×${(Number(after.value) / Number(before.value)).toFixed(2)} at twice the ${label}`;
+  if (!point.valid || !doubled.valid || point.sizes.get(name) === 0n || before.atLeast || !before.value) return "";
+  return `×${(Number(after.value) / Number(before.value)).toFixed(2)} when ${label} doubles`;
 }
 
 function curve(point, along, symbol, figure, width) {

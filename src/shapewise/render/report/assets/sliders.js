@@ -68,11 +68,18 @@ function slider({ name, label }, page) {
   return { element, draw };
 }
 
+// Those that move the most traffic first, since a model may have dozens that hardly matter.
+function byInfluence(unknowns, point) {
+  const traffic = (name, size) => point.with(name, size, name).total(point.model.figure.traffic).value ?? 0n;
+  const influence = new Map(unknowns.map(({ name }) => [name, traffic(name, USUAL_UNKNOWN) - traffic(name, 1n)]));
+  return unknowns.toSorted((a, b) => compare(influence.get(b.name), influence.get(a.name)));
+}
+
 function slidersView(model, page) {
   const symbols = model.symbols.map((symbol) => slider(symbol, page));
   byId("symbols").append(...symbols.map(({ element }) => element));
   const unknowns = new Map();
-  for (const unknown of model.variants.flatMap((variant) => variant.unknowns ?? [])) {
+  for (const unknown of byInfluence(model.variants.flatMap((variant) => variant.unknowns ?? []), page.point)) {
     if (!unknowns.has(unknown.name)) unknowns.set(unknown.name, slider(unknown, page));
   }
   byId("unknowns").append(...[...unknowns.values()].map(({ element }) => element));

@@ -1,6 +1,6 @@
 // Whether the model runs at these sizes, which requirement says no, and what would mend it.
 
-const REMEDIES_SHOWN = 3;
+const FEW = 3;
 const NEIGHBOURS = Array.from({ length: 32 }, (_, at) => BigInt(at + 1));
 
 // For each symbol, the nearest size among a few likely ones at which the model runs.
@@ -13,7 +13,7 @@ function remedies(point) {
     const size = steps
       .flatMap((step) => [now - step, now + step])
       .find((size) => size > 0n && size <= LARGEST_SIZE && point.with(symbol.name, size).valid);
-    if (size !== undefined && found.push({ ...symbol, size }) === REMEDIES_SHOWN) break;
+    if (size !== undefined && found.push({ ...symbol, size }) === FEW) break;
   }
   return found;
 }
@@ -30,7 +30,7 @@ function verdict(point) {
   }
   const reasons = point.refusal
     ? [point.refusal]
-    : point.broken.slice(0, REMEDIES_SHOWN).map(({ text, node }) => `${node} needs ${text}`);
+    : point.broken.slice(0, FEW).map(({ text, node }) => `${node} needs ${text}`);
   const lines = reasons.map((reason) => html("p", {}, reason));
   return html("div", { class: "notice broken" }, html("b", {}, "The model cannot run at these sizes. "), ...lines);
 }
@@ -49,6 +49,7 @@ function requirementItem({ text, node, branch, holds }) {
 
 function statusView(model, page) {
   byId("status").tabIndex = -1;
+  byId("requirement-list").open = page.point.requirements.length <= FEW;
 
   function remedy({ name, label, size }) {
     return button(`Set ${label} to ${exact(size)}`, () => {
@@ -61,6 +62,7 @@ function statusView(model, page) {
     document.body.classList.toggle("invalid", !point.valid);
     say(byId("status"), verdict(point));
     byId("remedies").replaceChildren(...(point.valid ? [] : remedies(point).map(remedy)));
-    byId("requirements").replaceChildren(...(point.refusal || !point.covered ? [] : point.requirements.map(requirementItem)));
+    byId("requirements").replaceChildren(...point.requirements.map(requirementItem));
+    byId("requirement-list").hidden = point.refusal !== null || !point.covered || point.requirements.length === 0;
   };
 }

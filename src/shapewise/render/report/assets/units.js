@@ -2,6 +2,7 @@
 
 const COUNT_UNITS = ["", "k", "M", "G", "T", "P", "E"];
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+const NATURAL = new Intl.Collator("en", { numeric: true });
 const GROUPED = new Intl.NumberFormat("en-US");
 
 const exact = (number) => (number === null ? "?" : GROUPED.format(number));
