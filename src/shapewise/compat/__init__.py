@@ -12,6 +12,7 @@ from shapewise.compat.costs import BasicShapeBuilder, InferenceMode, estimate_no
 from shapewise.compat.formulas import list_op_cost_formulas
 from shapewise.compat.shapes import evaluate_expression, infer_shapes_model
 from shapewise.render.listing import pretty_onnx
+from shapewise.torch import torch_export_patches
 
 __all__ = [
     "BasicShapeBuilder",
@@ -27,6 +28,7 @@ __all__ = [
     "infer_shapes_model",
     "list_op_cost_formulas",
     "pretty_onnx",
+    "torch_export_patches",
     "write_inplace_reuse_to_metadata",
     "write_value_and_node_tags_to_metadata",
 ]

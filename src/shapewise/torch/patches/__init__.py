@@ -1,0 +1,59 @@
+"""A context in which torch's exporters keep two dynamic dimensions apart where they broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from shapewise.errors import ShapewiseError, UsageError, import_extra
+
+T = TypeVar("T")
+
+# onnx-diagnostic's switches for things that shapewise does not do: each is accepted where it is off.
+_ABSENT_FEATURES = frozenset(
+    {"patch_transformers", "patch_diffusers", "catch_constraints", "stop_if_static", "custom_patches", "rewrite"}
+)
+
+
+@contextmanager
+def torch_export_patches(
+    *, patch: bool = True, patch_torch: bool = True, verbose: int = 0, **options: object
+) -> Iterator[object]:
+    """Within this context, and in this thread, dynamic sizes `p` and `q` broadcast to `Max(p, q)`.
+
+    It applies to `torch.export.export`, `run_decompositions`, `torch.onnx.export` and `FakeTensorProp`.
+
+    The arguments serve programs written for onnx-diagnostic. `patch=False` or `patch_torch=False` patches nothing,
+    and `verbose` is ignored. Such programs pass their inputs through the context's value, which returns them as
+    they are.
+    """
+    _refuse_unsupported(options)
+    torch = import_extra("torch", "torch")
+    if not (patch and patch_torch):
+        yield _unchanged
+        return
+    try:
+        from shapewise.torch.patches import hooks, switch
+
+        wanted = hooks.checked()
+    except (ImportError, AttributeError) as error:
+        raise ShapewiseError(
+            f"torch_export_patches is written for torch 2.13, and the internals of torch {torch.__version__} "
+            f"differ, so nothing is patched: {error}"
+        ) from error
+    with switch.switched_on(wanted), hooks.sizes_may_be_one():
+        yield _unchanged
+
+
+def _refuse_unsupported(options: dict[str, object]) -> None:
+    for name, value in options.items():
+        if value or name not in _ABSENT_FEATURES:
+            raise UsageError(
+                f"torch_export_patches does not support {name}={value!r}: it changes how torch broadcasts "
+                "dynamic dimensions, and nothing else"
+            )
+
+
+def _unchanged(inputs: T) -> T:
+    return inputs
