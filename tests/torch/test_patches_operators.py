@@ -14,7 +14,7 @@ EXAMPLES = [(3, 3), (1, 3), (1, 1)]
 
 
 def add_in_place(x, y):
-    return (x * y).add_(y)
+    return (x * y).add_(y).gt_(x)
 
 
 def copy_in_place(x, y):

@@ -19,7 +19,15 @@ from shapewise.torch.patches.switch import Function
 aten = torch.ops.aten
 
 # These broadcast like the operators that torch tags as pointwise.
-_UNTAGGED = frozenset({aten.floor_divide, aten.rsub, aten.complex, aten.polar, aten.masked_fill_, aten.where})
+_UNTAGGED = frozenset(
+    getattr(aten, name)
+    for names in (
+        ("complex", "floor_divide", "masked_fill", "polar", "rsub", "where"),
+        ("eq_", "ge_", "gt_", "le_", "lt_", "ne_"),
+        ("copysign_", "floor_divide_", "heaviside_", "masked_fill_", "true_divide_"),
+    )
+    for name in names
+)
 _COPIES = frozenset({aten.copy, aten.copy_})
 
 
