@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
@@ -61,7 +62,7 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
         if value.name in pending or value.name in trace.graph.outputs:
             _update(value, change(facts[value.name]))
             pending.pop(value.name, None)
-    parts = []
+    parts: list[bytes] = []
     for name, fact in pending.items():
         typed = encoded.get(fact)
         if typed is None:
@@ -69,10 +70,11 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
                 _field(_TYPE, change(fact).type_proto().SerializeToString()) if _is_typed(fact) else b""
             )
         if typed:
-            parts.append(_field(_VALUE_INFO, _field(_NAME, name.encode()) + typed))
+            label = name.encode()
+            parts += _entry_headers(len(label), len(typed)), label, typed
     graph.MergeFromString(b"".join(parts))
     for node, step in zip(trace.graph.nodes, trace.steps):
-        for body, walk in walked_bodies(graph, node, step):
+        for body, walk in walked_bodies(graph, node, step) if step.bodies else ():
             if walk is not None:
                 _annotate_graph(body, step.bodies[walk].trace, change)
 
@@ -97,6 +99,13 @@ def _is_typed(fact: Fact) -> bool:
 def _update(value: ValueInfoProto, fact: Fact) -> None:
     if _is_typed(fact):
         _fill(value.type, fact.type_proto())
+
+
+@lru_cache(512)
+def _entry_headers(name_length: int, type_length: int) -> bytes:
+    """What precedes the name in a graph's value_info entry."""
+    before_name = header(_NAME, name_length)
+    return header(_VALUE_INFO, len(before_name) + name_length + type_length) + before_name
 
 
 def _field(number: int, payload: bytes) -> bytes:

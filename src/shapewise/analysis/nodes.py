@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from shapewise.analysis.derivation import Derivation
 from shapewise.analysis.records import NodeInfo
@@ -24,9 +25,9 @@ def _info(node: Node, sheet: WorkSheet, *figures: Size) -> NodeInfo:
     )
 
 
-def main_nodes(derivation: Derivation, figure: Callable[[Size], Size]) -> tuple[NodeInfo, ...]:
-    sheet = derivation.work
-    rows = zip(sheet.trace.graph.nodes, sheet.by_node, derivation.weights.by_node, derivation.profile.by_node())
+def main_nodes(derivation: Derivation, figure: Callable[[Size], Size], memory: Iterable[Size]) -> tuple[NodeInfo, ...]:
+    sheet, figure = derivation.work, cache(figure)
+    rows = zip(sheet.trace.graph.nodes, sheet.by_node, derivation.weights.by_node, memory)
     return tuple(_info(node, sheet, *map(figure, (*work[:3], *stored, live))) for node, work, stored, live in rows)
 
 

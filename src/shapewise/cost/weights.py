@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from onnx import SparseTensorProto, TensorProto
@@ -121,13 +121,18 @@ def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
 
 def _measure(proto: TensorProto | SparseTensorProto, widths: Widths) -> Weights:
     data = proto.values if isinstance(proto, SparseTensorProto) else proto
-    tensor = Tensor(widths.dtype(data.data_type), proto.dims[:])
+    if data.data_type == STRING:
+        return Weights(0, sum(map(len, data.string_data)))
+    return _measure_shape(widths.dtype(data.data_type), tuple(proto.dims[:]))
+
+
+@lru_cache(1024)
+def _measure_shape(dtype: int, shape: tuple[int, ...]) -> Weights:
+    tensor = Tensor(dtype, shape)
     # Indices, shapes, masks and scalars are stored too, but nobody learnt them.
     learnt = tensor.dtype not in (INT64, BOOL, STRING) and not (tensor.dtype == INT32 and tensor.size <= MAX_VALUES)
     nbytes = tensor.nbytes
-    return Weights(
-        tensor.size if learnt and tensor.rank else 0, sum(map(len, data.string_data)) if nbytes is None else nbytes
-    )
+    return Weights(tensor.size if learnt and tensor.rank else 0, 0 if nbytes is None else nbytes)
 
 
 def _measure_constant(signature: Signature, widths: Widths) -> Weights:

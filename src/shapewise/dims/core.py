@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
-from math import inf
+from math import inf, prod
 from numbers import Integral
 from operator import attrgetter, index
 from typing import Any, NoReturn, TypeAlias
@@ -15,7 +15,7 @@ from shapewise.errors import LimitError, UndecidedError, import_extra
 
 MAX_DEGREE = 256
 MAX_PRODUCT_TERMS = 50_000
-CACHE_SIZE = 1 << 13
+CACHE_SIZE = 512  # one model needs a few hundred entries, and a long-lived process must not grow
 SAMPLE_COUNT = 5
 
 
@@ -166,6 +166,7 @@ def _size(value: object) -> Size | None:
     return int(value) if isinstance(value, Integral) else None
 
 
+@lru_cache(CACHE_SIZE)
 def monomial_key(monomial: Monomial) -> list[tuple[bool, str]]:
     return [atom.key for atom in monomial]
 
@@ -312,15 +313,22 @@ def bounds(size: Size) -> tuple[float, float]:
         low: float = 0
         high: float = 0
         for monomial, count in size._terms.items():
-            least: float = count
-            most: float = count
-            for atom in monomial:
-                corners = [_times(a, b) for a in (least, most) for b in (atom.low, atom.high)]
-                least, most = min(corners), max(corners)
+            ends = _bounds_of(monomial)
+            least, most = _times(count, ends[count < 0]), _times(count, ends[count > 0])
             low = -inf if -inf in (low, least) else low + least
             high = inf if inf in (high, most) else high + most
         size._bounds = low, high
     return size._bounds
+
+
+@lru_cache(CACHE_SIZE)
+def _bounds_of(monomial: Monomial) -> tuple[float, float]:
+    least: float = 1
+    most: float = 1
+    for atom in monomial:
+        corners = [_times(a, b) for a in (least, most) for b in (atom.low, atom.high)]
+        least, most = min(corners), max(corners)
+    return least, most
 
 
 def _times(a: float, b: float) -> float:
@@ -338,12 +346,14 @@ def samples(size: Size) -> tuple[int, ...]:
     if size._samples is None:
         sums = [0] * SAMPLE_COUNT
         for monomial, count in size._terms.items():
-            values = [count] * SAMPLE_COUNT
-            for atom in monomial:
-                values = [a * b for a, b in zip(values, atom.samples)]
-            sums = [a + b for a, b in zip(sums, values)]
+            sums = [so_far + count * value for so_far, value in zip(sums, _samples_of(monomial))]
         size._samples = tuple(sums)
     return size._samples
+
+
+@lru_cache(CACHE_SIZE)
+def _samples_of(monomial: Monomial) -> list[int]:
+    return [prod(atom.samples[at] for atom in monomial) for at in range(SAMPLE_COUNT)]
 
 
 from shapewise.dims import atoms, division, extremes, order, printer, substitution  # noqa: E402

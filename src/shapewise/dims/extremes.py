@@ -7,10 +7,12 @@ from functools import lru_cache
 from operator import ge, index
 
 from shapewise.dims import atoms, order, printer
+from shapewise.dims.absorption import absorbs, difference
 from shapewise.dims.core import CACHE_SIZE, Dim, Size, atoms_of, factor_out, from_atom, samples, total
 from shapewise.errors import LimitError
 
 MAX_OPERANDS = 500
+_FACTORS_WORTH_A_SEARCH = 5
 
 
 def maximum(*sizes: Size) -> Size:
@@ -56,7 +58,13 @@ def without_opposites(size: Size) -> Size:
 
 def _beats(sign: int, size: Size, other: Size) -> bool:
     high, low = (size, other) if sign > 0 else (other, size)
-    return all(map(ge, samples(high), samples(low))) and order.never_negative(high - low)
+    if not all(map(ge, samples(high), samples(low))):
+        return False
+    terms = difference(high, low)
+    # A search for a proof about whole tensors' sizes is long and mostly fails. An operand too many does no harm.
+    if sum(map(len, terms)) > _FACTORS_WORTH_A_SEARCH and max(map(len, terms)) > 1:
+        return absorbs(terms)
+    return order.never_negative(high - low)
 
 
 def _reading_order(size: Size) -> tuple[bool, str]:

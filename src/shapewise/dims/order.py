@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 
 from shapewise.dims import atoms
-from shapewise.dims.core import CACHE_SIZE, Atom, Dim, Size, atoms_of, bounds, factor_out, samples
+from shapewise.dims.absorption import absorbs
+from shapewise.dims.core import CACHE_SIZE, Atom, Dim, Size, atoms_of, bounds, factor_out, samples, terms_of
 from shapewise.errors import LimitError
 
 _PROOF_STEPS = 150
@@ -54,6 +55,8 @@ class _Proof:
         self.steps_left -= 1
         if self.steps_left < 0 or self.depth == _PROOF_DEPTH or min(samples(size)) < 0:
             return False
+        if absorbs(terms_of(size)):
+            return True
         self.depth += 1
         shown = self._shows_by_parts(size)
         self.depth -= 1

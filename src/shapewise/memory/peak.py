@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shapewise.cost.placeholders import known_part, placeholder
 from shapewise.dims import Size, Substitution, at_least, maximum, symbols_of, total
 from shapewise.dims.atoms import Extreme
-from shapewise.dims.core import Terms, atom_of, from_terms, terms_of
+from shapewise.dims.core import Monomial, atom_of, from_terms, terms_of
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.ops.trace import Body
 
@@ -40,15 +43,22 @@ class Profile:
     @cached_property
     def candidates(self) -> list[Moment]:
         """The moments that no other one covers term by term."""
-        kept: list[tuple[int, Terms]] = []
-        for at, live in self._moments(only_crests=True):
-            if not any(_covers(other, live) for _, other in reversed(kept)):
-                kept = [*(pair for pair in kept if not _covers(live, pair[1])), (at, dict(live))]
-        return [Moment(at, from_terms(terms)) for at, terms in kept] or [Moment(0, 0)]
+        monomials, live = self._table
+        # A monomial that may be negative says nothing about order, unless both moments have as much of it.
+        signed = [at for at, monomial in enumerate(monomials) if any(atom.low < 0 for atom in monomial)]
+        left, kept = np.argsort(-live.sum(axis=1), kind="stable"), []
+        rest = live[left]
+        while len(left):
+            kept.append(int(left[0]))
+            uncovered = (rest > rest[0]).any(axis=1) | (rest[:, signed] != rest[0, signed]).any(axis=1)
+            left, rest = left[uncovered], rest[uncovered]
+        last = max(self.lifetimes.end - 1, 0)
+        return [Moment(min(at, last), from_terms(dict(zip(monomials, live[at].tolist())))) for at in sorted(kept)]
 
     def by_node(self) -> list[Size]:
         """The bytes that are live while each node runs."""
-        return [from_terms(dict(live)) for _, live in self._moments(only_crests=False)][: self.lifetimes.end]
+        monomials, live = self._table
+        return [from_terms(dict(zip(monomials, row))) for row in live[: self.lifetimes.end].tolist()]
 
     def position(self, weigh: Callable[[Size], int]) -> int:
         """Where the peak falls, for sizes at which `weigh` gives each formula's value."""
@@ -58,31 +68,28 @@ class Profile:
         """A buffer that takes another's place at this very node is counted as that other."""
         return [b for b in self._owned if b.start + (b.overwrites is not None) <= position <= b.last]
 
-    def _moments(self, only_crests: bool) -> Iterator[tuple[int, Terms]]:
-        """What is live at each node: one dictionary, which changes. A crest comes after a rise and before a fall."""
-        end = self.lifetimes.end
-        rises: dict[int, list[Size]] = {}
-        falls: dict[int, list[Size]] = {}
+    @cached_property
+    def _table(self) -> tuple[list[Monomial], NDArray[Any]]:
+        """What is live at each position, as a row of coefficients."""
+        spans: dict[Size, list[tuple[int, int]]] = {}
         for buffer in self._owned:
-            start = buffer.start + (buffer.overwrites is not None)
-            if buffer.nbytes is not None and start <= buffer.last:
-                rises.setdefault(start, []).append(buffer.nbytes)
-                falls.setdefault(buffer.last, []).append(buffer.nbytes)
+            if buffer.nbytes is not None:
+                spans.setdefault(buffer.nbytes, []).append(
+                    (buffer.start + (buffer.overwrites is not None), buffer.last + 1)
+                )
         for at, nbytes in self.inside.items():
-            rises.setdefault(at, []).append(nbytes)
-            falls.setdefault(at, []).append(nbytes)
-        live: Terms = {}
-        risen: int | None = None
-        for at in sorted(rises.keys() | falls.keys()) if only_crests else range(end + 1):
-            if at in rises:
-                _add(live, rises[at], 1)
-                risen = min(at, max(end - 1, 0))
-            if not only_crests:
-                yield at, live
-            elif risen is not None and at in falls:
-                yield risen, live
-                risen = None
-            _add(live, falls.get(at, ()), -1)
+            spans.setdefault(nbytes, []).append((at, at + 1))
+        columns = {
+            monomial: at for at, monomial in enumerate(dict.fromkeys(m for size in spans for m in terms_of(size)))
+        }
+        largest = sum(len(each) * sum(map(abs, terms_of(size).values())) for size, each in spans.items())
+        changes = np.zeros((self.lifetimes.end + 2, len(columns)), np.int64 if largest < 2**62 else object)
+        for size, each in spans.items():
+            starts, stops = np.array(each).T
+            for monomial, count in terms_of(size).items():
+                np.add.at(changes[:, columns[monomial]], starts, count)
+                np.subtract.at(changes[:, columns[monomial]], stops, count)
+        return list(columns), changes[:-1].cumsum(axis=0)
 
     def _inside(self, at: int, bodies: list[Lifetimes]) -> Size:
         """What a node's bodies need beyond the node's own outputs."""
@@ -125,21 +132,3 @@ def _factored(peak: Size) -> Size:
     options = [terms_of(operand) for operand in atom.operands]
     common = from_terms({m: max(0, min(terms.get(m, 0) for terms in options)) for m in options[0]})
     return common + maximum(*(operand - common for operand in atom.operands))
-
-
-def _add(live: Terms, sizes: list[Size] | tuple[()], sign: int) -> None:
-    for size in sizes:
-        for monomial, count in terms_of(size).items():
-            if updated := live.get(monomial, 0) + sign * count:
-                live[monomial] = updated
-            else:
-                del live[monomial]
-
-
-def _covers(larger: Terms, smaller: Terms) -> bool:
-    """A quick proof that one polynomial is at least the other."""
-    if any(larger.get(monomial, 0) < count for monomial, count in smaller.items()):
-        return False
-    surplus = [(monomial, count) for monomial, count in larger.items() if count != smaller.get(monomial, 0)]
-    surplus += [(monomial, 0) for monomial in smaller.keys() - larger.keys()]
-    return all(count >= smaller.get(m, 0) and all(atom.low >= 0 for atom in m) for m, count in surplus)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import TypeProto
 
 from shapewise.dims import Dim, Ratio, Size, ceil_divide, product
+from shapewise.dims.core import CACHE_SIZE
 from shapewise.graph.dtypes import BITS, FLOAT, INT64, UNDEFINED, name_of
 
 MAX_VALUES = 256  # larger tensors carry only their shapes
@@ -18,6 +20,8 @@ Shape: TypeAlias = tuple[Size, ...]
 Span: TypeAlias = tuple[Size, Size]
 # Integers and booleans (0 or 1) are Sizes, floats are floats or Ratios, and None is an element that we do not know.
 Element: TypeAlias = Any
+
+_element_count = lru_cache(CACHE_SIZE)(product)
 
 
 class Undetermined(Exception):
@@ -110,7 +114,7 @@ class Tensor(Fact):
 
     @property
     def size(self) -> Size:
-        return product(self.shape)
+        return _element_count(self.shape)
 
     @property
     def nbytes(self) -> Size | None:

@@ -51,7 +51,7 @@ class Driver:
         edit = Edit(self.workspace, scope)
         by_operator: dict[str, list[RewriteRule]] = {}
         for node in list(scope.graph):
-            if node.graph is not scope.graph:
+            if not edit.is_live(node):
                 continue
             title = title_of(node)
             if title not in by_operator:
@@ -60,9 +60,10 @@ class Driver:
                 for _, body in bodies_of(node):
                     if body in self.workspace.scopes:
                         self._pass(self.workspace.scopes[body], rules)
+        self.workspace.sweep()
         for rule in rules:
-            if rule.whole_graph:
-                self._try(rule, edit, None)
+            if rule.whole_graph and self._try(rule, edit, None):
+                self.workspace.sweep()
 
     def _try(self, rule: RewriteRule, edit: Edit, node: ir.Node | None) -> bool:
         place = node.outputs[0].name if node is not None and node.outputs else None

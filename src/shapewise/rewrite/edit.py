@@ -77,6 +77,10 @@ class Edit:
             raise Refusal(MISSING_WEIGHTS)
         return array
 
+    def is_live(self, node: ir.Node | None) -> bool:
+        """Whether it is still a node of this graph."""
+        return node is not None and node.graph is self._scope.graph and node not in self._workspace.removed
+
     def is_private(self, value: ir.Value) -> bool:
         """Whether one node alone reads it, and it is no graph output: it then goes when that node does."""
         return not value.is_graph_output() and len(value.consumers()) == 1

@@ -77,6 +77,7 @@ def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) ->
 
 def move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> list[ir.Value]:
     """Move a body's nodes and weights in front of its node, which the rule must then replace. Gives its outputs."""
+    edit._workspace.sweep()
     outputs, nodes, stored = list(body.outputs), list(body), list(body.initializers.values())
     body.outputs.clear()
     body.initializers.clear()
@@ -136,9 +137,9 @@ def _remove_unread(edit: Edit, values: Iterable[ir.Value]) -> None:
         if node is None:
             if value.is_initializer() and not value.is_graph_input() and value.graph is not None:
                 edit._workspace.orphans.add(value)
-        elif node.graph is not None and not any(map(is_read, node.outputs)):
+        elif node.graph is not None and node not in edit._workspace.removed and not any(map(is_read, node.outputs)):
             pending += _detach(node)
-            node.graph.remove(node)
+            edit._workspace.removed.add(node)
 
 
 def _detach(node: ir.Node) -> list[ir.Value]:

@@ -51,6 +51,7 @@ class Workspace:
         self.facts: dict[ir.Value, Fact] = {}
         self.scopes: dict[ir.Graph, Scope] = {}
         self.orphans: set[ir.Value] = set()  # initializers that lost a reader, and go at the end if it was the last
+        self.removed: set[ir.Node] = set()  # cut off, but still listed: onnx_ir takes long over each removal
         self._names: Counter[str | None] = Counter()
         self._suffixes: Counter[str] = Counter()
         self._small_arrays: dict[ir.Value, NDArray[Any]] = {}
@@ -96,6 +97,16 @@ class Workspace:
 
     def is_ambiguous(self, name: str) -> bool:
         return self._names[name] > 1
+
+    def sweep(self) -> None:
+        """Take the removed nodes out of their graphs."""
+        by_graph: dict[ir.Graph, list[ir.Node]] = {}
+        for node in self.removed:
+            if node.graph is not None:
+                by_graph.setdefault(node.graph, []).append(node)
+        for graph, nodes in by_graph.items():
+            graph.remove(nodes)
+        self.removed.clear()
 
     def forget(self, value: ir.Value) -> None:
         self.facts.pop(value, None)

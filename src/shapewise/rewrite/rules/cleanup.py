@@ -64,11 +64,7 @@ def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
     if not node.inputs or (alike and (any(bodies_of(node)) or not is_repeatable(edit, node))):
         return None
     for other in alike:
-        if (
-            other.graph is edit.graph
-            and set(other.inputs) == set(node.inputs)
-            and _attributes(other) == _attributes(node)
-        ):
+        if edit.is_live(other) and set(other.inputs) == set(node.inputs) and _attributes(other) == _attributes(node):
             return {old: new for old, new in zip(node.outputs, other.outputs) if old.name}
     alike.append(node)
     return None

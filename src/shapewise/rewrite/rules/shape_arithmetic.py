@@ -34,10 +34,10 @@ def known_value(edit: Edit, node: ir.Node) -> Replacements | None:
             )
             continue
         earlier = edit.remembered(("values", fact.dtype, fact.dims, fact.values), [])
-        if found := next((other for other in earlier if other.graph is edit.graph), None):
-            replacements[value] = found
+        if earlier and edit.is_live(earlier[0].producer()):
+            replacements[value] = earlier[0]
         else:
-            earlier.append(value)
+            earlier[:] = [value]
     return replacements or None
 
 
@@ -119,6 +119,6 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
     replacements: Replacements = {
         old: builder.tensor(edit.fact(old)) for old in wanted if builder.can_build(edit.fact(old))
     }
-    removed = dying_with(replacements)
-    reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in edit.graph.inputs for node in removed)
+    removed, inputs = dying_with(replacements), set(edit.graph.inputs)
+    reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in inputs for node in removed)
     return replacements if len(edit._nodes) < len(removed) + reads_activations else None
