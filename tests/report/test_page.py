@@ -67,7 +67,7 @@ def test_sliders_and_fields_give_pythons_numbers(opened):
     assert totals(page) == expected(analysis.at(batch=1, seq=128, past=64))
 
 
-def test_division_rounds_down_below_zero(opened, tmp_path):
+def test_a_strided_slice_follows_floor_division_min_and_max(opened, tmp_path):
     path = saved(
         tmp_path,
         """(float[n] x) => (y) <int64[1] start = {5}, int64[1] end = {40}, int64[1] axis = {0}, int64[1] step = {3}>
@@ -152,6 +152,17 @@ def test_a_branch_on_sizes_says_that_the_formulas_are_general(opened, tmp_path):
         y = If(small) <then_branch = t () => (a) { a = Relu(x) }, else_branch = e () => (b) { b = Softmax(x) }> }""",
     )
     assert opened(path).is_visible("#provisional")
+
+
+def test_a_requirement_of_one_branch_is_a_warning(opened, tmp_path):
+    path = saved(
+        tmp_path,
+        """(float[n] x, bool c) => (y) <int64 i = {9}>
+        { y = If(c) <then_branch = t () => (a) { a = Gather(x, i) }, else_branch = e () => (b) { b = Relu(x) }> }""",
+    )
+    page = opened(path, "--at", "n=5")
+    assert "if the data takes" in page.text_content("#status") and "n >= 10" in page.text_content("#status")
+    assert not is_marked_invalid(page)
 
 
 def test_modules_open_by_keyboard_and_the_table_searches_and_sorts(opened):

@@ -43,7 +43,9 @@ function modulesOf(parts, depth, dominates) {
   return grouped(parts, ({ path }) => path[depth]).flatMap(({ name, parts }) => {
     const path = name === undefined ? parts[0].path : sharedPath(parts);
     const opens = parts.some((part) => part.path.length > path.length) && dominates(parts);
-    return opens ? modulesOf(parts, path.length, dominates) : [{ name: path.join("."), path, parts, own: name === undefined }];
+    return opens
+      ? modulesOf(parts, path.length, dominates)
+      : [{ name: path.join("."), path, parts, own: name === undefined }];
   });
 }
 
@@ -60,12 +62,13 @@ function barTable(container, title, page) {
     const total = addUp(groups).value;
     const rest = groups.length > BARS_SHOWN + 1 ? groups.slice(BARS_SHOWN) : [];
     const shown = whole || !rest.length ? groups : [...groups.slice(0, BARS_SHOWN), addUp(rest)];
-    const longest = Math.max(1, ...shown.map(({ value }) => Number(value)));
 
     function row(group) {
       const bar = html("div", { class: group.parts ? "fill" : "fill rest" });
-      bar.style.width = `${(100 * Number(group.value)) / longest}%`;
-      const label = group.parts ? labelOf(group) : button(`${exact(rest.length)} others`, toggle, { class: "link more" });
+      bar.style.width = `${(100 * Number(group.value)) / Number(total || 1n)}%`;
+      const label = group.parts
+        ? labelOf(group)
+        : button(`${exact(rest.length)} others`, toggle, { class: "link more" });
       return html(
         "tr",
         {},
@@ -76,8 +79,14 @@ function barTable(container, title, page) {
       );
     }
 
-    const head = html("tr", {}, ...[title, "Nodes", figure.title, "Share"].map((text) => html("th", { scope: "col" }, text)));
-    container.replaceChildren(html("table", { class: "bars" }, html("thead", {}, head), html("tbody", {}, ...shown.map(row))));
+    const head = html(
+      "tr",
+      {},
+      ...[title, "Nodes", figure.title, "Share"].map((text) => html("th", { scope: "col" }, text)),
+    );
+    container.replaceChildren(
+      html("table", { class: "bars" }, html("thead", {}, head), html("tbody", {}, ...shown.map(row))),
+    );
     if (whole && rest.length) container.append(button("Show fewer", toggle, { class: "link more" }));
   };
 }
@@ -114,7 +123,9 @@ function breakdownView(model, page) {
 
   // The rows are chosen at the opening sizes, so that they stay the same while a slider moves.
   function rowsFor(variant, open, figure) {
-    const parts = variant.parts.map((place) => allParts[place]).filter(({ path }) => open.every((name, at) => path[at] === name));
+    const parts = variant.parts
+      .map((place) => allParts[place])
+      .filter(({ path }) => open.every((name, at) => path[at] === name));
     const weigh = (parts) => ranked([{ parts }], opening, figure)[0].value;
     const whole = weigh(parts);
     const modules = modulesOf(parts, open.length, (some) => 3n * weigh(some) > 2n * whole);
@@ -123,7 +134,8 @@ function breakdownView(model, page) {
 
   return (point) => {
     const [figure, open] = [model.figure[measure.value], trail.at(-1)];
-    if (rows?.variant !== point.variant || rows.open !== open || rows.figure !== figure) rows = rowsFor(point.variant, open, figure);
+    if (rows?.variant !== point.variant || rows.open !== open || rows.figure !== figure)
+      rows = rowsFor(point.variant, open, figure);
     drawModules(ranked(rows.modules, point, figure), figure, moduleLabel);
     drawOperators(ranked(rows.operators, point, figure), figure, ({ name }) => name);
     byId("crumbs").replaceChildren(...trail.map(crumb));

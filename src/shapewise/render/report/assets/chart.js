@@ -32,7 +32,9 @@ function chart(width, height, across, up, inBytes) {
       svg("line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
       svg("text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tickLabel(tick, inBytes)),
     ]),
-    ...across.ticks.map((tick) => svg("text", { x: x(tick), y: height - 5, "text-anchor": "middle" }, acrossLabel(tick))),
+    ...across.ticks.map((tick) =>
+      svg("text", { x: x(tick), y: height - 5, "text-anchor": "middle" }, acrossLabel(tick)),
+    ),
   );
   return { element, x, y };
 }

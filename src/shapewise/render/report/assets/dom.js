@@ -23,9 +23,9 @@ function button(label, click, attributes = {}) {
   return html("button", { type: "button", click, ...attributes }, label);
 }
 
-// A path whose lines end after its slashes.
-function breakable(path) {
-  return path.split(/(?<=.\/)/).flatMap((piece) => [piece, html("wbr")]);
+// A path or a formula, whose lines end between its parts and not inside a number.
+function breakable(text) {
+  return text.split(/(?<=.[/,])(?!\/)|(?=\+)/).flatMap((piece) => [piece, html("wbr")]);
 }
 
 // A screen reader announces a live region on every change, so this makes none that says the same again.

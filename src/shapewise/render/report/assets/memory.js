@@ -39,7 +39,8 @@ function memoryView(model, page) {
     const x = frame.x(node + 0.5);
     filled(cursor, { x1: x, x2: x, visibility: chosen === null ? "hidden" : "visible" }, []);
     filled(container, { "aria-valuenow": node + 1, "aria-valuetext": text }, []);
-    byId("memory-reading").textContent = chosen === null ? "Nodes in running order. Point, or use the arrow keys." : text;
+    byId("memory-reading").textContent =
+      chosen === null ? "Nodes in running order. Point, or use the arrow keys." : text;
   }
 
   function choose(node) {
@@ -53,7 +54,16 @@ function memoryView(model, page) {
   });
   container.addEventListener("keydown", (event) => {
     const leap = Math.ceil(count / 20);
-    const steps = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, PageDown: -leap, PageUp: leap, Home: -count, End: count };
+    const steps = {
+      ArrowLeft: -1,
+      ArrowDown: -1,
+      ArrowRight: 1,
+      ArrowUp: 1,
+      PageDown: -leap,
+      PageUp: leap,
+      Home: -count,
+      End: count,
+    };
     if (event.key in steps) {
       event.preventDefault();
       choose((chosen ?? peak) + steps[event.key]);

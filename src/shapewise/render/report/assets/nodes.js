@@ -28,7 +28,7 @@ function shapeText(point, [formula, type, dims]) {
 
 function shapeLines(point, shape) {
   const [numbers, formula] = [shapeText(point, shape), shape[0]];
-  const line = (text, kind) => html("code", { class: kind, title: text }, text);
+  const line = (text, kind) => html("code", { class: kind, title: text }, ...breakable(text));
   return numbers === formula ? [line(numbers, null)] : [line(numbers, null), line(formula, "quiet")];
 }
 
@@ -37,7 +37,7 @@ function figureCell(point, node, figure, notation) {
   const reading = point.read(place);
   if (reading.value === 0n && !reading.atLeast) return html("td", { class: "number quiet" }, "–");
   if (notation === "formulas" && figure.key !== "peak_memory") {
-    return html("td", { class: "number formula" }, html("code", {}, point.formula(place)));
+    return html("td", { class: "number formula" }, html("code", {}, ...breakable(point.formula(place))));
   }
   const text = notation === "rounded" ? roundedReading(reading, figure) : worded(reading, exact);
   return html("td", { class: "number", title: exactReading(reading, figure) }, text);
@@ -68,11 +68,20 @@ function nodesView(model, page) {
     function shapesOf(node) {
       const row = point.variant.rows[node];
       if (!shapes.has(row)) {
-        shapes.set(row, point.shapesAt(node).map((shape) => `${shape[0]} ${shapeText(point, shape)}`).join(" ").toLowerCase());
+        shapes.set(
+          row,
+          point
+            .shapesAt(node)
+            .map((shape) => `${shape[0]} ${shapeText(point, shape)}`)
+            .join(" ")
+            .toLowerCase(),
+        );
       }
       return shapes.get(row);
     }
-    return [...names.keys()].filter((node) => words.every((word) => names[node].includes(word) || shapesOf(node).includes(word)));
+    return [...names.keys()].filter((node) =>
+      words.every((word) => names[node].includes(word) || shapesOf(node).includes(word)),
+    );
   }
 
   function row(point, node) {
@@ -111,7 +120,10 @@ function nodesView(model, page) {
   table.tHead.rows[0].append(...heads);
   search.addEventListener("input", () => turnTo(0));
   notation.addEventListener("change", () => turnTo(first));
-  for (const [id, step] of [["previous", -PAGE_LENGTH], ["next", PAGE_LENGTH]]) {
+  for (const [id, step] of [
+    ["previous", -PAGE_LENGTH],
+    ["next", PAGE_LENGTH],
+  ]) {
     byId(id).addEventListener("click", () => byId(id).ariaDisabled === "true" || turnTo(first + step));
   }
   return draw;

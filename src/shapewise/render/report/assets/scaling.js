@@ -24,8 +24,15 @@ function curve(point, along, symbol, figure, width) {
     .map(({ size, point }) => ({ size, value: Number(point.total(figure).value), valid: point.valid }))
     .filter(({ value }) => value > 0 && Number.isFinite(value));
   const title = html("b", {}, figure.title + (point.total(figure).atLeast ? ", at least" : ""));
-  const caption = html("figcaption", { class: "line" }, title, " ", html("span", { class: "quiet" }, growth(point, symbol, figure)));
-  if (!samples.length) return html("figure", {}, caption, html("p", { class: "quiet" }, "Nothing to draw at these sizes."));
+  const caption = html(
+    "figcaption",
+    { class: "line" },
+    title,
+    " ",
+    html("span", { class: "quiet" }, growth(point, symbol, figure)),
+  );
+  if (!samples.length)
+    return html("figure", {}, caption, html("p", { class: "quiet" }, "Nothing to draw at these sizes."));
 
   const values = samples.map(({ value }) => value);
   const up = logScale(Math.min(...values), Math.max(...values), 4, figure.bytes ? 2 : 10);
@@ -33,7 +40,9 @@ function curve(point, along, symbol, figure, width) {
   const { element, x, y } = chart(width, SCALING_HEIGHT, across, up, figure.bytes);
   const spot = ({ size, value }) => `${x(size).toFixed(1)},${y(value).toFixed(1)}`;
   // A lone size that runs is a line of no length, which shows as a dot.
-  const running = samples.map((each, at) => (!each.valid ? "" : `${samples[at - 1]?.valid ? "L" : "M"}${spot(each)}h0`));
+  const running = samples.map((each, at) =>
+    !each.valid ? "" : `${samples[at - 1]?.valid ? "L" : "M"}${spot(each)}h0`,
+  );
   element.append(
     svg("path", { class: "curve refused", d: `M${samples.map(spot).join("L")}` }),
     svg("path", { class: "curve", d: running.join("") }),
@@ -43,7 +52,9 @@ function curve(point, along, symbol, figure, width) {
 
   const valid = samples.filter(({ valid }) => valid);
   const end = ({ size, value }) => `${rounded(value, figure.bytes)} at ${symbol.label} ${exact(size)}`;
-  const summary = valid.length ? `From ${end(valid[0])} to ${end(valid.at(-1))}` : "The model runs at none of these sizes";
+  const summary = valid.length
+    ? `From ${end(valid[0])} to ${end(valid.at(-1))}`
+    : "The model runs at none of these sizes";
   return html("figure", {}, caption, html("div", { role: "img", "aria-label": summary }, element));
 }
 
@@ -55,7 +66,10 @@ function scalingView(model, page) {
     return () => {};
   }
   choice.append(...symbols.map(({ label }) => new Option(label)));
-  choice.selectedIndex = Math.max(0, model.symbols.findIndex(({ name }) => model.start.get(name) > 1n));
+  choice.selectedIndex = Math.max(
+    0,
+    model.symbols.findIndex(({ name }) => model.start.get(name) > 1n),
+  );
   choice.addEventListener("change", page.draw);
   const cells = SCALED.map(() => container.appendChild(html("div")));
 

@@ -29,7 +29,14 @@ function slider({ name, label }, page) {
   const range = html("input", { type: "range", "aria-label": label, input: slid });
   const mistake = html("p", { class: "mistake", role: "alert" });
   const remark = html("p", { class: "quiet" });
-  const element = html("div", { class: "size" }, html("label", {}, html("span", {}, label), field), range, mistake, remark);
+  const element = html(
+    "div",
+    { class: "size" },
+    html("label", {}, html("span", {}, label), field),
+    range,
+    mistake,
+    remark,
+  );
 
   function slid() {
     page.resize(name, stops[range.valueAsNumber]);
@@ -79,7 +86,10 @@ function slidersView(model, page) {
   const symbols = model.symbols.map((symbol) => slider(symbol, page));
   byId("symbols").append(...symbols.map(({ element }) => element));
   const unknowns = new Map();
-  for (const unknown of byInfluence(model.variants.flatMap((variant) => variant.unknowns ?? []), page.point)) {
+  for (const unknown of byInfluence(
+    model.variants.flatMap((variant) => variant.unknowns ?? []),
+    page.point,
+  )) {
     if (!unknowns.has(unknown.name)) unknowns.set(unknown.name, slider(unknown, page));
   }
   byId("unknowns").append(...[...unknowns.values()].map(({ element }) => element));

@@ -19,14 +19,31 @@ function remedies(point) {
 }
 
 function verdict(point) {
+  const doubtful = point.requirements.filter(({ holds }) => !holds).slice(0, FEW);
+  if (point.valid && doubtful.length) {
+    const lines = doubtful.map(({ text, branch }) => html("p", {}, `In ${branch}, it needs ${text}`));
+    return html(
+      "div",
+      { class: "notice warning" },
+      html("b", {}, "The model cannot run if the data takes these branches. "),
+      ...lines,
+    );
+  }
   if (point.valid) {
-    const text = point.requirements.length ? "These sizes meet the requirements." : "No requirement on the sizes is known.";
+    const text = point.requirements.length
+      ? "These sizes meet the requirements."
+      : "No requirement on the sizes is known.";
     return html("p", { class: "notice fine" }, text);
   }
   const zeros = point.zeros.map((name) => `${name}=0`).join(",");
   if (!point.covered) {
     const advice = ["Write a report with ", html("code", {}, `--at ${zeros}`), " to see them."];
-    return html("p", { class: "notice warning" }, html("b", {}, "This page does not cover these zeros together. "), ...advice);
+    return html(
+      "p",
+      { class: "notice warning" },
+      html("b", {}, "This page does not cover these zeros together. "),
+      ...advice,
+    );
   }
   const reasons = point.refusal
     ? [point.refusal]

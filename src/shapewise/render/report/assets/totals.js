@@ -18,7 +18,7 @@ function totalsView(model) {
 
   function formula(point, figure) {
     const text = point.formula(point.variant.totals[figure.at]);
-    return [html("dt", {}, figure.title), html("dd", {}, html("code", {}, text))];
+    return [html("dt", {}, figure.title), html("dd", {}, html("code", {}, ...breakable(text)))];
   }
 
   return (point) => {
