@@ -1,8 +1,12 @@
 """Exports small torch programs, and checks an analysis against what torch does on real tensors."""
 
+import logging
+
 import pytest
 
 torch = pytest.importorskip("torch", reason="the reader's tests need torch")
+# pytest gives a handler to each logger that does not propagate, and with one here torch dumps every graph it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 
 class Program(torch.nn.Module):
@@ -49,7 +53,7 @@ def assert_true_to_torch(analysis, program, *inputs):
     assert made
     assert {name: sized.shape(name) for _, name in made} == {name: tuple(real[name].shape) for _, name in made}
     for node, name in made:
-        if node.inputs and node.inputs[0] in real and not node.op_type.endswith("_"):
+        if not node.load_time and node.inputs[0] in real and not node.op_type.endswith("_"):
             first, second = (real[each].untyped_storage().data_ptr() for each in (name, node.inputs[0]))
             assert (node.traffic == 0) == (first == second), name
     return sized

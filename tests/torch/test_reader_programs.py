@@ -5,6 +5,7 @@ from collections import namedtuple
 import pytest
 
 import shapewise as sw
+from shapewise.torch import torch_export_patches
 
 from support.programs import assert_true_to_torch, export, torch
 
@@ -66,6 +67,14 @@ def test_a_size_of_one_is_refused_where_the_recorded_shapes_would_be_wrong(funct
         a.at(xs_0_0=1)
 
 
+def test_two_dimensions_that_broadcast():
+    with torch_export_patches():
+        a = sw.analyze(export(lambda m, x, y: x * y, (ones(3), ones(3)), ({0: Dim("p")}, {0: Dim("q")})))
+    assert [a.at(p=p, q=q).flops for p, q in [(1, 1), (1, 4), (5, 1), (3, 3)]] == [1, 4, 5, 3]
+    with pytest.raises(sw.ShapeError):
+        a.at(p=2, q=3)
+
+
 def test_an_integer_input_is_a_symbol():
     a = sw.analyze(export(lambda m, x, n: x.repeat(n // 2), (ones(3), 8), (None, Dim.DYNAMIC)))
     assert a.at(xs_1=11).shape("repeat") == (15,)
@@ -86,6 +95,7 @@ def test_sizes_that_depend_on_the_data_are_unknowns_with_bounds():
 
     a = sw.analyze(export(forward, (ones(4), torch.tensor(3)), ({0: Dim("n")}, None)))
     bounds = {str(unknown.bound): unknown.name for unknown in a.unknowns}
+    assert a.gaps == ()
     assert bounds.keys() == {"n", "7"}
     sized = a.at({"n": 5, bounds["n"]: 3, bounds["7"]: 6})
     assert [sized.shape(name) for name in a.outputs] == [(6,), (6,)]

@@ -78,6 +78,10 @@ class Call:
             raise Undetermined(f"its argument {role!r} is no tensor")
         return self.tensors(role)[0]
 
+    def require_broadcasting(self, but_for: int = 0) -> None:
+        """The operands broadcast, but for their last axes. A program that gives max(p,q) need not say so itself."""
+        self.op.broadcast(*(x.shape[: max(x.rank - but_for, 0)] for x in self.tensors(*self._roles)))
+
     def sizes(self, name: str) -> list[Size]:
         """An argument that is a whole number or a list of them."""
         value: Any = self.op.attribute(name)

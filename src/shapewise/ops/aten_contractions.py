@@ -11,6 +11,7 @@ from shapewise.ops.op import Op
 
 @aten("linear matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm _weight_int8pack_mm")
 def matmul(op: Op, call: Call) -> None:
+    call.require_broadcasting(but_for=2)
     op.macs(call.result, call.first.shape[-1])
     op.flops(call.result, len(call.tensors("bias")))
 

@@ -18,22 +18,30 @@ def _for_each_input(flops: int, names: str) -> None:
     aten(names)(lambda op, call: op.flops(call.first, flops))
 
 
-_for_each_output(
+def _pointwise(flops: int, names: str) -> None:
+    @aten(names, overwrites=True)
+    def cost(op: Op, call: Call) -> None:
+        call.require_broadcasting()
+        op.flops(call.result, flops)
+
+
+_pointwise(
     1,
     """
     abs absolute neg negative sign sgn signbit ceil floor round trunc fix frac reciprocal sqrt square exp exp2 expm1
     log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh atan2 erf erfc erfinv lgamma
     digamma relu relu6 leaky_relu elu selu celu gelu hardtanh hardsigmoid hardswish hardshrink softshrink softplus mish
-    threshold prelu _prelu_kernel add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod
+    threshold add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod
     pow float_power maximum minimum fmax fmin copysign clamp clamp_min clamp_max clip eq ne lt le gt ge greater less
     greater_equal less_equal not_equal logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
     bitwise_not bitwise_left_shift bitwise_right_shift __and__ __or__ __xor__ __lshift__ __rshift__ __iand__ __ior__
     __ixor__ __ilshift__ __irshift__ isnan isinf isfinite isposinf isneginf nan_to_num masked_fill deg2rad rad2deg
     """,
 )
-_for_each_output(2, "rsqrt addcmul addcdiv xlogy")
-_for_each_output(3, "sigmoid special_expit lerp logit")
-_for_each_output(4, "silu log_sigmoid log_sigmoid_forward logaddexp hypot")
+_pointwise(2, "rsqrt addcmul addcdiv xlogy")
+_pointwise(3, "sigmoid special_expit lerp logit")
+_pointwise(4, "silu log_sigmoid log_sigmoid_forward logaddexp hypot")
+_for_each_output(1, "prelu _prelu_kernel", overwrites=[0])
 _for_each_output(4, "glu polar", overwrites=False)
 _for_each_output(1, "arange linspace outer ger kron cumsum cumprod cummax cummin logcumsumexp diff", overwrites=False)
 _for_each_output(3, "softmax _softmax _safe_softmax log_softmax _log_softmax special_softmax", overwrites=[0])
@@ -57,7 +65,7 @@ _for_each_output(  # data movement
     replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col one_hot diag diag_embed complex slice_scatter
     select_scatter diagonal_scatter as_strided_scatter masked_scatter index_copy index_fill view_copy permute_copy
     transpose_copy t_copy expand_copy squeeze_copy unsqueeze_copy alias_copy detach_copy split_copy unbind_copy
-    split_with_sizes_copy zeros ones full empty empty_strided empty_permuted eye scalar_tensor item _local_scalar_dense
+    split_with_sizes_copy zeros ones full empty empty_strided empty_permuted eye scalar_tensor
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d max_unpool2d max_unpool3d
     """,
@@ -79,7 +87,9 @@ _for_each_input(4, "var var_mean std std_mean")  # a mean, a difference, a squar
 def elementwise_or_reduction(op: Op, call: Call) -> None:
     """With one tensor, max and min reduce it, and where finds its true elements."""
     is_elementwise = bool(call.tensors("other")) or (op.op_type == "where" and op.attribute("other") is not None)
-    if not is_elementwise:
+    if is_elementwise:
+        call.require_broadcasting()
+    else:
         op.buffers(inplace=False)
     op.flops(call.result if is_elementwise else call.first)
 
@@ -97,6 +107,12 @@ def filling(op: Op, call: Call) -> None:
 """)
 def gathering(op: Op, call: Call) -> None:
     op.reads(0, call.result)
+
+
+@aten("item _local_scalar_dense")
+def item(op: Op, call: Call) -> None:
+    """Its result is a number, and no tensor."""
+    op.reads(0, 1)
 
 
 @aten("embedding_bag _embedding_bag _embedding_bag_forward_only")

@@ -41,7 +41,7 @@ class Symbols:
                 axes += [(name, path, axis, written(size)) for axis, size in enumerate(sizes)]
             if name := argument.get("as_sym_int", {}).get("as_name"):
                 self.inputs[name] = ()
-                axes.append((name, path, None, *scalars_in(argument, self._graph)))
+                axes.append((name, path, None, scalars_in(argument, self._graph)[0]))
         own: dict[tuple[str, int | None], Size] = {}
         # An axis that is a symbol by itself names it, in preference to one that is derived from it.
         for name, _, axis, text in sorted(axes, key=lambda entry: not str(entry[3]).startswith("Symbol")):
