@@ -18,6 +18,7 @@ from shapewise.analysis.loading import load_any
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
+from shapewise.analysis.notebook import html_table
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
 from shapewise.analysis.requirements import clause_at, readable
 from shapewise.analysis.sizes import new_symbols, not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
@@ -53,6 +54,9 @@ class Analysis:
 
     def __repr__(self) -> str:
         return f"<Analysis of {self._program.source.name!r} in ({', '.join(self.symbols)})>"
+
+    def _repr_html_(self) -> str:
+        return html_table(self)
 
     # Tensors
 

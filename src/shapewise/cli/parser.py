@@ -22,6 +22,7 @@ COMMANDS = {
     "annotate": "write a copy of the model with every tensor's shape",
     "optimize": "write a simpler model that gives the same outputs, and say what it saves",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
+    "diff": "what changes from one model to another, with a limit on growth for CI",
     "report": "write one web page with a slider for each size",
 }
 _DEFAULT = "summary"

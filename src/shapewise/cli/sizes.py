@@ -29,7 +29,7 @@ def _at(analysis: Analysis, sizes: dict[str, str]) -> Analysis:
     return analysis.at(sizes) if sizes else analysis
 
 
-def _given(options: argparse.Namespace, option: str, kind: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
+def assigned(options: argparse.Namespace, option: str, kind: str, names: Collection[str]) -> Iterator[tuple[str, str]]:
     for text in getattr(options, option.removeprefix("--")):
         for name, value in assignments(text, names, f"{option} {ASSIGNING_OPTIONS[option][0]}"):
             if name not in names:
@@ -40,7 +40,7 @@ def _given(options: argparse.Namespace, option: str, kind: str, names: Collectio
 def given_sizes(analysis: Analysis, options: argparse.Namespace, option: str = "--at") -> dict[str, str]:
     sizes: dict[str, str] = {}
     free = analysis._free
-    for name, typed in _given(options, option, "symbol", free):
+    for name, typed in assigned(options, option, "symbol", free):
         text = typed if typed in free else without_digit_groups(typed)
         if read_size(name, sizes.setdefault(name, text), free) != read_size(name, text, free):
             raise UsageError(f"{name} is given twice, as {sizes[name]} and as {text}")
@@ -50,11 +50,11 @@ def given_sizes(analysis: Analysis, options: argparse.Namespace, option: str = "
 def given_inputs(analysis: Analysis, options: argparse.Namespace) -> dict[str, object]:
     names = analysis._program.graph.inputs
     shapes: dict[str, object] = {}
-    for name, text in _given(options, "--input", "input", names):
+    for name, text in assigned(options, "--input", "input", names):
         if shapes.setdefault(name, shape := shape_from(text)) != shape:
             raise UsageError(f"input {name!r} is given twice, with different shapes")
     values: dict[str, NDArray[Any]] = {}
-    for name, text in _given(options, "--value", "input", names):
+    for name, text in assigned(options, "--value", "input", names):
         if name in shapes:
             raise UsageError(f"input {name!r} has both --input and --value: a value gives its shape too")
         array = _array(name, text, analysis)

@@ -29,6 +29,8 @@ def join_assignments(argv: Sequence[str]) -> list[str]:
                 parts.append(following.pop(0))
                 del rest[0]
             word = f"{option}={' '.join(parts)}"
+        if word == "%" and joined:  # as in `--fail-above 5 %`
+            word = joined.pop() + word
         joined.append(word)
     return joined + rest
 

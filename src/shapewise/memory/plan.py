@@ -63,7 +63,7 @@ class Plan:
 
 
 def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], alignment: int) -> Plan:
-    timeline = _Timeline()
+    timeline = Timeline()
     timeline.add(lifetimes, "", sized)
     spans = timeline.spans
     offsets = pack(spans, alignment)
@@ -71,7 +71,7 @@ def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], ali
     return Plan(size, peak, alignment, {name: offsets[at] for name, at in timeline.places.items()}, timeline.nbytes)
 
 
-class _Timeline:
+class Timeline:
     """One clock for a graph and its bodies. After its last node, a body has a tick to copy its outputs out."""
 
     def __init__(self) -> None:

@@ -39,11 +39,15 @@ def what_if_document(analysis: Analysis) -> dict[str, Any]:
     return {"dtype": what_if.float_type and name_of(what_if.float_type), "shared": dict(what_if.shared)}
 
 
-def draw_what_ifs(page: Page, analysis: Analysis) -> None:
+def what_if_notes(analysis: Analysis) -> list[str]:
     dtype, shared = what_if_document(analysis).values()
     notes = [f"floats sized as {dtype}"] if dtype else []
     notes += [f"{counted(len(shared), 'output')} sharing an input's buffer"] if shared else []
-    if notes:
+    return notes
+
+
+def draw_what_ifs(page: Page, analysis: Analysis) -> None:
+    if notes := what_if_notes(analysis):
         page.paragraph(f"with {' and '.join(notes)}", "dim")
 
 

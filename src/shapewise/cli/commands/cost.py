@@ -7,6 +7,7 @@ import argparse
 import shapewise
 from shapewise.cli.options import add_device, add_model, positive
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.plot import add_plot_option, check_plot, write_plot
 from shapewise.errors import UsageError
 
 _ROWS = 20
@@ -35,6 +36,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--top", type=positive, metavar="N", help=f"rows to show before one for the rest (default: {_ROWS})"
     )
     rows.add_argument("--all", action="store_true", help="show every row; in a pipe, names are not cut either")
+    parser.add_argument("--csv", action="store_true", help="print every row as CSV that is safe in a spreadsheet")
+    add_plot_option(parser, "the rows as bars")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,18 +46,29 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.render.breakdown import Breakdown
     from shapewise.render.documents import cost_document
     from shapewise.render.latency import LatencyView
+    from shapewise.render.spreadsheet import cost_csv
     from shapewise.render.summary import draw_gaps, draw_title
 
     if options.depth and options.by != "module":
         raise UsageError("--depth goes with --by module")
+    if options.csv and (options.json or options.device is not None):
+        raise UsageError("--csv goes with neither --json nor --device")
+    check_plot(options, options.model)
     device = None if options.device is None else read_device(options.device)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     breakdown = Breakdown(analysis, options.by, options.sort, options.depth)
     latency = device and LatencyView(breakdown, device)
+    top = None if options.all else options.top or _ROWS
+    if options.plot:
+        from shapewise.render.plots.cost import cost_plot
+
+        write_plot(options, cost_plot(analysis, breakdown, _GROUPS[options.by], top), analysis)
+    if options.csv:
+        print(cost_csv(breakdown, options.top), end="")
+        return 0
     if options.json:
         print_json(cost_document(analysis, breakdown, options.top) | (latency.document() if latency else {}))
         return 0
-    top = None if options.all else options.top or _ROWS
     depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
     with printed_page(uncut_in_pipe=options.all) as page:
         draw_title(page, analysis)

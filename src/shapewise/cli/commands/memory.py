@@ -7,6 +7,7 @@ import argparse
 import shapewise
 from shapewise.cli.options import add_model, positive
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.plot import add_plot_option, check_plot, write_plot
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
@@ -20,6 +21,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--alignment", type=positive, metavar="BYTES", help=f"of the plan's offsets (default: {_ALIGNMENT})"
     )
     parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
+    add_plot_option(parser, "memory over the run and, with --plan, the arena")
     add_what_if_options(parser)
 
 
@@ -29,8 +31,13 @@ def run(options: argparse.Namespace) -> int:
 
     if options.alignment and not options.plan:
         raise UsageError("--alignment goes with --plan")
+    check_plot(options, options.model)
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
     view = MemoryView(analysis, analysis.plan(options.alignment or _ALIGNMENT) if options.plan else None)
+    if options.plot:
+        from shapewise.render.plots.memory import memory_plot
+
+        write_plot(options, memory_plot(view), analysis)
     if options.json:
         print_json(view.document())
     else:

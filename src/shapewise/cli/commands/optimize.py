@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import shapewise
 from shapewise.cli.options import ASSIGNING_OPTIONS, positive
 from shapewise.cli.output import note, print_json, printed_page
+from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
 from shapewise.errors import UsageError
 
 
@@ -20,6 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    add_plot_option(parser, "FLOPs by operator and the totals, before and after")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -31,13 +34,14 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("name a MODEL, or give --list (see shapewise optimize --help)")
     if options.output in ("", "-"):
         raise UsageError("-o needs the name of a file")
+    check_plot(options, options.model, options.output)
     at, fix, inputs = _given(options)
     verify = (inputs or True) if options.verify else False
     rules = options.rules or "default"
     result = shapewise.optimize(options.model, rules, at=at, fix=fix, opset=options.opset, verify=verify)
     sizes = result.before.at({name: size for name, size in at.items() if name not in fix})._given.sizes
     missing = result.after._program.source.missing_files()
-    with printed_page() as page:  # what may fail comes before the writing
+    with printed_page() as page, _plot(options, result, sizes):  # what may fail comes before the writing
         document = optimization_document(result, sizes) if options.json else None
         if document is None:
             draw_optimization(page, result, sizes)
@@ -48,8 +52,19 @@ def run(options: argparse.Namespace) -> int:
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
     if not options.json:
-        note(f"wrote {options.output}" if options.output else "wrote nothing: name a file with -o")
+        unwritten = f"wrote {'no model' if options.plot else 'nothing'}: name a file with -o"
+        note(f"wrote {options.output}" if options.output else unwritten)
     return 0
+
+
+def _plot(
+    options: argparse.Namespace, result: shapewise.Optimized, sizes: Mapping[str, object]
+) -> AbstractContextManager[None]:
+    if not options.plot:
+        return nullcontext()
+    from shapewise.render.plots.comparison import optimization_plot
+
+    return pending_plot(options, optimization_plot(result, sizes), result.before)
 
 
 def _given(options: argparse.Namespace) -> tuple[Mapping[str, object], Mapping[str, object], dict[str, object]]:

@@ -1,0 +1,1 @@
+"""Two models side by side: their symbols matched up, what differs, and a limit on growth."""

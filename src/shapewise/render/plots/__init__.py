@@ -1,0 +1,1 @@
+"""Charts, as matplotlib figures. Nothing here uses pyplot or changes matplotlib's settings."""

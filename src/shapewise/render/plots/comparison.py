@@ -1,0 +1,130 @@
+"""Two models, before and after: FLOPs by operator, and the totals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import log
+from statistics import median_low
+from typing import TYPE_CHECKING, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size, total
+from shapewise.errors import ShapeError, UsageError
+from shapewise.render import figures
+from shapewise.render.breakdown import Breakdown
+from shapewise.render.diff.changes import COMPARED, figure_of, growth
+from shapewise.render.diff.pairing import Pair, Side, paired
+from shapewise.render.plots import canvas
+from shapewise.render.trial import TRIAL_SIZE, Trial
+from shapewise.render.units import counted
+
+if TYPE_CHECKING:
+    from shapewise.rewrite import Optimized
+
+_TOTALS = ("flops", "traffic", "peak_memory", "weight_bytes", "nodes")
+_OPERATORS, _COSTLIEST = 7, 3
+_COLORS = {"Before": canvas.GREY, "After": canvas.BLUE}
+_ROW_HEIGHT, _BAR = 0.5, 0.36
+
+
+class _Bars(NamedTuple):
+    name: str
+    figure: figures.Figure
+    sizes: Sequence[Size]  # before and after
+    values: Sequence[int]  # what is known of each, at the trial sizes
+
+    @property
+    def has_changed(self) -> bool:
+        return self.values[0] != self.values[1]
+
+
+def comparison_plot(pair: Pair, title: str) -> Figure:
+    sized, stand_ins = _at_trial_sizes(pair)
+    trials = [Trial(side.sized) for side in sized]
+    operators = _operators(sized, trials)
+    totals = [_bars(COMPARED[k].title, k, [figure_of(side.sized, k) for side in sized], trials) for k in _TOTALS]
+    notes = [f"at {given}"] if (given := pair.given()) else []
+    notes += [f"at trial sizes {', '.join(f'{name}={size}' for name, size in stand_ins.items())}"] if stand_ins else []
+    if any(trial.remark(row.sizes[at] for row in totals) for at, trial in enumerate(trials)):
+        notes.append(f"sizes that depend on the data take {TRIAL_SIZE}, or their bound if that is less")
+    notes.append(canvas.gap_note([size for row in totals for size in row.sizes]))
+    rows = max(len(operators), len(totals))
+    picture = canvas.new_figure(title, notes, 0.55 + _ROW_HEIGHT * rows)
+    left, right = picture.subplots(1, 2, width_ratios=(5, 4))
+    _draw_operators(left, operators, rows)
+    _draw_totals(right, totals, rows)
+    return picture
+
+
+def optimization_plot(result: Optimized, sizes: Mapping[str, object]) -> Figure:
+    def at_sizes(side: Side) -> Side:
+        free = side.general._free
+        return replace(side, sized=side.general.at({name: size for name, size in sizes.items() if name in free}))
+
+    pair = Pair(*map(at_sizes, paired(result.before, result.after)))
+    return comparison_plot(pair, f"{pair.before.title}: {counted(sum(result.applied.values()), 'rewrite')}")
+
+
+def _at_trial_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
+    """Both models at the same stand-in sizes: those of either, where the other can run at them too."""
+
+    def stand_ins(side: Side) -> dict[str, Size]:
+        trial, free = Trial(side.sized), side.sized._free
+        return {side.names.get(own, own): trial(free[own]) for own in side.sized.symbols}
+
+    before, after = map(stand_ins, pair)
+    for sizes in (after | before, before | after):
+        with suppress(ShapeError):
+            return Pair(*(side.at(sizes) for side in pair)), sizes
+    raise UsageError(f"--plot found no sizes at which both models run: give {', '.join(pair.symbols)} with --at")
+
+
+def _bars(name: str, key: str, sizes: Sequence[Size], trials: Sequence[Trial]) -> _Bars:
+    return _Bars(name, COMPARED[key], sizes, [trial(size) for trial, size in zip(trials, sizes)])
+
+
+def _operators(pair: Pair, trials: Sequence[Trial]) -> list[_Bars]:
+    """The costliest first. Where there are too many, those that change most keep their rows, after the costliest."""
+    flops = [{row.name: row.figures["flops"] for row in Breakdown(side.sized, "op").rows} for side in pair]
+    rows = [_bars(name, "flops", [each.get(name, 0) for each in flops], trials) for name in flops[0] | flops[1]]
+    rows = sorted((row for row in rows if any(size != 0 for size in row.sizes)), key=lambda row: -max(row.values))
+    if len(rows) <= _OPERATORS + 1:
+        return rows
+    telling = [*rows[:_COSTLIEST], *sorted(rows[_COSTLIEST:], key=lambda row: min(row.values) - max(row.values))]
+    rest = telling[_OPERATORS:]
+    sums = [total(sizes) for sizes in zip(*(row.sizes for row in rest))]
+    return [*(row for row in rows if row not in rest), _bars(f"({counted(len(rest), 'other')})", "flops", sums, trials)]
+
+
+def _draw_operators(axes: Axes, rows: Sequence[_Bars], slots: int) -> None:
+    largest = [max(row.values) for row in rows] or [0]
+    is_log = 100 * median_low(largest) < max(largest)  # most bars would be too short to see
+    length = (lambda value: log(value + 1)) if is_log else float
+    canvas.tidy(axes, "FLOPs by operator" + ", on a log scale" * is_log)
+    for at, row in enumerate(rows):
+        _draw_bars(axes, at, row, list(map(length, row.values)))
+    canvas.bar_rows(axes, [row.name for row in rows], length(max(largest)), room=0.35, rows=slots)
+
+
+def _draw_totals(axes: Axes, rows: Sequence[_Bars], slots: int) -> None:
+    canvas.tidy(axes, "Totals")
+    for at, row in enumerate(rows):
+        _draw_bars(axes, at, row, [value / (max(row.values) or 1) for value in row.values])
+    canvas.bar_rows(axes, [row.name for row in rows], 1, room=0.48, rows=slots)
+    canvas.legend(axes, _COLORS)
+
+
+def _draw_bars(axes: Axes, at: int, row: _Bars, lengths: Sequence[float]) -> None:
+    before, after = (canvas.value_label(row.figure, *each) for each in zip(row.sizes, row.values))
+    if all(known_part(size) == size for size in row.sizes):
+        after += f"  ({growth(*row.values)})"
+    places = at - 0.55 * _BAR, at + 0.55 * _BAR
+    axes.barh(places, lengths, _BAR, color=list(_COLORS.values()))
+    canvas.label_bar(axes, lengths[0], places[0], before, color=canvas.MUTED)
+    emphasis = {"weight": "bold"} if row.has_changed else {"color": canvas.MUTED}
+    canvas.label_bar(axes, lengths[1], places[1], after, **emphasis)
