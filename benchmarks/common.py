@@ -1,6 +1,7 @@
 """What the benchmarks share: the corpus of real models, and Markdown tables."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -32,6 +33,17 @@ def feeds_for(model, sized):
 
 def spelt(sizes):
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def resident(field):
+    """VmRSS or VmHWM, in bytes."""
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def reset_high_water():
+    """Start a measurement of peak memory, and give the bytes that are resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
 
 
 def geometric_mean(values):

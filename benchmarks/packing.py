@@ -4,17 +4,16 @@ Run `python benchmarks/packing.py`. It reads `packing/*.csv` in the folder SHAPE
 """
 
 import csv
-import os
 import sys
 import time
 from pathlib import Path
 from statistics import mean
 
+from common import SHARED
+
 from shapewise.memory.packing import Span, lower_bound, pack
 from shapewise.memory.packing.first_fit import first_fit
 from shapewise.memory.packing.spans import height, on_sections
-
-SHARED = Path(os.environ.get("SHAPEWISE_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
 
 def read(path: Path) -> list[Span]:

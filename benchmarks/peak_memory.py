@@ -1,21 +1,15 @@
 """The predicted peak beside the memory that onnxruntime takes. Linux only: python benchmarks/peak_memory.py"""
 
 import ctypes
-import re
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import onnxruntime
-from common import EVERYDAY, corpus, feeds_for, print_header, print_row, spelt
+from common import EVERYDAY, corpus, feeds_for, print_header, print_row, reset_high_water, resident, spelt
 
 import shapewise as sw
 
 MIB = 2**20
 M_MMAP_THRESHOLD = -3
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def measure(name):
@@ -32,8 +26,7 @@ def measure(name):
     feeds = feeds_for(model, sized)
     session.run(None, feeds)
     libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = resident("VmRSS")
+    before = reset_high_water()
     session.run(None, feeds)
     return sized.peak_memory, resident("VmHWM") - before + sum(array.nbytes for array in feeds.values())
 

@@ -172,3 +172,10 @@ def test_a_formula_that_explodes_is_refused():
     squarings = " ".join(f"v{at + 1} = Mul(v{at}, v{at})" for at in range(40))
     with pytest.raises(sw.ModelError, match="formula"):
         sw.analyze(model(f"(float[N] x) => (v40) {{ v0 = Shape(x) {squarings} }}"))
+
+
+def test_the_order_in_which_sizes_are_given_changes_nothing():
+    text = "(float[p] a, float[q] b, float[past] x) => (y) { r = Relu(a) s = Add(r, b) y = ReduceSum(s) }"
+    analysis = sw.analyze(model(text))
+    both_ways = analysis.at(past=0, p=50, q=50), analysis.at(past=0).at(p=50, q=50), analysis.at(p=50, q=50).at(past=0)
+    assert [each.peak_memory for each in both_ways] == [4 * 4 * 50] * 3

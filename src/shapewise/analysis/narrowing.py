@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from shapewise.analysis.derivation import Derivation
@@ -69,14 +70,30 @@ class Narrowing(NamedTuple):
         provisional = derivation.trace.findings.provisional
         try:
             if inputs or any(provisional or isinstance(size, Dim) or size == 0 for size in of_inputs):
-                derivation = Derivation(derivation.program, given, derivation.what_if)
-                pending = {name: size for name, size in given.sizes.items() if name not in symbols}
+                derivation, pending = self._walked_again(given, symbols, every_size=provisional or bool(given.inputs))
             put = _with_fixed_unknowns(derivation.trace, pending)
             narrowed = Narrowing(derivation, given, put, self.general if given.sizes else derivation)
             enforce(narrowed.needs, put)
         except ShapeError as error:
             raise with_advice(error, self.general.trace.findings.needs, given.sizes) from None
         return narrowed
+
+    def _walked_again(
+        self, given: Given, symbols: Container[str], every_size: bool
+    ) -> tuple[Derivation, dict[str, Size]]:
+        """A new walk, and the sizes that it did not have.
+
+        It gets only those that it needs, so that a figure does not depend on the order in which sizes are given.
+        """
+        walked = {
+            name: size
+            for name, size in given.sizes.items()
+            if name in symbols and (every_size or isinstance(size, Dim) or size == 0)
+        }
+        derivation = Derivation(self.derivation.program, replace(given, sizes=walked), self.derivation.what_if)
+        if derivation.trace.findings.provisional and not every_size:
+            return self._walked_again(given, symbols, every_size=True)
+        return derivation, {name: size for name, size in given.sizes.items() if name not in walked}
 
 
 def _with_fixed_unknowns(trace: Trace, sizes: Mapping[str, Size]) -> Substitution:
