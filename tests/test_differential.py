@@ -5,13 +5,10 @@ For a long run: pytest tests/test_differential.py -k long_run --hypothesis-seed=
 
 import onnx
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given, settings
 
 from support.differential import Trial, trial_sizes
-from support.graphs import graphs
-
-# A graph comes from one seed, which there is no point in shrinking.
-COMMON = settings(deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+from support.graphs import UNSHRUNK, graphs
 
 
 def check(graph):
@@ -22,7 +19,7 @@ def check(graph):
         trial.check(sizes)
 
 
-@settings(COMMON, max_examples=150, derandomize=True)
+@settings(UNSHRUNK, max_examples=150, derandomize=True)
 @given(graphs())
 def test_random_graphs_agree_with_onnxruntime(graph):
     check(graph)
@@ -31,4 +28,4 @@ def test_random_graphs_agree_with_onnxruntime(graph):
 def test_long_run(request):
     if request.config.getoption("--hypothesis-seed") is None:
         pytest.skip("give --hypothesis-seed for a run of a few minutes")
-    settings(COMMON, max_examples=3000)(given(graphs())(check))()
+    settings(UNSHRUNK, max_examples=3000)(given(graphs())(check))()

@@ -78,6 +78,16 @@ def test_a_plugin_adds_a_rule(tmp_path):
     assert "absent.py" in refusal(DECODER, "--plugin", tmp_path / "absent.py")
 
 
+def test_a_rule_may_state_a_requirement():
+    @sw.operator("Pairs", domain="local", flops=1)
+    def pairs(op, x):
+        op.require_at_least(x.shape[0], 2)
+        return x.with_shape([x.shape[0] - 1])
+
+    analysis = sw.analyze(model("(float[N] x) => (y) { y = local.Pairs(x) }"))
+    assert [str(each) for each in analysis.requirements] == ["N >= 2"]
+
+
 def test_a_rule_that_states_no_cost_leaves_it_unknown():
     sw.operator("Same", domain="local")(lambda op, x: x.blank())
     analysis = sw.analyze(model("(float[2] x) => (y) { y = local.Same(x) }"))

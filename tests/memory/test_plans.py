@@ -2,14 +2,14 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import assume, given, settings
 
 import shapewise as sw
 from shapewise.ops import registry
 from shapewise.ops.tensor import Tensor
 
 from support.arena import runs_as_planned
-from support.graphs import graphs
+from support.graphs import UNSHRUNK, graphs
 from support.models import model
 from support.runtime import feeds, session
 from support.shared import corpus, corpus_names, needs_shared
@@ -22,14 +22,7 @@ def with_unknowns_as_in(analysis, shapes):
     return analysis.at({str(size): real for size, real in pairs if str(size) in names})
 
 
-@settings(
-    max_examples=100,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@settings(UNSHRUNK, max_examples=100, derandomize=True)
 @given(graphs())
 def test_plans_of_random_graphs_execute(graph):
     inputs, runner = graph.feeds(graph.sizes), session(graph.model)

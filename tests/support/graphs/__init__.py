@@ -9,12 +9,12 @@
 onnxruntime decides which steps are valid, so nothing here depends on shapewise.
 """
 
-from hypothesis import strategies
+from hypothesis import HealthCheck, Phase, settings, strategies
 
 from support.graphs import computing, control, shaping
 from support.graphs.builder import Builder, RandomGraph
 
-__all__ = ["STEPS", "RandomGraph", "graphs", "random_graph"]
+__all__ = ["STEPS", "UNSHRUNK", "RandomGraph", "graphs", "random_graph"]
 
 STEPS = (*shaping.STEPS, *computing.STEPS, *control.STEPS)
 OPSETS = (11, 12, 13, 14, 17, 18, 19, 21, 23)
@@ -31,3 +31,7 @@ def random_graph(rng, steps=STEPS):
 
 def graphs(steps=STEPS):
     return strategies.randoms(use_true_random=True).map(lambda rng: random_graph(rng, steps))
+
+
+# A graph comes from one seed, which there is no point in shrinking.
+UNSHRUNK = settings(deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))

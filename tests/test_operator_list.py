@@ -1,0 +1,37 @@
+"""docs/operators.md is made from the registry. To rewrite it: python tests/test_operator_list.py"""
+
+import textwrap
+from pathlib import Path
+
+import shapewise.ops  # noqa: F401
+from shapewise.ops.registry import registered
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+INTRODUCTION = """# Supported operators
+
+Each of these has a rule for its shape, type, requirements and cost. Standard operators are covered from opset 7 to
+the newest. The default domain also holds a few that onnxruntime puts there. For any other operator, shapewise
+[falls back](analysis.md#operators-without-a-rule), or you can [add a rule](python.md#custom-operators).
+[PyTorch programs](torch.md) have their own.
+
+This page is generated: `python tests/test_operator_list.py` rewrites it.
+"""
+
+
+def page():
+    by_domain = {}
+    for (domain, op_type), (operator, *_) in sorted(registered().items()):
+        if operator.rule.__module__.startswith("shapewise.ops.") and domain != "aten":
+            by_domain.setdefault(domain or "ai.onnx", []).append(op_type)
+    sections = (
+        f"\n## {name} ({len(each)})\n\n{textwrap.fill(', '.join(each), 120)}\n" for name, each in by_domain.items()
+    )
+    return INTRODUCTION + "".join(sections)
+
+
+def test_the_list_is_current():
+    assert PAGE.read_text(encoding="utf-8") == page()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
