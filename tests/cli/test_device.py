@@ -48,3 +48,23 @@ def test_every_preset_has_its_source_in_the_manual():
     for key, device in PRESETS.items():
         rates = f"{device.flops_per_second / 1e12:g} | {device.bytes_per_second / 1e9:,g}"
         assert f"| `{key}` | {device.name} | {rates} | [" in page
+
+
+@pytest.mark.parametrize(
+    ("text", "key"), [("NVIDIA T4", "t4"), ("a100-80gb", "a100"), ("A100 40GB", "a100-40gb"), ("H100 SXM", "h100")]
+)
+def test_presets_as_people_name_them(text, key):
+    assert read_device(text) == PRESETS[key]
+
+
+@pytest.mark.parametrize("text", ["1TFLOPS,200Gbps", "1TFLOPS,200 Gb/s", "9" * 400 + ",1", "0.001,1"])
+def test_bits_and_senseless_rates_are_refused(text):
+    with pytest.raises(sw.UsageError, match="B/s"):
+        read_device(text)
+
+
+@pytest.mark.parametrize("device", [["1e6,1e6"], ["1MFLOPS", "1MB/s"], ["1", "MFLOP/s,", "1", "MB/s"]])
+@pytest.mark.parametrize("command", [[], ["cost"]])
+def test_the_device_may_come_first_and_in_several_words(tmp_path, device, command):
+    result = run_json("--device", *device, *command, saved(tmp_path, TWO_NODES), "--at", "N=100")
+    assert result["latency_lower_bound"]["seconds"] == pytest.approx(2.08)

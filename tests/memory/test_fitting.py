@@ -22,13 +22,17 @@ CACHE = """(float[B,S] x, float[B,P] kept) => (y, more) { more = Concat<axis = 1
         ("1,024 bytes", 1024),
         ("8e9", 8 * 10**9),
         (4096, 4096),
+        ("8,192MB", 8192 * 10**6),
+        pytest.param(10**400, 10**400, id="past floats"),
     ],
 )
 def test_amounts(text, amount):
     assert read_bytes(text) == amount
 
 
-@pytest.mark.parametrize("text", ["", "lots", "-1GB", "8 GiBs", "1,5GB", -1, float("nan"), None, True])
+@pytest.mark.parametrize(
+    "text", ["", "lots", "-1GB", "8 GiBs", "1,5GB", "0,500MB", -1, float("nan"), float("inf"), None, True]
+)
 def test_what_is_no_amount_is_refused(text):
     with pytest.raises(sw.UsageError, match="8GiB"):
         read_bytes(text)
@@ -52,6 +56,49 @@ def test_the_answer_meets_the_requirements():
     analysis = sw.analyze(model("(float[N] x) => (y) <int64[2] s = {-1, 300}> { y = Reshape(x, s) }"))
     assert analysis.largest("N", 16 + 4 * 899) == 600
     assert sw.analyze(DECODER).at(batch=1, seq=12).largest("past", "1GiB") == 500
+
+
+@pytest.mark.parametrize(("first", "second", "expected"), [(100_003, 1, 9 * 100_003), (997, 499, 2 * 997 * 499)])
+def test_requirements_with_a_long_period(first, second, expected):
+    weights = f"<int64[2] s = {{-1, {first}}}, int64[2] t = {{-1, {second}}}>"
+    analysis = sw.analyze(model(f"(float[N] x) => (y, z) {weights} {{ y = Reshape(x, s) z = Reshape(x, t) }}"))
+    assert analysis.largest("N", 32 + 4 * 1_000_000) == expected
+
+
+@pytest.mark.parametrize("memory", [5_000, 9_000, 20_000, 500_000])
+def test_a_peak_that_falls_as_the_size_grows(memory):
+    text = """(float[N] x) => (y) <int64[1] block = {1024}, int64[1] width = {100}> {
+        n = Shape(x) over = Mod(n, block) padding = Sub(block, over) count = Mul(padding, width)
+        y = ConstantOfShape(count)
+    }"""
+    fitting = [n for n in range(1, memory // 4) if 16 + 8 + 4 * n + 400 * (1024 - n % 1024) <= memory]
+    assert sw.analyze(model(text)).largest("N", memory) == max(fitting)
+
+
+def test_an_unknown_stays_within_its_bound():
+    analysis = sw.analyze(model("(float[10] x) => (y) { y = NonZero(x) }"))
+    assert [analysis.largest(analysis.unknowns[0].name, memory) for memory in (64, "1GB")] == [3, 10]
+
+
+def test_a_comma_that_may_be_a_decimal_point_is_refused():
+    with pytest.raises(sw.UsageError, match=r"1\.500 or 1500"):
+        read_bytes("1,500 GB")
+
+
+def test_a_symbol_that_has_a_size_cannot_be_solved_for():
+    assert "leave it free" in refusal("fit", DECODER, "--memory", "1GB", "--solve", "seq", "--at", "seq=4")
+
+
+@pytest.mark.parametrize("amount", [["1KiB"], ["1", "KiB"], ["1024", "bytes"]])
+def test_the_model_may_follow_the_amount(tmp_path, amount):
+    assert run_json("fit", "--memory", *amount, saved(tmp_path, SCALE), "--at", "M=10")["largest"] == 12
+
+
+@pytest.mark.parametrize("form", ["{},{}", "{}; {};", "{} {}", "'{},{}'"])
+def test_pairs_as_people_list_them(form):
+    text = form.format("past.0.key=present.0.key", "past.*.value = present.*.value")
+    names = ("0.key", "0.value", "1.value")
+    assert run_json("memory", DECODER, "--share", text)["shared"] == {f"past.{n}": f"present.{n}" for n in names}
 
 
 def test_a_size_that_takes_no_memory_has_no_limit():
@@ -80,6 +127,10 @@ def test_a_shared_cache_counts_once():
         ({"past.*": "next.*"}, "no output"),
         ({"past.*": "logits"}, "same number"),
         ({"input_ids": "logits"}, "cannot hold"),
+        ({"past.1.key": "present.0.key"}, "yet to read"),
+        ({"past.0.key": "present.1.key", "past.1.key": "present.1.key"}, "only one input"),
+        ({"past.*": "present.*", "past.0.key": "logits"}, "only one output"),
+        ({1: 2}, "come as a mapping"),
     ],
 )
 def test_senseless_pairs_are_refused(pairs, message):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
+from numbers import Integral
 
 from onnx import ModelProto
 
@@ -22,7 +23,7 @@ from shapewise.analysis.notebook import html_table
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
 from shapewise.analysis.requirements import clause_at, readable
 from shapewise.analysis.sizes import new_symbols, not_found, read_float_type, read_input, read_sizes, sizes_from_shapes
-from shapewise.dims import Dim, Size, at_least
+from shapewise.dims import Dim, Size, at_least, le
 from shapewise.dims.ranges import has_extremes
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.save import save
@@ -30,7 +31,7 @@ from shapewise.graph.source import Source
 from shapewise.graph.text import TEXT_SUFFIXES
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
-from shapewise.memory.caches import cache_pairs, pairs_by_pattern
+from shapewise.memory.caches import cache_pairs, one_to_one, pairs_by_pattern
 from shapewise.memory.plan import Plan, make_plan
 from shapewise.ops.tensor import Fact, Tensor
 
@@ -84,7 +85,7 @@ class Analysis:
         return self._walked(tensor).dtype
 
     def _walked(self, tensor: str) -> Fact:
-        if tensor not in self._trace.facts:
+        if not isinstance(tensor, str) or tensor not in self._trace.facts:
             raise not_found("tensor", tensor, self._trace.facts)
         return self._trace.facts[tensor]
 
@@ -163,14 +164,14 @@ class Analysis:
 
     def plan(self, alignment: int = 64) -> Plan:
         """An offset for each activation in one arena. Every size must have been given."""
-        if not isinstance(alignment, int) or alignment < 1:
+        if not isinstance(alignment, Integral) or alignment < 1:
             raise UsageError(f"the alignment must be a whole number of at least 1, not {alignment!r}")
 
         def sized(size: Size) -> int:
             require_settled(size := self._sized(size), "a plan")
             return int(size)
 
-        return make_plan(self._derivation.lifetimes, sized(self.peak_memory), sized, alignment)
+        return make_plan(self._derivation.lifetimes, sized(self.peak_memory), sized, int(alignment))
 
     def largest(self, symbol: str, memory: int | str) -> int | None:
         """The largest size of a symbol at which the model runs, and its weights plus its peak fit in `memory`.
@@ -178,6 +179,10 @@ class Analysis:
         None where there is no limit. Raises ShapeError where nothing fits.
         """
         limit = read_bytes(memory)
+        if not isinstance(symbol, str):
+            raise UsageError(f"a symbol comes as its name, not as {type(symbol).__name__}")
+        if symbol in self._given.sizes or symbol in self._pending.sizes:
+            raise UsageError(f"{symbol} has been given a size: leave it free to find its largest")
         if symbol not in self._free:
             raise not_found("free symbol", symbol, self._free)
         needed = self.weight_bytes + self.peak_memory
@@ -192,6 +197,11 @@ class Analysis:
 
         needs = self._trace.findings.needs
         clauses = [clause_at(need.clause, self._pending) for need in needs if need.branch is None]
+        clauses += [
+            (le(self._free[symbol], each.bound),)
+            for each in self.unknowns
+            if each.name == symbol and each.bound is not None
+        ]
         size = largest_size(symbol, needed, limit, clauses, fits)
         # An empty cache is an answer, but an empty batch is not.
         if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
@@ -207,14 +217,15 @@ class Analysis:
 
         `pairs` maps inputs to outputs, by name or by pattern: `{"past.*": "present.*"}`. Without it, they are found.
         """
-        if not isinstance(pairs, Mapping | None):
+        is_named = isinstance(pairs, Mapping) and all(isinstance(name, str) for name in (*pairs, *pairs.values()))
+        if not (pairs is None or is_named):
             raise UsageError("pairs come as a mapping, such as {'past.*': 'present.*'}")
         trace = self._general.trace  # a cache is told by its growth, which given sizes hide
         found = cache_pairs(trace, self.inputs) if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
         if not found:
             raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
         what_if = self._derivation.what_if
-        return self._supposing(replace(what_if, shared={**what_if.shared, **found}))
+        return self._supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
 
     def _supposing(self, what_if: WhatIf) -> Analysis:
         derivation = Derivation(self._program, self._given, what_if, self._trace)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from math import inf
 from numbers import Real
 
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Condition, Size, Substitution, nearest, symbols_of
-from shapewise.errors import UsageError
+from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
+from shapewise.errors import UndecidedError, UsageError
 from shapewise.ops.trace import Clause
 
 _AMOUNT = re.compile(
-    r"(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?))?(b|bytes?)?", re.ASCII
+    r"([1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?))?(b|bytes?)?", re.ASCII
 )
 _ENDLESS = 2**62
-_LOOK_AHEAD = 64  # padding to a multiple can make a slightly larger size need less
+_MOST_STEPS, _MOST_REFUSALS = 100_000, 256
 
 
 def read_bytes(amount: object) -> int:
     """`8GB` is decimal, and `8GiB` binary, as is a bare letter such as `512m`."""
-    if isinstance(amount, Real) and not isinstance(amount, bool) and 0 <= float(amount) < 2**80:
+    if isinstance(amount, Real) and not isinstance(amount, bool) and not amount < 0 and amount < inf:
         return int(amount)  # type: ignore[call-overload, no-any-return]
     match = (
         _AMOUNT.fullmatch(" ".join(amount.lower().split())) if isinstance(amount, str) and len(amount) < 60 else None
@@ -30,6 +30,8 @@ def read_bytes(amount: object) -> int:
     if match is None:
         raise UsageError(f"{amount!r} is not an amount of memory, such as 8GiB, 8GB or 512m")
     digits, exponent, prefix, binary, unit = match.groups()
+    if digits.count(",") == 1 and prefix in ("g", "t", "p"):
+        raise UsageError(f"{amount!r} has two readings: write {digits.replace(',', '.')} or {digits.replace(',', '')}")
     base = 1000 if unit and not binary else 1024
     scale = base ** ("kmgtp".index(prefix) + 1) if prefix else 1
     return int(Fraction(re.sub("[,_]", "", digits) + (exponent or "")) * scale)
@@ -37,7 +39,7 @@ def read_bytes(amount: object) -> int:
 
 def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> None:
     if known_part(figure) != figure:
-        raise UsageError(f"{purpose} needs the size of every tensor, and some are unknown: see the gaps")
+        raise UsageError(f"{purpose} needs the size of every tensor, and that of strings or after a gap is unknown")
     if free := sorted(symbols_of(figure) - {but_for}):
         raise UsageError(f"{purpose} needs sizes for the symbols that are still free: {', '.join(free)}")
 
@@ -47,29 +49,42 @@ def largest_size(
 ) -> int | None:
     """The largest size of `name`, the only symbol in `needed`. None where there is no limit, and -1 where none fits.
 
-    The formula finds the size, and `confirm` has the last word on it.
+    The formulas find the size, and `confirm` has the last word on it. Padding can make a larger size need less,
+    so the search comes down from the top, and passes over only those ranges that provably hold no answer.
     """
+    clauses = list(dict.fromkeys(clauses))
 
-    def too_much(size: int) -> bool:
+    def is_too_much(sizes: Substitution) -> bool:
+        return at_least(sizes(needed), limit + 1) is True
+
+    def is_refused(sizes: Substitution) -> bool:
+        return any(Condition(clause).map(sizes).decide() is False for clause in clauses)
+
+    def throughout(test: Callable[[Substitution], bool], low: int, high: int) -> bool:
         try:
-            return Substitution({name: size})(needed) > limit
+            return test(Substitution({name: high if low == high else symbol(name, low, high)}))
         except ZeroDivisionError:
             return False
 
-    def allowed(size: int, step: int) -> int | None:
-        """The nearest size that meets the requirements, from this one on in one direction."""
-        if not any(Condition(clause).map(Substitution({name: size})).decide() is False for clause in clauses):
-            return size
-        return next((near[name] for near in nearest(clauses, {name: size}) if (near[name] - size) * step > 0), None)
-
-    size: int | None = bisect_left(range(1, _ENDLESS + 1), True, key=too_much)
-    if size == _ENDLESS and allowed(size, 1) is not None:
-        return None
-    size = (size or 0) + _LOOK_AHEAD
-    for _ in range(4 * _LOOK_AHEAD):
-        if size < 1 or (size := allowed(size, -1)) is None:
-            break
-        if not too_much(size) and confirm(size):
-            return size
-        size -= 1
-    return 0 if confirm(0) else -1
+    ranges, refusals, can_leap = [(1, _ENDLESS)], 0, True
+    top = _ENDLESS  # no larger size is an answer
+    for _ in range(_MOST_STEPS):
+        if not ranges:
+            return 0 if confirm(0) else -1
+        low, high = ranges.pop()
+        if low > (high := min(high, top)) or throughout(is_too_much, low, high) or throughout(is_refused, low, high):
+            continue
+        if not throughout(is_too_much, high, high):
+            if not throughout(is_refused, high, high):
+                if high > _ENDLESS // 2:
+                    return None
+                if confirm(high):
+                    return high
+                if (refusals := refusals + 1) == _MOST_REFUSALS:
+                    break
+            elif can_leap:  # solving the requirements is quicker than halving, but gives up on long periods
+                below = [near[name] for near in nearest(clauses, {name: high}) if near[name] < high]
+                top, can_leap = (below[0], True) if below else (top, False)
+        middle = (low + high) // 2
+        ranges += [(low, min(middle, high - 1)), (middle + 1, high - 1)]
+    raise UndecidedError(f"the search for the largest {name} gave up near {high:,}: try sizes one at a time")

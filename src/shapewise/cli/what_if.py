@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from shapewise.errors import UsageError
+from shapewise.cli.assignments import assignments
 
 if TYPE_CHECKING:
     from shapewise.analysis import Analysis
@@ -29,11 +29,9 @@ def with_what_ifs(analysis: Analysis, options: argparse.Namespace) -> Analysis:
         analysis = analysis.with_dtype(options.dtype)
     if options.shared_cache:
         analysis = analysis.with_shared_cache()
-    pairs = {}
     for text in options.share:
-        for pair in text.split(",") if text.count("=") > 1 else [text]:
-            source, _, target = (part.strip() for part in pair.partition("="))
-            if not source or not target:
-                raise UsageError(f"--share takes IN=OUT, such as 'past.*=present.*', not {text!r}")
-            pairs[source] = target
-    return analysis.with_shared_cache(pairs) if pairs else analysis
+        # The command prompt of Windows passes single quotes on.
+        bare = text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
+        for source, target in assignments(bare, analysis.inputs, "--share IN=OUT, such as 'past.*=present.*'"):
+            analysis = analysis.with_shared_cache({source: target})
+    return analysis

@@ -11,12 +11,13 @@ from shapewise.cli.options import ASSIGNING_OPTIONS
 
 _OPTION = re.compile(r"--|-[A-Za-z]")
 _MODEL = re.compile(r"\.onnx\w*$|^\w+://", re.IGNORECASE)
+_MORE_OF_A_QUANTITY = re.compile(r"[\d.].*|[kmgtp]?i?(b|bytes?|flops?|ops)?(/s|ps)?[,;]?", re.IGNORECASE)
 _OPEN_END = re.compile(r"[-+*/%=(\[\N{MULTIPLICATION SIGN}]$|\bx$")
 _CARRIES_ON = re.compile(r"[-+*%=,)\]\N{MULTIPLICATION SIGN}]|(/+|x|true|false|[\d_.,]+[)\]]*)$", re.IGNORECASE)
 
 
 def join_assignments(argv: Sequence[str]) -> list[str]:
-    """The words, with each size option and all that belongs to it as one `--option=text`."""
+    """The words, with each option for sizes or amounts and all that belongs to it as one `--option=text`."""
     joined: list[str] = []
     rest = list(argv)
     while rest and rest[0] != "--":
@@ -29,10 +30,21 @@ def join_assignments(argv: Sequence[str]) -> list[str]:
                 parts.append(following.pop(0))
                 del rest[0]
             word = f"{option}={' '.join(parts)}"
+        elif option in ("--memory", "--device"):
+            parts = [attached] if attached else []
+            while rest and (_continues_quantity(rest[0]) if parts else not _OPTION.match(rest[0])):
+                parts.append(rest.pop(0))
+            word = f"{option}={' '.join(parts)}" if parts else word
+        elif word == "--plugin" and rest and not _OPTION.match(rest[0]):  # so that the command may come after it
+            word = f"{word}={rest.pop(0)}"
         if word == "%" and joined:  # as in `--fail-above 5 %`
             word = joined.pop() + word
         joined.append(word)
     return joined + rest
+
+
+def _continues_quantity(word: str) -> bool:
+    return bool(_MORE_OF_A_QUANTITY.fullmatch(word)) and _may_be_sizes(word)
 
 
 def _may_be_sizes(word: str) -> bool:

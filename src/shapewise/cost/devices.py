@@ -30,6 +30,8 @@ PRESETS = {
 }
 
 _RATE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*([kmgtp]?)(i?)\s*(flops?|ops|b)?(?:/s|ps)?", re.ASCII)
+_BITS = re.compile(r"[KMGTP]i?b(?:/s|ps)")
+_FASTEST = 1e30
 _SECONDS_PER_PROBE = 0.3
 
 
@@ -38,16 +40,28 @@ def read_device(text: str) -> Device:
     word = " ".join(text.lower().split())
     if word == "local":
         return measure_local()
-    if word in PRESETS:
-        return PRESETS[word]
+    for key, preset in PRESETS.items():
+        name = _squeezed(preset.name)
+        if _squeezed(word) in (_squeezed(key), name, name.removesuffix("sxm")):
+            return preset
+    if _BITS.search(text):
+        raise UsageError(f"{text!r} has a rate in bits: give the bandwidth in bytes, as in 900GB/s")
     rates = list(_RATE.finditer(word))
     if len(rates) == 2 and not _RATE.sub("", word).strip(",;: "):
         if rates[0][4] == "b" and rates[1][4] != "b":
             rates.reverse()
         compute, bandwidth = map(_value, rates)
-        if compute > 0 and bandwidth > 0 and rates[0][4] != "b" and rates[1][4] in ("b", None):
+        if (
+            all(1 <= rate < _FASTEST for rate in (compute, bandwidth))
+            and rates[0][4] != "b"
+            and rates[1][4] in ("b", None)
+        ):
             return Device("the given device", compute, bandwidth)
     raise UsageError(f"{text!r} is no device: give two rates (100TFLOPS,2TB/s), local, or {', '.join(PRESETS)}")
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"nvidia|[\s_-]", "", name.lower())
 
 
 def _value(rate: re.Match[str]) -> float:

@@ -12,7 +12,7 @@ from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--memory", required=True, nargs="+", metavar="AMOUNT", help="such as 8GiB, 8GB or 512m")
+    parser.add_argument("--memory", required=True, metavar="AMOUNT", help="such as 8GiB, 8GB or 512m")
     parser.add_argument(
         "--solve",
         metavar="SYMBOL",
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.fit import Fit
 
-    limit = read_bytes(" ".join(options.memory))
+    limit = read_bytes(options.memory)
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
     fit = Fit(analysis, options.solve, limit)
     if options.json:
