@@ -1,8 +1,11 @@
 import json
 
+import numpy as np
+import onnx
 import pytest
 
 from support.cli import DECODER, refusal, run, run_json, saved
+from support.models import model
 
 
 def dense(columns, rows="n"):
@@ -139,7 +142,7 @@ def test_growth_from_nothing_fails(diff):
     assert run(*diff(relu("float[n, 4] x"), dense(1)), "--fail-above", "macs=1000").status == 1
 
 
-@pytest.mark.parametrize("models", [(OPAQUE, OPAQUE), (dense(20), OPAQUE), (OPAQUE, dense(20))])
+@pytest.mark.parametrize("models", [(OPAQUE, OPAQUE.replace("Relu", "Neg")), (dense(20), OPAQUE), (OPAQUE, dense(20))])
 def test_an_unknown_cost_never_passes(diff, models):
     result = run(*diff(*models), "--at", "n=2", "--fail-above", "flops=5")
     assert result.status == 2 and "is not known" in result.err
@@ -150,7 +153,37 @@ def test_the_known_part_of_a_cost_can_fail(diff):
 
 
 def test_sizes_from_the_data_are_not_taken_to_be_equal(diff):
-    words = (*diff(SPARSE, SPARSE), "--fail-above", "peak_memory=5", "--at", "n=100")
+    words = (*diff(SPARSE, SPARSE.replace("Neg", "Abs")), "--fail-above", "peak_memory=5", "--at", "n=100")
     (unknown,) = json.loads(run(*words, "--json").out)["limits"][0]["needs"]
     assert run(*words).status == 2
     assert run(*words, "--at", f"{unknown}=10").status == 0
+
+
+@pytest.mark.parametrize("text", [OPAQUE, SPARSE])
+def test_an_unchanged_model_passes_whatever_is_unknown(diff, text):
+    assert run_json(*diff(text, text), "--fail-above", "0%")["passed"] is True
+
+
+def test_other_weights_make_another_model(tmp_path):
+    def written(folder, threshold):
+        proto = model("(float[n] x) => (y) { above = Greater(x, w)  y = NonZero(above) }")
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([threshold]), "w"))
+        (tmp_path / folder).mkdir()
+        onnx.save(
+            proto, path := tmp_path / folder / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+        )
+        return path
+
+    first, same, other = written("a", 1), written("b", 1), written("c", 2)
+    assert [run("diff", first, each, "--fail-above", "5%").status for each in (same, other)] == [0, 2]
+
+
+@pytest.mark.parametrize("limit", ["5,5%", "flops=0,5%"])
+def test_a_decimal_comma_is_not_read_as_two_limits(limit):
+    assert "decimal point" in refusal("diff", DECODER, DECODER, "--fail-above", limit)
+
+
+@pytest.mark.parametrize("text", ["flops=5%;macs=3%", "flops=5% macs=3%", "flops=5, macs=3"])
+def test_limits_as_people_list_them(diff, text):
+    limits = run_json(*diff(SQUARE, SQUARE), "--fail-above", text)["limits"]
+    assert [(each["figure"], each["limit"]) for each in limits] == [("flops", 5), ("macs", 3)]

@@ -97,3 +97,8 @@ def test_a_model_without_nodes(tmp_path):
 )
 def test_units(unit, number, text):
     assert unit(number) == text
+
+
+def test_an_axis_that_broadcasts_with_the_batch_is_tried_at_1(tmp_path):
+    text = "(float[n, t] x, float[2, m, 1] state) => (y, z) { y = Add(x, state)  z = Relu(x) }"
+    assert "at trial sizes n=1, t=256, m=1" in run(saved(tmp_path, text)).out

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shapewise.cli.files import refuse_to_replace
 from shapewise.errors import UsageError, import_extra
 from shapewise.graph.atomic import write_atomically
 
@@ -35,30 +36,17 @@ def check_plot(options: argparse.Namespace, *models: str | None) -> None:
         raise UsageError(f"--plot needs a file that ends in .png or .svg, not {options.plot!r}")
     if not os.path.isdir(target.parent):
         raise UsageError(f"cannot write {target}: the folder {target.parent} does not exist")
-    _refuse_to_replace(options.plot, (*models, *options.plugin))
+    refuse_to_replace(options.plot, (*models, *options.plugin))
     import_extra("matplotlib.figure", "plot")
-
-
-def _refuse_to_replace(plot: str, files: Iterable[str | Path | None]) -> None:
-    for file in filter(None, files):
-        try:
-            is_same = os.path.samefile(plot, file)
-        except OSError:  # one of them is yet to be written
-            is_same = os.path.realpath(plot) == os.path.realpath(file)
-        except ValueError:  # a NUL, which reading or writing reports
-            is_same = False
-        if is_same:
-            raise UsageError(f"cannot write {plot}: it is {file}, which this command needs")
 
 
 @contextmanager
 def pending_plot(options: argparse.Namespace, figure: Figure, *analyses: Analysis) -> Iterator[None]:
     """The plot's file appears once the block ends without an error."""
-    from shapewise.graph.tensors import all_tensors, is_external, location_of
+    from shapewise.render.files import files_of
 
-    for source in (analysis._program.source for analysis in analyses):
-        external = (each for each in all_tensors(source.proto) if is_external(each) and not source.skipped_span(each))
-        _refuse_to_replace(options.plot, map(source.data_file, set(map(location_of, external))))
+    for analysis in analyses:
+        refuse_to_replace(options.plot, files_of(analysis._program.source))
     picture, kind = io.BytesIO(), _FORMATS[Path(options.plot).suffix.lower()]
     figure.savefig(picture, format=kind, dpi=_DOTS_PER_INCH, metadata={"Date": None})
     with write_atomically(options.plot) as stream:

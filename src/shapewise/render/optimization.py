@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from shapewise.analysis import Analysis
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.graph.records import Graph
-from shapewise.render.figures import FIGURES, PEAK, Figure, formula_cell
+from shapewise.render.diff.changes import COMPARED, figure_of
+from shapewise.render.figures import formula_cell
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
 from shapewise.render.trial import Trial
@@ -20,25 +20,12 @@ from shapewise.runtime.verification import Verification, spelt
 
 _Stages: TypeAlias = dict[str, dict[str, Size | None]]  # before, after and saved, each by figure
 
-_FIGURES = {
-    "nodes": Figure("Nodes", "{:,}".format),
-    "flops": FIGURES["flops"],
-    "traffic": FIGURES["traffic"],
-    "peak_memory": PEAK,
-    "weight_bytes": FIGURES["weight_bytes"],
-}
-
-
-def _count_nodes(graph: Graph) -> int:
-    """A Constant is a weight, and moving it to the initializers saves nothing."""
-    return sum(
-        (node.op_type != "Constant") + sum(map(_count_nodes, node.signature.bodies.values())) for node in graph.nodes
-    )
+_FIGURES = {key: COMPARED[key] for key in ("nodes", "flops", "traffic", "peak_memory", "weight_bytes")}
 
 
 def _figures(analysis: Analysis, sizes: Mapping[str, Size]) -> dict[str, Size]:
     sized = analysis.at({name: size for name, size in sizes.items() if name in analysis._free}) if sizes else analysis
-    return {key: _count_nodes(sized._program.graph) if key == "nodes" else getattr(sized, key) for key in _FIGURES}
+    return {key: figure_of(sized, key) for key in _FIGURES}
 
 
 def _stages(result: Optimized, sizes: Mapping[str, Size]) -> _Stages:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 import shapewise
+from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
-from shapewise.errors import UsageError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.render.documents import summary_document
     from shapewise.render.units import counted
 
-    if options.output in ("", "-"):
-        raise UsageError("-o needs the name of a file")
+    check_output(options.output, options.plugin)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     missing = analysis._program.source.missing_files()
     document = summary_document(analysis) if options.json else None  # what may fail comes before the writing

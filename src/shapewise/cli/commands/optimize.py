@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import shapewise
+from shapewise.cli.files import check_output
 from shapewise.cli.options import ASSIGNING_OPTIONS, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
@@ -32,8 +33,7 @@ def run(options: argparse.Namespace) -> int:
         return _list_rules(options)
     if options.model is None:
         raise UsageError("name a MODEL, or give --list (see shapewise optimize --help)")
-    if options.output in ("", "-"):
-        raise UsageError("-o needs the name of a file")
+    check_output(options.output, options.plugin)
     check_plot(options, options.model, options.output)
     at, fix, inputs = _given(options)
     verify = (inputs or True) if options.verify else False

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
 import shapewise
+from shapewise.cli.files import check_output, refuse_to_replace
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
-from shapewise.errors import UsageError
 
 if TYPE_CHECKING:
     from shapewise.analysis import Analysis
@@ -24,13 +23,13 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.graph.atomic import write_atomically
     from shapewise.render.documents import summary_document
+    from shapewise.render.files import files_of
     from shapewise.render.report.page import report_page
     from shapewise.render.report.sizes import starting_sizes
 
-    if options.output in ("", "-"):
-        raise UsageError("-o needs the name of a file")
+    check_output(options.output, options.plugin)
     general = shapewise.analyze(options.model)
-    _refuse_the_models_files(general, options.output)
+    refuse_to_replace(options.output, files_of(general._program.source))
     sized = at_given_sizes(general, options)
     adjustable = _with_what_is_held(general, sized, options)
     given = {name: n for name, n in sized._given.sizes.items() if isinstance(n, int) and name in adjustable._free}
@@ -59,13 +58,3 @@ def _with_what_is_held(general: Analysis, sized: Analysis, options: argparse.Nam
         if name in sized._given.inputs or (isinstance(value, tuple) and not all(str(n).isdecimal() for n in value))
     }
     return general.at(ties).with_inputs(inputs)
-
-
-def _refuse_the_models_files(analysis: Analysis, output: str) -> None:
-    from shapewise.graph.tensors import all_tensors, is_external, location_of
-
-    source = analysis._program.source
-    locations = {location_of(t) for t in all_tensors(source.proto) if is_external(t) and not source.skipped_span(t)}
-    own = filter(None, [source.path, *map(source.data_file, locations)])
-    if os.path.exists(output) and any(os.path.samefile(output, file) for file in own):
-        raise UsageError(f"{output} holds the model or its weights: name another file for the report")

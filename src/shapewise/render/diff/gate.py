@@ -14,6 +14,7 @@ from shapewise.dims import Size, Substitution, at_least, symbol, symbols_of
 from shapewise.errors import UsageError
 from shapewise.render.diff.changes import COMPARED, figure_of
 from shapewise.render.diff.pairing import STAGES, Pair, Side
+from shapewise.render.diff.sameness import is_one_model
 
 _GATED = [key for key in COMPARED if key != "nodes"]  # a count of nodes is no cost, so it is gated only by name
 _ALIASES = {"weights": "weight_bytes", "peak": "peak_memory", "memory": "peak_memory"}
@@ -32,7 +33,9 @@ def read_limits(texts: Iterable[str]) -> dict[str, Decimal]:
     """Percentages by figure, from `5%`, `flops=5%` or `5%,peak_memory=10%`."""
     limits: dict[str | None, Decimal] = {}
     for text in texts:
-        for part in text.split(","):
+        if re.search(r"\d,\d", text):
+            raise UsageError(f"--fail-above takes a percentage with a decimal point, such as 0.5%, not {text!r}")
+        for part in re.split(r"[,;]|(?<=%)\s+(?=\w)", text):
             if not (found := _LIMIT.fullmatch(part.strip())):
                 raise UsageError(f"--fail-above takes a percentage, such as 5% or flops=0.5%, not {text!r}")
             key = found["figure"] and found["figure"].lower().replace("-", "_")
@@ -45,7 +48,10 @@ def read_limits(texts: Iterable[str]) -> dict[str, Decimal]:
 
 
 def judge(pair: Pair, limits: Mapping[str, Decimal]) -> list[Verdict]:
-    return [_verdict(pair, key, percent) for key, percent in limits.items()]
+    verdicts = [_verdict(pair, key, percent) for key, percent in limits.items()]
+    if outcome(verdicts) is None and is_one_model(pair):  # whatever is not known of it is the same on both sides
+        return [Verdict(verdict.figure, verdict.limit, True) for verdict in verdicts]
+    return verdicts
 
 
 def outcome(verdicts: Iterable[Verdict]) -> bool | None:
