@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import onnx
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 import shapewise as sw
 from shapewise.rewrite import registry
+from shapewise.rewrite.rules import FAMILIES
 
 from support.differential import Trial, trial_sizes
 from support.graphs import graphs
@@ -70,6 +73,36 @@ def test_rules_that_never_settle_are_reported():
     again = sw.rewrite_rule("Again", "Relu")(lambda edit, node: edit.add("Relu", node.inputs[0]))
     with pytest.raises(sw.ShapewiseError, match="Again"):
         sw.optimize(model(CHAIN), again)
+
+
+@pytest.mark.parametrize("name", ["Cast", "cast", "Mine", "MINE"])
+def test_two_rules_cannot_share_a_name(name):
+    sw.rewrite_rule("Mine", "Relu")(lambda edit, node: None)
+    with pytest.raises(sw.UsageError, match="already"):
+        sw.rewrite_rule(name, "Relu")(lambda edit, node: None)
+
+
+def test_a_definition_may_run_again():
+    for op_type in ("Relu", "Abs"):
+
+        @sw.rewrite_rule("Mine", op_type)
+        def mine(edit, node):
+            return None
+
+    assert registry.select("Mine").rules == [mine]
+
+
+def test_the_order_of_rules_does_not_depend_on_that_of_imports(monkeypatch):
+    expected = registry.all_rules()
+    by_module = sorted(registry._rules.items(), key=lambda item: item[1].function.__module__, reverse=True)
+    monkeypatch.setattr(registry, "_rules", dict(by_module))
+    assert registry.all_rules() == expected
+
+
+def test_every_file_of_rules_is_listed():
+    folder = Path(registry.__file__).parent / "rules"
+    files = [path for path in folder.rglob("*.py") if "\n@rule(" in path.read_text(encoding="utf-8")]
+    assert {".".join(path.relative_to(folder).with_suffix("").parts) for path in files} == set(FAMILIES)
 
 
 def test_stale_notes_on_buffers_go_and_others_stay():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -15,7 +16,7 @@ from shapewise.rewrite.registry import RewriteRule, Selection, Stage
 from shapewise.rewrite.surgery import Replacements, carry_out, discard, dying_with
 from shapewise.rewrite.workspace import SMALL_BYTES, Scope, Workspace, bodies_of, content_of
 
-_MAX_PASSES = 100
+_MAX_IDLE_PASSES = 100  # in a row, that leave no fewer nodes than there have been
 
 
 class Driver:
@@ -40,11 +41,14 @@ class Driver:
                 self._to_fixed_point(rules)
 
     def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
-        for _ in range(_MAX_PASSES):
+        fewest, idle = math.inf, 0
+        while idle < _MAX_IDLE_PASSES:
             before = self.applied.copy()
             self._pass(self.workspace.scopes[self.workspace.model.graph], rules)
             if self.applied == before:
                 return
+            nodes = sum(map(len, self.workspace.scopes))
+            fewest, idle = (nodes, 0) if nodes < fewest else (fewest, idle + 1)
         raise ShapewiseError(f"these rules keep undoing each other's work: {', '.join(self.applied - before)}")
 
     def _pass(self, scope: Scope, rules: list[RewriteRule]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import count
 
 import onnx_ir as ir
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -26,6 +27,7 @@ def prepared(before: Analysis, opset: int | None) -> Program:
     proto = ModelProto()
     proto.CopyFrom(before._program.source.proto)
     _refuse_inner_sparse(proto)
+    _copy_captured_outputs(proto)
     if opset is not None:
         raise_opset(proto, before, opset)
     _shelter(proto)
@@ -46,6 +48,24 @@ def _refuse_inner_sparse(proto: ModelProto) -> None:
         each.type in (each.SPARSE_TENSOR, each.SPARSE_TENSORS) for node in nodes for each in node.attribute
     ):
         raise ModelError("cannot optimise a model with a sparse tensor in a node's attribute or in a subgraph")
+
+
+def _copy_captured_outputs(proto: ModelProto) -> None:
+    """Some bodies give an outer value as their output, which onnx_ir does not count as reading it."""
+    graphs = list(_graphs(proto.graph))
+    taken = {name for graph in graphs for name in _defined(graph)}
+    for body in graphs[1:]:
+        own = _defined(body)
+        for output in (each for each in body.output if each.name not in own):
+            name = next(name for at in count() if (name := f"{output.name}_copy_{at}") not in taken)
+            taken.add(name)
+            body.node.append(helper.make_node("Identity", [output.name], [name]))
+            output.name = name
+
+
+def _defined(graph: GraphProto) -> set[str]:
+    given = {each.name for each in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
+    return given.union(*(node.output for node in graph.node))
 
 
 def _shelter(proto: ModelProto) -> None:
@@ -82,7 +102,7 @@ def finished(workspace: Workspace, before: Analysis) -> ModelProto:
     _restore_tensors(proto, original)
     declared = {value.name for graph in _graphs(original.graph) for value in graph.value_info}
     _keep_value_info(proto, declared and declared - {conflict.tensor for conflict in before.conflicts})
-    _allow_initializers(proto)
+    _keep_ir_version(proto)
     return proto
 
 
@@ -103,8 +123,7 @@ def _restore_annotations(graph: GraphProto, original: GraphProto) -> None:
     """A name that is still there stands for the same tensor."""
     graph.ClearField("quantization_annotation")
     if original.quantization_annotation:
-        names = {each.name for each in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
-        names.update(name for node in graph.node for name in node.output)
+        names = _defined(graph)
         graph.quantization_annotation.extend(a for a in original.quantization_annotation if a.tensor_name in names)
 
 
@@ -132,7 +151,11 @@ def _keep_value_info(proto: ModelProto, names: Collection[str]) -> None:
         graph.value_info.extend(kept)
 
 
-def _allow_initializers(proto: ModelProto) -> None:
-    for graph in _graphs(proto.graph) if proto.ir_version < _FREE_INITIALIZERS else ():
-        if {tensor.name for tensor in graph.initializer} - {value.name for value in graph.input}:
-            proto.ir_version = _FREE_INITIALIZERS
+def _keep_ir_version(proto: ModelProto) -> None:
+    """Write new weights as Constant nodes. At a later version, a runtime would take the old ones for mere defaults."""
+    for graph in list(_graphs(proto.graph))[::-1] if proto.ir_version < _FREE_INITIALIZERS else ():
+        inputs = {value.name for value in graph.input}
+        for at in reversed(range(len(graph.initializer))):
+            if (tensor := graph.initializer[at]).name not in inputs:
+                graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+                del graph.initializer[at]

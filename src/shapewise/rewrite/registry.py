@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shapewise.errors import UsageError
+from shapewise.rewrite.rules import FAMILIES
 
 
 class Stage(IntEnum):
@@ -42,10 +44,19 @@ def _registering(name: str, op_types: tuple[str, ...], **options: Any) -> Callab
 
     def register(function: Callable[..., Any]) -> RewriteRule:
         about = (function.__doc__ or "").strip().partition("\n")[0]
+        for other in _rules.values():
+            if other.name.lower() == name.lower() and not _is_redefinition(other, name, function):
+                raise UsageError(f"there is already a {'built-in ' * other.default}rule named {other.name}")
         _rules[name] = RewriteRule(name, about, function, op_types, **options)
         return _rules[name]
 
     return register
+
+
+def _is_redefinition(old: RewriteRule, name: str, function: Callable[..., Any]) -> bool:
+    """Whether the same definition runs again, as a notebook's cell does."""
+    before, now = ((each.__module__, getattr(each, "__name__", "<lambda>")) for each in (old.function, function))
+    return old.name == name and before == now and now[1] != "<lambda>"
 
 
 def rewrite_rule(name: str, *op_types: str, trades: bool = False) -> Callable[[Callable[..., Any]], RewriteRule]:
@@ -54,8 +65,7 @@ def rewrite_rule(name: str, *op_types: str, trades: bool = False) -> Callable[[C
     It takes an `Edit` and an `onnx_ir.Node`, and returns the value that replaces the node's output (or a mapping
     from old values to new), or None to leave the node alone. With `trades`, cost decides whether it applies.
     """
-    if name in _rules and _rules[name].default:
-        raise UsageError(f"{name} is the name of a built-in rule")
+    all_rules()  # so that the built-in names are taken
     return _registering(name, op_types, trades=trades)
 
 
@@ -70,9 +80,12 @@ def rule(
 
 
 def all_rules() -> list[RewriteRule]:
-    import shapewise.rewrite.rules  # noqa: F401
-
-    return sorted(_rules.values(), key=lambda each: each.stage)
+    """In the order in which they are tried: by stage, then by family, with users' rules last."""
+    modules = [importlib.import_module(f"shapewise.rewrite.rules.{family}").__name__ for family in FAMILIES]
+    return sorted(
+        _rules.values(),
+        key=lambda each: (each.stage, modules.index(each.function.__module__) if each.default else len(modules)),
+    )
 
 
 class Selection(NamedTuple):
@@ -87,6 +100,8 @@ def select(choice: str | RewriteRule | Iterable[str | RewriteRule]) -> Selection
     named: set[str] = set()
     for item in choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]:
         if isinstance(item, RewriteRule):
+            if chosen.get(item.name, item) != item:
+                raise UsageError(f"two of the chosen rules are named {item.name}")
             known[item.name] = chosen[item.name] = item
             continue
         if not isinstance(item, str):

@@ -7,10 +7,12 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from shapewise.ops.tensor import Tensor
 from shapewise.rewrite.edit import Edit, title_of
 from shapewise.rewrite.workspace import bodies_of
 
 Replacements: TypeAlias = dict[ir.Value, ir.Value | None]  # None removes a value that nothing reads
+_COPIES_CONTAINERS = 16  # the opset from which Identity takes sequences and optionals
 
 
 def is_read(value: ir.Value) -> bool:
@@ -64,7 +66,7 @@ def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) ->
         if new in fresh or old.is_graph_output():
             fresh.discard(new)
             _inherit(edit, old, new)
-            if old in facts:
+            if old in facts and not new.is_initializer():  # whose own fact has its values too
                 facts[new] = facts[old]
         for reader, index in old.uses():
             if reader not in edit._nodes:
@@ -97,6 +99,8 @@ def _is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
     if new is None or not old.is_graph_output():
         return new is not old
     node = old.producer()
+    if edit.opset < _COPIES_CONTAINERS and not isinstance(edit._workspace.fact_of(old), Tensor):
+        return new is not old and _can_be_output(edit, new)
     is_copy = node is None or (
         title_of(node) == "Identity" and (node.inputs[0] is new or edit.is_constant(node.inputs[0]))
     )

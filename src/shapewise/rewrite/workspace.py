@@ -40,6 +40,11 @@ def bodies_of(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
             yield from ((f"{attribute.name}[{at}]", graph) for at, graph in enumerate(attribute.as_graphs()))
 
 
+def _values_of(graph: ir.Graph) -> list[ir.Value]:
+    made = (value for node in graph for value in node.outputs)
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *made]))
+
+
 def content_of(array: NDArray[Any]) -> Hashable:
     return array.dtype, array.shape, tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()
 
@@ -58,6 +63,7 @@ class Workspace:
         self._unwalked: list[Scope] = []
         self._enter(self.model.graph, program.graph, certain_trace(program))
         self.model.graph.sort()
+        self._unshadow(self.model.graph, frozenset())
         for scope in self._unwalked:
             for node in scope.graph:
                 if applied := self.apply(scope, node):
@@ -70,8 +76,8 @@ class Workspace:
         """`trace` is None for a body that was not walked exactly once, whose inputs are then unknown."""
         self.scopes[graph] = Scope(graph, NodeWalk(self.program, self.program.opsets, trace))
         nodes = list(graph)
-        values = [*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
-        self._names.update([*(value.name for value in set(values)), *(node.name for node in nodes)])
+        values = _values_of(graph)
+        self._names.update([*(value.name for value in values), *(node.name for node in nodes)])
         if trace is None:
             self._unwalked.append(self.scopes[graph])
         else:
@@ -82,6 +88,17 @@ class Workspace:
                 for name, body in bodies_of(nodes[source.index]):
                     traces = [each for each in walked if each.graph is source.signature.bodies[name]]
                     self._enter(body, source.signature.bodies[name], traces[0] if len(traces) == 1 else None)
+
+    def _unshadow(self, graph: ir.Graph, outer: frozenset[str | None]) -> None:
+        """A body may use a name that its outer graph defines only later, but a rewrite may move that name forward."""
+        values = _values_of(graph)
+        for value in values:
+            if value.name and value.name in outer:
+                value.name = self.fresh_name(value.name)
+        names = outer | {value.name for value in values}
+        for node in graph:
+            for _, body in bodies_of(node):
+                self._unshadow(body, names)
 
     def fresh_name(self, hint: str) -> str:
         """A name that no value or node of any graph has."""

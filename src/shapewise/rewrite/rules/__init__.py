@@ -1,7 +1,8 @@
-"""The built-in rules. Importing this package registers them."""
+"""The built-in rules."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+# The modules of this package that hold rules. Within a stage, rules are tried in this order.
+FAMILIES = (
+    *("cleanup", "convolution", "folding", "fusion.activations", "fusion.norms", "input_forms", "shape_arithmetic"),
+    *("layout.views", "layout.broadcast", "layout.inverses", "layout.pieces", "layout.transposes", "layout.pointwise"),
+    *("layout.slices", "layout.sequences", "matmul", "no_ops", "scalars", "weights"),
+)

@@ -12,10 +12,10 @@ from shapewise.rewrite.rules.operands import input_at, number, rebuilt
 
 def _spatial_zeros(edit: Edit, pad: ir.Node) -> list[int] | None:
     """A Pad's amounts as a Conv lists them, if it only adds zeros, and only to the spatial axes."""
-    filler = pad.attributes.get_float("value", 0.0) if input_at(pad, 2) is None else number(edit, pad.inputs[2])
+    fill = pad.attributes.get_float("value", 0.0) if input_at(pad, 2) is None else number(edit, pad.inputs[2])
     rank = edit.fact(pad.inputs[0]).rank
     amounts, axes = edit.ints(pad, "pads", 1), edit.ints(pad, "axes", 3, range(rank))
-    if amounts is None or axes is None or filler != 0 or pad.attributes.get_string("mode", "constant") != "constant":
+    if amounts is None or axes is None or fill != 0 or pad.attributes.get_string("mode", "constant") != "constant":
         return None
     before, after = [0] * rank, [0] * rank
     for axis, start, end in zip(axes, amounts, amounts[len(axes) :]):

@@ -26,6 +26,7 @@ from shapewise.graph.dtypes import (
     UINT64,
 )
 from shapewise.ops.tensor import Tensor
+from shapewise.rewrite.rules.operands import filler
 
 Array: TypeAlias = NDArray[Any]
 
@@ -46,12 +47,11 @@ _ON_ANY_TYPE = frozenset(
         *("ReduceSum", "ReduceProd", "MatMul"),
     ]
 )
-_ON_FLOATS = frozenset(
-    [
-        *("Pow", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Floor", "Ceil", "Round"),
-        *("Sum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Gemm", "Einsum"),
-    ]
-)
+APPROXIMATE = frozenset(["Pow", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf"])  # libraries differ in a digit
+_ON_FLOATS = APPROXIMATE | {
+    *("Sqrt", "Reciprocal", "Floor", "Ceil", "Round"),
+    *("Sum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Gemm", "Einsum"),
+}
 _UFUNCS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -103,6 +103,8 @@ def _is_defined(op_type: str, inputs: Sequence[Array], result: np.dtype[Any]) ->
     x = inputs[0]
     if any(map(_has_nan, inputs)):
         return False
+    if op_type == "Clip" and np.isinf(x).any():  # a bound that is left out is the largest finite number
+        return False
     if op_type == "Cast" and x.dtype.kind == "f" and result.kind in "iu" and x.size:
         return np.iinfo(result).min <= float(x.min()) and float(x.max()) <= np.iinfo(result).max
     if op_type in ("Div", "Mod") and result.kind != "f":
@@ -137,6 +139,8 @@ def _with_numpy(node: ir.Node, inputs: Sequence[Array], fact: Tensor) -> Any:
             return np.concatenate(inputs, attributes.get_int("axis", 1))
         case "Gather":
             return x.take(inputs[1], attributes.get_int("axis", 0))
+        case "ConstantOfShape":
+            return np.broadcast_to(filler(node), fact.fixed_shape)
         case "Expand":
             return np.broadcast_to(x, fact.fixed_shape)
     return None

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shapewise.rewrite.edit import Edit, title_of
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.operands import data, input_at, rebuilt
+from shapewise.rewrite.rules.operands import data, filler, input_at, rebuilt
 from shapewise.rewrite.surgery import Replacements
 
 _STATES = (5, 6)
@@ -32,8 +32,7 @@ def _is_zero(edit: Edit, value: ir.Value | None) -> bool:
     while source := edit.maker(value, *_KEEP_ELEMENTS, shared=True):
         value = source.inputs[0]
     if filled := edit.maker(value, "ConstantOfShape", shared=True):
-        filler = filled.attributes.get_tensor("value")
-        return filler is None or (not isinstance(filler, ir.ExternalTensor) and not filler.numpy().any())
+        return not filler(filled)
     return edit.is_constant(value) and not data(edit, value).any()
 
 

@@ -75,8 +75,10 @@ def reshape_gemm_reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
     if gemm is None or flatten is None or gemm.attributes.get_int("transA"):
         return None
     x, weight, bias = flatten.inputs[0], gemm.inputs[1], input_at(gemm, 2)
+    if edit.fact(x).rank < 3:
+        return None
     (*batch, inner), columns = edit.fact(x).shape, edit.fact(gemm.outputs[0]).shape[1]
-    if any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")) or len(batch) < 2:
+    if any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         return None
     if not edit.same([inner, *batch, columns], [edit.fact(gemm.inputs[0]).shape[1], *edit.fact(node.outputs[0]).shape]):
         return None

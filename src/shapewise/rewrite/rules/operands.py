@@ -18,6 +18,8 @@ from shapewise.rewrite.edit import Edit
 WIDE_FLOATS = (FLOAT, DOUBLE)
 ANY_FLOAT = (FLOAT16, *WIDE_FLOATS)
 FREE_BYTES = 512  # what may be stored for each node that goes, whose name and inputs take room too
+_ROUNDING = frozenset(["Floor", "Ceil", "Round", "Mod", "Equal", "Range", "Resize"])
+_ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Clip", "Neg", "Cast", "Unsqueeze", "Concat"])
 
 
 class Operation(NamedTuple):
@@ -76,18 +78,40 @@ def number(edit: Edit, value: ir.Value | None) -> float | None:
     return float(data(edit, value).item()) if edit.is_constant(value) and edit.fact(value).size == 1 else None
 
 
+def is_rounded(edit: Edit, value: ir.Value, within: int = 3) -> bool:
+    """Whether a reader nearby turns a difference in the last digit into a whole step, as in floor(n/3*3)."""
+    return within > 0 and any(
+        reader.op_type in _ROUNDING
+        or (reader.op_type == "Cast" and edit.fact(reader.outputs[0]).dtype not in ANY_FLOAT)
+        or (reader.op_type in _ARITHMETIC and is_rounded(edit, reader.outputs[0], within - 1))
+        for reader in value.consumers()
+    )
+
+
+def filler(node: ir.Node) -> NDArray[Any]:
+    """What a ConstantOfShape repeats. Ends the rule where that is kept in a file."""
+    tensor = node.attributes.get_tensor("value")
+    if isinstance(tensor, ir.ExternalTensor):
+        raise Undetermined("the value is not loaded")
+    return np.zeros((), np.float32) if tensor is None else np.asarray(tensor.numpy()).reshape(())
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def clip_bounds(edit: Edit, node: ir.Node) -> tuple[float, float] | None:
-    """Those of a Clip or a Relu, if they are fixed and in order."""
+    """Those of a Clip or a Relu, if they are fixed and in order. An infinite one stands for one left out."""
     if node.op_type == "Relu":
         return 0, math.inf
     low, high = (
         node.attributes.get_float(name, default) if input_at(node, at) is None else number(edit, node.inputs[at])
         for at, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
+    if any(math.isinf(number(edit, bound) or 0) for bound in node.inputs[1:]) or any(
+        math.isinf(node.attributes.get_float(name, 0.0)) for name in ("min", "max")
+    ):
+        return None  # it lets an infinity through, where one that is left out gives the largest finite number
     return (low, high) if low is not None and high is not None and low <= high else None
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.fusion_norms import ends_norm
+from shapewise.rewrite.rules.fusion.norms import ends_norm
 from shapewise.rewrite.rules.operands import (
     ANY_FLOAT,
     WIDE_FLOATS,
@@ -19,23 +19,14 @@ from shapewise.rewrite.rules.operands import (
     clip_bounds,
     data,
     is_own_weight,
+    is_rounded,
     number,
     operation,
     store_as,
     store_factor,
 )
 
-_ROUNDING = frozenset(["Floor", "Ceil", "Round", "Cast", "Mod", "Equal", "Range", "Resize"])
-_ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Clip", "Neg", "Unsqueeze", "Concat"])
 _SPREAD = 1024  # terms further apart than this lose digits to each other
-
-
-def _is_rounded(value: ir.Value, within: int = 3) -> bool:
-    """Whether a reader nearby turns a difference in the last digit into a whole step, as in floor(n/3*3)."""
-    return within > 0 and any(
-        reader.op_type in _ROUNDING or (reader.op_type in _ARITHMETIC and _is_rounded(reader.outputs[0], within - 1))
-        for reader in value.consumers()
-    )
 
 
 def _pair(edit: Edit, node: ir.Node, *op_types: str) -> tuple[Operation, Operation] | None:
@@ -44,7 +35,7 @@ def _pair(edit: Edit, node: ir.Node, *op_types: str) -> tuple[Operation, Operati
     first = second and operation(edit, edit.maker(second.x, *op_types))
     if first is None or second is None:
         return None
-    if edit.fact(first.constant).dtype in WIDE_FLOATS and _is_rounded(node.outputs[0]):
+    if edit.fact(first.constant).dtype in WIDE_FLOATS and is_rounded(edit, node.outputs[0]):
         return None
     constants = (first.constant, second.constant)
     size = math.prod(np.broadcast_shapes(*(edit.fact(each).fixed_shape for each in constants)))
@@ -83,7 +74,7 @@ def reciprocal_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
             continue
         divisor = inverse.inputs[-1]
         is_inverse = inverse.op_type == "Reciprocal" or number(edit, inverse.inputs[0]) == 1
-        if is_inverse and edit.fact(divisor).rank == edit.fact(other).rank and not _is_rounded(node.outputs[0]):
+        if is_inverse and edit.fact(divisor).rank == edit.fact(other).rank and not is_rounded(edit, node.outputs[0]):
             return edit.add("Div", x, divisor)
     return None
 

@@ -69,12 +69,15 @@ def expand_target(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Give an Expand a constant target, with 1 for the sizes that stay."""
     if edit.is_constant(node.inputs[1]):
         return None
-    source, result = edit.fact(node.inputs[0]).shape, edit.fact(node.outputs[0]).shape
+    return constant_expand(edit, node.inputs[0], edit.fact(node.outputs[0]).shape)
+
+
+def constant_expand(edit: Edit, x: ir.Value | None, result: tuple[Size, ...]) -> ir.Value | None:
+    """An Expand of x to this shape with a target of constants, if there is one."""
+    source = edit.fact(x).shape
     padded = (1,) * (len(result) - len(source)) + source
     target = [1 if edit.same([before], [after]) else after for before, after in zip(padded, result)]
-    return (
-        None if Dim in map(type, target) else edit.add("Expand", node.inputs[0], edit.store(np.array(target, np.int64)))
-    )
+    return None if Dim in map(type, target) else edit.add("Expand", x, edit.store(np.array(target, np.int64)))
 
 
 @rule("SliceBounds", "Slice", stage=Stage.CLEAN)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.fusion_activations import ends_gelu
+from shapewise.rewrite.rules.fusion.activations import ends_gelu
 from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
     data,
@@ -99,6 +99,8 @@ def _fold_arithmetic(edit: Edit, node: ir.Node, *layers: str) -> ir.Value | None
     step = operation(edit, node)
     layer = step and edit.maker(step.x, *layers)
     if step is None or layer is None or not _can_absorb(edit, layer, scales=step.scales):
+        return None
+    if layer.op_type == "BatchNormalization" and edit.fact(step.x).rank < 2:  # it has no axis of channels
         return None
     if not varies_only_along(edit, step.constant, -1 if layer.op_type == "MatMul" else 1, step.x):
         return None

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from shapewise.graph.dtypes import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INTEGERS, integer_range
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_views import operand
+from shapewise.rewrite.rules.layout.views import operand
 from shapewise.rewrite.surgery import Replacements
 
 _FLOAT_BITS = {FLOAT16: (11, 5), BFLOAT16: (8, 8), FLOAT: (24, 8), DOUBLE: (53, 11)}  # significand, exponent

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from shapewise.dims import Dim
+from shapewise.dims import ge
+from shapewise.graph.dtypes import INTEGERS
 from shapewise.ops.tensor import Shape
 from shapewise.rewrite.edit import Edit, title_of
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_views import operand
+from shapewise.rewrite.rules.layout.views import operand
+from shapewise.rewrite.rules.operands import filler, number
+from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
 _VARIADIC = ("Max", "Min", "Sum", "Mean")  # these broadcast from opset 8, and the others from 7
 BROADCASTING = (
@@ -37,10 +39,16 @@ def _reach(edit: Edit, shapes: Sequence[Shape], result: Shape) -> bool:
 
 def _unrepeated(edit: Edit, node: ir.Node) -> ir.Value:
     """What an Expand or a ConstantOfShape repeats."""
-    if node.op_type == "Expand":
-        return operand(node)
-    fill = node.attributes.get_tensor("value")
-    return edit.store(np.float32(0) if fill is None else fill.numpy().reshape(()))
+    return operand(node) if node.op_type == "Expand" else edit.store(filler(node))
+
+
+def _may_hide_zero_divisor(edit: Edit, node: ir.Node, repeat: ir.Node) -> bool:
+    """An integer 0 that is repeated no times divides nothing, but on its own it is an error."""
+    divisor = edit.fact(repeat.outputs[0])
+    if node.op_type not in ("Div", "Mod") or node.inputs[1] is not repeat.outputs[0] or divisor.dtype not in INTEGERS:
+        return False
+    known = number(edit, repeat.inputs[0]) if repeat.op_type == "Expand" else filler(repeat)
+    return not known and not edit.holds(ge(divisor.size, 1))
 
 
 @rule("ExpandBroadcast", *BROADCASTING)
@@ -50,7 +58,7 @@ def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
         return None
     for at, value in enumerate(node.inputs):
         repeat = edit.maker(value, "Expand", "ConstantOfShape", shared=True)
-        if repeat is None:
+        if repeat is None or _may_hide_zero_divisor(edit, node, repeat):
             continue
         others = [edit.fact(other).shape for other in (*node.inputs[:at], *node.inputs[at + 1 :])]
         small = edit.fact(repeat.inputs[0]).shape if repeat.op_type == "Expand" else ()
@@ -66,10 +74,8 @@ def expand_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     if first is None:
         return None
     source, result = edit.fact(first.inputs[0]).shape, edit.fact(node.outputs[0]).shape
-    padded = (1,) * (len(result) - len(source)) + source
-    target = [1 if edit.same([before], [after]) else after for before, after in zip(padded, result)]
-    if Dim not in map(type, target):
-        return edit.add("Expand", first.inputs[0], edit.store(list(map(int, target))))
+    if expanded := constant_expand(edit, first.inputs[0], result):
+        return expanded
     asked = edit.fact(node.inputs[1]).elements
     if None not in asked and _reach(edit, [source, asked], result):
         return edit.add("Expand", first.inputs[0], node.inputs[1])

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_views import RESHAPES, operand, permutation, view_like
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
 
 
 def transposed(edit: Edit, x: ir.Value, order: Sequence[int]) -> ir.Value:

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from shapewise.ops.tensor import Shape
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_broadcast import BROADCASTING, with_inputs
-from shapewise.rewrite.rules.layout_transposes import transposed
-from shapewise.rewrite.rules.layout_views import RESHAPES, operand, permutation, view_like
+from shapewise.rewrite.rules.layout.broadcast import BROADCASTING, with_inputs
+from shapewise.rewrite.rules.layout.transposes import transposed
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
 
 _POINTWISE = (
     *BROADCASTING,
@@ -52,6 +52,8 @@ def _region_before(edit: Edit, end: ir.Node, entry_types: Sequence[str]) -> _Reg
             region.nodes.append(node)
 
     visit(operand(end))
+    if not shape and any(node.op_type == "Clip" for node in region.nodes):  # whose bounds must stay scalars
+        return None
     inside = {end, *region.nodes}
     made = [node.outputs[0] for node in (*region.nodes, *region.entries)]
     is_closed = all(not value.is_graph_output() and inside.issuperset(value.consumers()) for value in made)

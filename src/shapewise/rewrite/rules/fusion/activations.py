@@ -9,7 +9,7 @@ import onnx_ir as ir
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import Stage, rule
-from shapewise.rewrite.rules.fusion_patterns import Pattern, call, named, scaled_product, squared
+from shapewise.rewrite.rules.fusion.patterns import Pattern, call, named, scaled_product, squared
 from shapewise.rewrite.rules.operands import clip_bounds
 
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from shapewise.graph.dtypes import INT64
 from shapewise.rewrite.edit import Edit, title_of
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_pieces import joined
-from shapewise.rewrite.rules.layout_slices import Cut, sliced
-from shapewise.rewrite.rules.layout_views import operand
+from shapewise.rewrite.rules.layout.pieces import joined
+from shapewise.rewrite.rules.layout.slices import Cut, sliced
+from shapewise.rewrite.rules.layout.views import operand
 from shapewise.rewrite.surgery import Replacements
 
 

@@ -12,7 +12,7 @@ from shapewise.dims import ge
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import Stage, rule
-from shapewise.rewrite.rules.fusion_patterns import Match, Pattern, call, named, squared
+from shapewise.rewrite.rules.fusion.patterns import Match, Pattern, call, named, squared
 from shapewise.rewrite.rules.operands import data, number, store_as
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")  # tf2onnx writes some means as the latter

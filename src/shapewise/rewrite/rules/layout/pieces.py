@@ -11,7 +11,7 @@ import onnx_ir as ir
 from shapewise.dims import Size, ge, lt, maximum, minimum
 from shapewise.rewrite.edit import Edit, title_of
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_views import RESHAPES, operand, view_builder, view_like
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
 from shapewise.rewrite.surgery import Replacements
 
 

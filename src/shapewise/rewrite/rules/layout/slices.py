@@ -10,7 +10,7 @@ import onnx_ir as ir
 from shapewise.dims import Size
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.layout_views import operand
+from shapewise.rewrite.rules.layout.views import operand
 
 END = 2**63 - 1
 TO_THE_END = (2**31 - 1, END)  # onnxruntime reads these as "the end" in either direction

@@ -1,0 +1,1 @@
+"""Rules that put one standard operator in the place of its formula."""
