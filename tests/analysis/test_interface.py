@@ -179,3 +179,14 @@ def test_the_order_in_which_sizes_are_given_changes_nothing():
     analysis = sw.analyze(model(text))
     both_ways = analysis.at(past=0, p=50, q=50), analysis.at(past=0).at(p=50, q=50), analysis.at(p=50, q=50).at(past=0)
     assert [each.peak_memory for each in both_ways] == [4 * 4 * 50] * 3
+
+
+@pytest.mark.parametrize("depth", [70, 600])
+def test_subgraphs_that_nest_too_deep_are_refused_in_memory_too(depth):
+    proto = model("(bool x) => (y) { y = Identity(x) }")
+    graph = proto.graph
+    for _ in range(depth):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph.SetInParent()
+    with pytest.raises(sw.ModelError, match="nest more than"):
+        sw.analyze(proto)

@@ -14,19 +14,24 @@ _PROOF_DEPTH = 40  # each level takes four of Python's frames
 
 
 def at_least(left: Size, right: Size) -> bool | None:
+    if left is right or bounds(left)[0] >= bounds(right)[1]:
+        return True
     margin = left - right
     if never_negative(margin):
         return True
-    return False if never_negative(-margin - 1) else None
+    return False if max(samples(margin)) < 0 and never_negative(-margin - 1) else None
 
 
 def equal(left: Size, right: Size) -> bool | None:
+    if left is right:
+        return True
     gap = left - right
     if not isinstance(gap, Dim):
         return gap == 0
-    if never_negative(gap - 1) or never_negative(-gap - 1):
+    seen = samples(gap)  # they tell which of the three proofs is worth a try
+    if (min(seen) > 0 and never_negative(gap - 1)) or (max(seen) < 0 and never_negative(-gap - 1)):
         return False
-    return True if not any(samples(gap)) and never_negative(gap) and never_negative(-gap) else None
+    return True if not any(seen) and never_negative(gap) and never_negative(-gap) else None
 
 
 def never_negative(size: Size) -> bool:

@@ -22,6 +22,9 @@ class Relation(NamedTuple):
         return self.right - self.left
 
     def decide(self) -> bool | None:
+        left, sign, right = self
+        if type(left) is int and type(right) is int:
+            return left <= right if sign == "<=" else (left == right) == (sign == "==")
         if self.sign == "<=":
             return at_least(self.right, self.left)
         same = equal(self.left, self.right)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from shapewise.dims.atoms import Extreme, Symbol, symbols_in
 from shapewise.dims.conditions import Clause, Condition, length, mapped, names_in, open_part, sides
-from shapewise.dims.core import Size, atom_of
+from shapewise.dims.core import Dim, Size, atom_of
 from shapewise.dims.order import never_negative
 from shapewise.dims.periodic import domain, solve
 from shapewise.dims.products import split_product
@@ -94,12 +94,18 @@ def first_contradiction(clauses: Sequence[Clause]) -> int | None:
 def _met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
     """Most models run at one of a few sizes, and trying those costs less than reasoning."""
     variables = symbols_in(sides(clauses))
+    pinned: dict[str, Size] = {}
+    for relations in clauses:
+        match relations:
+            case [(Dim() as size, "==", int(value))] | [(int(value), "==", Dim() as size)]:
+                if (variable := variables.get(str(size))) and variable.ceiling is None and value >= variable.low:
+                    pinned[variable.name] = value
     for trial in _TRIAL_SIZES:
         sizes: dict[str, Size] = {
             name: max(variable.low, trial) if variable.ceiling is None else variable.low
             for name, variable in variables.items()
         }
-        put = Substitution(sizes)
+        put = Substitution(sizes | pinned)
         if all(Condition(clause).map(put).decide() for clause in clauses):
             return True
     return False

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
-from shapewise.errors import ModelError
+from shapewise.errors import LimitError, ModelError
 from shapewise.graph.records import Graph, Node, Signature
 
+MAX_NESTING = 64
 _LARGEST_SHARED_ATTRIBUTE = 4096
 _serialized = AttributeProto.SerializeToString
 
@@ -50,6 +51,7 @@ class _Builder:
     def __init__(self, references: Mapping[str, AttributeProto]) -> None:
         self.references = references
         self.signatures: dict[Hashable, Signature] = {}
+        self.depth = 0
 
     def graph(self, proto: GraphProto | FunctionProto) -> Graph:
         if isinstance(proto, FunctionProto):
@@ -78,6 +80,14 @@ class _Builder:
         graph.captures = tuple(name for name in dict.fromkeys([*early, *graph.outputs]) if name not in defined)
         return graph
 
+    def _body(self, proto: GraphProto) -> Graph:
+        if self.depth == MAX_NESTING:
+            raise LimitError(f"subgraphs nest more than {MAX_NESTING} deep")
+        self.depth += 1
+        graph = self.graph(proto)
+        self.depth -= 1
+        return graph
+
     def _signature(self, proto: NodeProto, outputs: list[str]) -> Signature:
         attributes = proto.attribute
         wanted = tuple(map(bool, outputs)) if "" in outputs else len(outputs)
@@ -101,9 +111,9 @@ class _Builder:
             name = written.name
             attributes[name] = attribute
             if attribute.type == AttributeProto.GRAPH:
-                bodies[name] = self.graph(attribute.g)
+                bodies[name] = self._body(attribute.g)
             elif attribute.type == AttributeProto.GRAPHS:
-                bodies.update({f"{name}[{at}]": self.graph(g) for at, g in enumerate(attribute.graphs)})
+                bodies.update({f"{name}[{at}]": self._body(g) for at, g in enumerate(attribute.graphs)})
         captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
         require_text([proto.op_type, proto.domain, *attributes])
         wanted = tuple(map(bool, outputs))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, minimum, symbol, symbols_of
 from shapewise.dims.atoms import Extreme, Quotient, Symbol
 from shapewise.dims.core import atom_of, atoms_of, factor_out, from_atom, product, terms_of, total
@@ -9,6 +11,7 @@ from shapewise.dims.ranges import within
 from shapewise.ops.trace import Clause
 
 _SCAN_LIMIT = 512
+_BISECTION_LIMIT = 1 << 14
 _MARGINS_TRIED = 8
 
 
@@ -95,17 +98,12 @@ class Knowledge:
                 return
 
     def _raise_lower_bound(self, relation: Relation) -> None:
-        """Try a symbol's least values in turn, and rule out those that fail."""
+        """Rule out those of a symbol's least values that fail."""
         (name,) = symbols_of(relation.left - relation.right)
         atom = atom_of(self._raised[name]) if name in self._raised else _symbol_in(relation.left - relation.right)
         if not isinstance(atom, Symbol):
             return
-        for low in range(int(atom.low), int(atom.low) + _SCAN_LIMIT):
-            try:
-                if relation.map(Substitution({name: low})).decide() is not False:
-                    break
-            except ZeroDivisionError:
-                continue
+        low = _first_that_may_hold(relation, name, int(atom.low))
         if atom.low < low <= atom.high:
             self._raised = {**self._raised, name: symbol(name, low, atom.ceiling)}
             self._forget_answers()
@@ -126,6 +124,24 @@ class Knowledge:
         if result not in members:
             self._members[result] = members
         return result, clauses
+
+
+def _first_that_may_hold(relation: Relation, name: str, low: int) -> int:
+    """A value of the relation's only symbol, such that it fails from `low` up to just below that."""
+
+    def may_hold(size: Size) -> bool:
+        try:
+            return relation.map(Substitution({name: size})).decide() is not False
+        except ZeroDivisionError:
+            return False
+
+    if may_hold(low):
+        return low
+    # Bisection presumes that it holds from some size on, so its answer needs a proof.
+    first = low + bisect_left(range(low, low + _BISECTION_LIMIT), True, key=may_hold)
+    if first == low + 1 or not may_hold(symbol(name, low, first - 1)):
+        return first
+    return next(filter(may_hold, range(low, low + _SCAN_LIMIT)), low + _SCAN_LIMIT)
 
 
 def _complexity(size: Size) -> tuple[int, int, str]:

@@ -25,4 +25,4 @@ class Lineage:
             self._last = next(self._unvisited)
             if not self._reached.isdisjoint(self._last.reads):
                 self.mark(*self._last.outputs)
-        return not self._reached.isdisjoint(node.outputs)
+        return bool(self._reached) and not self._reached.isdisjoint(node.outputs)

@@ -17,6 +17,7 @@ from shapewise.ops.tensor import MAX_VALUES, Tensor
 
 _MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
 _FORMATS = {INT64: "q", INT32: "i", FLOAT: "f"}
+_LISTS = {INT64: "int64_data", INT32: "int32_data", FLOAT: "float_data"}
 
 
 def _carries_values(dtype: int, count: int) -> bool:
@@ -36,6 +37,8 @@ def stored_tensor(proto: TensorProto | SparseTensorProto, source: Source) -> Ten
         return Tensor(dtype, dims)
     if dtype in _FORMATS and len(raw := proto.raw_data) == struct.calcsize(layout := f"<{count}{_FORMATS[dtype]}"):
         return Tensor(dtype, dims, struct.unpack(layout, raw))
+    if dtype in _FORMATS and len(listed := getattr(proto, _LISTS[dtype])) == count:
+        return Tensor(dtype, dims, listed[:])
     array = source.array(proto)
     return Tensor(dtype, dims) if array is None else array_tensor(dtype, array)
 

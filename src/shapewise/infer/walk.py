@@ -11,7 +11,7 @@ from onnx import FunctionProto, SparseTensorProto, TensorProto
 from shapewise.dims import Condition, Dim, Relation, Size, parse, symbol
 from shapewise.dims.conditions import names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
-from shapewise.graph.build import build_function, opsets_of
+from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node, Signature
 from shapewise.infer.fallback import Fallback, schema_function
@@ -25,7 +25,6 @@ from shapewise.ops.registry import Operator, find_operator
 from shapewise.ops.tensor import Fact, Tensor, Undetermined
 from shapewise.ops.trace import Body, Clause, Findings, Invented, Need, Step, Trace
 
-MAX_NESTING = 64
 MAX_NESTED_NODES = 2_000_000
 MAX_SIZE = 2**63 - 1
 # What a rule raises on a node that breaks its operator's definition: a missing input, a list of the wrong length.
