@@ -99,3 +99,8 @@ def test_a_rule_that_returns_no_tensor_is_refused(result):
     sw.operator("Odd", domain="local")(lambda op, x: result)
     with pytest.raises(sw.ShapewiseError, match="the rule for Odd"):
         sw.analyze(model("(float[2] x) => (y) { y = local.Odd(x) }"))
+
+
+def test_an_optional_input_is_given_a_value(tmp_path):
+    path = saved(tmp_path, "(optional(float[n]) x) => (float[n] y) { y = OptionalGetElement(x) }")
+    assert [each["agreed"] for each in run_json("check", path)["runs"]] == [1, 1, 1]

@@ -136,3 +136,22 @@ def test_an_unknown_takes_a_size_too(tmp_path):
     (unknown,) = run_json(path)["unknowns"]
     assert f"{unknown['name']} <= n find" in run(path).lines
     assert run_json(path, "--input", "x=9", "--at", f"{unknown['name']}=4")["outputs"][0]["shape"] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("sizes=1,024", "group digits only with _"),
+        ("rate=16 000", "group digits only with _"),
+        ("rate=22,500", "takes one number"),
+        ("rate=" + "9" * 30, "64 bits"),
+    ],
+)
+def test_a_number_in_pieces_is_no_list(tmp_path, value, message):
+    path = saved(tmp_path, "(int64[n] sizes, int64 rate) => (y) { y = Mul(sizes, rate) }")
+    assert message in refusal(path, "--value", value)
+
+
+def test_nan_is_a_value_like_any_other(tmp_path):
+    path = saved(tmp_path, "(float[n] x) => (y) { y = Relu(x) }")
+    assert run_json(path, "--value", "x=nan,1")["outputs"][0]["shape"] == [2]

@@ -39,7 +39,7 @@ def read_bytes(amount: object) -> int:
 
 def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> None:
     if known_part(figure) != figure:
-        raise UsageError(f"{purpose} needs the size of every tensor, and that of strings or after a gap is unknown")
+        raise UsageError(f"{purpose} needs the size of every tensor: strings, gaps or inputs of no shape hide some")
     if free := sorted(symbols_of(figure) - {but_for}):
         raise UsageError(f"{purpose} needs sizes for the symbols that are still free: {', '.join(free)}")
 

@@ -95,6 +95,8 @@ def value_from(name: str, text: str) -> Any:
 def _scalar(name: str, token: str) -> float:
     if token.lower() in ("true", "false"):
         return token.lower() == "true"
+    if re.fullmatch(r"0\d+", token):  # the end of 16,000
+        raise UsageError(f"the value of {name!r} has {token!r}: group digits only with _, as in 16_000")
     try:
         return int(token) if re.fullmatch(r"[-+]?[\d_]+", token) else float(token)
     except ValueError:

@@ -58,7 +58,7 @@ def given_inputs(analysis: Analysis, options: argparse.Namespace) -> dict[str, o
         if name in shapes:
             raise UsageError(f"input {name!r} has both --input and --value: a value gives its shape too")
         array = _array(name, text, analysis)
-        if values.setdefault(name, array).tolist() != array.tolist():
+        if not np.array_equal(values.setdefault(name, array), array, equal_nan=True):
             raise UsageError(f"input {name!r} is given twice, with different values")
     return {**shapes, **values}
 
@@ -70,8 +70,12 @@ def _array(name: str, text: str, analysis: Analysis) -> NDArray[Any]:
         array = np.array(value)
     except ValueError:
         raise UsageError(f"the value of {name!r} has rows of different lengths") from None
+    if array.dtype == object:
+        raise UsageError(f"the value of {name!r} has an integer that 64 bits cannot hold")
     if (shape := analysis.shape(name)) is None:
         return array
+    if not shape and array.size != 1:
+        raise UsageError(f"input {name!r} takes one number, not a list of {array.size}")
     while array.ndim > len(shape) and len(array) == 1:
         array = array[0, ...]
     return np.array(array, ndmin=len(shape))

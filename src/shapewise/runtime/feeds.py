@@ -45,7 +45,8 @@ def make_feeds(sized: Analysis, integers: int, seed: int = 0) -> dict[str, NDArr
     for name in sized.inputs:
         fact = sized._fact(name)
         if isinstance(fact, OptionalValue):
-            if not fact.present:
+            # The formulas describe what it holds, so it is left out only where that cannot be made up.
+            if fact.present is False or (fact.present is None and fact.content.dims is None):
                 continue
             fact = fact.content
         if not isinstance(fact, Tensor) or fact.dtype == UNDEFINED:
