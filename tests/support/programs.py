@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-torch = pytest.importorskip("torch", reason="the reader's tests need torch")
+torch = pytest.importorskip("torch", reason="these tests need torch")
 # pytest gives a handler to each logger that does not propagate, and with one here torch dumps every graph it traces.
 logging.getLogger("torch.__trace").propagate = True
 

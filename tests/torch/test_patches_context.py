@@ -15,7 +15,9 @@ from support.shared import needs_shared
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    from support.programs import torch  # which skips the test where there is none
+
+    return torch
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import pytest
 import shapewise as sw
 from shapewise.torch import torch_export_patches
 
-torch = pytest.importorskip("torch")
+from support.programs import torch
+
 F, Dim = torch.nn.functional, torch.export.Dim
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # torch's own
 

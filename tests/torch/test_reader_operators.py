@@ -124,3 +124,39 @@ def test_an_operator_without_a_rule_keeps_its_shape_and_costs_an_unknown():
     assert [gap.op_type for gap in a.gaps] == ["linalg_inv"] * 2
     assert len(a.flops.symbols) == len(a.traffic.symbols) == 2
     assert a.peak_memory == 3 * 3 * 16 * 4
+
+
+def test_bilinear_contracts_one_operand_and_then_the_other():
+    a = sw.analyze(export(lambda m, x, y: m.layer(x, y), (ones(2, 3), ones(2, 4)), layer=nn.Bilinear(3, 4, 5)))
+    macs = 2 * 5 * 3 * 4 + 2 * 5 * 4
+    assert (a.macs, a.flops) == (macs, 2 * macs + 2 * 5)
+
+
+def test_fused_attention_has_four_projections_and_two_products():
+    def forward(m, x):
+        weights = ones(18, 6), ones(18), ones(6, 6), ones(6)
+        return torch._native_multi_head_attention(x, x, x, 6, 2, *weights, need_weights=False)[0]
+
+    a = sw.analyze(export(forward, (ones(3, 4, 6),)))
+    assert (a.gaps, a.macs) == ((), 4 * (3 * 4 * 6 * 6) + 2 * (3 * 2 * 4 * 4 * 3))
+
+
+@pytest.mark.parametrize(("mode", "neighbours"), [("nearest", 0), ("bilinear", 4), ("bicubic", 16)])
+def test_grid_sampling_weighs_each_neighbour(mode, neighbours):
+    inputs = ones(1, 2, 8, 8), ones(1, 3, 5, 2)
+    a = sw.analyze(export(lambda m, x, grid: F.grid_sample(x, grid, mode, align_corners=False), inputs))
+    assert (a.gaps, a.flops) == ((), 2 * 3 * 5 * 2 * neighbours)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_an_embedding_bag_costs_the_rows_that_it_takes(weighted):
+    def forward(m, ids, starts, weights):
+        return m.bag(ids, starts, weights if weighted else None)
+
+    inputs = ones(6).long(), torch.tensor([0, 2]), ones(6)
+    small, large = (sw.analyze(export(forward, inputs, bag=nn.EmbeddingBag(n, 8, mode="sum"))) for n in (10, 1000))
+    assert (large.gaps, large.flops, large.traffic) == ((), 6 * 8 * (1 + weighted), small.traffic)
+
+
+def test_a_program_can_be_listed_without_its_shapes():
+    assert "relu(" in sw.pretty_onnx(export(lambda m, x: x.relu(), (ones(2),)))

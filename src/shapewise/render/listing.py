@@ -21,10 +21,10 @@ from onnx import (
 )
 
 from shapewise.analysis import Analysis, analyze
+from shapewise.analysis.loading import load_any
 from shapewise.analysis.metadata import write_metadata
 from shapewise.errors import UsageError
 from shapewise.graph.metadata import NODE_TAG, as_text, read_entry, read_released, read_reuses, subgraphs
-from shapewise.graph.source import load
 from shapewise.render import protos
 from shapewise.render.text import safe
 
@@ -55,7 +55,7 @@ def pretty_onnx(
             raise UsageError(f"shape_inference needs a whole model, with its opsets, not a {type(onx).__name__}")
         onx = annotated_copy(analyze(onx), shapes=True, reuse=False)
     elif not isinstance(onx, Message):
-        onx = load(onx).proto
+        onx = load_any(onx).proto
     names = [highlight] if isinstance(highlight, str) else highlight or ()
     listing = Listing(with_attributes, names, shape_inference, include_node_tags, include_inplace, include_release)
     return listing.text(onx)
