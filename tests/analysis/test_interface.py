@@ -6,6 +6,7 @@ import pytest
 
 import shapewise as sw
 
+from support.cli import DECODER
 from support.models import model
 
 ATTENTION = """(float[batch,seq,4] new, float[batch,past,4] cache, float[batch,1,total] mask) => (float[] y) {
@@ -190,3 +191,11 @@ def test_subgraphs_that_nest_too_deep_are_refused_in_memory_too(depth):
         graph.SetInParent()
     with pytest.raises(sw.ModelError, match="nest more than"):
         sw.analyze(proto)
+
+
+def test_a_refusal_says_where_an_empty_cache_would_run():
+    decoder = sw.analyze(DECODER)
+    with pytest.raises(sw.ShapeError, match="give past=0"):
+        decoder.at(seq=512)
+    with pytest.raises(sw.ShapeError, match=r"seq=511$"):
+        decoder.at(seq=513)

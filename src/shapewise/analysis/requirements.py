@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from shapewise.analysis.records import Requirement
 from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
+from shapewise.dims.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.infer.walk import failure
 from shapewise.ops.trace import Clause, Need
@@ -83,4 +84,17 @@ def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Si
     ]
     if any(options):
         message += f". Nearest sizes that run: {' or '.join(filter(None, options))}"
+    if empty := _saved_by_zero(clauses, concrete):
+        message += f". A free symbol is taken to be at least 1: give {empty}=0 if it is empty"
     return ShapeError(message)
+
+
+def _saved_by_zero(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> str | None:
+    """A free symbol that adds to a size which is too large, as the length of a cache does."""
+    broken = [clause for clause in clauses if Condition(clause).map(Substitution(sizes)).decide() is False]
+    for name in sorted(frozenset[str]().union(*map(names_in, broken)) - sizes.keys()):
+        at_zero = Substitution({**sizes, name: 0})
+        bounds = [[each for each in clause_at(clause, at_zero) if each.sign == "<="] for clause in broken]
+        if all(any(each.decide() and each.left != 0 for each in relations) for relations in bounds):
+            return name
+    return None
