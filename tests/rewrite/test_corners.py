@@ -129,3 +129,10 @@ def test_a_filler_in_a_data_file_is_not_looked_for_in_the_working_directory(shap
     sw.optimize(tmp_path / "real" / "in.onnx").save(tmp_path / "real" / "out.onnx")
     (y,) = outputs_of(onnx.load(tmp_path / "real" / "out.onnx"))({"x": np.ones(1, np.float32)})
     assert y.tolist() == [4]
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+def test_a_converted_softmax_takes_empty_inputs(op_type):
+    proto = model(f"(float[a,b,c] x) => (float[a,b,c] y) {{ y = {op_type}<axis = 1>(x) }}", 11)
+    (y,) = outputs_of(sw.optimize(proto, opset=14).model)({"x": np.zeros((2, 3, 0), np.float32)})
+    assert y.shape == (2, 3, 0)

@@ -14,6 +14,8 @@ from shapewise.ops.tensor import Tensor
 
 _OPAQUE = "shapewise.opaque"  # a domain that the converter passes over
 _RESIZE_MODES, _SINGLE_AXIS = 11, 13  # the opsets at which Resize and Hardmax changed their meaning
+_FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")  # what the converter may put between a Flatten and a Reshape
+_ALLOW_ZERO = 14
 
 
 def raise_opset(proto: ModelProto, analysis: Analysis, opset: int) -> None:
@@ -103,6 +105,8 @@ class _Conversion:
             self._keep_sampling(node, original)
         if node.op_type == "Hardmax" and self._old < _SINGLE_AXIS <= self._new:
             self._keep_axis(node, original)
+        if node.op_type == "Reshape" and original.op_type in _FLATTENING and self._new >= _ALLOW_ZERO:
+            _set(node, allowzero=1)  # it restores the input's shape, in which a 0 is a size
         node.doc_string = original.doc_string
         for field in ("metadata_props", "device_configurations"):
             node.ClearField(field)  # type: ignore[arg-type, unused-ignore]
