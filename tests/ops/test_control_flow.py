@@ -134,6 +134,8 @@ def test_scan():
     [
         "q = SplitToSequence(x, three) y = SequenceAt(q, zero) z = SequenceAt(q, last) k = SequenceLength(q)",
         "q = SplitToSequence(x, three) y = SequenceAt(q, one)",
+        "q = SplitToSequence<keepdims = 0>(x, one) y = SequenceAt(q, zero)",
+        "q = SplitToSequence<keepdims = 0>(x, three) y = SequenceAt(q, last)",
         "q = SplitToSequence<axis = 1, keepdims = 0>(x) y = ConcatFromSequence<axis = -1, new_axis = 1>(q)",
         "q = SplitToSequence(x, m) r = SequenceErase(q) y = ConcatFromSequence<axis = 0>(r)",
         "t = Transpose(x) q = SequenceConstruct(x, t) r = SequenceInsert(q, t, one) e = SequenceErase(r, zero) y = SequenceAt(e, zero)",

@@ -144,6 +144,9 @@ def split_to_sequence(
     else:
         chunk = op.size_from(1)
         op.require(ge(chunk, 1))
+        if not keepdims:  # onnxruntime drops the axis here too, which the text says it does not
+            op.require(eq(chunk, 1), le(length, 1))
+            return split_to_sequence(op, x, axis=axis, keepdims=0)
         count, has_last = ceil_divide(length, chunk), op.minimum(length, 1)
         pieces = [(count - has_last, chunk), (has_last, length - chunk * (count - 1))]
     return _sequence(x.dtype, [(count, x.with_shape(replaced(x.shape, axis, size))) for count, size in pieces])
