@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import secrets
 from collections.abc import Iterator
@@ -95,6 +96,9 @@ class SkippedWeights:
                 found = number, at, body, stop
         if found is None:
             return None
+        if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            # Reading one header can map megabytes around it, which would add up to much of the file.
+            data.madvise(mmap.MADV_DONTNEED)
         number, at, body, stop = found
         reference, location = TensorProto(), f"{self.token}{number}"
         self.fields[location] = number
