@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import repeat
 from numbers import Integral
 
@@ -167,6 +167,7 @@ class Analysis:
         if not isinstance(alignment, Integral) or alignment < 1:
             raise UsageError(f"the alignment must be a whole number of at least 1, not {alignment!r}")
 
+        @cache
         def sized(size: Size) -> int:
             require_settled(size := self._sized(size), "a plan")
             return int(size)

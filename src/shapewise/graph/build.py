@@ -66,7 +66,7 @@ class _Builder:
         nodes: list[Node] = []
         made = 0
         for index, source in enumerate(proto.node):
-            inputs, outputs = source.input[:], source.output[:]
+            inputs, outputs = tuple(source.input[:]), tuple(source.output[:])  # the collector skips tuples of text
             node = Node(self._signature(source, outputs), inputs, outputs, index, source)
             if node.signature.captures or not defined.issuperset(inputs):
                 early += [name for name in node.reads if name not in defined]
@@ -88,7 +88,7 @@ class _Builder:
         self.depth -= 1
         return graph
 
-    def _signature(self, proto: NodeProto, outputs: list[str]) -> Signature:
+    def _signature(self, proto: NodeProto, outputs: tuple[str, ...]) -> Signature:
         attributes = proto.attribute
         wanted = tuple(map(bool, outputs)) if "" in outputs else len(outputs)
         domain = proto.domain
@@ -101,7 +101,7 @@ class _Builder:
                 self.signatures[key] = signature
         return signature
 
-    def _new_signature(self, proto: NodeProto, outputs: list[str]) -> Signature:
+    def _new_signature(self, proto: NodeProto, outputs: tuple[str, ...]) -> Signature:
         attributes: dict[str, AttributeProto] = {}
         bodies: dict[str, Graph] = {}
         for written in proto.attribute:
