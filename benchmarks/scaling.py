@@ -68,7 +68,7 @@ def in_new_process(function, *arguments):
 if __name__ == "__main__":
     print_header("Task", "7,000 nodes, s", "70,000 nodes, s", "Time ratio", "Memory ratio")
     for task in TASKS:
-        small, large = (min(in_new_process(measure, task, n, False) for _ in range(2)) for n in (7000, 70000))
+        small, large = (min(in_new_process(measure, task, n, False) for _ in range(3)) for n in (7000, 70000))
         less, more = (in_new_process(measure, task, n, True) for n in (7000, 70000))
         print_row(task, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}", f"{more / less:.1f}")
     print("\nLive objects after 1,000, 2,000 and 3,000 models:", *in_new_process(retained_objects, 3000))

@@ -64,7 +64,7 @@ def _is_same(known: Graph, proto: GraphProto) -> bool:
         return False
     for node in known.nodes:
         other = proto.node[node.index]
-        if (node.op_type, node.inputs, node.outputs) != (other.op_type, other.input[:], other.output[:]):
+        if (node.op_type, [*node.inputs], [*node.outputs]) != (other.op_type, other.input[:], other.output[:]):
             return False
         bodies = dict(subgraphs(other.attribute))
         if not all(name in bodies and _is_same(body, bodies[name]) for name, body in node.signature.bodies.items()):

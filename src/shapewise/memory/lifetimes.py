@@ -55,7 +55,7 @@ class Lifetimes:
         self.fixed = fixed_tensors(trace, varying)
         self.buffer_of: dict[str, Buffer] = {}
         self.buffers: list[Buffer] = []
-        self.reuses: list[Reuse | None] = [None] * self.end
+        self._overwrites: dict[int, Reuse] = {}
         self.bodies: dict[int, list[Lifetimes]] = {}
         self._last_read: dict[str, int] = {}
         self._fits: dict[Step, list[Reuse]] = {}
@@ -66,7 +66,7 @@ class Lifetimes:
         self._find_buffers()
         for source, target in (shared or {}).items():
             self._share(self.buffer_of[source], self.buffer_of.get(target))
-        self._find_reuses()
+        self._find_overwrites()
 
     def _new_buffer(self, name: str, start: int) -> Buffer:
         buffer = self.buffer_of[name] = Buffer([name], self.widths.nbytes(self.trace.facts[name]), start, start)
@@ -110,40 +110,32 @@ class Lifetimes:
         self.buffer_of.update(dict.fromkeys(guest.names, home))
         self.buffers.remove(guest)
 
-    def _find_reuses(self) -> None:
+    def _find_overwrites(self) -> None:
         buffer_of = self.buffer_of
         for at, (node, step) in enumerate(zip(self.trace.graph.nodes, self.trace.steps)):
-            operator = step.operator
-            if not operator or not node.outputs or (output := buffer_of.get(node.outputs[0])) is None:
+            if not step.operator or not step.operator.inplace or step.operator.view or not node.outputs:
                 continue
-            if operator.view:
-                # A view writes nothing. It takes the buffer over where no other name for it is read later.
-                self.reuses[at] = Reuse(0, 0, "equal") if self._is_handed_over(output, node, at) else None
-            elif operator.inplace and not output.pinned:
-                for reuse in self._fitting(step):
-                    old = buffer_of.get(node.inputs[reuse.input])
-                    if (
-                        old is not None
-                        and old.last == at
-                        and not old.pinned
-                        and self._only_safe_readers(old, node, step)
-                    ):
-                        output.overwrites, self.reuses[at] = old, reuse
-                        break
-
-    def _is_handed_over(self, buffer: Buffer, node: Node, at: int) -> bool:
-        return not buffer.pinned and buffer.start < at and self._latest_of_earlier_names[node.outputs[0]] <= at
+            output = buffer_of.get(node.outputs[0])
+            if output is None or output.pinned:
+                continue
+            for reuse in self._fitting(step):
+                old = buffer_of.get(node.inputs[reuse.input])
+                if old is not None and old.last == at and not old.pinned and self._only_safe_readers(old, node, step):
+                    output.overwrites, self._overwrites[at] = old, reuse
+                    break
 
     @cached_property
-    def _latest_of_earlier_names(self) -> dict[str, int]:
-        """For each view, the last read of its buffer under any name that came before it."""
-        latest = {}
+    def reuses(self) -> list[Reuse | None]:
+        """For each node. A view writes nothing, and takes its buffer over where no other name for it is read later."""
+        reuses = [self._overwrites.get(at) for at in range(self.end)]
+        made_at = {name: at for at, node in enumerate(self.trace.graph.nodes) for name in node.outputs}
         for buffer in self.buffers:
-            so_far = 0
-            for name in buffer.names:
-                latest[name] = so_far
-                so_far = max(so_far, self._last_read.get(name, 0))
-        return latest
+            read_until = 0
+            for name in () if buffer.pinned else buffer.names:
+                if buffer.start < made_at[name] >= read_until:
+                    reuses[made_at[name]] = Reuse(0, 0, "equal")
+                read_until = max(read_until, self._last_read.get(name, 0))
+        return reuses
 
     def _fitting(self, step: Step) -> list[Reuse]:
         """The inputs that the operator may overwrite and that its output fits in, those of equal size first."""
