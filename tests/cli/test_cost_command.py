@@ -51,5 +51,3 @@ def test_another_figure_can_rank():
 )
 def test_bad_options(words, message):
     assert message in refusal("cost", DECODER, *words.split())
-
-

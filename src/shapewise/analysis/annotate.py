@@ -58,8 +58,9 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
         pending.pop(value.name, None)
         if (fact := facts[value.name]).dims is not None or not value.type.WhichOneof("value"):
             _update(value, change(fact))
+    outputs = set(trace.graph.outputs)
     for value in graph.value_info:
-        if value.name in pending or value.name in trace.graph.outputs:
+        if value.name in pending or value.name in outputs:
             _update(value, change(facts[value.name]))
             pending.pop(value.name, None)
     parts: list[bytes] = []

@@ -60,7 +60,7 @@ class Lifetimes:
         self._last_read: dict[str, int] = {}
         self._fits: dict[Step, list[Reuse]] = {}
         for name in (*trace.graph.inputs, *trace.graph.captures):
-            if name in varying and trace.facts.get(name) is not None:
+            if name not in self.fixed and trace.facts.get(name) is not None:
                 buffer = self._new_buffer(name, 0)
                 buffer.last, buffer.pinned, buffer.borrowed = self.end, True, name in borrowed
         self._find_buffers()
