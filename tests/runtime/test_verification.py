@@ -114,3 +114,11 @@ def test_a_child_that_dies_is_a_refusal_and_is_replaced():
 )
 def test_outputs_are_compared_by_type(old, new, same):
     assert (compare(old, new).difference is None) == same
+
+
+@pytest.mark.parametrize(("scale", "is_noted"), [(1e7, True), (1, False)])
+def test_a_model_that_amplifies_rounding_is_said_to(scale, is_noted):
+    text = f"(float[N,64] x) => (y) <float k = {{{scale:.1f}}}> {{ big = Mul(x, k) s = Sin(big) y = Neg(s) }}"
+    with pytest.raises(sw.VerificationError, match="differs") as caught:
+        sw.optimize(model(text), wrong("Neg"), verify=True)
+    assert ("may be rounding" in str(caught.value)) == is_noted

@@ -30,6 +30,11 @@ _AFFORDABLE_FLOPS, _AFFORDABLE_BYTES = 10**11, 2**31
 _REPEATS = 24  # a fair coin shows one side so often once in 16 million times
 _INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of turns
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
+_COMPARABLE = 100  # a rewrite may change many roundings, and a nudge changes one
+_ROUNDING_NOTE = (
+    ". This may be rounding: the original's output also differs when only the last bit of its float inputs changes,"
+    " so a comparison cannot confirm rules that regroup arithmetic"
+)
 _REASON_LENGTH = 200  # onnxruntime ends its message with what matters
 
 
@@ -169,7 +174,18 @@ class _Judge:
             elif name in self.random or self._varies(name, feeds, value):
                 self.random.add(name)
             else:
-                raise VerificationError(f"at {spelt(sizes)}, output {name!r} {difference}")
+                doubt = _ROUNDING_NOTE if self._amplifies_rounding(name, feeds, value, error) else ""
+                raise VerificationError(f"at {spelt(sizes)}, output {name!r} {difference}{doubt}")
+
+    def _amplifies_rounding(self, name: str, feeds: _Feeds, expected: Any, error: float) -> bool:
+        """Whether the least change to the float inputs moves the original's output about as far as `error`."""
+        floats = {key: x for key, x in feeds.items() if x.dtype.kind == "f" and key not in self._given}
+        nudged = {key: np.asarray(np.nextafter(x, np.full_like(x, np.inf))) for key, x in floats.items()}
+        try:
+            moved = compare(expected, self._original.run(feeds | nudged)[name], self._tolerance)
+        except RunRefused:
+            return False
+        return moved.difference is not None and 0 < error <= _COMPARABLE * moved.error
 
     def _varies(self, name: str, feeds: _Feeds, first: Any) -> bool:
         repeats = (self._original.run(feeds)[name] for _ in range(_REPEATS if self._may_be_random else 0))
