@@ -41,8 +41,8 @@ def analyze(model: object) -> Analysis:
     return analysis_of(load_any(model))
 
 
-def analysis_of(source: Source) -> Analysis:
-    return Analysis(Narrowing.of(Derivation(Program(source), Given())))
+def analysis_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> Analysis:
+    return Analysis(Narrowing.of(Derivation(Program(source, unknown_names), Given())))
 
 
 class Analysis:

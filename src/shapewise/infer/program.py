@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from onnx import FunctionProto
@@ -12,8 +13,9 @@ from shapewise.infer.inputs import read_inputs
 
 
 class Program:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, unknown_names: Mapping[str, str] | None = None) -> None:
         self.source = source
+        self.unknown_names = unknown_names or {}  # in place of the names that the walk makes up
         self.graph = build_graph(source.proto.graph)
         self.opsets = opsets_of(source.proto.opset_import)
         self.inputs, self.symbols = read_inputs(source.proto.graph, self.graph.initializers)

@@ -271,8 +271,8 @@ class Walk:
         if origin not in self._unknowns:
             # Named by place, so that the name is the same in a walk at other sizes.
             hint = f"{node.op_type.lower()}_{self.place}{node.index}{suffix}"
-            size = self._unknowns[origin] = symbol(name := fresh_name(hint, self._names), low, high)
-            self._names.add(name)
+            self._names.add(name := fresh_name(hint, self._names))
+            size = self._unknowns[origin] = symbol(self.shared.program.unknown_names.get(name, name), low, high)
             self.findings.unknowns.append(Invented(size, node, high))
         return self._unknowns[origin]
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from shapewise.analysis import Analysis
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size
+from shapewise.dims import Size, symbols_of
 from shapewise.render.diff.changes import COMPARED, figure_of
 from shapewise.render.figures import formula_cell
 from shapewise.render.page import Cell, Column, Page
@@ -29,9 +29,10 @@ def _figures(analysis: Analysis, sizes: Mapping[str, Size]) -> dict[str, Size]:
 
 
 def _stages(result: Optimized, sizes: Mapping[str, Size]) -> _Stages:
-    """What is saved is None where a cost is unknown: each model numbers its own unknown costs."""
+    """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
     before, after = _figures(result.before, sizes), _figures(result.after, sizes)
-    known = {key for key in _FIGURES if all(known_part(each[key]) == each[key] for each in (before, after))}
+    shared = set(result.before._free)
+    known = {key for key in _FIGURES if known_part(before[key]) == before[key] and symbols_of(after[key]) <= shared}
     saved = {key: before[key] - after[key] if key in known else None for key in _FIGURES}
     return {"before": {**before}, "after": {**after}, "saved": saved}
 

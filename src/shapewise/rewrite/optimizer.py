@@ -21,6 +21,7 @@ from shapewise.rewrite.freezing import frozen
 from shapewise.rewrite.preparation import finished, prepared
 from shapewise.rewrite.pricing import Pricing
 from shapewise.rewrite.registry import RewriteRule, select
+from shapewise.rewrite.unknown_names import named_as
 from shapewise.rewrite.workspace import Workspace
 from shapewise.runtime.verification import Verification, verified
 
@@ -43,7 +44,7 @@ class Optimized:
 
     @cached_property
     def after(self) -> Analysis:
-        return analysis_of(self._source)
+        return named_as(self.before, analysis_of(self._source))
 
     @cached_property
     def model(self) -> ModelProto:
