@@ -26,15 +26,20 @@ def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
 
 
 def readable(needs: Sequence[Need], change: Callable[[Size], Size]) -> tuple[Requirement, ...]:
+    return tuple(Requirement(str(condition), need.node.name, need.branch) for condition, need in merged(needs, change))
+
+
+def merged(needs: Sequence[Need], change: Callable[[Size], Size]) -> list[tuple[Condition, Need]]:
+    """Each condition with the need that it comes from. A branch leaves out what the whole model requires."""
     by_branch: dict[str | None, list[Need]] = {None: []}
     for need in needs:
         by_branch.setdefault(need.branch, []).append(need)
-    found: dict[tuple[str, str | None], Requirement] = {}
+    found: dict[tuple[str, str | None], tuple[Condition, Need]] = {}
     for branch, group in by_branch.items():
         for condition, at in simplify([clause_at(need.clause, change) for need in group]):
             if (str(condition), None) not in found:
-                found[str(condition), branch] = Requirement(str(condition), group[at].node.name, branch)
-    return tuple(found.values())
+                found[str(condition), branch] = condition, group[at]
+    return list(found.values())
 
 
 def enforce(needs: Sequence[Need], change: Substitution) -> None:

@@ -41,6 +41,10 @@ def not_found(kind: str, name: object, names: Collection[str]) -> UsageError:
     return UsageError(f"unknown {kind} {name!r}: of {len(names):,}, the closest are {', '.join(closest)}")
 
 
+def spelt(sizes: Mapping[str, Size]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed sizes"
+
+
 def read_size(what: str, value: object, symbols: Mapping[str, Dim]) -> Size:
     size: Size
     if isinstance(value, str | Dim):

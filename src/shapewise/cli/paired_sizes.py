@@ -11,7 +11,7 @@ from shapewise.analysis.sizes import read_size, read_sizes
 from shapewise.cli.assignments import shape_from, without_digit_groups
 from shapewise.cli.sizes import assigned, at_given_sizes
 from shapewise.dims import Dim, Size, Substitution, symbol, symbols_of
-from shapewise.dims.printer import formula
+from shapewise.dims.printer import formula, in_backticks
 from shapewise.errors import ShapeError, UsageError
 from shapewise.render.diff.pairing import STAGES, Pair, Side
 
@@ -76,7 +76,7 @@ def _respelt(shape: str, spelling: Mapping[str, str]) -> str:
 
 
 def _texts(assignments: Iterable[tuple[str, str]]) -> list[str]:
-    return [f"`{name.replace('`', '``')}`={text}" for name, text in assignments]
+    return [f"{in_backticks(name)}={text}" for name, text in assignments]
 
 
 @contextmanager

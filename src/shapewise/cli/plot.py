@@ -43,10 +43,8 @@ def check_plot(options: argparse.Namespace, *models: str | None) -> None:
 @contextmanager
 def pending_plot(options: argparse.Namespace, figure: Figure, *analyses: Analysis) -> Iterator[None]:
     """The plot's file appears once the block ends without an error."""
-    from shapewise.render.files import files_of
-
     for analysis in analyses:
-        refuse_to_replace(options.plot, files_of(analysis._program.source))
+        refuse_to_replace(options.plot, analysis._program.source.files())
     picture, kind = io.BytesIO(), _FORMATS[Path(options.plot).suffix.lower()]
     figure.savefig(picture, format=kind, dpi=_DOTS_PER_INCH, metadata={"Date": None})
     with write_atomically(options.plot) as stream:

@@ -19,6 +19,10 @@ def quoted(name: str) -> str:
     plain = PLAIN_NAME.fullmatch(name) and name.replace(".", "_").isidentifier()
     if plain and not keyword.iskeyword(name) and name not in ("max", "min"):
         return name
+    return in_backticks(name)
+
+
+def in_backticks(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 

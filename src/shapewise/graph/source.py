@@ -67,14 +67,17 @@ class Source:
         _fill(filled, span)
         return decode(filled)
 
+    def files(self) -> list[Path]:
+        """The model's own file, then those of its data files that are there."""
+        return list(filter(None, [self.path, *map(self.data_file, self._data_locations())]))
+
     def missing_files(self) -> list[str]:
         """The data files that the model names and that its folder does not hold."""
-        locations = {
-            location_of(tensor)
-            for tensor in all_tensors(self.proto)
-            if is_external(tensor) and self.skipped_span(tensor) is None
-        }
-        return sorted(location for location in locations if self.data_file(location) is None)
+        return [location for location in self._data_locations() if self.data_file(location) is None]
+
+    def _data_locations(self) -> list[str]:
+        external = filter(is_external, all_tensors(self.proto))
+        return sorted({location_of(tensor) for tensor in external if self.skipped_span(tensor) is None})
 
     def fetch_data_files(self) -> None:
         """A model from the hub comes without them, until something needs its weights."""

@@ -44,7 +44,6 @@ class Breakdown:
     def __init__(self, analysis: Analysis, by: str, sort: str = "flops", depth: int | None = None) -> None:
         self.by, self.sort, self.depth, self.trial = by, sort, depth, Trial(analysis)
         nodes = analysis.nodes if by == "node" else analysis._innermost_nodes
-        self.innermost = analysis._innermost_nodes
         self.total = Row("Total", nodes, {key: getattr(analysis, key) for key in FIGURES})
         if by == "op":
             rows = _grouped(nodes, lambda node: node.op_type)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shapewise.analysis import Analysis
+from shapewise.analysis.sizes import spelt
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.text import wrapped
@@ -14,10 +15,6 @@ from shapewise.runtime.check import CheckedRun
 
 _DIFFERENCES = 5
 _REASON_LENGTH = 240  # onnxruntime ends its message with what matters
-
-
-def _sizes(run: CheckedRun) -> str:
-    return ", ".join(f"{name}={size}" for name, size in run.sizes.items()) or "its fixed sizes"
 
 
 def _outcome(run: CheckedRun) -> str:
@@ -30,14 +27,14 @@ def _outcome(run: CheckedRun) -> str:
 def draw_check(page: Page, analysis: Analysis, runs: Sequence[CheckedRun]) -> None:
     draw_title(page, analysis)
     page.heading("Tensors against onnxruntime")
-    page.table([Column(), Column(style="cyan")], [(partial(wrapped, _sizes(run)), _outcome(run)) for run in runs])
+    page.table([Column(), Column(style="cyan")], [(partial(wrapped, spelt(run.sizes)), _outcome(run)) for run in runs])
     for run in runs:
         if run.refusal is not None:
-            page.heading("Refused", f"at {_sizes(run)}", "bold red")
+            page.heading("Refused", f"at {spelt(run.sizes)}", "bold red")
             page.paragraph(run.refusal[-_REASON_LENGTH:])
             page.paragraph("A requirement is missing, or the made-up inputs do not suit the model: see --value.", "dim")
         elif run.differences:
-            page.heading("Differences", f"at {_sizes(run)}", "bold red")
+            page.heading("Differences", f"at {spelt(run.sizes)}", "bold red")
             columns = [Column("Tensor", path=True), Column("Formula", "cyan"), Column("Gives"), Column("onnxruntime")]
             page.table(columns, [(d.tensor, d.formula, d.derived, d.actual) for d in run.differences[:_DIFFERENCES]])
     draw_gaps(page, analysis)

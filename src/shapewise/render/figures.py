@@ -25,11 +25,13 @@ class Figure(NamedTuple):
     def number(self, size: Size) -> str:
         """Empty where it is still a formula."""
         known = known_part(size)
-        if not isinstance(known, int):
-            return ""
-        if known == size:
-            return self.unit(known)
-        return AT_LEAST + self.unit(known) if known else "unknown"
+        return self.label(size, known) if isinstance(known, int) else ""
+
+    def label(self, size: Size, value: int) -> str:
+        """`value` is the size's known part, as a number."""
+        if known_part(size) == size:
+            return self.unit(value)
+        return AT_LEAST + self.unit(value) if value else "unknown"
 
 
 # By their names on Analysis and NodeInfo.

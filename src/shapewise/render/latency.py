@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from shapewise.analysis import Analysis
 from shapewise.analysis.latency import Latency, least_latency
 from shapewise.cost.devices import Device
 from shapewise.render.breakdown import Breakdown
@@ -19,9 +20,9 @@ def duration(seconds: float) -> str:
 
 
 class LatencyView:
-    def __init__(self, breakdown: Breakdown, device: Device) -> None:
+    def __init__(self, analysis: Analysis, breakdown: Breakdown, device: Device) -> None:
         self.device, self.by = device, breakdown.by
-        self.total = least_latency(breakdown.innermost, device)
+        self.total = least_latency(analysis._innermost_nodes, device)
         rows = [(row.name, least_latency(row.nodes, device)) for row in breakdown.rows if row.nodes]
         self.rows = sorted(rows, key=lambda row: -row[1].seconds)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from shapewise.analysis import Analysis
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, symbols_of
 from shapewise.render.diff.changes import COMPARED, figure_of
@@ -16,7 +17,7 @@ from shapewise.render.text import wrapped
 from shapewise.render.trial import Trial
 from shapewise.render.units import counted
 from shapewise.rewrite import Optimized, RewriteRule
-from shapewise.runtime.verification import Verification, spelt
+from shapewise.runtime.verification import Verification
 
 _Stages: TypeAlias = dict[str, dict[str, Size | None]]  # before, after and saved, each by figure
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shapewise.analysis import Analysis
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
 from shapewise.render.breakdown import Breakdown
@@ -24,7 +25,7 @@ _FINDINGS = 3
 def draw_title(page: Page, analysis: Analysis) -> None:
     facts = [counted(len(analysis._trace.steps), "node")]
     if sizes := analysis._given.sizes:
-        facts.append("at " + ", ".join(f"{name}={size}" for name, size in sizes.items()))
+        facts.append(f"at {spelt(sizes)}")
     if analysis.symbols:
         facts.append("free: " + ", ".join(analysis.symbols))
     page.heading(analysis._program.source.name, "; ".join(facts))

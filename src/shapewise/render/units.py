@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from decimal import Decimal
 
+BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
 
 def amount(number: int) -> str:
     """`4.09 G`: three digits, in powers of 1000."""
@@ -13,7 +15,7 @@ def amount(number: int) -> str:
 
 def in_bytes(number: int) -> str:
     """`97.4 MiB`: three digits, in powers of 1024."""
-    return _scaled(number, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"))
+    return _scaled(number, 1024, BYTE_UNITS)
 
 
 def _scaled(number: int, base: int, units: Sequence[str]) -> str:

@@ -20,6 +20,8 @@ def named_as(before: Analysis, after: Analysis) -> Analysis:
     taken = {*olds, *news, *after.symbols}
     for name in (olds.keys() & news.keys()) - names.keys():
         names[name] = fresh_name(f"{name}_after", taken)
+    if all(new == old for new, old in names.items()):
+        return after
     return analysis_of(after._program.source, names)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapewise.analysis import Analysis
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, at_least
 from shapewise.errors import ModelError, ShapeError, UsageError, VerificationError
@@ -43,10 +44,6 @@ class Verification:
     runs: tuple[Mapping[str, Size], ...]  # the sizes at which the outputs agreed
     error: float  # the greatest difference, relative to an element's size plus its tensor's typical size
     limits: tuple[str, ...]  # what the comparison does not show
-
-
-def spelt(sizes: Mapping[str, Size]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed sizes"
 
 
 def verified(before: Analysis, after: Source, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Verification:

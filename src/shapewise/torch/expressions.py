@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import TypeVar
 
 from shapewise.dims import Relation, Size, eq, ge, gt, le, lt, ne, parse
+from shapewise.dims.printer import in_backticks
 from shapewise.errors import LimitError
 from shapewise.ops.trace import Clause
 
@@ -154,7 +155,7 @@ def _attempt(read: Callable[[ast.expr], Read], text: str) -> Read | None:
 
 
 def _quoted(name: str) -> str:
-    return f"(`{name.replace('`', '``')}`)"
+    return f"({in_backticks(name)})"
 
 
 def _path(node: ast.expr) -> str:

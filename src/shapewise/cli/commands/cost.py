@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     device = None if options.device is None else read_device(options.device)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     breakdown = Breakdown(analysis, options.by, options.sort, options.depth)
-    latency = device and LatencyView(breakdown, device)
+    latency = device and LatencyView(analysis, breakdown, device)
     top = None if options.all else options.top or _ROWS
     if options.plot:
         from shapewise.render.plots.cost import cost_plot

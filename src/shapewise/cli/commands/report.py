@@ -23,13 +23,12 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.graph.atomic import write_atomically
     from shapewise.render.documents import summary_document
-    from shapewise.render.files import files_of
     from shapewise.render.report.page import report_page
     from shapewise.render.report.sizes import starting_sizes
 
     check_output(options.output, options.plugin)
     general = shapewise.analyze(options.model)
-    refuse_to_replace(options.output, files_of(general._program.source))
+    refuse_to_replace(options.output, general._program.source.files())
     sized = at_given_sizes(general, options)
     adjustable = _with_what_is_held(general, sized, options)
     given = {name: n for name, n in sized._given.sizes.items() if isinstance(n, int) and name in adjustable._free}

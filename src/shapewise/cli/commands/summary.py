@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     device = None if options.device is None else read_device(options.device)
     general = shapewise.analyze(options.model)
     analysis = at_given_sizes(general, options)
-    latency = device and LatencyView(Breakdown(analysis, "op"), device)
+    latency = device and LatencyView(analysis, Breakdown(analysis, "op"), device)
     if options.json:
         print_json(summary_document(analysis) | (latency.document() if latency else {}))
     else:

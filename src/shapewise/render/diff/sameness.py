@@ -5,7 +5,6 @@ from __future__ import annotations
 import filecmp
 
 from shapewise.render.diff.pairing import Pair
-from shapewise.render.files import files_of
 
 
 def is_one_model(pair: Pair) -> bool:
@@ -13,5 +12,5 @@ def is_one_model(pair: Pair) -> bool:
     before, after = (side.general._program.source for side in pair)
     if before.path is None or after.path is None or before.missing_files() != after.missing_files():
         return False
-    old, new = files_of(before), files_of(after)
+    old, new = before.files(), after.files()
     return len(old) == len(new) and all(filecmp.cmp(a, b, shallow=False) for a, b in zip(old, new))

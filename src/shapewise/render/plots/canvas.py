@@ -14,11 +14,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from shapewise.analysis import Analysis
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.render import figures
 from shapewise.render.text import clip, safe
 from shapewise.render.trial import Trial
+from shapewise.render.units import BYTE_UNITS
 
 INK, MUTED, RULE, GREY = "#1f2933", "#5f6b7a", "#e1e5ea", "#aab4c0"
 BLUE, PALE_BLUE, ORANGE = "#2f6fb3", "#a9c7e8", "#d9661f"
@@ -56,19 +57,12 @@ def new_figure(title: str, notes: Iterable[str], height: float) -> Figure:
 
 def size_notes(analysis: Analysis, trial: Trial, drawn: Sequence[Size]) -> list[str]:
     """Which sizes a chart of these figures stands for."""
-    given = ", ".join(f"{name}={size}" for name, size in analysis._given.sizes.items())
-    return [given and f"at {given}", trial.remark(drawn), gap_note(drawn)]
+    given = analysis._given.sizes
+    return [f"at {spelt(given)}" if given else "", trial.remark(drawn), gap_note(drawn)]
 
 
 def gap_note(drawn: Sequence[Size]) -> str:
     return "what is not known is left out" if any(known_part(size) != size for size in set(drawn)) else ""
-
-
-def value_label(figure: figures.Figure, size: Size, value: int) -> str:
-    """`value` is the size's known part, as a number."""
-    if known_part(size) == size:
-        return figure.unit(value)
-    return figures.AT_LEAST + figure.unit(value) if value else "unknown"
 
 
 def tidy(axes: Axes, title: str = "") -> None:
@@ -93,12 +87,12 @@ def label_bar(axes: Axes, length: float, place: float, text: str, **changes: obj
 
 def byte_axis(axes: Axes, most: int, headroom: float) -> None:
     """A vertical axis with round ticks in one binary unit."""
-    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
-    power = min(max(most.bit_length() - 2, 0) // 10, len(units) - 1)
+    power = min(max(most.bit_length() - 2, 0) // 10, len(BYTE_UNITS) - 1)
     scale, top = float(1024**power), max(most, 1) * (1 + headroom)
     locator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=power == 0)
     ticks = [tick for tick in locator.tick_values(0, top / scale) if 0 <= tick * scale <= most]
-    axes.set_yticks([tick * scale for tick in ticks], [f"{tick:g} {units[power]}" if tick else "0" for tick in ticks])
+    labels = [f"{tick:g} {BYTE_UNITS[power]}" if tick else "0" for tick in ticks]
+    axes.set_yticks([tick * scale for tick in ticks], labels)
     axes.set_ylim(0, top)
     axes.grid(axis="y", color=RULE, linewidth=0.8)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, total
 from shapewise.errors import ShapeError, UsageError
@@ -49,7 +50,7 @@ def comparison_plot(pair: Pair, title: str) -> Figure:
     operators = _operators(sized, trials)
     totals = [_bars(COMPARED[k].title, k, [figure_of(side.sized, k) for side in sized], trials) for k in _TOTALS]
     notes = [f"at {given}"] if (given := pair.given()) else []
-    notes += [f"at trial sizes {', '.join(f'{name}={size}' for name, size in stand_ins.items())}"] if stand_ins else []
+    notes += [f"at trial sizes {spelt(stand_ins)}"] if stand_ins else []
     if any(trial.remark(row.sizes[at] for row in totals) for at, trial in enumerate(trials)):
         notes.append(f"sizes that depend on the data take {TRIAL_SIZE}, or their bound if that is less")
     notes.append(canvas.gap_note([size for row in totals for size in row.sizes]))
@@ -120,7 +121,7 @@ def _draw_totals(axes: Axes, rows: Sequence[_Bars], slots: int) -> None:
 
 
 def _draw_bars(axes: Axes, at: int, row: _Bars, lengths: Sequence[float]) -> None:
-    before, after = (canvas.value_label(row.figure, *each) for each in zip(row.sizes, row.values))
+    before, after = (row.figure.label(*each) for each in zip(row.sizes, row.values))
     if all(known_part(size) == size for size in row.sizes):
         after += f"  ({growth(*row.values)})"
     places = at - 0.55 * _BAR, at + 0.55 * _BAR

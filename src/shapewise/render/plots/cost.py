@@ -27,7 +27,7 @@ def cost_plot(analysis: Analysis, breakdown: Breakdown, group: str, top: int | N
     notes = canvas.size_notes(analysis, breakdown.trial, [total])
     picture = canvas.new_figure(
         f"{analysis._program.source.name}: {figure.title} by {group}",
-        [f"{canvas.value_label(figure, total, whole)} in all", *notes],
+        [f"{figure.label(total, whole)} in all", *notes],
         0.3 + _ROW_HEIGHT * max(len(rows), 1),
     )
     axes = picture.add_subplot()
@@ -35,7 +35,7 @@ def cost_plot(analysis: Analysis, breakdown: Breakdown, group: str, top: int | N
     for at, (row, color) in enumerate(rows):
         value = breakdown.weight(row)
         axes.barh(at, float(value), 0.7, color=color)
-        label = canvas.value_label(figure, row.figures[key], value)
+        label = figure.label(row.figures[key], value)
         canvas.label_bar(axes, float(value), at, f"{label}  ({share(value, whole)})" if value else label)
     longest = max((breakdown.weight(row) for row, _ in rows), default=0)
     canvas.bar_rows(axes, [row.name or "(no module)" for row, _ in rows], float(longest), room=0.2)

@@ -22,7 +22,7 @@ _OUTLINED_FROM = 1 / 150  # of the arena's width and height: a smaller block nee
 
 def memory_plot(view: MemoryView) -> Figure:
     analysis, trial = view.analysis, view.trial
-    weights = canvas.value_label(FIGURES["weight_bytes"], analysis.weight_bytes, trial(analysis.weight_bytes))
+    weights = FIGURES["weight_bytes"].label(analysis.weight_bytes, trial(analysis.weight_bytes))
     notes = [*canvas.size_notes(analysis, trial, [analysis.peak_memory]), *what_if_notes(analysis)]
     charts = 2 if view.plan else 1
     title = f"{analysis._program.source.name}: memory over the run"
@@ -55,7 +55,7 @@ def _draw_run(axes: Axes, view: MemoryView) -> None:
         canvas.legend(axes, {"Inputs": canvas.GREY, "Intermediates and outputs": canvas.PALE_BLUE})
     _step_axis(axes, len(live), "Node, in running order")
     canvas.byte_axis(axes, peak, headroom=0.16)
-    label = f"Peak: {canvas.value_label(PEAK, analysis.peak_memory, peak)}"
+    label = f"Peak: {PEAK.label(analysis.peak_memory, peak)}"
     if view.node:
         label += f" at {canvas.lettered(view.node.name)} ({canvas.lettered(view.node.op_type, 24)})"
     place = (view.position + 1, float(peak))

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from shapewise.analysis import Analysis, NodeInfo
-from shapewise.analysis.requirements import clause_at
+from shapewise.analysis.requirements import merged
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size, simplify
+from shapewise.dims import Size
 from shapewise.dims.core import bounds
 from shapewise.errors import ShapewiseError
 from shapewise.graph.dtypes import name_of
@@ -101,18 +101,13 @@ class _Writer:
         return self.parts.add(safe(module), safe(operator), count, *map(self.formulas.figure, figures))
 
     def _requirements(self, analysis: Analysis) -> Iterator[dict[str, Any]]:
-        listed = {(each.condition, each.branch) for each in analysis.requirements}
-        needs = analysis._narrowing.needs
-        for branch in dict.fromkeys(each.branch for each in analysis.requirements):
-            group = [need for need in needs if need.branch == branch]
-            for condition, at in simplify([clause_at(need.clause, analysis._pending) for need in group]):
-                if (str(condition), branch) in listed:
-                    yield {
-                        "text": safe(str(condition)),
-                        "node": safe(group[at].node.name),
-                        "branch": branch and safe(branch),
-                        "relations": [(each.sign, self.formulas.size(each.gap)) for each in condition.relations],
-                    }
+        for condition, need in merged(analysis._narrowing.needs, analysis._pending):
+            yield {
+                "text": safe(str(condition)),
+                "node": safe(need.node.name),
+                "branch": need.branch and safe(need.branch),
+                "relations": [(each.sign, self.formulas.size(each.gap)) for each in condition.relations],
+            }
 
     def _unknowns(self, analysis: Analysis) -> Iterator[dict[str, Any]]:
         free = analysis._free
