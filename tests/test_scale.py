@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from onnx import TensorProto, helper
 
@@ -11,6 +12,8 @@ import shapewise as sw
 
 from support.cli import DECODER
 from support.models import model
+
+OPTIONAL_PACKAGES = {"torch", "onnxruntime", "sympy", "onnx_ir", "matplotlib", "huggingface_hub"}
 
 
 def test_a_chain_of_100_000_nodes():
@@ -60,4 +63,9 @@ def test_threads_do_not_disturb_each_other():
 def test_an_analysis_imports_no_optional_package():
     code = f"import sys, shapewise; shapewise.analyze({str(DECODER)!r}).peak_memory; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"torch", "onnxruntime", "sympy", "onnx_ir", "matplotlib", "huggingface_hub"}.isdisjoint(loaded)
+    assert OPTIONAL_PACKAGES.isdisjoint(loaded)
+
+
+def test_no_folder_of_tests_passes_for_an_optional_package():
+    """They are on the path, so one would stand in for an absent package, whose tests would then not skip."""
+    assert OPTIONAL_PACKAGES.isdisjoint(path.parent.name for path in Path(__file__).parent.glob("*/*.py"))

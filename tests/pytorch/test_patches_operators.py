@@ -89,7 +89,7 @@ def test_programs_run_all_four_configurations(example):
             result.module()(*inputs(2, 3))
 
 
-@pytest.mark.parametrize("example", EXAMPLES[:2], ids=str)
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_onnx_files_run_all_four_configurations(example):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")
