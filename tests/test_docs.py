@@ -26,6 +26,8 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_operators", dict(registry.registered()))
     variables = {}
     for kind, code in python_blocks(page):
+        if "import torch\n" in code:
+            pytest.importorskip("torch", reason="this page needs torch")
         if kind == "python":
             exec(code, variables)
         else:
