@@ -12,6 +12,7 @@ import shapewise as sw
 from shapewise.graph.hub import HubAddress
 
 from support.cli import DECODER, run_process
+from support.files import WEIGHT, with_external_data
 
 pytest.importorskip("huggingface_hub")
 COMMIT = "a" * 40
@@ -76,6 +77,33 @@ def test_a_failure_is_one_clear_line(hub, offline, message):
 )
 def test_addresses(text):
     assert HubAddress.parse(text) == HubAddress("owner/repo", "v1", "a/m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("text", "revision"),
+    [
+        ("hf://models/owner/repo@refs/pr/3/v1.5/m.onnx", "refs/pr/3"),
+        ("hf://owner/repo/v1.5/m.onnx?download=true", None),
+        ("https://huggingface.co/owner/repo/resolve/main/v1.5/m.onnx?download=true", "main"),
+    ],
+)
+def test_the_clients_own_forms(text, revision):
+    assert HubAddress.parse(text) == HubAddress("owner/repo", revision, "v1.5/m.onnx")
+
+
+@pytest.mark.parametrize(("store", "is_read"), [("cache/blobs/ab", True), ("elsewhere", False)])
+def test_weights_may_be_linked_into_the_shared_store_and_nowhere_else(tmp_path, store, is_read):
+    repository = tmp_path / "cache" / "models--owner--repo"
+    snapshot = repository / "snapshots" / COMMIT
+    for folder in (snapshot, repository / "blobs", tmp_path / store):
+        folder.mkdir(parents=True)
+    for file in with_external_data(tmp_path / "saved").parent.iterdir():
+        (repository / "blobs" / file.name).symlink_to(file.rename(tmp_path / store / file.name))
+        (snapshot / file.name).symlink_to(repository / "blobs" / file.name)
+    sw.optimize(snapshot / "m.onnx").save(tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx.data").exists() == is_read
+    if is_read:
+        assert onnx.load(tmp_path / "out.onnx").graph.initializer[0].raw_data == WEIGHT.tobytes()
 
 
 @pytest.mark.parametrize("text", ["hf://", "hf://owner", "hf://owner/repo/../m.onnx"])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from shapewise.cli.output import note, tolerate_any_encoding
 from shapewise.cli.parser import parse_command
@@ -21,11 +23,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The status is 0 for fine, 1 where the answer is "no", and 2 for bad input or usage."""
     tolerate_any_encoding()
     try:
-        status = _run(sys.argv[1:] if argv is None else argv)
+        with _unwinding_on_termination():
+            status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except ShapewiseError as error:
         note(f"error: {error}")
         return 1 if isinstance(error, ShapeError | VerificationError) else 2
+    except MemoryError:
+        note("error: there is not enough memory for this")
+        return 2
+    except _Terminated as stop:
+        return 128 + int(stop.args[0])
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
@@ -36,6 +44,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"error: {error}")
         return 2
     return status
+
+
+class _Terminated(BaseException):
+    """Holds the signal's number."""
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Python's own response to these signals is to stop at once, which would leave temporary files behind."""
+
+    def unwind(number: int, _: object) -> None:
+        raise _Terminated(number)
+
+    with ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    handlers.callback(signal.signal, number, signal.signal(number, unwind))
+        yield
 
 
 def _run(words: Sequence[str]) -> int:

@@ -10,7 +10,8 @@ from onnx import ModelProto
 
 from shapewise.errors import ModelError
 from shapewise.graph import wire
-from shapewise.graph.sniff import HEAD_BYTES, other_format
+from shapewise.graph.formats import deserialized, format_of
+from shapewise.graph.sniff import HEAD_BYTES, LFS_POINTER, other_format
 from shapewise.graph.text import TEXT_SUFFIXES, parse_text, starts_like_text, too_deep
 
 _MODEL_START = re.compile(rb"\x08(?:[\x01-\x7f](?:[\x12\x1a\x22\x28\x32\x3a\x42]|\Z)|\Z)")  # ir_version
@@ -24,11 +25,16 @@ def parse_model(data: wire.Buffer, label: str, lighten: Callable[[wire.Buffer], 
     named_text = label.lower().endswith(TEXT_SUFFIXES) and not _MODEL_START.match(head)
     if starts_like_text(head) or (named_text and not other_format(head)):
         return parse_text(data[:], label)
+    kind = None if _MODEL_START.match(head) or head.startswith(LFS_POINTER) else format_of(label)
     try:
-        proto = ModelProto.FromString(lighten(data) if lighten else data[:])
+        proto = (
+            deserialized(data[:], kind, label) if kind else ModelProto.FromString(lighten(data) if lighten else data[:])
+        )
     except wire.NestingError:
         raise too_deep(label) from None
-    except (wire.WireError, DecodeError, UnicodeDecodeError):
+    except (wire.WireError, DecodeError, UnicodeDecodeError) as error:
+        if "alloc" in str(error):  # how protobuf runs out of memory
+            raise MemoryError from None
         # Signatures come second because a model can contain one: "ORTM" as the producer's name.
         if not other_format(head) and wire.nests_too_deeply(data):
             raise too_deep(label) from None

@@ -61,3 +61,12 @@ class Graph:
     initializers: Mapping[str, TensorProto | SparseTensorProto]
     captures: tuple[str, ...]
     proto: GraphProto | FunctionProto
+
+    def live_nodes(self) -> list[Node]:
+        """Those that an output needs."""
+        needed, live = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                live.append(node)
+        return live[::-1]

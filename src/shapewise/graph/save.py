@@ -14,6 +14,7 @@ from shapewise.errors import LimitError, ModelError, UsageError
 from shapewise.graph import wire
 from shapewise.graph.atomic import is_stream, write_atomically
 from shapewise.graph.datafile import moved_to_data_file
+from shapewise.graph.formats import format_of, require_writable, serialized
 from shapewise.graph.source import Source
 from shapewise.graph.tensors import INLINE_BYTES, all_tensors, drop_reference, is_external, location_of
 from shapewise.graph.text import TEXT_SUFFIXES, print_text
@@ -30,7 +31,7 @@ def save(proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spi
     Inline weights stay inline unless the file would pass `spill_above` bytes. References to a missing data
     file are kept as they are.
     """
-    target = Path(path)
+    require_writable(target := Path(path))
     # The data file is undone if the model's own rename fails, so its context is the outer one.
     with ExitStack() as data_file, write_atomically(path) as stream:
         stranded, missing = _survey_data_files(proto, source, target)
@@ -47,6 +48,8 @@ def save(proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spi
                 raise LimitError("the model is over protobuf's 2 GB even without its weights")
         if target.suffix.lower() in TEXT_SUFFIXES:
             stream.write(print_text(source.with_weights(_copy(proto))))
+        elif kind := format_of(target.name):
+            stream.write(serialized(source.with_weights(_copy(proto)), kind))
         else:
             _stream(pieces, stream)
 

@@ -119,15 +119,18 @@ class DataFolder:
     """The folder that a model's data files must be in."""
 
     path: Path
-    # A Hugging Face snapshot holds only links into the cache's blobs folder, the model's among them.
-    blobs: Path | None = None
+    # A Hugging Face snapshot holds only links: to its repository's blobs, and from there to the cache's shared ones.
+    stores: tuple[Path, ...] = ()
 
     @classmethod
     def of(cls, model_file: Path) -> DataFolder:
         """The folder of the model at this path."""
-        store = model_file.resolve().parent
-        in_cache = model_file.is_symlink() and store.name == "blobs"
-        return cls(model_file.parent.resolve(), store if in_cache else None)
+        folder = model_file.parent.resolve()
+        snapshots = (each for each in folder.parents if each.name == "snapshots" and "--" in each.parent.name)
+        stores = [place / "blobs" for each in snapshots for place in (each.parent, each.parent.parent)]
+        if model_file.is_symlink() and (own := model_file.resolve().parent).name == "blobs":
+            stores.append(own)
+        return cls(folder, tuple(store.resolve() for store in stores))
 
     def find(self, location: str) -> Path | None:
         """The real path of a data file; None if it is absent, outside the folder or only an LFS pointer."""
@@ -136,7 +139,7 @@ class DataFolder:
             return None
         try:
             file = (self.path / location).resolve()
-            if not (file.is_relative_to(self.path) or file.parent == self.blobs) or not file.is_file():
+            if not any(map(file.is_relative_to, (self.path, *self.stores))) or not file.is_file():
                 return None
             if file.stat().st_size <= _LFS_POINTER_BYTES and file.read_bytes().startswith(LFS_POINTER):
                 return None
