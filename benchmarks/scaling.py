@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import onnx.parser
 from common import print_header, print_row
+from growth import print_growth
 
 import shapewise as sw
 
@@ -72,3 +73,5 @@ if __name__ == "__main__":
         less, more = (in_new_process(measure, task, n, True) for n in (7000, 70000))
         print_row(task, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}", f"{more / less:.1f}")
     print("\nLive objects after 1,000, 2,000 and 3,000 models:", *in_new_process(retained_objects, 3000))
+    print()
+    print_growth()

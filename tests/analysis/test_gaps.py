@@ -35,6 +35,7 @@ def test_onnx_fills_in_for_a_missing_rule(monkeypatch, op_type, node, has_body):
 
 
 @pytest.mark.parametrize("node", ["MatMul(x)", "Cast(x)", 'Concat<axis = "first">(x, x)', "Reshape(x)"])
+@pytest.mark.malformed
 def test_a_malformed_node_is_a_gap(node):
     assert [gap.node for gap in sw.analyze(model(f"(float[N,2] x) => (y) {{ y = {node} }}")).gaps] == ["y"]
 

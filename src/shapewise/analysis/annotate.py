@@ -8,6 +8,8 @@ from functools import lru_cache
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
+from shapewise.dims.atoms import Symbol
+from shapewise.dims.core import atom_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.metadata import subgraphs
 from shapewise.graph.records import Node
@@ -34,7 +36,8 @@ def _annotate_input(proto: TypeProto, declared: Fact, fact: Fact) -> None:
         return
     _fill(proto, fact.type_proto())
     for dim, name, before, after in zip(proto.tensor_type.shape.dim, names or (), declared.dims or (), fact.dims):
-        if isinstance(name, str) and before == after:
+        is_dropped = isinstance(atom_of(before), Symbol) and str(before) != name  # a formula that proved untrue
+        if isinstance(name, str) and before == after and not is_dropped:
             dim.dim_param = name
 
 

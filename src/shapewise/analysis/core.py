@@ -9,11 +9,11 @@ from functools import cache, cached_property
 from itertools import repeat
 from numbers import Integral
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from shapewise.analysis.annotate import annotate
 from shapewise.analysis.conflicts import find_conflicts
-from shapewise.analysis.derivation import Derivation, WhatIf
+from shapewise.analysis.derivation import Derivation, WhatIf, first_derivation
 from shapewise.analysis.fitting import largest_size, read_bytes, require_settled
 from shapewise.analysis.loading import load_any
 from shapewise.analysis.metadata import write_metadata
@@ -42,7 +42,7 @@ def analyze(model: object) -> Analysis:
 
 
 def analysis_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> Analysis:
-    return Analysis(Narrowing.of(Derivation(Program(source, unknown_names), Given())))
+    return Analysis(Narrowing.of(first_derivation(Program(source, unknown_names))))
 
 
 class Analysis:
@@ -150,17 +150,20 @@ class Analysis:
         return main_nodes(self._derivation, self._figure, self._derivation.profile.by_node())
 
     @cached_property
+    def _nodes_without_memory(self) -> tuple[NodeInfo, ...]:
+        """For adding up cost: live bytes are slow to write out."""
+        return main_nodes(self._derivation, self._figure, repeat(0))
+
+    @cached_property
     def _innermost_nodes(self) -> tuple[NodeInfo, ...]:
-        """For adding up cost: without their live bytes, which are slow to write out."""
-        nodes = main_nodes(self._derivation, self._figure, repeat(0))
-        return tuple(with_bodies_opened(self._derivation.work, nodes, self._figure))
+        return tuple(with_bodies_opened(self._derivation.work, self._nodes_without_memory, self._figure))
 
     # Memory
 
     @property
     def peak_memory(self) -> Size:
         """The most activation bytes that are live at once, the inputs and outputs included."""
-        return self._figure(self._derivation.profile.peak)
+        return self._derivation.profile.peak_at(self._figure)
 
     def plan(self, alignment: int = 64) -> Plan:
         """An offset for each activation in one arena. Every size must have been given."""
@@ -276,6 +279,20 @@ class Analysis:
         """The analysis for these inputs: a tuple is a shape, and an array gives its value too."""
         if not isinstance(inputs, Mapping):
             raise UsageError(f"inputs come as a mapping from names, not as {type(inputs).__name__}")
+        try:
+            return self._with_inputs(inputs)
+        except ShapeError:
+            if not self._program.name_assumptions:
+                raise
+        return self._without_formula_names()._with_inputs(inputs)
+
+    def _without_formula_names(self) -> Analysis:
+        """The analysis in which an axis whose name reads as a formula has a symbol of its own."""
+        general = Derivation(self._program.without_formula_names(), Given(), self._derivation.what_if)
+        given = self._given
+        return Analysis(Narrowing.of(general).further(given.sizes, given.inputs, given.symbols))
+
+    def _with_inputs(self, inputs: Mapping[str, object]) -> Analysis:
         declared = {}
         for name in inputs:
             if name not in self._program.graph.inputs:
@@ -322,10 +339,10 @@ class Analysis:
         self._program.source.require_onnx("annotating")
         copy = ModelProto()
         copy.CopyFrom(self._program.source.proto)
-        self._annotate_in_place(copy)
+        self._annotate_in_place(copy.graph)
         if tags or reuse or cost:
             write_metadata(copy.graph, self._derivation, self._figure, tags=tags, reuse=reuse, cost=cost)
         return copy
 
-    def _annotate_in_place(self, model: ModelProto) -> None:
-        annotate(model.graph, self._trace, self._program.inputs, self._sized_fact)
+    def _annotate_in_place(self, graph: GraphProto) -> None:
+        annotate(graph, self._trace, self._program.inputs, self._sized_fact)

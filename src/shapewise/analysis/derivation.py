@@ -11,8 +11,10 @@ from shapewise.cost.weights import WeightSheet
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
 from shapewise.dims import Size, symbol
+from shapewise.dims.core import bounds
 from shapewise.dims.ranges import has_extremes, within
 from shapewise.dims.reasoning import consequences
+from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
@@ -45,6 +47,11 @@ class Derivation:
             self._tidied[figure] = within(figure, self._ranges) if has_extremes(figure) else figure
         return self._tidied[figure]
 
+    @property
+    def pinned(self) -> set[str]:
+        """The symbols that have only one size at which the model runs."""
+        return {name for name, size in self._ranges.items() if len(set(bounds(size))) == 1}
+
     @cached_property
     def _ranges(self) -> dict[str, Size]:
         known = consequences(need.clause for need in self.trace.findings.needs if need.branch is None)
@@ -53,7 +60,7 @@ class Derivation:
 
     @cached_property
     def work(self) -> WorkSheet:
-        return WorkSheet(self.trace, self.inputs, self.widths)
+        return WorkSheet(self.trace, self.inputs, self.widths, shared=self.what_if.shared)
 
     @cached_property
     def weights(self) -> WeightSheet:
@@ -67,3 +74,16 @@ class Derivation:
     @cached_property
     def profile(self) -> Profile:
         return Profile(self.lifetimes)
+
+
+def first_derivation(program: Program) -> Derivation:
+    """With no size given. Names that read as formulas are dropped where they alone would pin a symbol."""
+    if not program.name_assumptions:
+        return Derivation(program, Given())
+    try:
+        trusting = Derivation(program, Given())
+    except ShapeError:
+        return Derivation(program.without_formula_names(), Given())
+    if trusting.pinned and trusting.pinned - (plain := Derivation(program.without_formula_names(), Given())).pinned:
+        return plain
+    return trusting

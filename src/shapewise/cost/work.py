@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from math import factorial
@@ -15,8 +15,8 @@ from shapewise.cost.widths import Widths
 from shapewise.dims import Dim, Size, Substitution, maximum, product, symbols_of, total
 from shapewise.dims.core import atom_of, atoms_of, terms_of
 from shapewise.graph.records import Node
-from shapewise.ops.tensor import Tensor
-from shapewise.ops.trace import Body, Factors, Step, Trace
+from shapewise.ops.tensor import Fact, Tensor
+from shapewise.ops.trace import Append, Body, Factors, Step, Trace
 
 _MAX_TURNS_ADDED_UP = 4096
 
@@ -37,7 +37,17 @@ def add_up(works: Iterable[Work]) -> Work:
 class WorkSheet:
     """The work of one graph, of whose inputs and captures only `varying` differ from run to run."""
 
-    def __init__(self, trace: Trace, varying: Collection[str], widths: Widths, place: str = "") -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        varying: Collection[str],
+        widths: Widths,
+        place: str = "",
+        *,
+        shared: Mapping[str, str] | None = None,
+    ) -> None:
+        """`shared` maps an input to the output that lives in its buffer."""
+        self._in_place = _written_in_place(trace, shared) if shared else set()
         self.trace, self._widths, self._place = trace, widths, place
         self.fixed = fixed_tensors(trace, varying)
 
@@ -51,11 +61,14 @@ class WorkSheet:
         works = []
         for node, step in zip(self.trace.graph.nodes, self.trace.steps):
             at_load = self.fixed.issuperset(node.outputs) and any(node.outputs)
-            key = step, at_load, tuple(name in self.fixed for name in node.reads) if step.bodies else ()
+            appends = tuple(each for each in step.appends if (node, each.output) in self._in_place)
+            key = step, at_load, tuple(name in self.fixed for name in node.reads) if step.bodies else appends
             work = known.get(key)
             if work is None:
                 figures = (
-                    self._of_bodies(node, step) if step.bodies and step.costed else figures_of(node, step, self._widths)
+                    self._of_bodies(node, step)
+                    if step.bodies and step.costed
+                    else figures_of(node, step, self._widths, appends)
                 )
                 if at_load:
                     figures = (*figures[:2], 0, *figures[:2])
@@ -89,7 +102,21 @@ def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
     return maximum(*known) if is_choice else total(known)
 
 
-def figures_of(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...]:
+def _written_in_place(trace: Trace, shared: Mapping[str, str]) -> set[tuple[Node, int]]:
+    """Each node's output that is a cache in its old buffer. Views on either side of the node change nothing."""
+    buffers: dict[str, str] = {}
+    appended: dict[tuple[str, str], tuple[Node, int]] = {}
+    for node, step in zip(trace.graph.nodes, trace.steps):
+        if step.operator and step.operator.view and node.inputs and node.outputs:
+            buffers[node.outputs[0]] = buffers.get(node.inputs[0], node.inputs[0])
+        for each in (each for each in step.appends if each.output < len(node.outputs)):
+            old = node.inputs[each.input]
+            appended[buffers.get(old, old), node.outputs[each.output]] = node, each.output
+    pairs = ((old, buffers.get(new, new)) for old, new in shared.items())
+    return {appended[pair] for pair in pairs if pair in appended}
+
+
+def figures_of(node: Node, step: Step, widths: Widths, in_place: Sequence[Append] = ()) -> tuple[Size | None, ...]:
     operator = step.operator
     if operator and operator.view and not operator.mutates:
         return 0, 0, 0
@@ -99,7 +126,7 @@ def figures_of(node: Node, step: Step, widths: Widths) -> tuple[Size | None, ...
     if operator.flops and isinstance(first := step.outputs[0], Tensor):
         arithmetic += ((operator.flops, first),)
     macs, other = _sum_of_products(step.contractions), _sum_of_products(arithmetic)
-    return macs, None if macs is None or other is None else 2 * macs + other, _traffic(node, step, widths)
+    return macs, None if macs is None or other is None else 2 * macs + other, _traffic(node, step, widths, in_place)
 
 
 def _sum_of_products(terms: Iterable[Factors]) -> Size | None:
@@ -111,17 +138,17 @@ def _sum_of_products(terms: Iterable[Factors]) -> Size | None:
     return total(products)
 
 
-def _traffic(node: Node, step: Step, widths: Widths) -> Size | None:
-    moved = [widths.nbytes(fact) for fact, name in zip(step.outputs, node.outputs) if name]
-    for at, fact in enumerate(step.inputs):
-        if step.reads and at in step.reads:
-            count = _sum_of_products([step.reads[at]])
-            if count != 0:
-                moved.append(
-                    None if count is None or fact is None else Tensor(widths.dtype(fact.dtype), (count,)).nbytes
-                )
-        elif fact is not None:
-            moved.append(widths.nbytes(fact))
+def _traffic(node: Node, step: Step, widths: Widths, in_place: Sequence[Append]) -> Size | None:
+    def nbytes(fact: Fact, part: Factors | None) -> Size | None:
+        if part is None:
+            return widths.nbytes(fact)
+        count = _sum_of_products([part])
+        return count if count is None or count == 0 else Tensor(widths.dtype(fact.dtype), (count,)).nbytes
+
+    read = {**(step.reads or {}), **{each.input: each.read for each in in_place}}
+    written = {each.output: each.written for each in in_place}
+    moved = [nbytes(fact, written.get(at)) for at, (fact, name) in enumerate(zip(step.outputs, node.outputs)) if name]
+    moved += [nbytes(fact, read.get(at)) for at, fact in enumerate(step.inputs) if fact is not None]
     known = [size for size in moved if size is not None]
     return total(known) if len(known) == len(moved) else None
 

@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 from shapewise.dims.atoms import Symbol, symbols_in
-from shapewise.dims.conditions import Clause, mapped, names_in, sides
+from shapewise.dims.conditions import Clause, Condition, mapped, names_in, sides
 from shapewise.dims.core import from_atom
 from shapewise.dims.periodic import domain
 from shapewise.dims.reasoning import consequences, in_range
@@ -37,6 +37,9 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[st
 
     Each has all the keys of `sizes`. Empty if `sizes` break no clause, or if a bounded search finds none.
     """
+    put = Substitution(sizes)
+    if all(Condition(clause).map(put).decide() for clause in clauses):
+        return []
     variables = symbols_in(sides(clauses))
     # Simplifying holds only within the symbols' ranges, so a size below that (0, mostly) is put in first.
     outside = Substitution({name: n for name, n in sizes.items() if name in variables and n < variables[name].low})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from itertools import accumulate
@@ -201,6 +202,8 @@ def _reworded(clause: Clause) -> Clause:
         groups[names] = (*groups.get(names, ()), relation)
     changed = False
     for names, group in groups.items():
+        if len(group) == 1 and isinstance(atom_of(group[0].left), Symbol) and isinstance(group[0].right, int):
+            continue  # as short as can be
         solved = solve(group)
         form = describe(*solved) if solved and solved[1] else None
         if form and len(form) == 1 and length(form) < length([group]):
@@ -237,8 +240,14 @@ def _independent(clauses: list[_Blamed]) -> list[_Blamed]:
             put = Substitution(ties)
     names = {clause: names_in(clause) for clause in kept}
     pairs_left = MAX_PAIRS
+    places, by_name = {clause: at for at, clause in enumerate(kept)}, defaultdict(list)
+    for clause in kept:
+        by_name[min(names[clause], default="")].append(clause)
     for clause in reversed(list(kept)):
-        premises = [other for other in kept if other is not clause and names[other] <= names[clause]][:pairs_left]
+        near = (other for name in names[clause] for other in by_name[name] if other is not clause and other in kept)
+        premises = sorted((other for other in near if names[other] <= names[clause]), key=places.__getitem__)[
+            :pairs_left
+        ]
         pairs_left -= len(premises)
         if any(implies(premise, clause) for premise in premises):
             del kept[clause]

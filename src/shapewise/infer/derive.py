@@ -32,6 +32,7 @@ def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
     for need in input_needs(inputs):
         walk.require(need)
     trace = walk.trace(inputs)
+    trace.findings.assumptions[:0] = program.name_assumptions
     if defaults := [name for name in program.graph.inputs if name not in inputs]:
         listed = ", ".join(map(repr, defaults[:3])) + (f" and {len(defaults) - 3} more" if defaults[3:] else "")
         trace.findings.assumptions.insert(0, f"inputs that have a stored default keep it: {listed}")

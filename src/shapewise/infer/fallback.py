@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
@@ -21,8 +20,6 @@ from shapewise.ops.containers import from_type
 from shapewise.ops.tensor import Fact, Tensor
 from shapewise.ops.trace import Findings
 
-# What exporters write for "some size", which says nothing of two dimensions that share it.
-_PLACEHOLDER = re.compile(r"none|null|unk|unknown|undefined|any|dyn|dynamic|-\d+|[\W_]+", re.IGNORECASE)
 _ONNX_REFUSES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
@@ -139,7 +136,7 @@ class Fallback:
         return [self._meaning(node, name, hint) if size is None else size for size, hint in zip(known, hints)]
 
     def _meaning(self, node: Node, tensor: str, hint: int | str | None) -> Size:
-        if hint is None or (isinstance(hint, str) and _PLACEHOLDER.fullmatch(hint)):
+        if hint is None:
             return self._walk.unknown(node, next(self._tags), 0, None)
         try:
             size = parse(hint, self._symbols) if isinstance(hint, str) else hint

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorShapeProto, TypeProto
 
@@ -20,7 +21,11 @@ from shapewise.ops.trace import Need
 
 INPUT = Signature("input")  # of the node that stands for a graph input in a requirement
 SYMBOLS_KEY = "shapewise.symbols"  # graph metadata that lists symbols, such as the h of an input of 2*h
-_PLACEHOLDERS = ("", "?", "-1")
+# What exporters write for "some size", which says nothing of two dimensions that share it.
+_PLACEHOLDER = re.compile(
+    r"[\W_]*(none|null|nil|nan|n/a|unk|unknown|undefined|unspecified|any|dyn|dynamic|variable)?[\W_]*|\s*-\d+\s*",
+    re.IGNORECASE,
+)
 
 
 def declared_dims(proto: TypeProto) -> list[int | str | None] | None:
@@ -33,9 +38,9 @@ def declared_dims(proto: TypeProto) -> list[int | str | None] | None:
 
 
 def _declared_dim(dim: TensorShapeProto.Dimension) -> int | str | None:
-    if (name := dim.dim_param) not in _PLACEHOLDERS:
+    if name := dim.dim_param:
         require_text([name])
-        return name
+        return None if _PLACEHOLDER.fullmatch(name) else name
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
 
 
@@ -49,19 +54,32 @@ def fresh_name(hint: str, taken: Container[str]) -> str:
     return name
 
 
-def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fact], dict[str, Dim]]:
-    """The fact for each input that has no default, and the symbols in the order in which they appear."""
+class Inputs(NamedTuple):
+    facts: dict[str, Fact]  # for each input that has no default
+    symbols: dict[str, Dim]  # in the order in which they appear
+    assumptions: list[str]  # one for each name that is taken for a formula
+
+
+def read_inputs(graph: GraphProto, stored: Container[str], *, trust_formulas: bool = True) -> Inputs:
+    """Without `trust_formulas`, a name such as `past + 1` says only that the axes which have it are equal."""
     declared = [(v.name, v.type, declared_dims(v.type)) for v in graph.input if v.name not in stored]
     listed = [name for entry in graph.metadata_props if entry.key == SYMBOLS_KEY for name in str(entry.value).split()]
     meanings = _meanings([*listed, *(dim for *_, dims in declared for dim in dims or () if isinstance(dim, str))])
+    # A graph that lists its symbols comes from an exported program, which checks its inputs against their formulas.
+    formulas = set() if listed else {name for name, size in meanings.items() if size != symbol(name)}
     facts: dict[str, Fact] = {}
     symbols: dict[str, Dim] = {name: symbol(name) for name in listed}
+    assumptions = []
     for name, proto, dims in declared:
         shape: list[Size] = []
         for axis, dim in enumerate(dims or ()):
-            if dim is None:
-                dim = fresh_name(f"{name}_{axis}", meanings)
-                meanings[dim] = symbol(dim)
+            if dim in formulas and trust_formulas:
+                assumptions.append(f"axis {axis} of {name!r} is {meanings[dim]}, as its name says")
+            elif dim is None or dim in formulas:
+                own = fresh_name(f"{name}_{axis}", meanings)
+                meanings[own] = meanings[dim or own] = symbols[own] = symbol(own)
+                dim = dim or own
+            formulas.discard(str(dim))
             size = meanings[dim] if isinstance(dim, str) else dim
             if isinstance(size, Dim) and size.symbols == (dim,):
                 symbols[str(dim)] = size
@@ -72,7 +90,7 @@ def read_inputs(graph: GraphProto, stored: Container[str]) -> tuple[dict[str, Fa
             meanings[length] = symbols[length] = symbol(length)
             item = Tensor(sequence.dtype, _fixed_dims(proto.sequence_type.elem_type))
             facts[name] = TensorSequence(sequence.dtype, ((symbols[length], item),))
-    return facts, symbols
+    return Inputs(facts, symbols, assumptions)
 
 
 def input_needs(inputs: Mapping[str, Fact]) -> Iterator[Need]:

@@ -13,6 +13,7 @@ from shapewise.ops.trace import Clause
 _SCAN_LIMIT = 512
 _BISECTION_LIMIT = 1 << 14
 _MARGINS_TRIED = 8
+_MOST_BROADCAST_TOGETHER = 6  # each pair of them is a requirement
 
 
 class Knowledge:
@@ -108,8 +109,8 @@ class Knowledge:
             self._raised = {**self._raised, name: symbol(name, low, atom.ceiling)}
             self._forget_answers()
 
-    def broadcast(self, left: Size, right: Size) -> tuple[Size, list[Clause]]:
-        """The size that two others broadcast to, and what that requires."""
+    def broadcast(self, left: Size, right: Size) -> tuple[Size | None, list[Clause]]:
+        """The size that two others broadcast to, and what that requires. None where it needs a name of its own."""
         if self.decide(eq(left, right)):
             return min(self.simplest(left), self.simplest(right), key=_complexity), []
         # Sizes broadcast together where each pair does, which is shorter to say than anything about their max.
@@ -120,6 +121,8 @@ class Knowledge:
             if self.decide(eq(size, 1)) is False or self.decide(eq(other, 1)):
                 return size, clauses
         members = tuple(dict.fromkeys(mine + theirs))
+        if len(members) > _MOST_BROADCAST_TOGETHER:
+            return None, clauses
         result = maximum(*members) * minimum(1, *(size for size in members if not self.decide(le(1, size))))
         if result not in members:
             self._members[result] = members

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
 
 from onnx import FunctionProto
@@ -18,7 +19,14 @@ class Program:
         self.unknown_names = unknown_names or {}  # in place of the names that the walk makes up
         self.graph = build_graph(source.proto.graph)
         self.opsets = opsets_of(source.proto.opset_import)
-        self.inputs, self.symbols = read_inputs(source.proto.graph, self.graph.initializers)
+        self.inputs, self.symbols, self.name_assumptions = read_inputs(source.proto.graph, self.graph.initializers)
+
+    def without_formula_names(self) -> Program:
+        """The same, but an axis whose name reads as a formula has a symbol of its own."""
+        other = copy(self)
+        inputs = read_inputs(self.source.proto.graph, self.graph.initializers, trust_formulas=False)
+        other.inputs, other.symbols, other.name_assumptions = inputs
+        return other
 
     @cached_property
     def functions(self) -> dict[tuple[str, str, str], FunctionProto]:

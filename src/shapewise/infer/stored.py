@@ -13,9 +13,11 @@ from onnx import SparseTensorProto, TensorProto
 from shapewise.errors import ModelError
 from shapewise.graph.dtypes import BOOL, FLOAT, FLOATS, INT32, INT64, INTEGERS
 from shapewise.graph.source import Source
+from shapewise.ops.spans import MAX_COLUMNS
 from shapewise.ops.tensor import MAX_VALUES, Tensor
 
 _MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
+_MAX_SPANNED = 1 << 20  # integers that are read for their least and greatest, since they may be indices
 _FORMATS = {INT64: "q", INT32: "i", FLOAT: "f"}
 _LISTS = {INT64: "int64_data", INT32: "int32_data", FLOAT: "float_data"}
 
@@ -33,8 +35,11 @@ def stored_tensor(proto: TensorProto | SparseTensorProto, source: Source) -> Ten
     if isinstance(proto, SparseTensorProto):
         return Tensor(proto.values.data_type, dims)
     dtype, count = proto.data_type, prod(dims)
-    if not _carries_values(dtype, count):
+    if not _carries_values(dtype, count) and (dtype not in (INT32, INT64) or count > _MAX_SPANNED):
         return Tensor(dtype, dims)
+    if count > MAX_VALUES:
+        array = source.array(proto)
+        return Tensor(dtype, dims) if array is None else array_tensor(dtype, array)
     if dtype in _FORMATS and len(raw := proto.raw_data) == struct.calcsize(layout := f"<{count}{_FORMATS[dtype]}"):
         return Tensor(dtype, dims, struct.unpack(layout, raw))
     if dtype in _FORMATS and len(listed := getattr(proto, _LISTS[dtype])) == count:
@@ -46,7 +51,11 @@ def stored_tensor(proto: TensorProto | SparseTensorProto, source: Source) -> Ten
 def array_tensor(dtype: int, array: NDArray[Any]) -> Tensor:
     if not _carries_values(dtype, array.size):
         whole = array.size and array.dtype.kind in "iub"
-        return Tensor(dtype, array.shape, span=(int(array.min()), int(array.max())) if whole else None)
+        if not whole:
+            return Tensor(dtype, array.shape)
+        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 1 and array.shape[-1] <= MAX_COLUMNS else None
+        columns = None if rows is None else tuple(zip(map(int, rows.min(axis=0)), map(int, rows.max(axis=0))))
+        return Tensor(dtype, array.shape, span=(int(array.min()), int(array.max())), columns=columns)
     if dtype in FLOATS:
         return Tensor(dtype, array.shape, array.astype(np.float64).ravel().tolist())
     return Tensor(dtype, array.shape, map(int, array.flat))

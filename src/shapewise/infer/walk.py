@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnx import FunctionProto, SparseTensorProto, TensorProto
 
-from shapewise.dims import Condition, Dim, Relation, Size, parse, symbol
+from shapewise.dims import Condition, Dim, Relation, Size, ge, parse, symbol
 from shapewise.dims.conditions import names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
 from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
@@ -20,6 +20,7 @@ from shapewise.infer.knowledge import Knowledge
 from shapewise.infer.origins import Origins
 from shapewise.infer.program import Program
 from shapewise.infer.stored import stored_tensor
+from shapewise.ops.containers import TensorSequence
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import Operator, find_operator
 from shapewise.ops.tensor import Fact, Tensor, Undetermined
@@ -28,7 +29,8 @@ from shapewise.ops.trace import Body, Clause, Findings, Invented, Need, Step, Tr
 MAX_NESTED_NODES = 2_000_000
 MAX_SIZE = 2**63 - 1
 # What a rule raises on a node that breaks its operator's definition: a missing input, a list of the wrong length.
-_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+# The tests empty this, so that a mistake in a rule cannot pass for one in a model.
+_MALFORMED: tuple[type[Exception], ...] = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _ON_DECLARED = "the shapes that the file declares"
 _NOTHING = Tensor(UNDEFINED, None)
 
@@ -41,6 +43,7 @@ class Shared:
     symbols: Mapping[str, Size]  # what each input symbol stands for
     interned: dict[Hashable, Fact] = field(default_factory=dict)
     functions: dict[Signature, Graph] = field(default_factory=dict)
+    walked: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)  # bodies, and if each holds a gap
     certain: bool = False  # a node that would need an assumption is a gap instead, and declared shapes are ignored
     nested_nodes: int = 0
 
@@ -97,7 +100,7 @@ class Walk:
                 facts.update(zip(node.outputs, step.outputs))
                 facts[""] = None
         del facts[""]
-        return Trace(self.graph, steps, facts, self.findings, self.decide)
+        return Trace(self.graph, steps, facts, self.findings, self.decide, self.knowledge.clauses)
 
     def _intern(self, fact: Fact) -> Fact:
         return self.shared.interned.setdefault(fact.key(), fact)
@@ -169,15 +172,11 @@ class Walk:
         inner = self._inner(node, graph, {**self.opsets, **opsets_of(function.opset_import)})
         given = {name: fact for name, fact in zip(graph.inputs, step.inputs) if fact is not None}
         inner.facts.update(dict.fromkeys(graph.inputs))
-        trace = self._nested(node, inner, given)
-        self.include(Body(trace, is_call=True), step, (), None)
-        return trace.outputs
-
-    def _nested(self, node: Node, inner: Walk, inputs: Mapping[str, Fact]) -> Trace:
-        trace = inner.trace(inputs)
+        trace = inner.trace(given)
         if inner._fallback.behind_gap:
             self._fallback.behind_gap.mark(*node.outputs)
-        return trace
+        self.include(Body(trace, is_call=True), step, (), None)
+        return trace.outputs
 
     def _inner(self, node: Node, graph: Graph, opsets: Mapping[str, int]) -> Walk:
         if self.depth >= MAX_NESTING:
@@ -225,6 +224,9 @@ class Walk:
         size, clauses = self.knowledge.broadcast(left, right)
         for clause in clauses:
             self.require(Need(clause, node, step.inputs))
+        if size is None:
+            low = int(all(self.decide(ge(each, 1)) for each in (left, right)))
+            return self._invent(("broadcast", frozenset((left, right))), node, "", low, None)
         return size
 
     def unknown(self, node: Node, tag: int, low: int, high: Size | None, same_as: Hashable = None) -> Dim:
@@ -279,11 +281,24 @@ class Walk:
     def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace:
         if len(inputs) > len(graph.inputs) or set(graph.inputs[len(inputs) :]) - graph.initializers.keys():
             raise ModelError(f"node {node.name!r} gives {len(inputs)} inputs to a body that takes {len(graph.inputs)}")
-        inner = self._inner(node, graph, self.opsets)
-        for relation in assuming:
-            inner.knowledge.learn((relation,))
-        captured = {name: self.facts[name] for name in graph.captures}
-        return self._nested(node, inner, {**captured, **dict(zip(graph.inputs, inputs))})
+        given = {**{name: self.facts[name] for name in graph.captures}, **dict(zip(graph.inputs, inputs))}
+        # Each turn of an outer loop walks the inner ones again, mostly with the same facts.
+        key = (
+            graph,
+            self.place,
+            *(fact and fact.key() for fact in given.values()),
+            *assuming,
+            frozenset(self.knowledge.clauses),
+        )
+        if key not in self.shared.walked:
+            inner = self._inner(node, graph, self.opsets)
+            for relation in assuming:
+                inner.knowledge.learn((relation,))
+            self.shared.walked[key] = inner.trace(given), bool(inner._fallback.behind_gap)
+        trace, is_behind_gap = self.shared.walked[key]
+        if is_behind_gap:
+            self._fallback.behind_gap.mark(*node.outputs)
+        return replace(trace, findings=replace(trace.findings))
 
     def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None:
         step.bodies += (body,)
@@ -304,6 +319,8 @@ class Walk:
 def _apply(operator: Operator, op: Op, signature: Signature) -> Sequence[Fact | None]:
     names = operator.input_names
     inputs = op.inputs if operator.variadic else op.inputs[: len(names)]
+    if operator.takes_sequence and inputs and not isinstance(inputs[0], TensorSequence):
+        raise Undetermined("its input is not known to be a sequence")
     named = {}
     for name in signature.attributes:
         if name in operator.attribute_names:

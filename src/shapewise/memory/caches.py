@@ -76,6 +76,11 @@ def cache_pairs(trace: Trace, inputs: Sequence[str]) -> dict[str, str]:
         for name, new in renamed.items()
         if new != name and new in outputs and facts[new].dtype == facts[name].dtype
     }
+    for node, step in zip(trace.graph.nodes, trace.steps):  # a buffer that keeps its size
+        for each in (each for each in step.appends if each.output < len(node.outputs)):
+            old, new = node.inputs[each.input], node.outputs[each.output]
+            if old in renamed and new in outputs and facts[old].dims == facts[new].dims and new not in pairs.values():
+                pairs.setdefault(old, new)
     taken = set(pairs.values())
     for source, target in _feeding(trace, set(inputs)):
         if source not in pairs and target not in taken and _extends(facts[source], facts[target]):

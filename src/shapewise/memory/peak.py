@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapewise.cost.placeholders import known_part, placeholder
-from shapewise.dims import Size, Substitution, at_least, maximum, symbols_of, total
+from shapewise.dims import Dim, Size, Substitution, at_least, maximum, symbols_of, total
 from shapewise.dims.atoms import Extreme
 from shapewise.dims.core import Monomial, atom_of, from_terms, terms_of
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.ops.trace import Body
 
+_FEW_TERMS, _LONGEST_RUN_OF_CHANGES = 32, 256
+_MOST_RIVALS, _MOST_TERMS = 300, 10_000  # in the formula of the peak
 _UNKNOWN = placeholder("bytes", "peak")
 
 
@@ -37,32 +39,60 @@ class Profile:
 
     @cached_property
     def peak(self) -> Size:
-        peak = _factored(maximum(*(moment.nbytes for moment in self.candidates)))
-        return peak + _UNKNOWN if self._incomplete else peak
+        moments, is_all = self._rivals
+        peak = _factored(maximum(*(moment.nbytes for moment in (moments if is_all else moments[:1]))))
+        return peak if is_all and not self._incomplete else peak + _UNKNOWN
+
+    def peak_at(self, figure: Callable[[Size], Size]) -> Size:
+        """The peak with sizes put in. They make it exact where too many nodes vie for it to have a formula."""
+        if not self._rivals[1] and (live := self._live_at(figure)) is not None:
+            return max(live) + _UNKNOWN * self._incomplete
+        return figure(self.peak)
+
+    def _live_at(self, figure: Callable[[Size], Size]) -> list[int] | None:
+        monomials, live = self._table
+        values = [figure(from_terms({monomial: 1})) for monomial in monomials]
+        return None if Dim in map(type, values) else list(live.astype(object) @ np.array(values, object))
 
     @cached_property
-    def candidates(self) -> list[Moment]:
-        """The moments that no other one covers term by term."""
+    def _rivals(self) -> tuple[list[Moment], bool]:
+        """The moments that no other one covers term by term, and whether they were few enough to find all."""
         monomials, live = self._table
         # A monomial that may be negative says nothing about order, unless both moments have as much of it.
         signed = [at for at, monomial in enumerate(monomials) if any(atom.low < 0 for atom in monomial)]
-        left, kept = np.argsort(-live.sum(axis=1), kind="stable"), []
+        left, kept = np.argsort(-live.sum(axis=1), kind="stable"), list[int]()
         rest = live[left]
-        while len(left):
+        while len(left) and (not kept or (len(kept) < _MOST_RIVALS and len(kept) * len(monomials) < _MOST_TERMS)):
             kept.append(int(left[0]))
             uncovered = (rest > rest[0]).any(axis=1) | (rest[:, signed] != rest[0, signed]).any(axis=1)
             left, rest = left[uncovered], rest[uncovered]
         last = max(self.lifetimes.end - 1, 0)
-        return [Moment(min(at, last), from_terms(dict(zip(monomials, live[at].tolist())))) for at in sorted(kept)]
+        rows = kept if len(left) else sorted(kept)
+        moments = [Moment(min(at, last), from_terms(dict(zip(monomials, live[at].tolist())))) for at in rows]
+        return moments, not len(left)
 
     def by_node(self) -> list[Size]:
         """The bytes that are live while each node runs."""
         monomials, live = self._table
         return [from_terms(dict(zip(monomials, row))) for row in live[: self.lifetimes.end].tolist()]
 
+    def by_node_briefly(self) -> Iterator[tuple[Size, bool]]:
+        """As `by_node`, each with whether it is only the change from the node before.
+
+        With hundreds of symbols, whole formulas for every node would grow with the square of the graph.
+        """
+        monomials, live = self._table
+        for at in range(self.lifetimes.end):
+            is_change = len(monomials) > _FEW_TERMS and at % _LONGEST_RUN_OF_CHANGES > 0
+            row = live[at] - live[at - 1] if is_change else live[at]
+            yield from_terms({monomials[column]: int(row[column]) for column in np.flatnonzero(row)}), is_change
+
     def position(self, weigh: Callable[[Size], int]) -> int:
         """Where the peak falls, for sizes at which `weigh` gives each formula's value."""
-        return max(self.candidates, key=lambda moment: weigh(moment.nbytes)).position
+        moments, is_all = self._rivals
+        if not is_all and (live := self._live_at(weigh)):
+            return min(live.index(max(live)), self.lifetimes.end - 1)
+        return max(moments, key=lambda moment: weigh(moment.nbytes)).position
 
     def live_at(self, position: int) -> list[Buffer]:
         """A buffer that takes another's place at this very node is counted as that other."""

@@ -16,6 +16,7 @@ from shapewise.dims import Dim, Ratio, Relation, Size, at_least, maximum, minimu
 from shapewise.graph.dtypes import BITS, BOOL, DOUBLE, FLOAT, FLOAT16, INTEGERS, integer_range
 from shapewise.ops.op import Op
 from shapewise.ops.tensor import Element
+from shapewise.ops.wrapping import wrapped
 
 ElementRule: TypeAlias = Callable[..., Element]
 
@@ -59,7 +60,7 @@ def stored_as(dtype: int, value: Element) -> Element:
         low, high = integer_range(dtype)
         if not isinstance(value, Dim):
             return (value - low) % (high - low + 1) + low
-        # No size reaches 2**31, but a narrow or an unsigned type may wrap.
+        # A narrow or an unsigned type may wrap at any size. `held_by` deals with the wide ones.
         fits = (low < 0 or at_least(value, 0)) and (
             BITS[dtype] >= 32 or (at_least(value, low) and at_least(high, value))
         )
@@ -73,6 +74,12 @@ def stored_as(dtype: int, value: Element) -> Element:
     return rounded_to(dtype, value)
 
 
+def held_by(op: Op, dtype: int, value: Element) -> Element:
+    """As `stored_as`, for the result of arithmetic, which may be a formula that wraps round."""
+    stored = stored_as(dtype, value)
+    return wrapped(op, dtype, stored) if isinstance(stored, Dim) and dtype in INTEGERS and BITS[dtype] >= 32 else stored
+
+
 def cast(op: Op, value: Element, dtype: int) -> Element:
     if value is None:
         return None
@@ -82,11 +89,11 @@ def cast(op: Op, value: Element, dtype: int) -> Element:
         return stored_as(dtype, value if isinstance(value, float) else as_ratio(value))
     if isinstance(value, Ratio):
         assume_exact_floats(op)
-        return stored_as(dtype, value.truncated())
+        return held_by(op, dtype, value.truncated())
     if isinstance(value, float):  # out of range, C++ leaves the result undefined
         low, high = integer_range(dtype)
         return int(value) if low <= value <= high and BITS[dtype] >= 8 else None
-    return stored_as(dtype, value)
+    return held_by(op, dtype, value)
 
 
 def lifted(on_sizes: ElementRule | None, on_floats: ElementRule | None, on_ratios: ElementRule | None) -> ElementRule:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from shapewise.dims import eq, le
+from shapewise.dims import Size, eq, le, total
 from shapewise.graph.dtypes import DOUBLE, FLOAT
 from shapewise.graph.records import Graph
-from shapewise.ops.heads import Heads, after, attend, require_matching, split_heads
+from shapewise.ops.heads import Heads, after, attend, extend_cache, require_matching, split_heads
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.tensor import Tensor, Undetermined
@@ -30,17 +30,33 @@ def attention(
     if not q.rank == k.rank == v.rank:
         raise CannotRun("its queries, keys and values differ in rank")
     queries = split_heads(op, q, q_num_heads)
-    keys = after(op, past_key, split_heads(op, k, kv_num_heads))
-    values = after(op, past_value, split_heads(op, v, kv_num_heads))
+    new_keys, new_values = split_heads(op, k, kv_num_heads), split_heads(op, v, kv_num_heads)
+    keys, values = after(op, past_key, new_keys), after(op, past_value, new_values)
     require_matching(op, queries, keys, values)
-    result, scores = attend(op, queries, values, mask, softcap=softcap)
+    extend_cache(op, 1, 4, new_keys, keys.length)
+    extend_cache(op, 2, 5, new_values, keys.length)
+    scores = (*queries[:3], keys.length)
+    if key_lengths is None:
+        attend(op, queries, values, mask, softcap=softcap)
+    else:  # the rest of each buffer is padding, which no kernel need touch
+        op.require_same_shape(key_lengths.shape, [queries.batch])
+        rows = _rows_in_use(op, key_lengths, keys)
+        attend(op, queries._replace(batch=1), values._replace(length=rows), mask, softcap=softcap)
+        op.reads(1, keys.heads, rows, keys.width)
+        op.reads(2, keys.heads, rows, values.width)
+    result = queries._replace(width=values.width)
     if mask is not None and mask.dims:
         op.require_broadcastable(mask.shape[:-1], scores[:-1])
         op.require(le(mask.shape[-1], keys.length), eq(mask.shape[-1], 1))  # a short mask is padded
-    if key_lengths is not None:
-        op.require_same_shape(key_lengths.shape, [queries.batch])
     y = q.with_shape(result if q.rank == 4 else result.merged)
     return [y, k.with_shape(keys), v.with_shape(values), q.with_shape(scores)]
+
+
+def _rows_in_use(op: Op, lengths: Tensor, keys: Heads) -> Size:
+    """Over the whole batch."""
+    if lengths.values is not None and None not in lengths.values:
+        return total(op.maximum(op.minimum(length, keys.length), 0) for length in lengths.values)
+    return op.unknown(keys.batch * keys.length, same_as=("rows in use", op.origin(6), keys.batch, keys.length))
 
 
 def _count_fused(op: Op, modifier: Trace) -> None:

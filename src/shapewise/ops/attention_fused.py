@@ -13,6 +13,7 @@ from shapewise.ops.heads import (
     attend,
     cached_length,
     evenly,
+    extend_cache,
     require_matching,
     require_score_bias,
     split_heads,
@@ -78,7 +79,7 @@ def projected_attention(
     queries, _, values = (
         Heads(batch, op.attribute("num_heads"), length, width) for width in project(op, x, weights, bias)
     )
-    present = values
+    present = new = values
     if past is not None:
         op.require_equal(op.shape_of(past, 5)[0], 2)
         op.require_equal(queries.width, values.width)
@@ -88,6 +89,8 @@ def projected_attention(
             values = _in_shared_buffer(op, values, present.length, 6)
         else:
             present = values = after(op, half, values)
+        if op.op_type != "QAttention":  # which has its cache elsewhere, and never shares it
+            extend_cache(op, 1, 4, new._replace(batch=2 * batch), values.length)
     result, scores = attend(op, queries, values, mask, score_bias)
     _require_padding_mask(op, mask, scores)
     require_score_bias(op, score_bias, scores)
@@ -144,6 +147,7 @@ def multi_head_attention(
     past_length: Tensor | None = None,
 ) -> list[Tensor]:
     queries, keys, values = _unpack(op, query, key, value)
+    new = keys, values
     is_cross = key is not None and key.rank == 4  # these keys and values come from a cache, with their bias in them
     if bias is not None:
         op.require_same_shape(bias.shape, [queries.heads * (2 * queries.width + values.width)])
@@ -160,6 +164,9 @@ def multi_head_attention(
         capacity = op.require_equal(cached_length(op, past_key, keys), cached_length(op, past_value, values))
         present = keys._replace(length=capacity), values._replace(length=capacity)
         values = _in_shared_buffer(op, values, capacity, 8 if op.op_type == "MultiHeadAttention" else 7)
+    first_cache = 6 if op.op_type == "MultiHeadAttention" else 5
+    for at, rows in enumerate(new):
+        extend_cache(op, 1 + at, first_cache + at, rows, values.length)
     result, scores = attend(op, queries, values, mask, score_bias)
     if past_length is None:  # with a shared buffer, a mask may span its whole capacity
         _require_padding_mask(op, mask, scores)

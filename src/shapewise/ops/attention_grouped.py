@@ -9,6 +9,7 @@ from shapewise.ops.heads import (
     attend,
     cached_length,
     evenly,
+    extend_cache,
     require_matching,
     require_score_bias,
     split_heads,
@@ -117,6 +118,8 @@ def group_query_attention(
     result, scores = attend(op, queries, keys._replace(length=attended), score_bias, softcap=softcap)
     scores = (*scores[:3], length)
     require_score_bias(op, score_bias, scores)
+    for output, cache_input in (1, 3), (2, 4):
+        extend_cache(op, output, cache_input, stored, attended)
     caches = [(past or query).with_shape(present) for past in (past_key, past_value)]
     return [query.with_shape(result.merged), *caches, query.with_shape(scores)]
 
@@ -135,6 +138,8 @@ def sparse_attention(
     length = _total_length(op, 7, 9)
     _rotate(op, queries, keys, 9)
     op.require(le(length, op.require_equal(*(cached_length(op, past, keys) for past in (past_key, past_value)))))
+    for output, cache_input in (1, 3), (2, 4):
+        extend_cache(op, output, cache_input, keys, length)
     # The CPU kernel computes every score, and then masks the blocks that the layout leaves out.
     result, _ = attend(op, queries, keys._replace(length=length), blocks)
     return [query.with_shape(result.merged), past_key.blank(), past_value.blank()]

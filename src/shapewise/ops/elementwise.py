@@ -14,7 +14,7 @@ from shapewise.ops import arithmetic
 from shapewise.ops.arithmetic import ElementRule
 from shapewise.ops.op import Op
 from shapewise.ops.registry import operator
-from shapewise.ops.spans import combined_span, negated_span, uniform_span
+from shapewise.ops.spans import combined_span, negated_span, stored_span, uniform_span
 from shapewise.ops.tensor import Element, Tensor
 
 _UNARY_VALUES: dict[str, ElementRule] = {
@@ -67,7 +67,7 @@ def _combined(op: Op, dtype: int, function: ElementRule | None, *inputs: Tensor)
     return Tensor(
         dtype,
         result.dims,
-        [None if None in row else arithmetic.stored_as(dtype, function(*row)) for row in rows],
+        [None if None in row else arithmetic.held_by(op, dtype, function(*row)) for row in rows],
     )
 
 
@@ -186,7 +186,7 @@ def cast(op: Op, x: Tensor, *, to: int | str) -> Tensor:
     if to == x.dtype:
         return x
     values = None if x.values is None else [arithmetic.cast(op, value, to) for value in x.values]
-    span = x.span if to in (INT32, INT64) else None
+    span = stored_span(op, to, x.span) if x.span and to in (INT32, INT64) else None
     if to == BOOL and x.span and x.span[0] == x.span[1] and (known := op.decide(ne(x.span[0], 0))) is not None:
         span = int(known), int(known)
     if to in arithmetic.EXACT_FLOATS and x.span and isinstance(x.span[0], int) and x.span[0] == x.span[1]:

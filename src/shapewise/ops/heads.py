@@ -85,3 +85,11 @@ def require_score_bias(op: Op, bias: Tensor | None, scores: Shape) -> None:
     if bias is not None:
         op.require_broadcastable(op.shape_of(bias, 4)[:2], scores[:2])
         op.require_same_shape(bias.shape[2:], scores[2:])
+
+
+def extend_cache(op: Op, output: int, cache_input: int, new: Heads, length: Size) -> None:
+    """Of a cache that holds `length` rows with the new ones, only those in use are read, whatever its capacity."""
+    if cache_input < len(op.inputs) and op.inputs[cache_input] is not None:
+        in_use = new._replace(length=op.maximum(length - new.length, 0))
+        op.reads(cache_input, *in_use)
+        op.appends(output, cache_input, read=in_use, written=new)

@@ -71,13 +71,13 @@ def _gathered(data: Tensor, positions: Iterable[Position], shape: Shape) -> Tens
     return Tensor(data.dtype, shape, [elements[position] for position in positions])
 
 
-def _scattered(data: Tensor, positions: Iterable[Position], updates: Tensor, reduction: str) -> Tensor:
+def _scattered(op: Op, data: Tensor, positions: Iterable[Position], updates: Tensor, reduction: str) -> Tensor:
     elements, written = data.array(), np.zeros(data.fixed_shape, bool)
     for position, update in zip(positions, updates.elements):
         old = elements[position]
         if reduction != "none":
             known = reduction in _REDUCTIONS and data.dtype != BOOL and None not in (old, update)
-            update = arithmetic.stored_as(data.dtype, _REDUCTIONS[reduction](old, update)) if known else None
+            update = arithmetic.held_by(op, data.dtype, _REDUCTIONS[reduction](old, update)) if known else None
         elif written[position] and old != update:  # which write lands last is not defined
             update = None
         elements[position], written[position] = update, True
@@ -125,7 +125,7 @@ def scatter_elements(
     if reduction != "none":
         op.flops(updates)
     if _can_follow(indices, data, updates):
-        return _scattered(data, _element_positions(indices, axis), updates, reduction)
+        return _scattered(op, data, _element_positions(indices, axis), updates, reduction)
     return data.blank()
 
 
@@ -138,7 +138,7 @@ def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, reduct
     each = _slice_shape(op, data.shape, indices)
     op.require_same_shape(updates.shape, (*indices.shape[:-1], *each))
     if _can_follow(indices, data, updates):
-        return _scattered(data, _slice_positions(indices, each), updates, reduction)
+        return _scattered(op, data, _slice_positions(indices, each), updates, reduction)
     return data.blank()
 
 
@@ -157,6 +157,7 @@ def tensor_scatter(
             op.require(ge(start, 0))
             if mode == "linear":
                 op.require(le(start + update.shape[axis], cache.shape[axis]))
+    op.appends(0, 0, read=(0,), written=(update,))
     return cache.blank()
 
 

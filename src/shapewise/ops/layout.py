@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from shapewise.dims import Size, ceil_divide, eq, ge, product, total
+from shapewise.dims import Dim, Size, ceil_divide, eq, ge, product, total
 from shapewise.dims.extremes import without_opposites
 from shapewise.graph.dtypes import INT32, INT64
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.sources import sizes_from
-from shapewise.ops.spans import column_spans, span_of, uniform_span
+from shapewise.ops.spans import column_spans, joined_span, span_of, uniform_span
 from shapewise.ops.tensor import Shape, Tensor
 
 
@@ -50,9 +50,12 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
 def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     axis = op.axis(axis, parts[0].rank)
     result = parts[0].with_shape(joined(op, [(1, part.shape) for part in parts], axis))
+    if len(parts) == 2 and isinstance(parts[0].shape[axis], Dim):
+        op.appends(0, 0, read=(0,), written=(parts[1],))
     if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
-        if result.dtype in (INT32, INT64) and axis == result.rank - 1:
-            result.columns = column_spans(op, parts)
+        if result.dtype in (INT32, INT64):
+            result.span = joined_span(op, parts)
+            result.columns = column_spans(op, parts) if axis == result.rank - 1 else None
         return result
     if axis == 0:
         return Tensor(result.dtype, result.dims, [element for part in parts for element in part.elements])

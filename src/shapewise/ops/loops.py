@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
+from onnx import ValueInfoProto
+
 from shapewise.dims import Dim, Size, Substitution, eq, ge, le, maximum, minimum, product, symbols_of, total
 from shapewise.dims.core import atom_of, factor_out
 from shapewise.errors import LimitError, ShapeError
@@ -25,6 +27,8 @@ _MAX_UNROLLED_TURNS = 16
 _UNROLLING_BUDGET = 5000  # nodes, for longer loops that induction does not settle
 _MAX_UNROLLED_TEXT = 200  # a longer formula says less than an unknown
 _MAX_WIDENINGS = 32
+_DEEP = 2  # levels of loops inside a loop
+_MOST_WALKS_OF_A_NEST = 1000
 _NO_LIMIT = 2**31 - 1  # exporters write a while loop as one of so many turns, or more
 
 
@@ -58,7 +62,7 @@ class _Loop:
             not self.bounded or (self.limit is not None and bool(op.decide(ge(self.limit, 1))))
         )
         self.counter = op.counter(None if self.limit is None else self.limit - 1)
-        self.flag_shape = (condition and condition.dims) or ()
+        self.number_shape, self.flag_shape = (_shape_of_one(body, at) for at in range(2))
         self.varying: set[Size] = set()  # unknowns that stand for a size which changes in no pattern that we know
 
     def never_run(self, carried: Sequence[Fact]) -> list[Fact]:
@@ -68,12 +72,16 @@ class _Loop:
         return [*carried, *[Tensor(UNDEFINED, None)] * stacked]
 
     def turn(self, number: Size, carried: Sequence[Fact]) -> Trace:
-        inputs = [Tensor(INT64, (), [number]), Tensor(BOOL, self.flag_shape, [1]), *carried]
+        inputs = [Tensor(INT64, self.number_shape, [number]), Tensor(BOOL, self.flag_shape, [1]), *carried]
         is_reached = [] if self.limit is None or self.surely_starts else [ge(self.limit, 1)]
         return self.op.run(self.body, inputs, is_reached)
 
     def by_induction(self, initial: Sequence[Fact]) -> list[Fact]:
-        first = self.turn(0, initial)
+        start, first = self.op.nodes_walked, self.turn(0, initial)
+        if _loop_depth(self.body) >= _DEEP:  # turn by turn, each level would multiply the work
+            if self.op.nodes_walked - start > _MOST_WALKS_OF_A_NEST * _nodes_in(self.body):
+                raise Undetermined("its loops nest too deeply to be followed")
+            return self._finished(*self._proven(self._extrapolated(initial, first)))
         is_short = isinstance(self.limit, int) and self.limit <= _MAX_UNROLLED_TURNS
         if is_short and (unrolled := self._unrolled(first, initial, inf)) is not None:
             return unrolled
@@ -231,6 +239,21 @@ class _Loop:
                 self.op.require_equal(*map(product, shapes))
             stacked.append(Tensor(items[0].dtype, None if items[0].dims is None else (len(items), *shapes[0])))
         return [*traces[-1].outputs[carried], *stacked]
+
+
+def _loop_depth(graph: Graph) -> int:
+    bodies = ((node, body) for node in graph.nodes for body in node.signature.bodies.values())
+    return max(((node.op_type == "Loop") + _loop_depth(body) for node, body in bodies), default=0)
+
+
+def _nodes_in(graph: Graph) -> int:
+    return sum(1 + sum(map(_nodes_in, node.signature.bodies.values())) for node in graph.nodes)
+
+
+def _shape_of_one(body: Graph, input_index: int) -> tuple[int, ...]:
+    """onnxruntime passes the counter and the condition as scalars, unless the body declares a rank above 0."""
+    declared = body.proto.input[input_index] if input_index < len(body.inputs) else None
+    return (1,) if isinstance(declared, ValueInfoProto) and declared.type.tensor_type.shape.dim else ()
 
 
 def _without_item_sizes(fact: Fact, changing: set[str]) -> Fact:

@@ -122,7 +122,8 @@ def layer_normalization(
     op: Op, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, stash_type: int = FLOAT
 ) -> tuple[Tensor, Tensor, Tensor]:
     statistic = Tensor(stash_type, _statistics(op, x, axis, scale, bias))
-    return x.blank(), statistic, statistic
+    # Before opset 17 it is onnxruntime's own operator, whose output has the type of the scale.
+    return x.blank(scale.dtype if op.opset < 17 else x.dtype), statistic, statistic
 
 
 @operator("RMSNormalization", flops=4, inplace=_FIRST)

@@ -11,7 +11,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
 from shapewise.ops.tensor import Fact, Shape, Tensor, Undetermined
-from shapewise.ops.trace import Body, Clause, Findings, Need, Step, Trace
+from shapewise.ops.trace import Append, Body, Clause, Factors, Findings, Need, Step, Trace
 
 
 class CannotRun(Exception):
@@ -230,6 +230,10 @@ class Op:
     def reads(self, input_index: int, *factors: Size | Tensor) -> None:
         """Only so many of this input's elements are read."""
         self._step.reads = {**(self._step.reads or {}), input_index: factors}
+
+    def appends(self, output: int, input_index: int, *, read: Factors, written: Factors) -> None:
+        """This output is that input with more in it. Where they share a buffer, only so many elements move."""
+        self._step.appends += (Append(output, input_index, read, written),)
 
     def packed(self, input_index: int, count: Size) -> None:
         """This input holds so many parameters, whatever its shape says."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from shapewise.dims import Size, ceil_divide, eq, ge, le, lt, product
 from shapewise.graph.dtypes import INT64
+from shapewise.ops.indexing import known_extremes
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
 from shapewise.ops.sources import sizes_from
@@ -58,10 +59,32 @@ def pool(op: Op, x: Tensor) -> Tensor:
     return x.with_shape(image_shape(batch, channels, sizes, channels_last(op)))
 
 
+class _PoolIndices(Tensor):
+    """Positions in a MaxPool's flattened input. Whatever the data, the greatest is at least `reach`."""
+
+    __slots__ = ("reach",)
+
+    def __init__(self, shape: Iterable[Size], reach: Size) -> None:
+        super().__init__(INT64, shape)
+        self.reach = reach
+
+    def key(self) -> Hashable:
+        return super().key(), self.reach
+
+    def map(self, change: Callable[[Size], Size]) -> Tensor:
+        return _PoolIndices(map(change, self.shape), change(self.reach))
+
+
 @operator("MaxPool")
-def max_pool(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
+def max_pool(op: Op, x: Tensor, *, kernel_shape: Sequence[int] = (), storage_order: int = 0) -> list[Tensor]:
     result = pool(op, x)
-    return result, result.blank(INT64)
+    if not op.wants(1):
+        return [result]
+    axes = list(zip(x.shape[2:], result.shape[2:], windows(op, kernel_shape)))
+    position = x.shape[0] * x.shape[1] - 1  # of the last window's first element
+    for size, count, window in reversed(axes) if storage_order else axes:
+        position = position * size + (0 if window.same else op.maximum((count - 1) * window.stride - window.before, 0))
+    return [result, _PoolIndices(result.shape, position)]
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
@@ -79,12 +102,13 @@ def max_unpool(
     require_shape(op, indices, *x.shape)
     sizes = [window.covering(size) for size, window in zip(spatial, windows(op, kernel_shape))]
     require_positive(op, *sizes)
-    least = x.with_shape((batch, channels, *sizes))
-    if output_shape is None:
-        return least
-    require_shape(op, output_shape, x.rank)
-    result = x.with_shape(sizes_from(op, 2))
-    op.require(le(least.size, result.size))
+    result = least = x.with_shape((batch, channels, *sizes))
+    if output_shape is not None:
+        require_shape(op, output_shape, x.rank)
+        result = x.with_shape(sizes_from(op, 2))
+        op.require(le(least.size, result.size))
+    for index in [indices.reach] if isinstance(indices, _PoolIndices) else known_extremes(indices):
+        op.require(lt(index, result.size), eq(indices.size, 0))
     return result
 
 

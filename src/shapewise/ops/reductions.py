@@ -54,7 +54,7 @@ def reduction(
 
 
 def _fold_step(op: Op, dtype: int, left: Element, right: Element) -> Element:
-    return None if None in (left, right) else arithmetic.stored_as(dtype, _FOLDS[op.op_type](left, right))
+    return None if None in (left, right) else arithmetic.held_by(op, dtype, _FOLDS[op.op_type](left, right))
 
 
 def _folded_values(op: Op, x: Tensor, axes: list[int], count: int) -> tuple[Element, ...] | None:
@@ -66,7 +66,7 @@ def _folded_values(op: Op, x: Tensor, axes: list[int], count: int) -> tuple[Elem
     if x.span and count == 1:
         least, most = x.span
         if op.op_type == "ReduceSum" and least == most:
-            return (arithmetic.stored_as(x.dtype, least * x.size),)
+            return (arithmetic.held_by(op, x.dtype, least * x.size),)
         if op.op_type in ("ReduceMax", "ReduceMin") and all(op.decide(ge(size, 1)) for size in x.shape):
             return (most if op.op_type == "ReduceMax" else least,)
     return None

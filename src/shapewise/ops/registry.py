@@ -24,6 +24,7 @@ class Operator:
     attribute_names: frozenset[str] = frozenset()
     variadic: bool = False
     mutates: bool = False  # its view is the first input after a write, which is work like any other
+    takes_sequence: bool = False  # as its first input
 
 
 _operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
@@ -55,7 +56,8 @@ def operator(
         inputs = tuple(p.name for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD)
         attributes = frozenset(p.name for p in parameters if p.kind == Parameter.KEYWORD_ONLY)
         variadic = any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
-        entry = Operator(rule, since, flops, view, inplace, random, inputs, attributes, variadic)
+        takes_sequence = bool(parameters) and parameters[0].annotation == "TensorSequence"
+        entry = Operator(rule, since, flops, view, inplace, random, inputs, attributes, variadic, False, takes_sequence)
         for op_type in op_types:
             key = "" if domain == "ai.onnx" else domain, op_type
             others = [other for other in _operators.get(key, ()) if other.since != since]

@@ -59,6 +59,7 @@ def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: 
     if policy not in ("not_larger", "not_smaller"):
         raise CannotRun(f"{policy!r} is not an aspect ratio policy")
     require_positive(op, *old, *(limits if policy == "not_larger" else ()))
+    op.require(*(ge(limit, 1) for limit in limits))  # or the scale would be 0
     if Dim not in map(type, (*old, *limits)):
         scales = [np.float32(int(limit)) / np.float32(int(size)) for limit, size in zip(limits, old)]
         scale = min(scales) if policy == "not_larger" else max(scales)

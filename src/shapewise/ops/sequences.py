@@ -13,6 +13,7 @@ from shapewise.ops.containers import OptionalValue, Ragged, TensorSequence, comm
 from shapewise.ops.layout import joined, replaced
 from shapewise.ops.op import CannotRun, Op
 from shapewise.ops.registry import operator
+from shapewise.ops.sources import sizes_from
 from shapewise.ops.tensor import Fact, Tensor, Undetermined
 from shapewise.ops.trace import Body
 
@@ -139,7 +140,7 @@ def split_to_sequence(
         return _sequence(x.dtype, [(length, x.with_shape(replaced(x.shape, axis, *[1] * keepdims)))])
     pieces: list[tuple[Size, Size]]
     if split.rank:
-        pieces = [(1, op.size_from(1, at)) for at in range(len(split.elements))]
+        pieces = [(1, size) for size in sizes_from(op, 1)]
         op.require_equal(length, total(size for _, size in pieces))
     else:
         chunk = op.size_from(1)

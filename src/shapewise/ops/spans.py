@@ -7,12 +7,12 @@ from functools import reduce
 
 from shapewise.dims import Dim, ge, le
 from shapewise.graph.dtypes import INT32, INT64
-from shapewise.ops.arithmetic import stored_as
+from shapewise.ops.arithmetic import held_by
 from shapewise.ops.op import Op
 from shapewise.ops.tensor import Element, Span, Tensor
 
 _WHOLE_IN_ANY_FLOAT = 256  # bfloat16 holds every integer up to here
-_MAX_COLUMNS = 8  # a row of indices has one for each axis
+MAX_COLUMNS = 8  # a row of indices has one for each axis
 
 
 def uniform_span(value: Element) -> Span | None:
@@ -34,7 +34,7 @@ def span_of(op: Op, x: Tensor) -> Span | None:
 
 def negated_span(op: Op, x: Tensor) -> Span | None:
     span = span_of(op, x)
-    return span and _stored(x.dtype, (-span[1], -span[0]))
+    return span and stored_span(op, x.dtype, (-span[1], -span[0]))
 
 
 def combined_span(op: Op, a: Tensor, b: Tensor) -> Span | None:
@@ -47,12 +47,12 @@ def combined_span(op: Op, a: Tensor, b: Tensor) -> Span | None:
     if left[0] != left[1] and right[0] != right[1] and not _meet_in_every_pair(a, b):
         return None
     if op.op_type != "Mul":
-        return _stored(a.dtype, (left[0] + right[0], left[1] + right[1]))
+        return stored_span(op, a.dtype, (left[0] + right[0], left[1] + right[1]))
     (least, most), (factor, other) = (left, right) if right[0] == right[1] else (right, left)
     if factor == other and op.decide(ge(factor, 0)):
-        return _stored(a.dtype, (least * factor, most * factor))
+        return stored_span(op, a.dtype, (least * factor, most * factor))
     if factor == other and op.decide(le(factor, 0)):
-        return _stored(a.dtype, (most * factor, least * factor))
+        return stored_span(op, a.dtype, (most * factor, least * factor))
     return None
 
 
@@ -61,9 +61,17 @@ def _meet_in_every_pair(a: Tensor, b: Tensor) -> bool:
     return a.dims is not None and b.dims is not None and all(1 in pair for pair in zip(a.dims[::-1], b.dims[::-1]))
 
 
-def _stored(dtype: int, span: Span) -> Span | None:
+def stored_span(op: Op, dtype: int, span: Span) -> Span | None:
     """None where an end wraps round, and so is an end no longer."""
-    return span if all(stored_as(dtype, end) == end for end in span) else None
+    return span if all(held_by(op, dtype, end) == end for end in span) else None
+
+
+def joined_span(op: Op, parts: Sequence[Tensor]) -> Span | None:
+    """The span of tensors together. One that may be empty would add ends that need not occur."""
+    spans = [span for part in parts if (span := span_of(op, part))]
+    if len(spans) < len(parts) or not all(op.decide(ge(part.size, 1)) for part in parts):
+        return None
+    return reduce(op.minimum, (low for low, _ in spans)), reduce(op.maximum, (high for _, high in spans))
 
 
 def column_spans(op: Op, parts: Sequence[Tensor]) -> tuple[Span | None, ...] | None:
@@ -71,7 +79,7 @@ def column_spans(op: Op, parts: Sequence[Tensor]) -> tuple[Span | None, ...] | N
     columns: list[Span | None] = []
     for part in parts:
         width = part.shape[-1]
-        if isinstance(width, Dim) or len(columns) + width > _MAX_COLUMNS:
+        if isinstance(width, Dim) or len(columns) + width > MAX_COLUMNS:
             return None
         columns += [column_span(op, part, at) for at in range(width)]
     return tuple(columns) if any(columns) else None

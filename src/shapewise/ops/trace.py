@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +44,15 @@ class Findings:
     provisional: bool = False  # walking again with concrete sizes may tell more than putting them in
 
 
+class Append(NamedTuple):
+    """An output that extends or updates an input, and the elements that move where the two share a buffer."""
+
+    output: int
+    input: int
+    read: Factors  # of that input
+    written: Factors
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """What one rule made of one set of input facts. Nodes that are alike share one."""
@@ -55,6 +64,7 @@ class Step:
     arithmetic: tuple[Factors, ...] = ()
     reads: Mapping[int, Factors] | None = None  # elements read, for inputs that are not read whole
     packed: Mapping[int, Size] | None = None  # logical elements, for inputs that hold several in each
+    appends: tuple[Append, ...] = ()
     bodies: tuple[Body, ...] = ()
     costed: bool = True  # False where the rule is missing, or ended before it stated the cost
 
@@ -66,6 +76,7 @@ class Trace:
     facts: Mapping[str, Fact]  # by tensor name, captured tensors included
     findings: Findings
     decide: Callable[[Relation], bool | None] = Relation.decide  # with all that the graph requires
+    known: Collection[Clause] = ()  # what `decide` goes by, which in a body includes what holds around it
 
     @property
     def outputs(self) -> list[Fact]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -55,7 +56,11 @@ class Breakdown:
         unread = {key: size - _sum(row.figures[key] for row in rows) for key, size in self.total.figures.items()}
         if any(size != 0 for size in unread.values()):
             rows.append(Row("(weights that no node reads)", [], unread))
-        self.rows = sorted(rows, key=lambda row: (-self.weight(row), -self.trial(row.figures["traffic"])))
+        self.unranked = rows
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return sorted(self.unranked, key=lambda row: (-self.weight(row), -self.trial(row.figures["traffic"])))
 
     def weight(self, row: Row) -> int:
         return self.trial(row.figures[self.sort])

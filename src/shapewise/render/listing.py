@@ -66,7 +66,7 @@ def annotated_copy(analysis: Analysis, *, shapes: bool, reuse: bool) -> ModelPro
     model = ModelProto()
     model.CopyFrom(analysis._program.source.proto)
     if shapes:
-        analysis._annotate_in_place(model)
+        analysis._annotate_in_place(model.graph)
     write_metadata(model.graph, analysis._derivation, analysis._figure, tags=False, reuse=reuse, cost=False)
     return model
 

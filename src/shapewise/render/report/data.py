@@ -43,7 +43,7 @@ def page_data(analysis: Analysis, start: Mapping[str, int]) -> dict[str, Any]:
         "symbols": [{"name": name, "label": safe(name)} for name in analysis.symbols],
         "start": [(name, str(size)) for name, size in start.items()],
         "held": held,
-        "nodes": [(safe(node.name), safe(node.op_type), safe(node.module)) for node in analysis.nodes],
+        "nodes": [(safe(node.name), safe(node.op_type), safe(node.module)) for node in analysis._nodes_without_memory],
         "variants": variants,
         "formulas": writer.formulas.entries,
         "texts": writer.texts,
@@ -64,19 +64,25 @@ class _Writer:
     def variant(self, analysis: Analysis) -> dict[str, Any]:
         shape = cache(lambda fact: self._shape(analysis._sized_fact(fact)))
 
-        def row(node: NodeInfo) -> int:
+        def row(node: NodeInfo, live: int) -> int:
             outputs = tuple(shape(analysis._walked(name)) for name in node.outputs if name)
             figures = (self._shown(getattr(node, key)) for key in FIGURES)
-            return self.rows.add(outputs, *figures, self.formulas.figure(node.peak_memory))
+            return self.rows.add(outputs, *figures, live)
 
         return {
             "totals": [self._shown(getattr(analysis, key)) for key in _TOTALS],
-            "rows": list(map(row, analysis.nodes)),
+            "rows": list(map(row, analysis._nodes_without_memory, self._live(analysis))),
             "parts": list(self._parts(analysis)),
             "requirements": list(self._requirements(analysis)),
             "unknowns": list(self._unknowns(analysis)),
             "provisional": analysis._trace.findings.provisional and bool(analysis.symbols),
         }
+
+    def _live(self, analysis: Analysis) -> Iterator[int]:
+        place, figure = 0, cache(analysis._figure)
+        for nbytes, is_change in analysis._derivation.profile.by_node_briefly():
+            own = self.formulas.figure(figure(nbytes))
+            yield (place := self.formulas.add("sum", ("1", place), ("1", own)) if is_change else own)
 
     def _with_text(self, figure: Size) -> int:
         place = self.formulas.figure(figure)
@@ -90,7 +96,7 @@ class _Writer:
 
     def _parts(self, analysis: Analysis) -> Iterator[int]:
         """Nodes of one module, operator and cost, with their count. The parts add up to the totals."""
-        for row in Breakdown(analysis, "op").rows:
+        for row in Breakdown(analysis, "op").unranked:
             alike = Counter((node.module, tuple(getattr(node, key) for key in FIGURES)) for node in row.nodes)
             for (module, figures), count in alike.items():
                 yield self._part(module, row.name, count, [figure * count for figure in figures])
@@ -131,7 +137,7 @@ def page_facts(analysis: Analysis) -> dict[str, Any]:
     findings = {"Gaps": analysis.gaps, "Assumptions": analysis.assumptions, "Conflicts": analysis.conflicts}
     return {
         "model": safe(analysis._program.source.name),
-        "node_count": len(analysis.nodes),
+        "node_count": len(analysis._trace.steps),
         "interface": {"Inputs": tensors(analysis.inputs), "Outputs": tensors(analysis.outputs)},
         "findings": {title: [safe(str(each)) for each in found] for title, found in findings.items() if found},
     }

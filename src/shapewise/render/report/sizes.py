@@ -12,6 +12,7 @@ from shapewise.render.trial import TRIAL_SIZE, Trial
 
 _MOST_ZERO_SETS, _FEWEST_ZERO_SETS = 31, 4
 _NODES_DERIVED_AGAIN = 30_000
+_NODES_PER_NEED = 30  # simplifying a requirement takes as long as deriving so many nodes
 
 
 def starting_sizes(analysis: Analysis, given: Mapping[str, int]) -> dict[str, int]:
@@ -46,5 +47,7 @@ def zero_sets(analysis: Analysis, start: Mapping[str, int]) -> Iterator[tuple[st
     symbols = sorted(analysis.symbols, key=lambda name: ("past" not in name.lower(), start[name] == 1))
     opening = tuple(name for name in symbols if start[name] == 0)
     others = (zeros for count in range(len(symbols)) for zeros in combinations(symbols, count + 1) if zeros != opening)
-    affordable = _NODES_DERIVED_AGAIN // max(len(analysis._trace.steps), 1)
+    affordable = _NODES_DERIVED_AGAIN // max(
+        len(analysis._trace.steps) + _NODES_PER_NEED * len(analysis._trace.findings.needs), 1
+    )
     return islice(chain([opening] if opening else [], others), min(max(affordable, _FEWEST_ZERO_SETS), _MOST_ZERO_SETS))
