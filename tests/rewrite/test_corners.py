@@ -110,8 +110,10 @@ def test_ir_version_3_stays_so_that_its_weights_stay_constant():
         opset=8,
     )
     proto.ir_version = 3
-    result = rewritten(proto)
-    assert (result.model.ir_version, operators(result)) == (3, ["Constant", "Mul", "Add"])
+    result = sw.optimize(proto, verify=True)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert (result.model.ir_version, operators(result)) == (3, ["Mul", "Add"])
+    assert [value.name for value in result.model.graph.input] == ["x", "w", result.model.graph.node[0].input[1]]
 
 
 @pytest.mark.parametrize("shape", ["s = Shape(x)", "s = Constant<value_ints = [1]>()"])

@@ -1,17 +1,13 @@
 from pathlib import Path
 
-import onnx
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
 
 import shapewise as sw
 from shapewise.rewrite import registry
 from shapewise.rewrite.rules import FAMILIES
 
-from support.differential import Trial, trial_sizes
-from support.graphs import graphs
 from support.models import model
-from support.rewrites import assert_same, operators, outputs_of, rewritten
+from support.rewrites import operators, rewritten
 
 CHAIN = "(float[N] x) => (y) { a = Identity(x) b = Cast<to = 1>(a) y = Relu(b) }"
 
@@ -109,20 +105,3 @@ def test_stale_notes_on_buffers_go_and_others_stay():
     annotated = sw.analyze(model(CHAIN)).annotated(reuse=True)
     annotated.graph.node[2].metadata_props.add(key="author", value="a tool")
     assert [entry.key for entry in sw.optimize(annotated).model.graph.node[0].metadata_props] == ["author"]
-
-
-@settings(
-    max_examples=100,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-@given(graphs())
-def test_random_graphs_keep_their_outputs(graph):
-    result = sw.optimize(graph.model)
-    onnx.checker.check_model(result.model)
-    trial, before, after = Trial(graph), outputs_of(graph.model), outputs_of(result.model)
-    for sizes in [graph.sizes, *filter(trial.check, trial_sizes(graph))]:
-        assert_same(before(graph.feeds(sizes)), after(graph.feeds(sizes)), tolerance=1e-3)

@@ -95,7 +95,7 @@ APPLIES = [
     ("SequenceItem", PAIR, "e = SequenceEmpty() s = SequenceInsert(e, x) t = SequenceInsert(s, w, #-1) y = ConcatFromSequence<axis = 1>(t)", "Concat"),
     ("SequenceSplit,SlicesSplit", X, "s = SplitToSequence<axis = 1>(x, #4) y = SequenceAt(s, #0) z = SequenceAt(s, #-1)", "Split"),
     ("SequenceSplit", X, "s = SplitToSequence<axis = -1>(x, #[1, 2, 3]) y = SequenceAt(s, #1)", "Slice"),
-    ("SequenceSplit", X, "s = SplitToSequence(x, #2) y = SequenceAt(s, #1)", "Slice"),
+    ("SequenceSplit", X, "s = SplitToSequence(x, #2) y = SequenceAt(s, #0)", "Slice"),
     ("SequenceSplit", X, "s = SplitToSequence<keepdims = 0>(x) y = SequenceAt(s, #-1)", "Gather"),
     ("SequenceSplit", "float[N] x", "n = Shape(x) m = Sub(n, #[1]) k = Concat<axis = 0>(m, #[1]) s = SplitToSequence(x, k) y = SequenceAt(s, #0) z = SequenceAt(s, #1)", "Shape Sub Concat Split"),
 ]
@@ -145,6 +145,7 @@ MUST_NOT = [
     ("ConcatPick", "float[N] x, float[M] w", "a = Concat<axis = 0>(x, w) y = Gather(a, #[0])"),
     ("SequenceItem", X, "s = SequenceConstruct(x, x) y = ConcatFromSequence<axis = 0, new_axis = 1>(s)"),
     ("SequenceSplit", X, "s = SplitToSequence(x, #2) y = SequenceAt(s, #-1)"),
+    ("SequenceSplit", X, "s = SplitToSequence(x, #2) y = SequenceAt(s, #1)"),  # a Slice would not fail at N=2
     ("SequenceSplit", X, "s = SplitToSequence(x) y = SequenceAt(s, #0) z = SequenceLength(s)"),
 ]
 

@@ -162,8 +162,8 @@ def test_sparse_initializers_survive(opset):
     assert operators(result) == ["Add"]
     assert outputs_of(result.model)({"x": np.ones(3, "f")})[0].tolist() == [1, 8, 1]
     proto.graph.node.insert(0, helper.make_node("Constant", [], ["c"], sparse_value=proto.graph.sparse_initializer[0]))
-    with pytest.raises(sw.ModelError, match="sparse"):
-        sw.optimize(proto)
+    proto.graph.node[1].input[0] = "c"
+    assert outputs_of(sw.optimize(proto, opset=opset).model)({"x": np.ones(3, "f")})[0].tolist() == [0, 14, 0]
 
 
 def test_a_stale_declaration_is_dropped():

@@ -25,7 +25,7 @@ def wrong(op_type, rewrite=lambda edit, node: node.inputs[0]):
     [
         ("(float[N] x) => (y) { y = Abs(x) }", wrong("Abs"), "output 'y' differs"),
         ("(int64[N] i) => (y) { y = Mul(i, i) }", wrong("Mul"), "output 'y' differs"),
-        ("(float[N] mask) => (y) { y = ReduceSum(mask) }", wrong("ReduceSum"), "instead of float32"),
+        ("(float[N] mask) => (y) { y = ReduceSum(mask) }", wrong("ReduceSum"), r"it puts float\[N\] for float\[1\]"),
         ("(int64[N,9] mask) => (y) { n = Not(b) b = Cast<to = 9>(mask) y = Or(b, n) }", wrong("Or"), "differs"),
         (NOISY, wrong("Exp"), "output 'z' differs"),
         (
@@ -34,8 +34,8 @@ def wrong(op_type, rewrite=lambda edit, node: node.inputs[0]):
             "broken",
         ),
         (
-            "(float[N] x) => (y) { y = Flatten<axis = 0>(x) }",
-            wrong("Flatten", lambda edit, node: edit.add("Reshape", node.inputs[0], edit.store([1, 1]))),
+            "(float[N] x, int64[N] i) => (y) { y = Neg(x) }",
+            wrong("Neg", lambda edit, node: edit.add("Gather", node.inputs[0], edit.graph.inputs[1])),
             "only the original runs",
         ),
     ],

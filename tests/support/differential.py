@@ -41,14 +41,34 @@ class Trial:
             if node.op_type in _CRASH_WHEN_EMPTY
         ]
 
+    def may_crash(self, sizes):
+        """Whether a kernel that cannot take an empty input would get one."""
+        feeds = self.graph.feeds(sizes)
+        for runner, inputs in self.guards:
+            try:
+                known = feeds | (_tensors(runner, feeds) if runner else {})
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+                return True
+            if any(name in known and not known[name].size for name in inputs):
+                return True
+        return False
+
+    def is_refused_loudly(self, sizes):
+        """Whether the sizes break a requirement, other than by making a tensor empty."""
+        try:
+            self.analysis.at(sizes)
+        except sw.ShapeError as error:
+            return all(sizes.values()) and not re.search(r"[\[,]0[,\]]", str(error)) and not self.analysis.unknowns
+        return False
+
     def check(self, sizes):
         """Fail on any disagreement, and say whether there were tensors to compare."""
+        if self.may_crash(sizes):
+            return False
         feeds = self.graph.feeds(sizes)
         try:
-            for runner, inputs in self.guards:
-                known = feeds | (_tensors(runner, feeds) if runner else {})
-                if any(name in known and not known[name].size for name in inputs):
-                    return False
             tensors = _tensors(self.runner, feeds)
         except Exception as error:
             if not is_refusal(error):

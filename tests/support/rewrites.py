@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import shapewise as sw
 
@@ -14,6 +15,7 @@ def outputs_of(proto):
     """A function from inputs to the model's outputs, with onnxruntime's own optimisations off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse = False  # it would take dimensions that are all named `None` to be equal
     options.intra_op_num_threads = 1
     runner = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     return lambda inputs: runner.run(None, inputs)
@@ -23,6 +25,10 @@ def assert_same(before, after, tolerance=1e-4):
     for old, new in zip(before, after, strict=True):
         if isinstance(old, list):
             assert_same(old, new, tolerance)
+        elif isinstance(old, dict):
+            assert new == pytest.approx(old, rel=tolerance)
+        elif old.dtype.kind == "O":
+            assert old.tolist() == new.tolist()
         else:
             assert (old.dtype, old.shape) == (new.dtype, new.shape)
             np.testing.assert_allclose(new.astype(float), old.astype(float), rtol=tolerance, atol=tolerance)

@@ -45,6 +45,7 @@ def optimization_document(result: Optimized, sizes: Mapping[str, Size]) -> dict[
         "sizes": dict(sizes),
         "applied": result.applied,
         "skipped": result.skipped,
+        "corrected": result.corrected,
         **_stages(result, {}),
         "at": _stages(result, sizes) if sizes else None,
         "gaps": result.before.gaps,
@@ -63,6 +64,11 @@ def draw_optimization(page: Page, result: Optimized, sizes: Mapping[str, Size]) 
     if result.skipped:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
+    if result.corrected:
+        page.heading("Corrected", "outputs whose declared shape was wrong", "bold yellow")
+        page.table(
+            [Column(path=True), Column()], [(name, partial(wrapped, how)) for name, how in result.corrected.items()]
+        )
     page.heading("Totals", f"numbers at {spelt(sizes)}" if sizes else "")
     trial, rows = Trial(result.before), list[Sequence[Cell]]()
     for key, figure in _FIGURES.items():
@@ -88,12 +94,17 @@ def _draw_verification(page: Page, verification: Verification) -> None:
 
 
 def rules_document(rules: Sequence[RewriteRule]) -> dict[str, Any]:
-    keys = ("name", "about", "op_types", "trades", "default")
+    keys = ("name", "about", "op_types", "trades", "default", "exact")
     return {"rules": [{key: getattr(rule, key) for key in keys} for rule in rules]}
 
 
 def draw_rules(page: Page, rules: Sequence[RewriteRule]) -> None:
     def about(rule: RewriteRule) -> str:
-        return rule.about + " Cost decides." * rule.trades + " Only when named." * (not rule.default)
+        return (
+            rule.about
+            + " Cost decides." * rule.trades
+            + " Rounds." * rule.rounds
+            + " Only when named." * (not rule.default)
+        )
 
     page.table([Column("Rule", "cyan"), Column("Does")], [(rule.name, partial(wrapped, about(rule))) for rule in rules])

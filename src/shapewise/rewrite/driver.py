@@ -5,23 +5,36 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from shapewise.errors import ShapewiseError, UndecidedError
 from shapewise.ops.tensor import Undetermined
+from shapewise.rewrite.checks import check
 from shapewise.rewrite.edit import Edit, Refusal, title_of
 from shapewise.rewrite.pricing import Pricing
 from shapewise.rewrite.registry import RewriteRule, Selection, Stage
-from shapewise.rewrite.surgery import Replacements, carry_out, discard, dying_with
+from shapewise.rewrite.surgery import Replacements, carry_out, discard, dying_with, is_progress
 from shapewise.rewrite.workspace import SMALL_BYTES, Scope, Workspace, bodies_of, content_of
 
 _MAX_IDLE_PASSES = 100  # in a row, that leave no fewer nodes than there have been
 
 
+class Rewrite(NamedTuple):
+    rule: RewriteRule
+    place: str | None  # the first output of the node that it matched, unless it is a rule for the whole graph
+
+    def __str__(self) -> str:
+        return self.rule.name if self.place is None else f"{self.rule.name} at {self.place!r}"
+
+
 class Driver:
-    def __init__(self, workspace: Workspace, selection: Selection, pricing: Pricing) -> None:
-        self.workspace, self.selection, self.pricing = workspace, selection, pricing
+    """The same model and rules give the same rewrites in the same order. `limit` stops after so many."""
+
+    def __init__(self, workspace: Workspace, selection: Selection, pricing: Pricing, limit: float = math.inf) -> None:
+        self.workspace, self.selection, self.pricing, self.limit = workspace, selection, pricing, limit
+        self.history: list[Rewrite] = []
         self.applied: Counter[str] = Counter()
         self.refused: dict[tuple[str, str], set[str | None]] = {}  # by rule and reason, the places
 
@@ -70,11 +83,15 @@ class Driver:
                 self.workspace.sweep()
 
     def _try(self, rule: RewriteRule, edit: Edit, node: ir.Node | None) -> bool:
+        if len(self.history) >= self.limit:
+            return False
         place = node.outputs[0].name if node is not None and node.outputs else None
-        edit._begin(f"{rule.name}Pattern_{place}" if place else rule.name)
+        hint = f"{rule.name}Pattern_{place}" if place else rule.name
+        edit._begin(hint, keeps_every_bit=rule.name in self.selection.exact)
         try:
             result = rule.function(edit) if node is None else rule.function(edit, node)
             if result is not None and self._accept(rule, edit, node, _as_replacements(rule, node, result)):
+                self.history.append(Rewrite(rule, place))
                 return True
         except Refusal as refusal:
             self.refused.setdefault((rule.name, str(refusal)), set()).add(place)
@@ -84,13 +101,19 @@ class Driver:
             discard(edit)
         return False
 
-    def _accept(self, rule: RewriteRule, edit: Edit, node: ir.Node | None, replacements: Replacements) -> bool:
+    def _accept(self, rule: RewriteRule, edit: Edit, node: ir.Node | None, proposed: Replacements) -> bool:
+        replacements = {old: new for old, new in proposed.items() if is_progress(edit, old, new)}
+        if not replacements:
+            return False
+        check(rule.name, edit, replacements)
+        for old in replacements if rule.rounds else ():
+            if culprit := self.workspace.last_bit.culprit(old) or self.workspace.zero_sign.culprit(old):
+                raise Refusal(f"it changes last bits, which a later {culprit} would magnify")
         if rule.trades and rule.name not in self.selection.named:
             self.pricing.judge(edit, dying_with(replacements))
-        count = carry_out(edit, node, replacements)
-        if count:
-            self.applied[rule.name] += count if node is None else 1
-        return bool(count)
+        carry_out(edit, node, replacements)
+        self.applied[rule.name] += len(replacements) if node is None else 1
+        return True
 
 
 def _as_replacements(rule: RewriteRule, node: ir.Node | None, result: object) -> Replacements:

@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import numpy_helper
 
 from shapewise.dims import Relation, Size, eq
-from shapewise.graph.records import Node
+from shapewise.errors import ShapeError
+from shapewise.graph.dtypes import BOOL, INTEGERS
 from shapewise.ops.tensor import Tensor
-from shapewise.ops.trace import Step
+from shapewise.rewrite.facts import Applied
+from shapewise.rewrite.requirements import Enforced
 from shapewise.rewrite.workspace import NO_FACT, SMALL_BYTES, Scope, Workspace, content_of
 
 MISSING_WEIGHTS = "the weights' file is missing"
@@ -35,9 +37,11 @@ class Edit:
         self._memory: dict[Hashable, Any] = {}
         self._begin("")
 
-    def _begin(self, hint: str) -> None:
-        self._hint = hint
-        self._nodes: dict[ir.Node, tuple[Node, Step] | None] = {}
+    def _begin(self, hint: str, *, keeps_every_bit: bool = False) -> None:
+        self._hint, self._keeps_every_bit = hint, keeps_every_bit
+        self._nodes: dict[ir.Node, Applied | None] = {}
+        self._failures: dict[ir.Node, str] = {}  # why a new node cannot run
+        self._handed_on: dict[ir.Node, list[Enforced]] = {}
         self._stored: dict[Hashable, ir.Value] = {}
         self._after: ir.Value | None = None
 
@@ -76,6 +80,16 @@ class Edit:
         if array is None and self.is_constant(value):
             raise Refusal(MISSING_WEIGHTS)
         return array
+
+    def may_round(self, value: ir.Value) -> bool:
+        """Whether its last bits may change: no Floor, comparison or the like depends on them."""
+        is_float = self.fact(value).dtype not in (*INTEGERS, BOOL)
+        return not is_float or not (self._keeps_every_bit or self._workspace.last_bit.culprit(value))
+
+    def may_flip_zero(self, value: ir.Value) -> bool:
+        """Whether a 0 in it may become -0, or the reverse: nothing divides by it."""
+        is_float = self.fact(value).dtype not in (*INTEGERS, BOOL)
+        return not is_float or not (self._keeps_every_bit or self._workspace.zero_sign.culprit(value))
 
     def is_live(self, node: ir.Node | None) -> bool:
         """Whether it is still a node of this graph."""
@@ -121,11 +135,15 @@ class Edit:
         workspace = self._workspace
         domain, _, op_type = op_type.rpartition(".")
         given = {name: value for name, value in attributes.items() if value is not None}
-        values = [ir.Value(name=workspace.fresh_name(self._hint)) for _ in range(outputs)]
+        values = [ir.Value(name=workspace.names.fresh(self._hint)) for _ in range(outputs)]
         node = ir.node(op_type, inputs, given, domain=domain, outputs=values, name=values[0].name)
-        applied = self._nodes[node] = workspace.apply(self._scope, node)
-        if applied:
-            workspace.facts.update(zip(values, applied[1].outputs))
+        self._nodes[node] = None
+        try:
+            applied = self._nodes[node] = workspace.apply(self._scope, node)
+        except ShapeError as error:
+            self._failures[node] = str(error)
+        else:
+            workspace.facts.update(zip(values, applied.step.outputs if applied else ()))
         return node
 
     def store(self, data: ArrayLike, dtype: Any = None) -> ir.Value:
@@ -145,7 +163,7 @@ class Edit:
             tensor, ir.serde.TensorProtoTensor | ir.ExternalTensor
         ):  # renaming must not reach the caller's proto
             tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
-        tensor.name = self._workspace.fresh_name("weight" if key is None else "constant")
+        tensor.name = self._workspace.names.fresh("weight" if key is None else "constant")
         value = self._stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)
         return value
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 
 from onnx import ModelProto
@@ -13,29 +13,32 @@ from shapewise.analysis import Analysis
 from shapewise.analysis.core import analysis_of
 from shapewise.analysis.loading import load_any
 from shapewise.dims import Size
-from shapewise.errors import UsageError, import_extra
+from shapewise.errors import ModelError, ShapewiseError, UsageError, VerificationError, import_extra
 from shapewise.graph.save import save
 from shapewise.graph.source import Source
-from shapewise.rewrite.driver import Driver
+from shapewise.rewrite.attempts import Attempts
+from shapewise.rewrite.driver import Rewrite
 from shapewise.rewrite.freezing import frozen
-from shapewise.rewrite.preparation import finished, prepared
+from shapewise.rewrite.preparation import prepared
 from shapewise.rewrite.pricing import Pricing
 from shapewise.rewrite.registry import RewriteRule, select
 from shapewise.rewrite.unknown_names import named_as
-from shapewise.rewrite.workspace import Workspace
-from shapewise.runtime.verification import Verification, verified
+from shapewise.rewrite.validity import objections
+from shapewise.runtime.verification import Verification, verifier
 
 
 class Optimized:
     """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply.
 
     `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
+    `corrected` says, by output, how its declared shape was wrong.
     """
 
     def __init__(
         self, before: Analysis, source: Source, applied: Mapping[str, int], skipped: Mapping[str, str]
     ) -> None:
         self.before, self.applied, self.skipped = before, dict(applied), dict(skipped)
+        self.corrected: dict[str, str] = {}
         self.verification: Verification | None = None
         self._source = source
 
@@ -84,17 +87,38 @@ def optimize(
     sizes = _judged_sizes(general, at, fix)
     before = frozen(general, fix) if fix else general
     general._program.source.fetch_data_files()
-    workspace = Workspace(prepared(before, opset))
-    driver = Driver(workspace, selection, Pricing(sizes))
-    driver.run()
-    reasons: dict[str, list[str]] = {}
-    for name, reason in sorted(driver.refused):
-        reasons.setdefault(name, []).append(reason)
-    source = replace(before._program.source, proto=finished(workspace, before))
-    result = Optimized(before, source, driver.applied, {name: "; ".join(each) for name, each in reasons.items()})
+    with _blaming_damage(general._program.source):
+        attempts = Attempts(before, prepared(before, opset), selection, Pricing(sizes))
+        outcome = attempts.valid_outcome()
+    result = Optimized(before, outcome.source, outcome.applied, outcome.skipped)
+    result.corrected = outcome.corrected
     if verify is not False:
-        result.verification = verified(before, source, sizes, {} if verify is True else verify)
+        with verifier(before, sizes, {} if verify is True else verify) as judge:
+            try:
+                result.verification = judge.verify(outcome.source)
+            except VerificationError as error:
+                raise VerificationError(f"{error}. {_blame(attempts.first_at_fault(outcome, judge.fails))}") from None
     return result
+
+
+def _blame(rewrite: Rewrite | None) -> str:
+    if rewrite is None:
+        return "No rewrite is at fault: the model differs as soon as it is written again, or its opset is raised"
+    advice = " (--rules exact keeps every bit)" if rewrite.rule.rounds else ""
+    return f"The first rewrite at fault is {rewrite}{advice}"
+
+
+@contextmanager
+def _blaming_damage(source: Source) -> Iterator[None]:
+    """Rules take nodes to be well formed. Whether they are is asked only once something has gone wrong."""
+    try:
+        yield
+    except (ShapewiseError, MemoryError):
+        raise
+    except Exception as error:
+        if not (found := objections(source.proto)):
+            raise
+        raise ModelError(f"cannot optimise {source.name}, which is damaged: {next(iter(found.values()))}") from error
 
 
 def _judged_sizes(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import count
 
-import onnx_ir as ir
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from shapewise.analysis import Analysis
-from shapewise.errors import ModelError
-from shapewise.graph.metadata import subgraphs
+from shapewise.graph.build import opsets_of
 from shapewise.graph.tensors import all_tensors, extent_of, is_external, location_of
 from shapewise.infer.program import Program
+from shapewise.rewrite.names import Names, defined_in, graphs_in
 from shapewise.rewrite.opsets import raise_opset
 from shapewise.rewrite.surgery import is_read
 from shapewise.rewrite.workspace import Workspace
@@ -24,48 +23,36 @@ _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be a
 
 def prepared(before: Analysis, opset: int | None) -> Program:
     """A copy to rewrite, at its new opset. onnx_ir renames tensors in the very protobuf that it wraps."""
-    proto = ModelProto()
-    proto.CopyFrom(before._program.source.proto)
-    _refuse_inner_sparse(proto)
-    _copy_captured_outputs(proto)
+    original, proto = before._program.source.proto, ModelProto()
+    proto.CopyFrom(original)
+    opsets = opsets_of(proto.opset_import)  # in which `ai.onnx` is "", and the last import of a domain counts
+    del proto.opset_import[:]
+    proto.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
+    inputs = _true_inputs(original)
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
     if opset is not None:
-        raise_opset(proto, before, opset)
+        raise_opset(proto, before._trace, opset)
+    _copy_captured_outputs(proto)
     _shelter(proto)
     return Program(replace(before._program.source, proto=proto))
 
 
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for node in graph.node:
-        for _, body in subgraphs(node.attribute):
-            yield from _graphs(body)
-
-
-def _refuse_inner_sparse(proto: ModelProto) -> None:
-    graphs = list(_graphs(proto.graph))
-    nodes: list[NodeProto] = [node for holder in (*graphs, *proto.functions) for node in holder.node]  # type: ignore[attr-defined]
-    if any(graph.sparse_initializer for graph in graphs[1:]) or any(
-        each.type in (each.SPARSE_TENSOR, each.SPARSE_TENSORS) for node in nodes for each in node.attribute
-    ):
-        raise ModelError("cannot optimise a model with a sparse tensor in a node's attribute or in a subgraph")
+def _true_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    """Before IR version 4 each weight had to be listed as an input too, and could not be fed."""
+    weights = {tensor.name for tensor in model.graph.initializer} if model.ir_version < _FREE_INITIALIZERS else ()
+    return [value for value in model.graph.input if value.name not in weights]
 
 
 def _copy_captured_outputs(proto: ModelProto) -> None:
     """Some bodies give an outer value as their output, which onnx_ir does not count as reading it."""
-    graphs = list(_graphs(proto.graph))
-    taken = {name for graph in graphs for name in _defined(graph)}
-    for body in graphs[1:]:
-        own = _defined(body)
-        for output in (each for each in body.output if each.name not in own):
-            name = next(name for at in count() if (name := f"{output.name}_copy_{at}") not in taken)
-            taken.add(name)
-            body.node.append(helper.make_node("Identity", [output.name], [name]))
-            output.name = name
-
-
-def _defined(graph: GraphProto) -> set[str]:
-    given = {each.name for each in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
-    return given.union(*(node.output for node in graph.node))
+    if bodies := list(graphs_in(proto.graph))[1:]:
+        names = Names.of(proto)
+        for body in bodies:
+            own = defined_in(body)
+            for output in (each for each in body.output if each.name not in own):
+                body.node.append(helper.make_node("Identity", [output.name], [names.fresh(f"{output.name}_copy")]))
+                output.name = body.node[-1].output[0]
 
 
 def _shelter(proto: ModelProto) -> None:
@@ -74,7 +61,7 @@ def _shelter(proto: ModelProto) -> None:
     needed = {entry.value for each in graph.quantization_annotation for entry in each.quant_parameter_tensor_names}
     for training in proto.training_info:
         needed.update(entry.key for entry in (*training.initialization_binding, *training.update_binding))
-        for inner in _graphs(training.algorithm):
+        for inner in graphs_in(training.algorithm):
             needed.update(name for node in inner.node for name in node.input)
             needed.update(value.name for value in inner.output)
     needed -= {"", *(value.name for value in graph.input)}
@@ -87,43 +74,45 @@ def _shelter(proto: ModelProto) -> None:
         graph.output.extend(ValueInfoProto(name=name) for node in graph.node for name in node.output if name in needed)
 
 
-def finished(workspace: Workspace, before: Analysis) -> ModelProto:
+def finished(workspace: Workspace, before: Analysis, corrected: Collection[str]) -> ModelProto:
+    """`corrected` names the outputs whose declared shapes have changed."""
     _tidy(workspace)
-    proto, original = ir.to_proto(workspace.model), before._program.source.proto
-    for target, source, fields in (
-        (proto, original, ("metadata_props", "training_info", "configuration")),
-        (proto, workspace.program.source.proto, ("functions",)),
-        (proto.graph, original.graph, ("input", "output", "sparse_initializer", "metadata_props")),
+    proto, original = workspace.to_proto(), before._program.source.proto
+    outputs = [new if new.name in corrected else old for old, new in zip(original.graph.output, proto.graph.output)]
+    for target, field, entries in (
+        *((proto, field, getattr(original, field)) for field in ("metadata_props", "training_info", "configuration")),
+        *((proto.graph, field, getattr(original.graph, field)) for field in ("sparse_initializer", "metadata_props")),
+        (proto, "functions", workspace.program.source.proto.functions),
+        (proto.graph, "input", _true_inputs(original)),
+        (proto.graph, "output", GraphProto(output=outputs).output),
     ):
-        for field in fields:
-            del getattr(target, field)[:]
-            getattr(target, field).extend(getattr(source, field))
+        del getattr(target, field)[:]
+        getattr(target, field).extend(entries)
     _restore_annotations(proto.graph, original.graph)
     _restore_tensors(proto, original)
-    declared = {value.name for graph in _graphs(original.graph) for value in graph.value_info}
-    _keep_value_info(proto, declared and declared - {conflict.tensor for conflict in before.conflicts})
-    _keep_ir_version(proto)
+    _keep_value_info(proto, {value.name for graph in graphs_in(original.graph) for value in graph.value_info})
+    if proto.ir_version < _FREE_INITIALIZERS:
+        _list_weights_as_inputs(proto.graph, original.graph)
     return proto
 
 
 def _tidy(workspace: Workspace) -> None:
-    model = workspace.model
     for value in workspace.orphans:
         if value.is_initializer() and value.graph is not None and not is_read(value):
             del value.graph.initializers[value.name or ""]
-    for graph in model.graphs():
-        for node in graph:
-            model.opset_imports.setdefault(node.domain, 1)  # a user's rule may bring a new domain
-            for entries in (node.metadata_props, *(value.metadata_props for value in node.outputs)):
-                for key in [key for key in entries if key.startswith(_STALE_KEYS)]:
-                    del entries[key]
+    for node in (node for graph in workspace.graphs() for node in graph):
+        if node.domain not in workspace.domains:  # a runtime takes a domain that is used but not imported as the newest
+            workspace.model.opset_imports.setdefault(node.domain, 1)
+        for entries in (node.metadata_props, *(value.metadata_props for value in node.outputs)):
+            for key in [key for key in entries if key.startswith(_STALE_KEYS)]:
+                del entries[key]
 
 
 def _restore_annotations(graph: GraphProto, original: GraphProto) -> None:
     """A name that is still there stands for the same tensor."""
     graph.ClearField("quantization_annotation")
     if original.quantization_annotation:
-        names = _defined(graph)
+        names = defined_in(graph)
         graph.quantization_annotation.extend(a for a in original.quantization_annotation if a.tensor_name in names)
 
 
@@ -135,27 +124,38 @@ def _restore_tensors(proto: ModelProto, original: ModelProto) -> None:
         if any(entry.key == "checksum" for entry in tensor.external_data)
     }
     for tensor in all_tensors(proto):
-        if entries := {entry.key: entry.value for entry in tensor.metadata_props}:
-            del tensor.metadata_props[:]
-            for key, value in entries.items():
-                tensor.metadata_props.add(key=key, value=value)
+        last = {entry.key: at for at, entry in enumerate(tensor.metadata_props)}
+        for at in reversed(range(len(tensor.metadata_props))):
+            if last[tensor.metadata_props[at].key] != at:
+                del tensor.metadata_props[at]
         if is_external(tensor) and (known := with_checksum.get((location_of(tensor), extent_of(tensor)))):
             del tensor.external_data[:]
             tensor.external_data.extend(known.external_data)
 
 
 def _keep_value_info(proto: ModelProto, names: Collection[str]) -> None:
-    for graph in _graphs(proto.graph):
+    for graph in graphs_in(proto.graph):
         kept = [value for value in graph.value_info if value.name in names]
         del graph.value_info[:]
         graph.value_info.extend(kept)
 
 
-def _keep_ir_version(proto: ModelProto) -> None:
-    """Write new weights as Constant nodes. At a later version, a runtime would take the old ones for mere defaults."""
-    for graph in list(_graphs(proto.graph))[::-1] if proto.ir_version < _FREE_INITIALIZERS else ():
-        inputs = {value.name for value in graph.input}
-        for at in reversed(range(len(graph.initializer))):
-            if (tensor := graph.initializer[at]).name not in inputs:
-                graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
-                del graph.initializer[at]
+def _list_weights_as_inputs(graph: GraphProto, original: GraphProto) -> None:
+    """As IR version 3 demands. A body's inputs are fixed by its node, so its new weights move to the main graph."""
+    graphs = list(graphs_in(graph))
+    uses = Counter(name for each in graphs for name in defined_in(each))
+    for body in graphs[1:]:
+        inputs = {value.name for value in body.input}
+        for at in reversed(range(len(body.initializer))):
+            if (tensor := body.initializer[at]).name not in inputs and uses[tensor.name] == 1:
+                graph.initializer.append(tensor)
+                del body.initializer[at]
+    declared = {value.name: value for value in original.input}
+    order = {name: at for at, name in enumerate(declared)}
+    weights = (
+        declared.get(tensor.name) or helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in graph.initializer
+    )
+    listed = GraphProto(input=sorted([*graph.input, *weights], key=lambda value: order.get(value.name, len(order))))
+    del graph.input[:]
+    graph.input.extend(listed.input)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import figures_of
 from shapewise.dims import Size, Substitution, at_least, ge, total
+from shapewise.errors import ShapeError
 from shapewise.rewrite.edit import Edit, Refusal
 
 
@@ -34,8 +35,11 @@ class Pricing:
         for node in nodes:
             if all(value is None or edit.is_constant(value) for value in node.inputs):
                 continue  # done once, at load
-            applied = edit._nodes.get(node) or edit._workspace.apply(edit._scope, node)
-            _, done, moved = figures_of(*applied, self._widths) if applied else (None, None, None)
+            try:
+                applied = edit._nodes.get(node) or edit._workspace.apply(edit._scope, node)
+            except ShapeError:
+                applied = None
+            _, done, moved = figures_of(applied.node, applied.step, self._widths) if applied else (None, None, None)
             if done is None or moved is None:
                 raise Refusal("its cost is unknown")
             flops.append(done)

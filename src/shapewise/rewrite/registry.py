@@ -33,8 +33,14 @@ class RewriteRule:
     trades: bool = False
     default: bool = False
     whole_graph: bool = False
+    rounds: bool = False  # it may change the last bits of a float
+
+    @property
+    def exact(self) -> bool:
+        return self.default and not self.rounds
 
 
+_GROUPS = ("default", "exact")  # each is an attribute of a rule
 _rules: dict[str, RewriteRule] = {}
 
 
@@ -70,13 +76,19 @@ def rewrite_rule(name: str, *op_types: str, trades: bool = False) -> Callable[[C
 
 
 def rule(
-    name: str, *op_types: str, stage: Stage = Stage.ALGEBRA, trades: bool = False, whole_graph: bool = False
+    name: str,
+    *op_types: str,
+    stage: Stage = Stage.ALGEBRA,
+    trades: bool = False,
+    whole_graph: bool = False,
+    rounds: bool = False,
 ) -> Callable[[Callable[..., Any]], RewriteRule]:
     """A built-in rule. The first line of its docstring is what `--list` shows.
 
     One for the whole graph takes only the `Edit`, and returns a mapping from old values to new.
     """
-    return _registering(name, op_types, stage=stage, trades=trades, default=True, whole_graph=whole_graph)
+    options = {"stage": stage, "trades": trades, "whole_graph": whole_graph, "rounds": rounds}
+    return _registering(name, op_types, default=True, **options)
 
 
 def all_rules() -> list[RewriteRule]:
@@ -91,32 +103,40 @@ def all_rules() -> list[RewriteRule]:
 class Selection(NamedTuple):
     rules: list[RewriteRule]
     named: frozenset[str]  # asked for by name, so they apply whatever they cost
+    exact: frozenset[str]  # chosen only through `exact`, so they leave out those of their rewrites that change a bit
+
+    def without(self, unwanted: RewriteRule) -> Selection:
+        return self._replace(rules=[each for each in self.rules if each != unwanted])
 
 
 def select(choice: str | RewriteRule | Iterable[str | RewriteRule]) -> Selection:
-    """Reads `"default"`, `"default-Cast"`, `"A,B"`, `"default+Mine"`, or a list of such texts and of rules."""
+    """Reads `"default"`, `"exact-Cast"`, `"A,B"`, `"default+Mine"`, or a list of such texts and of rules."""
     known = {each.name: each for each in all_rules()}
     chosen: dict[str, RewriteRule] = {}
     named: set[str] = set()
+    free: set[str] = set()  # to change last bits
     for item in choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]:
         if isinstance(item, RewriteRule):
             if chosen.get(item.name, item) != item:
                 raise UsageError(f"two of the chosen rules are named {item.name}")
             known[item.name] = chosen[item.name] = item
+            free.add(item.name)
             continue
         if not isinstance(item, str):
             raise UsageError(f"rules are given by name, not as {item!r}")
         for sign, word in re.findall(r"(-?)\s*([^\s,+-]+)", item):
-            is_default = word.lower() == "default"
-            for each in [each for each in known.values() if each.default] if is_default else [_find(word, known)]:
+            group = word.lower() if word.lower() in _GROUPS and word not in known else None
+            for each in [each for each in known.values() if getattr(each, group)] if group else [_find(word, known)]:
                 if sign:
                     chosen.pop(each.name, None)
                 else:
                     chosen[each.name] = each
-                    named.update([] if is_default else [each.name])
+                    named.update([] if group else [each.name])
+                    free.update([] if group == "exact" else [each.name])
     if not chosen:
         raise UsageError(f"{choice!r} selects no rule")
-    return Selection([each for name, each in known.items() if name in chosen], frozenset(named))
+    rules = [each for name, each in known.items() if name in chosen]
+    return Selection(rules, frozenset(named), frozenset(each.name for each in rules if each.exact) - free)
 
 
 def _find(word: str, known: dict[str, RewriteRule]) -> RewriteRule:

@@ -41,16 +41,14 @@ def discard(edit: Edit) -> None:
     for node in edit._nodes:
         _detach(node)
     for value in (*edit._stored.values(), *(value for node in edit._nodes for value in node.outputs)):
-        workspace.release_name(value.name)
+        workspace.names.release(value.name)
         workspace.forget(value)
 
 
-def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) -> int:
-    """How many values were replaced. A graph output keeps its name and its declared type."""
+def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) -> None:
+    """A graph output keeps its name and its declared type."""
     graph, facts = edit.graph, edit._workspace.facts
-    replacements = {old: new for old, new in replacements.items() if _is_progress(edit, old, new)}
-    if not replacements:
-        return 0
+    edit._workspace.enforced.update(edit._handed_on)
     for key, value in edit._stored.items():
         graph.register_initializer(value)
         edit._scope.literals[key] = value
@@ -60,7 +58,9 @@ def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) ->
         if new is None:
             continue
         if old.is_graph_output() and not _can_be_output(edit, new):
-            copy = ir.node("Identity", [new], outputs=[ir.Value()], name=edit._workspace.fresh_name(f"{old.name}_copy"))
+            copy = ir.node(
+                "Identity", [new], outputs=[ir.Value()], name=edit._workspace.names.fresh(f"{old.name}_copy")
+            )
             graph.insert_before(old.producer() or graph[0], copy)
             fresh.add(new := copy.outputs[0])
         if new in fresh or old.is_graph_output():
@@ -68,13 +68,13 @@ def carry_out(edit: Edit, anchor: ir.Node | None, replacements: Replacements) ->
             _inherit(edit, old, new)
             if old in facts and not new.is_initializer():  # whose own fact has its values too
                 facts[new] = facts[old]
+        edit._workspace.hand_over(old, new)
         for reader, index in old.uses():
             if reader not in edit._nodes:
                 reader.replace_input_with(index, new)
         while old.is_graph_output():
             graph.outputs[graph.outputs.index(old)] = new
     _remove_unread(edit, [*replacements, *(node.outputs[0] for node in edit._nodes)])
-    return len(replacements)
 
 
 def move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> list[ir.Value]:
@@ -86,15 +86,15 @@ def move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> list[ir.Value]:
     body.remove(nodes)
     named: list[ir.Value | ir.Node] = [*stored, *nodes, *(value for node in nodes for value in node.outputs)]
     for each in named:
-        if each.name and edit._workspace.is_ambiguous(each.name):  # another body has it too
-            each.name = edit._workspace.fresh_name(each.name)
+        if each.name and edit._workspace.names.is_ambiguous(each.name):  # another body has it too
+            each.name = edit._workspace.names.fresh(each.name)
     for value in stored:
         edit.graph.register_initializer(value)
     edit.graph.insert_before(owner, nodes)
     return outputs
 
 
-def _is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
+def is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
     """An output that cannot hand its name on stays a copy, which is no gain where it is one already."""
     if new is None or not old.is_graph_output():
         return new is not old
@@ -113,7 +113,7 @@ def _can_be_output(edit: Edit, value: ir.Value) -> bool:
 
 
 def _inherit(edit: Edit, old: ir.Value, new: ir.Value) -> None:
-    name, old.name = old.name, edit._workspace.fresh_name(f"{old.name}_replaced")
+    name, old.name = old.name, edit._workspace.names.fresh(f"{old.name}_replaced")
     new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
 
@@ -130,7 +130,7 @@ def _insert(edit: Edit, anchor: ir.Node | None) -> None:
     for node in nodes if anchor is not None else ():  # so that cost by module still finds them
         node.metadata_props.update(anchor.metadata_props if anchor else {})
         if anchor and anchor.name and "/" in anchor.name:
-            node.name = edit._workspace.fresh_name(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
+            node.name = edit._workspace.names.fresh(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
 
 
 def _remove_unread(edit: Edit, values: Iterable[ir.Value]) -> None:

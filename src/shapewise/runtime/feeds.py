@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from shapewise.dims import examples
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.dtypes import BOOL, FLOATS, STRING, UNDEFINED
 from shapewise.ops.containers import OptionalValue
-from shapewise.ops.tensor import Tensor
+from shapewise.ops.tensor import Fact, Tensor
 
 _MAX_INPUT_ELEMENTS = 1 << 28
 
@@ -41,9 +42,12 @@ def _runs(analysis: Analysis, sizes: dict[str, int]) -> bool:
 
 def make_feeds(sized: Analysis, integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:
     """Inputs for an analysis without free symbols: given values, random floats, and `integers` for the rest."""
+    return feeds_like({name: sized._fact(name) for name in sized.inputs}, integers, seed)
+
+
+def feeds_like(facts: Mapping[str, Fact], integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:
     rng, feeds = np.random.default_rng(seed), {}
-    for name in sized.inputs:
-        fact = sized._fact(name)
+    for name, fact in facts.items():
         if isinstance(fact, OptionalValue):
             # The formulas describe what it holds, so it is left out only where that cannot be made up.
             if fact.present is False or (fact.present is None and fact.content.dims is None):

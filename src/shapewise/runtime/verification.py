@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shapewise.analysis import Analysis
 from shapewise.analysis.sizes import spelt
-from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size, at_least
-from shapewise.errors import ModelError, ShapeError, UsageError, VerificationError
+from shapewise.dims import Size
+from shapewise.errors import ModelError, UsageError, VerificationError
 from shapewise.graph.build import standard
 from shapewise.graph.dtypes import BITS, FLOATS
 from shapewise.graph.source import Source
-from shapewise.memory.caches import cache_pairs
 from shapewise.ops.registry import find_operator
+from shapewise.ops.tensor import Fact
 from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
-from shapewise.runtime.feeds import make_feeds, sample_sizes
+from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
+from shapewise.runtime.trials import Expectation, Trial, trials_for
 
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
-_SAMPLES = 3
-_AFFORDABLE_FLOPS, _AFFORDABLE_BYTES = 10**11, 2**31
 _REPEATS = 24  # a fair coin shows one side so often once in 16 million times
 _INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of turns
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
@@ -46,60 +44,31 @@ class Verification:
     limits: tuple[str, ...]  # what the comparison does not show
 
 
-def verified(before: Analysis, after: Source, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Verification:
-    """Raises VerificationError on a difference, and UsageError where nothing could be compared."""
+class _Case(NamedTuple):
+    sizes: Mapping[str, Size]
+    feeds: _Feeds
+    outputs: dict[str, Any] | None  # None where the original refuses them
+
+
+@contextmanager
+def verifier(before: Analysis, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Iterator[Verifier]:
+    """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
     source, analysis = before._program.source, before.with_inputs(inputs) if inputs else before
     given = {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
     limits = ["the weights' file is missing, so both models ran with made-up weights"] if source.missing_files() else []
-    trials = _trials(before, analysis, at, limits)
-    make_feeds(trials[0], 1)  # an input that we cannot make is refused before the model is loaded
+    trials = trials_for(before, analysis, at, limits)
+    feeds_like(trials[0].inputs, 1)  # an input that we cannot make is refused before the model is loaded
     with open_session(source.proto, source) as original:
-        judge = _Judge(before, original, given)
-        cases = list(judge.cases(trials, limits))
-        if not cases:
-            raise UsageError(f"cannot verify: {limits[-1]}; give inputs that suit it with --value")
-        try:
-            with open_session(after.proto, after) as optimised:
-                for case in cases:
-                    judge.compare(optimised, *case)
-        except ModelError as error:
-            raise VerificationError(f"the optimised model is broken: {error}") from None
-    if random := ", ".join(name for name in before.outputs if name in judge.random):
-        limits.append(f"the model draws random numbers, so these outputs were not compared: {random}")
-    if not judge.informative - judge.random:
-        reason = limits[-1] if random else "the outputs hold no finite number on made-up inputs"
-        raise UsageError(f"cannot verify: {reason}; give inputs with --value under which that is not so")
-    return Verification(tuple(sizes for sizes, *_ in cases), judge.error, tuple(limits))
+        yield Verifier(before, original, given, trials, limits)
 
 
-def _trials(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limits: list[str]) -> list[Analysis]:
-    """The analysis at a few small sizes, with an empty cache, and at the sizes of `at`."""
-    trials = [analysis.at(sizes) for sizes in sample_sizes(analysis, _SAMPLES)]
-    for wanted in (dict.fromkeys(_cache_lengths(general), 0), at):
-        if sizes := {name: size for name, size in wanted.items() if name in analysis.symbols}:
-            with suppress(ShapeError, UsageError):  # the model does not run there, or not with the given inputs
-                partly = analysis.at(sizes)
-                sized = partly.at(sample_sizes(partly, 2)[-1])
-                if wanted is at and not _is_affordable(sized):
-                    limits.append(f"{spelt(sizes)} is too large to run")
-                else:
-                    trials.append(sized)
-    return list({frozenset(trial._given.sizes.items()): trial for trial in trials}.values())
+class Verifier:
+    """Holds what the original gives, for any number of rewritten forms to be compared with."""
 
-
-def _cache_lengths(analysis: Analysis) -> Iterator[str]:
-    for past, present in cache_pairs(analysis._trace, analysis.inputs).items():
-        sizes = zip(analysis.shape(past) or (), analysis.shape(present) or ())
-        yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
-
-
-def _is_affordable(sized: Analysis) -> bool:
-    figures = ((sized.flops, _AFFORDABLE_FLOPS), (sized.peak_memory, _AFFORDABLE_BYTES))
-    return not any(at_least(known_part(figure), limit) for figure, limit in figures)
-
-
-class _Judge:
-    def __init__(self, analysis: Analysis, original: Session, given: _Feeds) -> None:
+    def __init__(
+        self, analysis: Analysis, original: Session, given: _Feeds, trials: list[Trial], limits: list[str]
+    ) -> None:
+        self._outputs, self._limits = analysis.outputs, limits
         self._original, self._given = original, given
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
@@ -114,32 +83,65 @@ class _Judge:
         widths = [BITS[fact.dtype] // 8 for fact in analysis._trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
 
-    def cases(
-        self, trials: list[Analysis], limits: list[str]
-    ) -> Iterator[tuple[Mapping[str, Size], _Feeds, dict[str, Any]]]:
-        for seed, sized in enumerate(trials):
-            try:
-                yield sized._given.sizes, *self._varied(sized, seed)
-            except RunRefused as refusal:
+        self._cases = [case for seed, trial in enumerate(trials) if (case := self._case(trial, seed))]
+        if all(case.outputs is None for case in self._cases):
+            raise UsageError(f"cannot verify: {limits[-1]}; give inputs that suit it with --value")
+
+    def verify(self, after: Source) -> Verification:
+        """Raises VerificationError on a difference, and UsageError where nothing could be compared."""
+        self._compare_all(after)
+        limits = list(self._limits)
+        if random := ", ".join(name for name in self._outputs if name in self.random):
+            limits.append(f"the model draws random numbers, so these outputs were not compared: {random}")
+        if not self.informative - self.random:
+            reason = limits[-1] if random else "the outputs hold no finite number on made-up inputs"
+            raise UsageError(f"cannot verify: {reason}; give inputs with --value under which that is not so")
+        runs = tuple(case.sizes for case in self._cases if case.outputs is not None)
+        return Verification(runs, self.error, tuple(limits))
+
+    def fails(self, after: Source) -> bool:
+        try:
+            self._compare_all(after)
+        except VerificationError:
+            return True
+        return False
+
+    def _compare_all(self, after: Source) -> None:
+        try:
+            with open_session(after.proto, after) as optimised:
+                for sizes, feeds, outputs in self._cases:
+                    if outputs is not None:
+                        self._compare(optimised, sizes, feeds, outputs)
+                    elif _runs(optimised, feeds):
+                        raise VerificationError(f"at {spelt(sizes)}, the original fails, but the result runs")
+        except ModelError as error:
+            raise VerificationError(f"the optimised model is broken: {error}") from None
+
+    def _case(self, trial: Trial, seed: int) -> _Case | None:
+        try:
+            return _Case(trial.sizes, *self._varied(trial.inputs, seed))
+        except RunRefused as refusal:
+            if trial.expectation is Expectation.RUNS:
                 reason = str(refusal)[-_REASON_LENGTH:]
-                limits.append(f"the original does not run at {spelt(sized._given.sizes)} ({reason})")
+                self._limits.append(f"the original does not run at {spelt(trial.sizes)} ({reason})")
+        is_loud = trial.expectation is Expectation.FAILS
+        return _Case(trial.sizes, self._feeds(trial.inputs, 1, seed), None) if is_loud else None
 
-    def _plain(self, sized: Analysis, integers: int, seed: int) -> tuple[_Feeds, dict[str, Any]]:
-        feeds = make_feeds(sized, integers, seed)
-        feeds |= {name: value.astype(feeds[name].dtype) for name, value in self._given.items()}
-        return feeds, self._original.run(feeds)
+    def _feeds(self, inputs: Mapping[str, Fact], integers: int, seed: int) -> _Feeds:
+        feeds = feeds_like(inputs, integers, seed)
+        return feeds | {name: value.astype(feeds[name].dtype) for name, value in self._given.items()}
 
-    def _varied(self, sized: Analysis, seed: int) -> tuple[_Feeds, dict[str, Any]]:
+    def _varied(self, inputs: Mapping[str, Fact], seed: int) -> tuple[_Feeds, dict[str, Any]]:
         """Plain inputs that the original accepts, each then varied if it still runs and gives no more NaNs."""
         try:
-            feeds, outputs = self._plain(sized, 1, seed)
+            outputs = self._original.run(feeds := self._feeds(inputs, 1, seed))
         except RunRefused:
-            feeds, outputs = self._plain(sized, 0, seed)
+            outputs = self._original.run(feeds := self._feeds(inputs, 0, seed))
         rng = np.random.default_rng(seed)
         free = {name: x for name, x in feeds.items() if name not in self._given and x.size}
         floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
         groups = [[floats]] if floats else []
-        groups += [self._integers(name, x, rng) for name, x in free.items() if x.dtype.kind in "iub"]
+        groups += [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]
         for choices in groups:
             for choice in choices:
                 changed = feeds | {name: np.asarray(x, feeds[name].dtype) for name, x in choice.items()}
@@ -149,15 +151,17 @@ class _Judge:
                         break
         return feeds, outputs
 
-    def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator) -> list[dict[str, Any]]:
+    def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator, seed: int) -> list[dict[str, Any]]:
         if "mask" not in name.lower() or plain.ndim == 0:
+            if plain.dtype.kind == "b" and plain.size == 1:  # a flag, which may pick a branch
+                return [{name: np.full(plain.shape, seed % 2)}]
             ranges = _INTEGER_RANGES[plain.dtype.kind == "b" :]
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
         # A row that is masked whole gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
         return [] if self._masks_are_lengths else [{name: ~holes}]
 
-    def compare(self, optimised: Session, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
+    def _compare(self, optimised: Session, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
         try:
             actual = optimised.run(feeds)
         except RunRefused as refusal:
@@ -190,6 +194,14 @@ class _Judge:
             return any(compare(first, again, self._tolerance).difference for again in repeats)
         except RunRefused:  # it ran on these inputs before
             return True
+
+
+def _runs(session: Session, feeds: _Feeds) -> bool:
+    try:
+        session.run(feeds)
+    except RunRefused:
+        return False
+    return True
 
 
 def _count_lost(outputs: dict[str, Any]) -> int:

@@ -11,22 +11,27 @@ onnxruntime decides which steps are valid, so nothing here depends on shapewise.
 
 from hypothesis import HealthCheck, Phase, settings, strategies
 
-from support.graphs import computing, control, shaping
+from support.graphs import computing, control, rewritable, shaping
 from support.graphs.builder import Builder, RandomGraph
 
-__all__ = ["STEPS", "UNSHRUNK", "RandomGraph", "graphs", "random_graph"]
+__all__ = ["STEPS", "UNSHRUNK", "RandomGraph", "graph_to_rewrite", "graphs", "random_graph"]
 
 STEPS = (*shaping.STEPS, *computing.STEPS, *control.STEPS)
 OPSETS = (11, 12, 13, 14, 17, 18, 19, 21, 23)
 
 
-def random_graph(rng, steps=STEPS):
+def random_graph(rng, steps=STEPS, opsets=OPSETS):
     """A chain of 3 to 12 steps: each an operator, with the nodes that work out its arguments."""
-    builder = Builder(rng, rng.choice(OPSETS))
+    builder = Builder(rng, rng.choice(opsets))
     remaining = rng.randint(3, 12)
     while remaining:
         remaining -= builder.attempt(rng.choice(steps))
     return builder.finished()
+
+
+def graph_to_rewrite(rng):
+    """Half of its steps are what rules look for, or nearly so. Its opset may be an old one."""
+    return random_graph(rng, STEPS + rewritable.STEPS * (len(STEPS) // len(rewritable.STEPS)), (7, 8, 9, 10, *OPSETS))
 
 
 def graphs(steps=STEPS):

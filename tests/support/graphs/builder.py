@@ -1,5 +1,7 @@
 """A graph that grows one step at a time, keeping the steps that onnxruntime runs."""
 
+import copy
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +28,17 @@ class RandomGraph:
         }
         return {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
 
+    def disguised(self):
+        """The model, at times with input dimensions named as some exporters do: all `None`, or by an untrue formula."""
+        model, rng = copy.deepcopy(self.model), random.Random(len(self.model.graph.node))
+        first, *others = self.sizes
+        names = rng.choice(
+            [{}, {}, dict.fromkeys(self.sizes, "None"), dict(zip(others, (f"{first} + 1", f"2*{first}")))]
+        )
+        for dim in (dim for x in model.graph.input for dim in x.type.tensor_type.shape.dim if dim.dim_param):
+            dim.dim_param = names.get(dim.dim_param, dim.dim_param)
+        return model
+
     def __repr__(self):
         return f"{onnx.printer.to_text(self.model)}\nat {self.sizes}"
 
@@ -44,7 +57,7 @@ class Builder:
 
     def __init__(self, rng, opset):
         self.rng, self.opset = rng, opset
-        self.nodes, self.weights, self.names = [], [], 0
+        self.nodes, self.weights, self.names, self.extra_outputs = [], [], 0, []
         declared = {
             f"x{at}": [rng.choice((*SYMBOLS, *SYMBOLS, 1, 2, 3, 4)) for _ in range(rng.choice((1, 2, 2, 3, 3, 4, 4)))]
             for at in range(rng.randint(1, 2))
@@ -56,12 +69,14 @@ class Builder:
 
     def attempt(self, step):
         """Add a step, and say whether it stays."""
-        counts = len(self.nodes), len(self.weights)
+        counts = len(self.nodes), len(self.weights), len(self.extra_outputs)
         try:
             name = step(self, self.pick())
-            self.shapes[name] = self._shape_of(name)
+            self.shapes |= {
+                each: self._shape_of(each) for each in (*self.extra_outputs, name) if each not in self.shapes
+            }
         except Unsuitable:
-            del self.nodes[counts[0] :], self.weights[counts[1] :]
+            del self.nodes[counts[0] :], self.weights[counts[1] :], self.extra_outputs[counts[2] :]
             return False
         return True
 
@@ -70,7 +85,7 @@ class Builder:
         try:
             (result,) = session(graph.model).run([name], graph.feeds(self.sizes))
         except Exception as error:
-            raise Unsuitable if is_refusal(error) else error from None
+            raise Unsuitable if is_refusal(error) or self.opset < 11 else error from None  # steps know no older forms
         suits(np.prod(np.maximum(result.shape, 1)) <= MAX_ELEMENTS and result.ndim <= MAX_RANK)
         suits(result.size or self.chance(0.3))  # or most graphs would end up empty
         return list(result.shape)
@@ -81,8 +96,12 @@ class Builder:
         return self._graph(
             helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * self.rank(name))
             for name in made
-            if name not in read or name == made[-1] or self.chance(0.1)
+            if name not in read or name in (made[-1], *self.extra_outputs) or self.chance(0.1)
         )
+
+    def also_output(self, name):
+        self.extra_outputs.append(name)
+        return name
 
     def _graph(self, outputs):
         graph = helper.make_graph(self.nodes, "random", self.inputs, list(outputs), self.weights)

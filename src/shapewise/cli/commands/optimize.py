@@ -17,7 +17,9 @@ from shapewise.errors import UsageError
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="an .onnx file, or ONNX text (.onnxtxt)")
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
-    parser.add_argument("--rules", action="append", metavar="NAMES", help="default, default-Cast, A,B or default+Mine")
+    parser.add_argument(
+        "--rules", action="append", metavar="NAMES", help="default, exact, default-Cast, A,B or default+Mine"
+    )
     parser.add_argument("--list", action="store_true", help="list the rules, and exit")
     parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
     form, about = ASSIGNING_OPTIONS["--fix"]
@@ -27,6 +29,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from shapewise.graph.formats import require_writable
     from shapewise.render.optimization import draw_optimization, optimization_document
 
     if options.list:
@@ -34,6 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.model is None:
         raise UsageError("name a MODEL, or give --list (see shapewise optimize --help)")
     check_output(options.output, options.plugin)
+    require_writable(options.output or "")
     check_plot(options, options.model, options.output)
     at, fix, inputs = _given(options)
     verify = (inputs or True) if options.verify else False

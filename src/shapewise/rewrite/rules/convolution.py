@@ -35,7 +35,7 @@ def _unpadded(edit: Edit, node: ir.Node) -> tuple[ir.Value | None, list[int]] | 
     return pad.inputs[0], [a + b for a, b in zip(added, own)]
 
 
-@rule("PadConv", "Conv")
+@rule("PadConv", "Conv", rounds=True)
 def pad_conv(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a Pad with zeros into the Conv after it."""
     if (found := _unpadded(edit, node)) is None:
@@ -44,7 +44,7 @@ def pad_conv(edit: Edit, node: ir.Node) -> ir.Value | None:
     return rebuilt(edit, node, x, *node.inputs[1:], pads=pads, auto_pad=None)
 
 
-@rule("PadAveragePool", "AveragePool")
+@rule("PadAveragePool", "AveragePool", rounds=True)
 def pad_average_pool(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a Pad with zeros into the AveragePool after it."""
     attributes = node.attributes

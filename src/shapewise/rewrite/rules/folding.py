@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from shapewise.rewrite.edit import Edit
 from shapewise.rewrite.registry import Stage, rule
-from shapewise.rewrite.rules.folding_kernels import APPROXIMATE, OPERATORS, Array, compute, has_kernel
-from shapewise.rewrite.rules.operands import FREE_BYTES, is_rounded
+from shapewise.rewrite.rules.folding_kernels import OPERATORS, Array, compute, has_kernel, may_round
+from shapewise.rewrite.rules.operands import FREE_BYTES
 from shapewise.rewrite.surgery import Replacements, dying_with, is_read
 
 _WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
@@ -41,7 +41,7 @@ def _is_computable(edit: Edit, node: ir.Node) -> bool:
     inputs, outputs = list(map(edit.fact, _inputs([node]))), list(map(edit.fact, node.outputs))
     if node.domain or node.graph is not edit.graph or not inputs or not has_kernel(node.op_type, inputs, outputs):
         return False
-    if node.op_type in APPROXIMATE and is_rounded(edit, node.outputs[0], within=5):  # floor(log(49)/log(7))
+    if may_round(node.op_type, outputs[0]) and not edit.may_round(node.outputs[0]):  # floor(log(49)/log(7))
         return False
     return all(_bytes(edit, value) is not None for value in node.outputs)
 

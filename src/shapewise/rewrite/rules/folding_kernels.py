@@ -47,11 +47,17 @@ _ON_ANY_TYPE = frozenset(
         *("ReduceSum", "ReduceProd", "MatMul"),
     ]
 )
-APPROXIMATE = frozenset(["Pow", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf"])  # libraries differ in a digit
-_ON_FLOATS = APPROXIMATE | {
+_APPROXIMATE = frozenset(["Pow", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf"])  # libraries differ in a digit
+_ON_FLOATS = _APPROXIMATE | {
     *("Sqrt", "Reciprocal", "Floor", "Ceil", "Round"),
     *("Sum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Gemm", "Einsum"),
 }
+_SUMS = frozenset(  # which kernels add up in different orders
+    [
+        *("MatMul", "Gemm", "Einsum", "CumSum", "Sum"),
+        *("ReduceSum", "ReduceProd", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
+    ]
+)
 _UFUNCS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -70,6 +76,11 @@ def has_kernel(op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     if not all(fact.dtype in _PLAIN for fact in (*inputs, *outputs)):
         return False
     return inputs[0].dtype in _FLOATS if op_type in _ON_FLOATS else op_type in OPERATORS
+
+
+def may_round(op_type: str, result: Tensor) -> bool:
+    """Whether onnxruntime's last bits may be others. It carries float32 from one float16 node to the next."""
+    return op_type in _APPROXIMATE or op_type in _SUMS or (result.dtype == FLOAT16 and op_type not in _MOVING)
 
 
 def compute(node: ir.Node, inputs: Sequence[Array | None], facts: Sequence[Tensor], opset: int) -> list[Array] | None:

@@ -11,7 +11,7 @@ from shapewise.rewrite.registry import Stage, rule
 from shapewise.rewrite.rules.operands import ANY_FLOAT, input_at, is_own_weight, rebuilt, scaling, store_factor
 
 
-@rule("MulMulMatMul", "MatMul", trades=True)
+@rule("MulMulMatMul", "MatMul", trades=True, rounds=True)
 def mul_mul_matmul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Scale the result of a MatMul once, instead of both of its inputs."""
     left, right = (scaling(edit, edit.maker(value, "Mul", "Div")) for value in node.inputs)
@@ -23,7 +23,7 @@ def mul_mul_matmul(edit: Edit, node: ir.Node) -> ir.Value | None:
     return edit.add("Mul", edit.add("MatMul", left.x, right.x), store_factor(edit, factor, left.constant))
 
 
-@rule("MatMulScales", "MatMul", stage=Stage.FINISH)
+@rule("MatMulScales", "MatMul", stage=Stage.FINISH, rounds=True)
 def matmul_scales(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Scale one input of a MatMul, instead of both."""
     left, right = (scaling(edit, edit.maker(value, "Mul", "Div")) for value in node.inputs)
@@ -46,7 +46,7 @@ def _takes_bias(edit: Edit, product: ir.Node, bias: ir.Value | None) -> bool:
     return fits and edit.holds(ge(inner, 1))  # not every runtime adds the bias to an empty sum
 
 
-@rule("MatMulAdd", "Add")
+@rule("MatMulAdd", "Add", rounds=True)
 def matmul_add(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge an Add with the MatMul of two matrices, or the Gemm without a bias, before it."""
     for value, bias in (node.inputs, node.inputs[::-1]):
@@ -56,7 +56,7 @@ def matmul_add(edit: Edit, node: ir.Node) -> ir.Value | None:
     return None
 
 
-@rule("TransposeGemm", "Gemm")
+@rule("TransposeGemm", "Gemm", rounds=True)
 def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Let a Gemm transpose its inputs itself."""
     inputs, flags = list(node.inputs), {}
@@ -67,7 +67,7 @@ def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
     return rebuilt(edit, node, *inputs, **flags) if flags else None
 
 
-@rule("ReshapeGemmReshape", "Reshape", stage=Stage.FUSE)
+@rule("ReshapeGemmReshape", "Reshape", stage=Stage.FUSE, rounds=True)
 def reshape_gemm_reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Use MatMul and Add where a batch is flattened for a Gemm and then restored."""
     gemm = edit.maker(node.inputs[0], "Gemm")

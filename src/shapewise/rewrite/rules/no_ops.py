@@ -91,6 +91,7 @@ def neutral(edit: Edit, node: ir.Node) -> ir.Value | None:
             elements
             and all(element == _NEUTRAL[node.op_type] for element in elements)
             and keeps_shape(edit, node, 1 - at)
+            and (node.op_type not in ("Add", "Sub") or edit.may_flip_zero(node.outputs[0]))  # -0+0 is 0
         ):
             return node.inputs[1 - at]
     return None
@@ -102,4 +103,5 @@ def where(edit: Edit, node: ir.Node) -> ir.Value | None:
     condition = edit.fact(node.inputs[0])
     flags = set(condition.values or condition.span or ())
     at = 1 if flags == {1} or node.inputs[1] is node.inputs[2] else 2 if flags == {0} else None
-    return node.inputs[at] if at and keeps_shape(edit, node, at) else None
+    # onnxruntime's kernel turns a -0 of the first choice into 0.
+    return node.inputs[at] if at and keeps_shape(edit, node, at) and edit.may_flip_zero(node.outputs[0]) else None

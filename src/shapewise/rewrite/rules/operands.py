@@ -18,8 +18,6 @@ from shapewise.rewrite.edit import Edit
 WIDE_FLOATS = (FLOAT, DOUBLE)
 ANY_FLOAT = (FLOAT16, *WIDE_FLOATS)
 FREE_BYTES = 512  # what may be stored for each node that goes, whose name and inputs take room too
-_ROUNDING = frozenset(["Floor", "Ceil", "Round", "Mod", "Equal", "Range", "Resize"])
-_ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Clip", "Neg", "Cast", "Unsqueeze", "Concat"])
 
 
 class Operation(NamedTuple):
@@ -76,16 +74,6 @@ def data(edit: Edit, value: ir.Value | None) -> NDArray[Any]:
 def number(edit: Edit, value: ir.Value | None) -> float | None:
     """The only element of a constant."""
     return float(data(edit, value).item()) if edit.is_constant(value) and edit.fact(value).size == 1 else None
-
-
-def is_rounded(edit: Edit, value: ir.Value, within: int = 3) -> bool:
-    """Whether a reader nearby turns a difference in the last digit into a whole step, as in floor(n/3*3)."""
-    return within > 0 and any(
-        reader.op_type in _ROUNDING
-        or (reader.op_type == "Cast" and edit.fact(reader.outputs[0]).dtype not in ANY_FLOAT)
-        or (reader.op_type in _ARITHMETIC and is_rounded(edit, reader.outputs[0], within - 1))
-        for reader in value.consumers()
-    )
 
 
 def filler(node: ir.Node) -> NDArray[Any]:

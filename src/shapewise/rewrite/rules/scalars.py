@@ -19,7 +19,6 @@ from shapewise.rewrite.rules.operands import (
     clip_bounds,
     data,
     is_own_weight,
-    is_rounded,
     number,
     operation,
     store_as,
@@ -35,8 +34,6 @@ def _pair(edit: Edit, node: ir.Node, *op_types: str) -> tuple[Operation, Operati
     first = second and operation(edit, edit.maker(second.x, *op_types))
     if first is None or second is None:
         return None
-    if edit.fact(first.constant).dtype in WIDE_FLOATS and is_rounded(edit, node.outputs[0]):
-        return None
     constants = (first.constant, second.constant)
     size = math.prod(np.broadcast_shapes(*(edit.fact(each).fixed_shape for each in constants)))
     fits = any(edit.fact(each).size == size and is_own_weight(edit, each) for each in constants)
@@ -50,10 +47,11 @@ def neutral_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
     if step is None or not edit.same(edit.fact(step.x).shape, edit.fact(node.outputs[0]).shape):
         return None
     is_neutral = (np.asarray(edit.constant(step.constant)) == int(step.scales)).all()
-    return step.x if is_neutral and not ends_norm(edit, node) else None
+    is_safe = is_neutral and (step.scales or edit.may_flip_zero(node.outputs[0]))  # -0+0 is 0
+    return step.x if is_safe and not ends_norm(edit, node) else None
 
 
-@rule("MulMul", "Mul", "Div")
+@rule("MulMul", "Mul", "Div", rounds=True)
 def mul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a chain of Mul and Div by constants."""
     if (pair := _pair(edit, node, "Mul", "Div")) is None:
@@ -65,7 +63,7 @@ def mul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     return edit.add("Mul", first.x, store_factor(edit, first.amount(edit) * second.amount(edit), first.constant))
 
 
-@rule("ReciprocalMul", "Mul")
+@rule("ReciprocalMul", "Mul", rounds=True)
 def reciprocal_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Divide, instead of multiplying by a reciprocal."""
     for x, other in (node.inputs, node.inputs[::-1]):
@@ -74,7 +72,7 @@ def reciprocal_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
             continue
         divisor = inverse.inputs[-1]
         is_inverse = inverse.op_type == "Reciprocal" or number(edit, inverse.inputs[0]) == 1
-        if is_inverse and edit.fact(divisor).rank == edit.fact(other).rank and not is_rounded(edit, node.outputs[0]):
+        if is_inverse and edit.fact(divisor).rank == edit.fact(other).rank:
             return edit.add("Div", x, divisor)
     return None
 
@@ -87,7 +85,7 @@ def _add_up_safely(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return bool(((small == 0) | ((large <= _SPREAD) & (large <= small * _SPREAD))).all())
 
 
-@rule("AddAdd", "Add", "Sub")
+@rule("AddAdd", "Add", "Sub", rounds=True)
 def add_add(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a chain of Add and Sub of constants."""
     if (pair := _pair(edit, node, "Add", "Sub")) is None:
@@ -107,7 +105,7 @@ def relu_clip(edit: Edit, node: ir.Node) -> ir.Value | None:
     if inner.op_type == node.op_type == "Relu":
         return node.inputs[0]
     first, second = clip_bounds(edit, inner), clip_bounds(edit, node)
-    if first is None or second is None:
+    if first is None or second is None or not edit.may_flip_zero(node.outputs[0]):
         return None
     low, high = (None if math.isinf(bound) else float(bound) for bound in np.clip(first, *second))
     if edit.opset < 11:

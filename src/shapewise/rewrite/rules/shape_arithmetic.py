@@ -124,4 +124,6 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
     }
     removed, inputs = dying_with(replacements), set(edit.graph.inputs)
     reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in inputs for node in removed)
-    return replacements if len(edit._nodes) < len(removed) + reads_activations else None
+    outputs = [new for old, new in replacements.items() if old.is_graph_output()]
+    copies = len(outputs) - len(set(outputs))  # a value can be only one output
+    return replacements if len(edit._nodes) + copies < len(removed) + reads_activations else None

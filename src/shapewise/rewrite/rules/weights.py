@@ -108,43 +108,43 @@ def _fold_arithmetic(edit: Edit, node: ir.Node, *layers: str) -> ir.Value | None
     return _absorbed(edit, layer, _Affine(amount, None) if step.scales else _Affine(None, amount))
 
 
-@rule("ConvBatchNormalization", "BatchNormalization")
+@rule("ConvBatchNormalization", "BatchNormalization", rounds=True)
 def conv_batch_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a BatchNormalization into the Conv or ConvTranspose before it."""
     return _fold_norm(edit, node, *_CONVOLUTIONS)
 
 
-@rule("GemmBatchNormalization", "BatchNormalization")
+@rule("GemmBatchNormalization", "BatchNormalization", rounds=True)
 def gemm_batch_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a BatchNormalization into the Gemm before it."""
     return _fold_norm(edit, node, "Gemm")
 
 
-@rule("ConvMul", "Mul", "Div")
+@rule("ConvMul", "Mul", "Div", rounds=True)
 def conv_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a Mul or Div by channel into the Conv or ConvTranspose before it."""
     return _fold_arithmetic(edit, node, *_CONVOLUTIONS)
 
 
-@rule("ConvAdd", "Add", "Sub")
+@rule("ConvAdd", "Add", "Sub", rounds=True)
 def conv_add(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold an Add or Sub by channel into the bias of the Conv or ConvTranspose before it."""
     return _fold_arithmetic(edit, node, *_CONVOLUTIONS)
 
 
-@rule("BatchNormalizationMulAdd", "Mul", "Div", "Add", "Sub")
+@rule("BatchNormalizationMulAdd", "Mul", "Div", "Add", "Sub", rounds=True)
 def batch_normalization_mul_add(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a Mul, Div, Add or Sub by channel into the BatchNormalization before it."""
     return _fold_arithmetic(edit, node, "BatchNormalization")
 
 
-@rule("GemmBias", "Add", "Sub")
+@rule("GemmBias", "Add", "Sub", rounds=True)
 def gemm_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold an Add or Sub by column into the bias of the Gemm before it."""
     return _fold_arithmetic(edit, node, "Gemm")
 
 
-@rule("MatMulMul", "Mul", "Div")
+@rule("MatMulMul", "Mul", "Div", rounds=True)
 def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a Mul or Div by column into the MatMul or Gemm before it, and a scalar one across views too."""
     step = operation(edit, node)
@@ -172,7 +172,7 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     return result
 
 
-@rule("MulIntoWeight", "MatMul", "Gemm", *_CONVOLUTIONS)
+@rule("MulIntoWeight", "MatMul", "Gemm", *_CONVOLUTIONS, rounds=True)
 def mul_into_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a scalar Mul or Div into the weight of the MatMul, Gemm or Conv after it."""
     if not is_own_weight(edit, weight := node.inputs[1]) or edit.fact(weight).dtype not in WIDE_FLOATS:
@@ -185,7 +185,7 @@ def mul_into_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
         return rebuilt(edit, node, step.x, _scaled_weight(edit, node, step.amount(edit).ravel()), *node.inputs[2:])
 
 
-@rule("AddIntoBias", "Conv")
+@rule("AddIntoBias", "Conv", rounds=True)
 def add_into_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fold a scalar Add or Sub into the bias of the Conv after it, if that does not pad."""
     step = operation(edit, edit.maker(node.inputs[0], "Add", "Sub"))

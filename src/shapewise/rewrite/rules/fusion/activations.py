@@ -54,7 +54,7 @@ def ends_gelu(edit: Edit, node: ir.Node) -> bool:
     return bool(_argument(edit, node, _GELU, "Erf") or _argument(edit, node, _TANH_GELU, "Tanh"))
 
 
-@rule("Gelu", "Mul", "Div", stage=Stage.FUSE)
+@rule("Gelu", "Mul", "Div", stage=Stage.FUSE, rounds=True)
 def gelu(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse the Erf and the Tanh form of Gelu, from opset 20."""
     if edit.opset < 20:
@@ -65,14 +65,14 @@ def gelu(edit: Edit, node: ir.Node) -> ir.Value | None:
     return x and edit.add("Gelu", x, approximate="tanh")
 
 
-@rule("HardSigmoid", "Mul", "Div", stage=Stage.FUSE)
+@rule("HardSigmoid", "Mul", "Div", stage=Stage.FUSE, rounds=True)
 def hard_sigmoid(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse Clip(x+3, 0, 6)/6 into HardSigmoid."""
     x = _argument(edit, node, _HARD_SIGMOID, "Clip")
     return x and edit.add("HardSigmoid", x, alpha=1 / 6)
 
 
-@rule("HardSwish", "Mul", "Div", stage=Stage.FUSE)
+@rule("HardSwish", "Mul", "Div", stage=Stage.FUSE, rounds=True)
 def hard_swish(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse x*Clip(x+3, 0, 6)/6 into HardSwish, or into x*HardSigmoid(x) before opset 14."""
     x = _argument(edit, node, _HARD_SWISH, "Clip")

@@ -136,13 +136,13 @@ def _fused(edit: Edit, node: ir.Node, op_type: str, formula: Pattern) -> ir.Valu
     return edit.add(op_type, x, spread(values.get("scale")), *bias, axis=norm.axis, epsilon=norm.epsilon)
 
 
-@rule("LayerNormalization", *_LAST_STEPS, stage=Stage.FUSE)
+@rule("LayerNormalization", *_LAST_STEPS, stage=Stage.FUSE, rounds=True)
 def layer_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse (x-mean)/sqrt(variance+epsilon), with its scale and bias, into LayerNormalization, from opset 17."""
     return _fused(edit, node, "LayerNormalization", _LAYER_NORM) if edit.opset >= 17 else None
 
 
-@rule("RMSNormalization", *_LAST_STEPS, stage=Stage.FUSE)
+@rule("RMSNormalization", *_LAST_STEPS, stage=Stage.FUSE, rounds=True)
 def rms_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Fuse x/sqrt(mean(x*x)+epsilon), with its scale, into RMSNormalization, from opset 23."""
     if edit.opset < 23 or _ending_at(edit, node, _LAYER_NORM):  # which ends in the same steps

@@ -50,7 +50,9 @@ def double_negation(edit: Edit, node: ir.Node) -> ir.Value | None:
 def not_where(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Swap the choices of a Where instead of negating its condition."""
     negation = edit.maker(node.inputs[0], "Not", shared=True)
-    return None if negation is None else edit.add("Where", negation.inputs[0], node.inputs[2], node.inputs[1])
+    if negation is None or not edit.may_flip_zero(node.outputs[0]):  # onnxruntime loses a -0 of the first choice
+        return None
+    return edit.add("Where", negation.inputs[0], node.inputs[2], node.inputs[1])
 
 
 @rule("NotIf", "If")

@@ -149,14 +149,23 @@ def joined(edit: Edit, parts: Sequence[ir.Value | None], axis: int) -> ir.Value 
 @rule("ConcatChain", "Concat")
 def concat_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a Concat into the Concat on the same axis that reads it."""
+    if any(_merges_into(edit, node, outer) for outer in node.outputs[0].consumers()):
+        return None  # a whole chain is merged at its end, in one step
     parts: list[ir.Value | None] = []
-    for part in node.inputs:
-        inner = edit.maker(part, "Concat")
-        if inner is not None and node.inputs.count(part) == 1 and _axis(edit, inner) == _axis(edit, node):
-            parts += inner.inputs
+    pending = [(part, node) for part in reversed(node.inputs)]
+    while pending:
+        part, outer = pending.pop()
+        if (inner := edit.maker(part, "Concat")) is not None and _merges_into(edit, inner, outer):
+            pending += [(each, inner) for each in reversed(inner.inputs)]
         else:
             parts.append(part)
     return None if parts == list(node.inputs) else joined(edit, parts, _axis(edit, node))
+
+
+def _merges_into(edit: Edit, inner: ir.Node, outer: ir.Node) -> bool:
+    value = inner.outputs[0]
+    is_only_use = len(value.uses()) == 1 and not value.is_graph_output() and outer.graph is inner.graph
+    return is_only_use and title_of(outer) == "Concat" and _axis(edit, inner) == _axis(edit, outer)
 
 
 @rule("SplitConcat", "Concat")

@@ -53,6 +53,8 @@ def is_view(edit: Edit, node: ir.Node) -> bool:
         axes = edit.ints(node, "axes", 3, range(len(steps)))
         if axes is None or any(step < 0 and source.shape[axis] != 1 for axis, step in zip(axes, steps)):
             return False
+    if node.op_type.startswith("Reduce") and not edit.may_flip_zero(node.outputs[0]):  # a sum starts from 0
+        return False
     return edit.same([source.size], [result.size])
 
 

@@ -1,0 +1,142 @@
+"""The inputs on which to compare a model with its rewritten form: ordinary ones, and those that catch it out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
+from itertools import islice
+from typing import NamedTuple
+
+from shapewise.analysis import Analysis
+from shapewise.analysis.requirements import clause_at
+from shapewise.analysis.sizes import spelt
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size, Substitution, at_least, examples, ge, ne
+from shapewise.dims.conditions import names_in
+from shapewise.errors import ShapeError, UsageError
+from shapewise.memory.caches import cache_pairs
+from shapewise.ops.tensor import Fact, Tensor
+from shapewise.ops.trace import Clause
+from shapewise.runtime.feeds import sample_sizes
+
+_SAMPLES = 3
+_MOST_OF_A_KIND = 4
+_AFFORDABLE_FLOPS, _AFFORDABLE_BYTES = 10**11, 2**31
+
+
+class Expectation(Enum):
+    RUNS = "the comparison is incomplete if the original refuses it"
+    MAY_RUN = "it goes against an assumption"
+    FAILS = "it breaks a requirement, so where the original refuses it, the result must too"
+
+
+class Trial(NamedTuple):
+    sizes: Mapping[str, Size]
+    inputs: Mapping[str, Fact]
+    expectation: Expectation = Expectation.RUNS
+
+
+def trials_for(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limits: list[str]) -> list[Trial]:
+    """`analysis` is `general` with the inputs that the user gave. What cannot be tried is added to `limits`."""
+    ordinary = list(map(_trial, _ordinary(general, analysis, at, limits)))
+    doubting = analysis._without_formula_names() if analysis._program.name_assumptions else analysis
+    others = [
+        *_where(doubting, _names_contradicted(analysis, doubting), Expectation.MAY_RUN),
+        *_where(doubting, _broadcasts(doubting), Expectation.MAY_RUN),
+        *_breaking_requirements(doubting),
+    ]
+    found: dict[object, Trial] = {}
+    for trial in (*ordinary, *others):
+        found.setdefault(repr(trial.inputs), trial)
+    return [*found.values(), *_with_defaults_replaced(analysis, ordinary[-1])]
+
+
+def _trial(sized: Analysis, expectation: Expectation = Expectation.RUNS) -> Trial:
+    return Trial(sized._given.sizes, {name: sized._fact(name) for name in sized.inputs}, expectation)
+
+
+def _ordinary(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limits: list[str]) -> Iterator[Analysis]:
+    """A few small sizes, an empty cache, and the sizes of `at`."""
+    yield from map(analysis.at, sample_sizes(analysis, _SAMPLES))
+    for wanted in (dict.fromkeys(_cache_lengths(general), 0), at):
+        if sizes := {name: size for name, size in wanted.items() if name in analysis.symbols}:
+            with suppress(ShapeError, UsageError):  # the model does not run there, or not with the given inputs
+                partly = analysis.at(sizes)
+                sized = partly.at(sample_sizes(partly, 2)[-1])
+                if wanted is at and not _is_affordable(sized):
+                    limits.append(f"{spelt(sizes)} is too large to run")
+                else:
+                    yield sized
+
+
+def _cache_lengths(analysis: Analysis) -> Iterator[str]:
+    for past, present in cache_pairs(analysis._trace, analysis.inputs).items():
+        sizes = zip(analysis.shape(past) or (), analysis.shape(present) or ())
+        yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
+
+
+def _is_affordable(sized: Analysis) -> bool:
+    figures = ((sized.flops, _AFFORDABLE_FLOPS), (sized.peak_memory, _AFFORDABLE_BYTES))
+    return not any(at_least(known_part(figure), limit) for figure, limit in figures)
+
+
+def _clauses(analysis: Analysis) -> list[Clause]:
+    needs = (need for need in analysis._trace.findings.needs if need.branch is None)
+    return list(dict.fromkeys(clause_at(need.clause, analysis._pending) for need in needs))
+
+
+def _where(analysis: Analysis, wishes: Iterable[Sequence[Clause]], expectation: Expectation) -> Iterator[Trial]:
+    """For each wish, sizes that meet it and the requirements."""
+    for wish in islice(wishes, _MOST_OF_A_KIND):
+        for sizes in examples([*_clauses(analysis), *wish], analysis.symbols, 2)[-1:]:
+            with suppress(ShapeError):
+                if _is_affordable(sized := analysis.at(sizes)):
+                    yield _trial(sized, expectation)
+
+
+def _names_contradicted(trusting: Analysis, doubting: Analysis) -> Iterator[list[Clause]]:
+    """An axis that is longer than its name says, and one that is shorter."""
+    shapes = ((trusting.shape(name) or (), doubting.shape(name) or ()) for name in trusting.inputs)
+    for named, own in dict.fromkeys(pair for both in shapes for pair in zip(*both) if pair[0] != pair[1]):
+        yield [(ge(own, named + 2),)]
+        yield [(ge(named, own + 1),)]
+
+
+def _broadcasts(analysis: Analysis) -> Iterator[list[Clause]]:
+    """Each way to meet a requirement that has several, where sizes that are mostly equal may differ."""
+    for clause in _clauses(analysis):
+        if len(clause) > 1 and names_in(clause) <= set(analysis.symbols):
+            for relation in clause:
+                yield [(relation,), *((other.negated(),) for other in clause if other != relation)]
+
+
+def _breaking_requirements(analysis: Analysis) -> Iterator[Trial]:
+    """Small sizes that break one requirement each. A rewrite that lost it could mix elements up instead of failing."""
+    clauses, symbols, live = _clauses(analysis), analysis.symbols, _live_requirements(analysis)
+    candidates = (at for at, clause in enumerate(clauses) if clause in live and names_in(clause) <= set(symbols))
+    for at in islice(candidates, _MOST_OF_A_KIND):
+        broken = [(relation.negated(),) for relation in clauses[at]]
+        not_one = [(ne(analysis._free[name], 1),) for name in symbols]
+        found = examples([*clauses[:at], *broken, *not_one], symbols, 2) or examples(
+            [*clauses[:at], *broken], symbols, 1
+        )
+        for sizes in found:
+            inputs = {name: analysis._fact(name).map(Substitution(sizes)) for name in analysis.inputs}
+            if all(isinstance(size := fact.nbytes, int) and 0 < size < 2**24 for fact in inputs.values()):
+                yield Trial({**analysis._given.sizes, **sizes}, inputs, Expectation.FAILS)
+
+
+def _live_requirements(analysis: Analysis) -> set[Clause]:
+    """Those of nodes that an output needs. The others go with their nodes."""
+    graph = analysis._trace.graph
+    live = set(graph.live_nodes())
+    return {clause_at(need.clause, analysis._pending) for need in analysis._trace.findings.needs if need.node in live}
+
+
+def _with_defaults_replaced(analysis: Analysis, ordinary: Trial) -> Iterator[Trial]:
+    """Other values for the inputs that have a stored default."""
+    graph, can_be_fed = analysis._program.graph, analysis._program.source.proto.ir_version > 3
+    defaults = {name: analysis._fact(name) for name in graph.inputs if name not in analysis.inputs and can_be_fed}
+    if others := {name: fact.blank() for name, fact in defaults.items() if isinstance(fact, Tensor)}:
+        yield Trial(ordinary.sizes, {**ordinary.inputs, **others}, Expectation.MAY_RUN)
