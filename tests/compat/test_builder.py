@@ -15,7 +15,7 @@ TEXT = "(float[N] x) => (float[N] y) { a = Identity(x) b = Cast<to = 1>(a) y = R
         ("default", True, ["Relu"]),
         ("default-Cast", True, ["Cast", "Relu"]),
         (["CastPattern"], True, ["Identity", "Relu"]),
-        (None, True, ["Identity", "Cast", "Relu"]),
+        (None, True, ["Cast", "Relu"]),
         ("default", False, ["Identity", "Cast", "Relu"]),
     ],
 )

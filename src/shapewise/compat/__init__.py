@@ -8,8 +8,10 @@ from shapewise.compat.context import (
     write_inplace_reuse_to_metadata,
     write_value_and_node_tags_to_metadata,
 )
-from shapewise.compat.costs import BasicShapeBuilder, InferenceMode, estimate_node_flops
+from shapewise.compat.costs import estimate_node_flops
+from shapewise.compat.descriptors import SymShape, SymTensor
 from shapewise.compat.formulas import list_op_cost_formulas
+from shapewise.compat.shape_builder import BasicShapeBuilder, InferenceMode
 from shapewise.compat.shapes import evaluate_expression, infer_shapes_model
 from shapewise.render.listing import pretty_onnx
 from shapewise.torch import torch_export_patches
@@ -21,6 +23,8 @@ __all__ = [
     "InferenceMode",
     "OptimizationOptions",
     "ShapesContext",
+    "SymShape",
+    "SymTensor",
     "apply_inferred_shapes_to_model",
     "compute_shape_model",
     "estimate_node_flops",

@@ -5,27 +5,74 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 from onnx import ModelProto
 
 from shapewise import rewrite
+from shapewise.errors import UsageError
 from shapewise.graph.save import save
 from shapewise.graph.source import Source, load
+
+# What yobx does whatever the patterns, by the option that switches it off.
+_CLEAN_UP = {
+    "remove_unused": ("DeadCode",),
+    "remove_identity": ("Identity",),
+    "remove_duplicated_shape": ("CommonSubexpression",),
+    "constant_fusing": ("Constant", "DuplicateInitializer"),
+    "constant_folding": ("ConstantFolding",),
+}
 
 
 @dataclass
 class OptimizationOptions:
-    """`patterns` selects rules as for `sw.optimize`; None selects none. `verbose` prints what applied."""
+    """`patterns` selects rules as for `sw.optimize`; with None there is only the clean-up.
+
+    `verbose` prints what applied. Each part of the clean-up is on or off as its option says. Left at None,
+    it comes with the patterns that hold it.
+    """
 
     patterns: str | Sequence[str | rewrite.RewriteRule] | None = "default"
     verbose: int = 0
+    _: KW_ONLY
+    remove_unused: bool | None = None
+    remove_identity: bool | None = None
+    remove_duplicated_shape: bool | None = None
+    constant_fusing: bool | None = None
+    constant_folding: bool | None = None
+    # These steer yobx's own search, and change nothing here.
+    max_iter: int = -1
+    recursive: bool = False
+    processor: str = "CPU"
+    verifies: bool = False
+
+    def _rules(self) -> list[str | rewrite.RewriteRule]:
+        rules: list[str | rewrite.RewriteRule] = []
+        rules += [self.patterns] if isinstance(self.patterns, str) else list(self.patterns or ())
+        for option, names in _CLEAN_UP.items():
+            is_wanted = getattr(self, option)
+            if is_wanted is None and not self.patterns:
+                is_wanted = option in ("remove_unused", "remove_identity")
+            if is_wanted or (is_wanted is not None and self.patterns):
+                rules += [name if is_wanted else f"-{name}" for name in names]
+        return rules
 
 
 class ExportArtifact:
+    """Stands for its `proto`, whose fields and methods it has too."""
+
     def __init__(self, proto: ModelProto, source: Source | None = None) -> None:
         self.proto = proto
         self._source = source or Source(proto)  # knows where the data files are
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "proto" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.proto, name)
+
+    def get_proto(self, include_weights: bool = True) -> ModelProto:
+        return self.proto
 
     def save(self, path: str | os.PathLike[str]) -> None:
         save(self.proto, replace(self._source, proto=self.proto), path)
@@ -39,17 +86,23 @@ class GraphBuilder:
         model: object,
         infer_shapes_options: object = False,
         optimization_options: OptimizationOptions | None = None,
+        *,
+        verbose: int = 0,
     ) -> None:
-        self._model, self._source = model, load(model)
+        self._model = model.proto if isinstance(model, ExportArtifact) else model
+        self._source, self.verbose = load(self._model), verbose
         self.optimization_options = optimization_options or OptimizationOptions()
 
-    def to_onnx(self, optimize: bool = True) -> ExportArtifact:
+    def to_onnx(self, optimize: bool = True, *, large_model: bool = False, inline: bool = False) -> ExportArtifact:
+        """`large_model` is not needed: `save` moves the weights of a model over 2 GB to a data file by itself."""
+        if inline and self._source.proto.functions:
+            raise UsageError("to_onnx does not inline local functions: use onnx.inliner first")
         options = self.optimization_options
-        if not optimize or not options.patterns:
+        if not optimize or not (rules := options._rules()):
             copy = ModelProto()
             copy.CopyFrom(self._source.proto)
             return ExportArtifact(self._source.with_weights(copy), self._source)
-        result = rewrite.optimize(self._model, options.patterns)
-        for name, count in result.applied.items() if options.verbose else ():
+        result = rewrite.optimize(self._model, rules)
+        for name, count in result.applied.items() if options.verbose or self.verbose else ():
             print(f"{name}: {count}", file=sys.stderr)
         return ExportArtifact(result.model, self._source)

@@ -60,6 +60,7 @@ _TYPICAL = {
     "RNN": "abc 1dc 1dd",
     "RandomNormal RandomUniform": "<shape=[2,3]>",
     "Range": "=0 =8 =1",
+    "ConcatFromSequence": "ab <axis=0>",
     "Reshape": "abc [0,-1]",
     "Resize": "abcd - [1,1,2,2]",
     "ReverseSequence": "ab b",
@@ -76,13 +77,15 @@ _TYPICAL = {
     "Unsqueeze": "ab [0]",
     "Upsample": "abcd [1,1,2,2]",
 }
+# Their cost follows from a body or from required attributes.
+_NO_TYPICAL_NODE = {"DequantizePacked", "If", "LinearAttention", "Loop", "Scan", "SequenceMap", "TfIdfVectorizer"}
 
 
 def list_op_cost_formulas() -> dict[str, str]:
     """The flops of each standard operator whose cost its input shapes settle, with `DIM<n>` for their dimensions."""
     typical = {op_type: text for names, text in _TYPICAL.items() for op_type in names.split()}
     formulas = {}
-    for op_type in sorted(op_type for domain, op_type in registered() if not domain and defs.has(op_type)):
+    for op_type in sorted({name for domain, name in registered() if not domain and defs.has(name)} - _NO_TYPICAL_NODE):
         schema = defs.get_schema(op_type)
         words, _, attributes = typical.get(op_type, "ab " * schema.min_input).partition("<")
         names = ["" if word == "-" else f"x{at}" for at, word in enumerate(words.split())]

@@ -12,11 +12,11 @@ from shapewise.dims import parse
 from shapewise.errors import UsageError
 
 
-def infer_shapes_model(model: ModelProto) -> None:
+def infer_shapes_model(model: ModelProto, prefill_with_value_info_output: bool = False) -> None:
     """Write every tensor's type and shape into `model` itself."""
     if not isinstance(model, ModelProto):
         raise UsageError(f"infer_shapes_model changes a ModelProto in place, and cannot take {type(model).__name__}")
-    analyze(model)._annotate_in_place(model)
+    analyze(model)._annotate_in_place(model.graph)
 
 
 def evaluate_expression(expression: str | int, context: Mapping[str, int]) -> int:

@@ -12,21 +12,28 @@ T = TypeVar("T")
 
 # onnx-diagnostic's switches for things that shapewise does not do: each is accepted where it is off.
 _ABSENT_FEATURES = frozenset(
-    {"patch_transformers", "patch_diffusers", "catch_constraints", "stop_if_static", "custom_patches", "rewrite"}
+    {"patch_transformers", "patch_diffusers", "stop_if_static", "custom_patches", "rewrite", "dump_rewriting"}
+    | {"patch_details", "profile"}
 )
 
 
 @contextmanager
 def torch_export_patches(
-    *, patch: bool = True, patch_torch: bool = True, verbose: int = 0, **options: object
+    *,
+    patch: bool = True,
+    patch_torch: bool = True,
+    patch_sympy: bool = True,
+    catch_constraints: bool = True,
+    verbose: int = 0,
+    **options: object,
 ) -> Iterator[object]:
     """Within this context, and in this thread, dynamic sizes `p` and `q` broadcast to `Max(p, q)`.
 
     It applies to `torch.export.export`, `run_decompositions`, `torch.onnx.export` and `FakeTensorProp`.
 
     The arguments serve programs written for onnx-diagnostic. `patch=False` or `patch_torch=False` patches nothing,
-    and `verbose` is ignored. Such programs pass their inputs through the context's value, which returns them as
-    they are.
+    and `verbose`, `patch_sympy` and `catch_constraints` are ignored: a violated constraint stays an error. Such
+    programs pass their inputs through the context's value, which returns them as they are.
     """
     _refuse_unsupported(options)
     torch = import_extra("torch", "torch")
