@@ -9,7 +9,8 @@ from shapewise.compat import BasicShapeBuilder, GraphBuilder, OptimizationOption
 from support.models import model
 
 TEXT = """(float[n,4] x) => (float[?,?] y) <float a = {2}, float b = {3}> {
-    size = Shape(x) unused = Neg(x) same = Identity(x) c = Add(a, b) both = Concat<axis = 0>(same, x) y = Mul(both, c) }"""
+    size = Shape(x) unused = Neg(x) same = Identity(x) c = Add(a, b)
+    both = Concat<axis = 0>(same, x) y = Mul(both, c) }"""
 
 
 @pytest.mark.parametrize("part", [lambda proto: proto, lambda proto: proto.graph])

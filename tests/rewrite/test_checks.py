@@ -93,6 +93,8 @@ def test_a_wrong_declared_output_is_corrected_and_reported():
         (9, "(float[n,3] x) => (y) { y = Slice<starts = [1], ends = [3], axes = [1]>(x) }"),
         (9, "(float[n,3] x) => (y, i) { y, i = TopK<k = 2>(x) }"),
         (9, "(float[1,1,n,3] x) => (y) <float[4] s = {1, 1, 2, 2}> { y = Upsample(x, s) }"),
+        (9, "(float[n,3] x) => (y, float[n,3] mask) { y, mask = Dropout(x) }"),
+        (10, "(float[n,3] x) => (y, mask) { y, mask = Dropout<ratio = 0.0>(x) }"),
         (10, "(float16[n,3] x) => (y) { y = Pad<pads = [0, 1, 0, 2], value = 1.5>(x) }"),
         (11, "(float[n,2,3] x) => (y) { y = Softmax<axis = 1>(x) }"),
         (11, "(float[n,4] x) => (a, b) { a, b = Split<axis = 1, split = [1, 3]>(x) }"),

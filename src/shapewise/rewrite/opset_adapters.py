@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from shapewise.graph.dtypes import BOOL, DOUBLE, FLOAT, UNDEFINED
+from shapewise.graph.dtypes import DOUBLE, FLOAT, UNDEFINED
 from shapewise.ops.tensor import Fact, Tensor
 from shapewise.rewrite.names import Names
 
@@ -62,11 +62,11 @@ class Upgrade:
         self._before.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
-    def after(self, op_type: str, *others: str, **attributes: Any) -> None:
-        """Pass the node's first output through one more node."""
-        result = self.node.output[0]
-        self.node.output[0] = self._names.fresh(f"{result}_{self.node.op_type.lower()}")
-        self._after.insert(0, helper.make_node(op_type, [self.node.output[0], *others], [result], **attributes))
+    def after(self, op_type: str, *others: str, output: int = 0, **attributes: Any) -> None:
+        """Pass one of the node's outputs through one more node."""
+        result = self.node.output[output]
+        self.node.output[output] = own = self._names.fresh(f"{result}_{self.node.op_type.lower()}")
+        self._after.insert(0, helper.make_node(op_type, [own, *others], [result], **attributes))
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         return self.before("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
@@ -186,14 +186,18 @@ def _training_mode(up: Upgrade) -> None:
 
 @_adapter(10, "Dropout")
 def _boolean_mask(up: Upgrade) -> None:
-    if any(up.node.output[1:]) and up.fact(0).dtype != BOOL:
-        raise Inconvertible("gives its mask as numbers, where later opsets give booleans")
+    if any(up.node.output[1:]):
+        if (dtype := up.fact(0).dtype) == UNDEFINED:
+            raise Inconvertible("gives its mask in its input's type, which is unknown")
+        up.after("Cast", output=1, to=dtype)
 
 
 @_adapter(12, "Dropout")
 def _ratio_to_input(up: Upgrade) -> None:
     if (ratio := up.take("ratio")) is not None:
         up.set_input(1, up.constant(ratio, np.float32))
+    if any(up.node.output[1:]):  # outside training, onnxruntime's mask was all false, and is now all true
+        up.after("Not", output=1)
 
 
 @_adapter(11, "Clip")

@@ -60,7 +60,8 @@ def required_by_then(trace: Trace) -> dict[Node, Sequence[Clause]]:
     needs = [need for need in trace.findings.needs if need.branch is None]
     places = {node: at for at, node in enumerate(trace.graph.nodes)}
     around = tuple(sorted(set(trace.known).difference(need.clause for need in needs), key=str))  # of a body
-    found, known = {}, around
+    found: dict[Node, Sequence[Clause]] = {}
+    known = around
     pending = sorted(needs, key=lambda need: -places.get(need.node, len(places)))
     for at, node in enumerate(trace.graph.nodes):
         while pending and places.get(pending[-1].node, len(places)) <= at:
