@@ -7,8 +7,8 @@ import onnxruntime
 from common import EVERYDAY, corpus, feeds_for, print_header, print_row, spelt
 
 import shapewise as sw
-from shapewise.analysis.latency import least_latency
 from shapewise.cost.devices import measure_local
+from shapewise.results.latency import least_latency
 
 if __name__ == "__main__":
     corpus()

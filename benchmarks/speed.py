@@ -39,7 +39,7 @@ def first_call(tool, name, weights):
 
 def shape_tool(tool, truth):
     if tool == "shapewise":
-        import shapewise.analysis  # noqa: F401
+        import shapewise.api.analysis  # noqa: F401
     if tool == "onnx, schemas loaded":
         onnx.defs.get_schema("Add")
     known_as = {"symbolic_shape_infer": "ort", "onnx-shape-inference": "osi"}

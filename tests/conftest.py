@@ -2,6 +2,16 @@ import pytest
 
 from shapewise.infer import walk
 
+from support.shared import SHARED
+
+# Why a test may skip although everything is installed.
+SKIPS_BY_CHOICE = (
+    "give --",
+    "root may write",
+    "did not come from a torch module",
+    *["no corpus"] * (not SHARED.exists()),
+)
+
 
 @pytest.fixture(autouse=True)
 def mistakes_in_operator_rules_raise(request, monkeypatch):
@@ -12,3 +22,13 @@ def mistakes_in_operator_rules_raise(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=0, help="how many random graphs the optimiser's long run takes")
+    parser.addoption("--nothing-missing", action="store_true", help="fail where a test skips for want of something")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and session.config.getoption("--nothing-missing"):
+        reasons = {report.longrepr[2] for report in reporter.stats.get("skipped", ())}
+        for reason in sorted(each for each in reasons if not any(allowed in each for allowed in SKIPS_BY_CHOICE)):
+            reporter.write_line(f"\nmissing: {reason}", red=True)
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED

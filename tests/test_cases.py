@@ -19,7 +19,7 @@ def test_case(path):
     decidable = [name for name in truth["dtypes"] if name not in truth["undecidable"]]
     for run in truth["runs"]:
         sized = analysis.with_inputs({name: tuple(shape) for name, shape in run["inputs"].items()})
-        sizes = sized._given.sizes
+        sizes = sized.inner.given.sizes
         for name in decidable:
             assert sized.shape(name) == tuple(run["shapes"][name])
             assert analysis.dtype(name) == truth["dtypes"][name]

@@ -7,12 +7,13 @@ import shutil
 
 import pytest
 
-from shapewise.ops import registry
+from shapewise.opkit import registry
+from shapewise.rewrite.engine import registry as rules
 
 from support.cli import run
 from support.shared import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_blocks(page):
@@ -24,6 +25,8 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_operators", dict(registry.registered()))
+    rules.all_rules()
+    monkeypatch.setattr(rules, "REGISTERED", dict(rules.REGISTERED))
     variables = {}
     for kind, code in python_blocks(page):
         if "import torch\n" in code:

@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case import node
 
 import shapewise as sw
-from shapewise.ops.containers import OptionalValue, TensorSequence
-from shapewise.ops.registry import find_operator
+from shapewise.opkit.containers import OptionalValue, TensorSequence
+from shapewise.opkit.registry import find_operator
 
 from support.runtime import agrees, evaluate
 
@@ -97,7 +97,7 @@ def judged(case, symbolic):
         analysis.at(sizes)
     except sw.ShapeError:
         return "wrong"
-    facts = map(analysis._fact, analysis.outputs)
+    facts = map(analysis.inner.fact, analysis.outputs)
     return worst(verdict(fact, expected, sizes) for fact, expected in zip(facts, case.data_sets[0][1]))
 
 

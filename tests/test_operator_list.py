@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 import shapewise.ops  # noqa: F401
-from shapewise.ops.registry import registered
+from shapewise.opkit.registry import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """# Supported operators

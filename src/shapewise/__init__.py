@@ -8,34 +8,68 @@ from typing import TYPE_CHECKING, Any
 from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError, VerificationError
 
 if TYPE_CHECKING:
-    from shapewise.analysis import Analysis, Conflict, Gap, NodeInfo, Requirement, Unknown, analyze
+    from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Unknown
+    from shapewise.api.analysis import Analysis, analyze
+    from shapewise.api.comparing import diff
+    from shapewise.api.figures import evaluate
+    from shapewise.api.listing import Listing, listing, pretty_onnx
+    from shapewise.api.optimizing import Optimized, list_rules, optimize
+    from shapewise.api.plotting import plot
+    from shapewise.api.report import Report
     from shapewise.dims import Dim
     from shapewise.extension import Op, Tensor, operator
     from shapewise.memory.plan import Plan
-    from shapewise.render.listing import pretty_onnx
-    from shapewise.rewrite import Edit, Optimized, optimize, rewrite_rule
+    from shapewise.results.breakdown import Breakdown
+    from shapewise.results.check import Check
+    from shapewise.results.diff.result import Diff
+    from shapewise.results.fit import Fit
+    from shapewise.results.latency import Latency
+    from shapewise.results.memory import MemoryUse
+    from shapewise.rewrite.engine.edit import Edit
+    from shapewise.rewrite.engine.registry import rewrite_pass, rewrite_rule
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
-    "shapewise.analysis": ("Analysis", "Conflict", "Gap", "NodeInfo", "Requirement", "Unknown", "analyze"),
+    "shapewise.analysis": ("Conflict", "Gap", "NodeInfo", "Requirement", "Unknown"),
+    "shapewise.api.analysis": ("Analysis", "analyze"),
+    "shapewise.api.comparing": ("diff",),
+    "shapewise.api.figures": ("evaluate",),
+    "shapewise.api.listing": ("Listing", "listing", "pretty_onnx"),
+    "shapewise.api.optimizing": ("Optimized", "list_rules", "optimize"),
+    "shapewise.api.plotting": ("plot",),
+    "shapewise.api.report": ("Report",),
     "shapewise.dims": ("Dim",),
     "shapewise.extension": ("Op", "Tensor", "operator"),
     "shapewise.memory.plan": ("Plan",),
-    "shapewise.render.listing": ("pretty_onnx",),
-    "shapewise.rewrite": ("Edit", "Optimized", "optimize", "rewrite_rule"),
+    "shapewise.results.breakdown": ("Breakdown",),
+    "shapewise.results.check": ("Check",),
+    "shapewise.results.diff.result": ("Diff",),
+    "shapewise.results.fit": ("Fit",),
+    "shapewise.results.latency": ("Latency",),
+    "shapewise.results.memory": ("MemoryUse",),
+    "shapewise.rewrite.engine.edit": ("Edit",),
+    "shapewise.rewrite.engine.registry": ("rewrite_pass", "rewrite_rule"),
 }
 
 __all__ = [
     "Analysis",
+    "Breakdown",
+    "Check",
     "Conflict",
+    "Diff",
     "Dim",
     "Edit",
+    "Fit",
     "Gap",
+    "Latency",
+    "Listing",
+    "MemoryUse",
     "ModelError",
     "NodeInfo",
     "Op",
     "Optimized",
     "Plan",
+    "Report",
     "Requirement",
     "ShapeError",
     "ShapewiseError",
@@ -45,9 +79,15 @@ __all__ = [
     "UsageError",
     "VerificationError",
     "analyze",
+    "diff",
+    "evaluate",
+    "list_rules",
+    "listing",
     "operator",
     "optimize",
+    "plot",
     "pretty_onnx",
+    "rewrite_pass",
     "rewrite_rule",
 ]
 

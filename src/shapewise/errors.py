@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
+from typing import TypeAlias
+
+Sizes: TypeAlias = Mapping[str, int]
+_NAMES_LISTED = 20
 
 
 class ShapewiseError(Exception):
@@ -15,7 +21,17 @@ class ModelError(ShapewiseError):
 
 
 class ShapeError(ShapewiseError):
-    """The model cannot run at these sizes."""
+    """The model cannot run at these sizes.
+
+    `node` names the first node that fails, and `condition` is what it needs of the sizes. Either is None where it is
+    not known. `nearest` holds sizes that would run, each with only the symbols that must change.
+    """
+
+    def __init__(
+        self, *message: object, node: str | None = None, condition: str | None = None, nearest: Iterable[Sizes] = ()
+    ) -> None:
+        super().__init__(*message)
+        self.node, self.condition, self.nearest = node, condition, tuple(nearest)
 
 
 class VerificationError(ShapewiseError):
@@ -36,6 +52,34 @@ class LimitError(ModelError):
 
 class MissingExtraError(ShapewiseError, ImportError):
     """A feature needs an optional package that is not installed."""
+
+
+def suggestion(kind: str, word: object, names: Collection[str]) -> str:
+    """What to say after a name that does not exist: the real ones, or those of them that it resembles."""
+    from difflib import get_close_matches
+
+    if not names:
+        return "there are none"
+    by_lower = {name.lower(): name for name in names}
+    close = [by_lower[each] for each in get_close_matches(str(word).lower(), by_lower, n=3)]
+    advice = [f"did you mean {' or '.join(map(repr, close))}?"] if close else []
+    if len(names) <= _NAMES_LISTED:
+        advice.append(f"{'The' if close else 'the'} {kind}s are {', '.join(names)}")
+    return " ".join(advice) or f"it resembles none of the {len(names):,} {kind}s"
+
+
+def not_found(kind: str, word: object, names: Collection[str]) -> UsageError:
+    return UsageError(f"unknown {kind} {word!r}: {suggestion(kind, word, names)}")
+
+
+@contextmanager
+def blamed_on(model: str, *kinds: type[ShapewiseError]) -> Iterator[None]:
+    """Say which of several models an error of these kinds is about."""
+    try:
+        yield
+    except kinds as error:
+        error.args = (f"{model}: {error}",)
+        raise
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -9,10 +9,10 @@ from typing import Any
 
 from shapewise.dims import Dim
 from shapewise.errors import ShapewiseError, UsageError
-from shapewise.ops import registry
-from shapewise.ops.op import Op
-from shapewise.ops.registry import Rule
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.opkit import registry
+from shapewise.opkit.op import Op
+from shapewise.opkit.registry import Rule
+from shapewise.opkit.tensor import Fact, Tensor
 
 __all__ = ["Op", "Tensor", "operator"]
 
@@ -43,8 +43,8 @@ def operator(
         def checked(op: Op, *inputs: Fact | None, **attributes: Any) -> list[Fact]:
             result = rule(op, *inputs, **attributes)
             outputs = list(result) if isinstance(result, list | tuple) else [result]
-            if flops is None and not view and not op._step.contractions and not op._step.arithmetic:
-                op._step.costed = False
+            if flops is None and not view:
+                op.cost_is_unknown_unless_stated()
             return [_checked(op_type, output) for output in outputs]
 
         options: dict[str, Any] = {"flops": flops or 0, "view": view, "inplace": inplace, "random": random}

@@ -2,7 +2,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.cost.placeholders import known_part
-from shapewise.ops import registry
+from shapewise.opkit import registry
 
 from support.models import model
 

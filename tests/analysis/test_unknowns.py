@@ -46,7 +46,7 @@ def test_equal_lengths_changed_by_the_same_data(data, value, call):
 def test_tile_multiplies_by_the_size_that_the_data_gives():
     text = "(float[N] x, int64[1] k) => (a, b) { a = ConstantOfShape(k) b = Tile(x, k) }"
     analysis = agrees(text, values={"k": 3}, unknowns=1)
-    assert str(analysis.shape("b")[0]) == "N*constantofshape_0"
+    assert str(analysis.shape("b")[0]) == "N*constantofshape1"
 
 
 def test_an_unknown_that_a_requirement_fixes_leaves_its_bound():

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.ops import registry
+from shapewise.opkit import registry
 
 from support.cli import DECODER, refusal, run, run_json, saved
 from support.models import model

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from shapewise.rewrite import registry
+from shapewise.rewrite.engine import registry
 
 from support.cli import DECODER, refusal, run, run_json, saved
 
@@ -24,7 +24,7 @@ def scaled(tmp_path):
 
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_rules", {rule.name: rule for rule in registry.all_rules()})
+    monkeypatch.setattr(registry, "REGISTERED", {rule.name: rule for rule in registry.all_rules()})
     (path := tmp_path / "rules.py").write_text(PLUGIN)
     return path
 
@@ -74,7 +74,7 @@ def test_the_rules_are_listed(plugin):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--rules", "Casst"], "did you mean Cast"),
+        (["--rules", "Casst"], "did you mean 'Cast'"),
         (["--opset", "9"], "not lowered"),
         (["--fix", "bach=1"], "unknown symbol 'bach'"),
         (["--fix", "batch"], "expected --fix SYMBOL=SIZE"),

@@ -6,7 +6,6 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.render.memory import MemoryView
 
 from support.cli import DECODER, refusal, run, saved
 from support.models import model
@@ -41,11 +40,10 @@ def test_a_png_leaves_the_output_and_the_settings_alone(tmp_path):
 
 
 def test_memory_and_the_arena_are_drawn_to_scale():
-    from shapewise.render.plots.memory import memory_plot
 
     analysis = sw.analyze(model(CHAIN)).at(n=4)
     plan = analysis.plan()
-    over_the_run, arena = memory_plot(MemoryView(analysis, plan)).axes
+    over_the_run, arena = sw.plot(analysis.memory(plan=True)).axes
     assert list(over_the_run.patches[0].get_data().values) == [256 + 512, 256 + 512 + 4]
     assert over_the_run.lines[0].get_xydata().tolist() == [[2, 772]]
     blocks = {tuple(path.get_extents().bounds) for path in arena.collections[0].get_paths()}

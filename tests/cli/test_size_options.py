@@ -81,7 +81,7 @@ def test_a_model_may_have_an_equals_sign_in_its_name(tmp_path):
     [
         ("--at batch=1,batch=2", "batch is given twice, as 1 and as 2"),
         ("--at batch=1 --at batch=2", "twice"),
-        ("--at bacth=1", "unknown symbol 'bacth': the symbols are batch, seq, past"),
+        ("--at bacth=1", "unknown symbol 'bacth': did you mean 'batch'? The symbols are batch, seq, past"),
         ("--at seq=1 bacth = 1", "unknown symbol 'bacth'"),
         ("--at 'seq=1, batch size=1'", "unknown symbol 'batch size'"),
         ("--at batch=-1", "negative"),

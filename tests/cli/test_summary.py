@@ -1,6 +1,6 @@
 import pytest
 
-from shapewise.render.units import amount, in_bytes
+from shapewise.units import amount, in_bytes
 
 from support.cli import DECODER, run, run_json, saved
 

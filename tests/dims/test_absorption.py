@@ -4,8 +4,8 @@ import random
 import pytest
 
 from shapewise.dims import Substitution, parse, product, symbol, total
-from shapewise.dims.absorption import absorbs
-from shapewise.dims.core import terms_of
+from shapewise.dims.expr.absorption import absorbs
+from shapewise.dims.expr.core import terms_of
 
 H, W = symbol("h"), symbol("w")
 SYMBOLS = {"h": H, "w": W, "u": symbol("u", 0, 2 * H * W), "t": symbol("t", 1, 5)}

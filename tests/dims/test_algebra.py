@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 
 from shapewise.dims import Dim, Ratio, Relation, Substitution, at_least, equal, exact_quotient, parse
-from shapewise.dims.core import bounds
+from shapewise.dims.expr.core import bounds
 
 from .trees import RANDOMS, SYMBOLS, A, formula_and_tree, plain, points, seeded
 

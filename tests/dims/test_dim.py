@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shapewise.dims import Dim, at_least, ceil_divide, maximum, minimum, parse, product, symbol, total
-from shapewise.dims.atoms import MAX_NESTING
+from shapewise.dims.expr.atoms import MAX_NESTING
 from shapewise.errors import LimitError, UndecidedError, UsageError
 
 x, y, q = symbol("x"), symbol("y"), symbol("q")

@@ -1,4 +1,5 @@
-from shapewise.dims import eq, maximum, nearest, search, symbol
+from shapewise.dims import eq, maximum, nearest, symbol
+from shapewise.dims.solver import search
 
 
 def test_hopeless_choices_of_symbols_share_one_budget(monkeypatch):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shapewise as sw
-from shapewise.analysis.fitting import read_bytes
+from shapewise.units import read_bytes
 
 from support.cli import DECODER, refusal, run, run_json, saved
 from support.models import model

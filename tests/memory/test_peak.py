@@ -82,7 +82,7 @@ def counted_peak(proto, analysis, run, dtypes):
     last_read = {name: at for at, node in enumerate(nodes) for name in node.input}
     last_read |= dict.fromkeys([*run["inputs"], *analysis.outputs], len(nodes))
     live, most = {name: name for name in run["inputs"]}, 0  # each tensor, and the one that owns its bytes
-    for at, (node, reuse) in enumerate(zip(nodes, analysis._derivation.lifetimes.reuses)):
+    for at, (node, reuse) in enumerate(zip(nodes, analysis.inner.derivation.lifetimes.reuses)):
         if any(name in live for name in node.input) or node.op_type.startswith("Random"):
             live |= {
                 name: live[node.input[0]] if node.op_type in VIEWS and node.input[0] in live else name

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 
 import shapewise as sw
-from shapewise.ops import registry
-from shapewise.ops.tensor import Tensor
+from shapewise.opkit import registry
+from shapewise.opkit.tensor import Tensor
 
 from support.arena import runs_as_planned
 from support.graphs import UNSHRUNK, graphs
@@ -27,7 +27,7 @@ def with_unknowns_as_in(analysis, shapes):
 def test_plans_of_random_graphs_execute(graph):
     inputs, runner = graph.feeds(graph.sizes), session(graph.model)
     analysis = sw.analyze(graph.model).at(graph.sizes)
-    assume(all(isinstance(fact, Tensor) for fact in analysis._trace.facts.values()) and not analysis.gaps)
+    assume(all(isinstance(fact, Tensor) for fact in analysis.inner.trace.facts.values()) and not analysis.gaps)
     shapes = {out.name: x.shape for out, x in zip(runner.get_outputs(), runner.run(None, inputs))}
     analysis = with_unknowns_as_in(analysis, shapes)
     assume(not analysis.unknowns)

@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import shapewise as sw
-from shapewise.graph.weights import Span
+from shapewise.io.weights import Span
 
 from support.models import model
 

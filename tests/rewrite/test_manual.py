@@ -1,12 +1,12 @@
 import re
 
-from shapewise.rewrite.registry import all_rules
+from shapewise.rewrite.engine.registry import all_rules
 
 from support.shared import ROOT
 
 
 def test_the_manual_lists_the_built_in_rules():
-    page = (ROOT / "docs" / "optimizer.md").read_text(encoding="utf-8")
-    table = page.partition("\n## Rules\n")[2].partition("\n## ")[0].replace("\\*", "*")
+    page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    table = page.replace("\\*", "*")
     expected = {rule.name: rule.about + " Cost decides." * rule.trades for rule in all_rules() if rule.default}
     assert dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", table, re.MULTILINE)) == expected

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.graph.source import load
-from shapewise.rewrite import RewriteRule
+from shapewise.io.source import load
+from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.comparison import compare
 from shapewise.runtime.session import RunRefused, open_session
 
@@ -88,7 +88,7 @@ def test_a_child_that_dies_is_a_refusal_and_is_replaced():
     proto, feeds = model('(float[2] x) => (y) { y = Einsum<equation = "i->">(x) }'), {"x": np.float32([1, 2])}
     with open_session(proto, load(proto)) as session:
         assert session.run(feeds)["y"] == 3
-        session._child.kill()
+        session.child.kill()
         with pytest.raises(RunRefused, match="crashed"):
             session.run(feeds)
         assert session.types_and_shapes(feeds) == {"y": (onnx.TensorProto.FLOAT, ())}

@@ -30,7 +30,7 @@ def runs_as_planned(model, analysis, feeds, plan=None):
 
     for name, value in feeds.items():
         placed(name)[...] = value
-    for node in analysis._trace.graph.nodes:
+    for node in analysis.inner.trace.graph.nodes:
         outputs = [name for name in node.outputs if name]
         if not any(name in plan.offsets for name in outputs):
             continue

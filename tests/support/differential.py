@@ -106,7 +106,7 @@ def _promises_to_run(analysis, sizes):
     except sw.ShapeError:
         return False
     rests_on_data = any("branch" in text or "unknown sizes" in text for text in sized.assumptions)
-    facts = [sized._fact(name) for node in sized.nodes for name in node.outputs]
+    facts = [sized.inner.fact(name) for node in sized.nodes for name in node.outputs]
     indexes_by_data = any(x.dtype == onnx.TensorProto.INT64 and x.dims == (1,) and x.item is None for x in facts)
     return not (sized.unknowns or sized.gaps or sized.requirements or rests_on_data or indexes_by_data)
 
@@ -119,7 +119,7 @@ def _compare(analysis, sizes, tensors):
         return size is not None and symbols_of(size) <= sizes.keys()
 
     for name, array in tensors.items():
-        shape, where = analysis.shape(name), f"{name} is {analysis._fact(name)}, at {sizes} really {array.shape}"
+        shape, where = analysis.shape(name), f"{name} is {analysis.inner.fact(name)}, at {sizes} really {array.shape}"
         assert analysis.dtype(name) in (0, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)), where
         if shape is None:
             assert analysis.gaps or analysis.unknowns, where
@@ -130,7 +130,7 @@ def _compare(analysis, sizes, tensors):
                 assert not known(bound := bounds[str(size)]) or real <= evaluate(bound, sizes), where
                 sizes[str(size)] = real
             assert not known(size) or evaluate(size, sizes) == real, where
-        for ours, real in zip(analysis._fact(name).values or (), array.flat):
+        for ours, real in zip(analysis.inner.fact(name).values or (), array.flat):
             if isinstance(ours, float):
                 assert np.isclose(ours, real, equal_nan=True), f"{where}, holding {real} and not {ours}"
             elif isinstance(ours, int | sw.Dim) and known(ours):

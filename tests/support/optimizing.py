@@ -32,6 +32,8 @@ def check_optimised(graph, **options):
     model, trial = graph.disguised(), Trial(graph)
     if model.opset_import[0].version < 11 and not _is_valid(model):  # a step used a later form, such as a negative axis
         return
+    if not _is_valid(model) and _outcome(outputs_of, model) is None:  # it does not load
+        return
     try:
         result = sw.optimize(model, **options)
     except sw.UsageError as error:
@@ -39,7 +41,7 @@ def check_optimised(graph, **options):
         return
     assert _is_valid(result.model) or not _is_valid(model)
     before, after = outputs_of(model), outputs_of(result.model)
-    all_count = len(trial.analysis._trace.graph.live_nodes()) == len(model.graph.node)
+    all_count = len(trial.analysis.inner.trace.graph.live_nodes()) == len(model.graph.node)
     for sizes in [graph.sizes, *trial_sizes(graph)]:
         if trial.may_crash(sizes):
             continue

@@ -9,7 +9,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.dims import Substitution, symbols_of
-from shapewise.ops.containers import OptionalValue
+from shapewise.opkit.containers import OptionalValue
 
 from support.models import model
 
@@ -93,7 +93,7 @@ def agrees(text, sizes=None, *, opset=21, values=None, unknowns=0, refusals=True
 def _compare(analysis, sizes, tensors):
     sizes, unknowns = dict(sizes), {unknown.name: unknown for unknown in analysis.unknowns}
     for name, array in tensors.items():
-        if isinstance(analysis._fact(name), OptionalValue):  # onnxruntime hands out its content
+        if isinstance(analysis.inner.fact(name), OptionalValue):  # onnxruntime hands out its content
             continue
         shape = analysis.shape(name)
         assert shape is not None, name
@@ -105,5 +105,5 @@ def _compare(analysis, sizes, tensors):
         assert tuple(evaluate(size, sizes) for size in shape) == array.shape, (name, shape, sizes)
         assert analysis.dtype(name) == onnx.helper.np_dtype_to_tensor_dtype(array.dtype), name
         if array.dtype.kind in "iub":
-            for ours, real in zip(analysis._fact(name).values or (), array.flat):
+            for ours, real in zip(analysis.inner.fact(name).values or (), array.flat):
                 assert ours is None or evaluate(ours, sizes) == real, (name, ours, sizes)

@@ -1,6 +1,6 @@
-"""The object that users hold."""
+"""A model at given sizes: its shapes, figures and findings."""
 
-from shapewise.analysis.core import Analysis, analyze
+from shapewise.analysis.model import SizedModel, model_of
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
 
-__all__ = ["Analysis", "Conflict", "Gap", "NodeInfo", "Requirement", "Unknown", "analyze"]
+__all__ = ["Conflict", "Gap", "NodeInfo", "Requirement", "SizedModel", "Unknown", "model_of"]

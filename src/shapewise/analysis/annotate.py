@@ -8,15 +8,15 @@ from functools import lru_cache
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
-from shapewise.dims.atoms import Symbol
-from shapewise.dims.core import atom_of
+from shapewise.dims.expr.atoms import Symbol
+from shapewise.dims.expr.core import atom_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.metadata import subgraphs
 from shapewise.graph.records import Node
-from shapewise.graph.wire import header
 from shapewise.infer.inputs import declared_dims
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Step, Trace
+from shapewise.io.wire import header
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Step, Trace
 
 _NAME, _TYPE, _VALUE_INFO = 1, 2, 13  # field numbers in ValueInfoProto and GraphProto
 

@@ -12,8 +12,8 @@ from shapewise.errors import LimitError, UsageError
 from shapewise.graph.dtypes import UNDEFINED, name_of
 from shapewise.infer.inputs import declared_dims
 from shapewise.infer.knowledge import Knowledge
-from shapewise.ops.tensor import Tensor
-from shapewise.ops.trace import Trace
+from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.trace import Trace
 
 
 def find_conflicts(
@@ -36,12 +36,11 @@ class _Judge:
         self.unknowns = {str(unknown.symbol) for unknown in trace.findings.unknowns}
         self.knowledge = Knowledge()
         self.related: set[str] = set()
-        for need in trace.findings.needs:
-            if need.branch is None:
-                self.knowledge.learn(clause := tuple(relation.map(change) for relation in need.clause))
-                for left, _, right in clause:
-                    if len(names := symbols_of(left) | symbols_of(right)) > 1:
-                        self.related |= names
+        for general in trace.findings.clauses:
+            self.knowledge.learn(clause := tuple(relation.map(change) for relation in general))
+            for left, _, right in clause:
+                if len(names := symbols_of(left) | symbols_of(right)) > 1:
+                    self.related |= names
 
     def conflict(self, declared: TypeProto, fact: Tensor) -> Conflict | None:
         dtype, dims = declared.tensor_type.elem_type, declared_dims(declared)

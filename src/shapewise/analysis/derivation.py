@@ -11,16 +11,16 @@ from shapewise.cost.weights import WeightSheet
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
 from shapewise.dims import Size, symbol
-from shapewise.dims.core import bounds
-from shapewise.dims.ranges import has_extremes, within
-from shapewise.dims.reasoning import consequences
+from shapewise.dims.expr.core import bounds
+from shapewise.dims.expr.ranges import has_extremes, within
+from shapewise.dims.solver.reasoning import consequences
 from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
 from shapewise.memory.lifetimes import Lifetimes
 from shapewise.memory.peak import Profile
-from shapewise.ops.trace import Trace
+from shapewise.opkit.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Derivation:
 
     @cached_property
     def _ranges(self) -> dict[str, Size]:
-        known = consequences(need.clause for need in self.trace.findings.needs if need.branch is None)
+        known = consequences(self.trace.findings.clauses)
         spans = {name: values.span() for name, values in known.allowed.items()} if known else {}
         return {name: symbol(name, low, None if high == inf else int(high)) for name, (low, high) in spans.items()}
 

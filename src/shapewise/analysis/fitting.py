@@ -2,39 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
-from fractions import Fraction
-from math import inf
-from numbers import Real
 
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
 from shapewise.errors import UndecidedError, UsageError
-from shapewise.ops.trace import Clause
+from shapewise.opkit.trace import Clause
 
-_AMOUNT = re.compile(
-    r"([1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?))?(b|bytes?)?", re.ASCII
-)
 _ENDLESS = 2**62
 _MOST_STEPS, _MOST_REFUSALS = 100_000, 256
-
-
-def read_bytes(amount: object) -> int:
-    """`8GB` is decimal, and `8GiB` binary, as is a bare letter such as `512m`."""
-    if isinstance(amount, Real) and not isinstance(amount, bool) and not amount < 0 and amount < inf:
-        return int(amount)  # type: ignore[call-overload, no-any-return]
-    match = (
-        _AMOUNT.fullmatch(" ".join(amount.lower().split())) if isinstance(amount, str) and len(amount) < 60 else None
-    )
-    if match is None:
-        raise UsageError(f"{amount!r} is not an amount of memory, such as 8GiB, 8GB or 512m")
-    digits, exponent, prefix, binary, unit = match.groups()
-    if digits.count(",") == 1 and prefix in ("g", "t", "p"):
-        raise UsageError(f"{amount!r} has two readings: write {digits.replace(',', '.')} or {digits.replace(',', '')}")
-    base = 1000 if unit and not binary else 1024
-    scale = base ** ("kmgtp".index(prefix) + 1) if prefix else 1
-    return int(Fraction(re.sub("[,_]", "", digits) + (exponent or "")) * scale)
 
 
 def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> None:

@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from shapewise.graph.sniff import HEAD_BYTES, is_exported_program
-from shapewise.graph.source import Source, load
+from shapewise.io.sniff import HEAD_BYTES, is_exported_program
+from shapewise.io.source import Source, load
 
 
 def load_any(model: object) -> Source:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from shapewise.analysis.derivation import Derivation
 from shapewise.analysis.requirements import clause_at, enforce, with_advice
 from shapewise.dims import Dim, Size, Substitution, equal, exact_quotient, ge, le, symbols_of
-from shapewise.dims.atoms import symbols_in
-from shapewise.dims.core import bounds, factor_out
+from shapewise.dims.expr.atoms import symbols_in
+from shapewise.dims.expr.core import bounds, factor_out
 from shapewise.errors import ShapeError, UsageError
 from shapewise.infer.derive import Given
-from shapewise.ops.tensor import Fact
-from shapewise.ops.trace import Need, Trace
+from shapewise.opkit.tensor import Fact
+from shapewise.opkit.trace import Constraint, Trace
 
 
 class Narrowing(NamedTuple):
@@ -35,21 +35,21 @@ class Narrowing(NamedTuple):
         return {**self.derivation.program.symbols, **self.given.symbols}
 
     @property
-    def needs(self) -> list[Need]:
+    def constraints(self) -> list[Constraint]:
         """What the walk needs, after what the sizes that stand for unknowns must meet."""
-        trace, needs = self.derivation.trace, []
-        for size, node, bound in trace.findings.unknowns:
+        trace, constraints = self.derivation.trace, []
+        for size, node, bound, _ in trace.findings.unknowns:
             if str(size) in self.pending.sizes:
                 inputs = [trace.facts.get(name) for name in node.inputs]
-                needs.append(Need((ge(size, int(bounds(size)[0])),), node, inputs))
-                needs += [] if bound is None else [Need((le(size, bound),), node, inputs)]
-        return needs + trace.findings.needs
+                constraints.append(Constraint((ge(size, int(bounds(size)[0])),), node, inputs))
+                constraints += [] if bound is None else [Constraint((le(size, bound),), node, inputs)]
+        return constraints + trace.findings.constraints
 
     @property
     def assumptions(self) -> list[str]:
         """The walk's, and one for the unknowns that are fixed, since the data may yet be otherwise."""
         findings, fixed = self.derivation.trace.findings, self.pending.sizes.keys() - self.given.sizes.keys()
-        sizes = [f"{self.pending(size)} at {node.name!r}" for size, node, _ in findings.unknowns if str(size) in fixed]
+        sizes = [f"{self.pending(size)} at {node.name!r}" for size, node, *_ in findings.unknowns if str(size) in fixed]
         listed = ", ".join(sizes[:3]) + (f" and {len(sizes) - 3} more" if sizes[3:] else "")
         return findings.assumptions + [f"unknown sizes are the only ones that run: {listed}"] * bool(sizes)
 
@@ -73,9 +73,9 @@ class Narrowing(NamedTuple):
                 derivation, pending = self._walked_again(given, symbols, every_size=provisional or bool(given.inputs))
             put = _with_fixed_unknowns(derivation.trace, pending)
             narrowed = Narrowing(derivation, given, put, self.general if given.sizes else derivation)
-            enforce(narrowed.needs, put)
+            enforce(narrowed.constraints, put)
         except ShapeError as error:
-            raise with_advice(error, self.general.trace.findings.needs, given.sizes) from None
+            raise with_advice(error, self.general.trace.findings.clauses, given.sizes) from None
         return narrowed
 
     def _walked_again(
@@ -100,9 +100,9 @@ def _with_fixed_unknowns(trace: Trace, sizes: Mapping[str, Size]) -> Substitutio
     """These sizes, and one for each unknown that has only one at which the model runs."""
     put = Substitution(sizes)
     places = {str(unknown.symbol): at for at, unknown in enumerate(trace.findings.unknowns)}
-    for need in trace.findings.needs if places else ():
-        if need.branch is None and len(need.clause) == 1 and need.clause[0].sign == "==":
-            for relation in clause_at(need.clause, put):
+    for clause in trace.findings.clauses if places else ():
+        if len(clause) == 1 and clause[0].sign == "==":
+            for relation in clause_at(clause, put):
                 if fixed := _solved_for_unknown(relation.gap, places):
                     step = Substitution(fixed)
                     with suppress(ZeroDivisionError):

@@ -10,7 +10,7 @@ from shapewise.analysis.derivation import Derivation
 from shapewise.analysis.records import NodeInfo
 from shapewise.cost.modules import module_of
 from shapewise.cost.weights import Weights
-from shapewise.cost.work import WorkSheet, over_turns
+from shapewise.cost.work import WorkSheet, over_iterations
 from shapewise.dims import Size, total
 from shapewise.graph.records import Node
 
@@ -58,13 +58,13 @@ def _body_nodes(
     body = sheet.trace.steps[at].bodies[which]
     inner = sheet.of_body(sheet.trace.graph.nodes[at], body, which)
 
-    def in_all_turns(size: Size) -> Size:
-        summed = over_turns(size, body)
+    def in_all_iterations(size: Size) -> Size:
+        summed = over_iterations(size, body)
         return 0 if summed is None else figure(summed)  # the parts then do not add up, and the body stays shut
 
     infos = (
-        _info(node, inner, *map(in_all_turns, work[:3]), *Weights(), 0)
+        _info(node, inner, *map(in_all_iterations, work[:3]), *Weights(), 0)
         for node, work in zip(body.trace.graph.nodes, inner.by_node)
     )
     placed = tuple(info if info.module else replace(info, module=owner.module) for info in infos)
-    return list(with_bodies_opened(inner, placed, in_all_turns))
+    return list(with_bodies_opened(inner, placed, in_all_iterations))

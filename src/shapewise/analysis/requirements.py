@@ -1,4 +1,4 @@
-"""The walk's needs, made short enough to read, and enforced at given sizes."""
+"""The walk's constraints, made short enough to read, and enforced at given sizes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from shapewise.analysis.records import Requirement
 from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
-from shapewise.dims.conditions import names_in
+from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.infer.walk import failure
-from shapewise.ops.trace import Clause, Need
+from shapewise.opkit.trace import Clause, Constraint, binding
 
 _READABLE_LENGTH = 40  # a node's own condition gives way to the model's where it is longer
 
@@ -25,52 +25,54 @@ def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
     return tuple(relations)
 
 
-def readable(needs: Sequence[Need], change: Callable[[Size], Size]) -> tuple[Requirement, ...]:
-    return tuple(Requirement(str(condition), need.node.name, need.branch) for condition, need in merged(needs, change))
+def readable(constraints: Sequence[Constraint], change: Callable[[Size], Size]) -> tuple[Requirement, ...]:
+    return tuple(
+        Requirement(str(condition), constraint.node.name, constraint.branch)
+        for condition, constraint in merged(constraints, change)
+    )
 
 
-def merged(needs: Sequence[Need], change: Callable[[Size], Size]) -> list[tuple[Condition, Need]]:
+def merged(constraints: Sequence[Constraint], change: Callable[[Size], Size]) -> list[tuple[Condition, Constraint]]:
     """Each condition with the need that it comes from. A branch leaves out what the whole model requires."""
-    by_branch: dict[str | None, list[Need]] = {None: []}
-    for need in needs:
-        by_branch.setdefault(need.branch, []).append(need)
-    found: dict[tuple[str, str | None], tuple[Condition, Need]] = {}
+    by_branch: dict[str | None, list[Constraint]] = {None: []}
+    for constraint in constraints:
+        by_branch.setdefault(constraint.branch, []).append(constraint)
+    found: dict[tuple[str, str | None], tuple[Condition, Constraint]] = {}
     for branch, group in by_branch.items():
-        for condition, at in simplify([clause_at(need.clause, change) for need in group]):
+        for condition, at in simplify([clause_at(constraint.clause, change) for constraint in group]):
             if (str(condition), None) not in found:
                 found[str(condition), branch] = condition, group[at]
     return list(found.values())
 
 
-def enforce(needs: Sequence[Need], change: Substitution) -> None:
+def enforce(constraints: Sequence[Constraint], change: Substitution) -> None:
     """Raise ShapeError at the first node that cannot run at these sizes."""
     still_open = []
-    for need in needs:
-        if need.branch is None:
-            clause = clause_at(need.clause, change)
-            holds = Condition(clause).decide()
-            if holds is False:
-                raise _refusal(need, change)
-            if holds is None:
-                still_open.append((need, clause))
+    for constraint in binding(constraints):
+        clause = clause_at(constraint.clause, change)
+        holds = Condition(clause).decide()
+        if holds is False:
+            raise _refusal(constraint, change)
+        if holds is None:
+            still_open.append((constraint, clause))
     if still_open and (at := first_contradiction([clause for _, clause in still_open])) is not None:
         raise _refusal(still_open[at][0], change)
 
 
-def _refusal(need: Need, change: Substitution) -> ShapeError:
+def _refusal(constraint: Constraint, change: Substitution) -> ShapeError:
     try:
-        inputs = [fact and fact.map(change) for fact in need.inputs]
+        inputs = [fact and fact.map(change) for fact in constraint.inputs]
     except ZeroDivisionError:
-        inputs = list(need.inputs)
-    condition = " and ".join(str(condition) for condition, _ in simplify([need.clause]))
-    return ShapeError(failure(need.node, inputs, f"it needs {condition}"))
+        inputs = list(constraint.inputs)
+    condition = " and ".join(str(condition) for condition, _ in simplify([constraint.clause]))
+    return failure(constraint.node, inputs, f"it needs {condition}", condition)
 
 
-def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Size]) -> ShapeError:
+def with_advice(error: ShapeError, required: Sequence[Clause], sizes: Mapping[str, Size]) -> ShapeError:
     """The error, followed by what the whole model needs and the nearest sizes that meet it."""
     concrete = {name: size for name, size in sizes.items() if isinstance(size, int)}
     ties = Substitution({name: size for name, size in sizes.items() if name not in concrete})
-    clauses = [clause_at(need.clause, ties) for need in needs if need.branch is None]
+    clauses = [clause_at(clause, ties) for clause in required]
     broken = [
         str(condition)
         for condition, _ in simplify(clauses)
@@ -83,15 +85,14 @@ def with_advice(error: ShapeError, needs: Sequence[Need], sizes: Mapping[str, Si
         message, said = head, []
     if unsaid := [condition for condition in broken if condition not in said]:
         message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
-    options = [
-        ",".join(f"{name}={size}" for name, size in option.items() if size != concrete.get(name))
-        for option in (nearest(clauses, concrete) if concrete and clauses else ())
-    ]
-    if any(options):
-        message += f". Nearest sizes that run: {' or '.join(filter(None, options))}"
+    options = nearest(clauses, concrete) if concrete and clauses else ()
+    changes = [{name: size for name, size in each.items() if size != concrete.get(name)} for each in options]
+    if changes := list(filter(None, changes)):
+        typed = (",".join(f"{name}={size}" for name, size in each.items()) for each in changes)
+        message += f". Nearest sizes that run: {' or '.join(typed)}"
     if empty := _saved_by_zero(clauses, concrete):
         message += f". A free symbol is taken to be at least 1: give {empty}=0 if it is empty"
-    return ShapeError(message)
+    return ShapeError(message, node=error.node, condition=error.condition, nearest=changes)
 
 
 def _saved_by_zero(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> str | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 
@@ -11,17 +10,16 @@ import numpy as np
 from onnx import helper
 
 from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symbol, symbols_of
-from shapewise.dims.core import atom_of, factor_out
-from shapewise.dims.printer import PLAIN_NAME, formula
-from shapewise.errors import ShapeError, UsageError
+from shapewise.dims.expr.core import atom_of, factor_out
+from shapewise.dims.expr.printer import PLAIN_NAME, formula
+from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.graph.dtypes import FLOATS, NAMES, STRING, UNDEFINED, name_of
 from shapewise.infer.inputs import shaped
 from shapewise.infer.stored import array_tensor
 from shapewise.infer.walk import MAX_SIZE
-from shapewise.ops.containers import OptionalValue
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.opkit.containers import OptionalValue
+from shapewise.opkit.tensor import Fact, Tensor
 
-_NAMES_LISTED = 20
 _FLOAT_ALIASES = {
     **dict.fromkeys(["float32", "fp32", "f32"], "float"),
     **dict.fromkeys(["float64", "fp64", "f64"], "double"),
@@ -31,14 +29,19 @@ _FLOAT_ALIASES = {
 }
 
 
-def not_found(kind: str, name: object, names: Collection[str]) -> UsageError:
-    """An error that lists the real names, or the closest of them where there are many."""
-    if not names:
-        return UsageError(f"unknown {kind} {name!r}: there are none")
-    if len(names) <= _NAMES_LISTED:
-        return UsageError(f"unknown {kind} {name!r}: the {kind}s are {', '.join(names)}")
-    closest = difflib.get_close_matches(str(name), names, n=5, cutoff=0)
-    return UsageError(f"unknown {kind} {name!r}: of {len(names):,}, the closest are {', '.join(closest)}")
+class Aliased(dict[str, Dim]):
+    """Symbols by name. Some answer to a second name, which is not listed."""
+
+    def __init__(self, symbols: Mapping[str, Dim], aliases: Mapping[str, str]) -> None:
+        super().__init__(symbols)
+        self._aliases = {alias: name for alias, name in aliases.items() if name in symbols and alias not in symbols}
+
+    def own_name(self, name: str) -> str:
+        return self._aliases.get(name, name)
+
+    @property
+    def every_name(self) -> dict[str, Dim]:
+        return {**self, **{alias: self[name] for alias, name in self._aliases.items()}}
 
 
 def spelt(sizes: Mapping[str, Size]) -> str:
@@ -67,12 +70,13 @@ def _in_range(what: str, size: Size) -> Size:
     return size
 
 
-def read_sizes(given: Mapping[str, object], symbols: Mapping[str, Dim]) -> dict[str, Size]:
+def read_sizes(typed: Mapping[str, object], free: Aliased) -> dict[str, Size]:
     """Sizes by symbol. One may be a formula in the others, which are then put into it."""
     sizes: dict[str, Size] = {}
+    given, symbols = {free.own_name(name): value for name, value in typed.items()}, free.every_name
     for name, value in given.items():
-        if name not in symbols:
-            raise not_found("symbol", name, symbols)
+        if name not in free:
+            raise not_found("symbol", name, free)
         if (size := read_size(name, value, symbols)) != symbols[name]:
             sizes[name] = size
     if Dim not in map(type, sizes.values()):
@@ -81,7 +85,7 @@ def read_sizes(given: Mapping[str, object], symbols: Mapping[str, Dim]) -> dict[
         for name in TopologicalSorter({name: symbols_of(size) for name, size in sizes.items()}).static_order():
             if name in sizes:
                 # The formula was simplified for symbols of at least 1, so it is read again with these sizes.
-                known = {**symbols, **sizes}
+                known = {name: sizes.get(free.own_name(name), size) for name, size in symbols.items()}
                 sizes[name] = _in_range(
                     name,
                     parse(text, known) if isinstance(text := given[name], str) else Substitution(sizes)(sizes[name]),
@@ -120,6 +124,17 @@ def read_input(name: str, value: object, declared: Fact, symbols: Mapping[str, D
     else:
         fact = _valued(name, np.asarray(value), content.dtype)
     return OptionalValue(fact, True) if isinstance(declared, OptionalValue) else fact
+
+
+def with_rank_of(name: str, array: np.ndarray, shape: tuple[Size, ...] | None) -> np.ndarray:
+    """An input's value, with leading axes of 1 added or dropped to reach its rank."""
+    if shape is None:
+        return array
+    if not shape and array.size != 1:
+        raise UsageError(f"input {name!r} takes one number, not a list of {array.size}")
+    while array.ndim > len(shape) and len(array) == 1:
+        array = array[0, ...]
+    return np.array(array, ndmin=len(shape))
 
 
 def _valued(name: str, array: np.ndarray, dtype: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import shutil
 import sys
@@ -28,9 +29,8 @@ def note(message: str) -> None:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    from shapewise.render.documents import to_json
-
-    print(to_json(document))
+    """ASCII alone, so that it is safe on any terminal."""
+    print(json.dumps(document, indent=2))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import NoReturn, Protocol, cast
 
 from shapewise.cli.options import add_shared_options
 from shapewise.cli.words import join_assignments
-from shapewise.errors import UsageError
+from shapewise.errors import UsageError, suggestion
 
 # Each is the module of that name in shapewise.cli.commands.
 COMMANDS = {
@@ -78,8 +78,5 @@ def parse_command(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
 
 def _refuse_mistyped_command(word: str) -> None:
     if word.replace("-", "_").isidentifier() and not os.path.lexists(word):
-        from difflib import get_close_matches
-
-        close = get_close_matches(word.lower(), COMMANDS, n=1)
-        advice = f"did you mean {close[0]!r}?" if close else f"the commands are {', '.join(COMMANDS)}"
+        advice = suggestion("command", word, COMMANDS)
         raise UsageError(f"{word!r} is not a command, and no file of that name exists: {advice}")

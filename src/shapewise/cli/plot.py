@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shapewise.cli.files import refuse_to_replace
 from shapewise.errors import UsageError, import_extra
-from shapewise.graph.atomic import write_atomically
+from shapewise.io.atomic import refuse_to_replace, write_atomically
+from shapewise.render.plots.files import picture, picture_format
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from shapewise.analysis import Analysis
-
-_FORMATS = {".png": "png", ".svg": "svg"}
-_DOTS_PER_INCH = 150
+    from shapewise.analysis import SizedModel
 
 
 def add_plot_option(parser: argparse.ArgumentParser, about: str) -> None:
@@ -32,8 +28,7 @@ def check_plot(options: argparse.Namespace, *models: str | None) -> None:
     if options.plot is None:
         return
     target = Path(options.plot)
-    if target.suffix.lower() not in _FORMATS:
-        raise UsageError(f"--plot needs a file that ends in .png or .svg, not {options.plot!r}")
+    picture_format(options.plot)
     if not os.path.isdir(target.parent):
         raise UsageError(f"cannot write {target}: the folder {target.parent} does not exist")
     refuse_to_replace(options.plot, (*models, *options.plugin))
@@ -41,17 +36,16 @@ def check_plot(options: argparse.Namespace, *models: str | None) -> None:
 
 
 @contextmanager
-def pending_plot(options: argparse.Namespace, figure: Figure, *analyses: Analysis) -> Iterator[None]:
+def pending_plot(options: argparse.Namespace, figure: Figure, *analyses: SizedModel) -> Iterator[None]:
     """The plot's file appears once the block ends without an error."""
     for analysis in analyses:
-        refuse_to_replace(options.plot, analysis._program.source.files())
-    picture, kind = io.BytesIO(), _FORMATS[Path(options.plot).suffix.lower()]
-    figure.savefig(picture, format=kind, dpi=_DOTS_PER_INCH, metadata={"Date": None})
+        refuse_to_replace(options.plot, analysis.source.files())
+    data = picture(figure, options.plot)
     with write_atomically(options.plot) as stream:
-        stream.write(picture.getvalue())
+        stream.write(data)
         yield
 
 
-def write_plot(options: argparse.Namespace, figure: Figure, *analyses: Analysis) -> None:
+def write_plot(options: argparse.Namespace, figure: Figure, *analyses: SizedModel) -> None:
     with pending_plot(options, figure, *analyses):
         pass

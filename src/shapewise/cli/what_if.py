@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shapewise.cli.assignments import assignments
 
 if TYPE_CHECKING:
-    from shapewise.analysis import Analysis
+    from shapewise.api.analysis import Analysis
 
 
 def add_what_if_options(parser: argparse.ArgumentParser) -> None:

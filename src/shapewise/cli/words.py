@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from shapewise.cli.options import ASSIGNING_OPTIONS
+from shapewise.units import is_unit
 
 _OPTION = re.compile(r"--|-[A-Za-z]")
 _MODEL = re.compile(r"\.onnx\w*$|^\w+://", re.IGNORECASE)
-_MORE_OF_A_QUANTITY = re.compile(r"[\d.].*|[kmgtp]?i?(b|bytes?|flops?|ops)?(/s|ps)?[,;]?", re.IGNORECASE)
 _OPEN_END = re.compile(r"[-+*/%=(\[\N{MULTIPLICATION SIGN}]$|\bx$")
 _CARRIES_ON = re.compile(r"[-+*%=,)\]\N{MULTIPLICATION SIGN}]|(/+|x|true|false|[\d_.,]+[)\]]*)$", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ def join_assignments(argv: Sequence[str]) -> list[str]:
 
 
 def _continues_quantity(word: str) -> bool:
-    return bool(_MORE_OF_A_QUANTITY.fullmatch(word)) and _may_be_sizes(word)
+    return bool(re.match(r"[\d.]", word) or is_unit(word.rstrip(",;"))) and _may_be_sizes(word)
 
 
 def _may_be_sizes(word: str) -> bool:

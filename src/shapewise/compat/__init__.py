@@ -1,5 +1,6 @@
 """The names that programs written for yobx, onnx-light and onnx-diagnostic import, over shapewise's own interface."""
 
+from shapewise.api.listing import pretty_onnx
 from shapewise.compat.builder import ExportArtifact, GraphBuilder, OptimizationOptions
 from shapewise.compat.context import (
     ShapesContext,
@@ -13,7 +14,6 @@ from shapewise.compat.descriptors import SymShape, SymTensor
 from shapewise.compat.formulas import list_op_cost_formulas
 from shapewise.compat.shape_builder import BasicShapeBuilder, InferenceMode
 from shapewise.compat.shapes import evaluate_expression, infer_shapes_model
-from shapewise.render.listing import pretty_onnx
 from shapewise.torch import torch_export_patches
 
 __all__ = [

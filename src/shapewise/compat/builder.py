@@ -10,10 +10,11 @@ from typing import Any
 
 from onnx import ModelProto
 
-from shapewise import rewrite
+from shapewise.api import optimizing
 from shapewise.errors import UsageError
-from shapewise.graph.save import save
-from shapewise.graph.source import Source, load
+from shapewise.io.save import save
+from shapewise.io.source import Source, load
+from shapewise.rewrite.engine.registry import RewriteRule
 
 # What yobx does whatever the patterns, by the option that switches it off.
 _CLEAN_UP = {
@@ -33,7 +34,7 @@ class OptimizationOptions:
     it comes with the patterns that hold it.
     """
 
-    patterns: str | Sequence[str | rewrite.RewriteRule] | None = "default"
+    patterns: str | Sequence[str | RewriteRule] | None = "default"
     verbose: int = 0
     _: KW_ONLY
     remove_unused: bool | None = None
@@ -47,16 +48,17 @@ class OptimizationOptions:
     processor: str = "CPU"
     verifies: bool = False
 
-    def _rules(self) -> list[str | rewrite.RewriteRule]:
-        rules: list[str | rewrite.RewriteRule] = []
-        rules += [self.patterns] if isinstance(self.patterns, str) else list(self.patterns or ())
-        for option, names in _CLEAN_UP.items():
-            is_wanted = getattr(self, option)
-            if is_wanted is None and not self.patterns:
-                is_wanted = option in ("remove_unused", "remove_identity")
-            if is_wanted or (is_wanted is not None and self.patterns):
-                rules += [name if is_wanted else f"-{name}" for name in names]
-        return rules
+
+def _rules(options: OptimizationOptions) -> list[str | RewriteRule]:
+    rules: list[str | RewriteRule] = []
+    rules += [options.patterns] if isinstance(options.patterns, str) else list(options.patterns or ())
+    for option, names in _CLEAN_UP.items():
+        is_wanted = getattr(options, option)
+        if is_wanted is None and not options.patterns:
+            is_wanted = option in ("remove_unused", "remove_identity")
+        if is_wanted or (is_wanted is not None and options.patterns):
+            rules += [name if is_wanted else f"-{name}" for name in names]
+    return rules
 
 
 class ExportArtifact:
@@ -98,11 +100,11 @@ class GraphBuilder:
         if inline and self._source.proto.functions:
             raise UsageError("to_onnx does not inline local functions: use onnx.inliner first")
         options = self.optimization_options
-        if not optimize or not (rules := options._rules()):
+        if not optimize or not (rules := _rules(options)):
             copy = ModelProto()
             copy.CopyFrom(self._source.proto)
             return ExportArtifact(self._source.with_weights(copy), self._source)
-        result = rewrite.optimize(self._model, rules)
+        result = optimizing.optimize(self._model, rules)
         for name, count in result.applied.items() if options.verbose or self.verbose else ():
             print(f"{name}: {count}", file=sys.stderr)
         return ExportArtifact(result.model, self._source)

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
-from shapewise.analysis import Analysis, analyze
 from shapewise.analysis.metadata import write_metadata, write_tags
+from shapewise.api.analysis import Analysis, analyze
 from shapewise.compat.descriptors import SymTensor, derive_alone
 from shapewise.errors import UsageError
 from shapewise.graph.build import standard
 from shapewise.graph.metadata import subgraphs
 from shapewise.graph.records import Graph
-from shapewise.ops.tensor import Fact
+from shapewise.opkit.tensor import Fact
 
 Kind = TypeVar("Kind")
 
@@ -41,7 +41,7 @@ class ShapesContext:
 
     @property
     def _derived(self) -> Mapping[str, Fact]:
-        return self.analysis._trace.facts if self.analysis else {}
+        return self.analysis.inner.trace.facts if self.analysis else {}
 
     def names(self) -> list[str]:
         return list({**self._derived, **self._set})
@@ -54,7 +54,7 @@ class ShapesContext:
             return self._set[name]
         if self.analysis is None:
             raise UsageError(f"nothing is known of {name!r}: call run_model first, or compute_shape_model")
-        return SymTensor.from_fact(self.analysis._fact(name))
+        return SymTensor.from_fact(self.analysis.inner.fact(name))
 
     def set(self, name: str, tensor: SymTensor) -> None:
         self._set[name] = _require(tensor, SymTensor)
@@ -63,7 +63,7 @@ class ShapesContext:
         """Analyse the model, which is left as it is. Declared shapes serve only where nothing else does."""
         self.clear()  # a failure must not leave an earlier model's result behind
         self.analysis = analyze(model)
-        self._opsets |= self.analysis._program.opsets
+        self._opsets |= self.analysis.inner.program.opsets
 
     def compute_shape_graph(self, graph: GraphProto, functions: Iterable[FunctionProto] = ()) -> None:
         imports = [helper.make_opsetid(*each) for each in self._all_opsets().items()]
@@ -84,19 +84,20 @@ class ShapesContext:
     def apply_inferred_shapes_to_graph(self, graph: GraphProto) -> None:
         """Write every tensor's type and shape into `graph` itself."""
         if self.analysis or not self._set:
-            self._analysis_of(graph)._annotate_in_place(graph)
+            _analysis_of(self, graph).inner.annotate_in_place(graph)
         declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
         for name in (*declared, *(name for node in graph.node for name in node.output if name not in declared)):
             if name in self._set:
                 value = declared[name] if name in declared else graph.value_info.add(name=name)
                 value.type.CopyFrom(self._set[name].to_fact(name).type_proto())
 
-    def _analysis_of(self, graph: GraphProto) -> Analysis:
-        if self.analysis is None:
-            raise UsageError("the context is empty: call compute_shape_model first")
-        if not _is_same(self.analysis._program.graph, graph):
-            raise UsageError("the context was computed for another graph: call compute_shape_model on this model")
-        return self.analysis
+
+def _analysis_of(ctx: ShapesContext, graph: GraphProto) -> Analysis:
+    if ctx.analysis is None:
+        raise UsageError("the context is empty: call compute_shape_model first")
+    if not _is_same(ctx.analysis.inner.program.graph, graph):
+        raise UsageError("the context was computed for another graph: call compute_shape_model on this model")
+    return ctx.analysis
 
 
 def compute_shape_model(ctx: ShapesContext, model: ModelProto, prefill_with_value_info_output: bool = False) -> None:
@@ -111,8 +112,8 @@ def apply_inferred_shapes_to_model(ctx: ShapesContext, model: ModelProto) -> Non
 
 def write_inplace_reuse_to_metadata(ctx: ShapesContext, graph: GraphProto) -> None:
     """Note on each node the input that it may overwrite, and the tensors that nothing reads after it."""
-    analysis = _require(ctx, ShapesContext)._analysis_of(_require(graph, GraphProto))
-    write_metadata(graph, analysis._derivation, analysis._figure, tags=False, reuse=True, cost=False)
+    analysis = _analysis_of(_require(ctx, ShapesContext), _require(graph, GraphProto))
+    write_metadata(graph, analysis.inner.derivation, analysis.inner.figure, tags=False, reuse=True, cost=False)
 
 
 def write_value_and_node_tags_to_metadata(graph: GraphProto) -> None:

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 from onnx import NodeProto, defs
 
-from shapewise.analysis import Analysis
+from shapewise.api.analysis import Analysis
 from shapewise.compat.descriptors import derive_alone, plain, size_from
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Dim, Size, Substitution, product, total
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import FLOAT, INT64
 from shapewise.graph.records import Node
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Step
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Step
 
 PlainShape: TypeAlias = tuple[int | str, ...]
 NodeCost: TypeAlias = tuple[str, int | str | None, tuple[PlainShape | None, ...]]
@@ -29,32 +29,32 @@ def evaluated_costs(general: Analysis, feeds: Mapping[str, Any], cost: Iterable[
     for op_type, flops, shapes in cost:
         value = exact.get((op_type, flops, tuple(shapes)), flops)
         if isinstance(value, str):
-            value = plain(Substitution(sized._given.sizes)(size_from(value)))
+            value = plain(Substitution(sized.inner.given.sizes)(size_from(value)))
         entries.append((op_type, value if isinstance(value, int) else None, shapes))
     return entries
 
 
 def costs_of(analysis: Analysis) -> list[NodeCost]:
-    trace = analysis._trace
+    trace = analysis.inner.trace
     entries = []
-    for node, step, work in zip(trace.graph.nodes, trace.steps, analysis._derivation.work.by_node):
+    for node, step, work in zip(trace.graph.nodes, trace.steps, analysis.inner.derivation.work.by_node):
         flops = _by_table(node, step, work.flops)
         shapes = (analysis.shape(name) if name else None for name in node.inputs)
         spelt = tuple(None if shape is None else tuple(map(plain, shape)) for shape in shapes)
-        entries.append((node.op_type, None if flops is None else plain(analysis._sized(flops)), spelt))
+        entries.append((node.op_type, None if flops is None else plain(analysis.inner.sized(flops)), spelt))
     return entries
 
 
 def _by_table(node: Node, step: Step, flops: Size) -> Size | None:
     outputs = [fact for fact, name in zip(step.outputs, node.outputs) if name]
     sizes = [fact.size for fact in outputs if isinstance(fact, Tensor) and fact.dims is not None]
-    if node.signature.title == "Identity":
+    if node.signature.qualified_name == "Identity":
         return 0
     if step.operator and step.operator.view:
         return None if outputs[0].dims is None else len(outputs[0].dims)
     if known_part(flops) != flops:
         return None
-    if node.signature.title == "ConvTranspose" and (weight := step.inputs[1]) and weight.dims:
+    if node.signature.qualified_name == "ConvTranspose" and (weight := step.inputs[1]) and weight.dims:
         group = node.signature.attributes["group"].i if "group" in node.signature.attributes else 1
         return product([2, sizes[0], weight.dims[0] // group, *weight.dims[2:]])
     if step.bodies or step.contractions or step.arithmetic or (step.operator and step.operator.flops):

@@ -11,10 +11,10 @@ from shapewise.analysis.derivation import Derivation
 from shapewise.dims import Dim, Size, parse, symbol
 from shapewise.errors import UsageError
 from shapewise.graph.dtypes import INT32, INT64
-from shapewise.graph.source import Source
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.io.source import Source
+from shapewise.opkit.tensor import Fact, Tensor
 
 
 def plain(size: Size) -> int | str:

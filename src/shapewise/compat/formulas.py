@@ -10,8 +10,8 @@ from onnx import defs, helper, parser
 from shapewise.compat.costs import flops_of
 from shapewise.dims import Size, symbol
 from shapewise.graph.dtypes import FLOAT
-from shapewise.ops.registry import registered
-from shapewise.ops.tensor import Tensor
+from shapewise.opkit.registry import registered
+from shapewise.opkit.tensor import Tensor
 
 # Inputs, then attributes. A word is a shape, with a letter for a symbol and a digit for a fixed size. A JSON list
 # or a number after = is a value, "." a scalar and "-" an absent input. Any other operator gets matrices.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
-from shapewise.analysis import Analysis
+from shapewise.api.analysis import Analysis
 from shapewise.compat.context import ShapesContext
 from shapewise.compat.costs import NodeCost, PlainShape, costs_of, estimate_node_flops, evaluated_costs
 from shapewise.compat.descriptors import SymTensor

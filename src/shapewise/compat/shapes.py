@@ -7,7 +7,7 @@ from numbers import Integral
 
 from onnx import ModelProto
 
-from shapewise.analysis import analyze
+from shapewise.api.analysis import analyze
 from shapewise.dims import parse
 from shapewise.errors import UsageError
 
@@ -16,7 +16,7 @@ def infer_shapes_model(model: ModelProto, prefill_with_value_info_output: bool =
     """Write every tensor's type and shape into `model` itself."""
     if not isinstance(model, ModelProto):
         raise UsageError(f"infer_shapes_model changes a ModelProto in place, and cannot take {type(model).__name__}")
-    analyze(model)._annotate_in_place(model.graph)
+    analyze(model).inner.annotate_in_place(model.graph)
 
 
 def evaluate_expression(expression: str | int, context: Mapping[str, int]) -> int:

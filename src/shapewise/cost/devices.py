@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapewise.errors import UsageError
+from shapewise.units import quantities_in
 
 
 class Device(NamedTuple):
@@ -29,7 +30,6 @@ PRESETS = {
     "h100": Device("NVIDIA H100 SXM", 989e12, 3350e9),
 }
 
-_RATE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*([kmgtp]?)(i?)\s*(flops?|ops|b)?(?:/s|ps)?", re.ASCII)
 _BITS = re.compile(r"[KMGTP]i?b(?:/s|ps)")
 _FASTEST = 1e30
 _SECONDS_PER_PROBE = 0.3
@@ -46,27 +46,17 @@ def read_device(text: str) -> Device:
             return preset
     if _BITS.search(text):
         raise UsageError(f"{text!r} has a rate in bits: give the bandwidth in bytes, as in 900GB/s")
-    rates = list(_RATE.finditer(word))
-    if len(rates) == 2 and not _RATE.sub("", word).strip(",;: "):
-        if rates[0][4] == "b" and rates[1][4] != "b":
-            rates.reverse()
-        compute, bandwidth = map(_value, rates)
-        if (
-            all(1 <= rate < _FASTEST for rate in (compute, bandwidth))
-            and rates[0][4] != "b"
-            and rates[1][4] in ("b", None)
-        ):
-            return Device("the given device", compute, bandwidth)
+    rates, rest = quantities_in(word)
+    if len(rates) == 2 and not rest.strip(",;: "):
+        compute, bandwidth = sorted(rates, key=lambda rate: rate.unit == "b")
+        is_plausible = all(1 <= rate.value() < _FASTEST for rate in rates)
+        if is_plausible and compute.unit != "b" and bandwidth.unit != "f":
+            return Device("the given device", float(compute.value()), float(bandwidth.value()))
     raise UsageError(f"{text!r} is no device: give two rates (100TFLOPS,2TB/s), local, or {', '.join(PRESETS)}")
 
 
 def _squeezed(name: str) -> str:
     return re.sub(r"nvidia|[\s_-]", "", name.lower())
-
-
-def _value(rate: re.Match[str]) -> float:
-    digits, prefix, binary, _ = rate.groups()
-    return float(digits) * (1024.0 if binary else 1000.0) ** " kmgtp".index(prefix or " ")
 
 
 def measure_local() -> Device:

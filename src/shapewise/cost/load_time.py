@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from shapewise.graph.records import Node
-from shapewise.ops.trace import Body, Step, Trace
+from shapewise.opkit.trace import Body, Step, Trace
 
 
 def fixed_tensors(trace: Trace, varying: Collection[str]) -> set[str]:

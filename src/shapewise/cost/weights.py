@@ -13,8 +13,8 @@ from shapewise.cost.widths import Widths
 from shapewise.dims import Size, total
 from shapewise.graph.dtypes import BOOL, FLOAT, INT32, INT64, STRING
 from shapewise.graph.records import Graph, Node, Signature
-from shapewise.ops.tensor import MAX_VALUES, Tensor
-from shapewise.ops.trace import Trace
+from shapewise.opkit.tensor import MAX_VALUES, Tensor
+from shapewise.opkit.trace import Trace
 
 _QUANTISED_READERS = ("Dequantize", "QLinear", "QGemm")
 
@@ -106,7 +106,7 @@ def is_constant(node: Node) -> bool:
 
 
 def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
-    """Parameter counts that only a tensor's reader knows: of packed weights, and of int32 biases."""
+    """Parameter counts that only a tensor's consumer knows: of packed weights, and of int32 biases."""
     for node, step in zip(trace.graph.nodes, trace.steps):
         if node.signature.op_type.startswith(_QUANTISED_READERS):
             for name, fact in zip(node.inputs, step.inputs):

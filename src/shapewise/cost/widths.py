@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from shapewise.dims import Size
 from shapewise.graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16
-from shapewise.ops.containers import OptionalValue, TensorSequence
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.opkit.containers import OptionalValue, TensorSequence
+from shapewise.opkit.tensor import Fact, Tensor
 
 _UNQUANTISED = (FLOAT, DOUBLE, FLOAT16, BFLOAT16)
 

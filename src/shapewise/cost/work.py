@@ -13,12 +13,12 @@ from shapewise.cost.load_time import fixed_tensors, varying_in
 from shapewise.cost.placeholders import placeholder
 from shapewise.cost.widths import Widths
 from shapewise.dims import Dim, Size, Substitution, maximum, product, symbols_of, total
-from shapewise.dims.core import atom_of, atoms_of, terms_of
+from shapewise.dims.expr.core import atom_of, atoms_of, terms_of
 from shapewise.graph.records import Node
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Append, Body, Factors, Step, Trace
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Append, Body, Factors, Step, Trace
 
-_MAX_TURNS_ADDED_UP = 4096
+_MAX_ITERATIONS_ADDED_UP = 4096
 
 
 class Work(NamedTuple):
@@ -82,7 +82,7 @@ class WorkSheet:
         return placeholder(field.removeprefix("load_"), f"{self._place}{node.index}") if figure is None else figure
 
     def of_body(self, node: Node, body: Body, which: int) -> WorkSheet:
-        """For one turn of one of a node's bodies."""
+        """For one iteration of one of a node's bodies."""
         place = f"{self._place}{node.index}_{which}_"
         return WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place)
 
@@ -90,12 +90,12 @@ class WorkSheet:
         choices = []
         for at, body in enumerate(step.bodies):
             work = self.of_body(node, body, at).total
-            choices.append([over_turns(figure, body) for figure in work])
+            choices.append([over_iterations(figure, body) for figure in work])
         return tuple(_joined(figures, step.bodies[0].is_choice) for figures in zip(*choices))
 
 
 def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
-    """The dearest of several branches, or the sum of several turns."""
+    """The dearest of several branches, or the sum of several iterations."""
     known = [figure for figure in figures if figure is not None]
     if len(known) < len(figures):
         return None
@@ -153,18 +153,18 @@ def _traffic(node: Node, step: Step, widths: Widths, in_place: Sequence[Append])
     return total(known) if len(known) == len(moved) else None
 
 
-def over_turns(figure: Size, body: Body) -> Size | None:
-    """The sum of a figure over a loop's turns, where it has a closed form or the turns are few."""
+def over_iterations(figure: Size, body: Body) -> Size | None:
+    """The sum of a figure over a loop's iterations, where it has a closed form or the iterations are few."""
     if body.counter is None or (name := str(body.counter)) not in symbols_of(figure):
         return figure * body.times
     counter = atom_of(body.counter)
     if any(name in atom.names and atom is not counter for atom in atoms_of(figure)):
-        if isinstance(body.times, Dim) or body.times > _MAX_TURNS_ADDED_UP:
+        if isinstance(body.times, Dim) or body.times > _MAX_ITERATIONS_ADDED_UP:
             return None
-        return total(Substitution({name: turn})(figure) for turn in range(body.times))
-    # Newton's series: the k-th difference at 0, times (turns choose k+1).
+        return total(Substitution({name: iteration})(figure) for iteration in range(body.times))
+    # Newton's series: the k-th difference at 0, times (iterations choose k+1).
     degree = max(monomial.count(counter) for monomial in terms_of(figure))
-    differences = [Substitution({name: turn})(figure) for turn in range(degree + 1)]
+    differences = [Substitution({name: iteration})(figure) for iteration in range(degree + 1)]
     scale, scaled = factorial(degree + 1), []
     for k in range(degree + 1):
         scaled.append(product([differences[0], scale // factorial(k + 1), *(body.times - j for j in range(k + 1))]))

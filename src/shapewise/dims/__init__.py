@@ -2,19 +2,19 @@
 
 # isort: off
 # `core` comes first: it imports the modules behind Dim's operators once Dim exists.
-from shapewise.dims.core import Dim, Size, product, symbol, symbols_of, total
+from shapewise.dims.expr.core import Dim, Size, product, symbol, symbols_of, total
 
 # isort: on
-from shapewise.dims.conditions import Condition
-from shapewise.dims.division import ceil_divide, exact_quotient
-from shapewise.dims.extremes import maximum, minimum
-from shapewise.dims.order import at_least, equal
-from shapewise.dims.parser import parse
-from shapewise.dims.ratio import Ratio
-from shapewise.dims.relations import Relation, eq, ge, gt, le, lt, ne
-from shapewise.dims.search import examples, nearest
-from shapewise.dims.simplification import first_contradiction, simplify
-from shapewise.dims.substitution import Substitution
+from shapewise.dims.expr.division import ceil_divide, exact_quotient
+from shapewise.dims.expr.extremes import maximum, minimum
+from shapewise.dims.expr.order import at_least, equal
+from shapewise.dims.expr.parser import parse
+from shapewise.dims.expr.ratio import Ratio
+from shapewise.dims.expr.substitution import Substitution
+from shapewise.dims.solver.conditions import Condition
+from shapewise.dims.solver.relations import Relation, eq, ge, gt, le, lt, ne
+from shapewise.dims.solver.search import examples, nearest
+from shapewise.dims.solver.simplification import first_contradiction, simplify
 
 __all__ = [
     "Condition",

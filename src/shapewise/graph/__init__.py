@@ -1,1 +1,1 @@
-"""A light read-only graph, and model files read and written without loading their weights."""
+"""The read-only graph that the analysis walks."""

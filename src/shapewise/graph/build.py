@@ -42,8 +42,8 @@ def build_function(proto: FunctionProto, given: Mapping[str, AttributeProto]) ->
 def _closed(graph: Graph) -> Graph:
     if graph.captures:
         name = graph.captures[0]
-        reader = next((f"node {node.name!r}" for node in graph.nodes if name in node.reads), "a graph output")
-        raise ModelError(f"tensor {name!r} is undefined: {reader} needs it, and nothing makes it")
+        consumer = next((f"node {node.name!r}" for node in graph.nodes if name in node.reads), "a graph output")
+        raise ModelError(f"tensor {name!r} is undefined: {consumer} needs it, and nothing makes it")
     return graph
 
 
@@ -131,25 +131,25 @@ def _refuse_duplicates(nodes: list[Node], given: set[str]) -> None:
 
 def _in_running_order(nodes: list[Node]) -> list[Node]:
     """A topological order that stays as near to the file's as it can."""
-    maker = {name: node.index for node in nodes for name in node.outputs if name}
-    waiting = [{maker[name] for name in node.reads if name in maker} for node in nodes]
-    readers: list[list[int]] = [[] for _ in nodes]
-    for index, makers in enumerate(waiting):
-        for source in makers:
-            readers[source].append(index)
-    ready = [index for index, makers in enumerate(waiting) if not makers]
+    producer = {name: node.index for node in nodes for name in node.outputs if name}
+    waiting = [{producer[name] for name in node.reads if name in producer} for node in nodes]
+    consumers: list[list[int]] = [[] for _ in nodes]
+    for index, producers in enumerate(waiting):
+        for source in producers:
+            consumers[source].append(index)
+    ready = [index for index, producers in enumerate(waiting) if not producers]
     ordered = []
     while ready:
         index = heapq.heappop(ready)
         ordered.append(nodes[index])
-        for reader in readers[index]:
-            waiting[reader].remove(index)
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
+        for consumer in consumers[index]:
+            waiting[consumer].remove(index)
+            if not waiting[consumer]:
+                heapq.heappush(ready, consumer)
     if len(ordered) == len(nodes):
         return ordered
     # Going back through unmet needs must come round to a node that is on the cycle itself.
-    index, visited = next(index for index, makers in enumerate(waiting) if makers), set()
+    index, visited = next(index for index, producers in enumerate(waiting) if producers), set()
     while index not in visited:
         visited.add(index)
         index = min(waiting[index])

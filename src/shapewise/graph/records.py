@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ class Signature:
     overload: str = ""
 
     @property
-    def title(self) -> str:
+    def qualified_name(self) -> str:
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
 
@@ -61,6 +62,15 @@ class Graph:
     initializers: Mapping[str, TensorProto | SparseTensorProto]
     captures: tuple[str, ...]
     proto: GraphProto | FunctionProto
+    _ranks: dict[Node, int] = field(default_factory=dict, init=False, repr=False)
+
+    def label_of(self, node: Node) -> str:
+        """`nonzero2` for the second NonZero in the order of their outputs' names, which reordering does not change."""
+        if node not in self._ranks:
+            alike = [each for each in self.nodes if each.op_type == node.op_type]
+            alike.sort(key=lambda each: _in_natural_order("".join(each.outputs)))
+            self._ranks.update({each: rank for rank, each in enumerate(alike, 1)})
+        return f"{node.op_type.lower()}{self._ranks[node]}"
 
     def live_nodes(self) -> list[Node]:
         """Those that an output needs."""
@@ -70,3 +80,8 @@ class Graph:
                 needed.update(node.reads)
                 live.append(node)
         return live[::-1]
+
+
+def _in_natural_order(name: str) -> list[tuple[int, str]]:
+    """A key that puts x9 before x10."""
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split("([0-9]+)", name)]

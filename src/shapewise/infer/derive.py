@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shapewise.dims import Condition, Dim, Size, Substitution, first_contradiction
-from shapewise.errors import ShapeError
-from shapewise.infer.inputs import input_needs
+from shapewise.dims import Dim, Size, Substitution, first_contradiction, ge, symbol
+from shapewise.infer.inputs import input_constraints, read_inputs
 from shapewise.infer.program import Program
-from shapewise.infer.walk import Shared, Walk, failure
-from shapewise.ops.tensor import Fact
-from shapewise.ops.trace import Trace
+from shapewise.infer.walk import Shared, Walk, unmet
+from shapewise.opkit.tensor import Fact
+from shapewise.opkit.trace import Trace, binding
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,30 @@ def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
         inputs = {name: fact.map(pinned) for name, fact in inputs.items()}
     symbols = {name: pinned(size) for name, size in {**program.symbols, **given.symbols}.items()}
     walk = Walk(Shared(program, symbols, certain=certain), program.graph, program.opsets)
-    for need in input_needs(inputs):
-        walk.require(need)
+    for constraint in input_constraints(inputs):
+        walk.require(constraint)
     trace = walk.trace(inputs)
     trace.findings.assumptions[:0] = program.name_assumptions
     if defaults := [name for name in program.graph.inputs if name not in inputs]:
         listed = ", ".join(map(repr, defaults[:3])) + (f" and {len(defaults) - 3} more" if defaults[3:] else "")
         trace.findings.assumptions.insert(0, f"inputs that have a stored default keep it: {listed}")
-    needs = [need for need in trace.findings.needs if need.branch is None]
-    if len(needs) > 0 and (at := first_contradiction([need.clause for need in needs])) is not None:
-        reason = f"it needs {Condition(needs[at].clause)}, and no size meets that and the nodes before it"
-        raise ShapeError(failure(needs[at].node, needs[at].inputs, reason))
+    if (clauses := trace.findings.clauses) and (at := first_contradiction(clauses)) is not None:
+        raise unmet(binding(trace.findings.constraints)[at], ", and no size meets that and the nodes before it")
     return trace
+
+
+def certain_trace(program: Program) -> Trace:
+    """What a rewrite may rely on: a walk in which a symbol may be 0 unless the model itself needs more.
+
+    Any default may be replaced, and nothing is assumed.
+    """
+    program = program.without_formula_names()
+    inputs, symbols, _ = read_inputs(program.source.proto.graph, (), trust_formulas=False)
+    lows = dict.fromkeys(symbols, 0)
+    while True:
+        sizes = {name: symbol(name, low) for name, low in lows.items()}
+        trace = derive(program, Given(sizes, inputs), certain=True)
+        raised = [name for name, size in sizes.items() if not lows[name] and trace.decide(ge(size, 1))]
+        if not raised:
+            return trace
+        lows.update(dict.fromkeys(raised, 1))

@@ -16,9 +16,9 @@ from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node
 from shapewise.infer.inputs import declared_dims, shaped
 from shapewise.infer.lineage import Lineage
-from shapewise.ops.containers import from_type
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Findings
+from shapewise.opkit.containers import from_type
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Findings
 
 _ONNX_REFUSES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 

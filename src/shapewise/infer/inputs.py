@@ -10,14 +10,14 @@ from typing import NamedTuple
 from onnx import GraphProto, NodeProto, TensorShapeProto, TypeProto
 
 from shapewise.dims import Dim, Size, ge, parse, symbol
-from shapewise.dims.core import bounds
-from shapewise.dims.printer import PLAIN_NAME
+from shapewise.dims.expr.core import bounds
+from shapewise.dims.expr.printer import PLAIN_NAME
 from shapewise.errors import LimitError, UsageError
 from shapewise.graph.build import require_text
 from shapewise.graph.records import Node, Signature
-from shapewise.ops.containers import OptionalValue, TensorSequence, from_type
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Need
+from shapewise.opkit.containers import OptionalValue, TensorSequence, from_type
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Constraint
 
 INPUT = Signature("input")  # of the node that stands for a graph input in a requirement
 SYMBOLS_KEY = "shapewise.symbols"  # graph metadata that lists symbols, such as the h of an input of 2*h
@@ -93,14 +93,14 @@ def read_inputs(graph: GraphProto, stored: Container[str], *, trust_formulas: bo
     return Inputs(facts, symbols, assumptions)
 
 
-def input_needs(inputs: Mapping[str, Fact]) -> Iterator[Need]:
+def input_constraints(inputs: Mapping[str, Fact]) -> Iterator[Constraint]:
     """A dimension that is a formula, such as total-past, cannot be negative."""
     for name, fact in inputs.items():
         content = fact.content if isinstance(fact, OptionalValue) else fact
         sizes = [count for count, _ in content.runs or ()] if isinstance(content, TensorSequence) else content.dims
         for size in sizes or ():
             if bounds(size)[0] < 0:
-                yield Need((ge(size, 0),), Node(INPUT, (), (name,), -1, NodeProto()), (fact,))
+                yield Constraint((ge(size, 0),), Node(INPUT, (), (name,), -1, NodeProto()), (fact,))
 
 
 def _fixed_dims(proto: TypeProto) -> list[int] | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from copy import copy
 
 from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, minimum, symbol, symbols_of
-from shapewise.dims.atoms import Extreme, Quotient, Symbol
-from shapewise.dims.core import atom_of, atoms_of, factor_out, from_atom, product, terms_of, total
-from shapewise.dims.ranges import within
-from shapewise.ops.trace import Clause
+from shapewise.dims.expr.atoms import Extreme, Quotient, Symbol
+from shapewise.dims.expr.core import atom_of, atoms_of, factor_out, from_atom, product, terms_of, total
+from shapewise.dims.expr.ranges import within
+from shapewise.opkit.trace import Clause
 
 _SCAN_LIMIT = 512
 _BISECTION_LIMIT = 1 << 14
@@ -17,13 +18,26 @@ _MOST_BROADCAST_TOGETHER = 6  # each pair of them is a requirement
 
 
 class Knowledge:
-    def __init__(self, parent: Knowledge | None = None) -> None:
-        self.clauses: set[Clause] = set(parent.clauses) if parent else set()
-        self._simpler: dict[Size, Size] = dict(parent._simpler) if parent else {}
-        self._solved: dict[str, Size] = dict(parent._solved) if parent else {}
-        self._raised: dict[str, Size] = dict(parent._raised) if parent else {}  # symbols with a better lower bound
-        self._margins: list[Size] = list(parent._margins) if parent else []  # each is at least 0
-        self._members: dict[Size, tuple[Size, ...]] = dict(parent._members) if parent else {}
+    def __init__(self) -> None:
+        self.clauses: set[Clause] = set()
+        self._simpler: dict[Size, Size] = {}
+        self._solved: dict[str, Size] = {}
+        self._raised: dict[str, Size] = {}  # symbols with a better lower bound
+        self._margins: list[Size] = []  # each is at least 0
+        self._members: dict[Size, tuple[Size, ...]] = {}
+        self._forget_answers()
+
+    def copy(self) -> Knowledge:
+        """For a body, which learns more without teaching the graph around it."""
+        other = copy(self)
+        other.separate()
+        return other
+
+    def separate(self) -> None:
+        """Stop sharing tables with the object that this is a shallow copy of."""
+        self.clauses, self._margins = set(self.clauses), list(self._margins)
+        self._simpler, self._solved = dict(self._simpler), dict(self._solved)
+        self._raised, self._members = dict(self._raised), dict(self._members)
         self._forget_answers()
 
     def _forget_answers(self) -> None:

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from shapewise.graph.dtypes import BOOL, INT32, INT64
 from shapewise.graph.records import Graph, Node
-from shapewise.ops.registry import find_operator
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.opkit.registry import find_operator
+from shapewise.opkit.tensor import Fact, Tensor
 
 _RESHAPING = frozenset(["Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"])
 _KEEPING_ELEMENTS = _RESHAPING | {"Transpose", "Cast"}
@@ -36,7 +36,9 @@ class Origins:
             number = self._of_node[node] = self._numbers.setdefault(key, len(self._numbers))
             for at, name in enumerate(node.outputs):
                 if name:
-                    self._of_tensor[name] = inputs[0] if signature.title == "Identity" and inputs else (number, at)
+                    self._of_tensor[name] = (
+                        inputs[0] if signature.qualified_name == "Identity" and inputs else (number, at)
+                    )
         return self._of_node[wanted]
 
     def _of(self, name: str) -> Hashable:
@@ -46,7 +48,7 @@ class Origins:
         return self._of_tensor.get(name, name)
 
     def _numbered(self, name: str) -> Hashable:
-        if node := self._makers.get(name):
+        if node := self._producers.get(name):
             self.of_node(node)
         return self._of(name)
 
@@ -56,13 +58,13 @@ class Origins:
 
     def _first_holder(self, name: str, element: int) -> tuple[str, int]:
         """Follows one element of a small tensor back through the nodes that only pass it on."""
-        while (node := self._makers.get(name)) and (source := self._source(node, element)):
+        while (node := self._producers.get(name)) and (source := self._source(node, element)):
             name, element = source
         return name, element
 
     def of_count(self, name: str) -> Hashable:
         """The same for two tensors that have the same number of elements that are not zero."""
-        while (node := self._makers.get(name)) and node.signature.title in _KEEPING_ELEMENTS:
+        while (node := self._producers.get(name)) and node.signature.qualified_name in _KEEPING_ELEMENTS:
             if node.op_type == "Cast" and BOOL not in (self._facts[name].dtype, self._facts[node.inputs[0]].dtype):
                 break
             name = node.inputs[0]
@@ -71,30 +73,30 @@ class Origins:
     def counted_mask(self, name: str, element: int) -> str | None:
         """The boolean tensor whose true elements this element counts, if it does."""
         name, _ = self._first_holder(name, element)
-        node, total = self._makers.get(name), self._facts.get(name)
-        if not node or node.signature.title != "ReduceSum" or total is None:
+        node, total = self._producers.get(name), self._facts.get(name)
+        if not node or node.signature.qualified_name != "ReduceSum" or total is None:
             return None
         if total.dtype not in (INT32, INT64) or total.dims is None or set(total.dims) - {1}:
             return None
         name = node.inputs[0]
         while self._facts[name].dtype != BOOL:
-            if not (node := self._makers.get(name)) or node.signature.title not in _KEEPING_ELEMENTS:
+            if not (node := self._producers.get(name)) or node.signature.qualified_name not in _KEEPING_ELEMENTS:
                 return None
             name = node.inputs[0]
         return name
 
     def _source(self, node: Node, element: int) -> tuple[str, int] | None:
-        title = node.signature.title
-        if title in _RESHAPING:
+        operator = node.signature.qualified_name
+        if operator in _RESHAPING:
             return node.inputs[0], element
         inputs = [fact for name in node.inputs if isinstance(fact := self._facts.get(name), Tensor)]
         if len(inputs) != len(node.inputs) or not inputs or not all(fact.is_small for fact in inputs):
             return None
-        if title == "Cast" and inputs[0].dtype in (INT32, INT64) and self._facts[node.outputs[0]].dtype == INT64:
+        if operator == "Cast" and inputs[0].dtype in (INT32, INT64) and self._facts[node.outputs[0]].dtype == INT64:
             return node.inputs[0], element
-        if title == "Gather" and inputs[0].rank == 1 and (indices := inputs[1].ints):
+        if operator == "Gather" and inputs[0].rank == 1 and (indices := inputs[1].ints):
             return node.inputs[0], indices[element] % len(inputs[0].elements)
-        if title == "Concat" and inputs[0].rank == 1:
+        if operator == "Concat" and inputs[0].rank == 1:
             for name, part in zip(node.inputs, inputs):
                 if element < len(part.elements):
                     return name, element
@@ -102,5 +104,5 @@ class Origins:
         return None
 
     @cached_property
-    def _makers(self) -> dict[str, Node]:
+    def _producers(self) -> dict[str, Node]:
         return {name: node for node in self._graph.nodes for name in node.outputs if name}

@@ -9,8 +9,8 @@ from functools import cached_property
 from onnx import FunctionProto
 
 from shapewise.graph.build import build_graph, opsets_of, standard
-from shapewise.graph.source import Source
 from shapewise.infer.inputs import read_inputs
+from shapewise.io.source import Source
 
 
 class Program:

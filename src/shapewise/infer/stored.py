@@ -12,9 +12,9 @@ from onnx import SparseTensorProto, TensorProto
 
 from shapewise.errors import ModelError
 from shapewise.graph.dtypes import BOOL, FLOAT, FLOATS, INT32, INT64, INTEGERS
-from shapewise.graph.source import Source
-from shapewise.ops.spans import MAX_COLUMNS
-from shapewise.ops.tensor import MAX_VALUES, Tensor
+from shapewise.io.source import Source
+from shapewise.opkit.tensor import MAX_VALUES, Tensor
+from shapewise.ops.common.spans import MAX_COLUMNS
 
 _MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
 _MAX_SPANNED = 1 << 20  # integers that are read for their least and greatest, since they may be indices

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import FunctionProto, SparseTensorProto, TensorProto
 
 from shapewise.dims import Condition, Dim, Relation, Size, ge, parse, symbol
-from shapewise.dims.conditions import names_in
+from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
 from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
@@ -20,11 +20,11 @@ from shapewise.infer.knowledge import Knowledge
 from shapewise.infer.origins import Origins
 from shapewise.infer.program import Program
 from shapewise.infer.stored import stored_tensor
-from shapewise.ops.containers import TensorSequence
-from shapewise.ops.op import CannotRun, Op
-from shapewise.ops.registry import Operator, find_operator
-from shapewise.ops.tensor import Fact, Tensor, Undetermined
-from shapewise.ops.trace import Body, Clause, Findings, Invented, Need, Step, Trace
+from shapewise.opkit.containers import TensorSequence
+from shapewise.opkit.op import CannotRun, Op
+from shapewise.opkit.registry import Operator, find_operator
+from shapewise.opkit.tensor import Fact, Tensor, Undetermined
+from shapewise.opkit.trace import Body, Clause, Constraint, Findings, Invented, Step, Trace
 
 MAX_NESTED_NODES = 2_000_000
 MAX_SIZE = 2**63 - 1
@@ -48,11 +48,18 @@ class Shared:
     nested_nodes: int = 0
 
 
-def failure(node: Node, inputs: Sequence[Fact | None], reason: str) -> str:
+def failure(node: Node, inputs: Sequence[Fact | None], reason: str, condition: str | None = None) -> ShapeError:
     shapes = ", ".join(repr(fact) for fact in inputs if fact is not None)
     if node.signature is INPUT:
-        return f"input {node.name!r} cannot be {shapes}: {reason}"
-    return f"node {node.name!r} ({node.op_type}) cannot run on {shapes or 'its attributes'}: {reason}"
+        message = f"input {node.name!r} cannot be {shapes}: {reason}"
+    else:
+        message = f"node {node.name!r} ({node.op_type}) cannot run on {shapes or 'its attributes'}: {reason}"
+    return ShapeError(message, node=node.name, condition=condition)
+
+
+def unmet(constraint: Constraint, remark: str = "") -> ShapeError:
+    condition = str(Condition(constraint.clause))
+    return failure(constraint.node, constraint.inputs, f"it needs {condition}{remark}", condition)
 
 
 class Walk:
@@ -63,18 +70,20 @@ class Walk:
         opsets: Mapping[str, int],
         parent: Walk | None = None,
         place: str = "",
+        label: str = "",
     ) -> None:
-        self.shared, self.graph, self.opsets, self.place = shared, graph, opsets, place
+        """`place` locates a body by its nodes' places in the file, and `label` by their labels."""
+        self.shared, self.graph, self.opsets, self.place, self.label = shared, graph, opsets, place, label
         self.depth: int = parent.depth + 1 if parent else 0
-        self.knowledge: Knowledge = Knowledge(parent.knowledge if parent else None)
+        self.knowledge: Knowledge = parent.knowledge.copy() if parent else Knowledge()
         self.findings = Findings()
         self.facts: dict[str, Any] = {"": None}
         self.decide, self.simplest = self.knowledge.decide, self.knowledge.simplest
         self._origins = Origins(graph, self.facts, opsets)
-        self._fallback = Fallback(graph, opsets, shared.symbols, self)
+        self.fallback = Fallback(graph, opsets, shared.symbols, self)
         self._unknowns: dict[Hashable, Dim] = {}
         self._names = set(shared.symbols)
-        self._meanings: dict[str, Size] = dict(parent._meanings if parent else shared.symbols)
+        self.meanings: dict[str, Size] = dict(parent.meanings if parent else shared.symbols)
         self._shareable = True
         self._doubted = False  # the node in hand rests on a declared shape, which may be stale
 
@@ -112,7 +121,7 @@ class Walk:
         # A model's own function outranks a rule, but for the standard operators, whose meaning is fixed.
         operator = None if function and signature.domain else find_operator(signature.domain, signature.op_type, opset)
         step = Step(operator, inputs)
-        self._doubted = self._fallback.behind_declared.reaches(node)
+        self._doubted = self.fallback.behind_declared.reaches(node)
         try:
             if operator:
                 outputs = _apply(operator, Op(self, node, step, opset), signature)
@@ -121,11 +130,11 @@ class Walk:
             elif definition := schema_function(node, inputs, opset):
                 outputs = self._call(definition, node, step)
             else:
-                raise Undetermined(f"there is no rule for {signature.title}")
+                raise Undetermined(f"there is no rule for {signature.qualified_name}")
             if len(outputs) < len(node.outputs) and any(node.outputs[len(outputs) :]):
                 raise Undetermined("it has more outputs than its rule knows")
         except (CannotRun, ShapeError) as reason:
-            refusal = reason if isinstance(reason, ShapeError) else ShapeError(failure(node, inputs, str(reason)))
+            refusal = reason if isinstance(reason, ShapeError) else failure(node, inputs, str(reason))
             if not self._doubted:
                 raise refusal from None
             outputs = self._give_up(node, step, f"by {_ON_DECLARED}, {refusal}")
@@ -148,20 +157,20 @@ class Walk:
         if not (inherited and step.operator and self.findings.gaps):
             self.findings.gaps.append((node, reason))
         if step.operator is None and not self.shared.certain:
-            self._fallback.behind_gap.mark(*node.outputs)
-        return self._fallback.outputs(node, step.inputs)
+            self.fallback.behind_gap.mark(*node.outputs)
+        return self.fallback.outputs(node, step.inputs)
 
     def _settle(self, node: Node, inputs: Sequence[Fact | None], at: int, fact: Fact | None) -> Fact:
         fact = fact or _NOTHING
         if fact.dims is None:
             self._shareable = False
-            fact = fact if self.shared.certain else self._fallback.declared(node, at, fact)
+            fact = fact if self.shared.certain else self.fallback.declared(node, at, fact)
         known = self.shared.interned.get(key := fact.key())
         if known is None:
             for size in fact.dims or ():
                 if type(size) is int and not 0 <= size <= MAX_SIZE:
                     caveat = f", by {_ON_DECLARED}" if self._doubted else ""
-                    raise ShapeError(failure(node, inputs, f"its output would be {fact!r:.200}{caveat}"))
+                    raise failure(node, inputs, f"its output would be {fact!r:.200}{caveat}")
             known = self.shared.interned[key] = fact
         return known
 
@@ -173,8 +182,8 @@ class Walk:
         given = {name: fact for name, fact in zip(graph.inputs, step.inputs) if fact is not None}
         inner.facts.update(dict.fromkeys(graph.inputs))
         trace = inner.trace(given)
-        if inner._fallback.behind_gap:
-            self._fallback.behind_gap.mark(*node.outputs)
+        if inner.fallback.behind_gap:
+            self.fallback.behind_gap.mark(*node.outputs)
         self.include(Body(trace, is_call=True), step, (), None)
         return trace.outputs
 
@@ -186,32 +195,33 @@ class Walk:
             raise LimitError(f"functions and subgraphs expand to more than {MAX_NESTED_NODES:,} nodes")
         bodies = list(node.signature.bodies.values())
         which = "abcdefgh"[bodies.index(graph) % 8] if graph in bodies else ""
-        return Walk(self.shared, graph, opsets, self, f"{self.place}{node.index}{which}_")
+        place, label = f"{self.place}{node.index}{which}_", f"_{self.graph.label_of(node)}{which}{self.label}"
+        return Walk(self.shared, graph, opsets, self, place, label)
 
     # What rules ask for, through Op
 
     def stored(self, proto: TensorProto | SparseTensorProto) -> Tensor:
         return stored_tensor(proto, self.shared.program.source)
 
-    def require(self, need: Need) -> None:
-        if need.clause in self.knowledge.clauses:
+    def require(self, constraint: Constraint) -> None:
+        if constraint.clause in self.knowledge.clauses:
             return
         still_open = []
-        for relation in need.clause:
+        for relation in constraint.clause:
             answer = self.decide(relation)
             if answer:
                 return
             if answer is None:
                 still_open.append(relation)
         if not still_open:
-            raise ShapeError(failure(need.node, need.inputs, f"it needs {Condition(need.clause)}"))
-        need = need._replace(clause=tuple(still_open))
-        if self._doubted and names_in(need.clause) <= self.shared.symbols.keys():
+            raise unmet(constraint)
+        constraint = constraint._replace(clause=tuple(still_open))
+        if self._doubted and names_in(constraint.clause) <= self.shared.symbols.keys():
             # It is neither enforced nor learnt, or a stale shape would limit the inputs.
-            self._shareable, need = False, need._replace(branch=_ON_DECLARED)
+            self._shareable, constraint = False, constraint._replace(branch=_ON_DECLARED)
         else:
-            self.knowledge.learn(need.clause)
-        self.findings.needs.append(need)
+            self.knowledge.learn(constraint.clause)
+        self.findings.constraints.append(constraint)
 
     def assume(self, assumption: str) -> None:
         if self.shared.certain:
@@ -223,7 +233,7 @@ class Walk:
             raise CannotRun(f"{left} and {right} do not broadcast")
         size, clauses = self.knowledge.broadcast(left, right)
         for clause in clauses:
-            self.require(Need(clause, node, step.inputs))
+            self.require(Constraint(clause, node, step.inputs))
         if size is None:
             low = int(all(self.decide(ge(each, 1)) for each in (left, right)))
             return self._invent(("broadcast", frozenset((left, right))), node, "", low, None)
@@ -248,10 +258,10 @@ class Walk:
         self.findings.unknowns = [found for found in self.findings.unknowns if found.symbol not in unknowns]
 
     def formula(self, text: str) -> Size:
-        return parse(text, self._meanings)
+        return parse(text, self.meanings)
 
     def define(self, name: str, size: Size) -> None:
-        self._meanings[name] = size
+        self.meanings[name] = size
 
     def uncosted(self, node: Node, step: Step, reason: str) -> None:
         self._shareable = step.costed = False
@@ -261,7 +271,7 @@ class Walk:
         return self.shared.nested_nodes
 
     def counter(self, node: Node, high: Size | None) -> Dim:
-        return symbol(fresh_name(f"turn_{self.place}{node.index}", self.shared.symbols), 0, high)
+        return symbol(fresh_name(f"iteration_{self.place}{node.index}", self.shared.symbols), 0, high)
 
     def named_unknown(self, node: Node, name: str) -> Dim:
         """The unknown for a dimension that the file names, but which is no formula in the inputs."""
@@ -271,18 +281,20 @@ class Walk:
         self._shareable = False
         self.findings.provisional = True
         if origin not in self._unknowns:
-            # Named by place, so that the name is the same in a walk at other sizes.
-            hint = f"{node.op_type.lower()}_{self.place}{node.index}{suffix}"
-            self._names.add(name := fresh_name(hint, self._names))
+            # The name is the same in a walk at other sizes, and in whatever order the file lists its nodes.
+            self._names.add(name := fresh_name(f"{self.graph.label_of(node)}{suffix}{self.label}", self._names))
             size = self._unknowns[origin] = symbol(self.shared.program.unknown_names.get(name, name), low, high)
-            self.findings.unknowns.append(Invented(size, node, high))
+            self._names.add(
+                by_place := fresh_name(f"{node.op_type.lower()}_{self.place}{node.index}{suffix}", self._names)
+            )
+            self.findings.unknowns.append(Invented(size, node, high, by_place))
         return self._unknowns[origin]
 
     def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace:
         if len(inputs) > len(graph.inputs) or set(graph.inputs[len(inputs) :]) - graph.initializers.keys():
             raise ModelError(f"node {node.name!r} gives {len(inputs)} inputs to a body that takes {len(graph.inputs)}")
         given = {**{name: self.facts[name] for name in graph.captures}, **dict(zip(graph.inputs, inputs))}
-        # Each turn of an outer loop walks the inner ones again, mostly with the same facts.
+        # Each iteration of an outer loop walks the inner ones again, mostly with the same facts.
         key = (
             graph,
             self.place,
@@ -294,21 +306,21 @@ class Walk:
             inner = self._inner(node, graph, self.opsets)
             for relation in assuming:
                 inner.knowledge.learn((relation,))
-            self.shared.walked[key] = inner.trace(given), bool(inner._fallback.behind_gap)
+            self.shared.walked[key] = inner.trace(given), bool(inner.fallback.behind_gap)
         trace, is_behind_gap = self.shared.walked[key]
         if is_behind_gap:
-            self._fallback.behind_gap.mark(*node.outputs)
+            self.fallback.behind_gap.mark(*node.outputs)
         return replace(trace, findings=replace(trace.findings))
 
     def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None:
         step.bodies += (body,)
         found = body.trace.findings
-        for need in found.needs:
-            need = need._replace(clause=need.clause + unless, branch=need.branch or branch)
-            if need.branch:
-                self.findings.needs.append(need)
+        for constraint in found.constraints:
+            constraint = constraint._replace(clause=constraint.clause + unless, branch=constraint.branch or branch)
+            if constraint.branch:
+                self.findings.constraints.append(constraint)
             else:
-                self.require(need)
+                self.require(constraint)
         self.findings.unknowns += found.unknowns
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shapewise.dims import at_least
 from shapewise.errors import UsageError
-from shapewise.ops.tensor import Fact
-from shapewise.ops.trace import Trace
+from shapewise.opkit.tensor import Fact
+from shapewise.opkit.trace import Trace
 
 _PAST = re.compile(r"past_key_values|past", re.IGNORECASE)
 
@@ -30,8 +30,10 @@ def pairs_by_pattern(trace: Trace, inputs: Sequence[str], patterns: Mapping[str,
             before, after = trace.facts[match.string], trace.facts[output]
             if before.dtype != after.dtype:
                 raise UsageError(f"{match.string!r} is {before!r}, so it cannot hold {output!r}, which is {after!r}")
-            if reader := _later_reader(trace, match.string, output):
-                raise UsageError(f"{output!r} would overwrite {match.string!r}, which node {reader!r} has yet to read")
+            if consumer := _later_consumer(trace, match.string, output):
+                raise UsageError(
+                    f"{output!r} would overwrite {match.string!r}, which node {consumer!r} has yet to read"
+                )
             pairs.append((match.string, output))
     return one_to_one(pairs)
 
@@ -47,7 +49,7 @@ def one_to_one(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     return outputs
 
 
-def _later_reader(trace: Trace, source: str, target: str) -> str | None:
+def _later_consumer(trace: Trace, source: str, target: str) -> str | None:
     """A node that needs the input after the output is written. An output that is made from it is taken to append."""
     derived, is_written = {source}, False
     for node in trace.graph.nodes:

@@ -12,8 +12,8 @@ from shapewise.cost.widths import Widths
 from shapewise.dims import Size, eq, maximum
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.ops.tensor import Tensor
-from shapewise.ops.trace import Step, Trace
+from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.trace import Step, Trace
 
 
 class Reuse(NamedTuple):
@@ -120,7 +120,7 @@ class Lifetimes:
                 continue
             for reuse in self._fitting(step):
                 old = buffer_of.get(node.inputs[reuse.input])
-                if old is not None and old.last == at and not old.pinned and self._only_safe_readers(old, node, step):
+                if old is not None and old.last == at and not old.pinned and self._only_safe_consumers(old, node, step):
                     output.overwrites, self._overwrites[at] = old, reuse
                     break
 
@@ -157,7 +157,7 @@ class Lifetimes:
             return True
         return tensor.rank == other.rank and all(map(self.trace.decide, map(eq, tensor.dims, other.dims)))
 
-    def _only_safe_readers(self, buffer: Buffer, node: Node, step: Step) -> bool:
+    def _only_safe_consumers(self, buffer: Buffer, node: Node, step: Step) -> bool:
         """The node may read the same buffer through a second input, which it cannot overwrite."""
         return all(
             _may_overwrite(step, at) for at, name in enumerate(node.inputs) if self.buffer_of.get(name) is buffer

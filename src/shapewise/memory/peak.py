@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from shapewise.cost.placeholders import known_part, placeholder
 from shapewise.dims import Dim, Size, Substitution, at_least, maximum, symbols_of, total
-from shapewise.dims.atoms import Extreme
-from shapewise.dims.core import Monomial, atom_of, from_terms, terms_of
+from shapewise.dims.expr.atoms import Extreme
+from shapewise.dims.expr.core import Monomial, atom_of, from_terms, terms_of
 from shapewise.memory.lifetimes import Buffer, Lifetimes
-from shapewise.ops.trace import Body
+from shapewise.opkit.trace import Body
 
 _FEW_TERMS, _LONGEST_RUN_OF_CHANGES = 32, 256
 _MOST_RIVALS, _MOST_TERMS = 300, 10_000  # in the formula of the peak
@@ -127,7 +127,7 @@ class Profile:
         peaks = []
         for body, lifetimes in zip(step.bodies, bodies):
             peak = Profile(lifetimes).peak
-            largest = in_largest_turn(known_part(peak), body)
+            largest = in_largest_iteration(known_part(peak), body)
             self._incomplete |= largest is None or known_part(peak) != peak
             peaks.append(0 if largest is None else largest)
         if repeats(step.bodies):
@@ -138,12 +138,12 @@ class Profile:
 
 
 def repeats(bodies: tuple[Body, ...]) -> bool:
-    """Whether a node gathers its outputs over several turns, as a loop does."""
+    """Whether a node gathers its outputs over several iterations, as a loop does."""
     return any(not body.is_call and bool(body.trace.graph.inputs) for body in bodies)
 
 
-def in_largest_turn(nbytes: Size, body: Body) -> Size | None:
-    """The most that a size reaches over a loop's turns, where it only grows or only shrinks."""
+def in_largest_iteration(nbytes: Size, body: Body) -> Size | None:
+    """The most that a size reaches over a loop's iterations, where it only grows or only shrinks."""
     if body.counter is None or (name := str(body.counter)) not in symbols_of(nbytes):
         return nbytes
     following = Substitution({name: body.counter + 1})(nbytes)

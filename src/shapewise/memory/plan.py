@@ -12,11 +12,11 @@ from typing import Any
 
 from shapewise.dims import Size
 from shapewise.errors import UsageError
-from shapewise.graph.atomic import write_atomically
+from shapewise.io.atomic import write_atomically
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.packing import Span, pack
-from shapewise.memory.peak import Profile, in_largest_turn, repeats
-from shapewise.ops.trace import Body
+from shapewise.memory.peak import Profile, in_largest_iteration, repeats
+from shapewise.opkit.trace import Body
 
 FORMAT_VERSION = 1
 
@@ -108,9 +108,9 @@ class Timeline:
         node, step = lifetimes.trace.graph.nodes[at], lifetimes.trace.steps[at]
         titles = {graph: name for name, graph in node.signature.bodies.items()}
         runs = []
-        for turn, (body, inner) in enumerate(zip(step.bodies, lifetimes.bodies[at])):
+        for iteration, (body, inner) in enumerate(zip(step.bodies, lifetimes.bodies[at])):
             title = titles.get(body.trace.graph, node.op_type) + (
-                f".{turn}" if len(step.bodies) > 1 and not body.is_choice else ""
+                f".{iteration}" if len(step.bodies) > 1 and not body.is_choice else ""
             )
             runs.append((inner, f"{prefix}{node.name}/{title}/", partial(_at_most, body, sized)))
         # The outputs keep their place while any other branch has its ticks, so the largest goes first.
@@ -123,7 +123,7 @@ class Timeline:
 
 
 def _at_most(body: Body, sized: Callable[[Size], int], nbytes: Size) -> int:
-    largest = in_largest_turn(nbytes, body)
+    largest = in_largest_iteration(nbytes, body)
     if largest is None:
         raise UsageError(f"a tensor of {nbytes} bytes both grows and shrinks in a loop, so it has no planned size")
     return sized(largest)

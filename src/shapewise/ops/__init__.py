@@ -1,4 +1,4 @@
-"""Operator rules, one file a family: each operator's shape, values, cost and buffer behaviour together."""
+"""Operator rules, by domain and family: each operator's shape, values, cost and buffer behaviour together."""
 
 import importlib
 import pkgutil

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
-from shapewise.analysis import Analysis
 from shapewise.analysis.sizes import spelt
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.text import wrapped
-from shapewise.render.units import counted
+from shapewise.results.check import Check
 from shapewise.runtime.check import CheckedRun
+from shapewise.units import counted
 
 _DIFFERENCES = 5
 _REASON_LENGTH = 240  # onnxruntime ends its message with what matters
@@ -24,7 +23,8 @@ def _outcome(run: CheckedRun) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "agree")
 
 
-def draw_check(page: Page, analysis: Analysis, runs: Sequence[CheckedRun]) -> None:
+def draw_check(page: Page, check: Check) -> None:
+    analysis, runs = check.inner, check.runs
     draw_title(page, analysis)
     page.heading("Tensors against onnxruntime")
     page.table([Column(), Column(style="cyan")], [(partial(wrapped, spelt(run.sizes)), _outcome(run)) for run in runs])
@@ -38,7 +38,7 @@ def draw_check(page: Page, analysis: Analysis, runs: Sequence[CheckedRun]) -> No
             columns = [Column("Tensor", path=True), Column("Formula", "cyan"), Column("Gives"), Column("onnxruntime")]
             page.table(columns, [(d.tensor, d.formula, d.derived, d.actual) for d in run.differences[:_DIFFERENCES]])
     draw_gaps(page, analysis)
-    if all(run.passed for run in runs):
+    if check.passed:
         page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}", "bold green")
     else:
         page.heading("Failed", "do not rely on the formulas for this model", "bold red")

@@ -1,4 +1,4 @@
-"""The figures of an Analysis, as numbers with units or as formulas that fit."""
+"""The figures of an analysis, as numbers with units or as formulas that fit."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.dims.core import from_terms, terms_of
-from shapewise.dims.printer import formula
+from shapewise.dims.expr.core import from_terms, terms_of
+from shapewise.dims.expr.printer import formula
 from shapewise.render.page import Cell
 from shapewise.render.text import ELLIPSIS, safe, width_of, wrapped
-from shapewise.render.units import amount, in_bytes
+from shapewise.units import amount, in_bytes
 
 AT_LEAST = "at least "
 
@@ -43,6 +43,7 @@ FIGURES = {
     "weight_bytes": Figure("Weights", in_bytes, "load_bytes"),
 }
 PEAK = Figure("Peak memory", in_bytes)  # apart, since it is no sum over the nodes
+COMPARED = {"nodes": Figure("Nodes", "{:,}".format), **FIGURES, "peak_memory": PEAK}
 
 
 def formula_cell(size: Size, weigh: Callable[[Size], int], lines: int = 1) -> Cell:

@@ -6,16 +6,16 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
 
 _FOLDED_FROM = 3
 _LINES = 6
 _NUMBER = re.compile(r"([0-9]+)")
 
 
-def tensor_rows(analysis: Analysis, names: Sequence[str]) -> list[tuple[str, str]]:
+def tensor_rows(analysis: SizedModel, names: Sequence[str]) -> list[tuple[str, str]]:
     """Each line's names, and their type and shape."""
-    facts = {name: repr(analysis._fact(name)) for name in names}
+    facts = {name: repr(analysis.fact(name)) for name in names}
     series: dict[tuple[str, str], list[str]] = {}
     for name, fact in facts.items():
         series.setdefault((_NUMBER.sub("0", name), fact), []).append(name)

@@ -20,9 +20,6 @@ from onnx import (
     ValueInfoProto,
 )
 
-from shapewise.analysis import Analysis, analyze
-from shapewise.analysis.loading import load_any
-from shapewise.analysis.metadata import write_metadata
 from shapewise.errors import UsageError
 from shapewise.graph.metadata import NODE_TAG, as_text, read_entry, read_released, read_reuses, subgraphs
 from shapewise.render import protos
@@ -34,45 +31,8 @@ _INDENT = ("  ", "")
 _TAG_STYLES = {"shape": "blue", "axes": "magenta", "ambiguous": "red"}
 
 
-def pretty_onnx(
-    onx: object,
-    with_attributes: bool = False,
-    highlight: str | Collection[str] | None = None,
-    shape_inference: bool = False,
-    include_node_tags: bool = False,
-    include_inplace: bool = False,
-    include_release: bool = False,
-) -> str:
-    """The listing of a model's file, or of a model, graph, function, node, value info, tensor or attribute.
-
-    `highlight` names tensors to set between `**`. `shape_inference` works out each tensor's shape, on a copy.
-    The `include_` flags show what the nodes' metadata says: `Analysis.annotated` writes it.
-    """
-    if not isinstance(highlight, Collection | None):
-        raise UsageError(f"highlight takes a tensor's name or several, not {type(highlight).__name__}")
-    if shape_inference:
-        if isinstance(onx, Message) and not isinstance(onx, ModelProto):
-            raise UsageError(f"shape_inference needs a whole model, with its opsets, not a {type(onx).__name__}")
-        onx = annotated_copy(analyze(onx), shapes=True, reuse=False)
-    elif not isinstance(onx, Message):
-        onx = load_any(onx).proto
-    names = [highlight] if isinstance(highlight, str) else highlight or ()
-    listing = Listing(with_attributes, names, shape_inference, include_node_tags, include_inplace, include_release)
-    return listing.text(onx)
-
-
-def annotated_copy(analysis: Analysis, *, shapes: bool, reuse: bool) -> ModelProto:
-    """The model with what a listing is to show of the analysis. Weights that are in a file stay there."""
-    model = ModelProto()
-    model.CopyFrom(analysis._program.source.proto)
-    if shapes:
-        analysis._annotate_in_place(model.graph)
-    write_metadata(model.graph, analysis._derivation, analysis._figure, tags=False, reuse=reuse, cost=False)
-    return model
-
-
 @dataclass(frozen=True)
-class Listing:
+class Layers:
     """What to show of a proto. It works nothing out: shapes and metadata must be there already."""
 
     attributes: bool

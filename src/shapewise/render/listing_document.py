@@ -9,12 +9,12 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId
 
 from shapewise.graph.metadata import NODE_TAG, as_text, read_entry, read_released, read_reuses, subgraphs
 from shapewise.render import protos
-from shapewise.render.listing import Listing
+from shapewise.render.listing import Layers
 
 _UNTYPED = protos.Type("?")
 
 
-def listing_document(model: ModelProto, shown: Listing) -> dict[str, Any]:
+def listing_document(model: ModelProto, shown: Layers) -> dict[str, Any]:
     functions = [_function(function, shown) for function in model.functions]
     return {"opsets": _opsets(model.opset_import), **_graph(model.graph, shown), "functions": functions}
 
@@ -42,7 +42,7 @@ def _values(values: Iterable[ValueInfoProto]) -> list[dict[str, Any]]:
     return [_value(value.name, protos.declared_type(value.type)) for value in values]
 
 
-def _graph(graph: GraphProto, shown: Listing) -> dict[str, Any]:
+def _graph(graph: GraphProto, shown: Layers) -> dict[str, Any]:
     types = protos.declared_types(graph) if shown.shapes else None
     return {
         "name": as_text(graph.name),
@@ -53,7 +53,7 @@ def _graph(graph: GraphProto, shown: Listing) -> dict[str, Any]:
     }
 
 
-def _function(function: FunctionProto, shown: Listing) -> dict[str, Any]:
+def _function(function: FunctionProto, shown: Layers) -> dict[str, Any]:
     return {
         **{key: as_text(getattr(function, key)) for key in ("name", "domain", "overload")},
         "opsets": _opsets(function.opset_import),
@@ -65,7 +65,7 @@ def _function(function: FunctionProto, shown: Listing) -> dict[str, Any]:
     }
 
 
-def _node(node: NodeProto, shown: Listing, types: Mapping[str, protos.Type] | None) -> dict[str, Any]:
+def _node(node: NodeProto, shown: Layers, types: Mapping[str, protos.Type] | None) -> dict[str, Any]:
     document: dict[str, Any] = {key: as_text(getattr(node, key)) for key in ("name", "op_type", "domain", "overload")}
     document |= {"inputs": list(map(as_text, node.input)), "outputs": list(map(as_text, node.output))}
     if types is not None:

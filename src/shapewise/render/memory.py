@@ -1,133 +1,77 @@
-"""The peak, what is live there, and the arena."""
+"""The peak, what is live there, and the arena, as tables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
-
-from shapewise.analysis import Analysis
-from shapewise.cost.placeholders import placeholder
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import TrialSizes
 from shapewise.dims import Size, total
-from shapewise.graph.dtypes import name_of
-from shapewise.memory.lifetimes import Buffer
 from shapewise.memory.plan import Plan
-from shapewise.render.documents import common_document
 from shapewise.render.figures import PEAK, formula_cell
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.summary import draw_gaps, draw_title
-from shapewise.render.trial import Trial
-from shapewise.render.units import counted, in_bytes, share
+from shapewise.results.documents import what_ifs_of
+from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse
+from shapewise.units import counted, in_bytes, share
 
 _ROWS = 8
 
 
-class Live(NamedTuple):
-    """One buffer at the peak, under the name of the tensor that was written into it."""
-
-    name: str
-    role: str
-    shape: str
-    nbytes: Size
-
-
-def bytes_cell(nbytes: Size, trial: Trial, lines: int = 2) -> Cell:
+def bytes_cell(nbytes: Size, trial: TrialSizes, lines: int = 2) -> Cell:
     return PEAK.number(nbytes) or formula_cell(nbytes, trial, lines)
 
 
-def what_if_document(analysis: Analysis) -> dict[str, Any]:
-    what_if = analysis._derivation.what_if
-    return {"dtype": what_if.float_type and name_of(what_if.float_type), "shared": dict(what_if.shared)}
-
-
-def what_if_notes(analysis: Analysis) -> list[str]:
-    dtype, shared = what_if_document(analysis).values()
+def what_if_notes(analysis: SizedModel) -> list[str]:
+    dtype, shared = what_ifs_of(analysis).values()
     notes = [f"floats sized as {dtype}"] if dtype else []
     notes += [f"{counted(len(shared), 'output')} sharing an input's buffer"] if shared else []
     return notes
 
 
-def draw_what_ifs(page: Page, analysis: Analysis) -> None:
+def draw_what_ifs(page: Page, analysis: SizedModel) -> None:
     if notes := what_if_notes(analysis):
         page.paragraph(f"with {' and '.join(notes)}", "dim")
 
 
-class MemoryView:
-    def __init__(self, analysis: Analysis, plan: Plan | None) -> None:
-        self.analysis, self.plan, self.trial = analysis, plan, Trial(analysis)
-        profile, nodes = analysis._derivation.profile, analysis._trace.graph.nodes
-        self.position = profile.position(lambda size: self.trial(analysis._figure(size)))
-        self.node = nodes[self.position] if nodes else None
-        self.live = [self._live(buffer) for buffer in profile.live_at(self.position)]
-        if (inside := analysis._figure(profile.inside.get(self.position, 0))) != 0 and self.node:
-            self.live.append(Live(self.node.name, "inside its body", "", inside))
-        self.live.sort(key=lambda row: -self.trial(row.nbytes))
-        buffer_of = profile.lifetimes.buffer_of
-        inputs = {buffer_of[name] for name in analysis.inputs}
-        self.input_bytes = self._sum(inputs)
-        self.output_bytes = self._sum({buffer_of[name] for name in analysis.outputs if name in buffer_of} - inputs)
+def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
+    analysis = use.inner
+    draw_title(page, analysis)
+    draw_what_ifs(page, analysis)
+    figures = [
+        ("Peak", analysis.peak_memory),
+        ("  inputs", use.input_bytes),
+        ("  outputs", use.output_bytes),
+        ("Weights", analysis.weight_bytes),
+        *([("  at load", analysis.load_bytes)] if analysis.load_bytes != 0 else []),
+    ]
+    if has_total := isinstance(both := analysis.weight_bytes + analysis.peak_memory, int):
+        figures.append(("Weights + peak", both))
+    page.heading("Memory", "inputs are live throughout, and outputs from their node on")
+    rows = [(title, bytes_cell(nbytes, use.trial, lines=3)) for title, nbytes in figures]
+    page.table([Column(), Column(style="cyan")], rows, has_total=has_total)
+    _draw_live(page, use, every_row)
+    if use.plan:
+        _draw_plan(page, use.plan, every_row)
+    draw_gaps(page, analysis)
 
-    def _nbytes(self, buffer: Buffer) -> Size:
-        if buffer.nbytes is None:
-            return placeholder("bytes", str(buffer.start))
-        return self.analysis._figure(buffer.nbytes)
 
-    def _sum(self, buffers: Iterable[Buffer]) -> Size:
-        return total(map(self._nbytes, buffers))
+def _draw_live(page: Page, use: MemoryUse, every_row: bool) -> None:
+    if use.node is None:
+        return
+    where = f"{use.node.name} ({use.node.op_type}), node {use.position + 1:,}"
+    page.heading("Live at the peak", f"{where} {use.trial.remark([use.inner.peak_memory])}".strip())
+    shown = use.live if every_row or len(use.live) <= _ROWS + 1 else use.live[:_ROWS]
+    if rest := use.live[len(shown) :]:
+        shown = [*shown, LiveRow(f"({len(rest):,} others)", "", "", total(row.nbytes for row in rest))]
+    whole = sum(use.trial(row.nbytes) for row in use.live)
+    numbers = all(isinstance(row.nbytes, int) for row in shown)
+    columns = [Column("Tensor", path=True), Column(style="dim"), Column("Shape", "cyan")]
+    columns += [Column("Share", number=True), Column("Bytes", number=numbers)]
 
-    def _live(self, buffer: Buffer) -> Live:
-        is_output = buffer.last == self.analysis._derivation.lifetimes.end
-        role = "input" if buffer.pinned else "output" if is_output else ""
-        return Live(buffer.names[0], role, repr(self.analysis._fact(buffer.names[0])), self._nbytes(buffer))
+    def cells(row: LiveRow) -> list[Cell]:
+        role = "" if row.role == INTERMEDIATE else row.role
+        return [row.name, role, row.shape, share(use.trial(row.nbytes), whole), bytes_cell(row.nbytes, use.trial, 1)]
 
-    def document(self) -> dict[str, Any]:
-        return {
-            **common_document(self.analysis),
-            **what_if_document(self.analysis),
-            "input_bytes": self.input_bytes,
-            "output_bytes": self.output_bytes,
-            "peak_node": self.node and self.node.name,
-            "live": [{"name": row.name, "role": row.role or "intermediate", "nbytes": row.nbytes} for row in self.live],
-            "gaps": self.analysis.gaps,
-            **({"plan": self.plan.to_dict()} if self.plan else {}),
-        }
-
-    def draw(self, page: Page, *, every_row: bool) -> None:
-        analysis = self.analysis
-        draw_title(page, analysis)
-        draw_what_ifs(page, analysis)
-        figures = [
-            ("Peak", analysis.peak_memory),
-            ("  inputs", self.input_bytes),
-            ("  outputs", self.output_bytes),
-            ("Weights", analysis.weight_bytes),
-            *([("  at load", analysis.load_bytes)] if analysis.load_bytes != 0 else []),
-        ]
-        if has_total := isinstance(both := analysis.weight_bytes + analysis.peak_memory, int):
-            figures.append(("Weights + peak", both))
-        page.heading("Memory", "inputs are live throughout, and outputs from their node on")
-        rows = [(title, bytes_cell(nbytes, self.trial, lines=3)) for title, nbytes in figures]
-        page.table([Column(), Column(style="cyan")], rows, has_total=has_total)
-        self._draw_live(page, every_row)
-        if self.plan:
-            _draw_plan(page, self.plan, every_row)
-        draw_gaps(page, analysis)
-
-    def _draw_live(self, page: Page, every_row: bool) -> None:
-        if self.node is None:
-            return
-        where = f"{self.node.name} ({self.node.op_type}), node {self.position + 1:,}"
-        page.heading("Live at the peak", f"{where} {self.trial.remark([self.analysis.peak_memory])}".strip())
-        shown = self.live if every_row or len(self.live) <= _ROWS + 1 else self.live[:_ROWS]
-        if rest := self.live[len(shown) :]:
-            shown = [*shown, Live(f"({len(rest):,} others)", "", "", total(row.nbytes for row in rest))]
-        whole = sum(self.trial(row.nbytes) for row in self.live)
-        numbers = all(isinstance(row.nbytes, int) for row in shown)
-        columns = [Column("Tensor", path=True), Column(style="dim"), Column("Shape", "cyan")]
-        columns += [Column("Share", number=True), Column("Bytes", number=numbers)]
-        page.table(
-            columns,
-            [(*row[:3], share(self.trial(row.nbytes), whole), bytes_cell(row.nbytes, self.trial, 1)) for row in shown],
-        )
+    page.table(columns, list(map(cells, shown)))
 
 
 def _draw_plan(page: Page, plan: Plan, every_row: bool) -> None:

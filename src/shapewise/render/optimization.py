@@ -2,61 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
 
-from shapewise.analysis import Analysis
+from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
-from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size, symbols_of
-from shapewise.render.diff.changes import COMPARED, figure_of
-from shapewise.render.figures import formula_cell
+from shapewise.render.figures import COMPARED, formula_cell
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.render.trial import Trial
-from shapewise.render.units import counted
-from shapewise.rewrite import Optimized, RewriteRule
+from shapewise.results.optimization import SAVED, Miss, Optimization
+from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.verification import Verification
+from shapewise.units import counted
 
-_Stages: TypeAlias = dict[str, dict[str, Size | None]]  # before, after and saved, each by figure
-
-_FIGURES = {key: COMPARED[key] for key in ("nodes", "flops", "traffic", "peak_memory", "weight_bytes")}
-
-
-def _figures(analysis: Analysis, sizes: Mapping[str, Size]) -> dict[str, Size]:
-    sized = analysis.at({name: size for name, size in sizes.items() if name in analysis._free}) if sizes else analysis
-    return {key: figure_of(sized, key) for key in _FIGURES}
+_MISSES = 5
 
 
-def _stages(result: Optimized, sizes: Mapping[str, Size]) -> _Stages:
-    """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
-    before, after = _figures(result.before, sizes), _figures(result.after, sizes)
-    shared = set(result.before._free)
-    known = {key for key in _FIGURES if known_part(before[key]) == before[key] and symbols_of(after[key]) <= shared}
-    saved = {key: before[key] - after[key] if key in known else None for key in _FIGURES}
-    return {"before": {**before}, "after": {**after}, "saved": saved}
-
-
-def optimization_document(result: Optimized, sizes: Mapping[str, Size]) -> dict[str, Any]:
-    return {
-        "model": result.before._program.source.name,
-        "symbols": result.before.symbols,
-        "sizes": dict(sizes),
-        "applied": result.applied,
-        "skipped": result.skipped,
-        "corrected": result.corrected,
-        **_stages(result, {}),
-        "at": _stages(result, sizes) if sizes else None,
-        "gaps": result.before.gaps,
-        "verification": result.verification,
-    }
-
-
-def draw_optimization(page: Page, result: Optimized, sizes: Mapping[str, Size]) -> None:
-    formulas = _stages(result, {})
-    numbers = _stages(result, sizes) if sizes else formulas
-    page.heading(result.before._program.source.name, counted(sum(result.applied.values()), "rewrite"))
+def draw_optimization(page: Page, result: Optimization) -> None:
+    sizes, formulas = result.sizes, result.stages(sized=False)
+    numbers = result.stages(sized=True) if sizes else formulas
+    page.heading(result.before.source.name, counted(sum(result.applied.values()), "rewrite"))
     if result.applied:
         page.heading("Applied")
         ranked = sorted(result.applied.items(), key=lambda each: (-each[1], each[0]))
@@ -70,8 +35,9 @@ def draw_optimization(page: Page, result: Optimized, sizes: Mapping[str, Size]) 
             [Column(path=True), Column()], [(name, partial(wrapped, how)) for name, how in result.corrected.items()]
         )
     page.heading("Totals", f"numbers at {spelt(sizes)}" if sizes else "")
-    trial, rows = Trial(result.before), list[Sequence[Cell]]()
-    for key, figure in _FIGURES.items():
+    trial, rows = TrialSizes(result.before), list[Sequence[Cell]]()
+    for key in SAVED:
+        figure = COMPARED[key]
         stages = ["unchanged"] if formulas["saved"][key] == 0 else list(formulas)
         for at, stage in enumerate(stages):
             formula, number = (each.get(stage, each["before"])[key] for each in (formulas, numbers))
@@ -81,6 +47,24 @@ def draw_optimization(page: Page, result: Optimized, sizes: Mapping[str, Size]) 
     page.table([Column(), Column(style="dim"), Column(number=True), Column(style="cyan")], rows)
     if result.verification:
         _draw_verification(page, result.verification)
+    for name, misses in result.misses.items():
+        _draw_misses(page, name, result.applied.get(name, 0), misses)
+
+
+def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) -> None:
+    """Misses for one reason share a row."""
+    page.heading(f"Nearest misses of {rule}", f"it applied {counted(applied, 'time')}")
+    alike: dict[tuple[int, str], list[str]] = {}
+    for miss in misses:
+        alike.setdefault((miss.matched, miss.reason), []).append(miss.tensor)
+    rows = [
+        (tensors[0], f"+{len(tensors) - 1:,}" if tensors[1:] else "", str(matched), partial(wrapped, reason))
+        for (matched, reason), tensors in list(alike.items())[:_MISSES]
+    ]
+    if rows:
+        page.table([Column("At", path=True), Column(style="dim"), Column("Matched", number=True), Column("Why")], rows)
+    else:
+        page.paragraph("No node is left at which it could start.")
 
 
 def _draw_verification(page: Page, verification: Verification) -> None:
@@ -91,11 +75,6 @@ def _draw_verification(page: Page, verification: Verification) -> None:
         page.paragraph(spelt(sizes))
     for limit in verification.limits:
         page.paragraph(limit, "yellow")
-
-
-def rules_document(rules: Sequence[RewriteRule]) -> dict[str, Any]:
-    keys = ("name", "about", "op_types", "trades", "default", "exact")
-    return {"rules": [{key: getattr(rule, key) for key in keys} for rule in rules]}
 
 
 def draw_rules(page: Page, rules: Sequence[RewriteRule]) -> None:

@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, Typ
 from shapewise.errors import ModelError
 from shapewise.graph.dtypes import name_of
 from shapewise.graph.metadata import as_text
-from shapewise.graph.tensors import decode, is_external
+from shapewise.io.tensors import decode, is_external
 
 _MOST_ITEMS = 16
 _MOST_LETTERS = 80

@@ -7,9 +7,9 @@ import io
 import unicodedata
 
 from shapewise.dims import Size
-from shapewise.render.breakdown import Breakdown
 from shapewise.render.figures import FIGURES
 from shapewise.render.text import safe
+from shapewise.results.breakdown import Breakdown
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 

@@ -6,32 +6,33 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
-from shapewise.render.breakdown import Breakdown
+from shapewise.render.breakdown import draw_groups, ranking
 from shapewise.render.figures import FIGURES, PEAK, formula_cell
 from shapewise.render.interface import tensor_rows
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.render.trial import Trial
-from shapewise.render.units import counted, in_bytes
+from shapewise.results.breakdown import Breakdown
+from shapewise.units import counted, in_bytes
 
 _OPERATORS = 5
 _FINDINGS = 3
 
 
-def draw_title(page: Page, analysis: Analysis) -> None:
-    facts = [counted(len(analysis._trace.steps), "node")]
-    if sizes := analysis._given.sizes:
+def draw_title(page: Page, analysis: SizedModel) -> None:
+    facts = [counted(len(analysis.trace.steps), "node")]
+    if sizes := analysis.sizes:
         facts.append(f"at {spelt(sizes)}")
     if analysis.symbols:
         facts.append("free: " + ", ".join(analysis.symbols))
-    page.heading(analysis._program.source.name, "; ".join(facts))
+    page.heading(analysis.source.name, "; ".join(facts))
 
 
-def draw_summary(page: Page, analysis: Analysis, general: Analysis) -> None:
+def draw_summary(page: Page, analysis: SizedModel, general: SizedModel) -> None:
     """`general` is the same model with every symbol free: its formulas stand beside the numbers."""
     draw_title(page, analysis)
     for title, names in (("Inputs", analysis.inputs), ("Outputs", analysis.outputs)):
@@ -41,14 +42,14 @@ def draw_summary(page: Page, analysis: Analysis, general: Analysis) -> None:
             page.table([Column(path=True), Column(style="cyan")], rows)
     _draw_totals(page, analysis, general)
     operators = Breakdown(analysis, "op")
-    if costly := [row for row in operators.rows[:_OPERATORS] if operators.weight(row)]:
-        page.heading("Costliest operators", operators.remark())
-        operators.draw(page, costly)
+    if costly := [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]:
+        page.heading("Costliest operators", ranking(operators))
+        draw_groups(page, operators, costly)
     _draw_findings(page, analysis)
 
 
-def _draw_totals(page: Page, analysis: Analysis, general: Analysis) -> None:
-    trial, general_trial = Trial(analysis), Trial(general)
+def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel) -> None:
+    trial, general_trial = TrialSizes(analysis), TrialSizes(general)
     figures = {**FIGURES, "peak_memory": PEAK}
     sizes = {key: getattr(analysis, key) for key in figures}
     all_numbers = all(figures[key].number(size) for key, size in sizes.items())
@@ -73,15 +74,15 @@ def _draw_totals(page: Page, analysis: Analysis, general: Analysis) -> None:
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
 
 
-def _explains(formula: Size, size: Size, analysis: Analysis) -> bool:
+def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
     """A given value can pick a branch or settle a rank, and then the general formula is not the number's."""
     try:
-        return known_part(Substitution(analysis._given.sizes)(formula)) == known_part(size)
+        return known_part(Substitution(analysis.sizes)(formula)) == known_part(size)
     except ZeroDivisionError:
         return False
 
 
-def _draw_findings(page: Page, analysis: Analysis) -> None:
+def _draw_findings(page: Page, analysis: SizedModel) -> None:
     _draw_list(page, "Requirements", [(str(each), each.node) for each in analysis.requirements])
     _draw_list(page, "Unknown sizes", [(str(each), each.node) for each in analysis.unknowns])
     draw_gaps(page, analysis)
@@ -89,7 +90,7 @@ def _draw_findings(page: Page, analysis: Analysis) -> None:
     _draw_list(page, "Conflicts", [(str(each), "") for each in analysis.conflicts], "bold yellow")
 
 
-def draw_gaps(page: Page, analysis: Analysis) -> None:
+def draw_gaps(page: Page, analysis: SizedModel) -> None:
     """One line for each operator and reason."""
     kinds = Counter((gap.op_type, gap.reason) for gap in analysis.gaps)
     first = {(gap.op_type, gap.reason): gap.node for gap in reversed(analysis.gaps)}

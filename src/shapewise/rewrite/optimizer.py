@@ -1,97 +1,48 @@
-"""`optimize`, and its result."""
+"""One run of the optimiser, from its arguments to a verified result."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 
-from onnx import ModelProto
-
-from shapewise.analysis import Analysis
-from shapewise.analysis.core import analysis_of
-from shapewise.analysis.loading import load_any
+from shapewise.analysis import SizedModel
 from shapewise.dims import Size
 from shapewise.errors import ModelError, ShapewiseError, UsageError, VerificationError, import_extra
-from shapewise.graph.save import save
-from shapewise.graph.source import Source
-from shapewise.rewrite.attempts import Attempts
-from shapewise.rewrite.driver import Rewrite
-from shapewise.rewrite.freezing import frozen
-from shapewise.rewrite.preparation import prepared
-from shapewise.rewrite.pricing import Pricing
-from shapewise.rewrite.registry import RewriteRule, select
-from shapewise.rewrite.unknown_names import named_as
-from shapewise.rewrite.validity import objections
-from shapewise.runtime.verification import Verification, verifier
+from shapewise.io.source import Source
+from shapewise.results.optimization import Optimization
+from shapewise.rewrite.engine.attempts import Attempts
+from shapewise.rewrite.engine.driver import Rewrite
+from shapewise.rewrite.engine.preparation import prepared
+from shapewise.rewrite.engine.pricing import Pricing
+from shapewise.rewrite.engine.registry import Selection
+from shapewise.rewrite.engine.validity import objections
+from shapewise.rewrite.passes.freezing import frozen
+from shapewise.runtime.verification import verifier
 
 
-class Optimized:
-    """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply.
-
-    `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
-    `corrected` says, by output, how its declared shape was wrong.
-    """
-
-    def __init__(
-        self, before: Analysis, source: Source, applied: Mapping[str, int], skipped: Mapping[str, str]
-    ) -> None:
-        self.before, self.applied, self.skipped = before, dict(applied), dict(skipped)
-        self.corrected: dict[str, str] = {}
-        self.verification: Verification | None = None
-        self._source = source
-
-    def __repr__(self) -> str:
-        return f"<Optimized {self._source.name!r}: {sum(self.applied.values()):,} rewrites>"
-
-    @cached_property
-    def after(self) -> Analysis:
-        return named_as(self.before, analysis_of(self._source))
-
-    @cached_property
-    def model(self) -> ModelProto:
-        """The optimised model, with its inline weights loaded."""
-        if self._source.skipped is None:
-            return self._source.proto
-        copy = ModelProto()
-        copy.CopyFrom(self._source.proto)
-        return self._source.with_weights(copy)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it, streaming the weights that no rule changed."""
-        save(self._source.proto, self._source, path)
-
-
-def optimize(
-    model: object,
-    rules: str | RewriteRule | Iterable[str | RewriteRule] = "default",
+def optimized(
+    general: SizedModel,
+    selection: Selection,
     *,
-    at: Mapping[str, object] | None = None,
-    fix: Mapping[str, object] | None = None,
-    opset: int | None = None,
-    verify: bool | Mapping[str, object] = False,
-) -> Optimized:
-    """Rewrite a copy of a model, which is given as for `analyze`.
-
-    `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
-    `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
-    raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
-    """
-    selection, general = select(rules), analysis_of(load_any(model))
-    general._program.source.require_onnx("optimising")
+    at: Mapping[str, object] | None,
+    fix: Mapping[str, object] | None,
+    opset: int | None,
+    verify: bool | Mapping[str, object],
+) -> Optimization:
+    general.source.require_onnx("optimising")
     if not isinstance(verify, bool | Mapping):
         raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
     if verify is not False:
         import_extra("onnxruntime", "check")
     sizes = _judged_sizes(general, at, fix)
     before = frozen(general, fix) if fix else general
-    general._program.source.fetch_data_files()
-    with _blaming_damage(general._program.source):
+    general.source.fetch_data_files()
+    with _blaming_damage(general.source):
         attempts = Attempts(before, prepared(before, opset), selection, Pricing(sizes))
         outcome = attempts.valid_outcome()
-    result = Optimized(before, outcome.source, outcome.applied, outcome.skipped)
-    result.corrected = outcome.corrected
+    result = Optimization(
+        before, outcome.source, sizes, outcome.applied, outcome.skipped, outcome.corrected, outcome.misses
+    )
     if verify is not False:
         with verifier(before, sizes, {} if verify is True else verify) as judge:
             try:
@@ -122,7 +73,7 @@ def _blaming_damage(source: Source) -> Iterator[None]:
 
 
 def _judged_sizes(
-    general: Analysis, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
+    general: SizedModel, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
 ) -> dict[str, Size]:
     """The sizes of `at`, for the symbols that `fix` leaves."""
     if not isinstance(at, Mapping | None) or not isinstance(fix, Mapping | None):
@@ -130,8 +81,8 @@ def _judged_sizes(
     at, fix = at or {}, fix or {}
     if not at:
         return {}
-    sizes = general.at({**fix, **at})._given.sizes
+    sizes = general.at({**fix, **at}).sizes
     for name in at.keys() & fix.keys():
-        if sizes.get(name) != general.at({**at, **fix})._given.sizes.get(name):
+        if sizes.get(name) != general.at({**at, **fix}).sizes.get(name):
             raise UsageError(f"{name} is fixed to {fix[name]}, so it cannot be judged at {at[name]}")
     return {name: size for name, size in sizes.items() if name not in fix}

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import small_sizes
 from shapewise.dims import Dim, Size, Substitution
 from shapewise.graph.dtypes import UNDEFINED
-from shapewise.ops.tensor import Tensor
-from shapewise.runtime.feeds import make_feeds, sample_sizes
+from shapewise.opkit.tensor import Tensor
+from shapewise.runtime.feeds import make_feeds
 from shapewise.runtime.session import RunRefused, Session, open_session
 
 
@@ -34,18 +35,18 @@ class CheckedRun:
         return not self.differences and self.refusal is None
 
 
-def check(analysis: Analysis, count: int) -> list[CheckedRun]:
+def checked_runs(analysis: SizedModel, count: int) -> list[CheckedRun]:
     """Run the model at `count` sizes that meet its requirements."""
-    analysis._program.source.require_onnx("checking")
-    samples = sample_sizes(analysis, count)
+    analysis.source.require_onnx("checking")
+    samples = small_sizes(analysis, count)
     make_feeds(analysis.at(samples[0]), 1)  # an input that we cannot make is refused before the model is loaded
-    source, graph = analysis._program.source, analysis._trace.graph
+    source, graph = analysis.source, analysis.trace.graph
     names = [name for node in graph.nodes for name in node.outputs if name] or graph.outputs
     with open_session(source.proto, source, names) as session:
         return [_checked_run(analysis, session, sizes) for sizes in samples]
 
 
-def _checked_run(analysis: Analysis, session: Session, sizes: dict[str, int]) -> CheckedRun:
+def _checked_run(analysis: SizedModel, session: Session, sizes: dict[str, int]) -> CheckedRun:
     sized = analysis.at(sizes)
     refusals = []
     for integers in (1, 0):  # 1 suits masks and lengths, and 0 is an index into any table
@@ -54,12 +55,12 @@ def _checked_run(analysis: Analysis, session: Session, sizes: dict[str, int]) ->
         except RunRefused as refusal:
             refusals.append(str(refusal))
         else:
-            return _compared(analysis, sizes, actual, sized._given.sizes)
-    return CheckedRun(sized._given.sizes, refusal=refusals[0])
+            return _compared(analysis, sizes, actual, sized.sizes)
+    return CheckedRun(sized.sizes, refusal=refusals[0])
 
 
 def _compared(
-    analysis: Analysis,
+    analysis: SizedModel,
     sizes: dict[str, int],
     actual: Mapping[str, tuple[int, tuple[int, ...]]],
     all_sizes: Mapping[str, Size],
@@ -74,7 +75,7 @@ def _compared(
     evaluate = Substitution(known)
     agreed, unchecked, differences = 0, [], []
     for name, (dtype, shape) in actual.items():
-        formula = analysis._fact(name)
+        formula = analysis.fact(name)
         ours = Tensor(formula.dtype, None if formula.dims is None else map(evaluate, formula.dims))
         if _contradicts(ours, dtype, shape):
             differences.append(Difference(name, repr(formula), repr(ours), repr(Tensor(dtype, shape))))

@@ -1,4 +1,4 @@
-"""Sizes at which a model should run, and inputs of those sizes."""
+"""Made-up inputs of given sizes."""
 
 from __future__ import annotations
 
@@ -9,40 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
-from shapewise.analysis import Analysis
-from shapewise.analysis.requirements import clause_at
-from shapewise.dims import examples
-from shapewise.errors import ShapeError, UsageError
+from shapewise.analysis import SizedModel
+from shapewise.errors import UsageError
 from shapewise.graph.dtypes import BOOL, FLOATS, STRING, UNDEFINED
-from shapewise.ops.containers import OptionalValue
-from shapewise.ops.tensor import Fact, Tensor
+from shapewise.opkit.containers import OptionalValue
+from shapewise.opkit.tensor import Fact, Tensor
 
 _MAX_INPUT_ELEMENTS = 1 << 28
 
 
-def sample_sizes(analysis: Analysis, count: int) -> list[dict[str, int]]:
-    """A few small assignments of the free symbols that meet the requirements: every branch's too, where they can."""
-    needs = analysis._trace.findings.needs
-    branches = list(dict.fromkeys(need.branch for need in needs))
-    choices: list[list[str | None]] = [branches, *([None, branch] for branch in branches), [None]]
-    for honoured in choices:
-        clauses = [clause_at(need.clause, analysis._pending) for need in needs if need.branch in honoured]
-        if found := [sizes for sizes in examples(clauses, analysis.symbols, count) if _runs(analysis, sizes)]:
-            return found
-    raise UsageError("found no sizes that meet the requirements: give some with --at")
-
-
-def _runs(analysis: Analysis, sizes: dict[str, int]) -> bool:
-    try:
-        analysis.at(sizes)
-    except ShapeError:
-        return False
-    return True
-
-
-def make_feeds(sized: Analysis, integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:
+def make_feeds(sized: SizedModel, integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:
     """Inputs for an analysis without free symbols: given values, random floats, and `integers` for the rest."""
-    return feeds_like({name: sized._fact(name) for name in sized.inputs}, integers, seed)
+    return feeds_like({name: sized.fact(name) for name in sized.inputs}, integers, seed)
 
 
 def feeds_like(facts: Mapping[str, Fact], integers: int, seed: int = 0) -> dict[str, NDArray[Any]]:

@@ -21,9 +21,9 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, nump
 from shapewise.errors import ModelError, import_extra
 from shapewise.graph.dtypes import FLOATS, INT8, UINT8
 from shapewise.graph.metadata import subgraphs
-from shapewise.graph.save import save
-from shapewise.graph.source import Source
-from shapewise.graph.tensors import all_tensors, extent_of, is_external, location_of
+from shapewise.io.save import save
+from shapewise.io.source import Source
+from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
 
 _FATAL_ONLY = 4
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
@@ -72,7 +72,7 @@ class IsolatedSession(Session):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._child: subprocess.Popen[bytes] | None = None
+        self.child: subprocess.Popen[bytes] | None = None
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         return self._ask("run", feeds)
@@ -81,7 +81,7 @@ class IsolatedSession(Session):
         return self._ask("types_and_shapes", feeds)
 
     def _ask(self, method: str, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-        self._child = child = self._child or subprocess.Popen(
+        self.child = child = self.child or subprocess.Popen(
             [sys.executable, "-P", "-m", "shapewise.runtime.child", self._path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -101,8 +101,8 @@ class IsolatedSession(Session):
         return answer
 
     def close(self) -> None:
-        if child := self._child:
-            self._child = None
+        if child := self.child:
+            self.child = None
             with suppress(OSError), child:
                 child.kill()
 

@@ -8,17 +8,17 @@ from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import clause_at
+from shapewise.analysis.samples import small_sizes, small_sizes_where
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution, at_least, examples, ge, ne
-from shapewise.dims.conditions import names_in
+from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, UsageError
 from shapewise.memory.caches import cache_pairs
-from shapewise.ops.tensor import Fact, Tensor
-from shapewise.ops.trace import Clause
-from shapewise.runtime.feeds import sample_sizes
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Clause
 
 _SAMPLES = 3
 _MOST_OF_A_KIND = 4
@@ -37,10 +37,10 @@ class Trial(NamedTuple):
     expectation: Expectation = Expectation.RUNS
 
 
-def trials_for(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limits: list[str]) -> list[Trial]:
+def trials_for(general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str]) -> list[Trial]:
     """`analysis` is `general` with the inputs that the user gave. What cannot be tried is added to `limits`."""
     ordinary = list(map(_trial, _ordinary(general, analysis, at, limits)))
-    doubting = analysis._without_formula_names() if analysis._program.name_assumptions else analysis
+    doubting = analysis.without_formula_names() if analysis.program.name_assumptions else analysis
     others = [
         *_where(doubting, _names_contradicted(analysis, doubting), Expectation.MAY_RUN),
         *_where(doubting, _broadcasts(doubting), Expectation.MAY_RUN),
@@ -52,50 +52,46 @@ def trials_for(general: Analysis, analysis: Analysis, at: Mapping[str, Size], li
     return [*found.values(), *_with_defaults_replaced(analysis, ordinary[-1])]
 
 
-def _trial(sized: Analysis, expectation: Expectation = Expectation.RUNS) -> Trial:
-    return Trial(sized._given.sizes, {name: sized._fact(name) for name in sized.inputs}, expectation)
+def _trial(sized: SizedModel, expectation: Expectation = Expectation.RUNS) -> Trial:
+    return Trial(sized.sizes, {name: sized.fact(name) for name in sized.inputs}, expectation)
 
 
-def _ordinary(general: Analysis, analysis: Analysis, at: Mapping[str, Size], limits: list[str]) -> Iterator[Analysis]:
+def _ordinary(
+    general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str]
+) -> Iterator[SizedModel]:
     """A few small sizes, an empty cache, and the sizes of `at`."""
-    yield from map(analysis.at, sample_sizes(analysis, _SAMPLES))
+    yield from map(analysis.at, small_sizes(analysis, _SAMPLES))
     for wanted in (dict.fromkeys(_cache_lengths(general), 0), at):
         if sizes := {name: size for name, size in wanted.items() if name in analysis.symbols}:
             with suppress(ShapeError, UsageError):  # the model does not run there, or not with the given inputs
                 partly = analysis.at(sizes)
-                sized = partly.at(sample_sizes(partly, 2)[-1])
+                sized = partly.at(small_sizes(partly, 2)[-1])
                 if wanted is at and not _is_affordable(sized):
                     limits.append(f"{spelt(sizes)} is too large to run")
                 else:
                     yield sized
 
 
-def _cache_lengths(analysis: Analysis) -> Iterator[str]:
-    for past, present in cache_pairs(analysis._trace, analysis.inputs).items():
+def _cache_lengths(analysis: SizedModel) -> Iterator[str]:
+    for past, present in cache_pairs(analysis.trace, analysis.inputs).items():
         sizes = zip(analysis.shape(past) or (), analysis.shape(present) or ())
         yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
 
 
-def _is_affordable(sized: Analysis) -> bool:
+def _is_affordable(sized: SizedModel) -> bool:
     figures = ((sized.flops, _AFFORDABLE_FLOPS), (sized.peak_memory, _AFFORDABLE_BYTES))
     return not any(at_least(known_part(figure), limit) for figure, limit in figures)
 
 
-def _clauses(analysis: Analysis) -> list[Clause]:
-    needs = (need for need in analysis._trace.findings.needs if need.branch is None)
-    return list(dict.fromkeys(clause_at(need.clause, analysis._pending) for need in needs))
-
-
-def _where(analysis: Analysis, wishes: Iterable[Sequence[Clause]], expectation: Expectation) -> Iterator[Trial]:
+def _where(analysis: SizedModel, wishes: Iterable[Sequence[Clause]], expectation: Expectation) -> Iterator[Trial]:
     """For each wish, sizes that meet it and the requirements."""
     for wish in islice(wishes, _MOST_OF_A_KIND):
-        for sizes in examples([*_clauses(analysis), *wish], analysis.symbols, 2)[-1:]:
-            with suppress(ShapeError):
-                if _is_affordable(sized := analysis.at(sizes)):
-                    yield _trial(sized, expectation)
+        for sizes in small_sizes_where(analysis, [*analysis.clauses, *wish], 2)[-1:]:
+            if _is_affordable(sized := analysis.at(sizes)):
+                yield _trial(sized, expectation)
 
 
-def _names_contradicted(trusting: Analysis, doubting: Analysis) -> Iterator[list[Clause]]:
+def _names_contradicted(trusting: SizedModel, doubting: SizedModel) -> Iterator[list[Clause]]:
     """An axis that is longer than its name says, and one that is shorter."""
     shapes = ((trusting.shape(name) or (), doubting.shape(name) or ()) for name in trusting.inputs)
     for named, own in dict.fromkeys(pair for both in shapes for pair in zip(*both) if pair[0] != pair[1]):
@@ -103,40 +99,44 @@ def _names_contradicted(trusting: Analysis, doubting: Analysis) -> Iterator[list
         yield [(ge(named, own + 1),)]
 
 
-def _broadcasts(analysis: Analysis) -> Iterator[list[Clause]]:
+def _broadcasts(analysis: SizedModel) -> Iterator[list[Clause]]:
     """Each way to meet a requirement that has several, where sizes that are mostly equal may differ."""
-    for clause in _clauses(analysis):
+    for clause in analysis.clauses:
         if len(clause) > 1 and names_in(clause) <= set(analysis.symbols):
             for relation in clause:
                 yield [(relation,), *((other.negated(),) for other in clause if other != relation)]
 
 
-def _breaking_requirements(analysis: Analysis) -> Iterator[Trial]:
+def _breaking_requirements(analysis: SizedModel) -> Iterator[Trial]:
     """Small sizes that break one requirement each. A rewrite that lost it could mix elements up instead of failing."""
-    clauses, symbols, live = _clauses(analysis), analysis.symbols, _live_requirements(analysis)
+    clauses, symbols, live = analysis.clauses, analysis.symbols, _live_requirements(analysis)
     candidates = (at for at, clause in enumerate(clauses) if clause in live and names_in(clause) <= set(symbols))
     for at in islice(candidates, _MOST_OF_A_KIND):
         broken = [(relation.negated(),) for relation in clauses[at]]
-        not_one = [(ne(analysis._free[name], 1),) for name in symbols]
+        not_one = [(ne(analysis.free[name], 1),) for name in symbols]
         found = examples([*clauses[:at], *broken, *not_one], symbols, 2) or examples(
             [*clauses[:at], *broken], symbols, 1
         )
         for sizes in found:
-            inputs = {name: analysis._fact(name).map(Substitution(sizes)) for name in analysis.inputs}
+            inputs = {name: analysis.fact(name).map(Substitution(sizes)) for name in analysis.inputs}
             if all(isinstance(size := fact.nbytes, int) and 0 < size < 2**24 for fact in inputs.values()):
-                yield Trial({**analysis._given.sizes, **sizes}, inputs, Expectation.FAILS)
+                yield Trial({**analysis.sizes, **sizes}, inputs, Expectation.FAILS)
 
 
-def _live_requirements(analysis: Analysis) -> set[Clause]:
+def _live_requirements(analysis: SizedModel) -> set[Clause]:
     """Those of nodes that an output needs. The others go with their nodes."""
-    graph = analysis._trace.graph
+    graph = analysis.trace.graph
     live = set(graph.live_nodes())
-    return {clause_at(need.clause, analysis._pending) for need in analysis._trace.findings.needs if need.node in live}
+    return {
+        clause_at(constraint.clause, analysis.pending)
+        for constraint in analysis.trace.findings.constraints
+        if constraint.node in live
+    }
 
 
-def _with_defaults_replaced(analysis: Analysis, ordinary: Trial) -> Iterator[Trial]:
+def _with_defaults_replaced(analysis: SizedModel, ordinary: Trial) -> Iterator[Trial]:
     """Other values for the inputs that have a stored default."""
-    graph, can_be_fed = analysis._program.graph, analysis._program.source.proto.ir_version > 3
-    defaults = {name: analysis._fact(name) for name in graph.inputs if name not in analysis.inputs and can_be_fed}
+    graph, can_be_fed = analysis.program.graph, analysis.source.proto.ir_version > 3
+    defaults = {name: analysis.fact(name) for name in graph.inputs if name not in analysis.inputs and can_be_fed}
     if others := {name: fact.blank() for name, fact in defaults.items() if isinstance(fact, Tensor)}:
         yield Trial(ordinary.sizes, {**ordinary.inputs, **others}, Expectation.MAY_RUN)

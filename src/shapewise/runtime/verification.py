@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Size
 from shapewise.errors import ModelError, UsageError, VerificationError
 from shapewise.graph.build import standard
 from shapewise.graph.dtypes import BITS, FLOATS
-from shapewise.graph.source import Source
-from shapewise.ops.registry import find_operator
-from shapewise.ops.tensor import Fact
+from shapewise.io.source import Source
+from shapewise.opkit.registry import find_operator
+from shapewise.opkit.tensor import Fact
 from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
@@ -27,7 +27,7 @@ from shapewise.runtime.trials import Expectation, Trial, trials_for
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
 _REPEATS = 24  # a fair coin shows one side so often once in 16 million times
-_INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of turns
+_INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of iterations
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
 _COMPARABLE = 100  # a rewrite may change many roundings, and a nudge changes one
 _ROUNDING_NOTE = (
@@ -51,9 +51,9 @@ class _Case(NamedTuple):
 
 
 @contextmanager
-def verifier(before: Analysis, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Iterator[Verifier]:
+def verifier(before: SizedModel, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Iterator[Verifier]:
     """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
-    source, analysis = before._program.source, before.with_inputs(inputs) if inputs else before
+    source, analysis = before.source, before.with_inputs(inputs) if inputs else before
     given = {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
     limits = ["the weights' file is missing, so both models ran with made-up weights"] if source.missing_files() else []
     trials = trials_for(before, analysis, at, limits)
@@ -66,21 +66,21 @@ class Verifier:
     """Holds what the original gives, for any number of rewritten forms to be compared with."""
 
     def __init__(
-        self, analysis: Analysis, original: Session, given: _Feeds, trials: list[Trial], limits: list[str]
+        self, analysis: SizedModel, original: Session, given: _Feeds, trials: list[Trial], limits: list[str]
     ) -> None:
         self._outputs, self._limits = analysis.outputs, limits
         self._original, self._given = original, given
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
         self.informative: set[str] = set()  # outputs that held something other than NaNs and infinities
-        opsets = analysis._program.opsets
-        used = {(standard(domain), name) for domain, name in operators_in(analysis._program.source.proto)}
+        opsets = analysis.program.opsets
+        used = {(standard(domain), name) for domain, name in operators_in(analysis.source.proto)}
         operators = (find_operator(domain, name, opsets.get(domain, 1)) for domain, name in used)
         self._may_be_random = any(operator is None or operator.random for operator in operators)
         names = {name for _, name in used}
         self._masks_are_lengths = "GroupQueryAttention" in names
         # An output is only as exact as the narrowest type on the way to it.
-        widths = [BITS[fact.dtype] // 8 for fact in analysis._trace.facts.values() if fact.dtype in FLOATS]
+        widths = [BITS[fact.dtype] // 8 for fact in analysis.trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
 
         self._cases = [case for seed, trial in enumerate(trials) if (case := self._case(trial, seed))]

@@ -8,8 +8,8 @@ from operator import mul
 from typing import NamedTuple
 
 from shapewise.dims import Size
-from shapewise.ops.aten_call import words
-from shapewise.ops.tensor import Shape
+from shapewise.opkit.tensor import Shape
+from shapewise.ops.aten.call import words
 from shapewise.torch.schema import Json
 
 # These show a part of the memory, repeat it, or show it in another order. No output may overwrite such a view.

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from shapewise.dims import Dim, Size, Substitution, at_least, ceil_divide, ge, maximum, minimum, ne, symbol, symbols_of
-from shapewise.ops.tensor import Shape
-from shapewise.ops.trace import Clause
+from shapewise.opkit.tensor import Shape
+from shapewise.opkit.trace import Clause
 from shapewise.torch.schema import Json
 
 
-def needs_of(operator: str, arguments: Mapping[str, Json], source: Shape, result: Shape) -> Iterator[Clause]:
+def constraints_of(operator: str, arguments: Mapping[str, Json], source: Shape, result: Shape) -> Iterator[Clause]:
     """What must hold for `result` to be the real shape."""
     if operator in ("squeeze", "squeeze_") and source:
         axes = arguments.get("dim", range(len(source)))

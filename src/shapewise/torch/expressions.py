@@ -8,9 +8,9 @@ from fractions import Fraction
 from typing import TypeVar
 
 from shapewise.dims import Relation, Size, eq, ge, gt, le, lt, ne, parse
-from shapewise.dims.printer import in_backticks
+from shapewise.dims.expr.printer import in_backticks
 from shapewise.errors import LimitError
-from shapewise.ops.trace import Clause
+from shapewise.opkit.trace import Clause
 
 Read = TypeVar("Read")
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Hashable, Iterator
 from importlib import import_module
 from typing import Any
 
 from shapewise.errors import ModelError
+from shapewise.torch.patches.internals import as_json, storage_identity
 from shapewise.torch.schema import Described
 
 
@@ -15,8 +15,8 @@ def describe_program(program: Any) -> Described:
     try:
         serde = import_module("torch._export.serde.serialize")
         serializer = serde.GraphModuleSerializer(program.graph_signature, _with_plain_trees(program))
-        module = json.loads(serde._to_json_bytes(serializer.serialize(program.graph_module)))
-        ranges = json.loads(serde._to_json_bytes(serde.serialize_range_constraints(program.range_constraints)))
+        module = as_json(serde, serializer.serialize(program.graph_module))
+        ranges = as_json(serde, serde.serialize_range_constraints(program.range_constraints))
     except (ImportError, AttributeError, TypeError, RuntimeError, AssertionError) as error:
         reason = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         version = import_module("torch").__version__
@@ -46,10 +46,9 @@ def _with_plain_trees(program: Any) -> list[Any]:
 
 
 def _identity(tensor: Any) -> Hashable:
-    """The storage object tells tied weights on the meta device too, where every address is 0."""
     if str(tensor.layout) != "torch.strided":
         return id(tensor)
-    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return storage_identity(tensor), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
 def _dimension_names(program: Any) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from shapewise.errors import ModelError
-from shapewise.graph.source import Source
+from shapewise.io.source import Source
 from shapewise.torch.archive import describe_archive
 from shapewise.torch.live import describe_program
 from shapewise.torch.translate import translate

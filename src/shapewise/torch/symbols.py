@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from shapewise.dims import Dim, Size, Substitution, eq, ge, le, symbol, symbols_of
 from shapewise.infer.inputs import fresh_name
-from shapewise.ops.tensor import Shape
-from shapewise.ops.trace import Clause
+from shapewise.opkit.tensor import Shape
+from shapewise.opkit.trace import Clause
 from shapewise.torch.expressions import Expressions, axis_key
 from shapewise.torch.schema import Described, Json, scalars_in, tensors_in, written
 
@@ -28,7 +28,7 @@ class Symbols:
         self.expressions = Expressions(self._meanings)
         self.holders: dict[str, str] = {}  # for each input symbol, the first input that has it
         self.inputs: dict[str, Shape] = {}
-        self.needs: list[Clause] = []
+        self.constraints: list[Clause] = []
         self._taken = {*described.names.values()}
         self._read_inputs()
 
@@ -69,7 +69,7 @@ class Symbols:
             offset, next_size = (Substitution({str(size): at})(derived) for at in (0, 1))
             if isinstance(step := next_size - offset, int) and step > 0 and derived == step * size + offset:
                 self._meanings[root] = (size - offset) // step
-                self.needs += [(eq((size - offset) % step, 0),), (ge(size, offset),)]
+                self.constraints += [(eq((size - offset) % step, 0),), (ge(size, offset),)]
                 return size
         return None
 
@@ -79,7 +79,7 @@ class Symbols:
 
     def limits(self) -> Iterator[Clause]:
         """The range constraints on the inputs, as far as the program enforces them."""
-        yield from self.needs
+        yield from self.constraints
         for text, bounds in self._described.ranges.items():
             if (size := self.expressions.size(text)) is not None:
                 low, high = _bounds(bounds)

@@ -12,10 +12,10 @@ from shapewise.cost.modules import SCOPES_KEY
 from shapewise.dims import Dim, Size, product, symbols_of
 from shapewise.graph.dtypes import INT64
 from shapewise.infer.inputs import SYMBOLS_KEY
-from shapewise.ops.aten_call import DOMAIN, MUTATION, VIEW, clause_text, words
-from shapewise.ops.trace import Clause
+from shapewise.opkit.trace import Clause
+from shapewise.ops.aten.call import DOMAIN, MUTATION, VIEW, clause_text, words
 from shapewise.torch.aliasing import ONE_FOR_EACH, REARRANGING, Layout, is_mutation, is_view
-from shapewise.torch.edges import needs_of
+from shapewise.torch.edges import constraints_of
 from shapewise.torch.schema import (
     Described,
     Json,
@@ -42,7 +42,7 @@ class Memory:
 
     varying: bool  # the graph shows that it depends on an input
     written: bool = False  # it does not, but the run writes to it
-    maker: NodeProto | None = None  # None for a weight or an input
+    producer: NodeProto | None = None  # None for a weight or an input
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,9 @@ class _Translation:
         source, result = (self._layout(scope, name) for name in (operands[0][1], results[0]))
         if is_view(operator, arguments, source, result):
             if None not in arguments.values():
-                self._guard(scope, f"guard_{results[0]}", needs_of(operator, arguments, source.shape, result.shape))
+                self._guard(
+                    scope, f"guard_{results[0]}", constraints_of(operator, arguments, source.shape, result.shape)
+                )
             for at, name in enumerate(results):  # a node has one view, so a split is a node for each part
                 base = values[at if operator in ONE_FOR_EACH else 0]
                 self._emit(scope, node, [base], [name], arguments, sized=sized, buffer=VIEW)
@@ -271,14 +273,14 @@ class _Translation:
         else:
             scope.nodes.append(_node(operator, title, inputs, names, attributes, module))
         for name in () if buffer else results:
-            scope.values[name].memory.maker = scope.nodes[-1]
+            scope.values[name].memory.producer = scope.nodes[-1]
 
     def _make_anew(self, memory: Memory) -> None:
         """A tensor such as zeros(4) that the run then writes to is made in each run, and not at load time."""
-        if memory.maker is not None and not memory.varying and (holder := self._holder([])):
+        if memory.producer is not None and not memory.varying and (holder := self._holder([])):
             memory.varying = True
-            memory.maker.input.append(holder)
-            memory.maker.attribute.append(helper.make_attribute("sized", True))
+            memory.producer.input.append(holder)
+            memory.producer.attribute.append(helper.make_attribute("sized", True))
 
     def _holder(self, shapes: Iterable[Sequence[Size]]) -> str | None:
         """An input that these sizes come from, or else any input."""

@@ -20,13 +20,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.render.documents import summary_document
-    from shapewise.render.units import counted
+    from shapewise.units import counted
 
     check_output(options.output, options.plugin)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
-    missing = analysis._program.source.missing_files()
-    document = summary_document(analysis) if options.json else None  # what may fail comes before the writing
+    missing = analysis.inner.source.missing_files()
+    document = analysis.to_dict() if options.json else None  # what may fail comes before the writing
     analysis.save(options.output, tags=options.tags, reuse=options.reuse, cost=options.cost)
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")

@@ -17,16 +17,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.check import draw_check
-    from shapewise.runtime.check import check
 
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
-    runs = check(analysis, options.runs)
-    if missing := analysis._program.source.missing_files():
+    check = at_given_sizes(shapewise.analyze(options.model), options).check(options.runs)
+    if missing := check.inner.source.missing_files():
         note(f"the weights' file is missing ({', '.join(missing)}), so the model ran with made-up weights")
-    passed = all(each.passed for each in runs)
     if options.json:
-        print_json({"model": analysis._program.source.name, "passed": passed, "runs": runs, "gaps": analysis.gaps})
+        print_json(check.to_dict())
     else:
         with printed_page() as page:
-            draw_check(page, analysis, runs)
-    return 0 if passed else 1
+            draw_check(page, check)
+    return 0 if check.passed else 1

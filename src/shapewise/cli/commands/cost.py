@@ -11,13 +11,14 @@ from shapewise.cli.plot import add_plot_option, check_plot, write_plot
 from shapewise.errors import UsageError
 
 _ROWS = 20
-_GROUPS = {"op": "operator", "module": "module", "node": "node"}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_device(parser)
-    parser.add_argument("--by", choices=_GROUPS, default="op", help="what a row stands for (default: op)")
+    parser.add_argument(
+        "--by", choices=("op", "module", "node"), default="op", help="what a row stands for (default: op)"
+    )
     parser.add_argument(
         "--sort",
         choices=("flops", "macs", "traffic", "parameters", "weight_bytes"),
@@ -42,10 +43,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.cost.devices import read_device
-    from shapewise.render.breakdown import Breakdown
-    from shapewise.render.documents import cost_document
-    from shapewise.render.latency import LatencyView
+    from shapewise.render.breakdown import draw_breakdown
+    from shapewise.render.latency import draw_latency
     from shapewise.render.spreadsheet import cost_csv
     from shapewise.render.summary import draw_gaps, draw_title
 
@@ -54,29 +53,21 @@ def run(options: argparse.Namespace) -> int:
     if options.csv and (options.json or options.device is not None):
         raise UsageError("--csv goes with neither --json nor --device")
     check_plot(options, options.model)
-    device = None if options.device is None else read_device(options.device)
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
-    breakdown = Breakdown(analysis, options.by, options.sort, options.depth)
-    latency = device and LatencyView(analysis, breakdown, device)
+    breakdown = analysis.breakdown(options.by, sort=options.sort, depth=options.depth)
+    latency = None if options.device is None else analysis.latency(options.device, options.by, depth=breakdown.depth)
     top = None if options.all else options.top or _ROWS
     if options.plot:
-        from shapewise.render.plots.cost import cost_plot
-
-        write_plot(options, cost_plot(analysis, breakdown, _GROUPS[options.by], top), analysis)
+        write_plot(options, shapewise.plot(breakdown, top=top), analysis.inner)
     if options.csv:
         print(cost_csv(breakdown, options.top), end="")
-        return 0
-    if options.json:
-        print_json(cost_document(analysis, breakdown, options.top) | (latency.document() if latency else {}))
-        return 0
-    depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
-    with printed_page(uncut_in_pipe=options.all) as page:
-        draw_title(page, analysis)
-        page.heading(f"Cost by {_GROUPS[options.by]}{depth}", f"ranked {breakdown.remark()}")
-        breakdown.draw(page, [*breakdown.first(top), breakdown.total])
-        if top and len(breakdown.rows) > top:
-            page.paragraph(f"--all shows all {len(breakdown.rows):,} rows", "dim")
-        if latency:
-            latency.draw(page, top)
-        draw_gaps(page, analysis)
+    elif options.json:
+        print_json(breakdown.to_dict(options.top) | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
+    else:
+        with printed_page(uncut_in_pipe=options.all) as page:
+            draw_title(page, analysis.inner)
+            draw_breakdown(page, breakdown, top)
+            if latency:
+                draw_latency(page, latency, top)
+            draw_gaps(page, analysis.inner)
     return 0

@@ -7,7 +7,7 @@ import argparse
 import shapewise
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
-from shapewise.errors import ShapeError, UndecidedError
+from shapewise.errors import UndecidedError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,33 +26,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from shapewise.cli.paired_sizes import pair_at_given_sizes
-    from shapewise.render.diff.gate import judge, outcome, read_limits, why_undecided
-    from shapewise.render.diff.pairing import paired
-    from shapewise.render.diff.view import DiffView
+    from shapewise.cli.sizes import typed_inputs, typed_sizes
+    from shapewise.render.diff import draw_diff
+    from shapewise.results.diff.gate import why_undecided
+    from shapewise.results.diff.sizes import input_names, shared_symbols
 
-    limits = read_limits(options.fail_above)
     check_plot(options, options.before, options.after)
-    pair = pair_at_given_sizes(paired(_analysed(options.before), _analysed(options.after)), options)
-    verdicts = judge(pair, limits)
-    view = DiffView(pair, verdicts, every_row=options.all)
+    diff = shapewise.diff(options.before, options.after, fail_above=options.fail_above)
+    pair = diff.inner
+    diff = diff.narrowed(typed_sizes(options, shared_symbols(pair)), typed_inputs(options, input_names(pair)))
     if options.plot:
-        from shapewise.render.plots.comparison import comparison_plot
-
-        figure = comparison_plot(pair, f"{pair.before.title} \N{RIGHTWARDS ARROW} {pair.after.title}")
-        write_plot(options, figure, pair.before.general, pair.after.general)
+        write_plot(options, shapewise.plot(diff), pair.before.general, pair.after.general)
     if options.json:
-        print_json(view.document())
+        print_json(diff.to_dict())
     else:
         with printed_page(uncut_in_pipe=options.all) as page:
-            view.draw(page)
-    if (passed := outcome(verdicts)) is None:
-        raise UndecidedError(why_undecided(verdicts))
-    return 0 if passed else 1
-
-
-def _analysed(model: str) -> shapewise.Analysis:
-    try:
-        return shapewise.analyze(model)
-    except ShapeError as error:
-        raise ShapeError(f"{model}: {error}") from None
+            draw_diff(page, diff, every_row=options.all)
+    if diff.passed is None:
+        raise UndecidedError(why_undecided(diff.limits))
+    return 0 if diff.passed else 1

@@ -8,6 +8,7 @@ import shapewise
 from shapewise.cli.options import add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
+from shapewise.units import read_bytes
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +23,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from shapewise.analysis.fitting import read_bytes
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.render.fit import Fit
+    from shapewise.render.fit import draw_fit
 
     limit = read_bytes(options.memory)
-    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
-    fit = Fit(analysis, options.solve, limit)
+    fit = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options).fit(limit, options.solve)
     if options.json:
-        print_json(fit.document())
+        print_json(fit.to_dict())
     else:
         with printed_page() as page:
-            fit.draw(page)
+            draw_fit(page, fit)
     return 0 if fit.fits else 1

@@ -27,20 +27,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.render.memory import MemoryView
+    from shapewise.render.memory import draw_memory
 
     if options.alignment and not options.plan:
         raise UsageError("--alignment goes with --plan")
     check_plot(options, options.model)
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
-    view = MemoryView(analysis, analysis.plan(options.alignment or _ALIGNMENT) if options.plan else None)
+    use = analysis.memory(plan=options.plan, alignment=options.alignment or _ALIGNMENT)
     if options.plot:
-        from shapewise.render.plots.memory import memory_plot
-
-        write_plot(options, memory_plot(view), analysis)
+        write_plot(options, shapewise.plot(use), analysis.inner)
     if options.json:
-        print_json(view.document())
+        print_json(use.to_dict())
     else:
         with printed_page(uncut_in_pipe=options.all) as page:
-            view.draw(page, every_row=options.all)
+            draw_memory(page, use, every_row=options.all)
     return 0

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import shapewise
 from shapewise.cli.files import check_output
@@ -21,6 +20,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--rules", action="append", metavar="NAMES", help="default, exact, default-Cast, A,B or default+Mine"
     )
     parser.add_argument("--list", action="store_true", help="list the rules, and exit")
+    parser.add_argument(
+        "--explain",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="show where it nearly applied, and why it did not",
+    )
     parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
@@ -29,8 +35,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from shapewise.graph.formats import require_writable
-    from shapewise.render.optimization import draw_optimization, optimization_document
+    from shapewise.io.formats import require_writable
+    from shapewise.render.optimization import draw_optimization
 
     if options.list:
         return _list_rules(options)
@@ -39,20 +45,17 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
     check_plot(options, options.model, options.output)
-    at, fix, inputs = _given(options)
-    verify = (inputs or True) if options.verify else False
-    rules = options.rules or "default"
-    result = shapewise.optimize(options.model, rules, at=at, fix=fix, opset=options.opset, verify=verify)
-    sizes = result.before.at({name: size for name, size in at.items() if name not in fix})._given.sizes
-    missing = result.after._program.source.missing_files()
-    with printed_page() as page, _plot(options, result, sizes):  # what may fail comes before the writing
-        document = optimization_document(result, sizes) if options.json else None
+    result = _optimized(options)
+    missing = result.inner.source.missing_files()
+    plot = pending_plot(options, shapewise.plot(result), result.before.inner) if options.plot else nullcontext()
+    with printed_page() as page, plot:  # what may fail comes before the writing
+        document = result.to_dict() if options.json else None
         if document is None:
-            draw_optimization(page, result, sizes)
+            draw_optimization(page, result.inner)
         if options.output:
             result.save(options.output)
     if document:
-        print_json({**document, "output": options.output, "missing_files": missing})
+        print_json({**document, "output": options.output})
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
     if not options.json:
@@ -61,36 +64,34 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _plot(
-    options: argparse.Namespace, result: shapewise.Optimized, sizes: Mapping[str, object]
-) -> AbstractContextManager[None]:
-    if not options.plot:
-        return nullcontext()
-    from shapewise.render.plots.comparison import optimization_plot
-
-    return pending_plot(options, optimization_plot(result, sizes), result.before)
-
-
-def _given(options: argparse.Namespace) -> tuple[Mapping[str, object], Mapping[str, object], dict[str, object]]:
-    """The sizes to judge at, those to freeze, and the inputs that say more than sizes do."""
+def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
     from shapewise.cli.sizes import at_given_sizes, given_inputs, given_sizes
 
-    if not (options.at or options.fix or options.input or options.value):
-        return {}, {}, {}
     general = shapewise.analyze(options.model)
-    sized, fix = at_given_sizes(general, options), given_sizes(general, options, "--fix")
-    inputs = given_inputs(general, options)
-    at = general.at({**fix, **sized._given.sizes})._given.sizes if sized._given.sizes else {}
-    return at, fix, {name: x for name, x in inputs.items() if name in sized._given.inputs or not isinstance(x, tuple)}
+    sized, fix = at_given_sizes(general, options).inner, given_sizes(general, options, "--fix")
+    # A shape has served as sizes. Verification takes the inputs that say more.
+    inputs = {
+        name: value
+        for name, value in given_inputs(general, options).items()
+        if name in sized.given.inputs or not isinstance(value, tuple)
+    }
+    return shapewise.optimize(
+        general,
+        options.rules or "default",
+        at=general.at({**fix, **sized.sizes}).inner.sizes if sized.sizes else {},
+        fix=fix,
+        opset=options.opset,
+        verify=(inputs or True) if options.verify else False,
+        explain=options.explain,
+    )
 
 
 def _list_rules(options: argparse.Namespace) -> int:
-    from shapewise.render.optimization import draw_rules, rules_document
-    from shapewise.rewrite.registry import all_rules, select
+    from shapewise.render.optimization import draw_rules
 
-    rules = select(options.rules).rules if options.rules else all_rules()
+    rules = shapewise.list_rules(options.rules)
     if options.json:
-        print_json(rules_document(rules))
+        print_json(rules.to_dict())
     else:
         with printed_page() as page:
             draw_rules(page, rules)

@@ -5,18 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from itertools import chain
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import shapewise
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
 from shapewise.errors import ModelError, ShapeError, UsageError
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-    from shapewise.render.listing import Listing
+from shapewise.units import counted
 
 _LAYERS = {
     "--shapes": "each tensor's type and shape (any size option turns this on)",
@@ -41,63 +36,46 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from shapewise.analysis.loading import load_any
-    from shapewise.analysis.metadata import write_tags
-    from shapewise.analysis.sizes import not_found
-    from shapewise.render.listing import Listing
-    from shapewise.render.listing_document import listing_document, tensor_names
-
     is_drawn = options.format != "text"
     if is_drawn and (options.json or options.reuse or options.release):
         raise UsageError(f"--format {options.format} goes with none of --json, --reuse and --release")
     wants_shapes = bool(options.shapes or options.at or options.input or options.value)
+    layers = {name: getattr(options, name) for name in ("tags", "reuse", "release", "attributes", "highlight")}
     shapes = wants_shapes or is_drawn
-    listing = Listing(options.attributes, options.highlight, shapes, options.tags, options.reuse, options.release)
-    # A model that cannot be analysed can still be listed.
-    analysed = shapes or listing.reuse or listing.release
     try:
-        model = _analysed(options, listing) if analysed else load_any(options.model).proto
+        model = _analysed(options) if shapes or options.reuse or options.release else options.model
     except (ModelError, ShapeError) as error:
         if wants_shapes or not is_drawn:
             raise
-        model = load_any(options.model).proto
+        listing = shapewise.listing(options.model, **layers)
+        listing.layers = replace(listing.layers, shapes=True)
         note(f"warning: drawn with only the shapes that the file declares: {error}")
-    if listing.tags:
-        write_tags(model.graph)
-    if listing.highlight:
-        names = dict.fromkeys(chain(tensor_names(model.graph), *map(tensor_names, model.functions)))
-        for name in listing.highlight:
-            if name not in names:
-                raise not_found("tensor", name, names)
-    if options.json:
-        print_json(listing_document(model, listing))
-    elif is_drawn:
-        print(_drawing(model, listing, options.format))
     else:
-        print(listing.text(model, styled=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+        listing = shapewise.listing(model, shapes=shapes, **layers)
+    if options.json:
+        print_json(listing.to_dict())
+    elif is_drawn:
+        print(listing.to_dot() if options.format == "dot" else _mermaid(listing))
+    else:
+        print(listing.layers.text(listing.proto, styled=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
     return 0
 
 
-def _drawing(model: ModelProto, listing: Listing, language: str) -> str:
+def _mermaid(listing: shapewise.Listing) -> str:
     from shapewise.render.drawing.diagram import Diagram
-    from shapewise.render.drawing.languages import MERMAID_EDGES, MERMAID_LETTERS, dot, mermaid
+    from shapewise.render.drawing.languages import MERMAID_EDGES, MERMAID_LETTERS
 
-    diagram = Diagram(model, listing)
-    if language == "dot":
-        return dot(diagram)
-    text = mermaid(diagram)
-    if len(diagram.arrows) > MERMAID_EDGES or len(text) > MERMAID_LETTERS:
-        needs = f"maxEdges of {len(diagram.arrows):,} and maxTextSize of {len(text):,}"
+    text, edges = listing.to_mermaid(), len(Diagram(listing.proto, listing.layers).arrows)
+    if edges > MERMAID_EDGES or len(text) > MERMAID_LETTERS:
+        needs = f"maxEdges of {edges:,} and maxTextSize of {len(text):,}"
         note(f"warning: Mermaid needs a {needs} to draw this, which is past its defaults")
     return text
 
 
-def _analysed(options: argparse.Namespace, listing: Listing) -> ModelProto:
+def _analysed(options: argparse.Namespace) -> shapewise.Analysis:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.render.listing import annotated_copy
-    from shapewise.render.units import counted
 
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     if analysis.gaps:
         note(f"warning: {counted(len(analysis.gaps), 'node')} not understood: some shapes may be unknown")
-    return annotated_copy(analysis, shapes=listing.shapes, reuse=listing.reuse or listing.release)
+    return analysis

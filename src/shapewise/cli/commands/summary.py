@@ -19,26 +19,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.cost.devices import read_device
-    from shapewise.graph.hub import HubAddress, is_hub_address
-    from shapewise.render.breakdown import Breakdown
-    from shapewise.render.documents import summary_document
-    from shapewise.render.latency import LatencyView
+    from shapewise.io.hub import HubAddress, is_hub_address
+    from shapewise.render.latency import draw_latency
     from shapewise.render.summary import draw_summary
 
     if is_hub_address(options.model) and (address := HubAddress.parse(options.model)).is_folder:
         return _list_models(address.models(), options)
-    device = None if options.device is None else read_device(options.device)
     general = shapewise.analyze(options.model)
     analysis = at_given_sizes(general, options)
-    latency = device and LatencyView(analysis, Breakdown(analysis, "op"), device)
+    latency = None if options.device is None else analysis.latency(options.device)
     if options.json:
-        print_json(summary_document(analysis) | (latency.document() if latency else {}))
+        print_json(analysis.to_dict() | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
     else:
         with printed_page() as page:
-            draw_summary(page, analysis, general)
+            draw_summary(page, analysis.inner, general.inner)
             if latency:
-                latency.draw(page, _LATENCY_ROWS)
+                draw_latency(page, latency, _LATENCY_ROWS)
     return 0
 
 

@@ -56,13 +56,13 @@ class Search:
         while self.work < work_limit and dead_ends < _DEAD_ENDS:
             self.work += self._step_cost
             skyline = np.minimum.reduceat(floors[self._all_live], self._section_begins)
-            needs = np.where(loads, skyline + loads, 0)
-            fullest = needs.argmax()
-            if needs[fullest] == 0:
+            constraints = np.where(loads, skyline + loads, 0)
+            fullest = constraints.argmax()
+            if constraints[fullest] == 0:
                 return [int(offset) * self._unit for offset in offsets]
-            if needs[fullest] <= capacity:
+            if constraints[fullest] <= capacity:
                 # The 2% keeps full sections comparable, so that blame decides between them.
-                tightness = np.where(loads, self._blame / (1.02 * capacity - needs), 0)
+                tightness = np.where(loads, self._blame / (1.02 * capacity - constraints), 0)
                 span = self._in_valley(int(tightness.argmax()), skyline, floors, preference)
                 choices.append((span, floors.copy(), loads.copy()))
                 offsets[span] = floors[span]

@@ -12,7 +12,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from shapewise.graph.metadata import NODE_TAG, as_text, read_entry, subgraphs
 from shapewise.render import protos
-from shapewise.render.listing import Listing
+from shapewise.render.listing import Layers
 from shapewise.render.text import clip, safe
 
 Kind: TypeAlias = Literal["node", "port", "weight", "undefined"]
@@ -52,7 +52,7 @@ _Scope: TypeAlias = ChainMap[str, _Tensor]
 
 
 class Diagram:
-    def __init__(self, model: ModelProto, shown: Listing) -> None:
+    def __init__(self, model: ModelProto, shown: Layers) -> None:
         self._shown, self._numbers = shown, count()
         self.arrows: list[Arrow] = []
         self.root = Group("model", "")

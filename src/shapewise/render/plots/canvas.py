@@ -13,13 +13,13 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
 from shapewise.render.text import clip, safe
-from shapewise.render.trial import Trial
-from shapewise.render.units import BYTE_UNITS
+from shapewise.units import BYTE_UNITS
 
 INK, MUTED, RULE, GREY = "#1f2933", "#5f6b7a", "#e1e5ea", "#aab4c0"
 BLUE, PALE_BLUE, ORANGE = "#2f6fb3", "#a9c7e8", "#d9661f"
@@ -55,9 +55,9 @@ def new_figure(title: str, notes: Iterable[str], height: float) -> Figure:
     return figure
 
 
-def size_notes(analysis: Analysis, trial: Trial, drawn: Sequence[Size]) -> list[str]:
+def size_notes(analysis: SizedModel, trial: TrialSizes, drawn: Sequence[Size]) -> list[str]:
     """Which sizes a chart of these figures stands for."""
-    given = analysis._given.sizes
+    given = analysis.sizes
     return [f"at {spelt(given)}" if given else "", trial.remark(drawn), gap_note(drawn)]
 
 

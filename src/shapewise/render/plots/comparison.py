@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import log
 from statistics import median_low
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from shapewise.analysis.samples import TRIAL_SIZE, TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, total
 from shapewise.errors import ShapeError, UsageError
 from shapewise.render import figures
-from shapewise.render.breakdown import Breakdown
-from shapewise.render.diff.changes import COMPARED, figure_of, growth
-from shapewise.render.diff.pairing import Pair, Side, paired
+from shapewise.render.figures import COMPARED
 from shapewise.render.plots import canvas
-from shapewise.render.trial import TRIAL_SIZE, Trial
-from shapewise.render.units import counted
-
-if TYPE_CHECKING:
-    from shapewise.rewrite import Optimized
+from shapewise.results.breakdown import Breakdown
+from shapewise.results.diff.changes import figure_of, growth
+from shapewise.results.diff.pairing import Pair, Side, paired
+from shapewise.results.optimization import Optimization
+from shapewise.units import counted
 
 _TOTALS = ("flops", "traffic", "peak_memory", "weight_bytes", "nodes")
 _OPERATORS, _COSTLIEST = 7, 3
@@ -46,7 +45,7 @@ class _Bars(NamedTuple):
 
 def comparison_plot(pair: Pair, title: str) -> Figure:
     sized, stand_ins = _at_trial_sizes(pair)
-    trials = [Trial(side.sized) for side in sized]
+    trials = [TrialSizes(side.sized) for side in sized]
     operators = _operators(sized, trials)
     totals = [_bars(COMPARED[k].title, k, [figure_of(side.sized, k) for side in sized], trials) for k in _TOTALS]
     notes = [f"at {given}"] if (given := pair.given()) else []
@@ -62,10 +61,10 @@ def comparison_plot(pair: Pair, title: str) -> Figure:
     return picture
 
 
-def optimization_plot(result: Optimized, sizes: Mapping[str, object]) -> Figure:
+def optimization_plot(result: Optimization) -> Figure:
     def at_sizes(side: Side) -> Side:
-        free = side.general._free
-        return replace(side, sized=side.general.at({name: size for name, size in sizes.items() if name in free}))
+        free = side.general.free
+        return replace(side, sized=side.general.at({name: size for name, size in result.sizes.items() if name in free}))
 
     pair = Pair(*map(at_sizes, paired(result.before, result.after)))
     return comparison_plot(pair, f"{pair.before.title}: {counted(sum(result.applied.values()), 'rewrite')}")
@@ -75,8 +74,8 @@ def _at_trial_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
     """Both models at the same stand-in sizes: those of either, where the other can run at them too."""
 
     def stand_ins(side: Side) -> dict[str, Size]:
-        trial, free = Trial(side.sized), side.sized._free
-        return {side.names.get(own, own): trial(free[own]) for own in side.sized.symbols}
+        sizes = TrialSizes(side.sized).sizes
+        return {side.names.get(own, own): sizes[own] for own in side.sized.symbols}
 
     before, after = map(stand_ins, pair)
     for sizes in (after | before, before | after):
@@ -85,13 +84,13 @@ def _at_trial_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
     raise UsageError(f"--plot found no sizes at which both models run: give {', '.join(pair.symbols)} with --at")
 
 
-def _bars(name: str, key: str, sizes: Sequence[Size], trials: Sequence[Trial]) -> _Bars:
+def _bars(name: str, key: str, sizes: Sequence[Size], trials: Sequence[TrialSizes]) -> _Bars:
     return _Bars(name, COMPARED[key], sizes, [trial(size) for trial, size in zip(trials, sizes)])
 
 
-def _operators(pair: Pair, trials: Sequence[Trial]) -> list[_Bars]:
+def _operators(pair: Pair, trials: Sequence[TrialSizes]) -> list[_Bars]:
     """The costliest first. Where there are too many, those that change most keep their rows, after the costliest."""
-    flops = [{row.name: row.figures["flops"] for row in Breakdown(side.sized, "op").rows} for side in pair]
+    flops = [{row.name: row.figures["flops"] for row in Breakdown(side.sized, "op").groups} for side in pair]
     rows = [_bars(name, "flops", [each.get(name, 0) for each in flops], trials) for name in flops[0] | flops[1]]
     rows = sorted((row for row in rows if any(size != 0 for size in row.sizes)), key=lambda row: -max(row.values))
     if len(rows) <= _OPERATORS + 1:

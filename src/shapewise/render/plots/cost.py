@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from matplotlib.figure import Figure
 
-from shapewise.analysis import Analysis
 from shapewise.cost.placeholders import known_part
-from shapewise.render.breakdown import Breakdown
 from shapewise.render.figures import FIGURES
 from shapewise.render.plots import canvas
-from shapewise.render.units import share
+from shapewise.results.breakdown import GROUPINGS, Breakdown
+from shapewise.units import share
 
 _MOST_ROWS = 60
 _ROW_HEIGHT = 0.28
 
 
-def cost_plot(analysis: Analysis, breakdown: Breakdown, group: str, top: int | None) -> Figure:
+def cost_plot(breakdown: Breakdown, top: int | None) -> Figure:
+    analysis, group = breakdown.inner, GROUPINGS[breakdown.by]
     key, figure = breakdown.sort, FIGURES[breakdown.sort]
     top = min(top or _MOST_ROWS, _MOST_ROWS)
     rows = [
@@ -23,10 +23,10 @@ def cost_plot(analysis: Analysis, breakdown: Breakdown, group: str, top: int | N
         for at, row in enumerate(breakdown.first(top))
         if breakdown.weight(row) or known_part(row.figures[key]) != row.figures[key]
     ]
-    total, whole = breakdown.total.figures[key], breakdown.weight(breakdown.total)
+    total, whole = breakdown.whole.figures[key], breakdown.weight(breakdown.whole)
     notes = canvas.size_notes(analysis, breakdown.trial, [total])
     picture = canvas.new_figure(
-        f"{analysis._program.source.name}: {figure.title} by {group}",
+        f"{analysis.source.name}: {figure.title} by {group}",
         [f"{figure.label(total, whole)} in all", *notes],
         0.3 + _ROW_HEIGHT * max(len(rows), 1),
     )

@@ -9,9 +9,10 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from shapewise.memory.plan import Plan, Timeline
 from shapewise.render.figures import FIGURES, PEAK
-from shapewise.render.memory import MemoryView, what_if_notes
+from shapewise.render.memory import what_if_notes
 from shapewise.render.plots import canvas
-from shapewise.render.units import in_bytes
+from shapewise.results.memory import MemoryUse
+from shapewise.units import in_bytes
 
 _CHART_HEIGHT = 3.6
 _ROLES = {"Inputs": canvas.GREY, "Intermediates": canvas.BLUE, "Outputs": canvas.ORANGE}
@@ -20,16 +21,16 @@ _SHORTEST_LABEL = 12
 _OUTLINED_FROM = 1 / 150  # of the arena's width and height: a smaller block needs its outline to be seen at all
 
 
-def memory_plot(view: MemoryView) -> Figure:
-    analysis, trial = view.analysis, view.trial
+def memory_plot(use: MemoryUse) -> Figure:
+    analysis, trial = use.inner, use.trial
     weights = FIGURES["weight_bytes"].label(analysis.weight_bytes, trial(analysis.weight_bytes))
     notes = [*canvas.size_notes(analysis, trial, [analysis.peak_memory]), *what_if_notes(analysis)]
-    charts = 2 if view.plan else 1
-    title = f"{analysis._program.source.name}: memory over the run"
+    charts = 2 if use.plan else 1
+    title = f"{analysis.source.name}: memory over the run"
     picture = canvas.new_figure(title, [*notes, f"weights take {weights} more"], charts * _CHART_HEIGHT)
-    _draw_run(picture.add_subplot(charts, 1, 1), view)
-    if view.plan:
-        _draw_arena(picture.add_subplot(charts, 1, 2), view, view.plan)
+    _draw_run(picture.add_subplot(charts, 1, 1), use)
+    if use.plan:
+        _draw_arena(picture.add_subplot(charts, 1, 2), use, use.plan)
     return picture
 
 
@@ -42,9 +43,9 @@ def _step_axis(axes: Axes, steps: int, label: str) -> None:
     axes.set_xlabel(label, **canvas.style(color=canvas.MUTED))
 
 
-def _draw_run(axes: Axes, view: MemoryView) -> None:
-    analysis, trial = view.analysis, view.trial
-    peak, inputs = trial(analysis.peak_memory), float(trial(view.input_bytes))
+def _draw_run(axes: Axes, use: MemoryUse) -> None:
+    analysis, trial = use.inner, use.trial
+    peak, inputs = trial(analysis.peak_memory), float(trial(use.input_bytes))
     live = [float(trial(node.peak_memory)) for node in analysis.nodes] or [float(peak)]
     edges = [at + 0.5 for at in range(len(live) + 1)]
     canvas.tidy(axes, "Live activations")
@@ -56,19 +57,19 @@ def _draw_run(axes: Axes, view: MemoryView) -> None:
     _step_axis(axes, len(live), "Node, in running order")
     canvas.byte_axis(axes, peak, headroom=0.16)
     label = f"Peak: {PEAK.label(analysis.peak_memory, peak)}"
-    if view.node:
-        label += f" at {canvas.lettered(view.node.name)} ({canvas.lettered(view.node.op_type, 24)})"
-    place = (view.position + 1, float(peak))
+    if use.node:
+        label += f" at {canvas.lettered(use.node.name)} ({canvas.lettered(use.node.op_type, 24)})"
+    place = (use.position + 1, float(peak))
     axes.plot(*place, "o", color=canvas.ORANGE, markeredgecolor="white", markersize=8, clip_on=False, zorder=5)
-    across = (view.position + 0.5) / len(live)
+    across = (use.position + 0.5) / len(live)
     align = "left" if across < 1 / 3 else "right" if across > 2 / 3 else "center"
     axes.annotate(label, place, (0, 9), textcoords="offset points", ha=align, **canvas.style())
 
 
-def _draw_arena(axes: Axes, view: MemoryView, plan: Plan) -> None:
-    analysis, timeline = view.analysis, Timeline()
-    lifetimes = analysis._derivation.lifetimes
-    timeline.add(lifetimes, "", lambda size: int(analysis._sized(size)))
+def _draw_arena(axes: Axes, use: MemoryUse, plan: Plan) -> None:
+    analysis, timeline = use.inner, Timeline()
+    lifetimes = analysis.derivation.lifetimes
+    timeline.add(lifetimes, "", lambda size: int(analysis.sized(size)))
     steps = max(timeline.now - 1, 1)  # the last tick only hands the outputs over
     tenants: dict[int, list[str]] = {}
     for name, at in timeline.places.items():

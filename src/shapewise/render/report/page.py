@@ -9,15 +9,15 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from shapewise.analysis import Analysis
+from shapewise.analysis import SizedModel
 from shapewise.render.report.data import page_data, page_facts
-from shapewise.render.units import counted
+from shapewise.units import counted
 
 # They share one scope, and `main` starts the page.
 _SCRIPTS = "dom units formulas point sliders status totals breakdown chart memory scaling nodes main"
 
 
-def report_page(analysis: Analysis, start: Mapping[str, int]) -> str:
+def report_page(analysis: SizedModel, start: Mapping[str, int]) -> str:
     """`start` has a size for every symbol and unknown that is free in the analysis."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

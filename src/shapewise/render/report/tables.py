@@ -7,8 +7,8 @@ from functools import cache
 
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.dims.atoms import Extreme, Symbol
-from shapewise.dims.core import Atom, all_atoms, atom_of, terms_of
+from shapewise.dims.expr.atoms import Extreme, Symbol
+from shapewise.dims.expr.core import Atom, all_atoms, atom_of, terms_of
 
 
 class Table:

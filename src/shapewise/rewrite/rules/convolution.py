@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from shapewise.dims import ge
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.operands import input_at, number, rebuilt
 
 
@@ -23,38 +24,35 @@ def _spatial_zeros(edit: Edit, pad: ir.Node) -> list[int] | None:
     return None if min(amounts, default=0) < 0 or any(before[:2] + after[:2]) else before[2:] + after[2:]
 
 
-def _unpadded(edit: Edit, node: ir.Node) -> tuple[ir.Value | None, list[int]] | None:
-    """The input of the Pad before a node, and the padding of both together."""
-    pad = edit.maker(node.inputs[0], "Pad")
-    if pad is None or node.attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        return None
+_PAD = op.Pad(var("x"), ...).as_node("pad")
+
+
+def _both_paddings(edit: Edit, pad: ir.Node, node: ir.Node) -> list[int]:
     added = _spatial_zeros(edit, pad)
     if added is None:
-        return None
+        raise Mismatch("its Pad does more than add a fixed number of zeros to the spatial axes")
+    if node.attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        raise Mismatch("its own padding depends on the input's size")
     own = node.attributes.get_ints("pads") or [0] * len(added)
-    return pad.inputs[0], [a + b for a, b in zip(added, own)]
+    return [a + b for a, b in zip(added, own)]
 
 
-@rule("PadConv", "Conv", rounds=True)
-def pad_conv(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("PadConv", op.Conv(_PAD, ...), rounds=True)
+def pad_conv(edit: Edit, node: ir.Node, pad: ir.Node, x: ir.Value) -> ir.Value:
     """Fold a Pad with zeros into the Conv after it."""
-    if (found := _unpadded(edit, node)) is None:
-        return None
-    x, pads = found
-    return rebuilt(edit, node, x, *node.inputs[1:], pads=pads, auto_pad=None)
+    return rebuilt(edit, node, x, *node.inputs[1:], pads=_both_paddings(edit, pad, node), auto_pad=None)
 
 
-@rule("PadAveragePool", "AveragePool", rounds=True)
-def pad_average_pool(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("PadAveragePool", op.AveragePool(_PAD), rounds=True)
+def pad_average_pool(edit: Edit, node: ir.Node, pad: ir.Node, x: ir.Value) -> ir.Value:
     """Fold a Pad with zeros into the AveragePool after it."""
     attributes = node.attributes
     skips_padding = any(attributes.get_ints("pads") or ()) and not attributes.get_int("count_include_pad")
-    if edit.opset < 7 or skips_padding or attributes.get_int("ceil_mode") or not (found := _unpadded(edit, node)):
-        return None
-    x, pads = found
-    # onnxruntime pools no empty image, and no window that is all padding.
+    if edit.opset < 7 or skips_padding or attributes.get_int("ceil_mode"):
+        raise Mismatch("its averages leave out some of the padding")
+    pads = _both_paddings(edit, pad, node)
     if any(amount >= size for amount, size in zip(pads, [*attributes["kernel_shape"].as_ints()] * 2)):
-        return None
+        raise Mismatch("onnxruntime pools no window that is all padding")
     if not all(edit.holds(ge(size, 1)) for size in edit.fact(x).shape[2:]):
-        return None
+        raise Mismatch("onnxruntime pools no empty image")
     return rebuilt(edit, node, x, pads=pads, auto_pad=None, count_include_pad=1)

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import Stage, rule
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.surgery import Replacements, dead_after, is_read
 from shapewise.rewrite.rules.folding_kernels import OPERATORS, Array, compute, has_kernel, may_round
 from shapewise.rewrite.rules.operands import FREE_BYTES
-from shapewise.rewrite.surgery import Replacements, dying_with, is_read
 
 _WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
 _MAX_CHAIN = 200
 
 
-@rule("ConstantFolding", *sorted(OPERATORS), stage=Stage.CLEAN)
+@rule("ConstantFolding", *sorted(OPERATORS))
 def constant_folding(edit: Edit, node: ir.Node) -> Replacements | None:
     """Compute what depends only on constants, unless that inflates the file or undoes quantisation."""
     if edit.opset < 7 or not _is_computable(edit, node):
@@ -60,14 +60,14 @@ def _total(edit: Edit, values: Iterable[ir.Value]) -> int:
 
 
 def _with_siblings(edit: Edit, node: ir.Node) -> list[ir.Node]:
-    """All the readers of the node's largest input, such as the Slices of one weight, if they can go together."""
-    readers = list(max(_inputs([node]), key=lambda value: _bytes(edit, value) or 0).consumers())
-    return readers if len(readers) > 1 and all(_is_computable(edit, reader) for reader in readers) else []
+    """All the consumers of the node's largest input, such as the Slices of one weight, if they can go together."""
+    consumers = list(max(_inputs([node]), key=lambda value: _bytes(edit, value) or 0).consumers())
+    return consumers if len(consumers) > 1 and all(_is_computable(edit, consumer) for consumer in consumers) else []
 
 
 def _growth(edit: Edit, values: Sequence[ir.Value]) -> int:
     """The bytes that storing these values adds, beyond those of the nodes and the constants that then go."""
-    dead = set(dying_with(dict.fromkeys(values)))
+    dead = set(dead_after(dict.fromkeys(values)))
     freed = (
         value
         for value in _inputs(dead)

@@ -25,7 +25,7 @@ from shapewise.graph.dtypes import (
     UINT32,
     UINT64,
 )
-from shapewise.ops.tensor import Tensor
+from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.rules.operands import filler
 
 Array: TypeAlias = NDArray[Any]

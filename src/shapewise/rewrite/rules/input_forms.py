@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from shapewise.rewrite.edit import Edit, title_of
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.surgery import Replacements
+from shapewise.rewrite.pattern.terms import op, optional, var
 from shapewise.rewrite.rules.operands import data, filler, input_at, rebuilt
-from shapewise.rewrite.surgery import Replacements
 
 _STATES = (5, 6)
 _TOTAL_LENGTH = 6
@@ -19,7 +20,7 @@ _KEEP_ELEMENTS = ("Expand", "Tile", "Slice", "Split", "Gather", "Reshape", "Sque
 def _with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Replacements:
     replacements: Replacements = {}
     for old, new in zip(
-        node.outputs, edit.add_node(title_of(node), inputs, node.attributes, len(node.outputs)).outputs
+        node.outputs, edit.add_node(qualified_name(node), inputs, node.attributes, len(node.outputs)).outputs
     ):
         if old.name:
             replacements[old] = new
@@ -29,9 +30,9 @@ def _with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -
 
 
 def _is_zero(edit: Edit, value: ir.Value | None) -> bool:
-    while source := edit.maker(value, *_KEEP_ELEMENTS, shared=True):
+    while source := edit.producer(value, *_KEEP_ELEMENTS, shared=True):
         value = source.inputs[0]
-    if filled := edit.maker(value, "ConstantOfShape", shared=True):
+    if filled := edit.producer(value, "ConstantOfShape", shared=True):
         return not filler(filled)
     return edit.is_constant(value) and not data(edit, value).any()
 
@@ -45,21 +46,20 @@ def zero_state(edit: Edit, node: ir.Node) -> Replacements | None:
     return _with_inputs(edit, node, [None if at in zeros else value for at, value in enumerate(node.inputs)])
 
 
-@rule("AttentionLength", "com.microsoft.GroupQueryAttention")
-def attention_length(edit: Edit, node: ir.Node) -> Replacements | None:
+_AXIS_LENGTH = op.Cast(op.Gather(op.Shape(var("x")).as_node("shape"), var("index"))).shared().as_node("cast")
+_EARLIER_INPUTS = [optional(var(f"input{at}")) for at in range(_TOTAL_LENGTH)]
+
+
+@rule("AttentionLength", op("com.microsoft.GroupQueryAttention")(*_EARLIER_INPUTS, _AXIS_LENGTH, ...))
+def attention_length(
+    edit: Edit, node: ir.Node, cast: ir.Node, shape: ir.Node, x: ir.Value, index: ir.Value
+) -> Replacements:
     """Give GroupQueryAttention its total length straight from a Shape, without a Gather."""
-    cast = edit.maker(input_at(node, _TOTAL_LENGTH), "Cast", shared=True)
-    gather = cast and edit.maker(cast.inputs[0], "Gather")
-    shape = gather and edit.maker(gather.inputs[0], "Shape")
-    if cast is None or gather is None or shape is None or shape.attributes or edit.opset < 15:
-        return None
-    index, rank = edit.fact(gather.inputs[1]).item, edit.fact(shape.inputs[0]).rank
-    if (
-        not isinstance(index, int)
-        or not rank
-        or any(use.node.op_type != node.op_type for use in cast.outputs[0].uses())
-    ):
-        return None
-    inputs, axis = list(node.inputs), index % rank
-    inputs[_TOTAL_LENGTH] = rebuilt(edit, cast, edit.add("Shape", shape.inputs[0], start=axis, end=axis + 1))
+    position, rank = edit.fact(index).item, edit.fact(x).rank
+    if shape.attributes or edit.opset < 15 or not isinstance(position, int) or not rank:
+        raise Mismatch("it needs opset 15, and a fixed axis of a whole shape")
+    if any(consumer.op_type != node.op_type for consumer in cast.outputs[0].consumers()):
+        raise Mismatch("another operator reads the length too")
+    inputs, axis = list(node.inputs), position % rank
+    inputs[_TOTAL_LENGTH] = rebuilt(edit, cast, edit.add("Shape", x, start=axis, end=axis + 1))
     return _with_inputs(edit, node, inputs)

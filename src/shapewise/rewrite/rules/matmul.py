@@ -6,29 +6,31 @@ import numpy as np
 import onnx_ir as ir
 
 from shapewise.dims import ge
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import Stage, rule
-from shapewise.rewrite.rules.operands import ANY_FLOAT, input_at, is_own_weight, rebuilt, scaling, store_factor
+from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import op, optional, var
+from shapewise.rewrite.rules.operands import ANY_FLOAT, as_scaling, input_at, is_own_weight, rebuilt, store_factor
+
+_SCALING = op("Mul", "Div")(...)
+_BOTH_SCALED = op.MatMul(_SCALING.as_node("first"), _SCALING.as_node("second"))
+_FLATTENED = op("Reshape", "Flatten")(var("x"), ...).named("rows")
+_PLAIN_GEMM = op.Gemm(_FLATTENED, var("weight"), optional(var("bias")), transA=0, transB=var("trans"), alpha=1, beta=1)
 
 
-@rule("MulMulMatMul", "MatMul", trades=True, rounds=True)
-def mul_mul_matmul(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("MulMulMatMul", _BOTH_SCALED, trades=True, rounds=True)
+def mul_mul_matmul(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node) -> ir.Value:
     """Scale the result of a MatMul once, instead of both of its inputs."""
-    left, right = (scaling(edit, edit.maker(value, "Mul", "Div")) for value in node.inputs)
-    if left is None or right is None:
-        return None
+    left, right = as_scaling(edit, first), as_scaling(edit, second)
     factor = left.amount(edit) * right.amount(edit)
     if factor.ndim > edit.fact(node.outputs[0]).rank:
         factor = factor.reshape(())
     return edit.add("Mul", edit.add("MatMul", left.x, right.x), store_factor(edit, factor, left.constant))
 
 
-@rule("MatMulScales", "MatMul", stage=Stage.FINISH, rounds=True)
-def matmul_scales(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("MatMulScales", _BOTH_SCALED, rounds=True)
+def matmul_scales(edit: Edit, first: ir.Node, second: ir.Node) -> ir.Value:
     """Scale one input of a MatMul, instead of both."""
-    left, right = (scaling(edit, edit.maker(value, "Mul", "Div")) for value in node.inputs)
-    if left is None or right is None:
-        return None
+    left, right = as_scaling(edit, first), as_scaling(edit, second)
     factor = store_factor(edit, (left.amount(edit) * right.amount(edit)).reshape(()), left.constant)
     return edit.add("MatMul", edit.add("Mul", left.x, factor), right.x)
 
@@ -38,7 +40,7 @@ def _takes_bias(edit: Edit, product: ir.Node, bias: ir.Value | None) -> bool:
     facts = [edit.fact(value) for value in product.inputs[:2]]
     if facts[0].dtype not in ANY_FLOAT or any(fact.rank != 2 for fact in facts) or input_at(product, 2) is not None:
         return False
-    if any(edit.maker(value, "DequantizeLinear", shared=True) for value in product.inputs):
+    if any(edit.producer(value, "DequantizeLinear", shared=True) for value in product.inputs):
         return False  # runtimes look for a quantised MatMul in the form that it has
     inner = facts[0].shape[0 if product.attributes.get_int("transA") else 1]
     sizes, result = edit.fact(bias).shape, edit.fact(product.outputs[0]).shape
@@ -46,14 +48,12 @@ def _takes_bias(edit: Edit, product: ir.Node, bias: ir.Value | None) -> bool:
     return fits and edit.holds(ge(inner, 1))  # not every runtime adds the bias to an empty sum
 
 
-@rule("MatMulAdd", "Add", rounds=True)
-def matmul_add(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("MatMulAdd", op("MatMul", "Gemm")(...).as_node("product") + var("bias"), rounds=True)
+def matmul_add(edit: Edit, product: ir.Node, bias: ir.Value) -> ir.Value:
     """Merge an Add with the MatMul of two matrices, or the Gemm without a bias, before it."""
-    for value, bias in (node.inputs, node.inputs[::-1]):
-        product = edit.maker(value, "MatMul", "Gemm")
-        if product is not None and edit.opset >= 7 and bias is not value and _takes_bias(edit, product, bias):
-            return edit.add("Gemm", *product.inputs[:2], bias, **{**product.attributes, "beta": None})
-    return None
+    if edit.opset < 7 or not _takes_bias(edit, product, bias):
+        raise Mismatch("a Gemm takes two matrices of floats that are not quantised, and one bias that fits")
+    return edit.add("Gemm", *product.inputs[:2], bias, **{**product.attributes, "beta": None})
 
 
 @rule("TransposeGemm", "Gemm", rounds=True)
@@ -61,32 +61,33 @@ def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Let a Gemm transpose its inputs itself."""
     inputs, flags = list(node.inputs), {}
     for at, flag in enumerate(("transA", "transB")):
-        transpose = edit.maker(inputs[at], "Transpose", shared=True)
+        transpose = edit.producer(inputs[at], "Transpose", shared=True)
         if transpose is not None and tuple(transpose.attributes.get_ints("perm") or (1, 0)) == (1, 0):
             inputs[at], flags[flag] = transpose.inputs[0], int(not node.attributes.get_int(flag))
     return rebuilt(edit, node, *inputs, **flags) if flags else None
 
 
-@rule("ReshapeGemmReshape", "Reshape", stage=Stage.FUSE, rounds=True)
-def reshape_gemm_reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("ReshapeGemmReshape", op.Reshape(_PLAIN_GEMM.named("flat"), ...), rounds=True)
+def reshape_gemm_reshape(
+    edit: Edit,
+    node: ir.Node,
+    x: ir.Value,
+    rows: ir.Value,
+    weight: ir.Value,
+    bias: ir.Value | None,
+    trans: int,
+    flat: ir.Value,
+) -> ir.Value:
     """Use MatMul and Add where a batch is flattened for a Gemm and then restored."""
-    gemm = edit.maker(node.inputs[0], "Gemm")
-    flatten = gemm and edit.maker(gemm.inputs[0], "Reshape", "Flatten")
-    if gemm is None or flatten is None or gemm.attributes.get_int("transA"):
-        return None
-    x, weight, bias = flatten.inputs[0], gemm.inputs[1], input_at(gemm, 2)
-    if edit.fact(x).rank < 3:
-        return None
-    (*batch, inner), columns = edit.fact(x).shape, edit.fact(gemm.outputs[0]).shape[1]
-    if any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
-        return None
-    if not edit.same([inner, *batch, columns], [edit.fact(gemm.inputs[0]).shape[1], *edit.fact(node.outputs[0]).shape]):
-        return None
-    if (bias is not None and edit.fact(bias).shape[:-1] not in ((), (1,))) or not edit.holds(ge(inner, 1)):
-        return None
-    if gemm.attributes.get_int("transB"):
+    source, restored = edit.fact(x).shape, edit.fact(node.outputs[0]).shape
+    keeps_rows = edit.same(source[-1:], edit.fact(rows).shape[1:])
+    if len(source) < 3 or not keeps_rows or not edit.same((*source[:-1], edit.fact(flat).shape[1]), restored):
+        raise Mismatch("its views do not flatten and restore the same batch")
+    if (bias is not None and edit.fact(bias).shape[:-1] not in ((), (1,))) or not edit.holds(ge(source[-1], 1)):
+        raise Mismatch("its bias varies by row, or its sums may be empty")
+    if trans:
         if not is_own_weight(edit, weight):
-            return None
+            raise Mismatch("its weight would have to be stored a second time, transposed")
         weight = edit.store(np.asarray(edit.constant(weight)).T)
     product = edit.add("MatMul", x, weight)
     return product if bias is None else edit.add("Add", product, bias)

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from shapewise.dims import le
 from shapewise.graph.dtypes import UNDEFINED
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import Stage, rule
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import rule
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
 
@@ -20,19 +20,19 @@ def _input_if_shape_stays(edit: Edit, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if keeps_shape(edit, node) else None
 
 
-@rule("Reshape", "Reshape", "Flatten", "Squeeze", "Unsqueeze", stage=Stage.CLEAN)
+@rule("Reshape", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Reshape, Flatten or Squeeze that keeps the shape."""
     return _input_if_shape_stays(edit, node)
 
 
-@rule("Expand", "Expand", "Tile", stage=Stage.CLEAN)
+@rule("Expand", "Expand", "Tile")
 def expand(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove an Expand or Tile that repeats nothing."""
     return _input_if_shape_stays(edit, node)
 
 
-@rule("Slice", "Slice", "Split", stage=Stage.CLEAN)
+@rule("Slice", "Slice", "Split")
 def slice_(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Slice that takes everything in order, and a Split into one piece."""
     if node.op_type == "Split":
@@ -41,7 +41,7 @@ def slice_(edit: Edit, node: ir.Node) -> ir.Value | None:
     return _input_if_shape_stays(edit, node) if steps is not None and all(step > 0 for step in steps) else None
 
 
-@rule("Cast", "Cast", "CastLike", stage=Stage.CLEAN)
+@rule("Cast", "Cast", "CastLike")
 def cast(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Cast to the same type, and turn CastLike into Cast."""
     source, target = edit.fact(node.inputs[0]).dtype, edit.fact(node.outputs[0]).dtype
@@ -51,14 +51,14 @@ def cast(edit: Edit, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if source == target else edit.add("Cast", node.inputs[0], to=target, **options)
 
 
-@rule("Pad", "Pad", stage=Stage.CLEAN)
+@rule("Pad", "Pad")
 def pad(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Pad by nothing."""
     pads = edit.ints(node, "pads", 1)
     return node.inputs[0] if pads is not None and not any(pads) else None
 
 
-@rule("Concat", "Concat", stage=Stage.CLEAN)
+@rule("Concat", "Concat")
 def concat(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Concat of one part, and parts that are always empty."""
     if len(node.inputs) == 1:
@@ -67,12 +67,12 @@ def concat(edit: Edit, node: ir.Node) -> ir.Value | None:
     parts = [part for part in node.inputs if edit.fact(part).shape[axis] != 0]
     if len(parts) in (0, len(node.inputs)):
         return None
-    if len(parts) > 1:
-        return edit.add("Concat", *parts, axis=axis)
-    return parts[0] if keeps_shape(edit, node, node.inputs.index(parts[0])) else None
+    joined = edit.add("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+    # Where every part is empty, onnxruntime takes the other sizes from the first.
+    return joined if edit.same(edit.fact(joined).shape, edit.fact(node.outputs[0]).shape) else None
 
 
-@rule("Transpose", "Transpose", stage=Stage.CLEAN)
+@rule("Transpose", "Transpose")
 def transpose(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Transpose that moves no element."""
     shape = edit.fact(node.inputs[0]).shape
@@ -81,7 +81,7 @@ def transpose(edit: Edit, node: ir.Node) -> ir.Value | None:
     return _input_if_shape_stays(edit, node) if moved == sorted(moved) else None
 
 
-@rule("Neutral", *_NEUTRAL, stage=Stage.CLEAN)
+@rule("Neutral", *_NEUTRAL)
 def neutral(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove arithmetic that changes nothing, such as x*1."""
     for at in (1, 0) if node.op_type in ("Add", "Mul", "And", "Or") else (1,):
@@ -97,7 +97,7 @@ def neutral(edit: Edit, node: ir.Node) -> ir.Value | None:
     return None
 
 
-@rule("Where", "Where", stage=Stage.CLEAN)
+@rule("Where", "Where")
 def where(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Where whose condition is the same everywhere."""
     condition = edit.fact(node.inputs[0])

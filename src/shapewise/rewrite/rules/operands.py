@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import helper
 
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT32, INT64
-from shapewise.ops.tensor import Undetermined
-from shapewise.rewrite.edit import Edit
+from shapewise.opkit.tensor import Undetermined
+from shapewise.rewrite.engine.edit import Edit, Mismatch
 
 # In float16, another order of operations overflows or rounds visibly.
 WIDE_FLOATS = (FLOAT, DOUBLE)
@@ -61,6 +61,18 @@ def scaling(edit: Edit, node: ir.Node | None) -> Operation | None:
         return None
     rank = edit.fact(found.constant).rank
     return found if rank == 0 or rank <= edit.fact(found.x).rank else None
+
+
+def as_operation(edit: Edit, node: ir.Node) -> Operation:
+    if (found := operation(edit, node)) is None:
+        raise Mismatch(f"the {node.op_type} that makes {node.outputs[0].name!r} may not be regrouped")
+    return found
+
+
+def as_scaling(edit: Edit, node: ir.Node) -> Operation:
+    if (found := scaling(edit, node)) is None:
+        raise Mismatch(f"the {node.op_type} that makes {node.outputs[0].name!r} is no plain scaling by one number")
+    return found
 
 
 def data(edit: Edit, value: ir.Value | None) -> NDArray[Any]:

@@ -8,25 +8,24 @@ from onnx import helper
 
 from shapewise.dims import Dim, Size, ge
 from shapewise.graph.dtypes import BOOL, INT32, INT64
-from shapewise.ops.tensor import Tensor
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import Stage, rule
-from shapewise.rewrite.size_builder import SizeBuilder
-from shapewise.rewrite.surgery import Replacements, dying_with, is_read
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.surgery import Replacements, is_read
 
 
-def _is_known(fact: Tensor) -> bool:
+def is_known(fact: Tensor) -> bool:
     """Whether every element is an integer or a formula. A float's value may be rounded, so none counts."""
     return fact.dtype in (INT64, INT32, BOOL) and fact.values is not None and None not in fact.values
 
 
-@rule("KnownValue", stage=Stage.CLEAN)
+@rule("KnownValue")
 def known_value(edit: Edit, node: ir.Node) -> Replacements | None:
     """Replace a shape tensor whose values are known by a constant, or by an earlier one with the same values."""
     replacements: Replacements = {}
     for value in node.outputs:
         fact = edit.fact(value)
-        if not _is_known(fact) or node.op_type == "Constant" or not is_read(value):
+        if not is_known(fact) or node.op_type == "Constant" or not is_read(value):
             continue
         if fact.ints is not None:
             replacements[value] = edit.store(
@@ -55,7 +54,7 @@ def constant_target(edit: Edit, source: tuple[Size, ...], result: tuple[Size, ..
     return target if sound else None
 
 
-@rule("ReshapeTarget", "Reshape", stage=Stage.CLEAN)
+@rule("ReshapeTarget", "Reshape")
 def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Give a Reshape a constant target, with 0 and -1 for the sizes that vary."""
     if len(node.inputs) < 2 or edit.is_constant(node.inputs[1]):
@@ -64,7 +63,7 @@ def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
     return None if target is None else edit.add("Reshape", node.inputs[0], edit.store(target))
 
 
-@rule("ExpandTarget", "Expand", stage=Stage.CLEAN)
+@rule("ExpandTarget", "Expand")
 def expand_target(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Give an Expand a constant target, with 1 for the sizes that stay."""
     if edit.is_constant(node.inputs[1]):
@@ -80,14 +79,14 @@ def constant_expand(edit: Edit, x: ir.Value | None, result: tuple[Size, ...]) ->
     return None if Dim in map(type, target) else edit.add("Expand", x, edit.store(np.array(target, np.int64)))
 
 
-@rule("SliceBounds", "Slice", stage=Stage.CLEAN)
+@rule("SliceBounds", "Slice")
 def slice_bounds(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Give a Slice constant bounds, where they are a fixed distance from an end of the axis."""
     if len(node.inputs) < 3 or all(map(edit.is_constant, node.inputs[1:3])):
         return None
     starts, ends = (edit.fact(value) for value in node.inputs[1:3])
     axes, steps = edit.ints(node, "axes", 3, range(len(starts.elements))), edit.ints(node, "steps", 4, ())
-    if axes is None or steps is None or min(steps, default=1) < 1 or not _is_known(starts) or not _is_known(ends):
+    if axes is None or steps is None or min(steps, default=1) < 1 or not is_known(starts) or not is_known(ends):
         return None
     shape, dtype = edit.fact(node.inputs[0]).shape, helper.tensor_dtype_to_np_dtype(starts.dtype)
 
@@ -102,28 +101,3 @@ def slice_bounds(edit: Edit, node: ir.Node) -> ir.Value | None:
     if any(None in each for each in bounds):
         return None
     return edit.add("Slice", node.inputs[0], *(edit.store(np.array(each, dtype)) for each in bounds), *node.inputs[3:])
-
-
-@rule("SizesFromInputs", stage=Stage.FINISH, whole_graph=True)
-def sizes_from_inputs(edit: Edit) -> Replacements | None:
-    """Compute the remaining shape tensors once, from the graph's inputs, where that takes no more nodes."""
-    if edit.graph is not edit._workspace.model.graph or edit.opset < 10:
-        return None
-
-    def is_sizes(value: ir.Value) -> bool:
-        return _is_known(fact := edit.fact(value)) and fact.dtype == INT64 and fact.rank <= 1 and fact.ints is None
-
-    def is_used_up(value: ir.Value) -> bool:
-        """Whether something other than more shape arithmetic reads it."""
-        return value.is_graph_output() or not all(is_sizes(use.node.outputs[0]) for use in value.uses())
-
-    builder = SizeBuilder(edit)
-    wanted = [value for node in edit.graph for value in node.outputs if is_sizes(value) and is_used_up(value)]
-    replacements: Replacements = {
-        old: builder.tensor(edit.fact(old)) for old in wanted if builder.can_build(edit.fact(old))
-    }
-    removed, inputs = dying_with(replacements), set(edit.graph.inputs)
-    reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in inputs for node in removed)
-    outputs = [new for old, new in replacements.items() if old.is_graph_output()]
-    copies = len(outputs) - len(set(outputs))  # a value can be only one output
-    return replacements if len(edit._nodes) + copies < len(removed) + reads_activations else None

@@ -8,11 +8,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import rule
-from shapewise.rewrite.rules.fusion.activations import ends_gelu
+from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import Pattern, const, op
 from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
+    as_operation,
+    as_scaling,
     data,
     input_at,
     is_own_weight,
@@ -85,63 +87,68 @@ def _absorbed(edit: Edit, layer: ir.Node, step: _Affine) -> ir.Value:
     return rebuilt(edit, layer, layer.inputs[0], weight, bias, *layer.inputs[3:], beta=None)
 
 
-def _fold_norm(edit: Edit, node: ir.Node, *layers: str) -> ir.Value | None:
-    layer = edit.maker(node.inputs[0], *layers)
-    if layer is None or not _is_fixed_norm(edit, node) or not _can_absorb(edit, layer, scales=True):
-        return None
+def _require_absorbing(edit: Edit, layer: ir.Node, *, scales: bool) -> None:
+    if not _can_absorb(edit, layer, scales=scales):
+        raise Mismatch(f"the weights of its {layer.op_type} are not constants in float or double, or are shared")
+
+
+def _fold_norm(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
+    if not _is_fixed_norm(edit, node):
+        raise Mismatch("its statistics are not constants")
+    _require_absorbing(edit, layer, scales=True)
     gain, bias, mean, variance = (data(edit, value) for value in node.inputs[1:])
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
         return _absorbed(edit, layer, _Affine(scale, bias - mean * scale))
 
 
-def _fold_arithmetic(edit: Edit, node: ir.Node, *layers: str) -> ir.Value | None:
-    step = operation(edit, node)
-    layer = step and edit.maker(step.x, *layers)
-    if step is None or layer is None or not _can_absorb(edit, layer, scales=step.scales):
-        return None
-    if layer.op_type == "BatchNormalization" and edit.fact(step.x).rank < 2:  # it has no axis of channels
-        return None
-    if not varies_only_along(edit, step.constant, -1 if layer.op_type == "MatMul" else 1, step.x):
-        return None
+def _fold_arithmetic(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
+    step = as_operation(edit, node)
+    _require_absorbing(edit, layer, scales=step.scales)
+    if edit.fact(step.x).rank < 2 or not varies_only_along(edit, step.constant, 1, step.x):
+        raise Mismatch("its constant does not go by channel")
     amount = step.amount(edit).ravel()
     return _absorbed(edit, layer, _Affine(amount, None) if step.scales else _Affine(None, amount))
 
 
-@rule("ConvBatchNormalization", "BatchNormalization", rounds=True)
-def conv_batch_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
+def _layer(*op_types: str) -> Pattern:
+    return op(*op_types)(...).as_node("layer")
+
+
+@rule("ConvBatchNormalization", op.BatchNormalization(_layer(*_CONVOLUTIONS), ...), rounds=True)
+def conv_batch_normalization(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold a BatchNormalization into the Conv or ConvTranspose before it."""
-    return _fold_norm(edit, node, *_CONVOLUTIONS)
+    return _fold_norm(edit, node, layer)
 
 
-@rule("GemmBatchNormalization", "BatchNormalization", rounds=True)
-def gemm_batch_normalization(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("GemmBatchNormalization", op.BatchNormalization(_layer("Gemm"), ...), rounds=True)
+def gemm_batch_normalization(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold a BatchNormalization into the Gemm before it."""
-    return _fold_norm(edit, node, "Gemm")
+    return _fold_norm(edit, node, layer)
 
 
-@rule("ConvMul", "Mul", "Div", rounds=True)
-def conv_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("ConvMul", op("Mul", "Div")(_layer(*_CONVOLUTIONS), const("c")), rounds=True)
+def conv_mul(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold a Mul or Div by channel into the Conv or ConvTranspose before it."""
-    return _fold_arithmetic(edit, node, *_CONVOLUTIONS)
+    return _fold_arithmetic(edit, node, layer)
 
 
-@rule("ConvAdd", "Add", "Sub", rounds=True)
-def conv_add(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("ConvAdd", op("Add", "Sub")(_layer(*_CONVOLUTIONS), const("c")), rounds=True)
+def conv_add(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold an Add or Sub by channel into the bias of the Conv or ConvTranspose before it."""
-    return _fold_arithmetic(edit, node, *_CONVOLUTIONS)
+    return _fold_arithmetic(edit, node, layer)
 
 
-@rule("BatchNormalizationMulAdd", "Mul", "Div", "Add", "Sub", rounds=True)
-def batch_normalization_mul_add(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("BatchNormalizationMulAdd", op("Mul", "Div", "Add", "Sub")(_layer("BatchNormalization"), const("c")), rounds=True)
+def batch_normalization_mul_add(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold a Mul, Div, Add or Sub by channel into the BatchNormalization before it."""
-    return _fold_arithmetic(edit, node, "BatchNormalization")
+    return _fold_arithmetic(edit, node, layer)
 
 
-@rule("GemmBias", "Add", "Sub", rounds=True)
-def gemm_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("GemmBias", op("Add", "Sub")(_layer("Gemm"), const("c")), rounds=True)
+def gemm_bias(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     """Fold an Add or Sub by column into the bias of the Gemm before it."""
-    return _fold_arithmetic(edit, node, "Gemm")
+    return _fold_arithmetic(edit, node, layer)
 
 
 @rule("MatMulMul", "Mul", "Div", rounds=True)
@@ -151,11 +158,11 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     if step is None:
         return None
     x, moves = step.x, []
-    while scaling(edit, node) and (move := edit.maker(x, *_MOVES)) and move.inputs[0] is not None:
+    while scaling(edit, node) and (move := edit.producer(x, *_MOVES)) and move.inputs[0] is not None:
         x = move.inputs[0]
         moves.append(move)
-    bias = operation(edit, edit.maker(x, "Add"))
-    layer = edit.maker(bias.x if bias else x, "MatMul", "Gemm")
+    bias = operation(edit, edit.producer(x, "Add"))
+    layer = edit.producer(bias.x if bias else x, "MatMul", "Gemm")
     if layer is None or not _can_absorb(edit, layer, scales=True):
         return None
     product = layer.outputs[0]
@@ -172,30 +179,31 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     return result
 
 
-@rule("MulIntoWeight", "MatMul", "Gemm", *_CONVOLUTIONS, rounds=True)
-def mul_into_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
+_SCALED_INPUT = op("MatMul", "Gemm", *_CONVOLUTIONS)(op("Mul", "Div")(...).as_node("scaled"), const("weight"), ...)
+
+
+@rule("MulIntoWeight", _SCALED_INPUT, rounds=True)
+def mul_into_weight(edit: Edit, node: ir.Node, scaled: ir.Node, weight: ir.Value) -> ir.Value:
     """Fold a scalar Mul or Div into the weight of the MatMul, Gemm or Conv after it."""
-    if not is_own_weight(edit, weight := node.inputs[1]) or edit.fact(weight).dtype not in WIDE_FLOATS:
-        return None
-    scaled = edit.maker(node.inputs[0], "Mul", "Div")
-    step = scaling(edit, scaled)
-    if scaled is None or step is None or edit.fact(weight).rank < 2 or ends_gelu(edit, scaled):
-        return None
+    if not is_own_weight(edit, weight) or edit.fact(weight).dtype not in WIDE_FLOATS or edit.fact(weight).rank < 2:
+        raise Mismatch("its weight is shared, a vector, or in neither float nor double")
+    step = as_scaling(edit, scaled)
     with np.errstate(all="ignore"):
         return rebuilt(edit, node, step.x, _scaled_weight(edit, node, step.amount(edit).ravel()), *node.inputs[2:])
 
 
-@rule("AddIntoBias", "Conv", rounds=True)
-def add_into_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("AddIntoBias", op.Conv(op("Add", "Sub")(...).as_node("shifted"), ...), rounds=True)
+def add_into_bias(edit: Edit, node: ir.Node, shifted: ir.Node) -> ir.Value:
     """Fold a scalar Add or Sub into the bias of the Conv after it, if that does not pad."""
-    step = operation(edit, edit.maker(node.inputs[0], "Add", "Sub"))
-    if step is None or any(node.attributes.get_ints("pads") or ()) or not _can_absorb(edit, node, scales=False):
-        return None
+    step = as_operation(edit, shifted)
+    if any(node.attributes.get_ints("pads") or ()) or node.attributes.get_string("auto_pad", "").startswith("SAME"):
+        raise Mismatch("its Conv pads, and the padding is not shifted")
+    _require_absorbing(edit, node, scales=False)
     shift = edit.fact(step.constant)
-    if node.attributes.get_string("auto_pad", "").startswith("SAME") or shift.size != 1:
-        return None
-    if shift.rank > edit.fact(step.x).rank or not abs(amount := step.amount(edit).item()) <= _MAX_SHIFT:
-        return None
+    if shift.size != 1 or shift.rank > edit.fact(step.x).rank:
+        raise Mismatch("its shift is not one number")
+    if not abs(amount := step.amount(edit).item()) <= _MAX_SHIFT:
+        raise Mismatch("its shift is so large that the sum would lose digits")
     weight, bias = data(edit, node.inputs[1]), input_at(node, 2)
     terms = amount * weight.sum(axis=tuple(range(1, weight.ndim))) + (0 if bias is None else data(edit, bias))
     return rebuilt(edit, node, step.x, node.inputs[1], store_as(edit, terms, step.constant))

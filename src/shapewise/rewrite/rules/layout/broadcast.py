@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from shapewise.dims import ge
 from shapewise.graph.dtypes import INTEGERS
-from shapewise.ops.tensor import Shape
-from shapewise.rewrite.edit import Edit, title_of
-from shapewise.rewrite.registry import rule
+from shapewise.opkit.tensor import Shape
+from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.views import operand
 from shapewise.rewrite.rules.operands import filler, number
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
@@ -26,7 +27,7 @@ BROADCASTING = (
 
 def with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
     """A copy of a node of one output that reads other values."""
-    return edit.add_node(title_of(node), inputs, dict(node.attributes)).outputs[0]
+    return edit.add_node(qualified_name(node), inputs, dict(node.attributes)).outputs[0]
 
 
 def _reach(edit: Edit, shapes: Sequence[Shape], result: Shape) -> bool:
@@ -57,7 +58,7 @@ def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
     if edit.opset < (8 if node.op_type in _VARIADIC else 7):
         return None
     for at, value in enumerate(node.inputs):
-        repeat = edit.maker(value, "Expand", "ConstantOfShape", shared=True)
+        repeat = edit.producer(value, "Expand", "ConstantOfShape", shared=True)
         if repeat is None or _may_hide_zero_divisor(edit, node, repeat):
             continue
         others = [edit.fact(other).shape for other in (*node.inputs[:at], *node.inputs[at + 1 :])]
@@ -67,16 +68,13 @@ def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
     return None
 
 
-@rule("ExpandChain", "Expand")
-def expand_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("ExpandChain", op.Expand(op.Expand(var("x"), ...).shared(), var("target")))
+def expand_chain(edit: Edit, node: ir.Node, x: ir.Value, target: ir.Value) -> ir.Value:
     """Merge two Expands in a row."""
-    first = edit.maker(node.inputs[0], "Expand", shared=True)
-    if first is None:
-        return None
-    source, result = edit.fact(first.inputs[0]).shape, edit.fact(node.outputs[0]).shape
-    if expanded := constant_expand(edit, first.inputs[0], result):
+    source, result = edit.fact(x).shape, edit.fact(node.outputs[0]).shape
+    if expanded := constant_expand(edit, x, result):
         return expanded
-    asked = edit.fact(node.inputs[1]).elements
-    if None not in asked and _reach(edit, [source, asked], result):
-        return edit.add("Expand", first.inputs[0], node.inputs[1])
-    return None
+    asked = edit.fact(target).elements
+    if None in asked or not _reach(edit, [source, asked], result):
+        raise Mismatch("the second target alone does not give the whole shape")
+    return edit.add("Expand", x, target)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from shapewise.dims import Size, ge, lt, maximum, minimum
-from shapewise.rewrite.edit import Edit, title_of
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit, qualified_name
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
-from shapewise.rewrite.surgery import Replacements
 
 
 class _Piece(NamedTuple):
@@ -33,7 +33,7 @@ def _piece(edit: Edit, node: ir.Node) -> _Piece | None:
     """What a Slice, or a Gather of one index, takes from its input."""
     value = node.outputs[0]
     source, result = edit.fact(node.inputs[0]).dims, edit.fact(value).dims
-    if source is None or result is None or title_of(node) not in ("Slice", "Gather"):
+    if source is None or result is None or qualified_name(node) not in ("Slice", "Gather"):
         return None
     if node.op_type == "Gather":
         axis, index = _axis(edit, node), edit.fact(node.inputs[1]).item
@@ -102,7 +102,9 @@ def _needs_own_view(edit: Edit, x: ir.Value, piece: _Piece) -> bool:
     shape = _kept_shape(edit, x, piece)
     return edit.fact(piece.value).rank != len(shape) and (
         piece.value.is_graph_output()
-        or not all(title_of(node) in RESHAPES and view_like(edit, node, shape) for node in piece.value.consumers())
+        or not all(
+            qualified_name(node) in RESHAPES and view_like(edit, node, shape) for node in piece.value.consumers()
+        )
     )
 
 
@@ -129,7 +131,7 @@ def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
 @rule("PickView", *RESHAPES)
 def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Pick one position with a Gather alone, where a view after it only drops or restores that axis."""
-    pick = edit.maker(node.inputs[0], "Slice", "Gather")
+    pick = edit.producer(node.inputs[0], "Slice", "Gather")
     piece = None if pick is None else _piece(edit, pick)
     if pick is None or piece is None or piece.length != 1:
         return None
@@ -155,7 +157,7 @@ def concat_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     pending = [(part, node) for part in reversed(node.inputs)]
     while pending:
         part, outer = pending.pop()
-        if (inner := edit.maker(part, "Concat")) is not None and _merges_into(edit, inner, outer):
+        if (inner := edit.producer(part, "Concat")) is not None and _merges_into(edit, inner, outer):
             pending += [(each, inner) for each in reversed(inner.inputs)]
         else:
             parts.append(part)
@@ -165,7 +167,7 @@ def concat_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
 def _merges_into(edit: Edit, inner: ir.Node, outer: ir.Node) -> bool:
     value = inner.outputs[0]
     is_only_use = len(value.uses()) == 1 and not value.is_graph_output() and outer.graph is inner.graph
-    return is_only_use and title_of(outer) == "Concat" and _axis(edit, inner) == _axis(edit, outer)
+    return is_only_use and qualified_name(outer) == "Concat" and _axis(edit, inner) == _axis(edit, outer)
 
 
 @rule("SplitConcat", "Concat")
@@ -173,7 +175,7 @@ def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Read a Split's input where a Concat puts all its pieces back in order."""
     parts = list(node.inputs)
     for at, part in enumerate(parts):
-        cut = edit.maker(part, "Split", shared=True)
+        cut = edit.producer(part, "Split", shared=True)
         if cut is None or _axis(edit, cut) != _axis(edit, node):
             continue
         if parts[at : at + len(cut.outputs)] == list(cut.outputs):
@@ -184,7 +186,7 @@ def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
 @rule("ConcatPick", "Slice", "Gather", "Split")
 def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
     """Read the parts themselves where a Slice, Gather or Split takes whole parts of a Concat."""
-    concat = edit.maker(node.inputs[0], "Concat", shared=True)
+    concat = edit.producer(node.inputs[0], "Concat", shared=True)
     if concat is None:
         return None
     axis, x = _axis(edit, concat), concat.outputs[0]
@@ -203,4 +205,4 @@ def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
             return None
         replacements[piece.value] = view(value)
         joins += len(run) > 1
-    return replacements if joins <= 1 + edit.is_private(x) else None
+    return replacements if joins <= 1 + edit.has_one_use(x) else None

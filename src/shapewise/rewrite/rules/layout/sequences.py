@@ -7,21 +7,21 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 
 from shapewise.graph.dtypes import INT64
-from shapewise.rewrite.edit import Edit, title_of
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit, qualified_name
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.rules.layout.pieces import joined
 from shapewise.rewrite.rules.layout.slices import Cut, sliced
 from shapewise.rewrite.rules.layout.views import operand
-from shapewise.rewrite.surgery import Replacements
 
 
 def _items(edit: Edit, sequence: ir.Value | None) -> list[ir.Value | None] | None:
     """The tensors in a sequence that this graph builds one by one."""
     insertions = []
-    while (node := edit.maker(sequence, "SequenceInsert", shared=True)) is not None:
+    while (node := edit.producer(sequence, "SequenceInsert", shared=True)) is not None:
         insertions.append(node)
         sequence = node.inputs[0]
-    first = edit.maker(sequence, "SequenceConstruct", "SequenceEmpty", shared=True)
+    first = edit.producer(sequence, "SequenceConstruct", "SequenceEmpty", shared=True)
     if first is None:
         return None
     items = list(first.inputs)
@@ -67,11 +67,15 @@ def sequence_split(edit: Edit, node: ir.Node) -> Replacements | None:
     """Cut a tensor directly where a SplitToSequence is read only at fixed positions."""
     x, sequence, axis = operand(node), node.outputs[0], node.attributes.get_int("axis", 0)
     positions: dict[ir.Value, int] = {}
-    for reader in sequence.consumers():
-        position = edit.fact(reader.inputs[-1]).item
-        if title_of(reader) != "SequenceAt" or reader.graph is not edit.graph or not isinstance(position, int):
+    for consumer in sequence.consumers():
+        position = edit.fact(consumer.inputs[-1]).item
+        if (
+            qualified_name(consumer) != "SequenceAt"
+            or consumer.graph is not edit.graph
+            or not isinstance(position, int)
+        ):
             return None
-        positions[reader.outputs[0]] = position
+        positions[consumer.outputs[0]] = position
     if sequence.is_graph_output() or not positions:
         return None
     keeps_axis = node.attributes.get_int("keepdims", 1)

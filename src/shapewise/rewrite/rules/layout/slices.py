@@ -8,8 +8,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from shapewise.dims import Size
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.rules.layout.views import operand
 
 END = 2**63 - 1
@@ -92,9 +92,9 @@ def _merged(edit: Edit, first: ir.Node, second: ir.Node) -> dict[int, Cut] | Non
 @rule("SliceChain", "Slice")
 def slice_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge two Slices in a row, on different axes or on the same one."""
-    first = edit.maker(node.inputs[0], "Slice", shared=True)
+    first = edit.producer(node.inputs[0], "Slice", shared=True)
     if first is None or first.outputs[0].is_graph_output():
         return None
-    merged = {reader: _merged(edit, first, reader) for reader in first.outputs[0].consumers()}
+    merged = {consumer: _merged(edit, first, consumer) for consumer in first.outputs[0].consumers()}
     cuts = merged[node]
     return sliced(edit, operand(first), cuts) if cuts and all(merged.values()) else None

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import rule
+from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
 
 
@@ -15,14 +16,11 @@ def transposed(edit: Edit, x: ir.Value, order: Sequence[int]) -> ir.Value:
     return x if list(order) == sorted(order) else edit.add("Transpose", x, perm=list(order))
 
 
-@rule("TransposeChain", "Transpose")
-def transpose_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("TransposeChain", op.Transpose(op.Transpose(var("x")).shared().as_node("first")))
+def transpose_chain(edit: Edit, node: ir.Node, first: ir.Node, x: ir.Value) -> ir.Value:
     """Merge two Transposes in a row into one or none."""
-    first = edit.maker(node.inputs[0], "Transpose", shared=True)
-    if first is None:
-        return None
     inner = permutation(edit, first)
-    return transposed(edit, operand(first), [inner[axis] for axis in permutation(edit, node)])
+    return transposed(edit, x, [inner[axis] for axis in permutation(edit, node)])
 
 
 def _origins(edit: Edit, node: ir.Node) -> dict[int, int] | None:
@@ -40,14 +38,14 @@ def _origins(edit: Edit, node: ir.Node) -> dict[int, int] | None:
 @rule("TransposeUnitAxes", "Transpose", *RESHAPES)
 def transpose_unit_axes(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Shorten a run of Transposes and of views that only add or drop axes of size 1."""
-    earlier = edit.maker(node.inputs[0], "Transpose", *RESHAPES)
+    earlier = edit.producer(node.inputs[0], "Transpose", *RESHAPES)
     if earlier is None or (last := _origins(edit, node)) is None:
         return None
     axes, run = list(last.values()), [node]
     while earlier is not None and (origins := _origins(edit, earlier)) is not None and origins.keys() == set(axes):
         axes = [origins[axis] for axis in axes]
         run.append(earlier)
-        earlier = edit.maker(earlier.inputs[0], "Transpose", *RESHAPES)
+        earlier = edit.producer(earlier.inputs[0], "Transpose", *RESHAPES)
     if all(each.op_type != "Transpose" for each in run):
         return None
     x = operand(run[-1])
@@ -60,12 +58,11 @@ def transpose_unit_axes(edit: Edit, node: ir.Node) -> ir.Value | None:
     return builder(transposed(edit, x, order)) if builder and len(run) > 2 else None
 
 
-@rule("TransposeGather", "Gather")
-def transpose_gather(edit: Edit, node: ir.Node) -> ir.Value | None:
+@rule("TransposeGather", op.Gather(op.Transpose(var("x")).as_node("first"), var("index", []), axis=var("axis")))
+def transpose_gather(edit: Edit, first: ir.Node, x: ir.Value, index: ir.Value, axis: int) -> ir.Value:
     """Remove a Transpose that moves only the axis which a Gather of one index then drops."""
-    first = edit.maker(node.inputs[0], "Transpose")
-    if first is None or edit.fact(node.inputs[1]).rank:
-        return None
     order = permutation(edit, first)
-    axis = order.pop(node.attributes.get_int("axis", 0))
-    return edit.add("Gather", first.inputs[0], node.inputs[1], axis=axis) if order == sorted(order) else None
+    dropped = order.pop(axis)
+    if order != sorted(order):
+        raise Mismatch("its Transpose moves other axes too")
+    return edit.add("Gather", x, index, axis=dropped)

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, le, ne, product
+from shapewise.dims import Size, ge, le, ne, product
 from shapewise.graph.dtypes import BFLOAT16
-from shapewise.ops.tensor import Shape
-from shapewise.rewrite.edit import Edit
-from shapewise.rewrite.registry import rule
+from shapewise.opkit.tensor import Shape
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.rules.shape_arithmetic import constant_target
 
 Builder: TypeAlias = Callable[[ir.Value], ir.Value]
@@ -58,9 +58,9 @@ def is_view(edit: Edit, node: ir.Node) -> bool:
     return edit.same([source.size], [result.size])
 
 
-def view_maker(edit: Edit, value: ir.Value | None) -> ir.Node | None:
-    """A view costs nothing, so it is worth reading past one that has other readers."""
-    node = edit.maker(value, *VIEWS, shared=True)
+def view_producer(edit: Edit, value: ir.Value | None) -> ir.Node | None:
+    """A view costs nothing, so it is worth reading past one that has other consumers."""
+    node = edit.producer(value, *VIEWS, shared=True)
     return node if node is not None and is_view(edit, node) else None
 
 
@@ -94,10 +94,12 @@ def view_builder(edit: Edit, source: Shape, result: Shape) -> Builder | None:
 
 def _target_fits(edit: Edit, reshape: ir.Node, source: Shape | None) -> bool:
     """Whether its target means the same for another input. A 0 in it copies a size from the input."""
-    if reshape.attributes.get_int("allowzero", 0):
-        return True
     before, after = edit.fact(reshape.inputs[0]).dims or (), edit.fact(reshape.outputs[0]).dims or ()
     target = edit.fact(operand(reshape, 1))
+    if reshape.attributes.get_int("allowzero", 0):  # a -1 beside a 0 goes by the input's other sizes
+        entries = target.elements if target.is_small else (None,)
+        others = [entry for entry in entries if entry != -1]
+        return None not in entries and (len(others) == len(entries) or all(edit.holds(ge(each, 1)) for each in others))
     return target.is_small and all(
         (entry is not None and edit.holds(ne(entry, 0)))
         or any(edit.same([size], (source or ())[axis : axis + 1]) for size in before[axis:][:1] + after[axis:][:1])
@@ -122,7 +124,7 @@ def view_like(edit: Edit, node: ir.Node, source: Shape | None) -> Builder | None
 def view_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a run of Reshape, Flatten, Squeeze, Unsqueeze and other views into one node or none."""
     sources = [operand(node)]
-    while (earlier := view_maker(edit, sources[-1])) is not None:
+    while (earlier := view_producer(edit, sources[-1])) is not None:
         sources.append(operand(earlier))
     if len(sources) > 1 and is_view(edit, node):
         for source in sources[:0:-1]:

@@ -1,0 +1,327 @@
+"""SizedModel: the inner interface, through which every later layer reads an analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import repeat
+from numbers import Integral
+
+from onnx import GraphProto, ModelProto
+
+from shapewise.analysis.annotate import annotate
+from shapewise.analysis.conflicts import find_conflicts
+from shapewise.analysis.derivation import Derivation, WhatIf, first_derivation
+from shapewise.analysis.fitting import largest_size, require_settled
+from shapewise.analysis.metadata import write_metadata
+from shapewise.analysis.narrowing import Narrowing
+from shapewise.analysis.nodes import main_nodes, with_bodies_opened
+from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
+from shapewise.analysis.requirements import clause_at, readable
+from shapewise.analysis.sizes import Aliased, new_symbols, read_float_type, read_input, read_sizes, sizes_from_shapes
+from shapewise.dims import Dim, Size, at_least, le
+from shapewise.dims.expr.ranges import has_extremes
+from shapewise.errors import ShapeError, UsageError, not_found
+from shapewise.infer.derive import Given
+from shapewise.infer.program import Program
+from shapewise.io.source import Source
+from shapewise.memory.caches import cache_pairs, one_to_one, pairs_by_pattern
+from shapewise.memory.plan import Plan, make_plan
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Clause
+from shapewise.units import read_bytes
+
+
+def model_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> SizedModel:
+    return SizedModel(Narrowing.of(first_derivation(Program(source, unknown_names))))
+
+
+class SizedModel:
+    """A model at the sizes given so far. `Analysis` is its public face, and documents the members that both have."""
+
+    def __init__(self, narrowing: Narrowing) -> None:
+        self.narrowing = narrowing
+        self.derivation, self.given, self.pending, _ = narrowing
+        self.program, self.trace = self.derivation.program, self.derivation.trace
+        self.source, self.sizes = self.program.source, self.given.sizes
+
+    @property
+    def general(self) -> SizedModel:
+        """The same with every symbol free."""
+        if not self.sizes:
+            return self
+        general = self.narrowing.general
+        return SizedModel(Narrowing.of(Derivation(self.program, Given(), self.derivation.what_if, general.trace)))
+
+    @property
+    def as_written(self) -> SizedModel:
+        """The same with no sizes, inputs or what-ifs."""
+        is_plain = not (self.sizes or self.given.inputs) and self.derivation.what_if == WhatIf()
+        return self if is_plain else model_of(self.source)
+
+    # Tensors
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return tuple(name for name in self.narrowing.symbols if name not in self.sizes)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.derivation.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.trace.graph.outputs)
+
+    def shape(self, tensor: str) -> tuple[Size, ...] | None:
+        dims = self.walked(tensor).dims
+        return None if dims is None else tuple(map(self.figure, dims))
+
+    def dtype(self, tensor: str) -> int:
+        return self.walked(tensor).dtype
+
+    def walked(self, tensor: str) -> Fact:
+        """What the walk found, before the pending sizes are put in."""
+        if not isinstance(tensor, str) or tensor not in self.trace.facts:
+            raise not_found("tensor", tensor, self.trace.facts)
+        return self.trace.facts[tensor]
+
+    def fact(self, tensor: str) -> Fact:
+        return self.sized_fact(self.walked(tensor))
+
+    def sized_fact(self, fact: Fact) -> Fact:
+        return fact.map(self.figure) if self.pending.sizes or any(map(has_extremes, fact.dims or ())) else fact
+
+    def sized(self, size: Size) -> Size:
+        """A size from the walk, with the pending sizes put in."""
+        try:
+            return self.pending(size)
+        except ZeroDivisionError:
+            raise ShapeError(f"{size} divides by zero at these sizes") from None
+
+    # Cost
+
+    def figure(self, figure: Size) -> Size:
+        """As `sized`, in the shortest form that the requirements allow."""
+        return self.sized(self.derivation.tidied(figure)) if isinstance(figure, Dim) else figure
+
+    @property
+    def macs(self) -> Size:
+        return self.figure(self.derivation.work.total.macs)
+
+    @property
+    def flops(self) -> Size:
+        return self.figure(self.derivation.work.total.flops)
+
+    @property
+    def traffic(self) -> Size:
+        return self.figure(self.derivation.work.total.traffic)
+
+    @property
+    def parameters(self) -> Size:
+        return self.sized(self.derivation.weights.total.parameters)
+
+    @property
+    def weight_bytes(self) -> Size:
+        return self.sized(self.derivation.weights.total.nbytes)
+
+    @property
+    def load_macs(self) -> Size:
+        return self.figure(self.derivation.work.total.load_macs)
+
+    @property
+    def load_flops(self) -> Size:
+        return self.figure(self.derivation.work.total.load_flops)
+
+    @property
+    def load_bytes(self) -> Size:
+        return self.sized(self.derivation.weights.load_bytes)
+
+    @cached_property
+    def nodes(self) -> tuple[NodeInfo, ...]:
+        return main_nodes(self.derivation, self.figure, self.derivation.profile.by_node())
+
+    @cached_property
+    def nodes_without_memory(self) -> tuple[NodeInfo, ...]:
+        """For adding up cost: live bytes are slow to write out."""
+        return main_nodes(self.derivation, self.figure, repeat(0))
+
+    @cached_property
+    def innermost_nodes(self) -> tuple[NodeInfo, ...]:
+        return tuple(with_bodies_opened(self.derivation.work, self.nodes_without_memory, self.figure))
+
+    # Memory
+
+    @property
+    def peak_memory(self) -> Size:
+        return self.derivation.profile.peak_at(self.figure)
+
+    def plan(self, alignment: int = 64) -> Plan:
+        if not isinstance(alignment, Integral) or alignment < 1:
+            raise UsageError(f"the alignment must be a whole number of at least 1, not {alignment!r}")
+
+        @cache
+        def sized(size: Size) -> int:
+            require_settled(size := self.sized(size), "a plan")
+            return int(size)
+
+        return make_plan(self.derivation.lifetimes, sized(self.peak_memory), sized, int(alignment))
+
+    def largest(self, symbol: str, memory: int | str) -> int | None:
+        limit = read_bytes(memory)
+        if not isinstance(symbol, str):
+            raise UsageError(f"a symbol comes as its name, not as {type(symbol).__name__}")
+        symbol = self.nameable.own_name(symbol)
+        if symbol in self.sizes or symbol in self.pending.sizes:
+            raise UsageError(f"{symbol} has been given a size: leave it free to find its largest")
+        if symbol not in self.free:
+            raise not_found("free symbol", symbol, self.free)
+        needed = self.weight_bytes + self.peak_memory
+        require_settled(needed, f"the largest {symbol}", but_for=symbol)
+
+        def fits(size: int) -> bool:
+            try:
+                sized = self.at({symbol: size})
+            except ShapeError:
+                return False
+            return at_least(limit, sized.weight_bytes + sized.peak_memory) is True
+
+        clauses = list(self.clauses)
+        clauses += [
+            (le(self.free[symbol], each.bound),)
+            for each in self.unknowns
+            if each.name == symbol and each.bound is not None
+        ]
+        size = largest_size(symbol, needed, limit, clauses, fits)
+        # An empty cache is an answer, but an empty batch is not.
+        if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
+            raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")
+        return size
+
+    def with_dtype(self, dtype: object) -> SizedModel:
+        return self._supposing(replace(self.derivation.what_if, float_type=read_float_type(dtype)))
+
+    def with_shared_cache(self, pairs: Mapping[str, str] | None = None) -> SizedModel:
+        is_named = isinstance(pairs, Mapping) and all(isinstance(name, str) for name in (*pairs, *pairs.values()))
+        if not (pairs is None or is_named):
+            raise UsageError("pairs come as a mapping, such as {'past.*': 'present.*'}")
+        trace = self.narrowing.general.trace  # a cache is told by its growth, which given sizes hide
+        found = cache_pairs(trace, self.inputs) if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
+        if not found:
+            raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
+        what_if = self.derivation.what_if
+        return self._supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
+
+    def _supposing(self, what_if: WhatIf) -> SizedModel:
+        derivation = Derivation(self.program, self.given, what_if, self.trace)
+        return SizedModel(self.narrowing._replace(derivation=derivation))
+
+    # Findings
+
+    @cached_property
+    def clauses(self) -> tuple[Clause, ...]:
+        """What the free sizes must meet in every run."""
+        return tuple(dict.fromkeys(clause_at(clause, self.pending) for clause in self.trace.findings.clauses))
+
+    @cached_property
+    def requirements(self) -> tuple[Requirement, ...]:
+        return readable(self.narrowing.constraints, self.pending)
+
+    @property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        return tuple(
+            Unknown(str(size), node.name, None if bound is None else self.sized(bound))
+            for size, node, bound, _ in self.trace.findings.unknowns
+            if str(size) not in self.pending.sizes
+        )
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        gaps = (Gap(node.name, node.op_type, reason) for node, reason in self.trace.findings.gaps)
+        return tuple(dict.fromkeys(gaps))
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.narrowing.assumptions))
+
+    @cached_property
+    def conflicts(self) -> tuple[Conflict, ...]:
+        symbols = {**self.narrowing.symbols, **self.sizes}
+        found = find_conflicts(self.source.proto.graph, self.trace, symbols, self.sized)
+        return tuple(dict.fromkeys(found))
+
+    # Narrowing
+
+    def at(self, sizes: Mapping[str, object]) -> SizedModel:
+        return SizedModel(self.narrowing.further(read_sizes(sizes, self.nameable), {}, {}))
+
+    def narrowed(self, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> SizedModel:
+        """At both. Inputs are checked against the symbols' sizes, and decide which unknowns are left."""
+        first = {name: size for name, size in sizes.items() if name in self.symbols or not inputs}
+        model = self.at(first) if first else self
+        model = model.with_inputs(inputs) if inputs else model
+        last = {name: size for name, size in sizes.items() if name not in first}
+        return model.at(last) if last else model
+
+    def with_inputs(self, inputs: Mapping[str, object]) -> SizedModel:
+        try:
+            return self.with_declared_inputs(inputs)
+        except ShapeError:
+            if not self.program.name_assumptions:
+                raise
+        return self.without_formula_names().with_declared_inputs(inputs)
+
+    def without_formula_names(self) -> SizedModel:
+        """The analysis in which an axis whose name reads as a formula has a symbol of its own."""
+        general = Derivation(self.program.without_formula_names(), Given(), self.derivation.what_if)
+        given = self.given
+        return SizedModel(Narrowing.of(general).further(given.sizes, given.inputs, given.symbols))
+
+    def with_declared_inputs(self, inputs: Mapping[str, object]) -> SizedModel:
+        """As `with_inputs`, but a name that reads as a formula does not give way."""
+        declared = {}
+        for name in inputs:
+            if name not in self.program.graph.inputs:
+                raise not_found("input", name, self.inputs)
+            known = self.fact(name)
+            # A stored default gives way to any shape.
+            declared[name] = known if name in self.inputs else Tensor(known.dtype, None)
+        rankless = (inputs[name] for name, known in declared.items() if known.dims is None)
+        added = new_symbols(rankless, {*self.free, *self.sizes, *self.pending.sizes})
+        free = self.free | added
+        pairs = {name: (known, read_input(name, inputs[name], known, free)) for name, known in declared.items()}
+        sizes = sizes_from_shapes(pairs, free)
+        beyond_shapes = {
+            name: given
+            for name, (known, given) in pairs.items()
+            if known.dims is None or given.key() != Tensor(given.dtype, given.dims).key()
+        }
+        return SizedModel(self.narrowing.further(sizes, beyond_shapes, added))
+
+    @property
+    def free(self) -> dict[str, Dim]:
+        """The symbols and unknowns that have no size yet."""
+        unknowns = {str(unknown.symbol): unknown.symbol for unknown in self.trace.findings.unknowns}
+        settled = {*self.sizes, *self.pending.sizes}
+        return {name: size for name, size in (self.narrowing.symbols | unknowns).items() if name not in settled}
+
+    @property
+    def nameable(self) -> Aliased:
+        """As `free`. An unknown also answers to its name by place, such as `nonzero_12`."""
+        return Aliased(self.free, {unknown.by_place: str(unknown.symbol) for unknown in self.trace.findings.unknowns})
+
+    # Output
+
+    def annotated(self, tags: bool, reuse: bool, cost: bool) -> ModelProto:
+        """A copy whose weights stay where the source has them."""
+        self.source.require_onnx("annotating")
+        copy = ModelProto()
+        copy.CopyFrom(self.source.proto)
+        self.annotate_in_place(copy.graph)
+        if tags or reuse or cost:
+            write_metadata(copy.graph, self.derivation, self.figure, tags=tags, reuse=reuse, cost=cost)
+        return copy
+
+    def annotate_in_place(self, graph: GraphProto) -> None:
+        annotate(graph, self.trace, self.program.inputs, self.sized_fact)

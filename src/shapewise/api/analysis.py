@@ -1,0 +1,236 @@
+"""Analysis: what a model needs, as formulas in the sizes that are still free."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from onnx import ModelProto
+
+from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, SizedModel, Unknown, model_of
+from shapewise.analysis.loading import load_any
+from shapewise.cost.devices import read_device
+from shapewise.dims import Size
+from shapewise.errors import UsageError
+from shapewise.io.save import save
+from shapewise.io.text import TEXT_SUFFIXES
+from shapewise.memory.plan import Plan
+from shapewise.render.notebook import html_table
+from shapewise.results.breakdown import Breakdown
+from shapewise.results.documents import summary_of
+from shapewise.results.fit import Fit
+from shapewise.results.latency import Latency
+from shapewise.results.memory import MemoryUse
+from shapewise.units import read_bytes
+
+if TYPE_CHECKING:  # these take long to import
+    from shapewise.api.report import Report
+    from shapewise.results.check import Check
+
+
+def analyze(model: object) -> Analysis:
+    """Analyse a path, bytes, a ModelProto, an onnx_ir.Model or a torch ExportedProgram, which is never changed."""
+    return model if isinstance(model, Analysis) else Analysis(model_of(load_any(model)))
+
+
+class Analysis:
+    """The shapes, cost and requirements of a model. `analyze` makes one; `at` and `with_inputs` narrow it."""
+
+    def __init__(self, inner: SizedModel) -> None:
+        self.inner = inner
+
+    def __repr__(self) -> str:
+        return f"<Analysis of {self.inner.source.name!r} in ({', '.join(self.symbols)})>"
+
+    def _repr_html_(self) -> str:
+        return html_table(self.inner)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The inputs, outputs, totals and findings."""
+        return summary_of(self.inner)
+
+    # Tensors
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The input dimensions that are still free."""
+        return self.inner.symbols
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the inputs, but for those that keep a stored default."""
+        return self.inner.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.inner.outputs
+
+    def shape(self, tensor: str) -> tuple[Size, ...] | None:
+        """None where the rank is unknown, or it is no tensor."""
+        return self.inner.shape(tensor)
+
+    def dtype(self, tensor: str) -> int:
+        """The element type, as its number in `onnx.TensorProto`: 0 where it is unknown."""
+        return self.inner.dtype(tensor)
+
+    # Figures
+
+    @property
+    def macs(self) -> Size:
+        """Multiply-accumulates in contractions, without bias."""
+        return self.inner.macs
+
+    @property
+    def flops(self) -> Size:
+        """All arithmetic."""
+        return self.inner.flops
+
+    @property
+    def traffic(self) -> Size:
+        """Bytes read and written in one run."""
+        return self.inner.traffic
+
+    @property
+    def parameters(self) -> Size:
+        return self.inner.parameters
+
+    @property
+    def weight_bytes(self) -> Size:
+        return self.inner.weight_bytes
+
+    @property
+    def load_macs(self) -> Size:
+        """The part of `macs` that depends on no input, which a runtime does once."""
+        return self.inner.load_macs
+
+    @property
+    def load_flops(self) -> Size:
+        """The part of `flops` that depends on no input."""
+        return self.inner.load_flops
+
+    @property
+    def load_bytes(self) -> Size:
+        """The bytes that load-time work makes and keeps, beside the weights."""
+        return self.inner.load_bytes
+
+    @property
+    def peak_memory(self) -> Size:
+        """The most activation bytes that are live at once, the inputs and outputs included."""
+        return self.inner.peak_memory
+
+    @property
+    def nodes(self) -> tuple[NodeInfo, ...]:
+        """The main graph's nodes, in running order."""
+        return self.inner.nodes
+
+    # Findings
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        return self.inner.requirements
+
+    @property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        return self.inner.unknowns
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        return self.inner.gaps
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return self.inner.assumptions
+
+    @property
+    def conflicts(self) -> tuple[Conflict, ...]:
+        return self.inner.conflicts
+
+    # Narrowing
+
+    def at(self, sizes: Mapping[str, object] | None = None, /, **named: object) -> Analysis:
+        """The analysis at these sizes, each a whole number or a formula in the other symbols.
+
+        Raises ShapeError where the model cannot run at them.
+        """
+        if not isinstance(sizes, Mapping | None):
+            raise UsageError(f"sizes come as keywords or as a mapping, not as {type(sizes).__name__}")
+        return Analysis(self.inner.at({**(sizes or {}), **named}))
+
+    def with_inputs(self, inputs: Mapping[str, object]) -> Analysis:
+        """The analysis for these inputs: a tuple is a shape, and an array gives its value too."""
+        if not isinstance(inputs, Mapping):
+            raise UsageError(f"inputs come as a mapping from names, not as {type(inputs).__name__}")
+        return Analysis(self.inner.with_inputs(inputs))
+
+    def with_dtype(self, dtype: object) -> Analysis:
+        """The analysis with float weights and activations sized as this type. Shapes and `dtype` stay as they are."""
+        return Analysis(self.inner.with_dtype(dtype))
+
+    def with_shared_cache(self, pairs: Mapping[str, str] | None = None) -> Analysis:
+        """The analysis with each cache output in its input's buffer.
+
+        `pairs` maps inputs to outputs, by name or by pattern: `{"past.*": "present.*"}`. Without it, they are found.
+        """
+        return Analysis(self.inner.with_shared_cache(pairs))
+
+    # Results
+
+    def breakdown(self, by: str = "op", *, sort: str = "flops", depth: int | None = None) -> Breakdown:
+        """The cost by "op", "module" or "node". `depth` is the number of levels of a module's path to keep."""
+        return Breakdown(self.inner, by, sort, depth)
+
+    def latency(self, device: str, by: str = "op", *, depth: int | None = None) -> Latency:
+        """A lower bound, for a preset such as "h100", two rates such as "100TFLOPS,2TB/s", or "local"."""
+        return Latency(self.breakdown(by, depth=depth), read_device(str(device)))
+
+    def memory(self, *, plan: bool = False, alignment: int = 64) -> MemoryUse:
+        """Where the peak falls and what is live there. With `plan`, the arena too."""
+        return MemoryUse(self.inner, self.plan(alignment) if plan else None)
+
+    def plan(self, alignment: int = 64) -> Plan:
+        """An offset for each activation in one arena. Every size must have been given."""
+        return self.inner.plan(alignment)
+
+    def largest(self, symbol: str, memory: int | str) -> int | None:
+        """The largest size of a symbol at which the model runs, and its weights plus its peak fit in `memory`.
+
+        None where there is no limit. Raises ShapeError where nothing fits.
+        """
+        return self.inner.largest(symbol, memory)
+
+    def fit(self, memory: int | str, solve: str | None = None) -> Fit:
+        """Whether it fits, and the largest size of `solve` that does. That is by default the only free symbol."""
+        return Fit(self.inner, read_bytes(memory), solve)
+
+    def check(self, runs: int = 3) -> Check:
+        """Run the model in onnxruntime at a few small sizes, and compare every tensor with its formula."""
+        from shapewise.results.check import Check
+
+        return Check(self.inner, runs)
+
+    def report(self, path: str | os.PathLike[str] | None = None, *, at: Mapping[str, int] | None = None) -> Report:
+        """One web page with a slider for each free size, written to `path` if given. The sliders start `at` these."""
+        from shapewise.api.report import Report
+
+        report = Report(self.inner, at or {})
+        if path is not None:
+            report.save(path)
+        return report
+
+    # Files
+
+    def annotated(self, *, tags: bool = False, reuse: bool = False, cost: bool = False) -> ModelProto:
+        """A copy of the model, weights included, with the type and shape of every tensor filled in.
+
+        The flags add metadata: tags for nodes and values, in-place reuse and releases, and each node's cost.
+        """
+        return self.inner.source.with_weights(self.inner.annotated(tags, reuse, cost))
+
+    def save(
+        self, path: str | os.PathLike[str], *, tags: bool = False, reuse: bool = False, cost: bool = False
+    ) -> None:
+        """Write the annotated model, streaming its weights instead of loading them."""
+        if (tags or reuse or cost) and os.fsdecode(path).lower().endswith(TEXT_SUFFIXES):
+            raise UsageError("ONNX text drops the metadata for tags, reuse and cost: name a .onnx file")
+        save(self.inner.annotated(tags, reuse, cost), self.inner.source, path)

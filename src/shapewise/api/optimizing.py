@@ -1,0 +1,89 @@
+"""`optimize`, its result, and the list of its rules."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from onnx import ModelProto
+
+from shapewise.api.analysis import Analysis, analyze
+from shapewise.io.save import save
+from shapewise.results.documents import document
+from shapewise.results.optimization import Optimization
+from shapewise.rewrite.engine.registry import RewriteRule, all_rules, select
+from shapewise.rewrite.optimizer import optimized
+
+
+class Optimized:
+    """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply.
+
+    `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
+    `corrected` says, by output, how its declared shape was wrong. `misses` answers `explain`.
+    """
+
+    def __init__(self, inner: Optimization) -> None:
+        self.inner, self.before = inner, Analysis(inner.before)
+        self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
+        self.misses, self.verification = inner.misses, inner.verification
+        self._output: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Optimized {self.inner.source.name!r}: {sum(self.applied.values()):,} rewrites>"
+
+    @cached_property
+    def after(self) -> Analysis:
+        return Analysis(self.inner.after)
+
+    @cached_property
+    def model(self) -> ModelProto:
+        """The optimised model, with its inline weights loaded."""
+        source = self.inner.source
+        if source.skipped is None:
+            return source.proto
+        copy = ModelProto()
+        copy.CopyFrom(source.proto)
+        return source.with_weights(copy)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it, streaming the weights that no rule changed."""
+        save(self.inner.source.proto, self.inner.source, path)
+        self._output = os.fspath(path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.inner.to_dict(), "output": self._output, "missing_files": self.inner.source.missing_files()}
+
+
+def optimize(
+    model: object,
+    rules: str | RewriteRule | Iterable[str | RewriteRule] = "default",
+    *,
+    at: Mapping[str, object] | None = None,
+    fix: Mapping[str, object] | None = None,
+    opset: int | None = None,
+    verify: bool | Mapping[str, object] = False,
+    explain: str | Iterable[str] = (),
+) -> Optimized:
+    """Rewrite a copy of a model, which is given as for `analyze`, or as an Analysis, whose sizes serve for `at`.
+
+    `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
+    `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
+    raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
+    `explain` names rules whose nearest misses to keep.
+    """
+    selection, given = select(rules).explaining(explain), analyze(model).inner
+    general, at = given.as_written, given.sizes if at is None else at
+    return Optimized(optimized(general, selection, at=at, fix=fix, opset=opset, verify=verify))
+
+
+class RuleList(list[RewriteRule]):
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("name", "about", "op_types", "trades", "default", "exact")
+        return document({"rules": [{key: getattr(rule, key) for key in keys} for rule in self]})
+
+
+def list_rules(rules: str | RewriteRule | Iterable[str | RewriteRule] | None = None) -> RuleList:
+    """Every rule, or those that `rules` selects, in the order in which they are tried."""
+    return RuleList(all_rules() if rules is None else select(rules).rules)

@@ -1,0 +1,40 @@
+"""The interactive page, as a result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import TrialSizes
+from shapewise.errors import UsageError
+from shapewise.io.atomic import refuse_to_replace, write_atomically
+from shapewise.render.report.page import report_page
+from shapewise.results.documents import summary_of
+
+
+class Report:
+    """`html` is the whole page, and `start` the sizes at which it opens."""
+
+    def __init__(self, model: SizedModel, at: Mapping[str, object]) -> None:
+        self._model, self._at_start = model, model.at(at) if at else model
+        given = {name: size for name, size in self._at_start.sizes.items() if name in model.free}
+        numbers = {name: size for name, size in given.items() if isinstance(size, int)}
+        if numbers != given:
+            raise UsageError("a slider starts at a whole number: tie sizes with `at` on the analysis")
+        self.start = TrialSizes(model, numbers).sizes
+        self.html = report_page(model, self.start)
+        self._output: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Report of {self._model.source.name!r}>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        refuse_to_replace(path, self._model.source.files())
+        with write_atomically(path) as file:
+            file.write(self.html.encode())
+        self._output = os.fspath(path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**summary_of(self._at_start), "output": self._output, "start": dict(self.start)}

@@ -1,0 +1,1 @@
+"""The algebra: interned formulas, their order, parsing and printing."""

@@ -1,0 +1,1 @@
+"""Conditions on sizes: what follows from them, which sizes meet them, and how to say them briefly."""

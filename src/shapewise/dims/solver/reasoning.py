@@ -1,0 +1,200 @@
+"""What follows from clauses over several symbols: cancelling, ties, implication and contradiction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import combinations, islice
+from math import gcd, inf
+
+from shapewise.dims.expr.atoms import Symbol
+from shapewise.dims.expr.core import (
+    CACHE_SIZE,
+    Dim,
+    Size,
+    atoms_of,
+    bounds,
+    factor_out,
+    from_terms,
+    symbol,
+    symbols_of,
+    terms_of,
+)
+from shapewise.dims.expr.division import exact_quotient
+from shapewise.dims.expr.order import never_negative
+from shapewise.dims.expr.printer import as_remainder, formula
+from shapewise.dims.expr.substitution import Substitution
+from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in, open_part
+from shapewise.dims.solver.periodic import domain, solve
+from shapewise.dims.solver.relations import Relation, ge, le
+from shapewise.dims.solver.sets import IntegerSet, Irregular, stretches
+
+MAX_PAIRS = 1500
+
+
+def cancelled(relation: Relation, positive: Callable[[Size], bool]) -> Relation:
+    """The relation without the factors that are at least 1, nor the terms that its sides share."""
+    gap = relation.gap
+    if not isinstance(gap, Dim):
+        return relation
+    while (smaller := _without_a_factor(gap, positive)) is not None:
+        gap = smaller
+    if not isinstance(gap, Dim):
+        return Relation(0, relation.sign, gap)
+    if relation.sign == "<=":
+        gap //= gcd(*(count for monomial, count in terms_of(gap).items() if monomial))
+    else:
+        gap //= gcd(*terms_of(gap).values())
+        for remainder in (gap, -gap):
+            if as_remainder(remainder):
+                return Relation(remainder, relation.sign, 0)
+    left = from_terms({monomial: -count for monomial, count in terms_of(gap).items() if count < 0})
+    right = gap + left
+    if {left, right} == {relation.left, relation.right}:
+        return relation
+    if relation.sign != "<=":
+        left, right = sorted((left, right), key=lambda side: (len(terms_of(side)), formula(side)))
+    shorter = Relation(left, relation.sign, right)
+    return shorter if len(str(shorter)) < len(str(relation)) else relation
+
+
+def _without_a_factor(gap: Size, positive: Callable[[Size], bool]) -> Size | None:
+    for atom in atoms_of(gap):
+        cofactor = factor_out(gap, atom)[0]
+        cofactor //= gcd(*terms_of(cofactor).values())
+        for factor in (from_terms({(atom,): 1}), cofactor, -cofactor):
+            if isinstance(factor, Dim) and positive(factor):
+                rest = exact_quotient(gap, factor)
+                if rest is not None:
+                    return rest
+    return None
+
+
+@lru_cache(CACHE_SIZE)
+def tie(relation: Relation) -> tuple[Symbol, Size] | None:
+    """A symbol and what an equality says that it is. One that is then sure to be in range comes first."""
+    if relation.sign != "==":
+        return None
+    ties = []
+    for atom in atoms_of(relation.gap):
+        count, rest = factor_out(relation.gap, atom)
+        if isinstance(atom, Symbol) and count in (1, -1) and atom.name not in symbols_of(rest):
+            ties.append((atom, -count * rest))
+    return max(ties, key=lambda found: never_negative(found[1] - found[0].low), default=None)
+
+
+def implies(premise: Clause, clause: Clause) -> bool:
+    """Whether the clause provably holds wherever the premise does."""
+    return all(_follows(relation, clause) for relation in premise)
+
+
+def _follows(given: Relation, clause: Clause) -> bool:
+    if any(_entails(given, relation) for relation in clause):
+        return True
+    if (found := tie(given)) is None:
+        return False
+    return always(mapped(clause, Substitution({found[0].name: found[1]})), {})
+
+
+def always(clause: Clause, allowed: Mapping[str, IntegerSet]) -> bool:
+    """Whether a clause provably holds wherever the symbols have these values."""
+    rest = open_part(clause)
+    if rest is None:
+        return True
+    if (solved := solve(rest)) is None:
+        return False
+    variable, values = solved
+    try:
+        return not allowed.get(variable.name, domain(variable)) - values
+    except Irregular:
+        return False
+
+
+def _entails(given: Relation, relation: Relation) -> bool:
+    known, gap = given.gap, relation.gap
+    if given.sign == "!=" or relation.sign == "==":
+        if given.sign != relation.sign:
+            return False
+        return gap in (known, -known) if given.sign == "!=" else exact_quotient(gap, known) is not None
+    margins = [gap] if relation.sign == "<=" else [gap - 1, -gap - 1]
+    floors = [known] if given.sign == "<=" else [known, -known]
+    # Plain bounds, not the prover: this runs for many pairs, and most of them are unrelated.
+    return any(bounds(margin - floor)[0] >= 0 for margin in margins for floor in floors)
+
+
+def exhaustive(clause: Clause) -> bool:
+    """Whether one relation holds wherever another fails, as in `a <= b or b <= a`."""
+    return any(_entails(first.negated(), second) for first, second in combinations(clause, 2))
+
+
+def in_range(variable: Symbol, value: Size) -> list[Clause]:
+    """The clauses that keep a value within a symbol's bounds."""
+    ceiling = [] if variable.ceiling is None else [(le(value, variable.ceiling),)]
+    return [(ge(value, variable.low),), *ceiling]
+
+
+def narrowed(allowed: Mapping[str, IntegerSet]) -> Substitution:
+    """Writes each symbol as least + step*k, for a new symbol k, so that proofs can use its values."""
+    sizes: dict[str, Size] = {}
+    for name, values in allowed.items():
+        low, high = values.span()
+        step = 0
+        for pattern, stop in stretches(values.patterns):
+            for value in values.upward(pattern.start):
+                if step == 1 or value >= min(stop, pattern.start + 2 * pattern.period):
+                    break
+                step = gcd(step, value - low)
+        count = None if high == inf else (int(high) - low) // (step or 1)
+        sizes[name] = low + step * symbol(f"\0{name}", 0, count)  # a name that no model uses
+    return Substitution(sizes)
+
+
+@dataclass
+class Consequences:
+    """Values that the symbols cannot leave, and the symbols that follow from the others."""
+
+    allowed: dict[str, IntegerSet] = field(default_factory=dict)
+    tied: set[str] = field(default_factory=set)
+
+    def restrict(self, clause: Clause) -> bool:
+        """Take in a clause over one symbol. False for any other, and for one that is too irregular."""
+        if (solved := solve(clause)) is None:
+            return False
+        name, values = solved[0].name, solved[1]
+        try:
+            self.allowed[name] = self.allowed[name] & values if name in self.allowed else values
+        except Irregular:
+            return False
+        return True
+
+
+def consequences(clauses: Iterable[Clause]) -> Consequences | None:
+    """None where the clauses provably cannot all hold."""
+    tied: set[str] = set()
+    pending = list(clauses)
+    while True:
+        pending = [rest for rest in dict.fromkeys(map(open_part, pending)) if rest is not None]
+        known = Consequences(tied=tied)
+        mixed = [clause for clause in pending if not known.restrict(clause)]
+        if () in pending or not all(known.allowed.values()):
+            return None
+        found = next((found for found in _ties(mixed) if found[0].name not in tied), None)
+        if found is None:
+            return None if mixed and _clash(mixed, narrowed(known.allowed)) else known
+        variable, value = found
+        tied.add(variable.name)
+        put = Substitution({variable.name: value})
+        pending = [mapped(clause, put) for clause in pending] + in_range(variable, value)
+
+
+def _ties(clauses: Sequence[Clause]) -> Iterator[tuple[Symbol, Size]]:
+    return filter(None, (tie(clause[0]) for clause in clauses if len(clause) == 1))
+
+
+def _clash(clauses: Sequence[Clause], put: Substitution) -> bool:
+    if any(Condition(clause).map(put).decide() is False for clause in clauses):
+        return True
+    units = [(clause[0], names_in(clause)) for clause in clauses if len(clause) == 1]
+    pairs = ((a, b) for (a, first), (b, second) in combinations(units, 2) if first == second)
+    return any(_entails(a, b.negated()) or _entails(b, a.negated()) for a, b in islice(pairs, MAX_PAIRS))

@@ -1,0 +1,1 @@
+"""Model files, read and written without loading their weights."""

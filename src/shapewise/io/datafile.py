@@ -1,0 +1,97 @@
+"""Write the external data file of a model that is being saved."""
+
+from __future__ import annotations
+
+import filecmp
+import itertools
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import TensorProto, numpy_helper
+
+from shapewise.io.atomic import flush_to_disk, temporary_beside
+from shapewise.io.source import Source
+from shapewise.io.tensors import FIXED_WIDTH_FIELDS, corrupt, is_external, point_to
+from shapewise.io.weights import Span
+
+_MAPPED_BYTES = 1 << 20  # a runtime may map a tensor this large, from a page boundary
+_PAGE_ALIGNMENT = 1 << 16  # Windows's, a multiple of the others'
+_ELEMENT_ALIGNMENT = 64
+
+
+@contextmanager
+def moved_to_data_file(
+    tensors: Sequence[TensorProto], source: Source, model_file: Path, reserved: Collection[str]
+) -> Iterator[None]:
+    """Stream the tensors to a file beside `model_file` and point them at it; an error in the block undoes it.
+
+    There is no telling which models need an existing file, so none is ever overwritten: one with the same
+    bytes is shared, and otherwise the name gets a number. Names in `reserved` are passed over too.
+    """
+    with temporary_beside(model_file) as temporary:
+        with temporary.open("xb") as stream:
+            extents = _write(tensors, source, stream)
+            flush_to_disk(stream)
+        file, is_new = _claim_name(temporary, model_file, reserved)
+        try:
+            if is_new:
+                temporary.replace(file)
+            for tensor, (offset, length) in zip(tensors, extents):
+                point_to(tensor, file.name, offset, length)
+            yield
+        except BaseException:
+            if is_new:
+                file.unlink()
+            raise
+
+
+def _write(tensors: Sequence[TensorProto], source: Source, stream: BinaryIO) -> list[tuple[int, int]]:
+    extents = []
+    written: dict[Span | bytes, tuple[int, int]] = {}
+    for tensor in tensors:
+        data = _raw_data(tensor, source)
+        extent = written.get(data)
+        if extent is None:
+            alignment = _PAGE_ALIGNMENT if len(data) >= _MAPPED_BYTES else _ELEMENT_ALIGNMENT
+            stream.write(bytes(-stream.tell() % alignment))
+            extent = stream.tell(), len(data)
+            if isinstance(data, Span):
+                written[data] = extent  # tied weights stay one copy
+                stream.writelines(data.chunks())
+            else:
+                stream.write(data)
+        extents.append(extent)
+    return extents
+
+
+def _raw_data(tensor: TensorProto, source: Source) -> Span | bytes:
+    if is_external(tensor):
+        span = source.span(tensor)
+        if span is not None and span.field in FIXED_WIDTH_FIELDS:
+            return span
+    elif tensor.HasField("raw_data"):
+        return tensor.raw_data
+    array = source.array(tensor)
+    if array is None:
+        raise corrupt(tensor)
+    return numpy_helper.from_array(array).raw_data
+
+
+def _claim_name(contents: Path, model_file: Path, reserved: Collection[str]) -> tuple[Path, bool]:
+    """A data file's path, and whether it is newly made rather than an equal one that was there."""
+    for number in itertools.count():
+        file = model_file.with_name(f"{model_file.name}{f'.{number}' if number else ''}.data")
+        if file.name in reserved:
+            continue
+        try:
+            file.touch(exist_ok=False)
+        except FileExistsError:
+            usable = file.is_file() and not file.is_symlink() and os.access(file, os.R_OK)
+            if usable and filecmp.cmp(contents, file, shallow=False):
+                return file, False
+        else:
+            break
+    return file, True

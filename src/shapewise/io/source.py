@@ -1,0 +1,197 @@
+"""A model as it was handed over, with its large weights left where they are."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from shapewise.errors import ModelError, UsageError
+from shapewise.io import wire
+from shapewise.io.hub import HubAddress, is_hub_address
+from shapewise.io.parse import parse_model
+from shapewise.io.tensors import (
+    RAW_DATA,
+    Array,
+    all_tensors,
+    corrupt,
+    decode,
+    drop_reference,
+    extent_of,
+    is_external,
+    location_of,
+)
+from shapewise.io.weights import DataFolder, SkippedWeights, Span, stamp_of
+
+SMALL_FILE_BYTES = 1 << 20  # up to here, parsing the weights is quicker than stepping over them
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model's protobuf, and the way to the data of each of its tensors. It holds no file open."""
+
+    proto: ModelProto = field(repr=False)
+    path: Path | None = None
+    skipped: SkippedWeights | None = None
+    # By location, with None for all the rest: in an onnx_ir model each tensor has its own base folder.
+    folders: Mapping[str | None, DataFolder] = field(default_factory=dict)
+    address: HubAddress | None = None  # where it was fetched from
+    is_onnx: bool = True  # False for an exported torch program, of which `proto` is only a description
+
+    @property
+    def name(self) -> str:
+        """The file's name, or else the graph's."""
+        return self.path.name if self.path else os.fsdecode(self.proto.graph.name)
+
+    def require_onnx(self, action: str) -> None:
+        if not self.is_onnx:
+            raise UsageError(f"{action} needs an ONNX model, not an exported program: use torch.onnx.export first")
+
+    def array(self, tensor: TensorProto) -> Array | None:
+        """The tensor's data, wherever it is; None where its data file is missing. It may be read-only."""
+        if not is_external(tensor):
+            return decode(tensor)
+        span = self.span(tensor)
+        if span is None:
+            return None
+        filled = TensorProto()
+        filled.CopyFrom(tensor)
+        _fill(filled, span)
+        return decode(filled)
+
+    def files(self) -> list[Path]:
+        """The model's own file, then those of its data files that are there."""
+        return list(filter(None, [self.path, *map(self.data_file, self._data_locations())]))
+
+    def missing_files(self) -> list[str]:
+        """The data files that the model names and that its folder does not hold."""
+        return [location for location in self._data_locations() if self.data_file(location) is None]
+
+    def _data_locations(self) -> list[str]:
+        external = filter(is_external, all_tensors(self.proto))
+        return sorted({location_of(tensor) for tensor in external if self.skipped_span(tensor) is None})
+
+    def fetch_data_files(self) -> None:
+        """A model from the hub comes without them, until something needs its weights."""
+        if self.address and self.path:
+            self.address.download_beside(self.path, self.missing_files())
+
+    def with_weights(self, proto: ModelProto) -> ModelProto:
+        """Fill the skipped tensors back into `proto`, a copy of `self.proto` that may have been changed."""
+        if self.skipped is not None:
+            for tensor in all_tensors(proto):
+                span = self.skipped_span(tensor)
+                if span is not None:
+                    _fill(tensor, span)
+        return proto
+
+    def data_file(self, location: str) -> Path | None:
+        """The real path of an external data file, if it is there and may be opened."""
+        folder = self.folders.get(location) or self.folders.get(None)
+        return folder.find(location) if folder else None
+
+    def skipped_span(self, tensor: TensorProto) -> Span | None:
+        """Where the tensor's data is in the model's own file, if it was skipped."""
+        if self.skipped is None or not is_external(tensor):
+            return None
+        return self.skipped.span(tensor)
+
+    def span(self, tensor: TensorProto) -> Span | None:
+        """Where the data of a skipped or external tensor is; None where its data file is missing."""
+        span = self.skipped_span(tensor)
+        if span is not None:
+            return span
+        location = location_of(tensor)
+        file = self.data_file(location)
+        if file is None:
+            return None
+        offset, length = extent_of(tensor)
+        status = file.stat()
+        if offset + length > status.st_size:
+            raise ModelError(
+                f"the data file {location!r} is cut short: it has {status.st_size:,} bytes, "
+                f"and tensor {tensor.name!r} ends at {offset + length:,}"
+            )
+        return Span(file, stamp_of(status), offset, length)
+
+
+def _fill(tensor: TensorProto, span: Span) -> None:
+    if span.field == RAW_DATA:
+        tensor.raw_data = span.read()
+    else:
+        try:
+            tensor.MergeFromString(wire.header(span.field, span.length) + span.read())
+        except DecodeError:
+            raise corrupt(tensor) from None
+    drop_reference(tensor)
+
+
+def load(model: object) -> Source:
+    """Read a path, bytes, a ModelProto or an onnx_ir.Model."""
+    if isinstance(model, ModelProto):
+        if not model.HasField("graph"):
+            raise ModelError("the ModelProto has no graph")
+        return Source(model)
+    if is_hub_address(model):
+        address = HubAddress.parse(str(model))
+        return replace(_from_file(address.download()), address=address)
+    if isinstance(model, str | os.PathLike):
+        return _from_file(Path(os.fsdecode(model)))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source(parse_model(bytes(model), "the data"))
+    onnx_ir = sys.modules.get("onnx_ir")  # whoever holds such a model has imported it
+    if onnx_ir is not None and isinstance(model, onnx_ir.Model):
+        return _from_ir(model, onnx_ir)
+    raise ModelError(f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
+
+
+def _from_file(path: Path) -> Source:
+    try:
+        mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise ModelError(f"{path} is a directory: name the model file in it")
+        if not stat.S_ISREG(mode):
+            raise ModelError(f"{path} is a pipe or a device: save the model to a file first")
+        with path.open("rb") as stream:
+            status = os.fstat(stream.fileno())
+            if status.st_size <= SMALL_FILE_BYTES:
+                proto, skipped = parse_model(stream.read(), str(path)), None
+            else:
+                skipped = SkippedWeights(path.resolve(), stamp_of(status))
+                with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    proto = parse_model(data, str(path), skipped.skip)
+    except FileNotFoundError:
+        raise ModelError(f"{path} does not exist") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:  # a NUL in the name
+        raise ModelError(f"cannot read {str(path)!r}: {error}") from None
+    return Source(proto, path, skipped if skipped and skipped.fields else None, {None: DataFolder.of(path)})
+
+
+def _from_ir(model: Any, onnx_ir: Any) -> Source:
+    try:
+        proto = onnx_ir.serde.serialize_model(model)
+    except onnx_ir.serde.SerdeError as error:
+        raise ModelError(f"the onnx_ir model cannot be serialised: {error.__cause__ or error}") from error
+    tensors: list[Any] = []
+    for top in (model.graph, *model.functions.values()):
+        graphs = [top] if top is model.graph else []
+        for node in onnx_ir.traversal.RecursiveGraphIterator(top):
+            for attribute in node.attributes.values():
+                value = attribute.value
+                for each in value if isinstance(value, list | tuple) else [value]:
+                    (graphs if isinstance(each, onnx_ir.Graph) else tensors).append(each)
+        tensors += [value.const_value for graph in graphs for value in graph.initializers.values()]
+    bases = {  # an empty base is the working directory, as it is to onnx_ir
+        os.fspath(tensor.location): tensor.base_dir for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor)
+    }
+    return Source(proto, folders={name: DataFolder(Path(base).resolve()) for name, base in bases.items()})

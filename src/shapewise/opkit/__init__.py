@@ -1,0 +1,1 @@
+"""What an operator rule is written with."""

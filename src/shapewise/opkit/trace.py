@@ -1,0 +1,104 @@
+"""What a walk over a graph leaves behind. Cost and memory are worked out from this alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from shapewise.dims import Dim, Relation, Size
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.records import Graph, Node
+from shapewise.opkit.registry import Operator
+from shapewise.opkit.tensor import Fact, Tensor
+
+Clause: TypeAlias = tuple[Relation, ...]  # holds where any one of them does
+Factors: TypeAlias = tuple[Size | Tensor, ...]  # multiplied only when asked; a tensor stands for its size
+
+UNKNOWN_FACTOR = Tensor(UNDEFINED, None)  # makes a cost unknown
+
+
+class Constraint(NamedTuple):
+    """A clause without which a node cannot run."""
+
+    clause: Clause
+    node: Node
+    inputs: Sequence[Fact | None]
+    branch: str | None = None  # set where the node runs or not for reasons other than sizes
+
+
+def binding(constraints: Iterable[Constraint]) -> list[Constraint]:
+    """Those that hold in every run, whichever branches the data takes."""
+    return [constraint for constraint in constraints if constraint.branch is None]
+
+
+class Invented(NamedTuple):
+    """A symbol for a size that the input shapes do not settle."""
+
+    symbol: Dim
+    node: Node
+    bound: Size | None
+    by_place: str  # its other name, which holds its node's place in the file
+
+
+@dataclass(slots=True)
+class Findings:
+    constraints: list[Constraint] = field(default_factory=list)
+    unknowns: list[Invented] = field(default_factory=list)
+    gaps: list[tuple[Node, str]] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    provisional: bool = False  # walking again with concrete sizes may tell more than putting them in
+
+    @property
+    def clauses(self) -> list[Clause]:
+        """What holds in every run."""
+        return [constraint.clause for constraint in binding(self.constraints)]
+
+
+class Append(NamedTuple):
+    """An output that extends or updates an input, and the elements that move where the two share a buffer."""
+
+    output: int
+    input: int
+    read: Factors  # of that input
+    written: Factors
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """What one rule made of one set of input facts. Nodes that are alike share one."""
+
+    operator: Operator | None
+    inputs: Sequence[Fact | None]
+    outputs: Sequence[Fact] = ()
+    contractions: tuple[Factors, ...] = ()
+    arithmetic: tuple[Factors, ...] = ()
+    reads: Mapping[int, Factors] | None = None  # elements read, for inputs that are not read whole
+    packed: Mapping[int, Size] | None = None  # logical elements, for inputs that hold several in each
+    appends: tuple[Append, ...] = ()
+    bodies: tuple[Body, ...] = ()
+    costed: bool = True  # False where the rule is missing, or ended before it stated the cost
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    graph: Graph
+    steps: list[Step]  # one for each of the graph's nodes
+    facts: Mapping[str, Fact]  # by tensor name, captured tensors included
+    findings: Findings
+    decide: Callable[[Relation], bool | None] = Relation.decide  # with all that the graph requires
+    known: Collection[Clause] = ()  # what `decide` goes by, which in a body includes what holds around it
+
+    @property
+    def outputs(self) -> list[Fact]:
+        return [self.facts.get(name) or Tensor(UNDEFINED, None) for name in self.graph.outputs]
+
+
+class Body(NamedTuple):
+    """A subgraph that a node runs."""
+
+    trace: Trace
+    times: Size = 1
+    counter: Dim | None = None  # the symbol for the iteration, from 0, where shapes change from iteration to iteration
+    is_choice: bool = False  # it is one of several, of which only one runs
+    is_call: bool = False  # the node's inputs and outputs are the body's own, in order

@@ -1,0 +1,1 @@
+"""The operators of exported torch programs."""

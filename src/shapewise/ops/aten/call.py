@@ -1,0 +1,161 @@
+"""What all nodes of an exported torch program share: torch has worked out their shapes, and attributes carry them.
+
+| Attribute | Holds |
+|---|---|
+| `results` | For each output, its element type and then its sizes, as formulas |
+| `operands` | For each input, the name of the argument that it is |
+| `sized` | Set where one more input follows those, which is not read: it shows that each run does this work |
+| `unknowns` | For each size that depends on the data and first appears here, its name and its bounds |
+| `buffer` | Whether the output is a view of the first input, or that input after a mutation |
+| `rearranged` | The inputs that show their memory in part or in another order |
+| `clauses` | Conditions, all of which hold |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+
+from shapewise.dims import Relation, Size, product
+from shapewise.graph.dtypes import BOOL
+from shapewise.graph.records import Graph
+from shapewise.opkit.op import Op
+from shapewise.opkit.registry import ANY_OPERATOR, operator
+from shapewise.opkit.tensor import Tensor, Undetermined
+from shapewise.opkit.trace import Clause
+from shapewise.ops.onnx.control.branches import if_
+
+DOMAIN = "aten"
+VIEW, MUTATION = "view", "mutation"
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SELECTING = words("nonzero nonzero_numpy argwhere where unique_consecutive unique_dim _unique _unique2")
+
+
+class Call:
+    """A node's arguments by their names in the operator's schema, and its results."""
+
+    def __init__(self, op: Op, known: Mapping[str, Size] | None = None) -> None:
+        """`known` gives sizes for some of the unknowns that the node declares."""
+        self.op = op
+        self._roles: tuple[str, ...] = op.attribute("operands", ())
+        for declared in op.attribute("unknowns", ()):
+            name, low, high = declared.split(" ")
+            op.define(name, known[name] if known and name in known else op.unknown(self._bound(high), int(low)))
+        self.results = [Tensor(dtype, map(op.formula, sizes)) for dtype, sizes in _declared(op)]
+        if op.attribute("sized"):
+            op.reads(len(op.inputs) - 1, 0)
+
+    def _bound(self, written: str) -> Size | None:
+        """What torch says, or what the operator does: it selects no more than there is."""
+        op, bounds = self.op, [self.op.formula(written)] if written else []
+        if op.op_type in _SELECTING:
+            bounds.append(self.first.size)
+        elif op.op_type == "masked_select":
+            bounds.append(product(op.broadcast(self.first.shape, self["mask"].shape)))
+        elif op.op_type == "index" and [index.dtype for index in self.tensors("indices")] == [BOOL]:
+            bounds.append(self["indices"].size)
+        return op.minimum(bounds[0], bounds[-1]) if bounds else None
+
+    @property
+    def first(self) -> Tensor:
+        tensor: Tensor = self.op.inputs[0]
+        return tensor
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
+
+    def tensors(self, *roles: str) -> list[Tensor]:
+        return [tensor for role, tensor in zip(self._roles, self.op.inputs) if role in roles]
+
+    def __getitem__(self, role: str) -> Tensor:
+        if role not in self._roles:
+            raise Undetermined(f"its argument {role!r} is no tensor")
+        return self.tensors(role)[0]
+
+    def require_broadcasting(self, but_for: int = 0) -> None:
+        """The operands broadcast, but for their last axes. A program that gives max(p,q) need not say so itself."""
+        self.op.broadcast(*(x.shape[: max(x.rank - but_for, 0)] for x in self.tensors(*self._roles)))
+
+    def sizes(self, name: str) -> list[Size]:
+        """An argument that is a whole number or a list of them."""
+        value: Any = self.op.attribute(name)
+        if value is None:
+            raise Undetermined(f"its argument {name!r} has no formula")
+        items = value if isinstance(value, tuple) else (value,)
+        return [self.op.formula(item) if isinstance(item, str) else item for item in items]
+
+
+Cost: TypeAlias = Callable[[Op, Call], None]
+
+
+def aten(names: str, *, overwrites: bool | Collection[int] = False, random: bool = False) -> Callable[[Cost], Cost]:
+    """Register a function that states the cost of these operators, and of their in-place forms.
+
+    `overwrites` lists the inputs whose buffers the output may take (True: any).
+    """
+
+    def register(cost: Cost) -> Cost:
+        @operator(*names.split(), *(f"{name}_" for name in names.split()), domain=DOMAIN, random=random)
+        def rule(op: Op, *inputs: Tensor, buffer: str = "", rearranged: tuple[int, ...] = ()) -> list[Tensor]:
+            call = Call(op)
+            allowed = range(len(inputs) if overwrites else 0) if isinstance(overwrites, bool) else overwrites
+            safe = [at for at in allowed if at not in rearranged]
+            op.buffers(view=bool(buffer), mutates=buffer == MUTATION, inplace=safe)
+            if buffer != VIEW:
+                try:
+                    cost(op, call)
+                except Undetermined as reason:
+                    op.uncosted(f"its cost is unknown: {reason}")
+            return call.results
+
+        return cost
+
+    return register
+
+
+@aten(ANY_OPERATOR)
+def any_other(op: Op, call: Call) -> None:
+    op.uncosted(f"there is no cost rule for {op.op_type}")
+
+
+@operator("guard", domain=DOMAIN)
+def guard(op: Op, *inputs: Tensor, clauses: tuple[str, ...] = (), assumptions: tuple[str, ...] = ()) -> list[Tensor]:
+    for text in clauses:
+        op.require(*_clause(op, text))
+    for assumption in assumptions:
+        op.assume(assumption)
+    for at in range(len(inputs)):
+        op.reads(at, 0)
+    return []
+
+
+@operator("cond", domain=DOMAIN)
+def cond(
+    op: Op, *inputs: Tensor, then_branch: Graph, else_branch: Graph, clauses: tuple[str, ...] = ()
+) -> list[Tensor]:
+    fails = [product(relation.negated().indicator() for relation in _clause(op, text)) for text in clauses]
+    flag = Tensor(BOOL, (), [product(1 - each for each in fails)] if clauses else None)
+    merged = if_(op, flag, then_branch=then_branch, else_branch=else_branch)
+    known = {
+        text: size for (_, texts), fact in zip(_declared(op), merged) for text, size in zip(texts, fact.dims or ())
+    }
+    return Call(op, known).results
+
+
+def clause_text(clause: Clause) -> str:
+    return " or ".join(f"{left} {sign} {right}" for left, sign, right in clause)
+
+
+def _clause(op: Op, text: str) -> Clause:
+    relations: list[Any] = [part.split(" ") for part in text.split(" or ")]
+    return tuple(Relation(op.formula(left), sign, op.formula(right)) for left, sign, right in relations)
+
+
+def _declared(op: Op) -> list[tuple[int, list[str]]]:
+    return [(int(dtype), sizes) for dtype, *sizes in map(str.split, op.attribute("results", ()))]

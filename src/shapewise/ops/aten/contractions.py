@@ -1,0 +1,99 @@
+"""The cost of ATen's matrix products, convolutions, attention and recurrent layers."""
+
+from __future__ import annotations
+
+from shapewise.dims import product
+from shapewise.opkit.op import Op
+from shapewise.ops.aten.call import Call, aten
+from shapewise.ops.common.heads import Heads, attend
+from shapewise.ops.onnx.einsum import einsum
+
+
+@aten("linear matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm _weight_int8pack_mm")
+def matmul(op: Op, call: Call) -> None:
+    call.require_broadcasting(but_for=2)
+    op.macs(call.result, call.first.shape[-1])
+    op.flops(call.result, len(call.tensors("bias")))
+
+
+@aten("addmm baddbmm addmv")
+def matmul_and_add(op: Op, call: Call) -> None:
+    op.macs(call.result, op.inputs[1].shape[-1])
+    op.flops(call.result)
+
+
+@aten("addbmm")
+def summed_matmuls(op: Op, call: Call) -> None:
+    op.macs(call["batch1"], call["batch2"].shape[-1])
+    op.flops(call.result)
+
+
+@aten("inner")
+def inner(op: Op, call: Call) -> None:
+    if call.first.rank and call["other"].rank:
+        op.macs(call.result, call.first.shape[-1])
+    else:
+        op.flops(call.result)
+
+
+@aten("tensordot")
+def tensordot(op: Op, call: Call) -> None:
+    axes = op.attribute("dims_self", ())
+    (op.macs if axes else op.flops)(call.result, *(call.first.shape[axis] for axis in axes))
+
+
+@aten("bilinear")
+def bilinear(op: Op, call: Call) -> None:
+    _, left, right = call["weight"].shape
+    op.macs(call.result, left + 1, right)
+    op.flops(call.result, len(call.tensors("bias")))
+
+
+@aten("einsum")
+def contraction(op: Op, call: Call) -> None:
+    einsum(op, *call.tensors("tensors"), equation=op.attribute("equation"))
+
+
+@aten("""
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution _convolution_mode
+    cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
+""")
+def convolution(op: Op, call: Call) -> None:
+    transposed = "transpose" in op.op_type or op.attribute("transposed")
+    op.macs(call.first if transposed else call.result, *call["weight"].shape[1:])
+
+
+@aten("conv_tbc")
+def convolution_over_time(op: Op, call: Call) -> None:
+    op.macs(call.result, *call["weight"].shape[:-1])
+
+
+@aten("""
+    scaled_dot_product_attention _scaled_dot_product_attention_math _scaled_dot_product_flash_attention
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
+""")
+def attention(op: Op, call: Call) -> None:
+    """The result has the queries' heads, so grouped keys and broadcast batches need no case of their own."""
+    *batch, length, _ = call.result.shape
+    queries = Heads(product(batch), 1, length, call["query"].shape[-1])
+    attend(op, queries, Heads(1, 1, *call["value"].shape[-2:]), *call.tensors("attn_mask", "attn_bias"))
+
+
+@aten("_native_multi_head_attention")
+def projected_attention(op: Op, call: Call) -> None:
+    batch, length, width = call["query"].shape
+    heads = op.attribute("num_head")
+    for projected in (*call.tensors("query", "key", "value"), call.result):
+        op.macs(projected, width)
+        op.flops(projected)
+    queries = Heads(batch, heads, length, width // heads)
+    attend(op, queries, queries._replace(length=call["value"].shape[1]), *call.tensors("mask"))
+
+
+@aten("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell mkldnn_rnn_layer")
+def recurrent(op: Op, call: Call) -> None:
+    """Every matrix, of whichever layer, direction or projection, is applied once to each step of each sequence."""
+    for weight in call.tensors("params", "w_ih", "w_hh", "weight0", "weight1"):
+        if weight.rank == 2:
+            op.macs(*call.first.shape[:-1], weight)

@@ -1,0 +1,1 @@
+"""The operators of ai.onnx.ml."""

@@ -1,0 +1,1 @@
+"""Operators with bodies, and the containers that they carry."""

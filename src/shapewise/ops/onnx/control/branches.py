@@ -1,0 +1,87 @@
+"""If."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapewise.dims import Dim, Relation, Size, eq, maximum
+from shapewise.errors import ShapeError
+from shapewise.graph.records import Graph
+from shapewise.opkit.op import CannotRun, Op
+from shapewise.opkit.registry import operator
+from shapewise.opkit.tensor import Element, Fact, Tensor
+from shapewise.opkit.trace import Body, Trace
+from shapewise.ops.common import values as arithmetic
+from shapewise.ops.common.merging import Merger, meaning_of
+
+
+@operator("If")
+def if_(op: Op, condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> Sequence[Fact]:
+    flag = condition.item
+    holds = meaning_of(flag) if isinstance(flag, Dim) else None
+    if holds and (known := op.decide(holds)) is not None:
+        flag = int(known)
+    if isinstance(flag, int):
+        op.include(Body(trace := op.run(then_branch if flag else else_branch)))
+        return trace.outputs
+    op.provisional()
+    guards: dict[str, Sequence[Relation]] = {
+        "then": [holds] if holds else [],
+        "else": [holds.negated()] if holds else [],
+    }
+    traces, errors = {}, {}
+    for name, graph in (("then", then_branch), ("else", else_branch)):
+        try:
+            traces[name] = op.run(graph, assuming=guards[name])
+        except ShapeError as error:
+            errors[name] = error
+    if not traces:
+        raise CannotRun(f"neither branch runs. In the first, {errors['then']}. In the second, {errors['else']}")
+    if errors:
+        ((name, trace),), (refusal,) = traces.items(), errors.values()
+        if holds:
+            op.require(*guards[name])
+        else:
+            op.assume(f"node {op.name!r} takes its {name} branch: in the other, {refusal}")
+        op.include(Body(trace))
+        return trace.outputs
+    _include_both(op, traces, guards)
+    return list(map(_merger(op, flag, traces["then"], traces["else"]), traces["then"].outputs, traces["else"].outputs))
+
+
+def _include_both(op: Op, traces: dict[str, Trace], guards: dict[str, Sequence[Relation]]) -> None:
+    in_both = set.intersection(*(set(trace.findings.clauses) for trace in traces.values()))
+    for constraint in traces["then"].findings.constraints:
+        if constraint.clause in in_both:
+            op.adopt(constraint)
+    for name, trace in traces.items():
+        trace.findings.constraints = [
+            constraint for constraint in trace.findings.constraints if constraint.clause not in in_both
+        ]
+        unless = tuple(guard.negated() for guard in guards[name])
+        op.include(Body(trace, is_choice=True), unless, None if unless else f"the {name} branch of {op.name}")
+
+
+def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
+    unknowns: dict[tuple[Size, Size], Size] = {}
+
+    def agreed(first: Size, second: Size) -> Size | None:
+        """One of the two, if it is right on both branches."""
+        return first if other.decide(eq(first, second)) else second if taken.decide(eq(first, second)) else None
+
+    def sizes(first: Size, second: Size) -> Size:
+        if (size := agreed(first, second)) is not None:
+            return size
+        if flag is not None:
+            return second + flag * (first - second)
+        if (first, second) not in unknowns:
+            unknowns[first, second] = op.unknown(maximum(first, second))
+        return unknowns[first, second]
+
+    def elements(first: Element, second: Element) -> Element:
+        if isinstance(first, int | Dim) and isinstance(second, int | Dim):
+            size = agreed(first, second)
+            return arithmetic.select(flag, first, second) if size is None else size
+        return first if first == second else None
+
+    return Merger(sizes, elements)

@@ -1,0 +1,43 @@
+"""Matrix products and convolutions of quantised tensors.
+
+Each costs what its float form does: rescaling the result is not counted, just as a convolution's bias is not.
+"""
+
+from __future__ import annotations
+
+from shapewise.dims import eq
+from shapewise.graph.dtypes import INT32, UINT16, UINT32
+from shapewise.opkit.op import Op
+from shapewise.opkit.registry import operator
+from shapewise.opkit.tensor import Tensor
+from shapewise.ops.onnx.convolution import convolved
+from shapewise.ops.onnx.matmul import matrix_product
+
+
+def optional_input(op: Op, index: int) -> Tensor | None:
+    return op.inputs[index] if index < len(op.inputs) else None
+
+
+@operator("MatMulInteger")
+@operator("MatMulInteger16", domain="com.microsoft")
+def integer_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return Tensor(UINT32 if a.dtype == b.dtype == UINT16 else INT32, matrix_product(op, a.shape, b.shape))
+
+
+@operator("QLinearMatMul")
+def linear_matmul(op: Op, *inputs: Tensor) -> Tensor:
+    a, _, _, b, _, _, _, zero = inputs
+    return zero.with_shape(matrix_product(op, a.shape, b.shape))
+
+
+@operator("ConvInteger")
+def integer_conv(op: Op, x: Tensor, w: Tensor) -> Tensor:
+    return Tensor(INT32, convolved(op, x, w))
+
+
+@operator("QLinearConv")
+@operator("QLinearConv", domain="com.microsoft")
+def linear_conv(op: Op, *inputs: Tensor) -> Tensor:
+    x, _, _, w, scales, _, _, zero = inputs[:8]
+    op.require(eq(scales.size, 1), eq(scales.size, w.shape[0]))
+    return zero.with_shape(convolved(op, x, w, optional_input(op, 8)))

@@ -1,0 +1,134 @@
+"""Operators that sample an image at other positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shapewise.dims import Dim, Size, eq, ge, maximum, minimum
+from shapewise.opkit.op import CannotRun, Op
+from shapewise.opkit.registry import operator
+from shapewise.opkit.tensor import Element, Tensor, Undetermined
+from shapewise.ops.common.shapes import sizes_from
+from shapewise.ops.common.values import as_ratio, assume_exact_floats
+from shapewise.ops.common.windows import image, require_positive, require_shape
+
+_SIZES = 3  # the input of Resize that holds them
+
+
+def _count_interpolation(op: Op, result: Tensor, mode: str, axes: int) -> Tensor:
+    """A multiply and an add for each neighbour. Taking the nearest only moves data."""
+    if mode != "nearest" and axes:
+        op.flops(result, 2 * (4 if "cubic" in mode else 2) ** axes)
+    return result
+
+
+def _resized(op: Op, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> Tensor:
+    new = dict(zip(axes, sizes))
+    result = x.with_shape(new.get(axis, size) for axis, size in enumerate(x.shape))
+    # Which axes change can depend on the sizes, so the count goes by the rank: all but the batch and the channels.
+    return _count_interpolation(op, result, op.attribute("mode", "nearest"), x.rank - 2 if x.rank > 2 else x.rank)
+
+
+def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
+    if scale is None:
+        scales = 1 if op.op_type == "Upsample" or op.opset < 11 else 2
+        return op.unknown(same_as=("scale", op.simplest(size), op.origin(scales, at)))
+    ratio = as_ratio(scale)
+    if ratio is None:
+        raise CannotRun(f"it cannot scale by {scale}")
+    op.require(ge(ratio.numerator, ratio.denominator if op.op_type == "Upsample" else 1))
+    if ratio.denominator == 1:
+        return size * ratio.numerator
+    if isinstance(scale, float) and not isinstance(size, Dim):
+        return int(np.float32(scale) * np.float32(size))
+    assume_exact_floats(op)
+    return size * ratio.numerator // ratio.denominator
+
+
+def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
+    factors = scales.values or (None,) * len(axes)
+    op.require_equal(scales.size, len(axes))
+    sizes = [_scaled_size(op, x.shape[axis], scale, at) for at, (axis, scale) in enumerate(zip(axes, factors))]
+    return _resized(op, x, axes, sizes)
+
+
+def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: str) -> list[Size]:
+    """All sizes under the one scale that keeps them within their limits, or else reaches them all."""
+    if policy not in ("not_larger", "not_smaller"):
+        raise CannotRun(f"{policy!r} is not an aspect ratio policy")
+    require_positive(op, *old, *(limits if policy == "not_larger" else ()))
+    op.require(*(ge(limit, 1) for limit in limits))  # or the scale would be 0
+    if Dim not in map(type, (*old, *limits)):
+        scales = [np.float32(int(limit)) / np.float32(int(size)) for limit, size in zip(limits, old)]
+        scale = min(scales) if policy == "not_larger" else max(scales)
+        return [int(float(scale * np.float32(int(size))) + 0.5) for size in old]
+    assume_exact_floats(op)
+    pick = minimum if policy == "not_larger" else maximum
+    return [
+        pick(*(limit if by == size else (2 * limit * size + by) // (2 * by) for limit, by in zip(limits, old)))
+        for size in old
+    ]
+
+
+@operator("Upsample", since=7)
+@operator("Resize", since=10)
+def upsample(op: Op, x: Tensor, scales: Tensor) -> Tensor:
+    return _scaled(op, x, range(x.rank), scales)
+
+
+@operator("Resize", since=11)
+def resize(
+    op: Op,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:
+    """The region of interest has no say in the shape: onnxruntime scales the whole input."""
+    chosen = op.axes(axes or range(x.rank), x.rank)
+    if len(set(chosen)) != len(chosen):
+        raise CannotRun("it names an axis twice")
+    if sizes is None or sizes.size == 0:
+        if scales is None:
+            raise CannotRun("it has neither scales nor sizes")
+        return _scaled(op, x, chosen, scales)
+    if scales is not None and scales.dims is not None:
+        if op.decide(eq(scales.size, 0)) is None and op.decide(eq(sizes.size, 0)) is None:
+            raise Undetermined("either its scales or its sizes may be empty")
+        op.require_equal(scales.size, 0)
+    op.require_equal(sizes.size, len(chosen))
+    old, new = [x.shape[axis] for axis in chosen], sizes_from(op, _SIZES)
+    if keep_aspect_ratio_policy != "stretch":
+        return _resized(op, x, chosen, _in_proportion(op, old, new, keep_aspect_ratio_policy))
+    for before, after in zip(old, new):  # an axis is empty before and after, or neither
+        if before != after:
+            op.require(ge(before, 1), eq(after, 0))
+            op.require(ge(after, 1), eq(before, 0))
+    return _resized(op, x, chosen, new)
+
+
+@operator("GridSample")
+@operator("GridSample", domain="com.microsoft")
+def grid_sample(op: Op, x: Tensor, grid: Tensor, *, mode: str = "linear") -> Tensor:
+    batch, channels, spatial = image(x)
+    other, *sizes, coordinates = op.shape_of(grid, x.rank)
+    op.require_equal(coordinates, len(spatial))
+    result = x.with_shape((op.require_equal(batch, other), channels, *sizes))
+    return _count_interpolation(op, result, mode, len(spatial))
+
+
+@operator("AffineGrid")
+def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
+    rank = len(size.elements) - 2
+    if rank not in (2, 3):
+        raise CannotRun("it needs 4 or 5 sizes")
+    batch = op.shape_of(theta, 3)[0]
+    require_shape(op, theta, batch if size.elements[0] is None else size.elements[0], rank, rank + 1)
+    result = theta.with_shape((batch, *(op.size_from(1, 2 + at) for at in range(rank)), rank))
+    op.flops(result, 2 * rank)
+    return result

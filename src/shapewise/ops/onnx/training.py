@@ -1,0 +1,73 @@
+"""Dropout, losses and optimiser steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapewise.graph.dtypes import BOOL
+from shapewise.opkit.op import CannotRun, Op
+from shapewise.opkit.registry import operator
+from shapewise.opkit.tensor import Tensor, Undetermined
+from shapewise.ops.common.indices import require_in_range
+from shapewise.ops.common.windows import require_shape
+
+_TRAINING = "ai.onnx.preview.training"
+# For each optimiser: the state tensors that it keeps for a weight, and its arithmetic for each element.
+_OPTIMISERS = {"Momentum": (1, 7), "Adagrad": (1, 9), "Adam": (2, 15)}
+
+
+@operator("Dropout", inplace=(0,))
+def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Before opset 12 it has no training mode, and copies its input."""
+    return x, x.blank(BOOL if op.opset >= 10 else x.dtype)
+
+
+@operator("Dropout", since=12, inplace=(0,), random=True)
+def switched_dropout(
+    op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if training is None or training.item == 0:
+        return dropout(op, x)
+    op.flops(x, 2)  # mask and rescale
+    return x.blank(), x.blank(BOOL)
+
+
+@operator("NegativeLogLikelihoodLoss")
+def likelihood_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    if scores.rank < 2:
+        raise CannotRun("its scores have no axis of classes")
+    batch, classes, *rest = scores.shape
+    shape = op.require_same_shape((batch, *rest), labels.shape)
+    require_shape(op, weights, classes)
+    if op.attribute("ignore_index") is None:
+        require_in_range(op, labels, classes)
+    reduced = op.attribute("reduction", "mean") != "none"
+    op.flops(labels, 1 + (weights is not None) + reduced)
+    return scores.with_shape(() if reduced else shape)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def cross_entropy_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    op.flops(scores, 3)
+    return likelihood_loss(op, scores, labels, weights), scores.blank()
+
+
+@operator(*_OPTIMISERS, domain=_TRAINING)
+def optimiser_step(op: Op, rate: Tensor, step: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Takes all the weights, all their gradients, then each kind of state. Gives the new weights and states."""
+    states, flops = _OPTIMISERS[op.op_type]
+    count, left_over = divmod(len(tensors), 2 + states)
+    if left_over:
+        raise CannotRun(f"it needs {2 + states} inputs for each weight")
+    updated = [tensors[at].with_shape(op.broadcast(*(x.shape for x in tensors[at::count]))) for at in range(count)]
+    for weight in updated:
+        op.flops(weight, flops)
+    return updated * (1 + states)
+
+
+@operator("Gradient", domain=_TRAINING)
+def gradient(op: Op, *inputs: Tensor, xs: Sequence[str]) -> list[Tensor]:
+    if len(inputs) < len(xs):
+        raise Undetermined("it lacks a value for one of its variables")
+    op.flops(op.unknown())  # the backward pass is not in the graph
+    return [x.blank() for x in inputs[: len(xs)]]

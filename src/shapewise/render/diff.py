@@ -1,0 +1,138 @@
+"""The comparison of two models as a page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from shapewise.analysis.samples import TrialSizes
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size
+from shapewise.dims.expr.ranges import has_extremes
+from shapewise.render.figures import COMPARED, formula_cell
+from shapewise.render.page import Cell, Column, Page
+from shapewise.render.text import wrapped
+from shapewise.results.diff.changes import Change, Total, added
+from shapewise.results.diff.gate import outcome
+from shapewise.results.diff.pairing import STAGES
+from shapewise.results.diff.result import Diff
+from shapewise.units import counted
+
+_ROWS = 12
+_OUTCOMES = {True: ("Passed", "bold green"), False: ("Failed", "bold red"), None: ("Not decided", "bold yellow")}
+
+
+def draw_diff(page: Page, diff: Diff, *, every_row: bool) -> None:
+    _DiffPage(diff, every_row).draw(page)
+
+
+class _DiffPage:
+    def __init__(self, diff: Diff, every_row: bool) -> None:
+        self.pair, self.verdicts, self.every_row = diff.inner, diff.limits, every_row
+        self.changes, self.formulas, self.numbers = diff.changes, diff.formulas, diff.numbers
+
+    def draw(self, page: Page) -> None:
+        pair = self.pair
+        facts = [f"at {given}"] if (given := pair.given()) else []
+        facts += [f"free: {', '.join(pair.symbols)}"] if pair.symbols else []
+        page.heading(f"{pair.before.title} -> {pair.after.title}", "; ".join(facts))
+        self._draw_renamed(page)
+        self._draw_changes(page)
+        self._draw_totals(page)
+        if gaps := [(stage, side.sized.gaps) for stage, side in zip(STAGES, pair) if side.sized.gaps]:
+            page.heading("Gaps", "nodes that were not understood", "bold yellow")
+            for stage, found in gaps:
+                kinds = ", ".join(dict.fromkeys(gap.op_type for gap in found))
+                page.paragraph(f"{stage}: {counted(len(found), 'node')} ({kinds})")
+        if self.verdicts:
+            self._draw_verdicts(page)
+
+    def _section(self, page: Page, title: str, columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> None:
+        page.heading(title, "" if rows else "no change")
+        shown = rows if self.every_row or len(rows) <= _ROWS + 1 else rows[:_ROWS]
+        if shown:
+            page.table(columns, shown)
+        if len(shown) < len(rows):
+            page.paragraph(f"--all shows all {len(rows):,} rows", "dim")
+
+    def _draw_renamed(self, page: Page) -> None:
+        in_both = set(self.pair.before.names.values()) & set(self.pair.after.names.values())
+        rows = [
+            (stage, f"{own} is {name}", "on the same input axes" if name in in_both else "its name is taken")
+            for stage, names in self.pair.renamed.items()
+            for own, name in names.items()
+        ]
+        if rows:
+            self._section(page, "Matched symbols", [Column(style="dim"), Column(), Column(style="dim")], rows)
+
+    def _draw_changes(self, page: Page) -> None:
+        changes = self.changes
+        rows: list[Sequence[Cell]] = [
+            *(_row("opset", each.name or "ai.onnx", each) for each in changes.opsets),
+            *((kind, "", "in another order") for kind in changes.reordered),
+            *(_row("input", each.name, each) for each in changes.inputs),
+            *(_row("output", each.name, each) for each in changes.outputs),
+        ]
+        self._section(page, "Interface", [Column(style="dim"), Column(path=True), Column(style="cyan")], rows)
+        rows = [(kind, partial(wrapped, text)) for kind, texts in changes.requirements.items() for text in texts]
+        self._section(page, "Requirements", [Column(style="dim"), Column()], rows)
+        rows = [(each.name, f"{each.before:,}", f"{each.after:,}", f"{added(each):+,}") for each in changes.operators]
+        numbers = [Column(title, number=True) for title in ("Before", "After", "Change")]
+        self._section(page, "Operators", [Column("Operator"), *numbers], rows)
+
+    def _draw_totals(self, page: Page) -> None:
+        numeric = {
+            key: total
+            for key, total in self.numbers.items()
+            if all(isinstance(known_part(size), int) for size in (total.before, total.after))
+        }
+        rows: list[Sequence[Cell]] = []
+        for key, total in numeric.items():
+            figure, change = COMPARED[key], total.change
+            amount = f"{'+' * (change > 0)}{figure.unit(change)}" if isinstance(change, int) and change else ""
+            rows.append((figure.title, *map(figure.number, (total.before, total.after)), amount, total.growth()))
+        page.heading("Totals")
+        page.table([Column(), *(Column(title, number=True) for title in ("Before", "After", "Change", ""))], rows)
+        rows = []
+        for key, general in self.formulas.items():
+            total = general if key in numeric else self.numbers[key]
+            if not all(isinstance(known_part(size), int) for size in (total.before, total.after)):
+                rows += self._formula_rows(COMPARED[key].title, total)
+        if rows:
+            page.heading("Formulas")
+            page.table([Column(), Column(style="dim"), Column(style="cyan")], rows)
+
+    def _formula_rows(self, title: str, total: Total) -> list[Sequence[Cell]]:
+        trials = [TrialSizes(side.general) for side in self.pair]
+
+        def cell(size: Size) -> Cell:
+            return formula_cell(size, lambda term: trials[0](term) or trials[1](term), lines=2)
+
+        if total.before == total.after:
+            return [(title, "both", cell(total.before))]
+        # One max less another says nothing that the two lines above it do not.
+        change = [] if total.change is None or has_extremes(total.change) else [("", "change", cell(total.change))]
+        return [(title, "before", cell(total.before)), ("", "after", cell(total.after)), *change]
+
+    def _draw_verdicts(self, page: Page) -> None:
+        title, style = _OUTCOMES[outcome(self.verdicts)]
+        page.heading(title, style=style)
+        rows = []
+        for verdict in self.verdicts:
+            total, limit = self.numbers[verdict.figure], f"{verdict.limit:g}%"
+            if verdict.passed is None:
+                said = f"may be above {limit}: " + ("it depends on the sizes" if verdict.needs else "not all is known")
+            else:
+                always = "" if isinstance(known_part(total.before + total.after), int) else " at every size"
+                said = f"{'within' if verdict.passed else 'above'} {limit}{always}"
+            rows.append((COMPARED[verdict.figure].title, total.growth(), said))
+        page.table([Column(), Column(number=True), Column()], rows)
+
+
+def _row(kind: str, name: str, change: Change[Any]) -> Sequence[Cell]:
+    if change.before is None or change.after is None:
+        text = f"added: {change.after}" if change.before is None else f"removed: {change.before}"
+    else:
+        text = f"{change.before} -> {change.after}"
+    return kind, name, partial(wrapped, text)

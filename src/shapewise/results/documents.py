@@ -1,0 +1,52 @@
+"""What each `to_dict` shares. Keys are the names of attributes, and a size is an integer or its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from shapewise.analysis import SizedModel
+from shapewise.dims import Dim
+from shapewise.graph.dtypes import name_of
+
+SUMMED = ("macs", "flops", "traffic", "parameters", "weight_bytes")  # the figures that are sums over the nodes
+FINDINGS = ("requirements", "unknowns", "gaps", "assumptions", "conflicts")
+_TOTALS = (*SUMMED, "load_macs", "load_flops", "load_bytes", "peak_memory")
+
+
+def document(entries: Mapping[str, object]) -> dict[str, Any]:
+    """With nothing in it but what JSON has."""
+    return {key: _plain(value) for key, value in entries.items()}
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, Dim):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if is_dataclass(value):
+        return document(attributes_of(value))
+    return document(value) if isinstance(value, Mapping) else value
+
+
+def totals_of(model: SizedModel) -> dict[str, object]:
+    about = {"model": model.source.name, "symbols": model.symbols, "sizes": model.sizes}
+    return about | {key: getattr(model, key) for key in _TOTALS}
+
+
+def what_ifs_of(model: SizedModel) -> dict[str, Any]:
+    what_if = model.derivation.what_if
+    return {"dtype": what_if.float_type and name_of(what_if.float_type), "shared": what_if.shared}
+
+
+def summary_of(model: SizedModel) -> dict[str, Any]:
+    def tensors(names: tuple[str, ...]) -> list[dict[str, object]]:
+        return [{"name": name, "dtype": name_of(model.dtype(name)), "shape": model.shape(name)} for name in names]
+
+    interface = {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
+    return document({**totals_of(model), **interface, **{key: getattr(model, key) for key in FINDINGS}})

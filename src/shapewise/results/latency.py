@@ -1,0 +1,58 @@
+"""A roofline lower bound on latency: each node takes at least the longer of its arithmetic and its traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from shapewise.analysis import NodeInfo
+from shapewise.analysis.fitting import require_settled
+from shapewise.cost.devices import Device
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import total
+from shapewise.results.breakdown import Breakdown
+from shapewise.results.documents import attributes_of, document
+from shapewise.units import duration
+
+
+@dataclass(frozen=True)
+class LatencyRow:
+    name: str
+    seconds: float
+    bound_by: str | None  # "compute" or "memory"; None where it takes no time
+    compute_seconds: float  # of the nodes that compute bounds
+    memory_seconds: float
+
+    @staticmethod
+    def of(name: str, compute: float, memory: float) -> LatencyRow:
+        bound_by = "compute" if compute >= memory else "memory"
+        return LatencyRow(name, compute + memory, bound_by if compute + memory else None, compute, memory)
+
+
+class Latency:
+    """The bound in `total`, and in `rows` for those of a breakdown, the slowest first."""
+
+    def __init__(self, breakdown: Breakdown, device: Device) -> None:
+        self.device, self.by = device, breakdown.by
+        self.total = _least("Total", breakdown.inner.innermost_nodes, device)
+        self.seconds, self.bound_by = self.total.seconds, self.total.bound_by
+        rows = [_least(group.name, group.nodes, device) for group in breakdown.groups if group.nodes]
+        self.rows = sorted(rows, key=lambda row: -row.seconds)
+
+    def __repr__(self) -> str:
+        return f"<Latency on {self.device.name}: at least {duration(self.seconds)}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {key: value for key, value in attributes_of(self.total).items() if key != "name"}
+        return document({"device": self.device._asdict(), **figures, "rows": self.rows})
+
+
+def _least(name: str, nodes: Iterable[NodeInfo], device: Device) -> LatencyRow:
+    """Load-time nodes take no time, and nor does a cost that is unknown, so the result stays a lower bound."""
+    costs = [(known_part(node.flops), known_part(node.traffic)) for node in nodes if not node.load_time]
+    require_settled(total(figure for pair in set(costs) for figure in pair), "a bound on latency")
+    times = [(int(flops) / device.flops_per_second, int(moved) / device.bytes_per_second) for flops, moved in costs]
+    by_compute = sum(computing for computing, moving in times if computing >= moving)
+    by_memory = sum(moving for computing, moving in times if computing < moving)
+    return LatencyRow.of(name, by_compute, by_memory)

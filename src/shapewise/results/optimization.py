@@ -1,0 +1,73 @@
+"""What the optimiser did, and what that saves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from shapewise.analysis import SizedModel, model_of
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size, symbols_of
+from shapewise.io.source import Source
+from shapewise.results.diff.changes import figure_of
+from shapewise.results.documents import document
+from shapewise.results.unknown_names import named_as
+from shapewise.runtime.verification import Verification
+
+Stages: TypeAlias = dict[str, dict[str, Size | None]]  # before, after and saved, each by figure
+
+SAVED = ("nodes", "flops", "traffic", "peak_memory", "weight_bytes")
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A place where a rule did not apply."""
+
+    tensor: str  # the output of the node at which it was tried
+    matched: int  # the nodes of its pattern that were found
+    reason: str
+
+
+@dataclass
+class Optimization:
+    before: SizedModel
+    source: Source  # of the result
+    sizes: Mapping[str, Size]  # at which trades were judged
+    applied: dict[str, int]
+    skipped: dict[str, str]
+    corrected: dict[str, str]
+    misses: dict[str, list[Miss]] = field(default_factory=dict)  # for the rules to explain, the nearest first
+    verification: Verification | None = None
+
+    @cached_property
+    def after(self) -> SizedModel:
+        return named_as(self.before, model_of(self.source))
+
+    def stages(self, *, sized: bool) -> Stages:
+        """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
+        before, after = (_figures(model, self.sizes if sized else {}) for model in (self.before, self.after))
+        shared = set(self.before.free)
+        known = {key for key in SAVED if known_part(before[key]) == before[key] and symbols_of(after[key]) <= shared}
+        saved = {key: before[key] - after[key] if key in known else None for key in SAVED}
+        return {"before": {**before}, "after": {**after}, "saved": saved}
+
+    def to_dict(self) -> dict[str, Any]:
+        return document(
+            {
+                "model": self.before.source.name,
+                "symbols": self.before.symbols,
+                **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected")},
+                **self.stages(sized=False),
+                "at": self.stages(sized=True) if self.sizes else None,
+                "gaps": self.before.gaps,
+                "verification": self.verification,
+                **({"misses": self.misses} if self.misses else {}),
+            }
+        )
+
+
+def _figures(model: SizedModel, sizes: Mapping[str, Size]) -> dict[str, Size]:
+    sized = model.at({name: size for name, size in sizes.items() if name in model.free}) if sizes else model
+    return {key: figure_of(sized, key) for key in SAVED}

@@ -1,0 +1,1 @@
+"""What runs the rules: the driver, proposals, their checks, and the change to the graph."""

@@ -1,0 +1,173 @@
+"""Runs rules to a fixed point, and commits the replacements that they propose."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from shapewise.errors import ShapewiseError, UndecidedError
+from shapewise.opkit.tensor import Undetermined
+from shapewise.results.optimization import Miss
+from shapewise.rewrite.engine.checks import check
+from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, qualified_name
+from shapewise.rewrite.engine.pricing import Pricing
+from shapewise.rewrite.engine.protection import Protection
+from shapewise.rewrite.engine.registry import RewriteRule, Selection, all_rules
+from shapewise.rewrite.engine.surgery import Replacements, commit, dead_after, discard, is_progress, put_in_order
+from shapewise.rewrite.engine.workspace import SMALL_BYTES, Scope, Workspace, bodies_of, content_of
+from shapewise.rewrite.order import Stage
+from shapewise.rewrite.pattern.matcher import Match, Matcher
+
+_MAX_IDLE_PASSES = 100  # in a row, that leave no fewer nodes than there have been
+
+
+class Rewrite(NamedTuple):
+    rule: RewriteRule
+    place: str | None  # the first output of the node that it matched, unless it is a rule for the whole graph
+
+    def __str__(self) -> str:
+        return self.rule.name if self.place is None else f"{self.rule.name} at {self.place!r}"
+
+
+class Driver:
+    """The same model and rules give the same rewrites in the same order. `limit` stops after so many."""
+
+    def __init__(self, workspace: Workspace, selection: Selection, pricing: Pricing, limit: float = math.inf) -> None:
+        self.workspace, self.selection, self.pricing, self.limit = workspace, selection, pricing, limit
+        self.history: list[Rewrite] = []
+        self.applied: Counter[str] = Counter()
+        self.refused: dict[tuple[str, str], set[str | None]] = {}  # by rule and reason, the places
+        self.misses: dict[str, list[Miss]] = {}
+        self._protection = Protection(all_rules())
+
+    def run(self) -> None:
+        for scope in self.workspace.scopes.values():
+            for value in scope.graph.initializers.values():
+                tensor = self.workspace.tensor_of(value)
+                if (
+                    tensor is not None
+                    and tensor.size <= SMALL_BYTES
+                    and (array := self.workspace.array_of(value)) is not None
+                ):
+                    scope.literals.setdefault(content_of(array), value)
+        for stage in Stage:
+            rules = [rule for rule in self.selection.rules if rule.stage <= stage]
+            if any(rule.stage == stage for rule in rules):
+                self._to_fixed_point(rules)
+
+    def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
+        fewest, idle = math.inf, 0
+        while idle < _MAX_IDLE_PASSES:
+            before = self.applied.copy()
+            self.misses = {name: [] for name in self.selection.explained}  # those of the last sweep count
+            self._sweep(self.workspace.scopes[self.workspace.model.graph], rules)
+            if self.applied == before:
+                return
+            nodes = sum(map(len, self.workspace.scopes))
+            fewest, idle = (nodes, 0) if nodes < fewest else (fewest, idle + 1)
+        raise ShapewiseError(f"these rules keep undoing each other's work: {', '.join(self.applied - before)}")
+
+    def _sweep(self, scope: Scope, rules: list[RewriteRule]) -> None:
+        """Try the rules at each node, in running order, and then the passes."""
+        edit = Edit(self.workspace, scope)
+        by_operator: dict[str, list[RewriteRule]] = {}
+        for node in list(scope.graph):
+            if not edit.is_live(node):
+                continue
+            name = qualified_name(node)
+            if name not in by_operator:
+                by_operator[name] = [r for r in rules if not r.whole_graph and (name in r.op_types or not r.op_types)]
+            if not any(self._try(rule, edit, node) for rule in by_operator[name]):
+                for _, body in bodies_of(node):
+                    if body in self.workspace.scopes:
+                        self._sweep(self.workspace.scopes[body], rules)
+        self.workspace.sweep()
+        for rule in rules:
+            if rule.whole_graph and self._try(rule, edit, None):
+                self.workspace.sweep()
+
+    def _try(self, rule: RewriteRule, edit: Edit, node: ir.Node | None) -> bool:
+        if len(self.history) >= self.limit:
+            return False
+        place = node.outputs[0].name if node is not None and node.outputs else None
+        try:
+            if rule.roots and node is not None:
+                matched, reason = self._try_matches(rule, edit, node, place)
+            else:
+                matched, reason = int(node is not None), self._propose(rule, edit, node, place, None)
+        except Refusal as refusal:
+            self.refused.setdefault((rule.name, str(refusal)), set()).add(place)
+            matched, reason = edit.inner.matched, str(refusal)
+        if reason is not None and rule.name in self.misses:
+            self.misses[rule.name].append(Miss(place or edit.graph.name or "", matched, reason))
+        return reason is None
+
+    def _try_matches(self, rule: RewriteRule, edit: Edit, node: ir.Node, place: str | None) -> tuple[int, str | None]:
+        """The first match that is accepted applies. Otherwise, the nodes of the nearest miss and its reason."""
+        matcher, declined = Matcher(edit), None
+        for match in matcher.matches(rule.roots, node):
+            if (reason := self._propose(rule, edit, node, place, match)) is None:
+                return len(match.nodes), None
+            declined = declined or (len(match.nodes), reason)
+        return declined or (matcher.nearest[0], matcher.reason if rule.name in self.misses else "")
+
+    def _propose(
+        self, rule: RewriteRule, edit: Edit, node: ir.Node | None, place: str | None, match: Match | None
+    ) -> str | None:
+        """Call the rule's function, and commit what it returns. Gives the reason if nothing came of it."""
+        hint = f"{rule.name}Pattern_{place}" if place else rule.name
+        edit.inner.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=rule.name in self.selection.exact)
+        try:
+            if match is not None:
+                self._protection.guard_match(rule, edit, match)
+                result = rule.function(edit, **match.arguments(rule.parameters, node))
+            else:
+                result = rule.function(edit) if node is None else rule.function(edit, node)
+            if result is None:
+                return "its own conditions do not hold"
+            self._accept(rule, edit, node, _as_replacements(rule, node, match, result))
+        except (Mismatch, Undetermined, UndecidedError) as reason:
+            return str(reason)
+        finally:
+            discard(edit)
+        self.history.append(Rewrite(rule, place))
+        return None
+
+    def _accept(self, rule: RewriteRule, edit: Edit, node: ir.Node | None, proposed: Replacements) -> None:
+        replacements = {old: new for old, new in proposed.items() if is_progress(edit, old, new)}
+        if not replacements:
+            raise Mismatch("it would change nothing")
+        dead = dead_after(replacements)
+        self._protection.guard(rule, edit, dead)
+        check(rule.name, edit, replacements, dead)
+        for old in replacements if rule.rounds else ():
+            if culprit := self.workspace.last_bit.culprit(old) or self.workspace.zero_sign.culprit(old):
+                raise Refusal(f"it changes last bits, which a later {culprit} would magnify")
+        if rule.trades and rule.name not in self.selection.named:
+            self.pricing.judge(edit, dead)
+        # New nodes go before the one in hand, which is in order only if that is the one that they replace.
+        may_be_out_of_order = bool(edit.inner.nodes) and (len(rule.roots) > 1 or (node is None and not rule.default))
+        commit(edit, node, replacements)
+        if may_be_out_of_order:
+            put_in_order(edit, rule.name)
+        self.applied[rule.name] += len(replacements) if node is None else 1
+
+
+def _as_replacements(rule: RewriteRule, node: ir.Node | None, match: Match | None, result: object) -> Replacements:
+    pairs: Iterable[tuple[object, object]]
+    if isinstance(result, Mapping):
+        pairs = result.items()
+    else:
+        values = result if isinstance(result, list | tuple) else [result]
+        is_for_roots = match is not None and len(values) == len(match.roots)
+        pairs = zip(match.roots if match and is_for_roots else node.outputs if node else (), values)
+    replacements: Replacements = {}
+    for old, new in pairs:
+        if not isinstance(old, ir.Value) or not isinstance(new, ir.Value | None):
+            raise ShapewiseError(f"rule {rule.name} must return values or None, not {result!r:.80}")
+        replacements[old] = new
+    return replacements

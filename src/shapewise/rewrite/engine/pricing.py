@@ -1,0 +1,47 @@
+"""Whether a rewrite that trades one cost for another is worth it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from shapewise.cost.widths import Widths
+from shapewise.cost.work import figures_of
+from shapewise.dims import Size, Substitution, at_least, ge, total
+from shapewise.errors import ShapeError
+from shapewise.rewrite.engine.edit import Edit, Refusal
+
+
+class Pricing:
+    def __init__(self, sizes: Mapping[str, Size]) -> None:
+        self._sizes = Substitution(sizes)
+        self._widths = Widths()
+
+    def judge(self, edit: Edit, removed: Iterable[ir.Node]) -> None:
+        """Refuse unless flops and traffic are proved no worse, or are better at the given sizes."""
+        saved = [before - after for before, after in zip(self._cost(edit, removed), self._cost(edit, edit.inner.nodes))]
+        if all(edit.holds(ge(figure, 0)) for figure in saved):
+            return
+        if self._sizes.sizes:
+            there = [self._sizes(figure) for figure in saved]
+            if all(at_least(figure, 0) for figure in there) and any(figure != 0 for figure in there):
+                return
+            raise Refusal("it is no better at the given sizes")
+        raise Refusal("it costs more at some sizes")
+
+    def _cost(self, edit: Edit, nodes: Iterable[ir.Node]) -> tuple[Size, Size]:
+        flops, traffic = [], []
+        for node in nodes:
+            if all(value is None or edit.is_constant(value) for value in node.inputs):
+                continue  # done once, at load
+            try:
+                applied = edit.inner.nodes.get(node) or edit.inner.workspace.apply(edit.inner.scope, node)
+            except ShapeError:
+                applied = None
+            _, done, moved = figures_of(applied.node, applied.step, self._widths) if applied else (None, None, None)
+            if done is None or moved is None:
+                raise Refusal("its cost is unknown")
+            flops.append(done)
+            traffic.append(moved)
+        return total(flops), total(traffic)

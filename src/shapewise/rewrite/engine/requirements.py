@@ -1,0 +1,93 @@
+"""Which node enforces each requirement. Later facts rest on it, so that node may go only if another takes over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from shapewise.dims import Condition, Substitution, first_contradiction, simplify, symbol
+from shapewise.dims.expr.atoms import symbols_in
+from shapewise.dims.solver.conditions import length, names_in, sides
+from shapewise.graph.records import Node
+from shapewise.infer.knowledge import Knowledge
+from shapewise.opkit.trace import Clause, Trace, binding
+
+LONGEST_SOLVED = 1000  # characters of clauses: beyond that, a search takes long and seldom ends in an answer
+_LONGEST_SHOWN = 200
+
+
+class Enforced:
+    """One requirement of a graph: the clause at `place` among all that the graph's nodes were first to require."""
+
+    def __init__(self, clauses: Sequence[Clause], place: int) -> None:
+        self.clauses, self.place = clauses, place
+        self._answers: dict[tuple[Clause, ...], bool] = {}
+
+    @cached_property
+    def wording(self) -> str:
+        if length(clause := [self.clauses[self.place]]) > _LONGEST_SHOWN:
+            return f"a requirement on {', '.join(sorted(names_in(clause[0])))}"
+        return " and ".join(str(condition) for condition, _ in simplify(clause)) or str(Condition(clause[0]))
+
+    def follows_from(self, others: Iterable[Clause]) -> bool:
+        """Whether these imply it, with the earlier requirements. The later ones were simplified by it."""
+        if (given := tuple(dict.fromkeys(others))) not in self._answers:
+            self._answers[given] = self._follows_from(given)
+        return self._answers[given]
+
+    def _follows_from(self, given: Sequence[Clause]) -> bool:
+        clause = self.clauses[self.place]
+        if clause in given or not given:
+            return bool(given)
+        names = names_in(clause).union(*map(names_in, given))
+        earlier = [each for each in self.clauses[: self.place] if not names.isdisjoint(names_in(each))]
+        if length([*earlier, *given, clause]) > LONGEST_SOLVED:
+            earlier = [each for each in earlier if length([each]) <= _LONGEST_SHOWN // 4]
+        if length([*earlier, *given, clause]) > LONGEST_SOLVED:
+            return any(set(each) <= set(clause) for each in given)
+        knowledge = Knowledge()
+        for each in (*earlier, *given):
+            answers = [knowledge.decide(relation) for relation in each]
+            if not any(answers) and None in answers:
+                knowledge.learn(tuple(relation for relation, answer in zip(each, answers) if answer is None))
+        if any(map(knowledge.decide, clause)) or any(set(each) <= set(clause) for each in knowledge.clauses):
+            return True
+        return first_contradiction([*earlier, *given, *((relation.negated(),) for relation in clause)]) is not None
+
+
+def required_by_then(trace: Trace) -> dict[Node, Sequence[Clause]]:
+    """For each node, what it and those before it require. One in a body counts from the end of the graph."""
+    constraints = binding(trace.findings.constraints)
+    places = {node: at for at, node in enumerate(trace.graph.nodes)}
+    around = tuple(
+        sorted(set(trace.known).difference(constraint.clause for constraint in constraints), key=str)
+    )  # of a body
+    found: dict[Node, Sequence[Clause]] = {}
+    known = around
+    pending = sorted(constraints, key=lambda constraint: -places.get(constraint.node, len(places)))
+    for at, node in enumerate(trace.graph.nodes):
+        while pending and places.get(pending[-1].node, len(places)) <= at:
+            known += (pending.pop().clause,)
+        found[node] = known
+    return found
+
+
+def enforcers(trace: Trace) -> Iterator[tuple[Node, Enforced]]:
+    """The nodes of this graph, each with a requirement that it is the first to have."""
+    own = {node: node for node in trace.graph.nodes}
+    for node, step in zip(reversed(trace.graph.nodes), reversed(trace.steps)):
+        for body in step.bodies:
+            if body.is_call:  # of like calls, which share a step, the first is the one that counts
+                own.update(dict.fromkeys((constraint.node for constraint in body.trace.findings.constraints), node))
+    constraints = binding(trace.findings.constraints)
+    clauses = [constraint.clause for constraint in constraints]
+    for place, constraint in enumerate(constraints):
+        if constraint.node in own and not only_bars_empty_inputs(constraint.clause):
+            yield own[constraint.node], Enforced(clauses, place)
+
+
+def only_bars_empty_inputs(clause: Clause) -> bool:
+    """Nearly every view does that in passing. An input without elements has none to be mixed up."""
+    empty = {name: each for name, each in symbols_in(sides([clause])).items() if each.low < 1}
+    at_least_one = Substitution({name: symbol(name, 1, each.ceiling) for name, each in empty.items()})
+    return Condition(clause).map(at_least_one).decide() is True

@@ -1,0 +1,41 @@
+"""The order in which the built-in rules and passes are tried."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class Stage(IntEnum):
+    """Each stage runs to a fixed point, together with the stages before it."""
+
+    CLEAN = 0
+    FUSE = 1  # before algebra, which would break up the patterns
+    ALGEBRA = 2  # users' rules come last in it
+    FINISH = 3
+
+
+# At a node, the first rule that applies ends the search. A pass runs after each sweep over the nodes.
+ORDER = {
+    Stage.CLEAN: """
+        DeadCode Constant Identity CommonSubexpression DuplicateInitializer KnownBranch ConstantFolding
+        KnownValue ReshapeTarget ExpandTarget SliceBounds
+        Reshape Expand Slice Cast Pad Concat Transpose Neutral Where
+    """,
+    Stage.FUSE: """
+        Gelu HardSigmoid HardSwish LayerNormalization RMSNormalization ReshapeGemmReshape
+    """,
+    Stage.ALGEBRA: """
+        PadConv PadAveragePool ZeroState AttentionLength
+        ViewChain PlainView ExpandBroadcast ExpandChain CastChain DoubleNegation NotWhere NotIf
+        SlicesSplit PickView ConcatChain SplitConcat ConcatPick
+        TransposeChain TransposeUnitAxes TransposeGather TransposeAcrossElementwise ViewAcrossElementwise
+        SliceChain SequenceItem SequenceSplit
+        MulMulMatMul MatMulAdd TransposeGemm NeutralWeight MulMul ReciprocalMul AddAdd ReluClip
+        ConvBatchNormalization GemmBatchNormalization ConvMul ConvAdd BatchNormalizationMulAdd GemmBias
+        MatMulMul MulIntoWeight AddIntoBias
+    """,
+    Stage.FINISH: """
+        SizesFromInputs MatMulScales
+    """,
+}
+STAGES = {name: stage for stage, names in ORDER.items() for name in names.split()}

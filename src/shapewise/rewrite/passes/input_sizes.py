@@ -1,0 +1,37 @@
+"""Shape tensors, computed straight from the graph's inputs."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from shapewise.graph.dtypes import INT64
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.registry import graph_pass
+from shapewise.rewrite.engine.surgery import Replacements, dead_after
+from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.rules.shape_arithmetic import is_known
+
+
+@graph_pass("SizesFromInputs")
+def sizes_from_inputs(edit: Edit) -> Replacements | None:
+    """Compute the remaining shape tensors once, from the graph's inputs, where that takes no more nodes."""
+    if edit.graph is not edit.inner.workspace.model.graph or edit.opset < 10:
+        return None
+
+    def is_sizes(value: ir.Value) -> bool:
+        return is_known(fact := edit.fact(value)) and fact.dtype == INT64 and fact.rank <= 1 and fact.ints is None
+
+    def is_used_up(value: ir.Value) -> bool:
+        """Whether something other than more shape arithmetic reads it."""
+        return value.is_graph_output() or not all(is_sizes(use.node.outputs[0]) for use in value.uses())
+
+    builder = SizeBuilder(edit)
+    wanted = [value for node in edit.graph for value in node.outputs if is_sizes(value) and is_used_up(value)]
+    replacements: Replacements = {
+        old: builder.tensor(edit.fact(old)) for old in wanted if builder.can_build(edit.fact(old))
+    }
+    removed, inputs = dead_after(replacements), set(edit.graph.inputs)
+    reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in inputs for node in removed)
+    outputs = [new for old, new in replacements.items() if old.is_graph_output()]
+    copies = len(outputs) - len(set(outputs))  # a value can be only one output
+    return replacements if len(edit.inner.nodes) + copies < len(removed) + reads_activations else None

@@ -1,0 +1,98 @@
+import pytest
+
+import shapewise as sw
+from shapewise.rewrite.engine import registry
+
+from support.models import model
+from support.rewrites import operators, rewritten
+
+CHAIN = "(float[N] x) => (y) { a = Identity(x) b = Cast<to = 1>(a) y = Relu(b) }"
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    registry.all_rules()
+    monkeypatch.setattr(registry, "REGISTERED", dict(registry.REGISTERED))
+
+
+@pytest.mark.parametrize(
+    ("rules", "left"),
+    [
+        ("default", ["Relu"]),
+        ("default-Cast", ["Cast", "Relu"]),
+        ("default - Cast - identity", ["Identity", "Cast", "Relu"]),
+        ("Cast", ["Identity", "Relu"]),
+        ("Cast, IdentityPattern", ["Relu"]),
+        (["Identity"], ["Cast", "Relu"]),
+    ],
+)
+def test_selection(rules, left):
+    assert operators(sw.optimize(model(CHAIN), rules)) == left
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"), [("Identiy", "did you mean 'Identity'"), ("", "no rule"), ([3], "by name")]
+)
+def test_a_bad_selection_is_refused(rules, message):
+    with pytest.raises(sw.UsageError, match=message):
+        sw.optimize(model(CHAIN), rules)
+
+
+def test_a_users_rule_runs_when_it_is_chosen_and_cost_may_decide():
+    @sw.rewrite_rule("ReluFirst", "Relu", trades=True)
+    def relu_first(edit, node):
+        if concat := edit.producer(node.inputs[0], "Concat"):
+            once = edit.add("Relu", concat.inputs[0])
+            return edit.add("Concat", once, once, axis=0)
+        return None
+
+    text = "(float[N] x) => (y) { a = Concat<axis = 0>(x, x) y = Relu(a) }"
+    assert rewritten(text).applied == {}
+    assert operators(rewritten(text, ["default", relu_first])) == ["Relu", "Concat"]
+
+
+def test_a_refused_proposal_leaves_no_trace():
+    dearer = sw.rewrite_rule("Dearer", "Abs", trades=True)(
+        lambda edit, node: edit.add("Max", node.inputs[0], edit.add("Mul", node.inputs[0], edit.store(-1, "float32")))
+    )
+    text = "(float[N] x) => (y) { a = Neg(x) y = Abs(a) }"
+    result = rewritten(text, [dearer])
+    assert (operators(result), len(result.model.graph.initializer)) == (["Neg", "Abs"], 0)
+    assert "costs more" in result.skipped["Dearer"]
+    assert operators(rewritten(text, "Dearer")) == ["Neg", "Mul", "Max"]
+
+
+def test_rules_that_never_settle_are_reported():
+    again = sw.rewrite_rule("Again", "Relu")(lambda edit, node: edit.add("Relu", node.inputs[0]))
+    with pytest.raises(sw.ShapewiseError, match="Again"):
+        sw.optimize(model(CHAIN), again)
+
+
+@pytest.mark.parametrize("name", ["Cast", "cast", "Mine", "MINE"])
+def test_two_rules_cannot_share_a_name(name):
+    sw.rewrite_rule("Mine", "Relu")(lambda edit, node: None)
+    with pytest.raises(sw.UsageError, match="already"):
+        sw.rewrite_rule(name, "Relu")(lambda edit, node: None)
+
+
+def test_a_definition_may_run_again():
+    for op_type in ("Relu", "Abs"):
+
+        @sw.rewrite_rule("Mine", op_type)
+        def mine(edit, node):
+            return None
+
+    assert registry.select("Mine").rules == [mine]
+
+
+def test_the_order_of_rules_does_not_depend_on_that_of_imports(monkeypatch):
+    expected = registry.all_rules()
+    by_module = sorted(registry.REGISTERED.items(), key=lambda item: item[1].function.__module__, reverse=True)
+    monkeypatch.setattr(registry, "REGISTERED", dict(by_module))
+    assert registry.all_rules() == expected
+
+
+def test_stale_notes_on_buffers_go_and_others_stay():
+    annotated = sw.analyze(model(CHAIN)).annotated(reuse=True)
+    annotated.graph.node[2].metadata_props.add(key="author", value="a tool")
+    assert [entry.key for entry in sw.optimize(annotated).model.graph.node[0].metadata_props] == ["author"]
