@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+from decoder import export_small_decoder
 
 SHARED = Path(os.environ.get("SHAPEWISE_SHARED", Path(__file__).parents[2] / "shared"))
 
@@ -57,3 +59,13 @@ def print_header(*titles):
 
 def print_row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def save_model(name, path):
+    """One of the corpus or of the harder set, with random weights, or the small decoder."""
+    if name == "small_decoder":
+        export_small_decoder(path)
+    else:
+        folder = SHARED / ("corpus" if name in corpus().names() else "hard")
+        onnx.save(corpus().load(name, folder, weights=True), path)
+    return onnx.load(path)

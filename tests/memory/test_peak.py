@@ -90,7 +90,11 @@ def counted_peak(proto, analysis, run, dtypes):
                 if name
             }
         in_place = node.output[0] if reuse and node.op_type not in VIEWS else None
-        most = max(most, sum(nbytes[owner] for owner in set(live.values()) if owner != in_place))
+        held = sum(nbytes[owner] for owner in set(live.values()) if owner != in_place)
+        if node.op_type == "Attention":  # which makes a float for each pair of tokens in each head
+            batch, length, _ = shapes[node.input[0]]
+            held += 4 * batch * onnx.helper.get_node_attr_value(node, "num_heads") * length * length
+        most = max(most, held)
         live = {name: owner for name, owner in live.items() if last_read.get(name, 0) > at}
     return most
 
@@ -108,3 +112,20 @@ def test_the_formula_equals_a_count_from_the_recorded_shapes(name):
         assert corpus().evaluate(str(analysis.peak_memory), sizes) == counted_peak(
             proto, analysis, run, truth["dtypes"]
         )
+
+
+@pytest.mark.parametrize(
+    ("node", "has_scores"),
+    [
+        ("y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x)", True),
+        ("y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x)", False),
+        ("y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x)", True),
+        ("y, k, v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(x, x, x, , , last, total)", False),
+        ("y, k, v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2, causal = 0>(x, x, x, , , last, total)", True),
+    ],
+)  # fmt: skip
+def test_the_scores_that_a_kernel_makes_are_counted(node, has_scores):
+    text = f"(float[1,100,16] x) => (y) <int32[1] last = {{99}}, int32 total = {{100}}> {{ {node} }}"
+    analysis, tensors = sw.analyze(model(text, 23)), 4 if "Group" in node else 2
+    assert analysis.peak_memory == tensors * 100 * 16 * 4 + has_scores * 2 * 100 * 100 * 4
+    assert ("y/scores" in analysis.plan().offsets) == has_scores == (analysis.memory().live[0].name == "y/scores")

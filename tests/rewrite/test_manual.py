@@ -8,5 +8,5 @@ from support.shared import ROOT
 def test_the_manual_lists_the_built_in_rules():
     page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
     table = page.replace("\\*", "*")
-    expected = {rule.name: rule.about + " Cost decides." * rule.trades for rule in all_rules() if rule.default}
+    expected = {rule.name: rule.about + " Cost decides." * rule.trades for rule in all_rules()}
     assert dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", table, re.MULTILINE)) == expected

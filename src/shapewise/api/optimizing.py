@@ -15,19 +15,21 @@ from shapewise.results.documents import document
 from shapewise.results.optimization import Optimization
 from shapewise.rewrite.engine.registry import RewriteRule, all_rules, select
 from shapewise.rewrite.optimizer import optimized
+from shapewise.rewrite.options import Options
 
 
 class Optimized:
     """`applied` counts the rewrites of each rule. `skipped` says, by rule, why it matched and did not apply.
 
     `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
-    `corrected` says, by output, how its declared shape was wrong. `misses` answers `explain`.
+    `corrected` says, by output, how its declared shape was wrong. `attention` has the number of blocks that
+    were `fused`, and those that were `left`, each with the reason. `misses` answers `explain`.
     """
 
     def __init__(self, inner: Optimization) -> None:
         self.inner, self.before = inner, Analysis(inner.before)
         self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
-        self.misses, self.verification = inner.misses, inner.verification
+        self.attention, self.misses, self.verification = inner.attention, inner.misses, inner.verification
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -64,6 +66,8 @@ def optimize(
     fix: Mapping[str, object] | None = None,
     opset: int | None = None,
     verify: bool | Mapping[str, object] = False,
+    target: str = "onnx",
+    no_padding: bool = False,
     explain: str | Iterable[str] = (),
 ) -> Optimized:
     """Rewrite a copy of a model, which is given as for `analyze`, or as an Analysis, whose sizes serve for `at`.
@@ -71,19 +75,23 @@ def optimize(
     `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
     `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
+    `target="onnxruntime"` allows that runtime's fused operators. `no_padding` promises that every mask is all ones.
     `explain` names rules whose nearest misses to keep.
     """
-    selection, given = select(rules).explaining(explain), analyze(model).inner
+    options = Options(target, bool(no_padding))
+    selection, given = select(rules, target).explaining(explain), analyze(model).inner
     general, at = given.as_written, given.sizes if at is None else at
-    return Optimized(optimized(general, selection, at=at, fix=fix, opset=opset, verify=verify))
+    return Optimized(optimized(general, selection, options, at=at, fix=fix, opset=opset, verify=verify))
 
 
 class RuleList(list[RewriteRule]):
     def to_dict(self) -> dict[str, Any]:
-        keys = ("name", "about", "op_types", "trades", "default", "exact")
+        keys = ("name", "about", "op_types", "trades", "default", "exact", "target")
         return document({"rules": [{key: getattr(rule, key) for key in keys} for rule in self]})
 
 
-def list_rules(rules: str | RewriteRule | Iterable[str | RewriteRule] | None = None) -> RuleList:
+def list_rules(
+    rules: str | RewriteRule | Iterable[str | RewriteRule] | None = None, *, target: str = "onnx"
+) -> RuleList:
     """Every rule, or those that `rules` selects, in the order in which they are tried."""
-    return RuleList(all_rules() if rules is None else select(rules).rules)
+    return RuleList(all_rules() if rules is None else select(rules, Options(target).target).rules)

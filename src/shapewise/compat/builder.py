@@ -11,6 +11,7 @@ from typing import Any
 from onnx import ModelProto
 
 from shapewise.api import optimizing
+from shapewise.compat.pattern_names import as_our_rules, target_of
 from shapewise.errors import UsageError
 from shapewise.io.save import save
 from shapewise.io.source import Source, load
@@ -28,7 +29,7 @@ _CLEAN_UP = {
 
 @dataclass
 class OptimizationOptions:
-    """`patterns` selects rules as for `sw.optimize`; with None there is only the clean-up.
+    """`patterns` selects rules by yobx's names or ours; with None there is only the clean-up.
 
     `verbose` prints what applied. Each part of the clean-up is on or off as its option says. Left at None,
     it comes with the patterns that hold it.
@@ -49,9 +50,14 @@ class OptimizationOptions:
     verifies: bool = False
 
 
+def _patterns(options: OptimizationOptions) -> list[str | RewriteRule]:
+    return [options.patterns] if isinstance(options.patterns, str) else list(options.patterns or ())
+
+
 def _rules(options: OptimizationOptions) -> list[str | RewriteRule]:
     rules: list[str | RewriteRule] = []
-    rules += [options.patterns] if isinstance(options.patterns, str) else list(options.patterns or ())
+    for pattern in _patterns(options):
+        rules += as_our_rules(pattern) if isinstance(pattern, str) else [pattern]
     for option, names in _CLEAN_UP.items():
         is_wanted = getattr(options, option)
         if is_wanted is None and not options.patterns:
@@ -104,7 +110,8 @@ class GraphBuilder:
             copy = ModelProto()
             copy.CopyFrom(self._source.proto)
             return ExportArtifact(self._source.with_weights(copy), self._source)
-        result = optimizing.optimize(self._model, rules)
+        target = target_of(",".join(each for each in _patterns(options) if isinstance(each, str)))
+        result = optimizing.optimize(self._model, rules, target=target)
         for name, count in result.applied.items() if options.verbose or self.verbose else ():
             print(f"{name}: {count}", file=sys.stderr)
         return ExportArtifact(result.model, self._source)

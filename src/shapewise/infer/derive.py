@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from shapewise.dims import Dim, Size, Substitution, first_contradiction, ge, symbol
@@ -40,14 +40,14 @@ def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
     return trace
 
 
-def certain_trace(program: Program) -> Trace:
+def certain_trace(program: Program, nonempty: Container[str] = ()) -> Trace:
     """What a rewrite may rely on: a walk in which a symbol may be 0 unless the model itself needs more.
 
-    Any default may be replaced, and nothing is assumed.
+    Any default may be replaced, and nothing is assumed but that the symbols in `nonempty` are at least 1.
     """
     program = program.without_formula_names()
     inputs, symbols, _ = read_inputs(program.source.proto.graph, (), trust_formulas=False)
-    lows = dict.fromkeys(symbols, 0)
+    lows = {name: int(name in nonempty) for name in symbols}
     while True:
         sizes = {name: symbol(name, low) for name, low in lows.items()}
         trace = derive(program, Given(sizes, inputs), certain=True)

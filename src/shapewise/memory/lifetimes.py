@@ -35,6 +35,7 @@ class Buffer:
     pinned: bool = False  # an input of the graph, which nothing may overwrite
     borrowed: bool = False  # an enclosing graph owns it, and counts it
     overwrites: Buffer | None = field(default=None, repr=False)  # it takes that one's place, at `start`
+    scores: Tensor | None = None  # set where it holds a kernel's scores, and no tensor of the graph
 
 
 class Lifetimes:
@@ -87,6 +88,8 @@ class Lifetimes:
                 else:
                     self._new_buffer(name, at)
                 last_read[name] = at
+            if step.scores is not None and not fixed.issuperset(node.outputs):
+                self.buffers.append(Buffer([], self.widths.nbytes(step.scores), at, at, scores=step.scores))
             if step.bodies and not fixed.issuperset(node.outputs):
                 self.bodies[at] = self._of_bodies(node, step)
         last_read.update(dict.fromkeys(self.trace.graph.outputs, self.end))

@@ -98,6 +98,9 @@ class Timeline:
             else:
                 place = spans[buffer] = spans[buffer.overwrites]
                 self.spans[place] = self.spans[place]._replace(stop=done[buffer.last])
+            if buffer.scores is not None:
+                name = f"{prefix}{lifetimes.trace.graph.nodes[buffer.start].name}/scores"
+                self.places[name], self.nbytes[name] = spans[buffer], sized(buffer.nbytes)
             for name in buffer.names:
                 own = lifetimes.widths.nbytes(lifetimes.trace.facts[name])
                 self.places[prefix + name] = spans[buffer]

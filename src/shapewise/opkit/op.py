@@ -239,6 +239,10 @@ class Op:
         """This output is that input with more in it. Where they share a buffer, only so many elements move."""
         self._step.appends += (Append(output, input_index, read, written),)
 
+    def holds_scores(self, scores: Tensor) -> None:
+        """onnxruntime's CPU kernel makes this whole tensor on the way, which can outweigh all its inputs."""
+        self._step.scores = scores
+
     def packed(self, input_index: int, count: Size) -> None:
         """This input holds so many parameters, whatever its shape says."""
         self._step.packed = {**(self._step.packed or {}), input_index: count}

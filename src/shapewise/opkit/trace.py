@@ -76,6 +76,7 @@ class Step:
     reads: Mapping[int, Factors] | None = None  # elements read, for inputs that are not read whole
     packed: Mapping[int, Size] | None = None  # logical elements, for inputs that hold several in each
     appends: tuple[Append, ...] = ()
+    scores: Tensor | None = None  # what an attention kernel holds while it runs
     bodies: tuple[Body, ...] = ()
     costed: bool = True  # False where the rule is missing, or ended before it stated the cost
 

@@ -29,6 +29,7 @@ def draw_optimization(page: Page, result: Optimization) -> None:
     if result.skipped:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
+    _draw_attention(page, result)
     if result.corrected:
         page.heading("Corrected", "outputs whose declared shape was wrong", "bold yellow")
         page.table(
@@ -51,6 +52,27 @@ def draw_optimization(page: Page, result: Optimization) -> None:
         _draw_misses(page, name, result.applied.get(name, 0), misses)
 
 
+def _draw_attention(page: Page, result: Optimization) -> None:
+    """Blocks that were left for one reason share a row."""
+    fused, left = result.attention.fused, result.attention.left
+    if not (fused or left):
+        return
+    page.heading("Attention", f"{fused:,} of {counted(fused + len(left), 'block')} fused")
+    alike: dict[str, list[str]] = {}
+    for block in left:
+        alike.setdefault(block.reason, []).append(block.node)
+    rows = [(nodes[0], _more(nodes), partial(wrapped, reason)) for reason, nodes in alike.items()]
+    page.table([Column(path=True), Column(style="dim"), Column()], rows)
+    if fused:
+        page.paragraph("The result is not meant for an empty batch or sequence. A cache may be empty.", "dim")
+    if fused and result.options["no_padding"]:
+        page.paragraph("It is right only where every mask is all ones.", "yellow")
+
+
+def _more(places: Sequence[str]) -> str:
+    return f"+{len(places) - 1:,}" if places[1:] else ""
+
+
 def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) -> None:
     """Misses for one reason share a row."""
     page.heading(f"Nearest misses of {rule}", f"it applied {counted(applied, 'time')}")
@@ -58,7 +80,7 @@ def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) ->
     for miss in misses:
         alike.setdefault((miss.matched, miss.reason), []).append(miss.tensor)
     rows = [
-        (tensors[0], f"+{len(tensors) - 1:,}" if tensors[1:] else "", str(matched), partial(wrapped, reason))
+        (tensors[0], _more(tensors), str(matched), partial(wrapped, reason))
         for (matched, reason), tensors in list(alike.items())[:_MISSES]
     ]
     if rows:
@@ -83,7 +105,7 @@ def draw_rules(page: Page, rules: Sequence[RewriteRule]) -> None:
             rule.about
             + " Cost decides." * rule.trades
             + " Rounds." * rule.rounds
-            + " Only when named." * (not rule.default)
+            + (f" With --target {rule.target}." if rule.target else " Only when named." * (not rule.default))
         )
 
     page.table([Column("Rule", "cyan"), Column("Does")], [(rule.name, partial(wrapped, about(rule))) for rule in rules])

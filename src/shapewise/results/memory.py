@@ -61,6 +61,9 @@ class MemoryUse:
         return total(map(self._nbytes, buffers))
 
     def _row(self, buffer: Buffer) -> LiveRow:
+        if buffer.scores is not None:
+            name = f"{self.inner.trace.graph.nodes[buffer.start].name}/scores"
+            return LiveRow(name, "inside its kernel", repr(self.inner.sized_fact(buffer.scores)), self._nbytes(buffer))
         is_output = buffer.last == self.inner.derivation.lifetimes.end
         role = "input" if buffer.pinned else "output" if is_output else INTERMEDIATE
         return LiveRow(buffer.names[0], role, repr(self.inner.fact(buffer.names[0])), self._nbytes(buffer))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -30,6 +30,18 @@ class Miss:
     reason: str
 
 
+@dataclass(frozen=True)
+class Unfused:
+    node: str  # the block's Softmax
+    reason: str
+
+
+@dataclass(frozen=True)
+class AttentionReport:
+    fused: int  # blocks
+    left: tuple[Unfused, ...]
+
+
 @dataclass
 class Optimization:
     before: SizedModel
@@ -38,7 +50,9 @@ class Optimization:
     applied: dict[str, int]
     skipped: dict[str, str]
     corrected: dict[str, str]
-    misses: dict[str, list[Miss]] = field(default_factory=dict)  # for the rules to explain, the nearest first
+    misses: dict[str, list[Miss]]  # for the rules to explain, the nearest first
+    attention: AttentionReport
+    options: Mapping[str, object]
     verification: Verification | None = None
 
     @cached_property
@@ -58,7 +72,8 @@ class Optimization:
             {
                 "model": self.before.source.name,
                 "symbols": self.before.symbols,
-                **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected")},
+                **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected", "attention")},
+                **self.options,
                 **self.stages(sized=False),
                 "at": self.stages(sized=True) if self.sizes else None,
                 "gaps": self.before.gaps,

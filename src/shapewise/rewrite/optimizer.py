@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from shapewise.analysis import SizedModel
 from shapewise.dims import Size
@@ -16,6 +17,7 @@ from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import Selection
 from shapewise.rewrite.engine.validity import objections
+from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.runtime.verification import verifier
 
@@ -23,6 +25,7 @@ from shapewise.runtime.verification import verifier
 def optimized(
     general: SizedModel,
     selection: Selection,
+    options: Options,
     *,
     at: Mapping[str, object] | None,
     fix: Mapping[str, object] | None,
@@ -38,13 +41,15 @@ def optimized(
     before = frozen(general, fix) if fix else general
     general.source.fetch_data_files()
     with _blaming_damage(general.source):
-        attempts = Attempts(before, prepared(before, opset), selection, Pricing(sizes))
-        outcome = attempts.valid_outcome()
-    result = Optimization(
-        before, outcome.source, sizes, outcome.applied, outcome.skipped, outcome.corrected, outcome.misses
-    )
+        can_fuse = has_attention_kernel(options, opset or before.program.opsets.get("", 1))
+        program = prepared(before, opset, inline=can_fuse and any(rule.name == "Attention" for rule in selection.rules))
+        attempts = Attempts(before, program, selection, Pricing(sizes), options)
+        outcome = attempts.best_outcome()
+    findings = outcome.applied, outcome.skipped, outcome.corrected, outcome.misses, outcome.attention
+    result = Optimization(before, outcome.source, sizes, *findings, asdict(options))
     if verify is not False:
-        with verifier(before, sizes, {} if verify is True else verify) as judge:
+        inputs = {} if verify is True else verify
+        with verifier(before, sizes, inputs, padding=not options.no_padding, excused=outcome.excused) as judge:
             try:
                 result.verification = judge.verify(outcome.source)
             except VerificationError as error:

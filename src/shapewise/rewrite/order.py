@@ -6,12 +6,18 @@ from enum import IntEnum
 
 
 class Stage(IntEnum):
-    """Each stage runs to a fixed point, together with the stages before it."""
+    """Each stage runs to a fixed point, together with the stages before it, up to FINISH."""
 
     CLEAN = 0
     FUSE = 1  # before algebra, which would break up the patterns
     ALGEBRA = 2  # users' rules come last in it
     FINISH = 3
+    ATTENTION = 4  # late, since it goes by meaning, and so gains from a graph that is clean
+    KERNELS = 5  # after attention, whose products they would take
+
+    @property
+    def fuses(self) -> bool:
+        return self in (Stage.FUSE, Stage.ATTENTION, Stage.KERNELS)
 
 
 # At a node, the first rule that applies ends the search. A pass runs after each sweep over the nodes.
@@ -32,10 +38,20 @@ ORDER = {
         SliceChain SequenceItem SequenceSplit
         MulMulMatMul MatMulAdd TransposeGemm NeutralWeight MulMul ReciprocalMul AddAdd ReluClip
         ConvBatchNormalization GemmBatchNormalization ConvMul ConvAdd BatchNormalizationMulAdd GemmBias
-        MatMulMul MulIntoWeight AddIntoBias
+        MatMulMul MulIntoWeight AddIntoBias NormMulAdd TransposeMatMul TiedWeight OuterProduct
+        MaxRelu LeakyRelu ZeroBias NeutralBatchNormalization ReduceSqueeze GatherChain GatherConcat PaddedSum
+        ViewLast ViewOtherOperand ViewAroundMatMul TransposeAcrossViews ExpandLast ExpandUnsqueezeExpand RepeatLast
+        GatherScales SmallOperandsFirst NarrowArithmetic
     """,
     Stage.FINISH: """
         SizesFromInputs MatMulScales
+    """,
+    Stage.ATTENTION: """
+        RotaryEmbedding Attention
+    """,
+    Stage.KERNELS: """
+        EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization
+        BiasGelu QuickGelu FusedMatMul
     """,
 }
 STAGES = {name: stage for stage, names in ORDER.items() for name in names.split()}

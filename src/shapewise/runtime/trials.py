@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from itertools import islice
@@ -37,14 +37,19 @@ class Trial(NamedTuple):
     expectation: Expectation = Expectation.RUNS
 
 
-def trials_for(general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str]) -> list[Trial]:
-    """`analysis` is `general` with the inputs that the user gave. What cannot be tried is added to `limits`."""
+def trials_for(
+    general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str], excused: Set[str]
+) -> list[Trial]:
+    """`analysis` is `general` with the inputs that the user gave. What cannot be tried is added to `limits`.
+
+    A requirement on a symbol in `excused` need not be enforced any more.
+    """
     ordinary = list(map(_trial, _ordinary(general, analysis, at, limits)))
     doubting = analysis.without_formula_names() if analysis.program.name_assumptions else analysis
     others = [
         *_where(doubting, _names_contradicted(analysis, doubting), Expectation.MAY_RUN),
         *_where(doubting, _broadcasts(doubting), Expectation.MAY_RUN),
-        *_breaking_requirements(doubting),
+        *_breaking_requirements(doubting, excused),
     ]
     found: dict[object, Trial] = {}
     for trial in (*ordinary, *others):
@@ -107,10 +112,11 @@ def _broadcasts(analysis: SizedModel) -> Iterator[list[Clause]]:
                 yield [(relation,), *((other.negated(),) for other in clause if other != relation)]
 
 
-def _breaking_requirements(analysis: SizedModel) -> Iterator[Trial]:
+def _breaking_requirements(analysis: SizedModel, excused: Set[str]) -> Iterator[Trial]:
     """Small sizes that break one requirement each. A rewrite that lost it could mix elements up instead of failing."""
     clauses, symbols, live = analysis.clauses, analysis.symbols, _live_requirements(analysis)
-    candidates = (at for at, clause in enumerate(clauses) if clause in live and names_in(clause) <= set(symbols))
+    binding = set(symbols) - excused
+    candidates = (at for at, clause in enumerate(clauses) if clause in live and names_in(clause) <= binding)
     for at in islice(candidates, _MOST_OF_A_KIND):
         broken = [(relation.negated(),) for relation in clauses[at]]
         not_one = [(ne(analysis.free[name], 1),) for name in symbols]

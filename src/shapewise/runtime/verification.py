@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -51,22 +51,35 @@ class _Case(NamedTuple):
 
 
 @contextmanager
-def verifier(before: SizedModel, at: Mapping[str, Size], inputs: Mapping[str, object]) -> Iterator[Verifier]:
+def verifier(
+    before: SizedModel,
+    at: Mapping[str, Size],
+    inputs: Mapping[str, object],
+    *,
+    padding: bool = True,
+    excused: Set[str] = frozenset(),
+) -> Iterator[Verifier]:
     """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
     source, analysis = before.source, before.with_inputs(inputs) if inputs else before
     given = {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
     limits = ["the weights' file is missing, so both models ran with made-up weights"] if source.missing_files() else []
-    trials = trials_for(before, analysis, at, limits)
+    trials = trials_for(before, analysis, at, limits, excused)
     feeds_like(trials[0].inputs, 1)  # an input that we cannot make is refused before the model is loaded
     with open_session(source.proto, source) as original:
-        yield Verifier(before, original, given, trials, limits)
+        yield Verifier(before, original, given, trials, limits, padding)
 
 
 class Verifier:
     """Holds what the original gives, for any number of rewritten forms to be compared with."""
 
     def __init__(
-        self, analysis: SizedModel, original: Session, given: _Feeds, trials: list[Trial], limits: list[str]
+        self,
+        analysis: SizedModel,
+        original: Session,
+        given: _Feeds,
+        trials: list[Trial],
+        limits: list[str],
+        padding: bool,
     ) -> None:
         self._outputs, self._limits = analysis.outputs, limits
         self._original, self._given = original, given
@@ -78,7 +91,7 @@ class Verifier:
         operators = (find_operator(domain, name, opsets.get(domain, 1)) for domain, name in used)
         self._may_be_random = any(operator is None or operator.random for operator in operators)
         names = {name for _, name in used}
-        self._masks_are_lengths = "GroupQueryAttention" in names
+        self._masks_have_holes = padding and "GroupQueryAttention" not in names  # which takes a mask for a length
         # An output is only as exact as the narrowest type on the way to it.
         widths = [BITS[fact.dtype] // 8 for fact in analysis.trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
@@ -159,7 +172,7 @@ class Verifier:
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
         # A row that is masked whole gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
-        return [] if self._masks_are_lengths else [{name: ~holes}]
+        return [{name: ~holes}] if self._masks_have_holes else []
 
     def _compare(self, optimised: Session, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
         try:

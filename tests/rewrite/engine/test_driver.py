@@ -47,8 +47,8 @@ def test_a_users_rule_runs_when_it_is_chosen_and_cost_may_decide():
         return None
 
     text = "(float[N] x) => (y) { a = Concat<axis = 0>(x, x) y = Relu(a) }"
-    assert rewritten(text).applied == {}
-    assert operators(rewritten(text, ["default", relu_first])) == ["Relu", "Concat"]
+    assert rewritten(text, "default-RepeatLast").applied == {}
+    assert operators(rewritten(text, ["default-RepeatLast", relu_first])) == ["Relu", "Concat"]
 
 
 def test_a_refused_proposal_leaves_no_trace():

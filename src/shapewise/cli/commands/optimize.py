@@ -28,6 +28,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="show where it nearly applied, and why it did not",
     )
     parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
+    parser.add_argument(
+        "--target",
+        choices=("onnx", "onnxruntime"),
+        type=str.lower,
+        default="onnx",
+        help="onnxruntime allows its fused operators, at the model's own opset (default: onnx)",
+    )
+    parser.add_argument(
+        "--no-padding", action="store_true", help="promise that every mask is all ones, so that attention can drop it"
+    )
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
@@ -82,6 +92,8 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         fix=fix,
         opset=options.opset,
         verify=(inputs or True) if options.verify else False,
+        target=options.target,
+        no_padding=options.no_padding,
         explain=options.explain,
     )
 
@@ -89,7 +101,7 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
 def _list_rules(options: argparse.Namespace) -> int:
     from shapewise.render.optimization import draw_rules
 
-    rules = shapewise.list_rules(options.rules)
+    rules = shapewise.list_rules(options.rules, target=options.target)
     if options.json:
         print_json(rules.to_dict())
     else:

@@ -58,7 +58,9 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[st
     return [] if below == sizes else [below] if below == above else [below, above]
 
 
-def examples(clauses: Sequence[Clause], symbols: Sequence[str], count: int) -> list[dict[str, int]]:
+def examples(
+    clauses: Sequence[Clause], symbols: Sequence[str], count: int, steps: int = _MAX_STEPS
+) -> list[dict[str, int]]:
     """Up to `count` small assignments that break no clause: the smallest, then odd and unequal sizes."""
     variables = symbols_in(sides(clauses))
     essentials = _essentials(clauses, symbols)
@@ -67,7 +69,9 @@ def examples(clauses: Sequence[Clause], symbols: Sequence[str], count: int) -> l
     for skip in range(4 * count + 4):
         if len(found) >= count or failures == 3:
             break
-        sizes = _Search(essentials, variables).complete({}, symbols, partial(_varied, skip) if skip else _ascending)
+        sizes = _Search(essentials, variables, steps).complete(
+            {}, symbols, partial(_varied, skip) if skip else _ascending
+        )
         if sizes is None:
             failures += 1
         elif sizes not in found:

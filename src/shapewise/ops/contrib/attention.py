@@ -94,6 +94,8 @@ def projected_attention(
     result, scores = attend(op, queries, values, mask, score_bias)
     _require_padding_mask(op, mask, scores)
     require_score_bias(op, score_bias, scores)
+    if op.op_type != "DecoderMaskedSelfAttention":
+        op.holds_scores(x.with_shape(scores))
     if op.attribute("do_rotary"):
         op.flops(2 * ROTATION_FLOPS, *queries[:3], op.attribute("rotary_embedding_dim") or queries.width)
     return x.with_shape(result.merged), x.with_shape((2, *present))
@@ -171,6 +173,9 @@ def multi_head_attention(
     if past_length is None:  # with a shared buffer, a mask may span its whole capacity
         _require_padding_mask(op, mask, scores)
         require_score_bias(op, score_bias, scores)
+    is_plain = mask is None and score_bias is None and past_key is None and not op.attribute("unidirectional")
+    if not is_plain or is_cross or any(map(op.wants, (1, 2, 3))):  # or else it works in blocks
+        op.holds_scores(query.with_shape(scores))
     return [query.with_shape(shape) for shape in (result.merged, *present, scores)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shapewise.dims import Size, eq, ge, le
+from shapewise.graph.dtypes import FLOAT
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
@@ -116,6 +117,9 @@ def group_query_attention(
     present = stored._replace(length=capacity if sliding_window_cache else op.maximum(length, capacity))
     attended = op.minimum(length, capacity) if sliding_window_cache else length
     result, scores = attend(op, queries, keys._replace(length=attended), score_bias, softcap=softcap)
+    is_plain = query.dtype == FLOAT and not softcap and head_sink is None and not op.attribute("smooth_softmax")
+    if not (is_plain and op.attribute("causal", 1) and op.wants(1) and not op.wants(3)):  # or else it works in blocks
+        op.holds_scores(Tensor(FLOAT, scores))
     scores = (*scores[:3], length)
     require_score_bias(op, score_bias, scores)
     for output, cache_input in (1, 3), (2, 4):

@@ -48,6 +48,7 @@ def attention(
     if mask is not None and mask.dims:
         op.require_broadcastable(mask.shape[:-1], scores[:-1])
         op.require(le(mask.shape[-1], keys.length), eq(mask.shape[-1], 1))  # a short mask is padded
+    op.holds_scores(q.with_shape(scores))
     y = q.with_shape(result if q.rank == 4 else result.merged)
     return [y, k.with_shape(keys), v.with_shape(values), q.with_shape(scores)]
 

@@ -31,14 +31,14 @@ def einsum(op: Op, *operands: Tensor, equation: str) -> Tensor:
     if not arrow:
         once = [letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha()]
         right = "..." + "".join(sorted(once))
-    output = _labels(right, sum(isinstance(label, int) for label in sizes))
+    output = labels_of(right, sum(isinstance(label, int) for label in sizes))
     if len(set(output)) != len(output) or not set(output) <= sizes.keys():
         raise CannotRun(f"its output {right!r} repeats a label, or has one that no input has")
     _count_work(op, inputs, output)
     return operands[0].with_shape(sizes[label] for label in output)
 
 
-def _labels(term: str, ellipsis_rank: int) -> list[Label]:
+def labels_of(term: str, ellipsis_rank: int) -> list[Label]:
     parts = _TERM.fullmatch(term)
     if parts is None:
         raise CannotRun(f"{term!r} is not a term of an equation")
@@ -47,7 +47,7 @@ def _labels(term: str, ellipsis_rank: int) -> list[Label]:
 
 def _axes_of(op: Op, term: str, operand: Tensor) -> Axes:
     """An operand's sizes by label. A repeated label takes a diagonal."""
-    labels = _labels(term, operand.rank - len(term.replace(".", "")))
+    labels = labels_of(term, operand.rank - len(term.replace(".", "")))
     axes: Axes = {}
     for label, size in zip(labels, op.shape_of(operand, len(labels))):
         axes[label] = op.require_equal(axes.get(label, size), size)

@@ -11,14 +11,18 @@ from shapewise.analysis import SizedModel
 from shapewise.errors import VerificationError
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
-from shapewise.results.optimization import Miss
+from shapewise.results.optimization import AttentionReport, Miss, Unfused
 from shapewise.rewrite.engine.driver import Driver, Rewrite
+from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.preparation import finished
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import Selection
 from shapewise.rewrite.engine.validity import INFERENCE, objections
 from shapewise.rewrite.engine.workspace import Workspace
+from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.passes.declarations import correct_declarations
+
+_ATTENTION = "Attention"  # the rule that has a report of its own
 
 
 @dataclass(frozen=True)
@@ -29,36 +33,62 @@ class Outcome:
     skipped: dict[str, str]
     corrected: dict[str, str]
     misses: dict[str, list[Miss]]
+    attention: AttentionReport
+    unfused_scores: list[str]  # the outputs of the Softmaxes that were left
+    excused: set[str]  # symbols whose requirements may have gone
 
 
 class Attempts:
-    def __init__(self, before: SizedModel, program: Program, selection: Selection, pricing: Pricing) -> None:
+    def __init__(
+        self, before: SizedModel, program: Program, selection: Selection, pricing: Pricing, options: Options
+    ) -> None:
         self._before, self._program, self._selection, self._pricing = before, program, selection, pricing
+        self._options = options
+        self._nonempty: frozenset[str] = frozenset()
 
     def _run(self, limit: float = math.inf) -> Outcome:
-        workspace = Workspace(self._program)
+        workspace = Workspace(self._program, self._options, self._nonempty)
         corrected = correct_declarations(workspace, {conflict.tensor for conflict in self._before.conflicts})
         driver = Driver(workspace, self._selection, self._pricing, limit)
         driver.run()
+        left = driver.left.get(_ATTENTION, {})
+        unfused = tuple(Unfused(node.name or node.outputs[0].name or "", why) for node, why in left.items() if node)
+        attention = AttentionReport(driver.applied[_ATTENTION], unfused)
         reasons: dict[str, list[str]] = {}
-        for name, reason in sorted(driver.refused):
+        for name, reason in sorted(each for each in driver.refused if each[0] != _ATTENTION):
             reasons.setdefault(name, []).append(reason)
         source = replace(self._program.source, proto=finished(workspace, self._before, corrected))
         skipped = {name: "; ".join(each) for name, each in reasons.items()}
         misses = {name: sorted(each, key=lambda miss: -miss.matched) for name, each in driver.misses.items()}
-        return Outcome(source, driver.history, dict(driver.applied), skipped, corrected, misses)
+        scores = [node.outputs[0].name or "" for node in left if node]
+        findings = dict(driver.applied), skipped, corrected, misses, attention
+        return Outcome(source, driver.history, *findings, scores, workspace.symbols_of_unread_masks)
 
     def first_at_fault(self, outcome: Outcome, fails: Callable[[Source], bool]) -> Rewrite | None:
         """By bisection, for an outcome that fails. None where the model fails before any rewrite."""
         count = bisect_left(range(len(outcome.history)), True, key=lambda limit: fails(self._run(limit).source))
         return outcome.history[count - 1] if count else None
 
-    def valid_outcome(self) -> Outcome:
+    def best_outcome(self) -> Outcome:
+        """Sizes that may be 0 make for formulas that can hide a block's form, so one that is left gets a second try."""
+        outcome = self._valid_outcome()
+        facts = self._before.trace.facts
+        sizes = (facts[name].dims for name in outcome.unfused_scores if name in facts)
+        nonempty = frozenset(name for shape in sizes for name in emptying(shape or ()) if name in self._before.symbols)
+        if not nonempty or not has_attention_kernel(self._options, self._program.opsets.get("", 1)):
+            return outcome
+        first_selection, self._nonempty = self._selection, nonempty
+        if (second := self._valid_outcome()).attention.fused > outcome.attention.fused:
+            return second
+        self._selection, self._nonempty = first_selection, frozenset()
+        return outcome
+
+    def _valid_outcome(self) -> Outcome:
         """Our facts follow the kernels, and ONNX's inference at times does not. A rule that upsets it stays out."""
         left_out: dict[str, str] = {}
         while (fault := self._invalidated(outcome := self._run())) is not None:
             rewrite, judge, complaint = fault
-            if not rewrite.rule.default:
+            if not rewrite.rule.is_built_in:
                 if judge == INFERENCE:
                     raise VerificationError(f"rule {rewrite} is wrong: its result fails {judge}: {complaint}")
                 break  # it may use an operator that only the user's runtime knows

@@ -18,6 +18,8 @@ from shapewise.rewrite.engine.requirements import LONGEST_SOLVED, Enforced, only
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.engine.workspace import bodies_of
 
+_SEARCH_STEPS = 100  # a counterexample is small, and a long search mostly means that there is none
+
 
 def check(rule: str, edit: Edit, replacements: Replacements, dead: Iterable[ir.Node]) -> None:
     """Raises VerificationError where the rule is wrong, and Refusal where it is right but must not apply here."""
@@ -76,19 +78,18 @@ def _mismatch(edit: Edit, was: Fact, now: Fact) -> str | None:
 def _counterexample(edit: Edit, clause: Clause) -> str | None:
     """Sizes that meet all that the graph requires, and break this clause."""
     scope = edit.inner.scope
-    if clause not in scope.counterexamples:
+    if (key := (clause, *scope.nonempty.symbols)) not in scope.counterexamples:
         # Two sizes that depend on the data may be equal without our knowing it.
         is_open = names_in(clause) <= edit.inner.workspace.symbols and clause not in scope.known
-        scope.counterexamples[clause] = (
-            _search(scope.known, clause) if is_open and not any(map(edit.holds, clause)) else None
-        )
-    return scope.counterexamples[clause]
+        is_open = is_open and not any(map(edit.holds, clause))
+        scope.counterexamples[key] = _search([*scope.known, *scope.nonempty.clauses], clause) if is_open else None
+    return scope.counterexamples[key]
 
 
 def _search(known: Sequence[Clause], clause: Clause) -> str | None:
     clauses = [*_related(known, clause), *((relation.negated(),) for relation in clause)]
     names = sorted(frozenset[str]().union(*map(names_in, clauses)))
-    for sizes in examples(clauses, names, 1) if length(clauses) <= LONGEST_SOLVED else ():
+    for sizes in examples(clauses, names, 1, _SEARCH_STEPS) if length(clauses) <= LONGEST_SOLVED else ():
         if _all_hold(clauses, Substitution(sizes)):
             return ", ".join(f"{name}={sizes[name]}" for name in sorted(names_in(clause)))
     return None
@@ -153,6 +154,8 @@ def _handed_on(edit: Edit, removed: Iterable[ir.Node], added: Sequence[ir.Node])
     for node in _with_inner(removed, edit.inner.inlined):
         for requirement in edit.inner.workspace.enforced.get(node, ()):
             if not requirement.follows_from(clause for each in applied.values() for clause in each.clauses):
+                if names_in(requirement.clauses[requirement.place]) & edit.inner.workspace.symbols_of_unread_masks:
+                    continue
                 raise Refusal(f"no node would be left to enforce {requirement.wording}")
             for heir in applied:
                 heirs.setdefault(heir, []).append(requirement)

@@ -40,7 +40,8 @@ class Driver:
         self.workspace, self.selection, self.pricing, self.limit = workspace, selection, pricing, limit
         self.history: list[Rewrite] = []
         self.applied: Counter[str] = Counter()
-        self.refused: dict[tuple[str, str], set[str | None]] = {}  # by rule and reason, the places
+        self.refused: set[tuple[str, str]] = set()  # rules, each with a reason
+        self.left: dict[str, dict[ir.Node | None, str]] = {}  # by rule, the refusals of its last sweep
         self.misses: dict[str, list[Miss]] = {}
         self._protection = Protection(all_rules())
 
@@ -55,17 +56,28 @@ class Driver:
                 ):
                     scope.literals.setdefault(content_of(array), value)
         for stage in Stage:
-            rules = [rule for rule in self.selection.rules if rule.stage <= stage]
-            if any(rule.stage == stage for rule in rules):
+            # The last stage may take the products of a block that was left, which must keep its reason.
+            rules = [
+                rule for rule in self.selection.rules if rule.stage == stage or rule.stage < min(stage, Stage.ATTENTION)
+            ]
+            own = [rule for rule in rules if rule.stage == stage]
+            # Most models have nothing for the last stages, which a sweep of their own rules shows quickly.
+            if own and (stage < Stage.ATTENTION or self._changes(own)):
                 self._to_fixed_point(rules)
+
+    def _changes(self, rules: list[RewriteRule]) -> bool:
+        """Sweep once. Only the misses of a rule's last sweep count."""
+        before = len(self.history)
+        self.misses |= {rule.name: [] for rule in rules if rule.name in self.selection.explained}
+        self.left |= {rule.name: {} for rule in rules}
+        self._sweep(self.workspace.scopes[self.workspace.model.graph], rules)
+        return len(self.history) > before
 
     def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
         fewest, idle = math.inf, 0
         while idle < _MAX_IDLE_PASSES:
             before = self.applied.copy()
-            self.misses = {name: [] for name in self.selection.explained}  # those of the last sweep count
-            self._sweep(self.workspace.scopes[self.workspace.model.graph], rules)
-            if self.applied == before:
+            if not self._changes(rules):
                 return
             nodes = sum(map(len, self.workspace.scopes))
             fewest, idle = (nodes, 0) if nodes < fewest else (fewest, idle + 1)
@@ -100,7 +112,8 @@ class Driver:
             else:
                 matched, reason = int(node is not None), self._propose(rule, edit, node, place, None)
         except Refusal as refusal:
-            self.refused.setdefault((rule.name, str(refusal)), set()).add(place)
+            self.refused.add((rule.name, str(refusal)))
+            self.left[rule.name][node] = str(refusal)
             matched, reason = edit.inner.matched, str(refusal)
         if reason is not None and rule.name in self.misses:
             self.misses[rule.name].append(Miss(place or edit.graph.name or "", matched, reason))
@@ -142,7 +155,7 @@ class Driver:
         if not replacements:
             raise Mismatch("it would change nothing")
         dead = dead_after(replacements)
-        self._protection.guard(rule, edit, dead)
+        self._protection.guard(rule, edit, node, dead)
         check(rule.name, edit, replacements, dead)
         for old in replacements if rule.rounds else ():
             if culprit := self.workspace.last_bit.culprit(old) or self.workspace.zero_sign.culprit(old):
@@ -150,7 +163,9 @@ class Driver:
         if rule.trades and rule.name not in self.selection.named:
             self.pricing.judge(edit, dead)
         # New nodes go before the one in hand, which is in order only if that is the one that they replace.
-        may_be_out_of_order = bool(edit.inner.nodes) and (len(rule.roots) > 1 or (node is None and not rule.default))
+        may_be_out_of_order = bool(edit.inner.nodes) and (
+            len(rule.roots) > 1 or (node is None and not rule.is_built_in)
+        )
         commit(edit, node, replacements)
         if may_be_out_of_order:
             put_in_order(edit, rule.name)

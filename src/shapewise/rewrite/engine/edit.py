@@ -41,6 +41,10 @@ class Proposal:
         self.memory: dict[Hashable, Any] = {}  # lasts for one pass over the graph
         self.begin("", 0)
 
+    def take_as_nonempty(self, shape: Sequence[Size]) -> None:
+        """For a kernel that refuses an empty tensor. Once that is in the graph, later rewrites count on it too."""
+        self.scope.nonempty = self.scope.nonempty.including(shape)
+
     def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False) -> None:
         """`hint` is the stem of new values' names, and `matched` counts the nodes of the rule's pattern."""
         self.hint, self.matched, self.keeps_every_bit = hint, matched, keeps_every_bit
@@ -49,6 +53,7 @@ class Proposal:
         self.handed_on: dict[ir.Node, list[Enforced]] = {}  # requirements that new nodes take over
         self.stored: dict[Hashable, ir.Value] = {}
         self.after: ir.Value | None = None
+        self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
         self.inlined: ir.Graph | None = None  # a body of the node in hand, whose nodes take its place
 
 
@@ -182,6 +187,10 @@ class Edit:
         tensor.name = self._workspace.names.fresh("weight" if key is None else "constant")
         value = self.inner.stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)
         return value
+
+    def cast(self, x: ir.Value, dtype: int) -> ir.Value:
+        """The value in this type, with a Cast only if it has another."""
+        return x if self.fact(x).dtype == dtype else self.add("Cast", x, to=dtype)
 
     def add_with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         """A Squeeze or an Unsqueeze, in the form that the opset has."""

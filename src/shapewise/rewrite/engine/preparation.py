@@ -15,14 +15,15 @@ from shapewise.io.tensors import all_tensors, extent_of, is_external, location_o
 from shapewise.rewrite.engine.names import Names, defined_in, graphs_in
 from shapewise.rewrite.engine.surgery import is_read
 from shapewise.rewrite.engine.workspace import Workspace
+from shapewise.rewrite.passes.inlining import with_softmax_inlined
 from shapewise.rewrite.passes.opsets import raise_opset
 
 _STALE_KEYS = ("onnx_light.", "shapewise.")  # what they say of costs and buffers no longer holds
 _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
 
 
-def prepared(before: SizedModel, opset: int | None) -> Program:
-    """A copy to rewrite, at its new opset. onnx_ir renames tensors in the very protobuf that it wraps."""
+def prepared(before: SizedModel, opset: int | None, *, inline: bool) -> Program:
+    """A copy to rewrite, at its new opset. With `inline`, the functions that may hold attention are opened."""
     original, proto = before.source.proto, ModelProto()
     proto.CopyFrom(original)
     opsets = opsets_of(proto.opset_import)  # in which `ai.onnx` is "", and the last import of a domain counts
@@ -33,6 +34,8 @@ def prepared(before: SizedModel, opset: int | None) -> Program:
     proto.graph.input.extend(inputs)
     if opset is not None:
         raise_opset(proto, before.trace, opset)
+    if inline:
+        proto = with_softmax_inlined(proto)
     _copy_captured_outputs(proto)
     _shelter(proto)
     return Program(replace(before.source, proto=proto))

@@ -9,8 +9,11 @@ import onnx_ir as ir
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import figures_of
 from shapewise.dims import Size, Substitution, at_least, ge, total
+from shapewise.dims.expr.atoms import symbols_in
+from shapewise.dims.expr.core import from_atom
 from shapewise.errors import ShapeError
 from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.engine.nonempty import NonEmpty
 
 
 class Pricing:
@@ -19,9 +22,13 @@ class Pricing:
         self._widths = Widths()
 
     def judge(self, edit: Edit, removed: Iterable[ir.Node]) -> None:
-        """Refuse unless flops and traffic are proved no worse, or are better at the given sizes."""
+        """Refuse unless flops and traffic are proved no worse for sizes from 1 up, or are better at the given ones."""
         saved = [before - after for before, after in zip(self._cost(edit, removed), self._cost(edit, edit.inner.nodes))]
-        if all(edit.holds(ge(figure, 0)) for figure in saved):
+        nonempty = NonEmpty({name: from_atom(atom) for name, atom in symbols_in(saved).items()})
+        if all(
+            edit.holds(gain) or nonempty.decide(gain, edit.inner.scope.decide)
+            for gain in (ge(each, 0) for each in saved)
+        ):
             return
         if self._sizes.sizes:
             there = [self._sizes(figure) for figure in saved]

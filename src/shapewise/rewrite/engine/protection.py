@@ -20,19 +20,19 @@ class Protection:
 
     def guard_match(self, rule: RewriteRule, edit: Edit, match: Match) -> None:
         """Raises Mismatch, before any weight is read, where a match takes in the end of a region and goes on."""
-        for last in match.nodes[1:] if rule.stage > Stage.FUSE else ():
+        for last in match.nodes[1:] if rule.stage != Stage.CLEAN and not rule.stage.fuses else ():
             for owner, _ in self._regions(edit, last) if last not in match.shared else ():
                 raise _broken_up(owner, last)
 
-    def guard(self, rule: RewriteRule, edit: Edit, dead: Sequence[ir.Node]) -> None:
+    def guard(self, rule: RewriteRule, edit: Edit, anchor: ir.Node | None, dead: Sequence[ir.Node]) -> None:
         """Raises Mismatch where a rewrite would spoil a region. The clean-up never does.
 
         The last node of a region may go where a new node ends the same pattern, or where a fusion takes the whole.
         """
         if rule.stage == Stage.CLEAN or not dead:
             return
-        is_fusion = rule.stage == Stage.FUSE
-        for last in (*dead, *(_tail(edit, dead[0]) if is_fusion else ())):
+        is_fusion = rule.stage.fuses
+        for last in (*dead, *(_tail(edit, anchor) if is_fusion and anchor else ())):
             for owner, region in self._regions(edit, last):
                 removed = [node in dead for node in region.nodes]
                 if any(removed) and not (all(removed) and is_fusion) and not _is_rebuilt(edit, owner):

@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from shapewise.errors import UsageError, not_found
+from shapewise.rewrite.options import STANDARD
 from shapewise.rewrite.order import STAGES, Stage
 from shapewise.rewrite.pattern.terms import ALWAYS_CAPTURED, Pattern, parameters_of
 
@@ -28,6 +29,11 @@ class RewriteRule:
     rounds: bool = False  # it may change the last bits of a float
     roots: tuple[Pattern, ...] = ()  # its pattern, if it has one
     protects: bool = False  # what its pattern matches stays whole even where it does not apply, for the runtime to fuse
+    target: str | None = None  # the one for which it is a default, though it is none otherwise
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in STAGES
 
     @property
     def exact(self) -> bool:
@@ -40,7 +46,6 @@ class RewriteRule:
 
 _Registering: TypeAlias = Callable[[Callable[..., Any]], RewriteRule]
 
-_GROUPS = ("default", "exact")  # each is an attribute of a rule
 REGISTERED: dict[str, RewriteRule] = {}
 
 
@@ -55,7 +60,7 @@ def _registering(name: str, triggers: tuple[str | Pattern, ...], **options: Any)
     def register(function: Callable[..., Any]) -> RewriteRule:
         for other in REGISTERED.values():
             if other.name.lower() == name.lower() and not _is_redefinition(other, name, function):
-                raise UsageError(f"there is already a {'built-in ' * (other.name in STAGES)}rule named {other.name}")
+                raise UsageError(f"there is already a {'built-in ' * other.is_built_in}rule named {other.name}")
         about = (function.__doc__ or "").strip().partition("\n")[0]
         new = RewriteRule(name, about, function, op_types, roots=roots, **options)
         captured = sorted(ALWAYS_CAPTURED.union(*(root.names for root in roots)))
@@ -91,11 +96,17 @@ def rewrite_pass(name: str) -> _Registering:
 
 
 def rule(
-    name: str, *triggers: str | Pattern, trades: bool = False, rounds: bool = False, protects: bool = False
+    name: str,
+    *triggers: str | Pattern,
+    trades: bool = False,
+    rounds: bool = False,
+    protects: bool = False,
+    target: str | None = None,
+    default: bool = True,
 ) -> _Registering:
     """A built-in rule, which `order.py` must list. The first line of its docstring is what `--list` shows."""
-    options = {"trades": trades, "rounds": rounds, "protects": protects}
-    return _registering(name, triggers, default=True, stage=STAGES[name], **options)
+    options = {"trades": trades, "rounds": rounds, "protects": protects, "target": target}
+    return _registering(name, triggers, default=default and target is None, stage=STAGES[name], **options)
 
 
 def graph_pass(name: str) -> _Registering:
@@ -135,9 +146,13 @@ class Selection(NamedTuple):
         return self._replace(explained=tuple(each.name for each in wanted))
 
 
-def select(choice: str | RewriteRule | Iterable[str | RewriteRule]) -> Selection:
+def select(choice: str | RewriteRule | Iterable[str | RewriteRule], target: str = STANDARD) -> Selection:
     """Reads `"default"`, `"exact-Cast"`, `"A,B"`, `"default+Mine"`, or a list of such texts and of rules."""
     known = {each.name: each for each in all_rules()}
+    groups = {
+        "default": [each for each in known.values() if each.default or each.target == target],
+        "exact": [each for each in known.values() if each.exact],
+    }
     chosen: dict[str, RewriteRule] = {}
     named: set[str] = set()
     free: set[str] = set()  # to change last bits
@@ -151,8 +166,8 @@ def select(choice: str | RewriteRule | Iterable[str | RewriteRule]) -> Selection
         if not isinstance(item, str):
             raise UsageError(f"rules are given by name, not as {item!r}")
         for sign, word in re.findall(r"(-?)\s*([^\s,+-]+)", item):
-            group = word.lower() if word.lower() in _GROUPS and word not in known else None
-            for each in [each for each in known.values() if getattr(each, group)] if group else [_find(word, known)]:
+            group = word.lower() if word.lower() in groups and word not in known else None
+            for each in groups[group] if group else [_find(word, known)]:
                 if sign:
                     chosen.pop(each.name, None)
                 else:

@@ -39,6 +39,7 @@ def dead_after(replacements: Replacements) -> list[ir.Node]:
 
 def discard(edit: Edit) -> None:
     """Undo a proposal: its nodes already count as consumers of their inputs."""
+    edit.inner.scope.nonempty = edit.inner.nonempty_before
     if not (edit.inner.nodes or edit.inner.stored):
         return
     workspace = edit.inner.workspace

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, helper
 
 from shapewise.dims import Relation, symbols_of
+from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
-from shapewise.graph.dtypes import FLOAT, INT64, STRING, UNDEFINED
+from shapewise.graph.dtypes import FLOAT, FLOATS, INT64, STRING, UNDEFINED
 from shapewise.graph.records import Graph
 from shapewise.infer.derive import certain_trace
 from shapewise.infer.one_node import Applied, OneNode
@@ -26,9 +27,11 @@ from shapewise.infer.walk import Shared
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Trace
 from shapewise.rewrite.engine.names import Names
+from shapewise.rewrite.engine.nonempty import NonEmpty
 from shapewise.rewrite.engine.requirements import Enforced, enforcers, required_by_then
 from shapewise.rewrite.engine.sensitivity import Reach, last_bit_reach, zero_sign_reach
 from shapewise.rewrite.engine.stand_ins import StandIns
+from shapewise.rewrite.options import Options
 
 NO_FACT = Tensor(UNDEFINED, None)
 SMALL_BYTES = 4096
@@ -44,10 +47,17 @@ class Scope:
     """One graph of the model."""
 
     graph: ir.Graph
-    decide: Callable[[Relation], bool | None] = Relation.decide  # by all that is required wherever it runs
+    decide_anywhere: Callable[[Relation], bool | None] = Relation.decide  # by all that is required wherever it runs
     known: Sequence[Clause] = ()  # what holds wherever it runs
-    counterexamples: dict[Clause, str | None] = field(default_factory=dict)
+    counterexamples: dict[Hashable, str | None] = field(default_factory=dict)
     literals: dict[Hashable, ir.Value] = field(default_factory=dict)  # its small initializers, by content
+    nonempty: NonEmpty = field(default_factory=NonEmpty)
+
+    def decide(self, relation: Relation) -> bool | None:
+        answer = self.decide_anywhere(relation)
+        return (
+            self.nonempty.decide(relation, self.decide_anywhere) if answer is None and self.nonempty.symbols else answer
+        )
 
 
 def bodies_of(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
@@ -87,7 +97,8 @@ def _without_dead_nodes(program: Program) -> Program:
 
 
 class Workspace:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, options: Options, nonempty: Container[str] = ()) -> None:
+        self.options = options
         self.program, self._shared = program, Shared(program, {}, certain=True)
         self._stand_ins, proto = StandIns(), ModelProto()
         proto.CopyFrom(program.source.proto)
@@ -105,7 +116,7 @@ class Workspace:
         self._literals: dict[ir.Value, ir.TensorProtocol | None] = {}
         self._unwalked: list[Scope] = []
         self._interfaces = self._named_interfaces()
-        trace = certain_trace(_without_dead_nodes(program))
+        trace = certain_trace(_without_dead_nodes(program), nonempty)
         self.symbols = {
             name
             for value in program.graph.inputs
@@ -142,7 +153,7 @@ class Workspace:
         if trace is None:
             self._unwalked.append(scope)
         else:
-            scope.decide, scope.known = trace.decide, sorted(trace.known, key=str)
+            scope.decide_anywhere, scope.known = trace.decide, sorted(trace.known, key=str)
             self.facts.update(
                 (value, fact) for value in _values_of(graph) if (fact := trace.facts.get(value.name or ""))
             )
@@ -156,6 +167,16 @@ class Workspace:
                 for name, body in bodies_of(nodes[source.index]):
                     traces = [each for each in walked if each.graph is source.signature.bodies[name]]
                     self._enter(body, source.signature.bodies[name], traces[0] if len(traces) == 1 else None)
+                    if len(traces) > 1:
+                        self._learn_steady_inputs(body, traces)
+
+    def _learn_steady_inputs(self, body: ir.Graph, iterations: Sequence[Trace]) -> None:
+        """Of a loop that was walked iteration by iteration, the inputs whose type and shape never change."""
+        for value in body.inputs:
+            first, *others = (each.facts.get(value.name or "") for each in iterations)
+            is_steady = all(isinstance(each, Tensor) and first and each.dims == first.dims for each in others)
+            if isinstance(first, Tensor) and is_steady:
+                self.facts[value] = first.blank()
 
     def _unshadow(self, graph: ir.Graph, outer: frozenset[str | None]) -> None:
         """A body may use a name that its outer graph defines only later, but a rewrite may move that name forward."""
@@ -195,6 +216,19 @@ class Workspace:
                     node.replace_input_with(index, alias)
         for value, name in zip(interface, names):
             value.name = name
+
+    def is_all_ones(self, value: ir.Value) -> bool:
+        """Whether it is a mask that the user has promised to give without padding."""
+        is_mask = value in self.model.graph.inputs and "mask" in (value.name or "").lower()
+        return self.options.no_padding and is_mask and self.fact_of(value).dtype not in FLOATS
+
+    @cached_property
+    def symbols_of_unread_masks(self) -> set[str]:
+        """Those that only such masks have. What is required of them may go with the masks' consumers."""
+        symbols: dict[bool, set[str]] = {False: set(), True: set()}
+        for value in self.model.graph.inputs:
+            symbols[self.is_all_ones(value)].update(symbols_in(self.fact_of(value).dims or ()))
+        return symbols[True] - symbols[False]
 
     @cached_property
     def last_bit(self) -> Reach:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 
 import onnx_ir as ir
@@ -11,18 +11,26 @@ from shapewise.dims import Dim, Size, at_least
 from shapewise.dims.expr.atoms import Extreme, Quotient
 from shapewise.dims.expr.core import Atom, atom_of, atoms_of, from_atom, from_terms, terms_of
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.edit import Edit, Refusal
 
 
 class SizeBuilder:
-    def __init__(self, edit: Edit) -> None:
+    def __init__(self, edit: Edit, others: Sequence[ir.Value] = ()) -> None:
+        """The shapes of `others` serve where those of the model's inputs do not."""
         self._edit = edit
         self._made: dict[Hashable, ir.Value] = {}
-        self._inputs = [(value, edit.fact(value).dims or ()) for value in edit.graph.inputs]
+        inputs = edit.inner.workspace.model.graph.inputs
+        self._inputs = [(value, edit.fact(value).dims or ()) for value in (*inputs, *others)]
         self._axes = {size: (value, axis) for value, dims in self._inputs[::-1] for axis, size in enumerate(dims)}
 
     def can_build(self, fact: Tensor) -> bool:
         return all(map(self._can_build, fact.elements))
+
+    def vector(self, sizes: Sequence[Size]) -> ir.Value:
+        """As `tensor`. Ends the rule where no shape at hand gives one of the sizes."""
+        if missing := [size for size in sizes if not self._can_build(size)]:
+            raise Refusal(f"no tensor at hand has the size {missing[0]}")
+        return self._vector(tuple(sizes))
 
     def _can_build(self, size: Size) -> bool:
         return size in self._axes or all(map(self._can_build_atom, atoms_of(size)))

@@ -29,7 +29,7 @@ def _with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -
     return replacements
 
 
-def _is_zero(edit: Edit, value: ir.Value | None) -> bool:
+def is_zero(edit: Edit, value: ir.Value | None) -> bool:
     while source := edit.producer(value, *_KEEP_ELEMENTS, shared=True):
         value = source.inputs[0]
     if filled := edit.producer(value, "ConstantOfShape", shared=True):
@@ -40,7 +40,7 @@ def _is_zero(edit: Edit, value: ir.Value | None) -> bool:
 @rule("ZeroState", "LSTM", "GRU", "RNN")
 def zero_state(edit: Edit, node: ir.Node) -> Replacements | None:
     """Leave out an initial state of zeros, which is the default."""
-    zeros = [at for at in _STATES if _is_zero(edit, input_at(node, at))]
+    zeros = [at for at in _STATES if is_zero(edit, input_at(node, at))]
     if not zeros:
         return None
     return _with_inputs(edit, node, [None if at in zeros else value for at, value in enumerate(node.inputs)])

@@ -5,12 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from shapewise.dims import ge
+from shapewise.dims import Size, ge
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.pattern.terms import op, optional, var
+from shapewise.rewrite.pattern.terms import const, op, optional, var
+from shapewise.rewrite.rules.layout.factors import Arranger
+from shapewise.rewrite.rules.layout.views import permutation
 from shapewise.rewrite.rules.operands import ANY_FLOAT, as_scaling, input_at, is_own_weight, rebuilt, store_factor
 
+_SMALLEST_TIED = 1024  # elements: a smaller copy is not worth two more nodes
 _SCALING = op("Mul", "Div")(...)
 _BOTH_SCALED = op.MatMul(_SCALING.as_node("first"), _SCALING.as_node("second"))
 _FLATTENED = op("Reshape", "Flatten")(var("x"), ...).named("rows")
@@ -67,7 +70,7 @@ def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
     return rebuilt(edit, node, *inputs, **flags) if flags else None
 
 
-@rule("ReshapeGemmReshape", op.Reshape(_PLAIN_GEMM.named("flat"), ...), rounds=True)
+@rule("ReshapeGemmReshape", op.Reshape(_PLAIN_GEMM.named("flat"), ...), trades=True, rounds=True)
 def reshape_gemm_reshape(
     edit: Edit,
     node: ir.Node,
@@ -91,3 +94,52 @@ def reshape_gemm_reshape(
         weight = edit.store(np.asarray(edit.constant(weight)).T)
     product = edit.add("MatMul", x, weight)
     return product if bias is None else edit.add("Add", product, bias)
+
+
+@rule("TransposeMatMul", op.MatMul(var("x", ["rows", "inner"]), var("y", ["inner", "columns"])), rounds=True)
+def transpose_matmul(edit: Edit, x: ir.Value, y: ir.Value, inner: Size) -> ir.Value | None:
+    """Use a Gemm, which transposes by itself, for the product of two matrices after a Transpose."""
+    has_transpose = any(edit.producer(each, "Transpose") for each in (x, y))
+    is_quantised = any(edit.producer(each, "DequantizeLinear", shared=True) for each in (x, y))
+    if not has_transpose or is_quantised or edit.opset < 11 or edit.fact(x).dtype not in ANY_FLOAT:
+        return None
+    flags, inputs = {}, [x, y]
+    for at, flag in enumerate(("transA", "transB")):
+        transpose = edit.producer(inputs[at], "Transpose")
+        if (
+            transpose
+            and transpose.inputs[0]
+            and not edit.producer(transpose.inputs[0], "DequantizeLinear", shared=True)
+        ):
+            inputs[at], flags[flag] = transpose.inputs[0], int(permutation(edit, transpose) == [1, 0])
+    return edit.add("Gemm", *inputs, **flags) if flags and edit.holds(ge(inner, 1)) else None
+
+
+@rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), rounds=True)
+def tied_weight(edit: Edit, x: ir.Value, weight: ir.Value, inner: Size, columns: Size) -> ir.Value | None:
+    """Store once an embedding that a MatMul has a transposed copy of, and let a Gemm transpose it."""
+    fact, workspace = edit.fact(weight), edit.inner.workspace
+    if fact.size < _SMALLEST_TIED or len(weight.uses()) > 1 or edit.opset < 11 or fact.dtype not in ANY_FLOAT:
+        return None
+    if (key := "tables") not in edit.inner.memory:
+        stored = (each for graph in {workspace.model.graph, edit.graph} for each in graph.initializers.values())
+        edit.inner.memory[key] = [each for each in stored if any(node.op_type == "Gather" for node in each.consumers())]
+    for table in edit.inner.memory[key]:
+        is_like = edit.is_constant(table) and edit.fact(table).key() == (fact.with_shape([columns, inner]).key())
+        if is_like and edit.fact(x).rank > 1 and _is_transposed_copy(edit, weight, table):
+            shape, arrange = edit.fact(x).shape, Arranger(edit, [x])
+            rows = x if len(shape) == 2 else edit.add("Flatten", x, axis=len(shape) - 1)
+            product, result = edit.add("Gemm", rows, table, transB=1), [*shape[:-1], columns]
+            if all(edit.holds(ge(size, 1)) for size in shape[1:-1]):
+                return arrange.reshaped(product, result)
+            if edit.opset >= 14:  # before that, a 0 in the target copies a size
+                return edit.add("Reshape", product, arrange.sizes.vector(result), allowzero=1)
+    return None
+
+
+def _is_transposed_copy(edit: Edit, weight: ir.Value, table: ir.Value) -> bool:
+    """The answer is kept with the weight, so that it is read once and not in every sweep."""
+    answers = weight.meta.setdefault("transposes", {})
+    if table not in answers:
+        answers[table] = np.array_equal(np.asarray(edit.constant(weight)).T, np.asarray(edit.constant(table)))
+    return bool(answers[table])

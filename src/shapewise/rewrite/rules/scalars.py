@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import Pattern, const, op, var
@@ -17,6 +18,7 @@ from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
     Operation,
     as_operation,
+    as_scaling,
     clip_bounds,
     data,
     is_own_weight,
@@ -61,6 +63,40 @@ def mul_mul(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value:
         both = data(edit, first.constant) * data(edit, second.constant)
         return edit.add(first.op_type, first.x, store_factor(edit, both, first.constant))
     return edit.add("Mul", first.x, store_factor(edit, first.amount(edit) * second.amount(edit), first.constant))
+
+
+_SCALING = op("Mul", "Div")(...)
+
+
+@rule(
+    "GatherScales", op("Mul", "Div")(_SCALING.as_node("first"), _SCALING.as_node("second")), rounds=True, default=False
+)
+def gather_scales(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node) -> ir.Value:
+    """Scale a product or a quotient once, instead of both of its operands, which may overflow sooner."""
+    left, right = as_scaling(edit, first), as_scaling(edit, second)
+    if first is second or edit.fact(left.x).dtype not in WIDE_FLOATS or not right.amount(edit).all():
+        raise Mismatch("it is a square, in neither float nor double, or scaled by 0")
+    factor = left.amount(edit) * (right.amount(edit) if node.op_type == "Mul" else 1 / right.amount(edit))
+    return edit.add(
+        "Mul", edit.add(node.op_type, left.x, right.x), store_factor(edit, factor.reshape(()), left.constant)
+    )
+
+
+@rule("SmallOperandsFirst", "Add", "Mul", trades=True, rounds=True, default=False)
+def small_operands_first(edit: Edit, node: ir.Node) -> ir.Value | None:
+    """Regroup two sums or two products so that the operands that are broadcast meet first."""
+    for value, last in (node.inputs, node.inputs[::-1]):
+        inner = edit.producer(value, node.op_type) if value is not last and edit.opset >= 7 else None
+        for large, small in (inner.inputs, inner.inputs[::-1]) if inner else ():
+            whole = edit.fact(node.outputs[0]).shape
+            if edit.same(edit.fact(large).shape, whole) and _leave_an_axis_out(edit, whole, small, last):
+                return edit.add(node.op_type, large, edit.add(node.op_type, small, last))
+    return None
+
+
+def _leave_an_axis_out(edit: Edit, whole: Shape, *operands: ir.Value | None) -> bool:
+    padded = [(1,) * (len(whole) - edit.fact(each).rank) + edit.fact(each).shape for each in operands]
+    return any(size != 1 and all(each == 1 for each in own) for size, *own in zip(whole, *padded))
 
 
 @rule("ReciprocalMul", var("x") * (1 / var("divisor")), rounds=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.pattern.terms import Pattern, const, op
+from shapewise.rewrite.pattern.terms import Pattern, const, op, optional, var
 from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
     as_operation,
@@ -207,3 +207,27 @@ def add_into_bias(edit: Edit, node: ir.Node, shifted: ir.Node) -> ir.Value:
     weight, bias = data(edit, node.inputs[1]), input_at(node, 2)
     terms = amount * weight.sum(axis=tuple(range(1, weight.ndim))) + (0 if bias is None else data(edit, bias))
     return rebuilt(edit, node, step.x, node.inputs[1], store_as(edit, terms, step.constant))
+
+
+_NORM = op("LayerNormalization", "RMSNormalization")(var("x"), const("scale"), optional(const("bias"))).as_node("norm")
+
+
+@rule("NormMulAdd", op("Mul", "Div", "Add", "Sub")(_NORM, const("constant")), rounds=True)
+def norm_mul_add(
+    edit: Edit, node: ir.Node, norm: ir.Node, x: ir.Value, scale: ir.Value, bias: ir.Value | None
+) -> ir.Value:
+    """Fold a Mul, Div, Add or Sub into the scale and bias of the LayerNormalization or RMSNormalization before it."""
+    step, sizes = as_operation(edit, node), edit.fact(x).shape[norm.attributes.get_int("axis", -1) :]
+    if not step.scales and norm.op_type != "LayerNormalization":
+        raise Mismatch("an RMSNormalization has no bias")
+    own = edit.fact(step.constant).shape
+    padded = (1,) * (edit.fact(x).rank - len(sizes)) + sizes
+    fits = len(own) <= len(padded) and all(size in (1, wanted) for size, wanted in zip(own[::-1], padded[::-1]))
+    if not fits or not all(edit.fact(each).shape == sizes for each in (scale, bias) if each is not None):
+        raise Mismatch("its constant or the norm's weights do not go by the normalised axes")
+    shape = edit.fact(scale).fixed_shape
+    amount = np.broadcast_to(step.amount(edit), tuple(map(int, padded))).reshape(shape)
+    if not step.scales:
+        return rebuilt(edit, norm, x, scale, store_as(edit, amount + (0 if bias is None else data(edit, bias)), scale))
+    scaled = (each and store_as(edit, data(edit, each) * amount, scale) for each in (scale, bias))
+    return rebuilt(edit, norm, x, *scaled)

@@ -40,7 +40,7 @@ _WIDE = op.Cast(_X, to=FLOAT)
 _STANDARD = _over_rms(_X - _mean(_X)) | op.Cast(_over_rms(_WIDE - _mean(_WIDE)), to=FLOAT16)
 _INVERSE = _inverse_root(_power(_X - _mean(_X)))
 _GAIN = _INVERSE * _SCALE
-_LAYER_NORM = (
+LAYER_NORM = (
     _STANDARD * _SCALE + _BIAS
     | _STANDARD * _SCALE
     | _STANDARD + _BIAS
@@ -49,17 +49,18 @@ _LAYER_NORM = (
     | _X * _INVERSE + (_BIAS - _mean(_X) * _INVERSE)
 )
 _UNIT = _over_rms(_X) | op.Cast(_over_rms(_WIDE), to=FLOAT16)
-_RMS_NORM = _UNIT * _SCALE | _UNIT
+RMS_NORM = _UNIT * _SCALE | _UNIT
 
 
-class _Norm(NamedTuple):
+class Norm(NamedTuple):
     x: ir.Value
     scale: ir.Value | None
     bias: ir.Value | None
     axis: int  # counted from the end
     epsilon: float
 
-    def fused(self, edit: Edit, op_type: str) -> ir.Value:
+    def weights(self, edit: Edit) -> list[ir.Value]:
+        """The scale, and the bias if there is one, each in the shape of the normalised axes."""
         sizes = edit.fact(self.x).shape[self.axis :]
 
         def spread(value: ir.Value | None) -> ir.Value:
@@ -69,7 +70,10 @@ class _Norm(NamedTuple):
             return store_as(edit, (np.ones(shape) * (1 if value is None else data(edit, value))).reshape(shape), self.x)
 
         bias = [] if self.bias is None else [spread(self.bias)]
-        return edit.add(op_type, self.x, spread(self.scale), *bias, axis=self.axis, epsilon=self.epsilon)
+        return [spread(self.scale), *bias]
+
+    def fused(self, edit: Edit, op_type: str) -> ir.Value:
+        return edit.add(op_type, self.x, *self.weights(edit), axis=self.axis, epsilon=self.epsilon)
 
 
 def _first_axis(edit: Edit, mean: ir.Node, rank: int) -> int | None:
@@ -80,9 +84,9 @@ def _first_axis(edit: Edit, mean: ir.Node, rank: int) -> int | None:
     return -len(axes) if sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank)) else None
 
 
-def _norm(
+def checked_norm(
     edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: ir.Value, scale: ir.Value | None, bias: ir.Value | None
-) -> _Norm:
+) -> Norm:
     """Raises Mismatch where the arithmetic only looks like a norm."""
     source, result, small = edit.fact(x), edit.fact(nodes[0].outputs[0]), number(edit, epsilon)
     means = [node for node in nodes if node.op_type in _MEANS]
@@ -106,22 +110,22 @@ def _norm(
         raise Mismatch("its scale or bias does not have the shape of the normalised axes")
     if not (is_fixed or scale) or not all(edit.holds(ge(size, 1)) for size in sizes):
         raise Mismatch("the normalised axes may be empty, or vary and have no scale")
-    return _Norm(x, scale, bias, axis, small)
+    return Norm(x, scale, bias, axis, small)
 
 
-@rule("LayerNormalization", _LAYER_NORM.where(_norm), rounds=True, protects=True)
+@rule("LayerNormalization", LAYER_NORM.where(checked_norm), rounds=True, protects=True)
 def layer_normalization(
     edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: ir.Value, scale: ir.Value | None, bias: ir.Value | None
 ) -> ir.Value:
     """Fuse (x-mean)/sqrt(variance+epsilon), with its scale and bias, into LayerNormalization, from opset 17."""
     require_opset(edit, 17)
-    return _norm(edit, nodes, x, epsilon, scale, bias).fused(edit, "LayerNormalization")
+    return checked_norm(edit, nodes, x, epsilon, scale, bias).fused(edit, "LayerNormalization")
 
 
-@rule("RMSNormalization", _RMS_NORM.where(_norm), rounds=True, protects=True)
+@rule("RMSNormalization", RMS_NORM.where(checked_norm), rounds=True, protects=True)
 def rms_normalization(
     edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: ir.Value, scale: ir.Value | None
 ) -> ir.Value:
     """Fuse x/sqrt(mean(x*x)+epsilon), with its scale, into RMSNormalization, from opset 23."""
     require_opset(edit, 23)
-    return _norm(edit, nodes, x, epsilon, scale, None).fused(edit, "RMSNormalization")
+    return checked_norm(edit, nodes, x, epsilon, scale, None).fused(edit, "RMSNormalization")

@@ -9,6 +9,8 @@ from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.pattern.terms import op, variables
+from shapewise.rewrite.rules.layout.broadcast import with_inputs
+from shapewise.rewrite.rules.operands import data, store_as
 
 _X, _C, _A, _B = variables("x c a b")
 _FLOAT_BITS = {FLOAT16: (11, 5), BFLOAT16: (8, 8), FLOAT: (24, 8), DOUBLE: (53, 11)}  # significand, exponent
@@ -59,3 +61,28 @@ def not_if(edit: Edit, node: ir.Node, negation: ir.Node) -> Replacements:
         node.attributes[name] = ir.AttrGraph(name, branch)
     node.replace_input_with(0, negation.inputs[0])
     return {negation.outputs[0]: None}
+
+
+_WIDENED = ("Add", "Sub", "Mul", "Div", "Neg", "Sigmoid", "Tanh", "Exp", "Sqrt", "Softmax", "ReduceSum", "ReduceMean")
+
+
+@rule(
+    "NarrowArithmetic",
+    op.Cast(op(*_WIDENED, "LayerNormalization", "RMSNormalization")(...).as_node("inner")),
+    rounds=True,
+    default=False,
+)
+def narrow_arithmetic(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value:
+    """Compute in the narrower float type, without the Casts up and down around an operator."""
+    narrow, wide = edit.fact(node.outputs[0]).dtype, edit.fact(inner.outputs[0]).dtype
+    casts = {each: edit.producer(each, "Cast", shared=True) for each in inner.inputs if edit.fact(each).dtype == wide}
+    sources = {
+        each: cast.inputs[0] for each, cast in casts.items() if cast and edit.fact(cast.inputs[0]).dtype == narrow
+    }
+    are_floats = (
+        narrow in (FLOAT16, FLOAT) and wide in _FLOAT_BITS and wide != narrow and _holds_every_value(wide, narrow)
+    )
+    if not are_floats or not sources or not all(each in sources or edit.is_constant(each) for each in casts):
+        raise Mismatch("its inputs are not all constants, or cast up from the type of its result")
+    narrowed = {each: sources.get(each) or store_as(edit, data(edit, each), node.outputs[0]) for each in casts}
+    return with_inputs(edit, inner, [narrowed.get(each, each) for each in inner.inputs])

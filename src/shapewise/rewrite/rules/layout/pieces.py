@@ -29,7 +29,7 @@ def _axis(edit: Edit, node: ir.Node) -> int:
     return axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis
 
 
-def _piece(edit: Edit, node: ir.Node) -> _Piece | None:
+def piece_of(edit: Edit, node: ir.Node) -> _Piece | None:
     """What a Slice, or a Gather of one index, takes from its input."""
     value = node.outputs[0]
     source, result = edit.fact(node.inputs[0]).dims, edit.fact(value).dims
@@ -112,11 +112,11 @@ def _needs_own_view(edit: Edit, x: ir.Value, piece: _Piece) -> bool:
 def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
     """Replace Slices or Gathers that share out an axis between them by one Split, where that takes fewer nodes."""
     x = operand(node)
-    head = _piece(edit, node)
+    head = piece_of(edit, node)
     if head is None or head.start != 0 or edit.is_constant(x) or edit.fact(x).values is not None:
         return None
     siblings = [other for other in x.consumers() if other.graph is edit.graph and other.inputs[0] is x]
-    pieces = [piece for other in siblings if other is not node and (piece := _piece(edit, other))]
+    pieces = [piece for other in siblings if other is not node and (piece := piece_of(edit, other))]
     run = _run_of(edit, _Piece(x, head.axis, 0, edit.fact(x).shape[head.axis]), [head, *pieces])
     if run is None or 1 + sum(_needs_own_view(edit, x, piece) for piece in run) >= len(run):
         return None
@@ -132,7 +132,7 @@ def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
 def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Pick one position with a Gather alone, where a view after it only drops or restores that axis."""
     pick = edit.producer(node.inputs[0], "Slice", "Gather")
-    piece = None if pick is None else _piece(edit, pick)
+    piece = None if pick is None else piece_of(edit, pick)
     if pick is None or piece is None or piece.length != 1:
         return None
     x, axis, result = operand(pick), piece.axis, edit.fact(node.outputs[0]).shape
@@ -192,7 +192,7 @@ def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
     axis, x = _axis(edit, concat), concat.outputs[0]
     parts = _laid_end_to_end(edit, concat.inputs, axis)
     is_split = node.op_type == "Split"
-    wanted = _laid_end_to_end(edit, node.outputs, _axis(edit, node)) if is_split else [_piece(edit, node)]
+    wanted = _laid_end_to_end(edit, node.outputs, _axis(edit, node)) if is_split else [piece_of(edit, node)]
     replacements: Replacements = {}
     joins = 0
     for piece in wanted:

@@ -14,7 +14,7 @@ from shapewise.rewrite.rules.layout.broadcast import BROADCASTING, with_inputs
 from shapewise.rewrite.rules.layout.transposes import transposed
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
 
-_POINTWISE = (
+POINTWISE = (
     *BROADCASTING,
     *("Abs", "Neg", "Not", "Sign", "Ceil", "Floor", "Round", "Cast", "Clip", "IsNaN", "IsInf"),
     *("Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Tanh"),
@@ -33,14 +33,14 @@ class _Region(NamedTuple):
 
 
 def _region_before(edit: Edit, end: ir.Node, entry_types: Sequence[str]) -> _Region | None:
-    if edit.opset < 7 or edit.producer(end.inputs[0], *_POINTWISE) is None:
+    if edit.opset < 7 or edit.producer(end.inputs[0], *POINTWISE) is None:
         return None
     region, shape = _Region([], [], []), edit.fact(end.inputs[0]).shape
     seen: set[ir.Value] = set()
 
     def visit(value: ir.Value) -> None:
         seen.add(value)
-        node = edit.producer(value, *_POINTWISE, *entry_types, shared=True)
+        node = edit.producer(value, *POINTWISE, *entry_types, shared=True)
         if node is None or len(seen) > 2 * _LARGEST_REGION or not edit.same(edit.fact(value).shape, shape):
             region.others.append(value)
         elif node.op_type in entry_types:

@@ -1,0 +1,32 @@
+"""Opening the local functions that may hold attention. Only where it is called are a function's shapes known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from onnx import ModelProto, NodeProto, inliner
+
+from shapewise.graph.build import opsets_of, standard
+from shapewise.graph.metadata import subgraphs
+
+
+def with_softmax_inlined(model: ModelProto) -> ModelProto:
+    """Without the functions that hold a Softmax, at any depth of calls. One of another opset than the model's stays."""
+    opsets = opsets_of(model.opset_import)
+    calls = {
+        (function.domain, function.name): set(_operators(function.node))
+        for function in model.functions
+        if all(opsets.get(domain) == version for domain, version in opsets_of(function.opset_import).items())
+    }
+    holding = {("", "Softmax")}
+    while callers := {name for name, called in calls.items() if name not in holding and called & holding}:
+        holding |= callers
+    chosen = sorted(holding & calls.keys())
+    return inliner.inline_selected_functions(model, chosen) if chosen else model
+
+
+def _operators(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:
+    for node in nodes:
+        yield standard(node.domain), node.op_type
+        for _, body in subgraphs(node.attribute):
+            yield from _operators(body.node)

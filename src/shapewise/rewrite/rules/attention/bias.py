@@ -1,0 +1,150 @@
+"""All that is done to the scores, as a kernel takes it: a scale, a soft cap and one bias."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx import helper
+
+from shapewise.dims import symbol
+from shapewise.graph.dtypes import BOOL
+from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.rules.attention.block import Block
+from shapewise.rewrite.rules.attention.elements import Element, Elements, options_of, symbols_in
+from shapewise.rewrite.rules.attention.scores import Step
+from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Laid, broadcast_against, leaves, size_of, upstream
+
+ABSORBING = -1e30  # a float32 below this is unchanged when a score is added to it
+_MASKING = -6e4  # a score that is set to this, or to less, has no weight beside one that is kept
+_ZERO = frozenset([0.0])
+_ROW, _COLUMN, _GAP = (symbol(f"<{name}>", 0) for name in ("query", "key", "gap"))
+_OUTER = symbol("<batch>", 0), symbol("<head>", 0)
+
+
+def lowest(dtype: int) -> float:
+    return float(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).min)
+
+
+def scalar(edit: Edit, amount: float, dtype: int) -> ir.Value:
+    with np.errstate(over="ignore"):
+        return edit.store(np.asarray(amount).astype(helper.tensor_dtype_to_np_dtype(dtype)))
+
+
+class Bias:
+    """A value of rank 4, each axis of which is 1 or that of the scores, and what can be proved of it."""
+
+    def __init__(self, edit: Edit, value: ir.Value, block: Block) -> None:
+        self.value, self._elements = value, Elements(edit)
+        self._past = size_of(block.roles.keys) - size_of(block.roles.queries)
+
+    def _at(self, column: Element) -> Element:
+        return self._elements.at(self.value, (*_OUTER, _ROW, column))
+
+    @cached_property
+    def options(self) -> frozenset[float] | None:
+        """The numbers that it may hold. None where they may be any."""
+        return options_of(self._at(_COLUMN))
+
+    def may_hold(self, amount: float) -> bool:
+        return self.options is None or amount in self.options
+
+    @property
+    def is_by_key(self) -> bool:
+        """Whether it is the same for every query."""
+        return str(_ROW) not in symbols_in(self._at(_COLUMN))
+
+    @cached_property
+    def in_past(self) -> frozenset[float] | None:
+        """As `options`, for the keys up to each query's own. The queries are the last of the keys."""
+        return options_of(self._at(_ROW + self._past - _GAP))
+
+    @cached_property
+    def in_future(self) -> frozenset[float] | None:
+        return options_of(self._at(_ROW + self._past + 1 + _GAP))
+
+    @property
+    def hides_future(self) -> bool:
+        return self.in_future is not None and max(self.in_future) <= _MASKING
+
+    @property
+    def is_only_causal(self) -> bool:
+        return self.hides_future and self.in_past == _ZERO
+
+
+class Scoring(NamedTuple):
+    q: Laid  # with any scale that is no constant number in it
+    scale: float
+    softcap: float | None
+    bias: Bias | None
+
+
+def scoring_of(arrange: Arranger, block: Block, dtype: int) -> Scoring:
+    edit, roles = arrange.edit, block.roles
+    q, scale, inside_cap = block.q, block.scale, None
+    bias: ir.Value | None = None
+    for at, step in enumerate(block.steps):
+        if step.kind in ("Mul", "Div") and step.amount is not None and step.amount > 0:
+            scale *= step.amount if step.kind == "Mul" else 1 / step.amount
+            bias = bias and edit.add(step.kind, bias, scalar(edit, step.amount, dtype))
+        elif step.kind in ("Mul", "Div", "Tanh") and (bias is not None or inside_cap is not None):
+            raise Refusal(f"its scores meet a {step.kind} after a bias, a mask or a soft cap")
+        elif step.kind == "Tanh":
+            scale, inside_cap = 1.0, scale
+        elif step.kind in ("Mul", "Div"):
+            axes = roles.batch, roles.queries, roles.heads
+            factor = _operand(arrange, step, dtype, *axes, ())
+            q = Laid(
+                edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), dtype), factor), (*axes, roles.width)
+            )
+        else:
+            is_alone = bias is None and at + 1 == len(block.steps)
+            bias = _with_step(arrange, block, bias, step, dtype, is_alone=is_alone)
+    softcap, scale = (None, scale) if inside_cap is None else (scale, scale * inside_cap)
+    if not 1e-30 < scale < 1e30:
+        raise Refusal(f"its scale is {scale:g}")
+    known = None if bias is None else Bias(edit, bias, block)
+    return Scoring(q, scale, softcap, None if known is None or known.options == _ZERO else known)
+
+
+def _with_step(
+    arrange: Arranger, block: Block, bias: ir.Value | None, step: Step, dtype: int, *, is_alone: bool
+) -> ir.Value | None:
+    """Setting a score to a number is adding that number only where it absorbs the score."""
+    edit, roles = arrange.edit, block.roles
+    axes = roles.batch, roles.heads, roles.queries, roles.keys
+    if step.kind in ("Add", "Sub"):
+        term = _operand(arrange, step, dtype, *axes)
+        if bias is None:
+            return term if step.kind == "Add" else edit.add("Neg", term)
+        return edit.add(step.kind, bias, term)
+    fill = step.amount or 0.0
+    if not fill <= ABSORBING:
+        # With nothing else in the bias, a row that is masked whole gets equal weights from any such number.
+        if not (fill <= _MASKING and is_alone):
+            raise Refusal(f"it sets scores to {fill:g}, which is not the same as adding that")
+        fill = lowest(dtype)
+    if step.kind == "floor":
+        return bias and edit.add("Max", bias, scalar(edit, fill, dtype))
+    choices = bias or scalar(edit, 0, dtype), scalar(edit, fill, dtype)
+    return edit.add("Where", _operand(arrange, step, BOOL, *axes), *(choices if step.kind == "keep" else choices[::-1]))
+
+
+def _operand(arrange: Arranger, step: Step, dtype: int, *axes: Axis) -> ir.Value:
+    """With these axes, of which those that it does not vary along have size 1."""
+    edit, value = arrange.edit, step.operand or ir.Value()
+    if (layout := broadcast_against(edit, value, step.layout)) is None:
+        # An Expand to the scores' shape requires of it just what the original node did.
+        sizes = step.before[len(step.before) - edit.fact(value).rank :]
+        wanted = [1 if own == 1 else size for own, size in zip(edit.fact(value).shape, sizes)]
+        value = edit.add("Expand", value, arrange.sizes.vector(wanted))
+        layout = tuple(() if size == 1 else axis for size, axis in zip(wanted[::-1], step.layout[::-1]))[::-1]
+        if broadcast_against(edit, value, step.layout) is None:
+            raise Refusal("one of its masks or biases may be broadcast by a later one")
+    tensor = upstream(edit, Laid(value, layout))
+    own = set(leaves(*tensor.layout))
+    if not own <= set(leaves(*axes)):
+        raise Refusal("its scores are multiplied by a factor that differs from key to key")
+    return edit.cast(arrange(tensor, *(axis if own.intersection(leaves(axis)) else () for axis in axes)), dtype)

@@ -1,0 +1,195 @@
+"""An attention block: two products around a Softmax, with the role of each factor of their axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from shapewise.graph.dtypes import FLOATS
+from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, qualified_name
+from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
+from shapewise.rewrite.rules.attention.scores import Scores, Step, scores_before, uniform_number
+from shapewise.rewrite.rules.layout.factors import (
+    MOVES,
+    Axis,
+    Laid,
+    Layout,
+    after,
+    fresh,
+    leaves,
+    shape_of,
+    upstream,
+)
+from shapewise.rewrite.rules.operands import number
+
+_NEAR = 8  # nodes, within which a Softmax between two products is taken for attention that we failed to read
+
+
+class Roles(NamedTuple):
+    batch: Axis
+    groups: Axis  # the heads that keys or values have
+    repeats: Axis  # the heads that share them
+    queries: Axis
+    keys: Axis
+    width: Axis
+    value_width: Axis
+
+    @property
+    def heads(self) -> Axis:
+        return self.groups + self.repeats
+
+
+@dataclass(frozen=True)
+class Block:
+    """`q`, `k` and `v` are taken from before the views, Transposes, repeats and scales that lead up to the products."""
+
+    q: Laid
+    k: Laid
+    v: Laid
+    scale: float  # of q and k together
+    steps: Sequence[Step]
+    is_guarded: bool  # a row of NaNs from the Softmax becomes zeros
+    result: Laid
+    roles: Roles
+    products: tuple[ir.Node, ir.Node]
+
+
+def block_around(edit: Edit, softmax: ir.Node) -> Block:
+    """Raises Mismatch where it is no attention, and Refusal where it is some that cannot be put in this form."""
+    if not (_product_near(softmax, upwards=True) and _product_near(softmax, upwards=False)):
+        raise Mismatch("it does not stand between two products")
+    if edit.fact(softmax.inputs[0]).dims is None:
+        raise Refusal("the shape of its scores is unknown")
+    edit.inner.take_as_nonempty(edit.fact(softmax.inputs[0]).shape)
+    layout = fresh(shape_of(edit, softmax.inputs[0]))
+    if (scores := scores_before(edit, softmax.inputs[0], layout)) is None:
+        raise Refusal("its scores are not a product with only scales, biases, masks and a soft cap")
+    axis = softmax.attributes.get_int("axis", -1 if edit.opset >= 13 else 1)
+    normalised = layout[axis:] if edit.opset < 13 else (layout[axis],)
+    weights, second, index, is_guarded = _second_product(edit, Laid(softmax.outputs[0], layout))
+    axes = dict(zip(second.operands[index], weights))
+    inputs = (*scores.product.node.inputs, second.node.inputs[1 - index], *(step.operand for step in scores.steps))
+    at_hand = [each for each in inputs if each is not None]
+    v = second.operand(edit, 1 - index, axes, at_hand)
+    result = Laid(second.node.outputs[0], second.layout(axes))
+    if set(leaves(*(axes[label] for label in second.summed))) != set(leaves(*normalised)) or not any(normalised):
+        raise Refusal("its second product does not sum over the axis of its Softmax")
+    q, k = _queries_and_keys(edit, scores, leaves(*normalised), at_hand)
+    (plain_q, q_scale), (plain_k, k_scale) = _unscaled(edit, q), _unscaled(edit, k)
+    plain_v, last = upstream(edit, v), _downstream(edit, result)
+    roles = _roles(layout, leaves(*normalised), (q, k, v), (plain_q, plain_k, plain_v), last)
+    products = scores.product.node, second.node
+    return Block(plain_q, plain_k, plain_v, q_scale * k_scale, scores.steps, is_guarded, result, roles, products)
+
+
+def _product_near(softmax: ir.Node, *, upwards: bool) -> bool:
+    """Whether the nearest product on some path is of two activations. That tells attention from a classifier."""
+    nodes = [softmax]
+    for _ in range(_NEAR * (1 + upwards)):
+        neighbours = (node.predecessors() if upwards else node.successors() for node in nodes)
+        found = dict.fromkeys(
+            each for group in neighbours for each in group if each.op_type not in ("Shape", "Softmax")
+        )
+        products = [node for node in found if node.op_type in (*CONTRACTIONS, "Gemm", "Conv")]
+        if any(node.inputs[-1] and not node.inputs[-1].is_initializer() for node in products):
+            return True
+        nodes = [node for node in found if node not in products]
+    return False
+
+
+def _consumers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in value.consumers() if node.op_type != "Shape"]
+
+
+def _second_product(edit: Edit, weights: Laid) -> tuple[Layout, Contraction, int, bool]:
+    """The weights' layout there, the product, their place among its inputs, and whether NaNs were replaced."""
+    (value, layout), is_guarded = weights, False
+    while True:
+        nodes = {qualified_name(node): node for node in _consumers(value)}
+        if value.is_graph_output() or len(nodes) != len(_consumers(value)):
+            raise Refusal("its attention weights are needed elsewhere too")
+        if nodes.keys() == {"IsNaN", "Where"} and _replaces_nan(edit, nodes["Where"], nodes["IsNaN"], layout):
+            value, is_guarded = nodes["Where"].outputs[0], True
+            continue
+        if len(nodes) != 1:
+            raise Refusal("its attention weights are needed elsewhere too")
+        ((name, node),) = nodes.items()
+        if name in CONTRACTIONS and node.graph is edit.graph and (product := contraction(edit, node)):
+            return layout, product, node.inputs.index(value), is_guarded
+        if name in MOVES and (moved := after(edit, node, layout)) is not None:
+            value, layout = node.outputs[0], moved
+        elif name == "Cast" and edit.fact(node.outputs[0]).dtype in FLOATS:
+            value = node.outputs[0]
+        else:
+            raise Refusal(f"a {name} stands between its Softmax and its second product")
+
+
+def _replaces_nan(edit: Edit, where: ir.Node, test: ir.Node, layout: Layout) -> bool:
+    condition, filled, kept = where.inputs
+    return condition is test.outputs[0] and kept is test.inputs[0] and uniform_number(edit, filled, layout) == 0
+
+
+def _queries_and_keys(edit: Edit, scores: Scores, keys: Axis, at_hand: Sequence[ir.Value]) -> tuple[Laid, Laid]:
+    axes = dict(zip(scores.product.result, scores.layout))
+    operands = [scores.product.operand(edit, index, axes, at_hand) for index in (0, 1)]
+    for q, k in (operands, operands[::-1]):
+        if set(keys) <= set(leaves(*k.layout)) and set(keys).isdisjoint(leaves(*q.layout)):
+            return q, k
+    raise Refusal("its Softmax is over an axis that both operands of its first product have")
+
+
+def _unscaled(edit: Edit, tensor: Laid) -> tuple[Laid, float]:
+    scale = 1.0
+    while node := edit.producer((tensor := upstream(edit, tensor)).value, "Mul", "Div", shared=True):
+        x, factor = node.inputs[::-1] if node.op_type == "Mul" and edit.is_constant(node.inputs[0]) else node.inputs
+        amount = number(edit, factor)
+        if x is None or amount is None or amount <= 0 or len(edit.fact(x).dims or ()) != len(tensor.layout):
+            break
+        tensor, scale = Laid(x, tensor.layout), scale * (amount if node.op_type == "Mul" else 1 / amount)
+    return tensor, scale
+
+
+def _downstream(edit: Edit, tensor: Laid) -> Layout:
+    """The layout in which the moves after a tensor leave it."""
+    value, layout = tensor
+    while len(nodes := _consumers(value)) == 1 and qualified_name(nodes[0]) in MOVES:
+        if edit.fact(nodes[0].outputs[0]).dims is None or (moved := after(edit, nodes[0], layout)) is None:
+            break
+        value, layout = nodes[0].outputs[0], moved
+    return layout
+
+
+def _roles(scores: Layout, keys: Axis, operands: Sequence[Laid], sources: Sequence[Laid], last: Layout) -> Roles:
+    """Any split of the outer factors into batch and heads is right. The one that needs no Transpose is looked for."""
+    in_scores, keys = leaves(*scores), leaves(keys)
+    in_q, in_k, in_v = (leaves(*each.layout) for each in operands)
+    width, value_width = (tuple(each for each in side if each not in in_scores) for side in (in_q, in_v))
+    if not width or not value_width or set(width) != set(in_k) - set(in_scores):
+        raise Refusal("its heads are one element wide")
+    rows = [each for each in in_scores if each not in in_k and each not in in_v]
+    outer = [each for each in in_scores if each not in keys and each not in rows[-1:] and isinstance(each.size, int)]
+    guesses = (
+        _beside(value_width, last),
+        _beside(width, sources[0].layout),
+        [each for each in in_scores[1:] if each not in rows],
+    )
+    heads = next(filter(None, ([each for each in guess if each in outer] for guess in guesses)), [])
+    stored = leaves(*sources[1].layout, *sources[2].layout)
+    rest = [each for each in in_scores if each not in heads and each not in keys]
+    return Roles(
+        batch=tuple(each for each in rest if each not in rows),
+        groups=tuple(each for each in heads if each in stored),
+        repeats=tuple(each for each in heads if each not in stored),
+        queries=tuple(each for each in rest if each in rows),
+        keys=keys,
+        width=width,
+        value_width=value_width,
+    )
+
+
+def _beside(width: Axis, layout: Layout) -> Axis:
+    """The factors of the axis that ends in this width."""
+    return next((axis for axis in map(leaves, layout) if width[-1] in axis), ())

@@ -1,0 +1,272 @@
+"""One element of a mask, worked out for indices that are formulas. It proves a mask causal, or without effect."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate, product
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx import helper
+
+from shapewise.dims import Dim, Relation, Size, eq, ge, gt, le, lt, maximum, symbols_of
+from shapewise.errors import UndecidedError
+from shapewise.graph.dtypes import BOOL, INT32, INT64
+from shapewise.opkit.tensor import Undetermined
+from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation
+from shapewise.rewrite.rules.operands import filler, input_at
+
+
+class Open(NamedTuple):
+    """An element that the indices do not settle."""
+
+    symbols: frozenset[str]  # it is the same wherever these are
+    options: frozenset[float] | None = None  # all that it may be, where that is known
+
+
+Element: TypeAlias = Size | float | Open
+Index: TypeAlias = tuple[Element, ...]
+
+_LARGEST_READ, _MOST_OPTIONS, _DEEPEST = 1 << 24, 8, 64
+_EITHER = frozenset([0, 1])
+_RELATIONS: dict[str, tuple[Callable[[Size, Size], Relation], Callable[[Any, Any], Any]]] = {
+    "Equal": (eq, operator.eq),
+    "Less": (lt, operator.lt),
+    "LessOrEqual": (le, operator.le),
+    "Greater": (gt, operator.gt),
+    "GreaterOrEqual": (ge, operator.ge),
+}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+}
+_NUMERIC: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
+    **{name: both[1] for name, both in _RELATIONS.items()},
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Not": operator.not_,
+    "Max": max,
+    "Min": min,
+}
+_PICKING = ("Gather", "GatherND", "GatherElements", "Tile", "Split")  # each element is one of the first input's
+
+
+def options_of(element: Element) -> frozenset[float] | None:
+    return element.options if isinstance(element, Open) else None if isinstance(element, Dim) else frozenset([element])
+
+
+def symbols_in(*elements: Element) -> frozenset[str]:
+    each = (x.symbols if isinstance(x, Open) else symbols_of(x) if isinstance(x, Dim) else () for x in elements)
+    return frozenset[str]().union(*each)
+
+
+def _one_of(options: frozenset[float] | None, *causes: Element) -> Element:
+    if options is not None and len(options) == 1:
+        return next(iter(options))
+    return Open(symbols_in(*causes), options if options and len(options) <= _MOST_OPTIONS else None)
+
+
+def _any_of(elements: Sequence[Element], *causes: Element) -> Element:
+    if not isinstance(elements[0], Open) and len(set(elements)) == 1:
+        return elements[0]
+    known = [each for each in map(options_of, elements) if each is not None]
+    return _one_of(frozenset[float]().union(*known) if len(known) == len(elements) else None, *elements, *causes)
+
+
+class Elements:
+    def __init__(self, edit: Edit) -> None:
+        self._edit, self._depth = edit, 0
+        self._known: dict[tuple[ir.Value, Index], Element] = {}
+
+    def at(self, value: ir.Value, index: Index) -> Element:
+        """`index` may be longer than the value's rank, and is broadcast."""
+        fact = self._edit.fact(value)
+        if fact.dims is None or self._depth > _DEEPEST:
+            return Open(symbols_in(*index))
+        index = tuple(0 if size == 1 else at for size, at in zip(fact.dims, index[len(index) - fact.rank :]))
+        if (value, index) not in self._known:
+            self._depth += 1
+            try:
+                found = self._derived(value, index)
+            except (Undetermined, UndecidedError, Refusal):
+                found = None
+            self._depth -= 1
+            unknown = Open(symbols_in(*index), _EITHER if fact.dtype == BOOL else None)
+            self._known[value, index] = unknown if found is None else found
+        return self._known[value, index]
+
+    def _derived(self, value: ir.Value, index: Index) -> Element | None:
+        edit, node, fact = self._edit, value.producer(), self._edit.fact(value)
+        if edit.is_constant(value):
+            return self._stored(value, index) if fact.size <= _LARGEST_READ else None
+        if fact.dtype in (INT64, INT32, BOOL) and fact.item is not None:
+            return fact.item  # type: ignore[no-any-return]
+        if node is None:
+            workspace = edit.inner.workspace
+            return 1 if workspace.is_all_ones(value) else None
+        if node.domain:
+            return None
+        if node.op_type in _NUMERIC:
+            return self._computed(node, [self.at(each, index) for each in node.inputs if each])
+        return self._chosen(node, index) if node.op_type in ("Where", "Cast", "Trilu") else self._moved(node, index)
+
+    def _stored(self, value: ir.Value, index: Index) -> Element | None:
+        """Of a constant that is uniform, counts up, or is one triangle of one number and one of another."""
+        memory = self._edit.inner.memory
+        if ("form", value) not in memory:
+            memory["form", value] = _form_of(np.asarray(self._edit.constant(value)))
+        form: _Form = memory["form", value]
+        varying = [index[axis] for axis in form.axes]
+        if form.steps is not None and isinstance(varying[0], int | Dim):
+            return form.steps[0] + form.steps[1] * varying[0]
+        if form.triangle is not None:
+            diagonal, lower, upper = form.triangle
+            return self._by_diagonal(varying, diagonal, lower, upper)
+        return _one_of(form.options, *varying)
+
+    def _by_diagonal(self, index: Sequence[Element], diagonal: Size, lower: Element, upper: Element) -> Element:
+        """`lower` up to and on that diagonal."""
+        row, column = index[-2:]
+        is_lower = None
+        if isinstance(row, int | Dim) and isinstance(column, int | Dim):
+            is_lower = self._decide(le(column - row, diagonal))
+        return _any_of([lower, upper], row, column) if is_lower is None else lower if is_lower else upper
+
+    def _decide(self, relation: Relation) -> bool | None:
+        return self._edit.inner.scope.decide(relation)
+
+    def _computed(self, node: ir.Node, operands: Sequence[Element]) -> Element:
+        name, dtype = node.op_type, self._edit.fact(node.inputs[0]).dtype
+        sizes = [each for each in operands if isinstance(each, int | Dim)]
+        if dtype == INT64 and len(sizes) == len(operands):
+            if name in _ARITHMETIC:
+                return _ARITHMETIC[name](*sizes)  # type: ignore[no-any-return]
+            if name in _RELATIONS and (answer := self._decide(_RELATIONS[name][0](*sizes))) is not None:
+                return int(answer)
+        known = [each for each in map(options_of, operands) if each is not None]
+        if len(known) < len(operands) or (len(operands) == 1 and name in ("Max", "Min")):
+            return _one_of(_EITHER if name in _RELATIONS else None, *operands)
+        typed = helper.tensor_dtype_to_np_dtype(dtype).type
+        with np.errstate(all="ignore"):
+            results = [np.asarray(_NUMERIC[name](*map(typed, each))) for each in product(*known)]
+        return _one_of(_as_options(np.array(results)), *operands)
+
+    def _chosen(self, node: ir.Node, index: Index) -> Element | None:
+        edit, first = self._edit, self.at(operand(node), index)
+        if node.op_type == "Trilu":
+            diagonal = 0 if input_at(node, 1) is None else edit.fact(node.inputs[1]).item
+            if diagonal is None:
+                return None
+            if node.attributes.get_int("upper", 1):
+                return self._by_diagonal(index, diagonal - 1, 0, first)
+            return self._by_diagonal(index, diagonal, first, 0)
+        if node.op_type == "Cast":
+            dtype, options = edit.fact(node.outputs[0]).dtype, options_of(first)
+            if options is None:
+                return _one_of(_EITHER if dtype == BOOL else None, first)
+            with np.errstate(all="ignore"):
+                return _one_of(
+                    _as_options(np.array(list(options)).astype(helper.tensor_dtype_to_np_dtype(dtype))), first
+                )
+        if not isinstance(first, Open | Dim):
+            return self.at(operand(node, 1 if first else 2), index)
+        # masked_fill(x.bool(), c) leaves only the zeros of x.
+        is_own_test = _before_casts(edit, operand(node)) is _before_casts(edit, operand(node, 2))
+        return _any_of(
+            [self.at(operand(node, 1), index), 0 if is_own_test else self.at(operand(node, 2), index)], first
+        )
+
+    def _moved(self, node: ir.Node, index: Index) -> Element | None:
+        edit, name = self._edit, node.op_type
+        if name == "ConstantOfShape":
+            return _one_of(_as_options(filler(node)))
+        if not node.inputs:
+            return None
+        x = operand(node)
+        if name == "Range":
+            start, step = (edit.fact(node.inputs[at]).item for at in (0, 2))
+            is_whole = all(isinstance(each, int | Dim) for each in (start, step, index[0]))
+            return start + step * index[0] if is_whole and edit.fact(x).dtype == INT64 else None
+        if name in ("Expand", "Identity"):
+            return self.at(x, index)
+        if name == "Transpose":
+            order = permutation(edit, node)
+            return self.at(x, tuple(index[order.index(axis)] for axis in range(len(order))))
+        if name == "Concat":
+            return self._joined(node, index)
+        if name == "Slice" and (shifted := self._before_slice(node, index)) is not None:
+            return self.at(x, shifted)
+        source, result = edit.fact(x).shape, edit.fact(node.outputs[0]).shape
+        kept = [(size, at) for size, at in zip(result, index) if size != 1]
+        if name in RESHAPES and edit.same([size for size in source if size != 1], [size for size, _ in kept]):
+            return self.at(x, tuple(0 if size == 1 else kept.pop(0)[1] for size in source))
+        if name in (*RESHAPES, "Slice", *_PICKING):
+            return self.at(x, (Open(symbols_in(*index)),) * len(source))
+        return None
+
+    def _joined(self, node: ir.Node, index: Index) -> Element:
+        axis, parts = node.attributes.get_int("axis", 0) % len(index), [each for each in node.inputs if each]
+        ends, at, found = list(accumulate(self._edit.fact(each).shape[axis] for each in parts)), index[axis], []
+        for part, start, end in zip(parts, [0, *ends], ends):
+            if not isinstance(at, int | Dim):
+                found.append(self.at(part, index))
+            elif not (self._decide(lt(at, start)) or self._decide(ge(at, end))):
+                found.append(self.at(part, (*index[:axis], at - start, *index[axis + 1 :])))
+        return _any_of(found, at) if found else Open(symbols_in(*index))
+
+    def _before_slice(self, node: ir.Node, index: Index) -> Index | None:
+        edit = self._edit
+        starts, shape = edit.fact(input_at(node, 1)).elements, edit.fact(node.inputs[0]).shape
+        axes, steps = edit.ints(node, "axes", 3, range(len(starts))), edit.ints(node, "steps", 4, ())
+        if axes is None or steps is None or set(steps) - {1} or None in starts:
+            return None
+        shifted = list(index)
+        for axis, start in zip(axes, starts):
+            if (from_end := self._decide(lt(start, 0))) is None:
+                return None
+            if isinstance(at := index[axis], int | Dim):
+                shifted[axis] = at + (maximum(shape[axis] + start, 0) if from_end else start)
+        return tuple(shifted)
+
+
+def _before_casts(edit: Edit, value: ir.Value) -> ir.Value:
+    """Past any Casts to bool."""
+    while (cast := edit.producer(value, "Cast", shared=True)) and edit.fact(value).dtype == BOOL:
+        value = operand(cast)
+    return value
+
+
+class _Form(NamedTuple):
+    axes: list[int]  # along which a constant varies
+    options: frozenset[float] | None
+    steps: tuple[int, int] | None = None  # the first element, and the step
+    triangle: tuple[int, float, float] | None = None  # the last diagonal of the lower part, and what fills each
+
+
+def _as_options(array: NDArray[Any]) -> frozenset[float] | None:
+    distinct = np.unique(array.astype(np.int64 if array.dtype.kind in "iub" else np.float64))
+    return frozenset(distinct.tolist()) if len(distinct) <= _MOST_OPTIONS and not np.isnan(distinct).any() else None
+
+
+def _form_of(array: NDArray[Any]) -> _Form:
+    if not array.size or array.dtype.kind == "O":
+        return _Form(list(range(array.ndim)), None)
+    axes = [axis for axis in range(array.ndim) if (array != array.take([0], axis)).any()]
+    core = array[tuple(slice(None) if axis in axes else 0 for axis in range(array.ndim))]
+    form = _Form(axes, _as_options(core))
+    if len(axes) == 1 and core.dtype == np.int64 and len(set(np.diff(core).tolist())) == 1:
+        return form._replace(steps=(int(core[0]), int(core[1] - core[0])))
+    if len(axes) == 2 and form.options and len(form.options) == 2:
+        is_lower = core == core[-1, 0]
+        diagonal = int(is_lower[0].sum()) - 1 if is_lower[0, 0] else -int(is_lower[:, 0].argmax())
+        if np.array_equal(is_lower, np.tri(len(core), core.shape[1], diagonal, bool)):
+            lower = next(each for each in form.options if each == core[-1, 0])
+            return form._replace(triangle=(diagonal, lower, next(iter(form.options - {lower}))))
+    return form

@@ -1,0 +1,91 @@
+"""From a Softmax back to the product that made its scores, and all that is done to them on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import onnx_ir as ir
+
+from shapewise.dims import Size
+from shapewise.graph.dtypes import FLOATS
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
+from shapewise.rewrite.rules.layout.factors import MOVES, Layout, before, broadcast_against, shape_of, size_of
+from shapewise.rewrite.rules.operands import clip_bounds, filler, number
+
+_STEPS = ("Cast", "Add", "Sum", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh")
+_MOST_STEPS = 24
+
+
+class Step(NamedTuple):
+    """One thing that is done to the scores. `layout` is theirs at that point, and `operand` broadcasts to it."""
+
+    kind: Literal["Add", "Sub", "Mul", "Div", "Tanh", "keep", "drop", "floor"]
+    layout: Layout
+    operand: ir.Value | None = None  # for "keep" and "drop", the condition under which a score is kept or dropped
+    amount: float | None = None  # the operand, if it is one number; what fills in for a score; or the floor
+    before: Sequence[Size] = ()  # the scores' shape before it, which the operand may enlarge
+
+
+class Scores(NamedTuple):
+    product: Contraction
+    layout: Layout  # of the product
+    steps: tuple[Step, ...]  # in running order
+
+
+def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: int = _MOST_STEPS) -> Scores | None:
+    node = edit.producer(value, *CONTRACTIONS, *MOVES, *_STEPS, shared=True)
+    if node is None or not budget or any(each and edit.fact(each).dims is None for each in node.inputs):
+        return None
+    if node.op_type in CONTRACTIONS:
+        product = None if any(map(edit.is_constant, node.inputs[1:])) else contraction(edit, node)
+        return product and Scores(product, layout, ())
+    if node.op_type in MOVES:
+        # Scores that a later bias may have enlarged can be followed through a Transpose, but not through a view.
+        is_whole = edit.same(shape_of(edit, value), list(map(size_of, layout)))
+        earlier = before(edit, node, layout) if is_whole or node.op_type == "Transpose" else None
+        return None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
+    for source, step in _readings(edit, node, layout):
+        sizes = () if source is None else shape_of(edit, source)
+        is_spread = len(sizes) != len(layout) or any(axis and size == 1 for size, axis in zip(sizes, layout))
+        if not is_spread and (found := scores_before(edit, source, layout, budget - 1)):
+            return found._replace(steps=(*found.steps, step._replace(before=sizes))) if step else found
+    return None
+
+
+def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, Step | None]]:
+    """Each input that could be the scores, with what the node then does to them."""
+    inputs = node.inputs
+    match node.op_type:
+        case "Cast" if edit.fact(inputs[0]).dtype in FLOATS:
+            yield inputs[0], None
+        case "Tanh":
+            yield inputs[0], Step("Tanh", layout)
+        case "Sub" | "Div":
+            yield inputs[0], Step("Sub" if node.op_type == "Sub" else "Div", layout, inputs[1], number(edit, inputs[1]))
+        case "Add" | "Sum" | "Mul" if len(inputs) == 2:
+            for scores, other in (inputs, inputs[::-1]):
+                yield scores, Step("Mul" if node.op_type == "Mul" else "Add", layout, other, number(edit, other))
+        case "Where":
+            if (fill := uniform_number(edit, inputs[2], layout)) is not None:
+                yield inputs[1], Step("keep", layout, inputs[0], fill)
+            if (fill := uniform_number(edit, inputs[1], layout)) is not None:
+                yield inputs[2], Step("drop", layout, inputs[0], fill)
+        case "Max" if len(inputs) == 2:
+            for scores, other in (inputs, inputs[::-1]):
+                if (floor := number(edit, other)) is not None:
+                    yield scores, Step("floor", layout, None, floor)
+        case "Clip" if (bounds := clip_bounds(edit, node)) and bounds[1] == float("inf"):
+            yield inputs[0], Step("floor", layout, None, bounds[0])
+
+
+def uniform_number(edit: Edit, value: ir.Value | None, layout: Layout) -> float | None:
+    """The one number that fills a tensor which is broadcast to this layout."""
+    if value is None or broadcast_against(edit, value, layout) is None:
+        return None
+    if repeat := edit.producer(value, "Expand", shared=True):
+        return number(edit, repeat.inputs[0])
+    if filled := edit.producer(value, "ConstantOfShape", shared=True):
+        return float(filler(filled))
+    return number(edit, value)

@@ -1,0 +1,123 @@
+"""Nodes that one simpler node can stand for."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from shapewise.dims import ge
+from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16
+from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.pattern.terms import const, op, var
+from shapewise.rewrite.rules.input_forms import is_zero
+from shapewise.rewrite.rules.layout.views import RESHAPES
+from shapewise.rewrite.rules.operands import ANY_FLOAT, data, number, rebuilt
+
+_X = var("x")
+_REDUCTIONS = [
+    f"Reduce{kind}" for kind in ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+]
+
+
+def _require_any_zero(edit: Edit, node: ir.Node) -> None:
+    if not edit.may_flip_zero(node.outputs[0]):
+        raise Mismatch("it could change the sign of a zero, and here that matters")
+
+
+@rule("MaxRelu", op.Max(_X, 0))
+def max_relu(edit: Edit, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Use Relu for a Max with 0."""
+    _require_any_zero(edit, node)
+    if edit.fact(x).dtype not in ANY_FLOAT or edit.opset < 8:
+        raise Mismatch("it is not in floats")
+    return edit.add("Relu", x)
+
+
+_SLOPED = _X * const("slope")
+_LEAKY = op.Where(op("Greater", "GreaterOrEqual")(_X, 0), _X, _SLOPED) | op.Where(
+    op("Less", "LessOrEqual")(_X, 0), _SLOPED, _X
+)
+
+
+@rule("LeakyRelu", _LEAKY)
+def leaky_relu(edit: Edit, node: ir.Node, x: ir.Value, slope: ir.Value) -> ir.Value:
+    """Fuse Where(x > 0, x, a*x) into LeakyRelu."""
+    _require_any_zero(edit, node)
+    alpha = number(edit, slope)
+    if edit.fact(x).dtype not in (FLOAT, FLOAT16) or edit.fact(slope).rank > edit.fact(x).rank:
+        raise Mismatch("it is in neither float nor float16, or its slope adds axes")
+    if alpha is None or not np.isfinite(alpha):
+        raise Mismatch("its slope is not one finite number")
+    return edit.add("LeakyRelu", x, alpha=alpha)
+
+
+@rule("ZeroBias", op("Conv", "ConvTranspose")(_X, var("weight"), const("bias")))
+def zero_bias(edit: Edit, node: ir.Node, x: ir.Value, weight: ir.Value, bias: ir.Value) -> ir.Value | None:
+    """Leave out a convolution's bias of zeros."""
+    _require_any_zero(edit, node)
+    return None if data(edit, bias).any() else rebuilt(edit, node, x, weight)
+
+
+_STATISTICS = map(const, ("gain", "bias", "mean", "variance"))
+
+
+@rule("NeutralBatchNormalization", op.BatchNormalization(_X, *_STATISTICS, epsilon=var("epsilon")), rounds=True)
+def neutral_batch_normalization(
+    edit: Edit,
+    node: ir.Node,
+    x: ir.Value,
+    gain: ir.Value,
+    bias: ir.Value,
+    mean: ir.Value,
+    variance: ir.Value,
+    epsilon: float,
+) -> ir.Value | None:
+    """Remove a BatchNormalization that changes nothing."""
+    if len(node.outputs) > 1 or node.attributes.get_int("training_mode") or edit.opset < 7:
+        return None
+    if (
+        data(edit, bias).any()
+        or data(edit, mean).any()
+        or (data(edit, gain) ** 2 != data(edit, variance) + epsilon).any()
+    ):
+        return None
+    return x if (data(edit, gain) > 0).all() else None
+
+
+@rule("ReduceSqueeze", op(*RESHAPES)(op(*_REDUCTIONS)(_X, ..., keepdims=1).as_node("reduction"), ...))
+def reduce_squeeze(edit: Edit, node: ir.Node, reduction: ir.Node, x: ir.Value) -> ir.Value:
+    """Let a reduction drop its axes itself, instead of the view after it."""
+    shape, axes = edit.fact(x).shape, edit.ints(reduction, "axes", 1)
+    kept = [size for axis, size in enumerate(shape) if axes and axis not in axes and axis - len(shape) not in axes]
+    # onnxruntime keeps the axes of an empty input, whatever it is told.
+    if not axes or not edit.same(kept, edit.fact(node.outputs[0]).shape) or not edit.holds(ge(edit.fact(x).size, 1)):
+        raise Mismatch("its view does not drop just the reduced axes, or its input may be empty")
+    return rebuilt(edit, reduction, *reduction.inputs, keepdims=0)
+
+
+@rule("OuterProduct", op.MatMul(var("x", [..., "rows", 1]), var("y", [..., 1, "columns"])))
+def outer_product(edit: Edit, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value:
+    """Use Mul for a MatMul whose inner dimension is 1."""
+    _require_any_zero(edit, node)
+    if edit.fact(x).dtype not in (FLOAT, DOUBLE) or edit.opset < 7:
+        raise Mismatch("it is in neither float nor double")
+    return edit.add("Mul", x, y)
+
+
+_JOINED = op.Concat(..., axis=var("axis"))
+
+
+@rule("PaddedSum", _JOINED.as_node("first") + _JOINED.as_node("second"))
+def padded_sum(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node, axis: int) -> ir.Value:
+    """Join the parts themselves, where two tensors that are padded with zeros in turn are added."""
+    _require_any_zero(edit, node)
+    pairs = list(zip(first.inputs, second.inputs))
+    if len(first.inputs) != len(second.inputs) or not all(
+        edit.same(*(edit.fact(x).shape for x in two)) for two in pairs
+    ):
+        raise Mismatch("their parts do not line up")
+    parts = [left if is_zero(edit, right) else right if is_zero(edit, left) else None for left, right in pairs]
+    if None in parts:
+        raise Mismatch("at some place neither part is zeros")
+    return edit.add("Concat", *parts, axis=axis)

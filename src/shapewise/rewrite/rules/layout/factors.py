@@ -1,0 +1,186 @@
+"""Which original axes each axis of a tensor is made of, followed through views and Transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from shapewise.dims import Size, exact_quotient, product
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.rules.layout.transposes import transposed
+from shapewise.rewrite.rules.layout.views import RESHAPES, permutation, view_builder
+
+MOVES = ("Transpose", *RESHAPES)
+
+
+@dataclass(eq=False)
+class Factor:
+    """An axis, or a part of one. Where some view splits it, it gets `parts`, for every layout that holds it."""
+
+    size: Size
+    parts: tuple[Factor, ...] = ()
+
+
+Axis: TypeAlias = tuple[Factor, ...]  # the outermost first; an axis of size 1 has none
+Layout: TypeAlias = tuple[Axis, ...]
+
+
+class Laid(NamedTuple):
+    value: ir.Value
+    layout: Layout
+
+
+def leaves(*axes: Iterable[Factor]) -> Axis:
+    """The factors that no view has split, in order."""
+    return tuple(leaf for axis in axes for each in axis for leaf in (leaves(each.parts) if each.parts else (each,)))
+
+
+def size_of(axis: Axis) -> Size:
+    return product(factor.size for factor in axis)
+
+
+def shape_of(edit: Edit, value: ir.Value | None) -> list[Size]:
+    return list(map(edit.inner.scope.nonempty.simplest, edit.fact(value).shape))
+
+
+def fresh(shape: Iterable[Size]) -> Layout:
+    return tuple(() if size == 1 else (Factor(size),) for size in shape)
+
+
+def regrouped(edit: Edit, layout: Layout, shape: Sequence[Size]) -> Layout | None:
+    """The layout of a view of this shape. None where it cuts across the factors, as [2,3] to [3,2] does."""
+    pending, axes = list(leaves(*layout)), list[Axis]()
+    for at, size in enumerate(shape):
+        if size != 1 and all(later == 1 for later in shape[at + 1 :]):  # a view keeps the count of elements
+            axis, pending = pending, []
+        elif (axis := _taken(edit, pending, size, product(shape[at + 1 :]))) is None:  # type: ignore[assignment]
+            return None
+        axes.append(tuple(axis))
+    return None if pending else tuple(axes)
+
+
+def _taken(edit: Edit, pending: list[Factor], size: Size, rest: Size) -> list[Factor] | None:
+    """Remove factors from the front until they make up `size`. `rest` is the size of all the later axes."""
+    axis = []
+    while size != 1:
+        if not pending:
+            return None
+        first = pending[0]
+        if edit.same([first.size], [size]):
+            size = 1
+        elif len(pending) > 1 and (outer := _quotient(size, first.size)) is not None:
+            size = outer
+        elif (inner := rest if len(pending) == 1 else _quotient(first.size, size)) is not None:
+            pending[:1] = first.parts = Factor(size), Factor(inner)
+            size = 1
+        else:
+            return None
+        axis.append(pending.pop(0))
+    return axis
+
+
+def _quotient(whole: Size, part: Size) -> Size | None:
+    quotient = None if part == 0 else exact_quotient(whole, part)
+    return quotient if quotient is not None and quotient * part == whole else None
+
+
+def before(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
+    """The layout of a move's input, given that of its output."""
+    if move.op_type != "Transpose":
+        return regrouped(edit, layout, shape_of(edit, move.inputs[0]))
+    order = permutation(edit, move)
+    return tuple(layout[order.index(axis)] for axis in range(len(order)))
+
+
+def after(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
+    """The layout of a move's output, given that of its input."""
+    if move.op_type != "Transpose":
+        return regrouped(edit, layout, shape_of(edit, move.outputs[0]))
+    return tuple(layout[axis] for axis in permutation(edit, move))
+
+
+def upstream(edit: Edit, tensor: Laid) -> Laid:
+    """What the moves and repeats before a tensor start from. Its layout lacks the factors that only repeat it."""
+    while node := edit.producer(tensor.value, *MOVES, "Expand", "Tile", shared=True):
+        source = node.inputs[0]
+        if source is None or edit.fact(source).dims is None:
+            break
+        is_move = node.op_type in MOVES
+        layout = before(edit, node, tensor.layout) if is_move else _unrepeated(edit, node, tensor.layout)
+        if layout is None:
+            break
+        tensor = Laid(source, layout)
+    return tensor
+
+
+def _unrepeated(edit: Edit, node: ir.Node, layout: Layout) -> Layout | None:
+    source, result = shape_of(edit, node.inputs[0]), shape_of(edit, node.outputs[0])
+    axes = []
+    for old, new, axis in zip(source[::-1], result[::-1], layout[::-1]):
+        if old == 1 or edit.same([old], [new]):
+            axes.append(() if old == 1 else axis)
+            continue
+        copies = _quotient(new, old) if node.op_type == "Tile" else None
+        if copies is None or (both := regrouped(edit, (axis,), [copies, old])) is None:
+            return None
+        axes.append(both[1])
+    return tuple(axes[::-1])
+
+
+class Arranger:
+    """Adds the nodes that bring tensors into other layouts. Their sizes are read from `sources` if need be."""
+
+    def __init__(self, edit: Edit, sources: Sequence[ir.Value]) -> None:
+        self.edit, self.sizes = edit, SizeBuilder(edit, sources)
+
+    def __call__(self, tensor: Laid, *axes: Iterable[Factor]) -> ir.Value:
+        """The tensor with these axes, which hold all its factors. It is repeated along any others."""
+        edit, target = self.edit, [leaves(axis) for axis in axes]
+        have, want, x = leaves(*tensor.layout), leaves(*target), tensor.value
+        if have != want:
+            runs = list(_runs(target, [leaves(axis) for axis in tensor.layout]))
+            present = [run for run in runs if run[0] in have]
+            in_source = sorted(present, key=lambda run: have.index(run[0]))
+            if in_source != present:
+                x = self.reshaped(x, list(map(size_of, in_source)))
+                x = transposed(edit, x, list(map(in_source.index, present)))
+            if present != runs:
+                x = self._repeated(x, target, runs, present)
+        return self.reshaped(x, list(map(size_of, target)))
+
+    def _repeated(self, x: ir.Value, target: Sequence[Axis], runs: Sequence[Axis], present: Sequence[Axis]) -> ir.Value:
+        axes = target if all(not axis or axis in runs for axis in target) else runs  # the first needs no later view
+        x = self.reshaped(x, [size_of(axis) if axis in present else 1 for axis in axes])
+        return self.edit.add("Expand", x, self.sizes.vector([1 if axis in present else size_of(axis) for axis in axes]))
+
+    def reshaped(self, x: ir.Value, shape: Sequence[Size]) -> ir.Value:
+        builder = view_builder(self.edit, tuple(shape_of(self.edit, x)), tuple(shape))
+        return builder(x) if builder else self.edit.add("Reshape", x, self.sizes.vector(shape))
+
+
+def _runs(target: Sequence[Axis], source: Sequence[Axis]) -> Iterator[Axis]:
+    """The target's factors, in the longest runs that are also neighbours within one axis of the source."""
+    neighbours = {pair for axis in source for pair in pairwise(axis)}
+    for axis in target:
+        run: list[Factor] = []
+        for factor in axis:
+            if run and (run[-1], factor) not in neighbours:
+                yield tuple(run)
+                run = []
+            run.append(factor)
+        if run:
+            yield tuple(run)
+
+
+def broadcast_against(edit: Edit, value: ir.Value, result: Layout) -> Layout | None:
+    """The layout of an operand that is broadcast to `result`. None where one of its sizes may or may not be 1."""
+    shape = shape_of(edit, value)
+    axes = result[len(result) - len(shape) :]
+    if len(shape) > len(result) or not all(n == 1 or edit.same([n], [size_of(axis)]) for n, axis in zip(shape, axes)):
+        return None
+    return tuple(() if size == 1 else axis for size, axis in zip(shape, axes))
