@@ -10,7 +10,7 @@ import onnxruntime
 from common import reset_high_water, resident
 
 MIB = 2**20
-LEAST_ROUNDS, LEAST_SECONDS = 3, 4
+LEAST_ROUNDS, LEAST_SECONDS = 3, 10
 
 
 def session(path):

@@ -5,7 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shapewise.errors import ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError, VerificationError
+from shapewise.errors import (
+    BudgetError,
+    ModelError,
+    ShapeError,
+    ShapewiseError,
+    UndecidedError,
+    UsageError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Unknown
@@ -54,6 +62,7 @@ _HOMES = {
 __all__ = [
     "Analysis",
     "Breakdown",
+    "BudgetError",
     "Check",
     "Conflict",
     "Diff",

@@ -34,6 +34,14 @@ class ShapeError(ShapewiseError):
         self.node, self.condition, self.nearest = node, condition, tuple(nearest)
 
 
+class BudgetError(ShapeError):
+    """No rewrite meets a memory budget. `least` is the bytes that can be reached, and `tensors` are what sets that."""
+
+    def __init__(self, *message: object, least: int = 0, tensors: Iterable[str] = ()) -> None:
+        super().__init__(*message)
+        self.least, self.tensors = least, tuple(tensors)
+
+
 class VerificationError(ShapewiseError):
     """An optimised model does not give the outputs of the original."""
 

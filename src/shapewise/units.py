@@ -67,6 +67,15 @@ def read_bytes(amount: object) -> int:
     return int(quantities[0].value(binary=not quantities[0].unit))
 
 
+def read_share(given: object) -> Fraction:
+    """`10%` or `0.1`. A bare 10 is refused, since a bare 0.5 could then be meant either way."""
+    text = "".join(str(given).split()) if isinstance(given, str | Real) and not isinstance(given, bool) else ""
+    found = re.fullmatch(r"(\d{1,9}\.?\d{0,20}|\.\d{1,20})(%?)", text, re.ASCII)
+    if found and (value := Fraction(found[1]) / (100 if found[2] else 1)) < 1:
+        return value
+    raise UsageError(f"{given!r} is not a share below the whole, such as 10% or 0.1")
+
+
 def amount(number: int) -> str:
     """`4.09 G`: three digits, in powers of 1000."""
     return _scaled(number, 1000, ("", "k", "M", "G", "T", "P", "E"))

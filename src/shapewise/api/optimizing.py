@@ -10,7 +10,9 @@ from typing import Any
 from onnx import ModelProto
 
 from shapewise.api.analysis import Analysis, analyze
+from shapewise.errors import UsageError
 from shapewise.io.save import save
+from shapewise.memory.budget import Budget
 from shapewise.results.documents import document
 from shapewise.results.optimization import Optimization
 from shapewise.rewrite.engine.registry import RewriteRule, all_rules, select
@@ -24,12 +26,14 @@ class Optimized:
     `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
     `corrected` says, by output, how its declared shape was wrong. `attention` has the number of blocks that
     were `fused`, and those that were `left`, each with the reason. `misses` answers `explain`.
+    `splitting` says how a memory budget was met, and `last_token` names the output that was cut.
     """
 
     def __init__(self, inner: Optimization) -> None:
         self.inner, self.before = inner, Analysis(inner.before)
         self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
         self.attention, self.misses, self.verification = inner.attention, inner.misses, inner.verification
+        self.splitting, self.last_token = inner.splitting, inner.last_token
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -68,6 +72,10 @@ def optimize(
     verify: bool | Mapping[str, object] = False,
     target: str = "onnx",
     no_padding: bool = False,
+    memory: int | str | None = None,
+    headroom: float | str = 0,
+    weights: bool = True,
+    last_token: bool = False,
     explain: str | Iterable[str] = (),
 ) -> Optimized:
     """Rewrite a copy of a model, which is given as for `analyze`, or as an Analysis, whose sizes serve for `at`.
@@ -76,12 +84,29 @@ def optimize(
     `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
     `target="onnxruntime"` allows that runtime's fused operators. `no_padding` promises that every mask is all ones.
-    `explain` names rules whose nearest misses to keep.
+    `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom` and `weights`. The
+    largest tensors are computed in pieces to meet it, and BudgetError is raised where that is not enough.
+    `last_token` keeps only the last position's logits. `explain` names rules whose nearest misses to keep.
     """
     options = Options(target, bool(no_padding))
     selection, given = select(rules, target).explaining(explain), analyze(model).inner
     general, at = given.as_written, given.sizes if at is None else at
-    return Optimized(optimized(general, selection, options, at=at, fix=fix, opset=opset, verify=verify))
+    if memory is None and (headroom or not weights):
+        raise UsageError("headroom and leaving out the weights go with a memory budget")
+    budget = None if memory is None else Budget.read(memory, headroom, weights)
+    return Optimized(
+        optimized(
+            general,
+            selection,
+            options,
+            at=at,
+            fix=fix,
+            opset=opset,
+            verify=verify,
+            budget=budget,
+            last_token=bool(last_token),
+        )
+    )
 
 
 class RuleList(list[RewriteRule]):

@@ -31,6 +31,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="DEVICE", help=about)
 
 
+def add_budget_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--headroom", default=0, metavar="SHARE", help="keep so much of --memory free: 10%%")
+    parser.add_argument("--no-weights", action="store_true", help="do not count the weights, which lie in flash, say")
+
+
 def positive(text: str) -> int:
     """The type of an option that counts."""
     if not (text.isdecimal() and int(text) > 0):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -51,7 +51,7 @@ class Lifetimes:
         shared: Mapping[str, str] | None = None,
     ) -> None:
         """`varying` are the inputs and captures that are no weights. `shared` maps an input to an output."""
-        self.trace, self.widths = trace, widths
+        self.trace, self.widths, self._varying = trace, widths, varying
         self.end = len(trace.steps)
         self.fixed = fixed_tensors(trace, varying)
         self.buffer_of: dict[str, Buffer] = {}
@@ -68,6 +68,12 @@ class Lifetimes:
         for source, target in (shared or {}).items():
             self._share(self.buffer_of[source], self.buffer_of.get(target))
         self._find_overwrites()
+
+    def in_order(self, nodes: Sequence[Node]) -> Lifetimes:
+        """The same main graph with its nodes run in this order."""
+        steps = dict(zip(self.trace.graph.nodes, self.trace.steps))
+        trace = replace(self.trace, graph=replace(self.trace.graph, nodes=nodes), steps=[steps[node] for node in nodes])
+        return Lifetimes(trace, self._varying, self.widths)
 
     def _new_buffer(self, name: str, start: int) -> Buffer:
         buffer = self.buffer_of[name] = Buffer([name], self.widths.nbytes(self.trace.facts[name]), start, start)

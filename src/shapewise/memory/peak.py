@@ -43,6 +43,11 @@ class Profile:
         peak = _factored(maximum(*(moment.nbytes for moment in (moments if is_all else moments[:1]))))
         return peak if is_all and not self._incomplete else peak + _UNKNOWN
 
+    @property
+    def moments(self) -> list[Moment]:
+        """Those at which the peak may fall."""
+        return self._rivals[0]
+
     def peak_at(self, figure: Callable[[Size], Size]) -> Size:
         """The peak with sizes put in. They make it exact where too many nodes vie for it to have a formula."""
         if not self._rivals[1] and (live := self._live_at(figure)) is not None:

@@ -10,10 +10,10 @@ from shapewise.analysis.sizes import spelt
 from shapewise.render.figures import COMPARED, formula_cell
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.results.optimization import SAVED, Miss, Optimization
+from shapewise.results.optimization import SAVED, Miss, Optimization, Splitting
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.verification import Verification
-from shapewise.units import counted
+from shapewise.units import counted, in_bytes
 
 _MISSES = 5
 
@@ -30,6 +30,11 @@ def draw_optimization(page: Page, result: Optimization) -> None:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
     _draw_attention(page, result)
+    if result.last_token:
+        shape = result.after.fact(result.last_token)
+        page.heading("Last token", f"{result.last_token} is now {shape!r}, with the last position alone", "bold yellow")
+    if result.splitting:
+        _draw_splitting(page, result.splitting)
     if result.corrected:
         page.heading("Corrected", "outputs whose declared shape was wrong", "bold yellow")
         page.table(
@@ -67,6 +72,21 @@ def _draw_attention(page: Page, result: Optimization) -> None:
         page.paragraph("The result is not meant for an empty batch or sequence. A cache may be empty.", "dim")
     if fused and result.options["no_padding"]:
         page.paragraph("It is right only where every mask is all ones.", "yellow")
+
+
+def _draw_splitting(page: Page, splitting: Splitting) -> None:
+    """Regions that are split alike share a row."""
+    how = f"with {counted(len(splitting.regions), 'region')} in pieces" if splitting.regions else "with nothing split"
+    what = "weights and peak take" if splitting.budget.weights else "the peak takes"
+    page.heading(f"It fits in {in_bytes(splitting.budget.usable)}", f"{how}, {what} {in_bytes(splitting.needed)}")
+    alike: dict[tuple[str, int, int], list[str]] = {}
+    for region in splitting.regions:
+        alike.setdefault((str(region.along), region.pieces, region.longest), []).append(region.tensor)
+    rows = [(names[0], _more(names), along, f"{count:,}", f"{rows:,}") for (along, count, rows), names in alike.items()]
+    numbers = [Column(title, number=True) for title in ("Pieces", "Of at most")]
+    page.table([Column("Region of", path=True), Column(style="dim"), Column("Along", "cyan"), *numbers], rows)
+    if splitting.nonempty:
+        page.paragraph(f"The result needs {' and '.join(splitting.nonempty)} to be at least 1.", "dim")
 
 
 def _more(places: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from shapewise.analysis import SizedModel, model_of
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, symbols_of
 from shapewise.io.source import Source
+from shapewise.memory.budget import Budget
 from shapewise.results.diff.changes import figure_of
 from shapewise.results.documents import document
 from shapewise.results.unknown_names import named_as
@@ -42,6 +43,30 @@ class AttentionReport:
     left: tuple[Unfused, ...]
 
 
+@dataclass(frozen=True)
+class SplitRegion:
+    """Nodes that a Loop computes piece by piece."""
+
+    tensor: str  # its first output
+    along: Size  # the length of the axis
+    nodes: int
+    longest: int  # piece, at any size
+    pieces: int  # at the given sizes
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How a memory budget was met."""
+
+    budget: Budget
+    needed: int  # bytes, at the given sizes
+    regions: tuple[SplitRegion, ...]
+    nonempty: tuple[str, ...]  # symbols that must be at least 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.budget.to_dict(), "needed": self.needed, "regions": self.regions, "nonempty": self.nonempty}
+
+
 @dataclass
 class Optimization:
     before: SizedModel
@@ -53,11 +78,14 @@ class Optimization:
     misses: dict[str, list[Miss]]  # for the rules to explain, the nearest first
     attention: AttentionReport
     options: Mapping[str, object]
+    last_token: str | None = None  # the output that keeps only its last position
+    splitting: Splitting | None = None
     verification: Verification | None = None
+    analysed: SizedModel | None = None  # the result, where it has been analysed already
 
     @cached_property
     def after(self) -> SizedModel:
-        return named_as(self.before, model_of(self.source))
+        return named_as(self.before, self.analysed or model_of(self.source))
 
     def stages(self, *, sized: bool) -> Stages:
         """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
@@ -74,6 +102,8 @@ class Optimization:
                 "symbols": self.before.symbols,
                 **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected", "attention")},
                 **self.options,
+                "last_token": self.last_token,
+                "splitting": self.splitting and self.splitting.to_dict(),
                 **self.stages(sized=False),
                 "at": self.stages(sized=True) if self.sizes else None,
                 "gaps": self.before.gaps,

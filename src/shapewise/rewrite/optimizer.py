@@ -6,20 +6,31 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis.fitting import require_settled
 from shapewise.dims import Size
-from shapewise.errors import ModelError, ShapewiseError, UsageError, VerificationError, import_extra
+from shapewise.errors import BudgetError, ModelError, ShapewiseError, UsageError, VerificationError, import_extra
+from shapewise.graph.build import opsets_of
 from shapewise.io.source import Source
-from shapewise.results.optimization import Optimization
+from shapewise.memory.budget import Budget
+from shapewise.results.optimization import Optimization, Splitting
+from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.driver import Rewrite
 from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
-from shapewise.rewrite.engine.registry import Selection
+from shapewise.rewrite.engine.registry import REGISTERED, Selection
 from shapewise.rewrite.engine.validity import objections
+from shapewise.rewrite.memory.last_token import Logits, logits_of, sliced_at_the_end, sliced_early
+from shapewise.rewrite.memory.splitting import Split, Splitter, shortfall
 from shapewise.rewrite.options import Options, has_attention_kernel
+from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
-from shapewise.runtime.verification import verifier
+from shapewise.runtime.verification import Verification, verifier
+
+_ATTENTION = "Attention"
+_TRIAL_PIECE = 2  # rows
+_AFTER_RULES = "it differs once it is reordered, sliced or computed in pieces"
 
 
 def optimized(
@@ -31,6 +42,8 @@ def optimized(
     fix: Mapping[str, object] | None,
     opset: int | None,
     verify: bool | Mapping[str, object],
+    budget: Budget | None = None,
+    last_token: bool = False,
 ) -> Optimization:
     general.source.require_onnx("optimising")
     if not isinstance(verify, bool | Mapping):
@@ -39,22 +52,87 @@ def optimized(
         import_extra("onnxruntime", "check")
     sizes = _judged_sizes(general, at, fix)
     before = frozen(general, fix) if fix else general
+    logits = logits_of(before) if last_token else None
+    if budget:
+        require_settled(before.at(sizes).peak_memory, "a memory budget")
     general.source.fetch_data_files()
     with _blaming_damage(general.source):
-        can_fuse = has_attention_kernel(options, opset or before.program.opsets.get("", 1))
-        program = prepared(before, opset, inline=can_fuse and any(rule.name == "Attention" for rule in selection.rules))
-        attempts = Attempts(before, program, selection, Pricing(sizes), options)
-        outcome = attempts.best_outcome()
-    findings = outcome.applied, outcome.skipped, outcome.corrected, outcome.misses, outcome.attention
-    result = Optimization(before, outcome.source, sizes, *findings, asdict(options))
+        run = _Run(before, selection, options, sizes, opset, budget, logits)
+        if run.shortfall and run.outcome.attention.fused:
+            # A kernel's mask and scores can be split along fewer axes than the nodes that it stands for.
+            plain = _Run(before, selection.without(REGISTERED[_ATTENTION]), options, sizes, opset, budget, logits)
+            plain.outcome.skipped[_ATTENTION] = "its kernels would not meet the memory budget"
+            run = min(run, plain, key=lambda each: each.shortfall.least if each.shortfall else 0)
+    if run.shortfall:
+        raise run.shortfall
+    result = run.result()
     if verify is not False:
-        inputs = {} if verify is True else verify
-        with verifier(before, sizes, inputs, padding=not options.no_padding, excused=outcome.excused) as judge:
-            try:
-                result.verification = judge.verify(outcome.source)
-            except VerificationError as error:
-                raise VerificationError(f"{error}. {_blame(attempts.first_at_fault(outcome, judge.fails))}") from None
+        result.verification = run.verified({} if verify is True else verify)
     return result
+
+
+class _Run:
+    """The rules, and then the rewrites of the finished model."""
+
+    def __init__(
+        self,
+        before: SizedModel,
+        selection: Selection,
+        options: Options,
+        sizes: Mapping[str, Size],
+        opset: int | None,
+        budget: Budget | None,
+        logits: Logits | None,
+    ) -> None:
+        self.before, self.options, self.sizes, self.budget, self.logits = before, options, sizes, budget, logits
+        self.opset = opset or before.program.opsets.get("", 1)
+        can_fuse = has_attention_kernel(options, self.opset) and REGISTERED[_ATTENTION] in selection.rules
+        selection = selection.including("ShapesFromInputs") if budget or logits else selection
+        selection = selection.including("TabulateDifferences") if budget and not selection.exact else selection
+        self.attempts = Attempts(before, prepared(before, opset, inline=can_fuse), selection, Pricing(sizes), options)
+        self.outcome = self.attempts.best_outcome()
+        self.source = sliced_early(self.outcome.source, logits, self.opset) if logits else self.outcome.source
+        self.analysed: SizedModel | None = None
+        for rule in (each for each in selection.rules if each.stage == Stage.LAST):
+            self.analysed = model_of(self.source)
+            if source := rule.function(self.analysed):
+                self.source, self.analysed, self.outcome.applied[rule.name] = source, None, 1
+        self.split: Split | None = None
+        self.shortfall: BudgetError | None = None
+        if budget:
+            splitter = Splitter(named_as(before, self.analysed or model_of(self.source)), sizes, budget)
+            if split := splitter.best():
+                self.split, self.source, self.analysed = split, split.source, None
+            else:
+                self.shortfall = shortfall(splitter.least, budget)
+
+    def result(self) -> Optimization:
+        outcome, split = self.outcome, self.split
+        findings = outcome.applied, outcome.skipped, outcome.corrected, outcome.misses, outcome.attention
+        result = Optimization(self.before, self.source, self.sizes, *findings, asdict(self.options))
+        result.analysed, result.last_token = self.analysed, self.logits.name if self.logits else None
+        if split and self.budget:
+            nonempty = sorted(split.flow.nonempty) if split.flow and split.longest else []
+            result.splitting = Splitting(self.budget, split.needed, split.report, tuple(nonempty))
+        return result
+
+    def verified(self, inputs: Mapping[str, object]) -> Verification:
+        def as_expected(source: Source) -> Source:
+            opset = opsets_of(source.proto.opset_import).get("", 1)
+            return sliced_at_the_end(source, self.logits, opset) if self.logits else source
+
+        original = model_of(as_expected(self.before.source)) if self.logits else self.before
+        padding, excused = not self.options.no_padding, self.outcome.excused
+        with verifier(original, self.sizes, inputs, padding=padding, excused=excused) as judge:
+            try:
+                if self.split and self.split.longest:  # at small sizes, its own pieces would hold everything
+                    judge.verify(self.split.with_pieces(dict.fromkeys(self.split.longest, _TRIAL_PIECE)).source)
+                return judge.verify(self.source)
+            except VerificationError as error:
+                if not judge.fails(as_expected(self.outcome.source)):
+                    raise VerificationError(f"{error}. The rules are not at fault: {_AFTER_RULES}") from None
+                rewrite = self.attempts.first_at_fault(self.outcome, lambda source: judge.fails(as_expected(source)))
+                raise VerificationError(f"{error}. {_blame(rewrite)}") from None
 
 
 def _blame(rewrite: Rewrite | None) -> str:

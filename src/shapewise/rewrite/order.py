@@ -14,6 +14,7 @@ class Stage(IntEnum):
     FINISH = 3
     ATTENTION = 4  # late, since it goes by meaning, and so gains from a graph that is clean
     KERNELS = 5  # after attention, whose products they would take
+    LAST = 6  # once, on the finished model
 
     @property
     def fuses(self) -> bool:
@@ -41,10 +42,10 @@ ORDER = {
         MatMulMul MulIntoWeight AddIntoBias NormMulAdd TransposeMatMul TiedWeight OuterProduct
         MaxRelu LeakyRelu ZeroBias NeutralBatchNormalization ReduceSqueeze GatherChain GatherConcat PaddedSum
         ViewLast ViewOtherOperand ViewAroundMatMul TransposeAcrossViews ExpandLast ExpandUnsqueezeExpand RepeatLast
-        GatherScales SmallOperandsFirst NarrowArithmetic
+        GatherScales SmallOperandsFirst NarrowArithmetic TabulateDifferences
     """,
     Stage.FINISH: """
-        SizesFromInputs MatMulScales
+        SizesFromInputs ShapesFromInputs MatMulScales
     """,
     Stage.ATTENTION: """
         RotaryEmbedding Attention
@@ -53,5 +54,6 @@ ORDER = {
         EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization
         BiasGelu QuickGelu FusedMatMul
     """,
+    Stage.LAST: "Reorder",
 }
 STAGES = {name: stage for stage, names in ORDER.items() for name in names.split()}

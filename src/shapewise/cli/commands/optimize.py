@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import shapewise
 from shapewise.cli.files import check_output
-from shapewise.cli.options import ASSIGNING_OPTIONS, positive
+from shapewise.cli.options import ASSIGNING_OPTIONS, add_budget_options, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
 from shapewise.errors import UsageError
@@ -38,6 +38,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-padding", action="store_true", help="promise that every mask is all ones, so that attention can drop it"
     )
+    parser.add_argument(
+        "--memory", metavar="AMOUNT", help="compute in pieces, so that it fits in this at the --at sizes"
+    )
+    add_budget_options(parser)
+    parser.add_argument("--last-token", action="store_true", help="keep only the last position's logits")
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
@@ -94,6 +99,10 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         verify=(inputs or True) if options.verify else False,
         target=options.target,
         no_padding=options.no_padding,
+        memory=options.memory,
+        headroom=options.headroom,
+        weights=not options.no_weights,
+        last_token=options.last_token,
         explain=options.explain,
     )
 

@@ -55,7 +55,7 @@ class Driver:
                     and (array := self.workspace.array_of(value)) is not None
                 ):
                     scope.literals.setdefault(content_of(array), value)
-        for stage in Stage:
+        for stage in list(Stage)[: Stage.LAST]:
             # The last stage may take the products of a block that was left, which must keep its reason.
             rules = [
                 rule for rule in self.selection.rules if rule.stage == stage or rule.stage < min(stage, Stage.ATTENTION)

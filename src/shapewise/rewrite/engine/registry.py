@@ -109,9 +109,14 @@ def rule(
     return _registering(name, triggers, default=default and target is None, stage=STAGES[name], **options)
 
 
-def graph_pass(name: str) -> _Registering:
+def graph_pass(name: str, *, default: bool = True) -> _Registering:
     """A built-in pass."""
-    return _registering(name, (), default=True, stage=STAGES[name], whole_graph=True)
+    return _registering(name, (), default=default, stage=STAGES[name], whole_graph=True)
+
+
+def last_pass(name: str) -> _Registering:
+    """A pass over the finished model. It takes the analysis of that, and returns a new source or None."""
+    return _registering(name, (), default=True, stage=Stage.LAST, whole_graph=True)
 
 
 @cache
@@ -136,6 +141,11 @@ class Selection(NamedTuple):
 
     def without(self, unwanted: RewriteRule) -> Selection:
         return self._replace(rules=[each for each in self.rules if each != unwanted])
+
+    def including(self, *names: str) -> Selection:
+        wanted = {*names, *(each.name for each in self.rules)}
+        known = {each.name: each for each in (*all_rules(), *self.rules)}
+        return self._replace(rules=[each for each in known.values() if each.name in wanted])
 
     def explaining(self, names: str | Iterable[str]) -> Selection:
         known = {each.name: each for each in (*all_rules(), *self.rules)}

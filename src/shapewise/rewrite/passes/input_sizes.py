@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from shapewise.graph.dtypes import INT64
-from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.engine.registry import graph_pass
 from shapewise.rewrite.engine.surgery import Replacements, dead_after
 from shapewise.rewrite.passes.size_builder import SizeBuilder
@@ -35,3 +35,16 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
     outputs = [new for old, new in replacements.items() if old.is_graph_output()]
     copies = len(outputs) - len(set(outputs))  # a value can be only one output
     return replacements if len(edit.inner.nodes) + copies < len(removed) + reads_activations else None
+
+
+@graph_pass("ShapesFromInputs", default=False)
+def shapes_from_inputs(edit: Edit) -> Replacements | None:
+    """Compute an activation's Shape from the graph's inputs, so that it need not exist whole."""
+    if edit.graph is not edit.inner.workspace.model.graph or edit.opset < 10:
+        return None
+    builder, replacements = SizeBuilder(edit), Replacements()
+    for node in edit.graph:
+        reads_activation = qualified_name(node) in ("Shape", "Size") and node.inputs[0] not in edit.graph.inputs
+        if reads_activation and is_known(fact := edit.fact(node.outputs[0])) and builder.can_build(fact):
+            replacements[node.outputs[0]] = builder.tensor(fact)
+    return replacements or None

@@ -1,0 +1,94 @@
+"""Keeping only the last position's logits, and computing only what those need."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx import ModelProto, NodeProto, helper
+
+from shapewise.analysis import SizedModel, model_of
+from shapewise.errors import UsageError
+from shapewise.graph.dtypes import FLOATS
+from shapewise.graph.records import Node
+from shapewise.infer.derive import certain_trace
+from shapewise.io.source import Source
+from shapewise.memory.caches import cache_pairs
+from shapewise.rewrite.engine.names import Names, graphs_in
+from shapewise.rewrite.engine.nonempty import emptying
+from shapewise.rewrite.memory.flow import Cut, Flow
+from shapewise.rewrite.memory.loudness import disarmed
+from shapewise.rewrite.memory.regions import Region, upstream
+from shapewise.rewrite.memory.writing import FIRST_OPSET, Span, Writer, with_nodes, write_piece
+
+
+class Logits(NamedTuple):
+    name: str
+    axis: int  # of the positions
+
+
+def logits_of(model: SizedModel) -> Logits:
+    """The output that is named so, or else the only one of the form [batch, positions, classes]."""
+    caches = cache_pairs(model.trace, model.inputs).values()
+    ranks = {name: len(model.shape(name) or ()) for name in model.outputs if model.dtype(name) in FLOATS}
+    ranks = {name: rank for name, rank in ranks.items() if rank == 3 and name not in (*caches, *model.inputs)}
+    found = [name for name in ranks if "logit" in name.lower()] or list(ranks)
+    if len(found) != 1:
+        reason = f"{', '.join(found)} all have that form" if found else "this model has none"
+        raise UsageError(f"--last-token needs one output of the form [batch, positions, classes], and {reason}")
+    return Logits(found[0], 1)
+
+
+def sliced_at_the_end(source: Source, logits: Logits, opset: int) -> Source:
+    proto = ModelProto()
+    proto.CopyFrom(source.proto)
+    names = Names.of(proto)
+    whole, writer = names.fresh(f"{logits.name}/whole"), Writer(names, opset, logits.name)
+    for graph in graphs_in(proto.graph):
+        for listed in (each for node in graph.node for each in (node.input, node.output) if logits.name in each):
+            listed[:] = [whole if name == logits.name else name for name in listed]
+    writer.last(whole, logits.axis, logits.name)
+    proto.graph.node.extend(writer.nodes)
+    for value in (*proto.graph.output, *proto.graph.value_info):
+        if value.name == logits.name and (dims := value.type.tensor_type.shape.dim)[logits.axis :]:
+            dims[logits.axis].dim_value = 1
+    return replace(source, proto=proto)
+
+
+def sliced_early(source: Source, logits: Logits, opset: int) -> Source:
+    """The Slice moves up through every node whose other positions nothing needs."""
+    late = model_of(sliced_at_the_end(source, logits, opset))
+    if opset < FIRST_OPSET:
+        return late.source
+    # As an Identity, the Slice is the first member of the region.
+    proto = ModelProto()
+    proto.CopyFrom(late.source.proto)
+    whole = proto.graph.node[-1].input[0]
+    proto.graph.node[-1].CopyFrom(helper.make_node("Identity", [whole], [logits.name]))
+    plain = model_of(replace(source, proto=proto))
+    facts = certain_trace(plain.program).facts
+    flow = Flow(certain_trace(plain.program, set(emptying(facts[whole].dims or ()))), opset)
+    shape = flow.shape(whole)
+    while shape and (seed := flow.making(logits.name, Cut(logits.axis, shape[logits.axis]))):
+        members, inputs = upstream(flow, [seed], seed.takes, lambda _, is_all: is_all) or ([], [])
+        if not inputs or members == [seed]:
+            break
+        early = with_nodes(plain.source, flow, _last_of(flow, Region(members[:-1], inputs, seed.takes, []), plain))
+        if not (silenced := disarmed(late, model_of(early))):
+            return early
+        if silenced <= flow.barred:
+            break
+        flow.barred |= silenced
+    return late.source
+
+
+def _last_of(flow: Flow, region: Region, plain: SizedModel) -> dict[Node, list[NodeProto]]:
+    """The nodes that take the place of the Identity at the end."""
+    (end,) = flow.consumers[region.outputs[0][0]]
+    writer = Writer(Names.of(plain.source.proto), flow.opset, f"{end.outputs[0]}/last")
+    whole = writer.at_least_one(writer.size(region.inputs[0][0], region.inputs[0][1].axis))
+    span = Span(whole, writer.add("Sub", whole, 1), writer.constant(1))
+    (result,) = write_piece(writer, flow, region, span, writer.last)
+    for node in writer.nodes:
+        node.output[:] = [end.outputs[0] if name == result else name for name in node.output]
+    return {end: writer.nodes}

@@ -1,0 +1,186 @@
+"""Regions that can be computed in pieces, so that no large tensor inside them exists whole."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from shapewise.graph.records import Node
+from shapewise.opkit.tensor import Shape
+from shapewise.rewrite.memory.flow import Cut, Flow, Member
+
+Piece = tuple[str, Cut]
+
+
+@dataclass(eq=False)
+class Region:
+    members: list[Member]  # in running order
+    inputs: list[Piece]  # cut from whole tensors
+    outputs: list[Piece]  # put together again
+    replaced: list[Node]  # the others are copies, whose originals stay for as long as something reads them
+
+
+def upstream(
+    flow: Flow, members: Sequence[Member], wanted: Sequence[Piece], pulls: Callable[[str, bool], bool]
+) -> tuple[list[Member], list[Piece]] | None:
+    """With the producers of the wanted pieces, as far as `pulls` takes them in, and the pieces that are left to cut.
+
+    It is asked with a tensor's name, and whether nothing but that one piece is needed of it. A piece that cannot be
+    cut from a whole tensor must be made, and where that fails, the view that led to it stays outside.
+    """
+    outside: set[Node] = set()
+    while True:
+        found, inputs = list(members), []
+        came_from: dict[Piece, Node | None] = dict.fromkeys(wanted)
+        needs: dict[Node, list[Member]] = {member.node: [member] for member in members}
+        pending = [(-_made_at(flow, name), at, (name, cut)) for at, (name, cut) in enumerate(wanted)]
+        heapq.heapify(pending)
+        made: set[Piece] = set()
+        while pending:
+            name, cut = piece = heapq.heappop(pending)[2]
+            if piece in made:
+                continue
+            member = flow.making(name, cut)
+            if member and member.node not in outside:
+                is_all = all(_only_as(flow, needs, each) for each in member.makes)
+                if not cut.is_plain or pulls(name, is_all):
+                    found.append(member)
+                    needs.setdefault(member.node, []).append(member)
+                    made.update(member.makes)
+                    for each in member.takes:
+                        if each not in came_from:
+                            came_from[each] = member.node if cut.is_plain else came_from[piece]
+                            heapq.heappush(pending, (-_made_at(flow, each[0]), len(came_from), each))
+                    continue
+            inputs.append(piece)
+        if not (stuck := [came_from[piece] for piece in inputs if not piece[1].is_plain]):
+            return sorted(found, key=lambda member: flow.position[member.node]), inputs
+        if None in stuck:
+            return None
+        outside.update(filter(None, stuck))
+
+
+def _made_at(flow: Flow, name: str) -> int:
+    return flow.position[flow.producer[name]] if name in flow.producer else -1
+
+
+def _only_as(flow: Flow, members: Mapping[Node, list[Member]], piece: Piece) -> bool:
+    name, cut = piece
+    return name not in flow.outputs and all(
+        node in members and all(each.inputs.get(at) == cut for each in members[node])
+        for node in flow.consumers[name]
+        for at, read in enumerate(node.reads if node.signature.captures else node.inputs)
+        if read == name
+    )
+
+
+class Finder:
+    """Regions for the tensors of more than `threshold` bytes. Sizes here are numbers, at which they are judged."""
+
+    def __init__(self, flow: Flow, shapes: Mapping[str, Shape], nbytes: Mapping[str, int], threshold: int) -> None:
+        self.flow, self.shapes, self.nbytes = flow, shapes, nbytes
+        self.large = {name for name in flow.producer if nbytes[name] > threshold and name not in flow.fixed}
+        self.taken: set[Node] = set()
+        # Masks and biases come cheaply from small tensors, so each region makes its own pieces of them.
+        self.cheap: set[str] = set()
+        for node in flow.nodes:
+            if not flow.steps[node].contractions and self.cheap.issuperset(self.large.intersection(node.reads)):
+                self.cheap.update(name for name in node.outputs if self._can_be_made_again(name))
+
+    def _can_be_made_again(self, name: str) -> bool:
+        is_inner = name in self.large and name not in self.flow.outputs
+        return is_inner and any(self.flow.making(name, cut) for cut in self.flow.cuts_of(name))
+
+    def length(self, region: Region) -> int:
+        name, cut = region.inputs[0]
+        return int(self.shapes[name][cut.axis])
+
+    def regions(self) -> Iterator[Region]:
+        for node in self.flow.nodes:
+            if node in self.taken or not self.cheap.isdisjoint(node.outputs):
+                continue
+            if self.flow.steps[node].scores is None and self.large.isdisjoint((*node.inputs, *node.outputs)):
+                continue
+            name = next(filter(None, node.outputs), "")
+            seeds = (self.flow.making(name, cut) for cut in self.flow.cuts_of(name) if self.shapes[name][cut.axis] != 1)
+            if found := [region for seed in seeds if seed and (region := self._grown(seed))]:
+                best = min(found, key=self._least_bytes)
+                self.taken.update(best.replaced)
+                yield best
+
+    def _inside(self, member: Member) -> int:
+        """The largest tensor that it makes, a kernel's scores included."""
+        return max(self.nbytes.get(scores_of(member.node), 0), *(self.nbytes[name] for name, _ in member.makes))
+
+    def _least_bytes(self, region: Region) -> int:
+        """Roughly what it needs with the smallest pieces. An output exists twice while it is put together."""
+        made = {piece for member in region.members for piece in member.makes}
+        read = {
+            name
+            for member in region.members
+            for at, name in enumerate(member.node.inputs)
+            if name in self.nbytes and (name, member.inputs.get(at)) not in made
+        }
+        largest = max(map(self._inside, region.members))
+        outputs = sum(self.nbytes[name] for name, _ in region.outputs)
+        return sum(self.nbytes[name] for name in read) + 2 * outputs + 2 * largest // max(self.length(region), 1)
+
+    def _grown(self, seed: Member) -> Region | None:
+        if not (members := self._downstream(seed)):
+            return None
+        nodes = {member.node for member in members}
+        made = dict.fromkeys(piece for member in members for piece in member.makes)
+        wanted = [piece for member in members for piece in member.takes if piece not in made]
+
+        def pulls(name: str, is_all: bool) -> bool:
+            return name in self.cheap or (is_all and name in self.large and self.flow.producer[name] not in self.taken)
+
+        found = upstream(self.flow, members, list(dict.fromkeys(wanted)), pulls)
+        outputs = [
+            (name, cut) for name, cut in made if name in self.flow.outputs or not nodes >= {*self.flow.consumers[name]}
+        ]
+        if found is None or not found[1] or not outputs:
+            return None
+        return Region(*found, outputs, [member.node for member in members])
+
+    def _downstream(self, seed: Member) -> list[Member]:
+        """The seed and its consumers in running order, up to where most is saved.
+
+        It ends at the first consumer that cannot join, so the region can run in the place of its last node.
+        """
+        flow, members = self.flow, list[Member]()
+        pieces: dict[str, Cut] = {}
+        unread: dict[str, int] = {}  # the tensors that would have to be put together, by their consumers to come
+        pending: list[int] = []
+        largest, best, count = 0, 1, 0
+        member: Member | None = seed
+        while member is not None:
+            members.append(member)
+            for name in unread.keys() & member.node.inputs:
+                unread[name] -= 1
+                if not unread[name]:
+                    del unread[name]
+            for name, cut in member.makes:
+                pieces[name] = cut
+                if uses := len(flow.consumers[name]) + (name in flow.outputs):
+                    unread[name] = uses
+                for node in flow.consumers[name]:
+                    heapq.heappush(pending, flow.position[node])
+            remade = (self.nbytes[name] for name, _ in member.takes if name in self.cheap)
+            largest = max(largest, self._inside(member), *remade)
+            if all(pieces[name].is_plain for name in unread):
+                if (saved := largest - sum(self.nbytes[name] for name in unread)) >= best:
+                    best, count = saved, len(members)
+                if self.large.isdisjoint(unread):
+                    break
+            while pending and pending[0] <= flow.position[member.node]:
+                heapq.heappop(pending)
+            following = flow.nodes[pending[0]] if pending else None
+            member = None if following is None or following in self.taken else flow.taking(following, pieces)
+        return members[:count]
+
+
+def scores_of(node: Node) -> str:
+    """The key under which the bytes of a kernel's scores stand beside those of tensors."""
+    return f"{node.name}/scores"

@@ -1,0 +1,203 @@
+"""Meeting a memory budget: which regions are computed in pieces, and how large those are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnx import NodeProto
+
+from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis.fitting import require_settled
+from shapewise.dims import Size, ceil_divide
+from shapewise.dims.expr.atoms import Extreme
+from shapewise.dims.expr.core import atoms_of
+from shapewise.errors import BudgetError, UsageError
+from shapewise.graph.records import Node
+from shapewise.infer.derive import certain_trace
+from shapewise.io.source import Source
+from shapewise.memory.budget import Budget
+from shapewise.results.memory import MemoryUse
+from shapewise.results.optimization import SplitRegion
+from shapewise.results.unknown_names import named_as
+from shapewise.rewrite.engine.names import Names
+from shapewise.rewrite.engine.nonempty import emptying
+from shapewise.rewrite.memory.flow import Cut, Flow
+from shapewise.rewrite.memory.loudness import disarmed
+from shapewise.rewrite.memory.regions import Finder, Region, scores_of
+from shapewise.rewrite.memory.writing import FIRST_OPSET, loop_over, with_nodes
+from shapewise.units import counted, in_bytes
+
+_THRESHOLD_STEP = 1.25  # tensors that differ less in size are split together
+_NEGLIGIBLE = 1024  # times smaller than the largest tensor
+_TENSORS_NAMED = 3
+_FEW_PIECES, _LONG_PIECE = 16, 32  # with more pieces and shorter ones, the Loop itself starts to cost time
+
+
+@dataclass
+class Split:
+    """A model with some regions in pieces, each of at most so many rows."""
+
+    splitter: Splitter
+    flow: Flow | None
+    longest: Mapping[Region, int]
+
+    @cached_property
+    def written(self) -> tuple[Source, dict[Region, str]]:
+        """With the name of each region's Loop."""
+        source, loops = self.splitter.general.source, {}
+        if self.flow is None or not self.longest:
+            return source, {}
+        names, changes = Names.of(source.proto), dict[Node, Sequence[NodeProto]]()
+        for region, longest in self.longest.items():
+            changes |= dict.fromkeys(region.replaced, ())
+            changes[region.replaced[-1]], loops[region] = loop_over(self.flow, region, names, longest)
+        return with_nodes(source, self.flow, changes), loops
+
+    @property
+    def source(self) -> Source:
+        return self.written[0]
+
+    @cached_property
+    def general(self) -> SizedModel:
+        before = self.splitter.general
+        return named_as(before, model_of(self.source)) if self.longest else before
+
+    @cached_property
+    def sized(self) -> SizedModel:
+        return self.general.at({name: size for name, size in self.splitter.sizes.items() if name in self.general.free})
+
+    @cached_property
+    def needed(self) -> int:
+        require_settled(needed := self.weights + self.sized.peak_memory, "a memory budget")
+        return int(needed)
+
+    @property
+    def weights(self) -> Size:
+        return self.sized.weight_bytes if self.splitter.counts_weights else 0
+
+    def with_pieces(self, longest: Mapping[Region, int]) -> Split:
+        return Split(self.splitter, self.flow, longest)
+
+    def count(self, region: Region) -> int:
+        return int(ceil_divide(self.splitter.length(region), self.longest[region]))
+
+    @property
+    def is_brisk(self) -> bool:
+        return all(self.count(each) <= _FEW_PIECES or rows >= _LONG_PIECE for each, rows in self.longest.items())
+
+    @property
+    def report(self) -> tuple[SplitRegion, ...]:
+        def along(name: str, cut: Cut) -> Size:
+            return (self.splitter.general.shape(name) or ())[cut.axis]
+
+        return tuple(
+            SplitRegion(each.outputs[0][0], along(*each.inputs[0]), len(each.members), rows, self.count(each))
+            for each, rows in self.longest.items()
+        )
+
+
+class Splitter:
+    def __init__(self, general: SizedModel, sizes: Mapping[str, Size], budget: Budget) -> None:
+        self.general, self.sizes, self.budget, self.counts_weights = general, sizes, budget.usable, budget.weights
+        self.whole = Split(self, None, {})
+        self.least = self.whole  # of all that were tried
+
+    def length(self, region: Region) -> int:
+        name, cut = region.inputs[0]
+        return int((self.whole.sized.shape(name) or ())[cut.axis])
+
+    def best(self) -> Split | None:
+        """The split with the fewest regions that meets the budget."""
+        if self.whole.needed <= self.budget:
+            return self.whole
+        if self.whole.weights >= self.budget:
+            return None
+        if (opset := self.general.program.opsets.get("", 1)) < FIRST_OPSET:
+            raise UsageError(
+                f"computing in pieces needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one"
+            )
+        found = []
+        for flow in self._flows(opset):
+            for finest in self._finest_splits(flow):
+                self.least = min(self.least, finest, key=lambda split: split.needed)
+                if finest.needed <= self.budget:
+                    found.append(split := self._coarsest(finest))
+                    if split.is_brisk:
+                        return split
+        return min(found, key=lambda split: sum(map(split.count, split.longest)), default=None)
+
+    def _flows(self, opset: int) -> Iterator[Flow]:
+        """Sizes that may be 0 can hide an axis behind a long formula. The second try takes no empty input."""
+        trace = certain_trace(self.general.program)
+        yield Flow(trace, opset)
+        shapes = {fact.dims for fact in trace.facts.values() if fact.dims}
+        if any(type(atom) is Extreme for shape in shapes for size in shape for atom in atoms_of(size)):
+            nonempty = {name for fact in trace.outputs for name in emptying(fact.dims or ())}
+            yield from [Flow(certain_trace(self.general.program, nonempty), opset, nonempty)] if nonempty else []
+
+    def _finest_splits(self, flow: Flow) -> Iterator[Split]:
+        """In pieces of one row: first only the largest tensors, and then smaller and smaller ones too."""
+        sized, tried = self.whole.sized, set[object]()
+        names = [name for name in (*flow.trace.graph.inputs, *flow.producer) if name in sized.trace.facts]
+        shapes = {name: sized.shape(name) or () for name in names}
+        sizes = {name: sized.fact(name).nbytes for name in names}
+        sizes |= {
+            scores_of(node): sized.sized_fact(step.scores).nbytes
+            for node, step in zip(sized.trace.graph.nodes, sized.trace.steps)
+            if step.scores is not None
+        }
+        nbytes = {name: size if isinstance(size, int) else 0 for name, size in sizes.items()}
+        for threshold in _thresholds([size for name, size in nbytes.items() if name not in flow.fixed]):
+            while regions := list(Finder(flow, shapes, nbytes, threshold).regions()):
+                key = tuple((tuple(each.inputs), tuple(each.outputs)) for each in regions)
+                if key in tried:
+                    break
+                tried.add(key)
+                split = Split(self, flow, dict.fromkeys(regions, 1))
+                if not (silenced := disarmed(self.general, split.general)):
+                    yield split
+                    break
+                flow.barred |= silenced
+
+    def _coarsest(self, finest: Split) -> Split:
+        """All that a body holds grows with its piece, so the room beside it says how many rows that may have."""
+        sized, loops = finest.sized, finest.written[1]
+        profile, position = sized.derivation.profile, {node.name: at for at, node in enumerate(sized.trace.graph.nodes)}
+        live, longest = profile.by_node(), {}
+        for region in finest.longest:
+            at = position[loops[region]]
+            for_a_row = max(int(sized.figure(profile.inside[at])), 1)
+            room = self.budget - int(finest.weights + sized.figure(live[at]))
+            length = self.length(region)
+            longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even pieces
+        needed = {region: rows for region, rows in longest.items() if rows < self.length(region)}
+        if needed != longest and (fewer := finest.with_pieces(needed)).needed <= self.budget:
+            return fewer
+        # Filling up the last piece takes some room too.
+        while (split := finest.with_pieces(longest)).needed > self.budget:
+            longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
+        return split
+
+
+def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
+    largest = limit = max(sizes, default=0)
+    for size in sorted(set(sizes), reverse=True):
+        if size <= limit and size * _NEGLIGIBLE > largest:
+            limit = int(size / _THRESHOLD_STEP)
+            yield limit
+
+
+def shortfall(least: Split, budget: Budget) -> BudgetError:
+    if least.weights >= budget.usable:
+        message = f"the weights alone take {in_bytes(int(least.weights))}, and the budget is {in_bytes(budget.usable)}"
+        return BudgetError(message, least=int(least.weights))
+    use = MemoryUse(least.sized, None)
+    named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
+    parts = [f"the weights take {in_bytes(int(least.weights))}"] if least.weights else []
+    parts += [f"{row.name!r} {in_bytes(int(row.nbytes))}" for row in named]
+    parts += [f"{counted(len(others), 'other')} {in_bytes(sum(int(row.nbytes) for row in others))}"] if others else []
+    message = f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached is {in_bytes(least.needed)}"
+    tensors = [row.name for row in use.live]
+    return BudgetError(f"{message}, where {', '.join(parts)}", least=least.needed, tensors=tensors)
