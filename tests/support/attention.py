@@ -206,7 +206,7 @@ class _Writer:
         rows = self.node("Unsqueeze", self.count(start, self.node("Add", seq, start or [0])), [1])
         if spec.relative:
             distances = self.node("Abs", self.node("Sub", rows, columns))
-            table = self.node("Gather", self.rng.standard_normal((16, spec.heads)), distances)
+            table = self.node("Gather", self.rng.standard_normal((256, spec.heads)), distances)
             scores = self.node("Add", scores, self.node("Transpose", table, perm=[2, 0, 1]))
         conditions = [self.node("LessOrEqual", columns, rows)] if spec.mask in ("causal", "both", "window") else []
         if spec.mask == "window":

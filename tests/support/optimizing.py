@@ -27,20 +27,24 @@ def _outcome(run, feeds):
         return None
 
 
-def check_optimised(graph, **options):
-    """The result is valid, gives the same outputs where the original runs, and refuses sizes that it refuses."""
+def check_optimised(graph, rewrite=lambda model, **options: sw.optimize(model, **options).model, **options):
+    """The result is valid, gives the same outputs where the original runs, and refuses sizes that it refuses.
+
+    Gives the result, or None where there was nothing to check.
+    """
     model, trial = graph.disguised(), Trial(graph)
     if model.opset_import[0].version < 11 and not _is_valid(model):  # a step used a later form, such as a negative axis
-        return
+        return None
     if not _is_valid(model) and _outcome(outputs_of, model) is None:  # it does not load
-        return
+        return None
     try:
-        result = sw.optimize(model, **options)
+        if (result := rewrite(model, **options)) is None:
+            return None
     except sw.UsageError as error:
         assert "cannot raise the opset" in str(error)
-        return
-    assert _is_valid(result.model) or not _is_valid(model)
-    before, after = outputs_of(model), outputs_of(result.model)
+        return None
+    assert _is_valid(result) or not _is_valid(model)
+    before, after = outputs_of(model), outputs_of(result)
     all_count = len(trial.analysis.inner.trace.graph.live_nodes()) == len(model.graph.node)
     for sizes in [graph.sizes, *trial_sizes(graph)]:
         if trial.may_crash(sizes):
@@ -54,6 +58,7 @@ def check_optimised(graph, **options):
             assert_same(expected, actual, tolerance=1e-3)
             if options.get("rules") == "exact":
                 assert [x.tobytes() for x in map(_one_nan, expected)] == [x.tobytes() for x in map(_one_nan, actual)]
+    return result
 
 
 def _one_nan(array):

@@ -19,6 +19,7 @@ from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
 from shapewise.memory.lifetimes import Lifetimes
+from shapewise.memory.onnxruntime import run_profiles
 from shapewise.memory.peak import Profile
 from shapewise.opkit.trace import Trace
 
@@ -29,6 +30,7 @@ class WhatIf:
 
     float_type: int | None = None
     shared: Mapping[str, str] = field(default_factory=dict)  # an input, and the output that lives in its buffer
+    overwrites: bool = True
 
 
 class Derivation:
@@ -69,11 +71,16 @@ class Derivation:
 
     @cached_property
     def lifetimes(self) -> Lifetimes:
-        return Lifetimes(self.trace, self.inputs, self.widths, shared=self.what_if.shared)
+        shared, overwrites = self.what_if.shared, self.what_if.overwrites
+        return Lifetimes(self.trace, self.inputs, self.widths, shared=shared, allows=lambda *_: overwrites)
 
     @cached_property
     def profile(self) -> Profile:
         return Profile(self.lifetimes)
+
+    @cached_property
+    def runtime_profiles(self) -> tuple[Profile, Profile]:
+        return run_profiles(self.trace, self.inputs, self.widths, self.program.source.proto)
 
 
 def first_derivation(program: Program) -> Derivation:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import repeat
@@ -168,7 +168,9 @@ class SizedModel:
 
         return make_plan(self.derivation.lifetimes, sized(self.peak_memory), sized, int(alignment))
 
-    def largest(self, symbol: str, memory: int | str) -> int | None:
+    def largest(self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size] | None = None) -> int | None:
+        """`count` gives the bytes that a model needs, which are by default its weights and its peak."""
+        count = count or (lambda model: model.weight_bytes + model.peak_memory)
         limit = read_bytes(memory)
         if not isinstance(symbol, str):
             raise UsageError(f"a symbol comes as its name, not as {type(symbol).__name__}")
@@ -177,7 +179,7 @@ class SizedModel:
             raise UsageError(f"{symbol} has been given a size: leave it free to find its largest")
         if symbol not in self.free:
             raise not_found("free symbol", symbol, self.free)
-        needed = self.weight_bytes + self.peak_memory
+        needed = count(self)
         require_settled(needed, f"the largest {symbol}", but_for=symbol)
 
         def fits(size: int) -> bool:
@@ -185,7 +187,7 @@ class SizedModel:
                 sized = self.at({symbol: size})
             except ShapeError:
                 return False
-            return at_least(limit, sized.weight_bytes + sized.peak_memory) is True
+            return at_least(limit, count(sized)) is True
 
         clauses = list(self.clauses)
         clauses += [
@@ -212,6 +214,9 @@ class SizedModel:
             raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
         what_if = self.derivation.what_if
         return self._supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
+
+    def without_overwriting(self) -> SizedModel:
+        return self._supposing(replace(self.derivation.what_if, overwrites=False))
 
     def _supposing(self, what_if: WhatIf) -> SizedModel:
         derivation = Derivation(self.program, self.given, what_if, self.trace)

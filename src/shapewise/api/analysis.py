@@ -15,6 +15,7 @@ from shapewise.dims import Size
 from shapewise.errors import UsageError
 from shapewise.io.save import save
 from shapewise.io.text import TEXT_SUFFIXES
+from shapewise.memory.budget import Budget
 from shapewise.memory.plan import Plan
 from shapewise.render.notebook import html_table
 from shapewise.results.breakdown import Breakdown
@@ -22,7 +23,6 @@ from shapewise.results.documents import summary_of
 from shapewise.results.fit import Fit
 from shapewise.results.latency import Latency
 from shapewise.results.memory import MemoryUse
-from shapewise.units import read_bytes
 
 if TYPE_CHECKING:  # these take long to import
     from shapewise.api.report import Report
@@ -32,6 +32,12 @@ if TYPE_CHECKING:  # these take long to import
 def analyze(model: object) -> Analysis:
     """Analyse a path, bytes, a ModelProto, an onnx_ir.Model or a torch ExportedProgram, which is never changed."""
     return model if isinstance(model, Analysis) else Analysis(model_of(load_any(model)))
+
+
+def _least_in_pieces(model: SizedModel, budget: Budget) -> int:
+    from shapewise.rewrite.optimizer import least_in_pieces  # it takes long to import, and only a "no" needs it
+
+    return least_in_pieces(model, budget)
 
 
 class Analysis:
@@ -174,6 +180,10 @@ class Analysis:
         """
         return Analysis(self.inner.with_shared_cache(pairs))
 
+    def without_overwriting(self) -> Analysis:
+        """The analysis in which no output takes the place of an input. Views still share their input's buffer."""
+        return Analysis(self.inner.without_overwriting())
+
     # Results
 
     def breakdown(self, by: str = "op", *, sort: str = "flops", depth: int | None = None) -> Breakdown:
@@ -184,9 +194,12 @@ class Analysis:
         """A lower bound, for a preset such as "h100", two rates such as "100TFLOPS,2TB/s", or "local"."""
         return Latency(self.breakdown(by, depth=depth), read_device(str(device)))
 
-    def memory(self, *, plan: bool = False, alignment: int = 64) -> MemoryUse:
-        """Where the peak falls and what is live there. With `plan`, the arena too."""
-        return MemoryUse(self.inner, self.plan(alignment) if plan else None)
+    def memory(self, *, plan: bool = False, alignment: int = 64, runtime: str | None = None) -> MemoryUse:
+        """Where the peak falls and what is live there. With `plan`, the arena too.
+
+        `runtime="onnxruntime"` adds an estimate of what that takes.
+        """
+        return MemoryUse(self.inner, self.plan(alignment) if plan else None, runtime)
 
     def plan(self, alignment: int = 64) -> Plan:
         """An offset for each activation in one arena. Every size must have been given."""
@@ -199,15 +212,30 @@ class Analysis:
         """
         return self.inner.largest(symbol, memory)
 
-    def fit(self, memory: int | str, solve: str | None = None) -> Fit:
-        """Whether it fits, and the largest size of `solve` that does. That is by default the only free symbol."""
-        return Fit(self.inner, read_bytes(memory), solve)
+    def fit(
+        self,
+        memory: int | str,
+        solve: str | None = None,
+        *,
+        headroom: float | str = 0,
+        weights: bool = True,
+        runtime: str | None = None,
+    ) -> Fit:
+        """Whether it fits, and the largest size of `solve` that does. That is by default the only free symbol.
 
-    def check(self, runs: int = 3) -> Check:
-        """Run the model in onnxruntime at a few small sizes, and compare every tensor with its formula."""
+        `headroom`, such as "10%", stays free. `weights=False` leaves them out. With `runtime="onnxruntime"`, what that
+        may take counts, in place of the weights and the peak.
+        """
+        return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_in_pieces)
+
+    def check(self, runs: int = 3, *, memory: bool = False) -> Check:
+        """Run the model in onnxruntime at a few small sizes, and compare every tensor with its formula.
+
+        `memory` also measures what onnxruntime takes. Every symbol must then have a size.
+        """
         from shapewise.results.check import Check
 
-        return Check(self.inner, runs)
+        return Check(self.inner, runs, memory)
 
     def report(self, path: str | os.PathLike[str] | None = None, *, at: Mapping[str, int] | None = None) -> Report:
         """One web page with a slider for each free size, written to `path` if given. The sliders start `at` these."""

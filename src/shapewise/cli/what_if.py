@@ -22,11 +22,17 @@ def add_what_if_options(parser: argparse.ArgumentParser) -> None:
         help="an output lives in its input's buffer: 'past.*=present.*' (may be repeated)",
     )
     group.add_argument("--shared-cache", action="store_true", help="the same, for a cache that is found by itself")
+    group.add_argument("--no-overwrite", action="store_true", help="no output takes the place of an input")
+    group.add_argument(
+        "--runtime", choices=["onnxruntime"], type=str.lower, help="estimate what its CPU provider takes by default"
+    )
 
 
 def with_what_ifs(analysis: Analysis, options: argparse.Namespace) -> Analysis:
     if options.dtype is not None:
         analysis = analysis.with_dtype(options.dtype)
+    if options.no_overwrite:
+        analysis = analysis.without_overwriting()
     if options.shared_cache:
         analysis = analysis.with_shared_cache()
     for text in options.share:

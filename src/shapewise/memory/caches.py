@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shapewise.dims import at_least
 from shapewise.errors import UsageError
+from shapewise.graph.dtypes import FLOATS
 from shapewise.opkit.tensor import Fact
 from shapewise.opkit.trace import Trace
 
@@ -111,3 +112,11 @@ def _extends(before: Fact, after: Fact) -> bool:
         return False
     changed = [(old, new) for old, new in zip(before.dims, after.dims) if old != new]
     return len(changed) == 1 and not isinstance(changed[0][0], int) and bool(at_least(changed[0][1], changed[0][0]))
+
+
+def logits_among(trace: Trace, inputs: Sequence[str]) -> list[str]:
+    """The outputs of the form [batch, positions, classes]. Those that are named as logits exclude the rest."""
+    others = {*cache_pairs(trace, inputs).values(), *inputs}
+    facts = {name: trace.facts[name] for name in trace.graph.outputs if name not in others}
+    found = [name for name, fact in facts.items() if fact.dtype in FLOATS and len(fact.dims or ()) == 3]
+    return [name for name in found if "logit" in name.lower()] or found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -49,9 +49,13 @@ class Lifetimes:
         *,
         borrowed: Collection[str] = (),
         shared: Mapping[str, str] | None = None,
+        allows: Callable[[Node, Step, Node], bool] = lambda *_: True,
     ) -> None:
-        """`varying` are the inputs and captures that are no weights. `shared` maps an input to an output."""
-        self.trace, self.widths, self._varying = trace, widths, varying
+        """`varying` are the inputs and captures that are no weights. `shared` maps an input to an output.
+
+        `allows` says whether a node that could overwrite what another has written does so.
+        """
+        self.trace, self.widths, self._varying, self._allows = trace, widths, varying, allows
         self.end = len(trace.steps)
         self.fixed = fixed_tensors(trace, varying)
         self.buffer_of: dict[str, Buffer] = {}
@@ -73,7 +77,7 @@ class Lifetimes:
         """The same main graph with its nodes run in this order."""
         steps = dict(zip(self.trace.graph.nodes, self.trace.steps))
         trace = replace(self.trace, graph=replace(self.trace.graph, nodes=nodes), steps=[steps[node] for node in nodes])
-        return Lifetimes(trace, self._varying, self.widths)
+        return Lifetimes(trace, self._varying, self.widths, allows=self._allows)
 
     def _new_buffer(self, name: str, start: int) -> Buffer:
         buffer = self.buffer_of[name] = Buffer([name], self.widths.nbytes(self.trace.facts[name]), start, start)
@@ -107,7 +111,8 @@ class Lifetimes:
         for body in step.bodies:
             graph = body.trace.graph
             borrowed = {*graph.captures, *(graph.inputs if body.is_call else ())}
-            inner.append(Lifetimes(body.trace, varying_in(body, node, self.fixed), self.widths, borrowed=borrowed))
+            varying = varying_in(body, node, self.fixed)
+            inner.append(Lifetimes(body.trace, varying, self.widths, borrowed=borrowed, allows=self._allows))
         return inner
 
     def _share(self, home: Buffer, guest: Buffer | None) -> None:
@@ -129,7 +134,9 @@ class Lifetimes:
                 continue
             for reuse in self._fitting(step):
                 old = buffer_of.get(node.inputs[reuse.input])
-                if old is not None and old.last == at and not old.pinned and self._only_safe_consumers(old, node, step):
+                if old is None or old.last != at or old.pinned or not self._only_safe_consumers(old, node, step):
+                    continue
+                if self._allows(node, step, self.trace.graph.nodes[old.start]):
                     output.overwrites, self._overwrites[at] = old, reuse
                     break
 

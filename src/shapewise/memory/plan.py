@@ -5,31 +5,47 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shapewise.dims import Size
 from shapewise.errors import UsageError
+from shapewise.graph.dtypes import name_of
 from shapewise.io.atomic import write_atomically
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.packing import Span, pack
 from shapewise.memory.peak import Profile, in_largest_iteration, repeats
+from shapewise.opkit.tensor import Fact
 from shapewise.opkit.trace import Body
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class PlannedTensor:
+    dtype: str
+    shape: tuple[int, ...] | None  # None for a sequence
+    first: int  # the places in the plan's order between which it must be kept, both included
+    last: int
+    shares: str | None  # the tensor that it is a view of, or that it overwrites
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Offsets and byte counts by tensor name. A tensor inside a node's body is named `node/body/tensor`."""
+    """Offsets and byte counts by tensor name. A tensor inside a node's body is named `node/body/tensor`.
+
+    `order` names the nodes as they run. It and `tensors` are empty in a plan that was saved without them.
+    """
 
     size: int
     lower_bound: int  # the peak: no arena is smaller
     alignment: int
     offsets: Mapping[str, int]
     nbytes: Mapping[str, int]
+    tensors: Mapping[str, PlannedTensor] = field(default_factory=dict)
+    order: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.offsets):,} tensors in {self.size:,} bytes, {self.gap:.1%} above the bound>"
@@ -40,7 +56,21 @@ class Plan:
         return self.size / self.lower_bound - 1 if self.lower_bound else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "gap": self.gap, **asdict(self)}
+        tensors = {
+            name: vars(each) | {"shape": None if each.shape is None else list(each.shape)}
+            for name, each in self.tensors.items()
+        }
+        own = {"size": self.size, "lower_bound": self.lower_bound, "alignment": self.alignment}
+        places = {"offsets": dict(self.offsets), "nbytes": dict(self.nbytes)}
+        details = {"tensors": tensors, "order": list(self.order)} if tensors else {}
+        return {"format_version": FORMAT_VERSION, "gap": self.gap, **own, **places, **details}
+
+    def save_header(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a C header, whose identifiers start with the file's name."""
+        from shapewise.memory.header import header_of
+
+        with write_atomically(path) as stream:
+            stream.write(header_of(self, Path(path).stem).encode())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with write_atomically(path) as stream:
@@ -54,7 +84,14 @@ class Plan:
             document = document.get("plan", document)
             if (version := document["format_version"]) == FORMAT_VERSION:
                 size, bound, alignment = (int(document[key]) for key in ("size", "lower_bound", "alignment"))
-                return Plan(size, bound, alignment, dict(document["offsets"]), dict(document["nbytes"]))
+                plan = Plan(size, bound, alignment, dict(document["offsets"]), dict(document["nbytes"]))
+                if "tensors" not in document:
+                    return plan
+                tensors = {
+                    name: PlannedTensor(**each | {"shape": None if each["shape"] is None else tuple(each["shape"])})
+                    for name, each in document["tensors"].items()
+                }
+                return replace(plan, tensors=tensors, order=tuple(document["order"]))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -68,7 +105,11 @@ def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], ali
     spans = timeline.spans
     offsets = pack(spans, alignment)
     size = max((offset + span.size for offset, span in zip(offsets, spans)), default=0)
-    return Plan(size, peak, alignment, {name: offsets[at] for name, at in timeline.places.items()}, timeline.nbytes)
+    by_name, order = {name: offsets[at] for name, at in timeline.places.items()}, timeline.order[:-1]
+    tensors = {
+        name: replace(each, last=min(each.last, max(len(order) - 1, 0))) for name, each in timeline.tensors.items()
+    }
+    return Plan(size, peak, alignment, by_name, timeline.nbytes, tensors, tuple(order))
 
 
 class Timeline:
@@ -79,6 +120,8 @@ class Timeline:
         self.spans: list[Span] = []
         self.places: dict[str, int] = {}  # each tensor's span
         self.nbytes: dict[str, int] = {}
+        self.tensors: dict[str, PlannedTensor] = {}
+        self.order: list[str] = []  # a name for each tick
 
     def add(self, lifetimes: Lifetimes, prefix: str, sized: Callable[[Size], int]) -> None:
         begin = self.now
@@ -87,6 +130,7 @@ class Timeline:
             written.append(self._add_bodies(lifetimes, at, prefix, sized) if at in lifetimes.bodies else self.now)
             self.now += 1
             done.append(self.now)
+            self.order.append(prefix + (lifetimes.trace.graph.nodes[at].name if at < lifetimes.end else ""))
         spans: dict[Buffer, int] = {}
         for buffer in lifetimes.buffers:
             if buffer.borrowed or buffer.nbytes is None:
@@ -98,13 +142,17 @@ class Timeline:
             else:
                 place = spans[buffer] = spans[buffer.overwrites]
                 self.spans[place] = self.spans[place]._replace(stop=done[buffer.last])
+            facts: dict[str, Fact] = {prefix + name: lifetimes.trace.facts[name] for name in buffer.names}
             if buffer.scores is not None:
-                name = f"{prefix}{lifetimes.trace.graph.nodes[buffer.start].name}/scores"
-                self.places[name], self.nbytes[name] = spans[buffer], sized(buffer.nbytes)
-            for name in buffer.names:
-                own = lifetimes.widths.nbytes(lifetimes.trace.facts[name])
-                self.places[prefix + name] = spans[buffer]
-                self.nbytes[prefix + name] = sized(buffer.nbytes if own is None else own)
+                facts[f"{prefix}{lifetimes.trace.graph.nodes[buffer.start].name}/scores"] = buffer.scores
+            life = begin if buffer.pinned else written[buffer.start], done[buffer.last] - 1
+            shares = prefix + buffer.overwrites.names[0] if buffer.overwrites else None
+            for name, fact in facts.items():
+                own = lifetimes.widths.nbytes(fact)
+                self.places[name], self.nbytes[name] = spans[buffer], sized(buffer.nbytes if own is None else own)
+                shape = None if fact.dims is None else tuple(map(sized, fact.dims))
+                self.tensors[name] = PlannedTensor(name_of(lifetimes.widths.dtype(fact.dtype)), shape, *life, shares)
+                shares = next(iter(facts))
 
     def _add_bodies(self, lifetimes: Lifetimes, at: int, prefix: str, sized: Callable[[Size], int]) -> int:
         """The tick from which the node's outputs need their place."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from shapewise.analysis.sizes import spelt
+from shapewise.render.memory import draw_footprint
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.text import wrapped
@@ -37,6 +38,8 @@ def draw_check(page: Page, check: Check) -> None:
             page.heading("Differences", f"at {spelt(run.sizes)}", "bold red")
             columns = [Column("Tensor", path=True), Column("Formula", "cyan"), Column("Gives"), Column("onnxruntime")]
             page.table(columns, [(d.tensor, d.formula, d.derived, d.actual) for d in run.differences[:_DIFFERENCES]])
+    if check.estimated and check.measured:
+        draw_footprint(page, analysis, check.estimated, check.measured)
     draw_gaps(page, analysis)
     if check.passed:
         page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}", "bold green")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shapewise.analysis.samples import TrialSizes
-from shapewise.render.memory import bytes_cell, draw_what_ifs
+from shapewise.render.memory import WHAT_COUNTS, bytes_cell, draw_footprint, draw_what_ifs
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_title
 from shapewise.results.fit import Fit
@@ -11,21 +11,42 @@ from shapewise.units import in_bytes
 
 
 def draw_fit(page: Page, fit: Fit) -> None:
-    sized, trial = fit.at_largest, TrialSizes(fit.at_largest)
+    sized = fit.at_largest
     draw_title(page, fit.inner)
     draw_what_ifs(page, sized)
     reason = f"the model needs {' and '.join(conditions)}" if (conditions := fit.limited_by) else ""
     page.heading(_verdict(fit), reason, "bold green" if fit.fits else "bold red")
-    rows = [("Weights", sized.weight_bytes), ("Peak", sized.peak_memory)]
-    if has_total := isinstance(both := sized.weight_bytes + sized.peak_memory, int):
+    if runtime := fit.runtime:
+        draw_footprint(page, sized, runtime)
+        left_out = "" if fit.budget.weights else ", less the weights"
+        page.paragraph(f"The answer goes by the upper end{left_out}.", "dim")
+    else:
+        _draw_figures(page, fit)
+    if fit.in_pieces is not None:
+        page.heading(*_advice(fit, fit.in_pieces))
+
+
+def _draw_figures(page: Page, fit: Fit) -> None:
+    sized, trial = fit.at_largest, TrialSizes(fit.at_largest)
+    rows = [*([("Weights", sized.weight_bytes)] if fit.budget.weights else []), ("Peak", sized.peak_memory)]
+    if has_total := fit.budget.weights and isinstance(both := fit.needed_by(sized), int):
         rows.append(("Total", both))
     page.table([Column(), Column(style="cyan")], [(t, bytes_cell(n, trial)) for t, n in rows], has_total=has_total)
     if isinstance(made := sized.load_bytes, int) and 1000 * made > fit.memory:
         page.paragraph(f"Not counted: {in_bytes(made)} that a runtime makes from the weights at load.", "dim")
+    page.paragraph(WHAT_COUNTS, "dim")
+
+
+def _advice(fit: Fit, reached: int) -> tuple[str, str]:
+    if reached <= fit.budget.usable:
+        return "Computing it in pieces would help", f"optimize --memory gets it to {in_bytes(reached)}"
+    if fit.budget.weights and reached == fit.inner.weight_bytes:
+        return "Computing it in pieces would not help", "the weights alone are too large"
+    return "Computing it in pieces would not be enough", f"it would still need {in_bytes(reached)}"
 
 
 def _verdict(fit: Fit) -> str:
-    limit = in_bytes(fit.memory)
+    limit = in_bytes(fit.memory) + (f" less {float(fit.budget.headroom) * 100:g}%" if fit.budget.headroom else "")
     if fit.solve is None:
         return f"It fits in {limit}" if fit.fits else f"It does not fit in {limit}"
     if not fit.fits:

@@ -10,10 +10,12 @@ from shapewise.render.figures import PEAK, formula_cell
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.results.documents import what_ifs_of
+from shapewise.results.footprint import Footprint, Measured
 from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse
 from shapewise.units import counted, in_bytes, share
 
 _ROWS = 8
+WHAT_COUNTS = "The peak counts live tensors alone. A runtime takes more: see --runtime."
 
 
 def bytes_cell(nbytes: Size, trial: TrialSizes, lines: int = 2) -> Cell:
@@ -21,10 +23,10 @@ def bytes_cell(nbytes: Size, trial: TrialSizes, lines: int = 2) -> Cell:
 
 
 def what_if_notes(analysis: SizedModel) -> list[str]:
-    dtype, shared = what_ifs_of(analysis).values()
+    dtype, shared, overwrites = what_ifs_of(analysis).values()
     notes = [f"floats sized as {dtype}"] if dtype else []
     notes += [f"{counted(len(shared), 'output')} sharing an input's buffer"] if shared else []
-    return notes
+    return notes if overwrites else [*notes, "no output overwriting an input"]
 
 
 def draw_what_ifs(page: Page, analysis: SizedModel) -> None:
@@ -48,10 +50,41 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
     page.heading("Memory", "inputs are live throughout, and outputs from their node on")
     rows = [(title, bytes_cell(nbytes, use.trial, lines=3)) for title, nbytes in figures]
     page.table([Column(), Column(style="cyan")], rows, has_total=has_total)
+    if use.runtime:
+        draw_footprint(page, analysis, use.runtime)
+    else:
+        page.paragraph(WHAT_COUNTS, "dim")
     _draw_live(page, use, every_row)
     if use.plan:
         _draw_plan(page, use.plan, every_row)
     draw_gaps(page, analysis)
+
+
+def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measured: Measured | None = None) -> None:
+    trial = TrialSizes(analysis)
+    page.heading("In onnxruntime", f"on a CPU, with its default settings {trial.remark([estimate.rise])}".strip())
+
+    def about(nbytes: Size) -> str:
+        return in_bytes(trial(nbytes))
+
+    low, high = (estimate.session + each for each in (estimate.rise_low, estimate.rise_high))
+    rows = [
+        ["While loading", about(estimate.loading), ""],
+        ["Once loaded", about(estimate.session), ""],
+        ["Rise in runs", about(estimate.rise), f"{about(estimate.rise_low)} to {about(estimate.rise_high)}"],
+        ["Loaded + rise", about(estimate.session + estimate.rise), f"{about(low)} to {about(high)}"],
+    ]
+    columns = [Column(), Column("Estimate", "cyan", number=True), Column("Range", "dim")]
+    if measured:
+        real = measured.loading, measured.session, measured.rise, measured.session + measured.rise
+        rows = [[*row, in_bytes(nbytes)] for row, nbytes in zip(rows, real)]
+        columns.append(Column("Measured", number=True))
+    page.table(columns, rows, has_total=True)
+    page.paragraph(
+        f"The session option enable_mem_pattern=False brings the rise to about {about(estimate.rise_without_pattern)},"
+        " and enable_cpu_mem_arena=False gives it back after each run.",
+        "dim",
+    )
 
 
 def _draw_live(page: Page, use: MemoryUse, every_row: bool) -> None:
@@ -59,17 +92,20 @@ def _draw_live(page: Page, use: MemoryUse, every_row: bool) -> None:
         return
     where = f"{use.node.name} ({use.node.op_type}), node {use.position + 1:,}"
     page.heading("Live at the peak", f"{where} {use.trial.remark([use.inner.peak_memory])}".strip())
-    shown = use.live if every_row or len(use.live) <= _ROWS + 1 else use.live[:_ROWS]
-    if rest := use.live[len(shown) :]:
-        shown = [*shown, LiveRow(f"({len(rest):,} others)", "", "", total(row.nbytes for row in rest))]
+    rows = use.live if every_row else use.groups
+    shown = rows if every_row or len(rows) <= _ROWS + 1 else rows[:_ROWS]
+    if rest := rows[len(shown) :]:
+        others = f"({sum(row.count for row in rest):,} others)"
+        shown = [*shown, LiveRow(others, "", "", total(row.nbytes for row in rest))]
     whole = sum(use.trial(row.nbytes) for row in use.live)
     numbers = all(isinstance(row.nbytes, int) for row in shown)
     columns = [Column("Tensor", path=True), Column(style="dim"), Column("Shape", "cyan")]
     columns += [Column("Share", number=True), Column("Bytes", number=numbers)]
 
     def cells(row: LiveRow) -> list[Cell]:
-        role = "" if row.role == INTERMEDIATE else row.role
-        return [row.name, role, row.shape, share(use.trial(row.nbytes), whole), bytes_cell(row.nbytes, use.trial, 1)]
+        role = row.kind or ("" if row.role == INTERMEDIATE else row.role)
+        name = row.name if row.count == 1 else f"{row.name} +{row.count - 1:,}"
+        return [name, role, row.shape, share(use.trial(row.nbytes), whole), bytes_cell(row.nbytes, use.trial, 1)]
 
     page.table(columns, list(map(cells, shown)))
 

@@ -41,7 +41,11 @@ def totals_of(model: SizedModel) -> dict[str, object]:
 
 def what_ifs_of(model: SizedModel) -> dict[str, Any]:
     what_if = model.derivation.what_if
-    return {"dtype": what_if.float_type and name_of(what_if.float_type), "shared": what_if.shared}
+    return {
+        "dtype": what_if.float_type and name_of(what_if.float_type),
+        "shared": what_if.shared,
+        "overwrites": what_if.overwrites,
+    }
 
 
 def summary_of(model: SizedModel) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import TrialSizes
 from shapewise.cost.placeholders import placeholder
 from shapewise.dims import Size, total
+from shapewise.memory.caches import cache_pairs, logits_among
 from shapewise.memory.lifetimes import Buffer
 from shapewise.memory.plan import Plan
 from shapewise.results.documents import document, totals_of, what_ifs_of
+from shapewise.results.footprint import footprint_of
 
 INTERMEDIATE = "intermediate"
 
@@ -25,13 +27,20 @@ class LiveRow:
     role: str
     shape: str
     nbytes: Size
+    kind: str = ""  # "cache", "logits" or "scores", where it is one of those
+    count: int = 1  # of buffers, in a group
 
 
 class MemoryUse:
-    """`live` lists the buffers at the peak, the largest first. While symbols are free, trial sizes place the peak."""
+    """`live` lists the buffers at the peak, the largest first. While symbols are free, trial sizes place the peak.
 
-    def __init__(self, model: SizedModel, plan: Plan | None) -> None:
+    `groups` has one row for each kind, and one for other buffers that are alike.
+    """
+
+    def __init__(self, model: SizedModel, plan: Plan | None, runtime: str | None = None) -> None:
         self.inner, self.plan, self.trial = model, plan, TrialSizes(model)
+        self.runtime = None if runtime is None else footprint_of(model, runtime)
+        self._kinds = _kinds_in(model)
         profile, nodes = model.derivation.profile, model.trace.graph.nodes
         self.position = profile.position(lambda size: self.trial(model.figure(size)))
         self.node = nodes[self.position] if nodes else None
@@ -48,9 +57,19 @@ class MemoryUse:
     def __repr__(self) -> str:
         return f"<MemoryUse of {self.inner.source.name!r}: the peak is at {self.peak_node!r}>"
 
+    @property
+    def groups(self) -> list[LiveRow]:
+        alike: dict[object, list[LiveRow]] = {}
+        for row in self.live:
+            alike.setdefault(row.kind or (row.role, row.shape), []).append(row)
+        return sorted(map(_merged, alike.values()), key=lambda row: -self.trial(row.nbytes))
+
     def to_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in ("input_bytes", "output_bytes", "peak_node")}
-        own["live"] = [{"name": row.name, "role": row.role, "nbytes": row.nbytes} for row in self.live]
+        own["live"] = [
+            {"name": row.name, "role": row.role, "nbytes": row.nbytes, "kind": row.kind} for row in self.live
+        ]
+        own |= {"groups": self.groups, "runtime": self.runtime}
         plan = {"plan": self.plan.to_dict()} if self.plan else {}
         return document({**totals_of(self.inner), **what_ifs_of(self.inner), **own, "gaps": self.inner.gaps, **plan})
 
@@ -63,7 +82,34 @@ class MemoryUse:
     def _row(self, buffer: Buffer) -> LiveRow:
         if buffer.scores is not None:
             name = f"{self.inner.trace.graph.nodes[buffer.start].name}/scores"
-            return LiveRow(name, "inside its kernel", repr(self.inner.sized_fact(buffer.scores)), self._nbytes(buffer))
+            return LiveRow(
+                name, "inside its kernel", repr(self.inner.sized_fact(buffer.scores)), self._nbytes(buffer), "scores"
+            )
         is_output = buffer.last == self.inner.derivation.lifetimes.end
         role = "input" if buffer.pinned else "output" if is_output else INTERMEDIATE
-        return LiveRow(buffer.names[0], role, repr(self.inner.fact(buffer.names[0])), self._nbytes(buffer))
+        kind = next((self._kinds[name] for name in buffer.names if name in self._kinds), "")
+        return LiveRow(buffer.names[0], role, repr(self.inner.fact(buffer.names[0])), self._nbytes(buffer), kind)
+
+
+def _kinds_in(model: SizedModel) -> dict[str, str]:
+    """Scores are what a Softmax between two products works on, under each name that it has had in that shape."""
+    trace, kinds = model.narrowing.general.trace, {name: "logits" for name in model.outputs if "logit" in name.lower()}
+    producers = {name: (node, step) for node, step in zip(trace.graph.nodes, trace.steps) for name in node.outputs}
+    softmaxes = (node for node in trace.graph.nodes if node.op_type == "Softmax")
+    pending = [node.outputs[0] for node in softmaxes if len(trace.facts[node.outputs[0]].dims or ()) > 2]
+    pending = [name for name in pending if name not in model.outputs]
+    while pending:
+        if (name := pending.pop()) in producers and name not in kinds:
+            kinds[name], (node, step) = "scores", producers[name]
+            same = (each for each in node.inputs if each and trace.facts[each].dims == trace.facts[name].dims)
+            pending += [] if step.contractions else same
+    if caches := cache_pairs(trace, model.inputs):  # a decoder's logits need no name
+        kinds |= dict.fromkeys(logits_among(trace, model.inputs)[:1], "logits")
+    return kinds | {name: "cache" for pair in caches.items() for name in pair}
+
+
+def _merged(rows: list[LiveRow]) -> LiveRow:
+    role, shape = (
+        next(iter(each)) if len(each) == 1 else "" for each in ({r.role for r in rows}, {r.shape for r in rows})
+    )
+    return LiveRow(rows[0].name, role, shape, total(row.nbytes for row in rows), rows[0].kind, len(rows))

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.fitting import require_settled
 from shapewise.dims import Size
-from shapewise.errors import BudgetError, ModelError, ShapewiseError, UsageError, VerificationError, import_extra
+from shapewise.errors import (
+    BudgetError,
+    LimitError,
+    ModelError,
+    ShapewiseError,
+    UsageError,
+    VerificationError,
+    import_extra,
+)
 from shapewise.graph.build import opsets_of
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
@@ -19,16 +27,21 @@ from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.driver import Rewrite
 from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
-from shapewise.rewrite.engine.registry import REGISTERED, Selection
+from shapewise.rewrite.engine.registry import REGISTERED, Selection, select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.memory.last_token import Logits, logits_of, sliced_at_the_end, sliced_early
 from shapewise.rewrite.memory.splitting import Split, Splitter, shortfall
+from shapewise.rewrite.memory.writing import FIRST_OPSET
 from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.runtime.verification import Verification, verifier
 
 _ATTENTION = "Attention"
+_WITHOUT_WEIGHTS = """
+    DeadCode Constant Identity CommonSubexpression KnownValue ReshapeTarget ExpandTarget SliceBounds Reshape Expand
+    Slice Cast SizesFromInputs Reorder
+"""
 _TRIAL_PIECE = 2  # rows
 _AFTER_RULES = "it differs once it is reordered, sliced or computed in pieces"
 
@@ -94,9 +107,10 @@ class _Run:
         self.source = sliced_early(self.outcome.source, logits, self.opset) if logits else self.outcome.source
         self.analysed: SizedModel | None = None
         for rule in (each for each in selection.rules if each.stage == Stage.LAST):
-            self.analysed = model_of(self.source)
-            if source := rule.function(self.analysed):
-                self.source, self.analysed, self.outcome.applied[rule.name] = source, None, 1
+            with suppress(LimitError):  # nothing can be proved of a peak that has no formula
+                self.analysed = model_of(self.source)
+                if source := rule.function(self.analysed):
+                    self.source, self.analysed, self.outcome.applied[rule.name] = source, None, 1
         self.split: Split | None = None
         self.shortfall: BudgetError | None = None
         if budget:
@@ -169,3 +183,11 @@ def _judged_sizes(
         if sizes.get(name) != general.at({**at, **fix}).sizes.get(name):
             raise UsageError(f"{name} is fixed to {fix[name]}, so it cannot be judged at {at[name]}")
     return {name: size for name, size in sizes.items() if name not in fix}
+
+
+def least_in_pieces(model: SizedModel, budget: Budget) -> int:
+    """What splitting gets a model to, after only those rules that need no large weight."""
+    general = model.as_written
+    opset = FIRST_OPSET if general.program.opsets.get("", 1) < FIRST_OPSET else None
+    run = _Run(general, select(_WITHOUT_WEIGHTS), Options(), model.sizes, opset, budget, None)
+    return run.split.needed if run.split else run.shortfall.least if run.shortfall else 0

@@ -86,7 +86,7 @@ class IsolatedSession(Session):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=child_environment(),
         )
         assert child.stdin and child.stdout
         try:
@@ -115,12 +115,27 @@ def operators_in(proto: ModelProto) -> set[tuple[str, str]]:
     return {(node.domain, node.op_type) for node in pending}
 
 
+def child_environment() -> dict[str, str]:
+    """In which a new Python finds the packages that this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
 def _reason(error: Exception) -> str:
     return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
 
 
 @contextmanager
 def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Session]:
+    with runnable_file(proto, source, outputs) as path:
+        if _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
+            yield Session(path)
+        else:
+            with closing(IsolatedSession(path)) as session:
+                yield session
+
+
+@contextmanager
+def runnable_file(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Path]:
     """Weights whose file is missing are made up. `outputs` names tensors to give in place of the model's own."""
     import_extra("onnxruntime", "check")
     source.fetch_data_files()
@@ -133,11 +148,7 @@ def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | Non
     _make_up_missing_weights(copy, source)
     with tempfile.TemporaryDirectory(prefix="shapewise-", ignore_cleanup_errors=True) as folder:
         save(copy, source, path := Path(folder, "model.onnx"))
-        if _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
-            yield Session(path)
-        else:
-            with closing(IsolatedSession(path)) as session:
-                yield session
+        yield path
 
 
 def _forget_shapes(graph: GraphProto) -> None:

@@ -12,13 +12,14 @@ from shapewise.cli.output import note, print_json, printed_page
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--runs", type=positive, default=3, metavar="N", help="sizes to try (default: 3)")
+    parser.add_argument("--memory", action="store_true", help="measure what onnxruntime takes at the given sizes too")
 
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.check import draw_check
 
-    check = at_given_sizes(shapewise.analyze(options.model), options).check(options.runs)
+    check = at_given_sizes(shapewise.analyze(options.model), options).check(options.runs, memory=options.memory)
     if missing := check.inner.source.missing_files():
         note(f"the weights' file is missing ({', '.join(missing)}), so the model ran with made-up weights")
     if options.json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import shapewise
-from shapewise.cli.options import add_model
+from shapewise.cli.options import add_budget_options, add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.units import read_bytes
@@ -19,6 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SYMBOL",
         help="the symbol to make as large as fits (default: the only free one; with none, say whether it fits)",
     )
+    add_budget_options(parser)
     add_what_if_options(parser)
 
 
@@ -26,8 +27,9 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.fit import draw_fit
 
-    limit = read_bytes(options.memory)
-    fit = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options).fit(limit, options.solve)
+    limit, headroom = read_bytes(options.memory), options.headroom
+    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    fit = analysis.fit(limit, options.solve, headroom=headroom, weights=not options.no_weights, runtime=options.runtime)
     if options.json:
         print_json(fit.to_dict())
     else:

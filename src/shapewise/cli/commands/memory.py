@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 import shapewise
+from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model, positive
-from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
@@ -20,6 +21,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--alignment", type=positive, metavar="BYTES", help=f"of the plan's offsets (default: {_ALIGNMENT})"
     )
+    parser.add_argument("--header", metavar="FILE", help="write the plan as a C header")
     parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
     add_plot_option(parser, "memory over the run and, with --plan, the arena")
     add_what_if_options(parser)
@@ -29,11 +31,16 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.memory import draw_memory
 
-    if options.alignment and not options.plan:
+    plan = options.plan or options.header is not None
+    if options.alignment and not plan:
         raise UsageError("--alignment goes with --plan")
     check_plot(options, options.model)
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
-    use = analysis.memory(plan=options.plan, alignment=options.alignment or _ALIGNMENT)
+    use = analysis.memory(plan=plan, alignment=options.alignment or _ALIGNMENT, runtime=options.runtime)
+    if use.plan and options.header is not None:
+        check_output(options.header, [*analysis.inner.source.files(), *options.plugin], "--header")
+        use.plan.save_header(options.header)
+        note(f"wrote {options.header}")
     if options.plot:
         write_plot(options, shapewise.plot(use), analysis.inner)
     if options.json:

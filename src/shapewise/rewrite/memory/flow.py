@@ -79,7 +79,7 @@ class Flow:
     def making(self, name: str, cut: Cut) -> Member | None:
         """The producer of a tensor, as it makes a piece of it."""
         node = self.producer.get(name)
-        if node is None or name in self.fixed or node.index in self.barred:
+        if node is None or name in self.fixed or self._stays_whole(node):
             return None
         if self.is_view(node):
             return self._view(node, self._carried(cut, name, node.inputs[0]), cut)
@@ -89,7 +89,7 @@ class Flow:
     def taking(self, node: Node, pieces: Mapping[str, Cut]) -> Member | None:
         """A node as it works on pieces of these tensors, none of which it can have whole."""
         cuts = {at: pieces[name] for at, name in enumerate(node.inputs) if name in pieces}
-        if node.index in self.barred or node.signature.bodies or not cuts:
+        if self._stays_whole(node) or not cuts:
             return None
         first = next(iter(cuts.values()))
         if self.is_view(node):
@@ -97,6 +97,11 @@ class Flow:
             return self._view(node, first, after) if list(cuts) == [0] else None
         members = self._members(node, first, iter(self._links(node)))
         return next((each for each in members if cuts.items() <= each.inputs.items()), None)
+
+    def _stays_whole(self, node: Node) -> bool:
+        """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
+        has_values = any(fact.values is not None for fact in self.steps[node].outputs)
+        return has_values or node.index in self.barred or bool(node.signature.bodies)
 
     def _members(self, node: Node, like: Cut, links: Iterator[Link]) -> Iterator[Member]:
         size = like.outer * like.length * like.inner

@@ -9,11 +9,10 @@ from onnx import ModelProto, NodeProto, helper
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.errors import UsageError
-from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
-from shapewise.memory.caches import cache_pairs
+from shapewise.memory.caches import logits_among
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.memory.flow import Cut, Flow
@@ -28,11 +27,7 @@ class Logits(NamedTuple):
 
 
 def logits_of(model: SizedModel) -> Logits:
-    """The output that is named so, or else the only one of the form [batch, positions, classes]."""
-    caches = cache_pairs(model.trace, model.inputs).values()
-    ranks = {name: len(model.shape(name) or ()) for name in model.outputs if model.dtype(name) in FLOATS}
-    ranks = {name: rank for name, rank in ranks.items() if rank == 3 and name not in (*caches, *model.inputs)}
-    found = [name for name in ranks if "logit" in name.lower()] or list(ranks)
+    found = logits_among(model.trace, model.inputs)
     if len(found) != 1:
         reason = f"{', '.join(found)} all have that form" if found else "this model has none"
         raise UsageError(f"--last-token needs one output of the form [batch, positions, classes], and {reason}")

@@ -141,7 +141,7 @@ class Splitter:
         """In pieces of one row: first only the largest tensors, and then smaller and smaller ones too."""
         sized, tried = self.whole.sized, set[object]()
         names = [name for name in (*flow.trace.graph.inputs, *flow.producer) if name in sized.trace.facts]
-        shapes = {name: sized.shape(name) or () for name in names}
+        shapes = {name: sized.shape(name) or () for name in sized.trace.facts if name}
         sizes = {name: sized.fact(name).nbytes for name in names}
         sizes |= {
             scores_of(node): sized.sized_fact(step.scores).nbytes
@@ -157,7 +157,7 @@ class Splitter:
                 tried.add(key)
                 split = Split(self, flow, dict.fromkeys(regions, 1))
                 if not (silenced := disarmed(self.general, split.general)):
-                    yield split
+                    yield from [split] if isinstance(split.sized.peak_memory, int) else []
                     break
                 flow.barred |= silenced
 
@@ -166,7 +166,8 @@ class Splitter:
         sized, loops = finest.sized, finest.written[1]
         profile, position = sized.derivation.profile, {node.name: at for at, node in enumerate(sized.trace.graph.nodes)}
         live, longest = profile.by_node(), {}
-        for region in finest.longest:
+        # A Loop is gone where other regions make all its outputs again.
+        for region in (each for each in finest.longest if loops[each] in position):
             at = position[loops[region]]
             for_a_row = max(int(sized.figure(profile.inside[at])), 1)
             room = self.budget - int(finest.weights + sized.figure(live[at]))
@@ -176,7 +177,7 @@ class Splitter:
         if needed != longest and (fewer := finest.with_pieces(needed)).needed <= self.budget:
             return fewer
         # Filling up the last piece takes some room too.
-        while (split := finest.with_pieces(longest)).needed > self.budget:
+        while (split := finest.with_pieces(longest)).needed > self.budget and max(longest.values()) > 1:
             longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
         return split
 

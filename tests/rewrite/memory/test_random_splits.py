@@ -1,0 +1,108 @@
+"""For a long run: pytest tests/rewrite/memory -k long_run --graphs 5000 -n auto"""
+
+import random
+from contextlib import suppress
+
+import onnx
+import pytest
+
+import shapewise as sw
+from shapewise.infer.derive import certain_trace
+from shapewise.memory.budget import Budget
+from shapewise.rewrite.memory.flow import Flow
+from shapewise.rewrite.memory.loudness import disarmed
+from shapewise.rewrite.memory.regions import Region, upstream
+from shapewise.rewrite.memory.splitting import Split, Splitter
+
+from support.attention import Spec
+from support.graphs import graph_to_rewrite
+from support.optimizing import check_optimised
+from support.rewrites import assert_same, outputs_of
+
+SHARES = 2
+
+
+def split_anywhere(model, rng):
+    """Some tensor and all before it in pieces, whether that saves memory or not. It tries the axes' rules."""
+    general = sw.analyze(model).inner
+    if (opset := general.program.opsets[""]) < 11:
+        return None
+    flow, regions = Flow(certain_trace(general.program), opset), []
+    for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.cuts_of(name))):
+        found = upstream(flow, [seed], seed.takes, lambda *_: True)
+        if found and found[1] and seed.node in flow.trace.graph.live_nodes():
+            regions.append(Region(*found, seed.makes, [seed.node]))
+    if not regions:
+        return None
+    (region,) = rng.choices(regions, [len(each.members) for each in regions])
+    split = Split(Splitter(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
+    assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
+    return None if disarmed(general, split.general) else split.source.proto
+
+
+def tightest(model, sizes):
+    """Under the least budget that can be met."""
+    with pytest.raises(sw.BudgetError) as refusal:
+        sw.optimize(model, at=sizes, memory=1, weights=False)
+    result = sw.optimize(model, at=sizes, memory=refusal.value.least, weights=False)
+    assert result.after.at(sizes).peak_memory <= refusal.value.least
+    return result
+
+
+def split_to_fit(model, sizes):
+    analysis = sw.analyze(model)
+    large = {name: 16 * sizes.get(name, 2) for name in analysis.symbols}
+    with suppress(sw.ShapeError):
+        if (
+            analysis.inner.program.opsets[""] >= 11
+            and isinstance(peak := analysis.at(large).peak_memory, int)
+            and peak > 1
+        ):
+            result = tightest(model, large)
+            return result.model if result.splitting.regions and not result.splitting.nonempty else None
+    return None
+
+
+def check(seed):
+    """Gives the number of models that had a Loop put in."""
+    rng = random.Random(seed)
+    graph = graph_to_rewrite(rng)
+    try:
+        forced = check_optimised(graph, lambda model: split_anywhere(model, rng))
+        chosen = check_optimised(graph, lambda model: split_to_fit(model, graph.sizes))
+    except Exception as error:
+        error.add_note(f"seed {seed}:\n{graph!r}")
+        raise
+    return (forced is not None) + (chosen is not None)
+
+
+def check_attention(seed):
+    spec = Spec.random(random.Random(seed))
+    model = spec.model()
+    sizes = {"batch": 1 + seed % 2, "seq": 96, "past": 32, "total": 128, "keys": 128}
+    result = tightest(model, {name: sizes[name] for name in sw.analyze(model).symbols})
+    assert result.splitting.regions or spec.spoil, (seed, spec)
+    onnx.checker.check_model(result.model, full_check=True)
+    before, after = outputs_of(model), outputs_of(result.model)
+    for feeds in (*spec.every_feed(["holes"]), spec.feeds(3, 101, 2, "left")):
+        assert_same(before(feeds), after(feeds), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("first", [0, 60])
+def test_random_graphs_keep_their_outputs(first):
+    assert sum(map(check, range(first, first + 60))) > 15
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_attention_keeps_its_outputs(seed):
+    check_attention(seed)
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_long_run(share, request):
+    if not (count := request.config.getoption("--graphs")):
+        pytest.skip("give --graphs for a long run")
+    for seed in range(1000 + share, 1000 + count, SHARES):
+        check(seed)
+        if seed % 20 < SHARES:
+            check_attention(seed)
