@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shapewise.api.optimizing import Optimized, list_rules, optimize
     from shapewise.api.plotting import plot
     from shapewise.api.report import Report
+    from shapewise.api.reshaping import repair, reshape
     from shapewise.dims import Dim
     from shapewise.extension import Op, Tensor, operator
     from shapewise.memory.plan import Plan
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
     from shapewise.results.diff.result import Diff
     from shapewise.results.fit import Fit
     from shapewise.results.latency import Latency
+    from shapewise.results.lint import Lint
     from shapewise.results.memory import MemoryUse
+    from shapewise.results.why import Why
     from shapewise.rewrite.engine.edit import Edit
     from shapewise.rewrite.engine.registry import rewrite_pass, rewrite_rule
 
@@ -46,6 +49,9 @@ _HOMES = {
     "shapewise.api.optimizing": ("Optimized", "list_rules", "optimize"),
     "shapewise.api.plotting": ("plot",),
     "shapewise.api.report": ("Report",),
+    "shapewise.api.reshaping": ("repair", "reshape"),
+    "shapewise.results.lint": ("Lint",),
+    "shapewise.results.why": ("Why",),
     "shapewise.dims": ("Dim",),
     "shapewise.extension": ("Op", "Tensor", "operator"),
     "shapewise.memory.plan": ("Plan",),
@@ -71,6 +77,7 @@ __all__ = [
     "Fit",
     "Gap",
     "Latency",
+    "Lint",
     "Listing",
     "MemoryUse",
     "ModelError",
@@ -87,6 +94,7 @@ __all__ = [
     "Unknown",
     "UsageError",
     "VerificationError",
+    "Why",
     "analyze",
     "diff",
     "evaluate",
@@ -96,6 +104,8 @@ __all__ = [
     "optimize",
     "plot",
     "pretty_onnx",
+    "repair",
+    "reshape",
     "rewrite_pass",
     "rewrite_rule",
 ]

@@ -27,7 +27,7 @@ def test_without_overwriting_each_output_has_its_own_place():
 def test_onnxruntime_overwrites_in_an_activation_but_not_in_a_softmax():
     """Two tensors of 1 MiB are live, in the first run and again in the block that it plans."""
     estimate = sw.analyze(model(CHAIN)).at(n=1024).memory(runtime="onnxruntime").runtime
-    assert (estimate.rise, estimate.rise_without_pattern) == (5 * MIB, 5 * MIB // 2)
+    assert (estimate.rise, estimate.rise_without_pattern) == (int(4 * MIB * 1.3), int(2 * MIB * 1.3))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

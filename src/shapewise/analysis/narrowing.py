@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shapewise.analysis.derivation import Derivation
-from shapewise.analysis.requirements import clause_at, enforce, with_advice
+from shapewise.analysis.requirements import blame, clause_at, enforce, with_advice
 from shapewise.dims import Dim, Size, Substitution, equal, exact_quotient, ge, le, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import bounds, factor_out
@@ -75,7 +75,8 @@ class Narrowing(NamedTuple):
             narrowed = Narrowing(derivation, given, put, self.general if given.sizes else derivation)
             enforce(narrowed.constraints, put)
         except ShapeError as error:
-            raise with_advice(error, self.general.trace.findings.clauses, given.sizes) from None
+            blamed = blame(error, self.general.trace, self.general.program.opsets.get("", 1))
+            raise with_advice(error, self.general.trace.findings.clauses, given.sizes, blamed) from None
         return narrowed
 
     def _walked_again(

@@ -8,8 +8,9 @@ from shapewise.analysis.records import Requirement
 from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
+from shapewise.infer.provenance import Provenance
 from shapewise.infer.walk import failure
-from shapewise.opkit.trace import Clause, Constraint, binding
+from shapewise.opkit.trace import Clause, Constraint, Trace, binding
 
 _READABLE_LENGTH = 40  # a node's own condition gives way to the model's where it is longer
 
@@ -68,7 +69,20 @@ def _refusal(constraint: Constraint, change: Substitution) -> ShapeError:
     return failure(constraint.node, inputs, f"it needs {condition}", condition)
 
 
-def with_advice(error: ShapeError, required: Sequence[Clause], sizes: Mapping[str, Size]) -> ShapeError:
+def blame(error: ShapeError, trace: Trace, opset: int) -> str:
+    """A sentence on where the number that the node insists on comes from, if that is somewhere else."""
+    for clause, node, *_ in trace.findings.constraints:
+        if node.name == error.node:
+            numbers = [side for each in clause if each.sign == "==" for side in (each.left, each.right)]
+            if (cause := Provenance(trace, opset).constant_behind(node, numbers)) and cause.node is not node:
+                where = f"node {cause.node.name!r} ({cause.node.op_type})" if cause.node else repr(cause.place.tensor)
+                return f". The {cause.size} comes from {where}"
+    return ""
+
+
+def with_advice(
+    error: ShapeError, required: Sequence[Clause], sizes: Mapping[str, Size], blamed: str = ""
+) -> ShapeError:
     """The error, followed by what the whole model needs and the nearest sizes that meet it."""
     concrete = {name: size for name, size in sizes.items() if isinstance(size, int)}
     ties = Substitution({name: size for name, size in sizes.items() if name not in concrete})
@@ -85,6 +99,7 @@ def with_advice(error: ShapeError, required: Sequence[Clause], sizes: Mapping[st
         message, said = head, []
     if unsaid := [condition for condition in broken if condition not in said]:
         message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
+    message += blamed
     options = nearest(clauses, concrete) if concrete and clauses else ()
     changes = [{name: size for name, size in each.items() if size != concrete.get(name)} for each in options]
     if changes := list(filter(None, changes)):

@@ -22,7 +22,9 @@ from shapewise.results.breakdown import Breakdown
 from shapewise.results.documents import summary_of
 from shapewise.results.fit import Fit
 from shapewise.results.latency import Latency
+from shapewise.results.lint import Lint
 from shapewise.results.memory import MemoryUse
+from shapewise.results.why import Why
 
 if TYPE_CHECKING:  # these take long to import
     from shapewise.api.report import Report
@@ -227,6 +229,16 @@ class Analysis:
         may take counts, in place of the weights and the peak.
         """
         return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_in_pieces)
+
+    def lint(self) -> Lint:
+        """Sizes that the export baked in, and other defects of the model as it is written; and notes on its limits."""
+        from shapewise.rewrite.reshaping.diagnosis import lint_of
+
+        return lint_of(self.inner.as_written)
+
+    def why(self, subject: str, axis: int | None = None) -> Why:
+        """The nodes behind a tensor's axes, an unknown, a requirement, or all that is required of a symbol."""
+        return Why(self.inner, str(subject), axis)
 
     def check(self, runs: int = 3, *, memory: bool = False) -> Check:
         """Run the model in onnxruntime at a few small sizes, and compare every tensor with its formula.

@@ -34,6 +34,7 @@ class Optimized:
         self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
         self.attention, self.misses, self.verification = inner.attention, inner.misses, inner.verification
         self.splitting, self.last_token = inner.splitting, inner.last_token
+        self.reshaping = inner.reshaping
         self._output: str | None = None
 
     def __repr__(self) -> str:

@@ -9,7 +9,11 @@ SIZE_OPTIONS = {
     "--input": ("NAME=SHAPE", "an input's shape: x=1x3x224x224"),
     "--value": ("NAME=VALUE", "an input's value: sr=16000, cached=true or size=[4,6]"),
 }
-ASSIGNING_OPTIONS = {**SIZE_OPTIONS, "--fix": ("SYMBOL=SIZE", "freeze these dimensions in the written model")}
+ASSIGNING_OPTIONS = {
+    **SIZE_OPTIONS,
+    "--fix": ("SYMBOL=SIZE", "freeze these dimensions in the written model"),
+    "--rename": ("OLD=NEW", "give a symbol another name"),
+}
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ def join_assignments(argv: Sequence[str]) -> list[str]:
     while rest and rest[0] != "--":
         word = rest.pop(0)
         option, _, attached = word.partition("=")
-        if option in ASSIGNING_OPTIONS:
+        if option in ASSIGNING_OPTIONS and not (word == "--fix" and "lint" in argv):  # there it is a switch
             parts = [attached] if attached else []
             following = list(takewhile(_may_be_sizes, rest))
             while following and _belongs(" ".join(parts), following):

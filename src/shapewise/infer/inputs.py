@@ -37,10 +37,14 @@ def declared_dims(proto: TypeProto) -> list[int | str | None] | None:
     return [_declared_dim(dim) for dim in proto.tensor_type.shape.dim]
 
 
+def is_placeholder(name: str) -> bool:
+    return _PLACEHOLDER.fullmatch(name) is not None
+
+
 def _declared_dim(dim: TensorShapeProto.Dimension) -> int | str | None:
     if name := dim.dim_param:
         require_text([name])
-        return None if _PLACEHOLDER.fullmatch(name) else name
+        return None if is_placeholder(name) else name
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
 
 

@@ -19,6 +19,7 @@ from shapewise.infer.inputs import INPUT, fresh_name
 from shapewise.infer.knowledge import Knowledge
 from shapewise.infer.origins import Origins
 from shapewise.infer.program import Program
+from shapewise.infer.provenance import shown
 from shapewise.infer.stored import stored_tensor
 from shapewise.opkit.containers import TensorSequence
 from shapewise.opkit.op import CannotRun, Op
@@ -49,7 +50,7 @@ class Shared:
 
 
 def failure(node: Node, inputs: Sequence[Fact | None], reason: str, condition: str | None = None) -> ShapeError:
-    shapes = ", ".join(repr(fact) for fact in inputs if fact is not None)
+    shapes = ", ".join(shown(fact) for fact in inputs if fact is not None)
     if node.signature is INPUT:
         message = f"input {node.name!r} cannot be {shapes}: {reason}"
     else:

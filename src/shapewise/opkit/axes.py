@@ -19,6 +19,7 @@ class Link(NamedTuple):
     outputs: Mapping[int, int]
     stated: tuple[int, int] | None = None  # an input that holds sizes, and its element for this axis
     shifted: tuple[int, int] | None = None  # an input that counts from the piece's start, and the sign of that
+    broadcasts: bool = False  # an input of size 1 along the axis serves an output of any size
 
 
 class NodeAxes:
@@ -63,15 +64,15 @@ class NodeAxes:
         return known
 
     def link(self, axis: int, inputs: Mapping[int, int]) -> Link:
-        """For this axis of every output. Inputs that are absent, or are broadcast along it, drop out."""
-        varying = {at: own for at, own in inputs.items() if at in self.given and own >= 0}
-        varying = {at: own for at, own in varying.items() if self.input(at).shape[own] != 1}
-        return Link(varying, dict.fromkeys(self.made, axis))
+        """For this axis of every output. Inputs that are absent, or lack the axis, drop out."""
+        present = {at: own for at, own in inputs.items() if at in self.given and 0 <= own < self.input(at).rank}
+        return Link(present, dict.fromkeys(self.made, axis))
 
     def aligned(self, axis: int, places: Iterable[int] | None = None) -> Link:
         """As `link`, for inputs that line up with the output from the last axis, as in broadcasting."""
         present = [at for at in self.given if places is None or at in places]
-        return self.link(axis, {at: axis - self.rank + self.input(at).rank for at in present})
+        link = self.link(axis, {at: axis - self.rank + self.input(at).rank for at in present})
+        return link._replace(broadcasts=True)
 
     def all_but(self, axes: Iterable[int], places: Iterable[int] | None = (0,)) -> Iterator[Link]:
         barred = {axis % self.rank for axis in axes}
@@ -89,6 +90,10 @@ def axes_of(*names: str, domain: str = "") -> Callable[[AxisRule], AxisRule]:
         return rule
 
     return register
+
+
+def has_axis_rule(node: Node) -> bool:
+    return node.signature.qualified_name in _rules
 
 
 def links_of(node: Node, step: Step, opset: int) -> list[Link]:

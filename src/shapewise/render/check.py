@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from shapewise.analysis.sizes import spelt
 from shapewise.render.memory import draw_footprint
 from shapewise.render.page import Column, Page
-from shapewise.render.summary import draw_gaps, draw_title
+from shapewise.render.summary import draw_defects, draw_gaps, draw_title
 from shapewise.render.text import wrapped
 from shapewise.results.check import Check
+from shapewise.results.lint import Finding
 from shapewise.runtime.check import CheckedRun
 from shapewise.units import counted
 
@@ -24,7 +26,7 @@ def _outcome(run: CheckedRun) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "agree")
 
 
-def draw_check(page: Page, check: Check) -> None:
+def draw_check(page: Page, check: Check, defects: Sequence[Finding] = ()) -> None:
     analysis, runs = check.inner, check.runs
     draw_title(page, analysis)
     page.heading("Tensors against onnxruntime")
@@ -41,6 +43,7 @@ def draw_check(page: Page, check: Check) -> None:
     if check.estimated and check.measured:
         draw_footprint(page, analysis, check.estimated, check.measured)
     draw_gaps(page, analysis)
+    draw_defects(page, defects)
     if check.passed:
         page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}", "bold green")
     else:

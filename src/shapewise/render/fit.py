@@ -7,6 +7,7 @@ from shapewise.render.memory import WHAT_COUNTS, bytes_cell, draw_footprint, dra
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_title
 from shapewise.results.fit import Fit
+from shapewise.results.lint import position_limits
 from shapewise.units import in_bytes
 
 
@@ -22,6 +23,8 @@ def draw_fit(page: Page, fit: Fit) -> None:
         page.paragraph(f"The answer goes by the upper end{left_out}.", "dim")
     else:
         _draw_figures(page, fit)
+    for name, rows in position_limits(sized):
+        page.paragraph(f"Whatever fits, the values of {name} must be below {rows:,}.", "yellow")
     if fit.in_pieces is not None:
         page.heading(*_advice(fit, fit.in_pieces))
 

@@ -52,7 +52,7 @@ def draw_optimization(page: Page, result: Optimization) -> None:
             rows.append(("" if at else figure.title, stage, shown, cell))
     page.table([Column(), Column(style="dim"), Column(number=True), Column(style="cyan")], rows)
     if result.verification:
-        _draw_verification(page, result.verification)
+        draw_verification(page, result.verification)
     for name, misses in result.misses.items():
         _draw_misses(page, name, result.applied.get(name, 0), misses)
 
@@ -109,7 +109,7 @@ def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) ->
         page.paragraph("No node is left at which it could start.")
 
 
-def _draw_verification(page: Page, verification: Verification) -> None:
+def draw_verification(page: Page, verification: Verification) -> None:
     closeness = f"to within {verification.error:.0e}" if verification.error else "exactly"
     title, style = ("Verified in part", "bold yellow") if verification.limits else ("Verified", "bold green")
     page.heading(title, f"the outputs agree {closeness} in {counted(len(verification.runs), 'run')}", style)

@@ -17,6 +17,7 @@ from shapewise.render.interface import tensor_rows
 from shapewise.render.page import Cell, Column, Page
 from shapewise.render.text import wrapped
 from shapewise.results.breakdown import Breakdown
+from shapewise.results.lint import Finding
 from shapewise.units import counted, in_bytes
 
 _OPERATORS = 5
@@ -32,14 +33,25 @@ def draw_title(page: Page, analysis: SizedModel) -> None:
     page.heading(analysis.source.name, "; ".join(facts))
 
 
-def draw_summary(page: Page, analysis: SizedModel, general: SizedModel) -> None:
-    """`general` is the same model with every symbol free: its formulas stand beside the numbers."""
-    draw_title(page, analysis)
+def draw_interface(page: Page, analysis: SizedModel) -> None:
     for title, names in (("Inputs", analysis.inputs), ("Outputs", analysis.outputs)):
         if names:
             page.heading(title)
             rows = [(label, fact and partial(wrapped, fact)) for label, fact in tensor_rows(analysis, names)]
             page.table([Column(path=True), Column(style="cyan")], rows)
+
+
+def draw_defects(page: Page, defects: Sequence[Finding]) -> None:
+    first = {each.problem: each.node for each in reversed(defects)}
+    items = [(problem, first[problem]) for problem in dict.fromkeys(each.problem for each in defects)]
+    _draw_list(page, "Defects", items, "bold red", "shapewise lint has their causes and remedies")
+
+
+def draw_summary(page: Page, analysis: SizedModel, general: SizedModel, defects: Sequence[Finding] = ()) -> None:
+    """`general` is the same model with every symbol free: its formulas stand beside the numbers."""
+    draw_title(page, analysis)
+    draw_defects(page, defects)
+    draw_interface(page, analysis)
     _draw_totals(page, analysis, general)
     operators = Breakdown(analysis, "op")
     if costly := [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]:

@@ -48,9 +48,12 @@ def what_ifs_of(model: SizedModel) -> dict[str, Any]:
     }
 
 
-def summary_of(model: SizedModel) -> dict[str, Any]:
+def interface_of(model: SizedModel) -> dict[str, object]:
     def tensors(names: tuple[str, ...]) -> list[dict[str, object]]:
         return [{"name": name, "dtype": name_of(model.dtype(name)), "shape": model.shape(name)} for name in names]
 
-    interface = {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
-    return document({**totals_of(model), **interface, **{key: getattr(model, key) for key in FINDINGS}})
+    return {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
+
+
+def summary_of(model: SizedModel) -> dict[str, Any]:
+    return document({**totals_of(model), **interface_of(model), **{key: getattr(model, key) for key in FINDINGS}})

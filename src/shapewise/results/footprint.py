@@ -10,7 +10,7 @@ from shapewise.errors import UsageError, not_found
 from shapewise.io.tensors import is_external
 
 _SESSION_BYTES = 12 * 2**20
-_GAPS = 4  # the arena's gaps typically add one part in so many
+_WITH_GAPS = 130  # percent, which the arena's gaps typically make of a peak
 _SLACK = 2**22  # for threads' stacks and small allocations
 
 
@@ -50,5 +50,5 @@ def footprint_of(model: SizedModel, runtime: str) -> Footprint:
     is_mapped = any(is_external(each) for each in model.source.proto.graph.initializer) and model.source.skipped is None
     loading = session if is_mapped else session + model.weight_bytes
     return Footprint(
-        runtime, session, loading, both + both // _GAPS, first // 2, 2 * both + _SLACK, first + first // _GAPS
+        runtime, session, loading, both * _WITH_GAPS // 100, first // 2, 2 * both + _SLACK, first * _WITH_GAPS // 100
     )

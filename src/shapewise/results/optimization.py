@@ -13,7 +13,7 @@ from shapewise.dims import Size, symbols_of
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
 from shapewise.results.diff.changes import figure_of
-from shapewise.results.documents import document
+from shapewise.results.documents import document, interface_of
 from shapewise.results.unknown_names import named_as
 from shapewise.runtime.verification import Verification
 
@@ -67,6 +67,21 @@ class Splitting:
         return {**self.budget.to_dict(), "needed": self.needed, "regions": self.regions, "nonempty": self.nonempty}
 
 
+@dataclass(frozen=True)
+class Repair:
+    """A constant that stood for an old size."""
+
+    node: str
+    op_type: str
+    change: str
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    repairs: tuple[Repair, ...]
+    notes: tuple[str, ...]
+
+
 @dataclass
 class Optimization:
     before: SizedModel
@@ -80,6 +95,7 @@ class Optimization:
     options: Mapping[str, object]
     last_token: str | None = None  # the output that keeps only its last position
     splitting: Splitting | None = None
+    reshaping: Reshaping | None = None
     verification: Verification | None = None
     analysed: SizedModel | None = None  # the result, where it has been analysed already
 
@@ -108,6 +124,7 @@ class Optimization:
                 "at": self.stages(sized=True) if self.sizes else None,
                 "gaps": self.before.gaps,
                 "verification": self.verification,
+                **({"reshaping": self.reshaping, **interface_of(self.after)} if self.reshaping else {}),
                 **({"misses": self.misses} if self.misses else {}),
             }
         )

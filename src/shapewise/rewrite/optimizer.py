@@ -29,9 +29,9 @@ from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import REGISTERED, Selection, select
 from shapewise.rewrite.engine.validity import objections
+from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.memory.last_token import Logits, logits_of, sliced_at_the_end, sliced_early
 from shapewise.rewrite.memory.splitting import Split, Splitter, shortfall
-from shapewise.rewrite.memory.writing import FIRST_OPSET
 from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import helper
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.sizes import spelt
@@ -18,7 +19,7 @@ from shapewise.graph.build import standard
 from shapewise.graph.dtypes import BITS, FLOATS
 from shapewise.io.source import Source
 from shapewise.opkit.registry import find_operator
-from shapewise.opkit.tensor import Fact
+from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
@@ -26,6 +27,7 @@ from shapewise.runtime.trials import Expectation, Trial, trials_for
 
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
+_ORDINARY_CASES = 2  # the second has no sizes of 1
 _REPEATS = 24  # a fair coin shows one side so often once in 16 million times
 _INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of iterations
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
@@ -112,6 +114,23 @@ class Verifier:
         runs = tuple(case.sizes for case in self._cases if case.outputs is not None)
         return Verification(runs, self.error, tuple(limits))
 
+    def rows(
+        self, count: int, varied: Collection[str]
+    ) -> tuple[Mapping[str, Size], list[tuple[_Feeds, dict[str, Any]]]]:
+        """Runs of the original, at one size, that differ in the inputs named."""
+        case = [each for each in self._cases if each.outputs is not None][:_ORDINARY_CASES][-1]
+        facts = {name: Tensor(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in case.feeds.items()}
+        others = (self._varied(facts, seed)[0] for seed in range(len(self._cases), len(self._cases) + count))
+        feeds = [case.feeds | {name: each[name] for name in varied} for each in others]
+        return case.sizes, [(each, self._original.run(each)) for each in feeds]
+
+    def compare(self, after: Source, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
+        """On inputs that the original does not take."""
+        with open_session(after.proto, after) as session:
+            self._compare(
+                session, sizes, feeds, {k: v for k, v in expected.items() if k not in self.random}, is_own=False
+            )
+
     def fails(self, after: Source) -> bool:
         try:
             self._compare_all(after)
@@ -174,7 +193,15 @@ class Verifier:
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
         return [{name: ~holes}] if self._masks_have_holes else []
 
-    def _compare(self, optimised: Session, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
+    def _compare(
+        self,
+        optimised: Session,
+        sizes: Mapping[str, Size],
+        feeds: _Feeds,
+        expected: dict[str, Any],
+        *,
+        is_own: bool = True,
+    ) -> None:
         try:
             actual = optimised.run(feeds)
         except RunRefused as refusal:
@@ -185,7 +212,7 @@ class Verifier:
             if difference is None:
                 self.error = max(self.error, error)
                 self.informative.update([name] if count_finite(value) else [])
-            elif name in self.random or self._varies(name, feeds, value):
+            elif name in self.random or (is_own and self._varies(name, feeds, value)):
                 self.random.add(name)
             else:
                 doubt = _ROUNDING_NOTE if self._amplifies_rounding(name, feeds, value, error) else ""

@@ -9,7 +9,7 @@ import pytest
 import shapewise as sw
 from shapewise.infer.derive import certain_trace
 from shapewise.memory.budget import Budget
-from shapewise.rewrite.memory.flow import Flow
+from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Region, upstream
 from shapewise.rewrite.memory.splitting import Split, Splitter

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.rewrite.memory import writing
+from shapewise.rewrite.engine.writer import Writer
 
 from support.attention import Spec
 from support.cli import refusal, run, run_json, saved
@@ -120,12 +120,12 @@ def test_it_combines_with_fusion_and_verification(spec, options):
 
 
 def test_verification_sees_a_fault_between_pieces(monkeypatch):
-    add = writing.Writer.add
+    add = Writer.add
 
     def forgetting_the_start(writer, op_type, *inputs, **attributes):
         return add(writer, op_type, *((0, 0) if op_type == "Mul" else inputs), **attributes)
 
-    monkeypatch.setattr(writing.Writer, "add", forgetting_the_start)
+    monkeypatch.setattr(Writer, "add", forgetting_the_start)
     with pytest.raises(sw.VerificationError, match="computed in pieces"):  # at sizes that are too large to run
         sw.optimize(mlp(), at={"b": 1, "n": 10**8}, memory="20GiB", verify=True)
 

@@ -19,12 +19,13 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.check import draw_check
 
-    check = at_given_sizes(shapewise.analyze(options.model), options).check(options.runs, memory=options.memory)
+    analysis = shapewise.analyze(options.model)
+    check = at_given_sizes(analysis, options).check(options.runs, memory=options.memory)
     if missing := check.inner.source.missing_files():
         note(f"the weights' file is missing ({', '.join(missing)}), so the model ran with made-up weights")
     if options.json:
         print_json(check.to_dict())
     else:
         with printed_page() as page:
-            draw_check(page, check)
+            draw_check(page, check, analysis.lint().defects)
     return 0 if check.passed else 1

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import shapewise
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
-from shapewise.errors import ModelError, ShapeError, UsageError
+from shapewise.errors import ModelError, ShapeError, ShapewiseError, UsageError
 from shapewise.units import counted
 
 _LAYERS = {
@@ -45,6 +47,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         model = _analysed(options) if shapes or options.reuse or options.release else options.model
     except (ModelError, ShapeError) as error:
+        if isinstance(error, ShapeError) and error.node and wants_shapes and not (is_drawn or options.json):
+            _list_up_to(error.node, options, layers)
         if wants_shapes or not is_drawn:
             raise
         listing = shapewise.listing(options.model, **layers)
@@ -59,6 +63,17 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(listing.layers.text(listing.proto, styled=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
     return 0
+
+
+def _list_up_to(node: str, options: argparse.Namespace, layers: dict[str, Any]) -> None:
+    """The nodes that do run, for the error to follow."""
+    from shapewise.analysis.prefix import before_node
+    from shapewise.cli.sizes import at_given_sizes
+
+    with suppress(ShapewiseError):
+        if (start := before_node(shapewise.analyze(options.model).inner, node)) is not None:
+            listing = shapewise.listing(at_given_sizes(shapewise.Analysis(start), options), shapes=True, **layers)
+            print(listing.layers.text(listing.proto, styled=False), flush=True)
 
 
 def _mermaid(listing: shapewise.Listing) -> str:

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         print_json(analysis.to_dict() | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
     else:
         with printed_page() as page:
-            draw_summary(page, analysis.inner, general.inner)
+            draw_summary(page, analysis.inner, general.inner, general.lint().defects)
             if latency:
                 draw_latency(page, latency, _LATENCY_ROWS)
     return 0

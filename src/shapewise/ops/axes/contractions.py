@@ -11,12 +11,13 @@ from shapewise.opkit.axes import Link, NodeAxes, axes_of
 @axes_of("FusedMatMul", domain="com.microsoft")
 def matmul(node: NodeAxes) -> Iterator[Link]:
     left, right = node.input(0).rank, node.input(1).rank
-    has_many_zero_points = any(node.input(at).size != 1 for at in node.given[2:])
+    many = [at for at in node.given[2:] if node.input(at).size != 1]  # zero points
+    has_many_zero_points = any(at == 2 or node.input(at).rank > 1 for at in many)
     if min(left, right) < 2 or has_many_zero_points or node.attribute("transBatchA") or node.attribute("transBatchB"):
         return
     yield from node.all_but([-2, -1], (0, 1))
     yield node.link(node.rank - 2, {0: left - (1 if node.attribute("transA") else 2)})
-    yield node.link(node.rank - 1, {1: right - (2 if node.attribute("transB") else 1)})
+    yield node.link(node.rank - 1, {1: right - (2 if node.attribute("transB") else 1), **dict.fromkeys(many, 0)})
 
 
 @axes_of("MatMulNBits", "MatMulBnb4", domain="com.microsoft")
@@ -27,7 +28,7 @@ def packed_matmul(node: NodeAxes) -> Iterator[Link]:
 @axes_of("Gemm")
 def gemm(node: NodeAxes) -> Iterator[Link]:
     for axis, own in enumerate((int(bool(node.attribute("transA"))), int(not node.attribute("transB")))):
-        yield node.link(axis, {axis: own, **node.aligned(axis, [2]).inputs})
+        yield node.link(axis, {axis: own, **node.aligned(axis, [2]).inputs})._replace(broadcasts=True)
 
 
 @axes_of("Einsum")
@@ -43,6 +44,18 @@ def _letters(term: str, rank: int) -> list[str | int]:
     """An ellipsis stands for numbers that count from its end."""
     before, _, after = term.partition("...")
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+@axes_of("LSTM", "GRU", "RNN")
+def recurrent(node: NodeAxes) -> Iterator[Link]:
+    if not node.attribute("layout"):
+        inputs = node.link(1, {0: 1, 4: 0, 5: 1, 6: 1}).inputs
+        yield Link(inputs, {at: 1 if at else 2 for at in node.made})
+
+
+@axes_of("ConvInteger", "QLinearConv")
+def integer_convolution(node: NodeAxes) -> list[Link]:
+    return [node.link(0, {0: 0})]
 
 
 @axes_of("Conv", "ConvTranspose")
@@ -77,3 +90,23 @@ def rotary(node: NodeAxes) -> Iterator[Link]:
     positions = [3] if 3 in node.given else [1, 2]
     yield node.link(0, dict.fromkeys((0, *positions), 0))
     yield node.link(node.rank - 2, {0: node.rank - 2, **dict.fromkeys(positions, 1)})
+
+
+@axes_of("RotaryEmbedding", domain="com.microsoft")
+def runtime_rotary(node: NodeAxes) -> Iterator[Link]:
+    if node.input(1).rank == 2:
+        yield node.link(0, {0: 0, 1: 0})
+
+
+@axes_of("GroupQueryAttention", domain="com.microsoft")
+def grouped_attention(node: NodeAxes) -> Iterator[Link]:
+    if set(node.given) <= {*range(12), 16}:
+        yield node.link(0, dict.fromkeys((0, 1, 2, 3, 4, 5, 9, 10, 16), 0))
+
+
+@axes_of("Attention", domain="com.microsoft")
+def projecting_attention(node: NodeAxes) -> Iterator[Link]:
+    """A mask of rank 1 may hold several lists of lengths, one after the other."""
+    has_plain_mask = 3 not in node.given or node.input(3).shape[0] == node.output()[0]
+    if node.made == [0] and set(node.given) <= {0, 1, 2, 3, 5} and has_plain_mask:
+        yield node.link(0, dict.fromkeys((0, 3, 5), 0))

@@ -15,7 +15,7 @@ def transpose(node: NodeAxes) -> list[Link]:
 
 @axes_of("Concat")
 def concat(node: NodeAxes) -> Iterator[Link]:
-    return node.all_but([node.attribute("axis")], None)
+    return (link._replace(broadcasts=False) for link in node.all_but([node.attribute("axis")], None))
 
 
 @axes_of("Split")
@@ -43,6 +43,12 @@ def gather(node: NodeAxes) -> Iterator[Link]:
             yield node.link(axis, {1: axis - first})
         else:
             yield node.link(axis, {0: axis if axis < first else axis - count + 1})
+
+
+@axes_of("GatherBlockQuantized", domain="com.microsoft")
+def quantised_gather(node: NodeAxes) -> list[Link]:
+    first = node.attribute("gather_axis", 0) % node.input(0).rank
+    return [node.link(first + axis, {1: axis}) for axis in range(node.input(1).rank)]
 
 
 @axes_of("Expand", "Tile")
@@ -80,3 +86,26 @@ def resize(node: NodeAxes) -> Iterator[Link]:
                 yield node.link(axis, {0: axis})._replace(stated=(3, axis))
         elif node.input(2).elements[axis] == 1:
             yield node.link(axis, {0: axis})
+
+
+@axes_of("GatherElements", "ScatterElements")
+def by_element(node: NodeAxes) -> Iterator[Link]:
+    for link in node.all_but([node.attribute("axis", 0)], None):
+        if len({node.input(at).shape[axis] for at, axis in link.inputs.items()}) == 1:
+            yield link._replace(broadcasts=False)
+
+
+@axes_of("OneHot")
+def one_hot(node: NodeAxes) -> list[Link]:
+    new = node.attribute("axis", -1) % node.rank
+    return [node.link(axis, {0: axis - (axis > new)}) for axis in range(node.rank) if axis != new]
+
+
+@axes_of("GridSample")
+def grid_sample(node: NodeAxes) -> list[Link]:
+    return [node.link(0, {0: 0, 1: 0})]
+
+
+@axes_of("EmbedLayerNormalization", domain="com.microsoft")
+def embeddings(node: NodeAxes) -> list[Link]:
+    return [node.link(0, dict.fromkeys((0, 1, 7, 8), 0))]

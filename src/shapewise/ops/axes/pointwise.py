@@ -15,6 +15,10 @@ _UNARY = """
     Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Relu LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Mish
     Softplus Softsign Shrink Sigmoid HardSigmoid HardSwish Swish
 """
+_BY_ROW = """
+    Imputer Scaler Normalizer OneHotEncoder LinearClassifier LinearRegressor SVMClassifier
+    SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor
+"""
 _REDUCTIONS = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
 
 
@@ -92,3 +96,21 @@ def reduction(node: NodeAxes) -> list[Link]:
     axes = [node.attribute("axis", 0)] if node.node.op_type.startswith("Arg") else node.ints("axes", 1)
     kept = sorted(set(range(rank)) - {axis % rank for axis in axes or range(rank)})
     return [node.link(axis if node.rank == rank else at, {0: axis}) for at, axis in enumerate(kept)]
+
+
+@axes_of(*_BY_ROW.split(), domain="ai.onnx.ml")
+def by_row(node: NodeAxes) -> Iterator[Link]:
+    if node.input(0).rank > 1:
+        yield node.link(0, {0: 0})
+
+
+@axes_of("ArrayFeatureExtractor", domain="ai.onnx.ml")
+def features(node: NodeAxes) -> Iterator[Link]:
+    yield from by_row(node)
+    if node.input(1).rank and node.input(1).size == node.input(1).shape[-1]:
+        yield node.link(node.rank - 1, {1: node.input(1).rank - 1})
+
+
+@axes_of("LabelEncoder", "CategoryMapper", "Binarizer", domain="ai.onnx.ml")
+def by_value(node: NodeAxes) -> Iterator[Link]:
+    return node.all_but([])

@@ -40,11 +40,17 @@ class Outcome:
 
 class Attempts:
     def __init__(
-        self, before: SizedModel, program: Program, selection: Selection, pricing: Pricing, options: Options
+        self,
+        before: SizedModel,
+        program: Program,
+        selection: Selection,
+        pricing: Pricing,
+        options: Options,
+        nonempty: frozenset[str] = frozenset(),
     ) -> None:
         self._before, self._program, self._selection, self._pricing = before, program, selection, pricing
         self._options = options
-        self._nonempty: frozenset[str] = frozenset()
+        self._nonempty = nonempty
 
     def _run(self, limit: float = math.inf) -> Outcome:
         workspace = Workspace(self._program, self._options, self._nonempty)
@@ -77,10 +83,11 @@ class Attempts:
         nonempty = frozenset(name for shape in sizes for name in emptying(shape or ()) if name in self._before.symbols)
         if not nonempty or not has_attention_kernel(self._options, self._program.opsets.get("", 1)):
             return outcome
-        first_selection, self._nonempty = self._selection, nonempty
+        first = self._selection, self._nonempty
+        self._nonempty |= nonempty
         if (second := self._valid_outcome()).attention.fused > outcome.attention.fused:
             return second
-        self._selection, self._nonempty = first_selection, frozenset()
+        self._selection, self._nonempty = first
         return outcome
 
     def _valid_outcome(self) -> Outcome:

@@ -13,12 +13,13 @@ from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
 from shapewise.memory.caches import logits_among
+from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.memory.flow import Cut, Flow
+from shapewise.rewrite.engine.writer import FIRST_OPSET, Writer, with_nodes
 from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Region, upstream
-from shapewise.rewrite.memory.writing import FIRST_OPSET, Span, Writer, with_nodes, write_piece
+from shapewise.rewrite.memory.writing import Span, write_piece
 
 
 class Logits(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Shape
-from shapewise.rewrite.memory.flow import Cut, Flow, Member
+from shapewise.rewrite.engine.flow import Cut, Flow, Member
 
 Piece = tuple[str, Cut]
 

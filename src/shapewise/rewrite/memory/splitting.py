@@ -21,12 +21,13 @@ from shapewise.memory.budget import Budget
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
+from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.memory.flow import Cut, Flow
+from shapewise.rewrite.engine.writer import FIRST_OPSET, with_nodes
 from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Finder, Region, scores_of
-from shapewise.rewrite.memory.writing import FIRST_OPSET, loop_over, with_nodes
+from shapewise.rewrite.memory.writing import loop_over
 from shapewise.units import counted, in_bytes
 
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are split together

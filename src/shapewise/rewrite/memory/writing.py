@@ -2,59 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
-from shapewise.graph.build import build_graph
-from shapewise.graph.records import Node
-from shapewise.io.source import Source
+from shapewise.rewrite.engine.flow import Cut, Flow, Member
 from shapewise.rewrite.engine.names import Names
-from shapewise.rewrite.memory.flow import Cut, Flow, Member
+from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.memory.regions import Piece, Region
-
-FIRST_OPSET = 11  # of Range and GatherND
-
-
-class Writer:
-    """Adds nodes to one list. An input that is no name is a constant."""
-
-    def __init__(self, names: Names, opset: int, stem: str) -> None:
-        self.names, self.opset, self.stem = names, opset, stem
-        self.nodes: list[NodeProto] = []
-
-    def add(self, op_type: str, *inputs: object, output: str | None = None, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        name = self.names.fresh(f"{self.stem}/{op_type}")
-        self.nodes.append(helper.make_node(op_type, names, [output or name], name, **attributes))
-        return output or name
-
-    def constant(self, value: object) -> str:
-        array = np.asarray(value)
-        return self.add("Constant", value=numpy_helper.from_array(array if array.dtype == bool else array.astype("i8")))
-
-    def unsqueezed(self, x: str, axis: int) -> str:
-        return self.add("Unsqueeze", x, [axis]) if self.opset >= 13 else self.add("Unsqueeze", x, axes=[axis])
-
-    def last(self, x: str, axis: int, output: str | None = None) -> str:
-        end = np.iinfo(np.int64).max
-        if self.opset >= 10:
-            return self.add("Slice", x, [-1], [end], [axis], output=output)
-        return self.add("Slice", x, output=output, starts=[-1], ends=[end], axes=[axis])
-
-    def size(self, x: str, axis: int) -> str:
-        return self.add("Gather", self.add("Shape", x), axis)
-
-    def at_least_one(self, size: str) -> str:
-        if self.opset >= 12:
-            return self.add("Max", size, 1)
-        return self.add("Where", self.add("Less", size, 1), 1, size)
-
-    def ceiling(self, size: str, divisor: str | int) -> str:
-        return self.add("Div", self.add("Sub", self.add("Add", size, divisor), 1), divisor)
 
 
 class Span(NamedTuple):
@@ -76,15 +33,10 @@ def write_piece(writer: Writer, flow: Flow, region: Region, span: Span, cut: Cal
 
     for member in region.members:
         node = member.node
-        inputs = {at: piece_of(name, member.inputs[at]) for at, name in enumerate(node.inputs) if at in member.inputs}
-        inputs = dict(enumerate(node.inputs)) | inputs | _adjusted(writer, flow, member, span)
+        inputs = {at: piece_of(node.inputs[at], along) for at, along in member.inputs.items()}
+        inputs |= _adjusted(writer, flow, member, span)
         pieces.update({piece: writer.names.fresh(f"{piece[0]}/piece") for piece in member.makes})
-        copy = NodeProto()
-        copy.CopyFrom(node.proto)
-        copy.name = writer.names.fresh(node.own_name) if node.own_name else ""
-        copy.input[:] = [inputs[at] for at in sorted(inputs)]
-        copy.output[:] = [name and pieces[name, member.outputs[at]] for at, name in enumerate(node.outputs)]
-        writer.nodes.append(copy)
+        writer.copy(node, inputs, [name and pieces[name, member.outputs[at]] for at, name in enumerate(node.outputs)])
     return [piece_of(*piece) for piece in region.outputs]
 
 
@@ -96,8 +48,7 @@ def _adjusted(writer: Writer, flow: Flow, member: Member, span: Span) -> dict[in
         size = span.length
         if not member.outputs[0].is_plain:
             size = writer.add("Mul", writer.add("Div", writer.add("Gather", inputs[at], element), span.whole), size)
-        places = np.arange(int((flow.shape(inputs[at]) or ())[0]))
-        return {at: writer.add("Where", places == element, size, inputs[at])}
+        return {at: writer.with_element(inputs[at], int((flow.shape(inputs[at]) or ())[0]), element, size)}
     if link.shifted is not None:
         at, sign = link.shifted
         return {at: writer.add("Add" if sign > 0 else "Sub", "".join(inputs[at : at + 1]) or 0, span.start)}
@@ -139,25 +90,3 @@ def loop_over(flow: Flow, region: Region, names: Names, longest: int) -> tuple[l
         if cut.axis:
             outer.add("Transpose", joined, output=name, perm=np.argsort(order).tolist())
     return outer.nodes, loop
-
-
-def with_nodes(source: Source, flow: Flow, changes: Mapping[Node, Sequence[NodeProto]]) -> Source:
-    """A copy with these nodes in the place of others, and without what only those needed."""
-    proto = ModelProto()
-    proto.CopyFrom(source.proto)
-    graph = proto.graph
-    nodes = [each for node in flow.nodes for each in changes.get(node, [node.proto])]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    idle = set(flow.nodes) - set(flow.trace.graph.live_nodes())  # a caller's choice of rules may have kept them
-    needed = {*flow.outputs, *(name for node in idle for name in node.outputs)}
-    live = {node.index for node in replace(build_graph(graph), outputs=list(needed)).live_nodes()}
-    for at in reversed(range(len(graph.node))):
-        if at not in live:
-            del graph.node[at]
-    made = {name for node in graph.node for name in node.output}
-    gone = flow.producer.keys() - made
-    for at in reversed(range(len(graph.value_info))):
-        if graph.value_info[at].name in gone:
-            del graph.value_info[at]
-    return replace(source, proto=proto)

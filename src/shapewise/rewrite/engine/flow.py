@@ -58,12 +58,12 @@ class Flow:
         self.steps = dict(zip(self.nodes, trace.steps))
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self.producer = {name: node for node in self.nodes for name in node.outputs if name}
-        self.fixed = fixed_tensors(trace, trace.graph.inputs)
+        self.fixed = fixed_tensors(trace, (*trace.graph.inputs, *trace.graph.captures))
         self.consumers: dict[str, list[Node]] = {name: [] for name in self.producer}
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
-        self._links = cache(lambda node: links_of(node, self.steps[node], opset))
+        self.links = cache(lambda node: links_of(node, self.steps[node], opset))
 
     def shape(self, name: str) -> Shape | None:
         """None for what cannot be cut: no tensor, or one that Gather or Transpose does not take."""
@@ -82,7 +82,7 @@ class Flow:
         if node is None or name in self.fixed or self._stays_whole(node):
             return None
         if self.is_view(node):
-            return self._view(node, self._carried(cut, name, node.inputs[0]), cut)
+            return self._view(node, self.carried(cut, name, node.inputs[0]), cut)
         place = list(node.outputs).index(name)
         return next(self._members(node, cut, (x for x in self._links(node) if x.outputs.get(place) == cut.axis)), None)
 
@@ -93,10 +93,17 @@ class Flow:
             return None
         first = next(iter(cuts.values()))
         if self.is_view(node):
-            after = self._carried(first, node.inputs[0], node.outputs[0])
+            after = self.carried(first, node.inputs[0], node.outputs[0])
             return self._view(node, first, after) if list(cuts) == [0] else None
-        members = self._members(node, first, iter(self._links(node)))
+        members = self._members(node, first, self._links(node))
         return next((each for each in members if cuts.items() <= each.inputs.items()), None)
+
+    def _links(self, node: Node) -> Iterator[Link]:
+        """An input of size 1 is the same for every piece."""
+        for link in self.links(node):
+            shapes = {at: self.shape(node.inputs[at]) for at in link.inputs}
+            varying = {at: axis for at, axis in link.inputs.items() if not (x := shapes[at]) or x[axis] != 1}
+            yield link._replace(inputs=varying)
 
     def _stays_whole(self, node: Node) -> bool:
         """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
@@ -118,7 +125,7 @@ class Flow:
     def _same(self, left: Size, right: Size) -> bool:
         return left == right or self.trace.decide(eq(left, right)) is True
 
-    def _carried(self, cut: Cut, source: str, result: str) -> Cut | None:
+    def carried(self, cut: Cut, source: str, result: str) -> Cut | None:
         """The same elements in a view of another shape, where they lie within one axis."""
         old, new = self.shape(source), self.shape(result)
         if old is None or new is None:

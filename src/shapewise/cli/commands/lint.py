@@ -1,0 +1,42 @@
+"""`shapewise lint`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.files import check_output
+from shapewise.cli.options import add_model
+from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.reshaped import add_output_options, report_and_save
+from shapewise.errors import UsageError
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--fix", dest="repair", action="store_true", help="repair the defects")
+    add_output_options(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import given_inputs
+    from shapewise.io.formats import require_writable
+    from shapewise.render.lint import draw_lint
+
+    if options.at or options.input or (options.value and not options.verify):
+        raise UsageError("lint looks at every size, so it takes no --at or --input, and --value only with --verify")
+    if not options.repair and (options.output is not None or options.verify):
+        raise UsageError("-o and --verify go with --fix")
+    check_output(options.output, options.plugin)
+    require_writable(options.output or "")
+    analysis = shapewise.analyze(options.model)
+    if options.repair:
+        verify = (given_inputs(analysis, options) or True) if options.verify else False
+        return report_and_save(shapewise.repair(analysis, verify=verify), options)
+    lint = analysis.lint()
+    if options.json:
+        print_json(lint.to_dict())
+    else:
+        with printed_page() as page:
+            draw_lint(page, lint)
+    return 0 if lint.passed else 1

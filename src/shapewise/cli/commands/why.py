@@ -1,0 +1,36 @@
+"""`shapewise why`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+import shapewise
+from shapewise.cli.options import add_model
+from shapewise.cli.output import print_json, printed_page
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL TENSOR[:AXIS] [options]"
+    add_model(parser)
+    about = "a tensor, such as logits:1; or an unknown, a requirement, or a symbol for all that is required of it"
+    parser.add_argument("subject", metavar="TENSOR[:AXIS]", help=about)
+    parser.add_argument("--all", action="store_true", help="list every step of a long chain")
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.why import draw_why
+
+    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    # TensorFlow's tensors end in :0 themselves.
+    found = (
+        None if options.subject in analysis.inner.trace.facts else re.fullmatch(r"(.+):\s*(-?\d{1,4})", options.subject)
+    )
+    why = analysis.why(found[1], int(found[2])) if found else analysis.why(options.subject)
+    if options.json:
+        print_json(why.to_dict())
+    else:
+        with printed_page(uncut_in_pipe=options.all) as page:
+            draw_why(page, why, every_row=options.all)
+    return 0

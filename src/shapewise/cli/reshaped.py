@@ -1,0 +1,34 @@
+"""What `reshape` and `lint --fix` do with their result."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from shapewise.cli.output import note, print_json, printed_page
+
+if TYPE_CHECKING:
+    from shapewise.api.optimizing import Optimized
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
+    parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+
+
+def report_and_save(result: Optimized, options: argparse.Namespace) -> int:
+    from shapewise.render.lint import draw_reshaping
+
+    with printed_page() as page:  # what may fail comes before the writing
+        document = result.to_dict() if options.json else None
+        if document is None and result.reshaping:
+            draw_reshaping(page, result.inner, result.reshaping)
+        if options.output:
+            result.save(options.output)
+    if missing := result.inner.source.missing_files():
+        note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
+    if document:
+        print_json({**document, "output": options.output})
+    else:
+        note(f"wrote {options.output}" if options.output else "wrote nothing: name a file with -o")
+    return 0

@@ -1,0 +1,31 @@
+"""The answer of `shapewise why`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from shapewise.render.page import Cell, Column, Page
+from shapewise.render.text import wrapped
+from shapewise.results.why import Step, Why
+
+_FIRST, _LAST = 6, 8  # steps, of a long chain
+
+
+def draw_why(page: Page, why: Why, *, every_row: bool) -> None:
+    for each in why.explanations:
+        page.heading(each.question[0].upper() + each.question[1:])
+        rows = list(map(_row, each.steps))
+        if not every_row and len(rows) > _FIRST + _LAST + 1:
+            rows[_FIRST:-_LAST] = [[f"({len(rows) - _FIRST - _LAST:,} more, with --all)", "", ""]]
+        page.table([Column(path=True), Column(style="dim"), Column(style="cyan")], rows)
+
+
+def _row(step: Step) -> list[Cell]:
+    taken = ", ".join(step.inputs)
+    if step.size is None:
+        text = f"on {taken}: {step.note}"
+    elif step.node is None or step.op_type == "Constant":
+        text = taken if step.axis is None else f"axis {step.axis} of {taken}"
+    else:
+        text = f"{step.size}, from {taken}" + f": {step.note}" * ("data" in step.note)
+    return [step.node or step.tensor, step.op_type, partial(wrapped, text)]

@@ -1,0 +1,72 @@
+"""What is wrong with a model's shapes, and what is only worth knowing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shapewise.analysis import SizedModel
+from shapewise.results.documents import document
+
+_HANDING_ON = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # "pinned", "mixes" or "name" for a defect; "limit", "values", "stale" or "branch" for a note
+    problem: str
+    node: str
+    cause: str = ""
+    remedy: str = ""
+    fixable: bool = False  # by `lint --fix`
+
+
+class Lint:
+    def __init__(self, model: SizedModel, defects: list[Finding], notes: list[Finding]) -> None:
+        self.inner, self.defects, self.notes = model, tuple(defects), tuple(notes)
+        self.passed = not defects
+
+    def __repr__(self) -> str:
+        return f"<Lint of {self.inner.source.name!r}: {len(self.defects)} defects, {len(self.notes)} notes>"
+
+    def to_dict(self) -> dict[str, Any]:
+        return document(
+            {"model": self.inner.source.name, **{k: getattr(self, k) for k in ("passed", "defects", "notes")}}
+        )
+
+
+def value_limits(model: SizedModel) -> dict[str, tuple[str, int]]:
+    """For each input whose values pick rows of a stored table, the node and the number of rows."""
+    trace, fixed, limits = model.trace, model.derivation.work.fixed, dict[str, tuple[str, int]]()
+    sources = {name: name for name in model.inputs}
+    for node in trace.graph.nodes:
+        if node.op_type in _HANDING_ON and node.inputs[0] in sources:
+            sources[node.outputs[0]] = sources[node.inputs[0]]
+        elif node.op_type == "Gather" and node.inputs[0] in fixed and node.inputs[1] in sources:
+            axis, dims = node.signature.attributes.get("axis"), trace.facts[node.inputs[0]].dims
+            if dims and isinstance(rows := dims[axis.i if axis else 0], int):
+                limits.setdefault(sources[node.inputs[1]], (node.name, rows))
+    return limits
+
+
+def position_limits(model: SizedModel) -> Iterator[tuple[str, int]]:
+    """Inputs of positions, which limit a sequence although no shape says so."""
+    return ((name, rows) for name, (_, rows) in value_limits(model).items() if "pos" in name.lower())
+
+
+def other_notes(model: SizedModel) -> Iterator[Finding]:
+    for name, (node, rows) in value_limits(model).items():
+        so = f", so a sequence has at most {rows:,} places, whatever memory allows" * ("pos" in name.lower())
+        yield Finding(
+            "values", f"the values of {name} must be below {rows:,}{so}", node, f"its table has {rows:,} rows"
+        )
+    for node_record, step in zip(model.trace.graph.nodes, model.trace.steps):
+        if node_record.op_type == "If" and len(step.bodies) == 1:
+            (idle,) = (
+                key for key, body in node_record.signature.bodies.items() if body is not step.bodies[0].trace.graph
+            )
+            problem = f"its {idle.replace('_', ' ')} never runs"
+            yield Finding(
+                "branch", problem, node_record.name, "the shapes settle its condition, or that branch cannot run"
+            )

@@ -1,0 +1,357 @@
+"""A batch for a model that was made for one row. Each row of the result is what the model gives for that row.
+
+Every tensor keeps its rank, and the batch takes a place in one of its axes. It passes only through axes along which
+an operator is independent, so the place that it is given may cost a Transpose, but cannot change a value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto
+
+from shapewise.dims import Size, exact_quotient, product
+from shapewise.graph.records import Node
+from shapewise.opkit.axes import Link, NodeAxes, has_axis_rule
+from shapewise.opkit.tensor import Shape
+from shapewise.rewrite.engine.flow import Flow
+from shapewise.rewrite.engine.names import Names
+from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.reshaping.repairs import Change, Stuck
+
+_ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax")
+_ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
+
+
+class NoRule(Stuck):
+    """Nothing says that the node mixes rows, but nothing says how it would take a batch."""
+
+
+class Slot(NamedTuple):
+    """The batch lies within this axis, after a factor of it."""
+
+    axis: int
+    outer: Size = 1
+    is_sure: bool = False  # it is where the input's batch axis went, so a node that works along it mixes rows
+
+
+class Batcher:
+    """For one graph. `slots` are those of its inputs and captures, and `batch` is the batch's size as a vector."""
+
+    def __init__(self, flow: Flow, writer: Writer, slots: Mapping[str, Slot], batch: str) -> None:
+        self.flow, self.writer, self.slots, self.batch = flow, writer, dict(slots), batch
+        self.changes: list[Change] = []
+        self.shares_statistics: list[Node] = []
+        self.nodes: dict[Node, Sequence[NodeProto]] = {}
+        for node in flow.nodes:
+            self.node, writer.stem = node, node.name
+            if self.slots.keys().isdisjoint(node.reads):
+                writer.copy(node, {})
+            else:
+                self._batch(node)
+            self.nodes[node], writer.nodes = writer.nodes, []
+
+    @staticmethod
+    def of_model(flow: Flow, names: Names, inputs: Mapping[str, int]) -> Batcher:
+        """`inputs` gives the batch's axis in each input that has it."""
+        writer, (name, axis) = Writer(names, flow.opset, "batch"), next(iter(inputs.items()))
+        batch = writer.add("Gather", writer.add("Shape", name), [axis])
+        batcher = Batcher(flow, writer, {name: Slot(axis, 1, True) for name, axis in inputs.items()}, batch)
+        for name in flow.trace.graph.outputs:
+            if name in batcher.slots and name in flow.producer:
+                batcher.settle_output(name)
+        return batcher
+
+    def shape(self, name: str) -> Shape:
+        if (dims := self.flow.trace.facts[name].dims) is None:
+            raise NoRule(self.node, "has a tensor of unknown rank")
+        return dims
+
+    def _batch(self, node: Node) -> None:
+        name = node.signature.qualified_name
+        if name in ("Shape", "Size"):
+            self._measure(node)
+        elif name == "Reshape":
+            self._reshape(node)
+        elif name in ("If", "Scan"):
+            self._with_bodies(node)
+        elif name == "ai.onnx.ml.ZipMap" and self.slots[node.inputs[0]][:2] == (0, 1):  # a map for each row
+            self.writer.copy(node, {})
+        elif name == "DynamicQuantizeLinear":  # one range serves all rows, as in any export that has a batch
+            self.shares_statistics.append(node)
+            self.slots[node.outputs[0]] = self.slots[node.inputs[0]]
+            self.writer.copy(node, {})
+        elif not (name in ("Gather", "GatherND") and self._pick_within_rows(node)):
+            self._along(node, self._link(node))
+
+    # Sizes
+
+    def _scale(self, rank: int, axis: int) -> str:
+        """Ones, with the batch at one place."""
+        return self.writer.with_element(self.writer.constant([1] * rank), rank, axis, self.batch)
+
+    def _row_shape(self, x: str, rank: int, axis: int) -> str:
+        return self.writer.add("Div", self.writer.add("Shape", x), self._scale(rank, axis))
+
+    def _measure(self, node: Node) -> None:
+        """The model goes on seeing the sizes of one row."""
+        (x,), (y,), writer = node.inputs, node.outputs, self.writer
+        if node.op_type == "Size":
+            writer.add("Div", writer.add("Size", x), writer.add("Gather", self.batch, 0), output=y)
+            return
+        rank, attributes = len(self.shape(x)), node.signature.attributes
+        axes = range(rank)[slice(*(attributes[each].i if each in attributes else None for each in ("start", "end")))]
+        writer.add("Gather", self._row_shape(x, rank, self.slots[x].axis), list(axes), output=y)
+
+    def _reshape(self, node: Node) -> None:
+        (x, target), (y,), writer = node.inputs, node.outputs, self.writer
+        entries, old = self.flow.trace.facts[target].values, self.shape(x)
+        if target in self.slots or entries is None or None in entries:
+            raise NoRule(node, "takes its shape from the data")
+        slot, new = self.slots[x], self.shape(y)
+        if (place := _place_in(new, old, slot)) is None:
+            x, slot = self.moved(x, Slot(0)), Slot(0)
+            if (place := _place_in(new, old, slot)) is None:
+                raise Stuck(node, "makes a scalar, which has no axis for the batch")
+        attributes, rank = node.signature.attributes, len(new)
+        copied = np.array([each == 0 for each in entries]) & (
+            "allowzero" not in attributes or not attributes["allowzero"].i
+        )
+        if copied.any():
+            sizes = writer.add(
+                "Gather", self._row_shape(x, len(old), slot.axis), np.arange(rank).clip(max=len(old) - 1)
+            )
+            target = writer.add("Where", copied, sizes, target)
+        if entries[place.axis] != -1:
+            target = writer.add("Mul", target, self._scale(rank, place.axis))
+            self.changes.append(Change(node, f"axis {place.axis} of its target", (node.inputs[1], place.axis)))
+        writer.copy(node, {0: x, 1: target})
+        self.slots[y] = place
+
+    # Moving the batch
+
+    def _exposed(self, x: str) -> tuple[str, list[int]]:
+        """With the batch's axis as three, of which the batch is the second, and the old axis of each new one."""
+        slot, shape, writer = self.slots[x], self.shape(x), self.writer
+        inner = exact_quotient(shape[slot.axis], slot.outer)
+        axes = [*range(slot.axis), *[slot.axis] * 3, *range(slot.axis + 1, len(shape))]
+        sizes = writer.add("Gather", self._row_shape(x, len(shape), slot.axis), axes)
+        if not isinstance(fixed := slot.outer if isinstance(slot.outer, int) else inner, int):
+            raise NoRule(self.node, "needs the batch apart from two other sizes that it is merged with")
+        given, rest = (slot.axis, slot.axis + 2) if isinstance(slot.outer, int) else (slot.axis + 2, slot.axis)
+        sizes = writer.add("Div", sizes, [fixed if at == rest else 1 for at in range(len(axes))])
+        sizes = writer.with_element(sizes, len(axes), given, fixed)
+        return writer.reshaped(x, writer.with_element(sizes, len(axes), slot.axis + 1, self.batch)), axes
+
+    def moved(self, x: str, to: Slot) -> str:
+        """`to` is the front of an axis, unless the batch is there already."""
+        slot, rank, writer = self.slots[x], len(self.shape(x)), self.writer
+        if slot[:2] == to[:2]:
+            return x
+        target = writer.add("Mul", self._row_shape(x, rank, slot.axis), self._scale(rank, to.axis))
+        if _offset(self.shape(x), slot) != _offset(self.shape(x), to):
+            x, axes = self._exposed(x)
+            order = [at for at in range(len(axes)) if at != slot.axis + 1]
+            order.insert(order.index(axes.index(to.axis)), slot.axis + 1)
+            x = writer.add("Transpose", x, perm=order)
+        return writer.reshaped(x, target)
+
+    # Operators
+
+    def _link(self, node: Node) -> Link:
+        """The axis along which the node takes the batch, with as little moving as can be."""
+        batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
+        links = list(self._view_links(node)) if self.flow.is_view(node) else self.flow.links(node)
+        if not links and not self.flow.is_view(node) and not has_axis_rule(node):
+            raise NoRule(node, "has no rule for a batch")
+        for at, slot in batched.items():
+            is_free = any(link.inputs.get(at) == slot.axis for link in links)
+            is_data = at == 0 or node.op_type in ("Concat", "MatMul")
+            if slot.is_sure and is_data and not is_free and self.flow.steps[node].costed and node.op_type != "Slice":
+                raise (Stuck if links or node.op_type.startswith(_ALONG_AN_AXIS) else NoRule)(node, _ACROSS)
+
+        def fits(link: Link) -> bool:
+            """A row cannot be broadcast within an axis that the batch is merged with."""
+            if not batched.keys() <= link.inputs.keys() or link.shifted:
+                return False
+            size = self._size(node, link)
+            return self.flow.is_view(node) or all(
+                self.shape(node.inputs[at])[link.inputs[at]] == size for at in batched
+            )
+
+        def moves(link: Link) -> tuple[int, bool, int]:
+            count = sum(1 + slot.is_sure for at, slot in batched.items() if slot.axis != link.inputs[at])
+            return count, self._size(node, link) != 1, min(link.outputs.values())
+
+        if not (fitting := list(filter(fits, links))):
+            raise NoRule(node, "has no axis that could take the batch")
+        return min(fitting, key=moves)
+
+    def _size(self, node: Node, link: Link) -> Size:
+        at, axis = next(iter(link.outputs.items()))
+        return self.shape(node.outputs[at])[axis]
+
+    def _view_links(self, node: Node) -> Iterator[Link]:
+        old, new = self.shape(node.inputs[0]), self.shape(node.outputs[0])
+        if node.op_type == "Flatten":
+            first = range(len(old))[: node.signature.attributes["axis"].i if node.signature.attributes else 1]
+            yield from (Link({0: axis}, {0: int(axis not in first)}) for axis in range(len(old)))
+        elif (listed := NodeAxes(node, self.flow.steps[node], self.flow.opset).ints("axes", 1)) is not None:
+            rank = max(len(old), len(new))
+            kept = sorted(set(range(rank)) - {axis % rank for axis in listed})
+            pairs = enumerate(kept) if node.op_type == "Unsqueeze" else zip(kept, range(rank))
+            yield from (Link({0: source}, {0: axis}) for source, axis in pairs)
+        else:
+            raise Stuck(node, "drops every axis of size 1, and so the batch axis too")
+
+    def _along(self, node: Node, link: Link) -> None:
+        batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
+        others = [at for at in link.inputs if at not in batched]
+        repeated = [at for at in others if not link.broadcasts or self.shape(node.inputs[at])[link.inputs[at]] != 1]
+        outers = {slot.outer if slot.axis == link.inputs[at] else 1 for at, slot in batched.items()}
+        outer = outers.pop() if len(outers) == 1 and not repeated else 1
+        inputs = {at: self.moved(node.inputs[at], Slot(link.inputs[at], outer)) for at in batched}
+        for at in repeated:
+            name = node.inputs[at]
+            if self.shape(name)[link.inputs[at]] != (size := self._size(node, link)):
+                raise NoRule(node, "would have to broadcast within a row")
+            op_type = "Expand" if size == 1 else "Tile"
+            inputs[at] = self.writer.add(op_type, name, self._scale(len(self.shape(name)), link.inputs[at]))
+            self.changes.append(Change(node, f"its input {name!r}, which is now repeated for each row"))
+        if link.stated is not None:
+            at, element = link.stated
+            scale = self._scale(int(self.shape(node.inputs[at])[0]), element)
+            inputs[at] = self.writer.add("Mul", node.inputs[at], scale)
+            self.changes.append(Change(node, f"element {element} of its sizes", (node.inputs[at], element)))
+        self.writer.copy(node, inputs)
+        is_sure = any(slot.is_sure and slot.axis == link.inputs[at] for at, slot in batched.items())
+        if node.op_type == "Flatten":
+            before = product(self.shape(node.inputs[0])[: link.inputs[0]]) * outer
+            outer = exact_quotient(before, product(self.shape(node.outputs[0])[: link.outputs[0]])) or 1
+            is_sure &= self._size(node, link) == 1
+        self.slots.update({node.outputs[at]: Slot(axis, outer, is_sure) for at, axis in link.outputs.items()})
+
+    def _pick_within_rows(self, node: Node) -> bool:
+        """Indices into one row that were folded with a batch of 1, as those into a padding mask are."""
+        (x, indices), (y,), writer = node.inputs, node.outputs, self.writer
+        if x not in self.slots or self.shape(indices)[:1] != (1,):
+            return False
+        slot, shape, attributes = self.slots[x], self.shape(x), node.signature.attributes
+        rank = len(self.shape(indices))
+        if node.op_type == "GatherND":
+            if (
+                indices in self.slots
+                or slot.axis
+                or shape[0] != 1
+                or rank < 2
+                or ("batch_dims" in attributes and attributes["batch_dims"].i)
+            ):
+                return False
+            rows = writer.add("Range", 0, writer.add("Gather", self.batch, 0), 1)
+            columns = int(self.shape(indices)[-1])
+            offsets = writer.add(
+                "Mul", writer.add("Reshape", rows, [-1, *[1] * (rank - 1)]), np.eye(columns, dtype="i8")[0]
+            )
+            kept = writer.add("Mul", indices, 1 - np.eye(columns, dtype="i8")[0])
+            writer.copy(node, {1: writer.add("Add", kept, offsets)})
+        else:
+            axis = (attributes["axis"].i if attributes else 0) % len(shape)
+            if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or writer.opset < 12)):
+                return False
+            sizes = writer.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
+            by_row = writer.reshaped(
+                self.moved(x, Slot(axis)), writer.with_element(sizes, len(shape) + 1, axis, self.batch)
+            )
+            if indices in self.slots:
+                own = writer.add("Cast", writer.unsqueezed(self.moved(indices, Slot(0)), rank), to=TensorProto.INT64)
+                writer.add("GatherND", by_row, own, output=y, batch_dims=1)
+            else:
+                writer.add("Gather", by_row, writer.add("Gather", indices, 0), output=y, axis=axis + 1)
+            slot = Slot(axis)
+        self.changes.append(Change(node, "its indices, which now count within each row"))
+        self.slots[y] = slot
+        return True
+
+    # Bodies
+
+    def _with_bodies(self, node: Node) -> None:
+        """An If whose condition is the same for all rows, or a Scan whose state alone has the batch."""
+        traces, attributes = [body.trace for body in self.flow.steps[node].bodies], node.signature.attributes
+        states = 0 if node.op_type == "If" else len(node.inputs) - attributes["num_scan_inputs"].i
+        is_plain = len(traces) == len(node.signature.bodies) and "scan_output_axes" not in attributes
+        if not is_plain or not self.slots.keys().isdisjoint(node.inputs[states:]):
+            raise NoRule(node, "may take another course for each row")
+        given = {at: self.slots[name] for at, name in enumerate(node.inputs[:states]) if name in self.slots}
+        inner = []
+        for trace in traces:
+            slots = {name: self.slots[name] for name in trace.graph.captures if name in self.slots}
+            slots |= {trace.graph.inputs[at]: slot for at, slot in given.items()}
+            flow, writer = Flow(trace, self.flow.opset), Writer(self.writer.names, self.flow.opset, node.name)
+            inner.append(batcher := Batcher(flow, writer, slots, self.batch))
+            self.changes += batcher.changes
+            self.shares_statistics += batcher.shares_statistics
+        made = dict(given)
+        for batcher in inner:
+            for at, name in enumerate(batcher.flow.trace.graph.outputs):
+                if name in batcher.slots and at not in made:
+                    if at < states:
+                        raise NoRule(node, "has a state that starts the same for all rows")
+                    made[at] = batcher.slots[name]
+        self.writer.copy(node, {})
+        for attribute in self.writer.nodes[-1].attribute:
+            for batcher in inner:
+                if batcher.flow.trace.graph is node.signature.bodies.get(attribute.name):
+                    batcher.write_body(attribute.g, made)
+        stacked = node.op_type == "Scan"
+        for at, slot in made.items():
+            self.slots[node.outputs[at]] = slot._replace(axis=slot.axis + (stacked and at >= states))
+
+    def write_body(self, graph: GraphProto, outputs: Mapping[int, Slot]) -> None:
+        """An output that has no elements needs no batch."""
+        for at, slot in outputs.items():
+            name = graph.output[at].name
+            if name in self.slots and (self.slots[name][:2] == slot[:2] or slot.outer == 1):
+                graph.output[at].name = self.moved(name, slot)
+            elif name in self.slots or 0 not in self.shape(name):
+                raise NoRule(self.node, "ends a branch with an output that has no batch, where the other's has one")
+        nodes = [*(each for listed in self.nodes.values() for each in listed), *self.writer.nodes]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
+            dim.ClearField("value")
+
+    def settle_output(self, name: str) -> None:
+        """The batch gets an axis of its own, or else leads the first axis."""
+        slot, shape = self.slots[name], self.shape(name)
+        self.node = node = self.flow.producer[name]
+        if shape[slot.axis] == 1 or (1 not in shape and slot[:2] == (0, 1)):
+            return
+        if 1 not in shape:
+            raise Stuck(node, f"makes the output {name!r}, which has no axis for the batch")
+        inner = self.writer.names.fresh(f"{name}/rows")
+        moved = self.moved(name, settled := Slot(shape.index(1)))
+        self.nodes[self.flow.nodes[-1]] = [*self.nodes[self.flow.nodes[-1]], *self.writer.nodes]
+        for each in (each for nodes in self.nodes.values() for each in nodes):
+            for listed in (each.input, each.output):
+                listed[:] = [inner if old == name else name if old == moved else old for old in listed]
+        self.slots[name], self.writer.nodes = settled, []
+
+
+def _offset(shape: Shape, slot: Slot) -> Size:
+    """How many runs of rows come before the batch in memory. Two slots that agree in it differ only by a view."""
+    return product(shape[: slot.axis]) * slot.outer
+
+
+def _place_in(new: Shape, old: Shape, slot: Slot) -> Slot | None:
+    """The batch's place in a view: an axis of size 1 if one is there, and not the last axis, which holds features."""
+    places = []
+    for axis, size in enumerate(new):
+        outer = exact_quotient(_offset(old, slot), product(new[:axis])) if 0 not in new else None
+        if outer is not None and exact_quotient(size, outer) is not None:
+            places.append(Slot(axis, outer))
+    ones = [each for each in places if new[each.axis] == 1]
+    if ones:
+        return ones[0]._replace(is_sure=slot.is_sure and len(ones) == 1)
+    return min(places, key=lambda each: (each.axis == len(new) - 1, each.outer != 1), default=None)

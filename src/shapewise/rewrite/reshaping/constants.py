@@ -1,0 +1,90 @@
+"""Stored tensors whose form says what they would be at another size: masks and positions that were folded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from shapewise.rewrite.engine.writer import Writer
+
+_FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
+_LATEST_START = 2  # a count that starts later, or runs down, may depend on the length
+
+
+def is_like_a_mask(array: NDArray[Any]) -> bool:
+    """As against a learnt weight."""
+    return (array.dtype.kind == "i" and array.itemsize >= 4) or len(np.unique(array)) <= 2
+
+
+def at_other_sizes(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+    """`sizes` has a scalar for each axis that changes. None where the tensor has no form that we know."""
+    uniform = [axis for axis in sizes if (array == array.take([0], axis)).all()]
+    for axis in uniform:
+        array = array.take([0], axis)
+    varying = {axis: size for axis, size in sizes.items() if axis not in uniform}
+    if any(array.shape[axis] < _FEWEST_TO_TELL for axis in varying):
+        return None
+    result = (
+        (_counting(writer, array, varying) or _triangle(writer, array, varying)) if varying else writer.constant(array)
+    )
+    if result is None or not uniform:
+        return result
+    shape = writer.constant([1] * array.ndim)
+    for axis in uniform:
+        shape = writer.with_element(shape, array.ndim, axis, sizes[axis])
+    return writer.add("Expand", result, shape)
+
+
+def _positions(writer: Writer, size: str, axis: int, rank: int) -> str:
+    return writer.add("Reshape", writer.add("Range", 0, size, 1), [-1 if at == axis else 1 for at in range(rank)])
+
+
+def _counting(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+    """first + i*step, with whole steps. Along two axes one may count down, as in the differences of positions."""
+    if array.dtype.kind not in "if" or array.itemsize < 4:
+        return None
+    first = array[tuple(slice(1 if axis in sizes else None) for axis in range(array.ndim))]
+    steps = {axis: np.diff(array, axis=axis)[tuple(map(slice, first.shape))] for axis in sizes}
+    indices = np.indices(array.shape, sparse=True)
+    is_line = np.array_equal(first + sum(steps[axis] * indices[axis].astype(array.dtype) for axis in sizes), array)
+    if (
+        not is_line
+        or any((step % 1).any() for step in steps.values())
+        or not (0 <= first.min() <= first.max() <= _LATEST_START)
+    ):
+        return None
+    if any((step > 1).any() and len(sizes) > 1 for step in steps.values()) or min(
+        map(np.min, steps.values())
+    ) < 1 - len(sizes):
+        return None
+    result, dtype = writer.constant(first), helper.np_dtype_to_tensor_dtype(array.dtype)
+    for axis, size in sizes.items():
+        positions = writer.add("Cast", _positions(writer, size, axis, array.ndim), to=dtype)
+        result = writer.add("Add", result, writer.add("Mul", positions, steps[axis]))
+    return result
+
+
+def _triangle(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+    """One value below a diagonal that ends in the last corner, and another above it."""
+    if len(sizes) != 2:
+        return None
+    rows, columns = sorted(sizes)
+    indices = np.indices(array.shape, sparse=True)
+    ahead = indices[columns] - indices[rows] - (array.shape[columns] - array.shape[rows])
+    values = np.array(
+        [array.take(-1, rows).take(0, columns - 1).flat[0], array.take(0, rows).take(-1, columns - 1).flat[0]]
+    )
+    for diagonal in (0, -1):
+        if (values[(ahead > diagonal).astype(int)] == array).all():
+            row, column = (_positions(writer, sizes[axis], axis, array.ndim) for axis in (rows, columns))
+            last = writer.add("Add", row, writer.add("Add", writer.add("Sub", sizes[columns], sizes[rows]), diagonal))
+            picked = writer.add(
+                "Gather", values, writer.add("Cast", writer.add("Less", last, column), to=TensorProto.INT64)
+            )
+            others = [1 if axis in sizes else size for axis, size in enumerate(array.shape)]
+            return writer.add("Expand", picked, others) if max(others) > 1 else picked
+    return None

@@ -1,0 +1,260 @@
+"""Telling a size that an export baked in from a real limit, by trying to free it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.requirements import clause_at, merged
+from shapewise.dims import Size, Substitution, eq, examples, ge, nearest, symbol, symbols_of
+from shapewise.dims.solver.conditions import names_in
+from shapewise.errors import ShapewiseError
+from shapewise.graph.records import Node
+from shapewise.infer.inputs import declared_dims, read_inputs
+from shapewise.infer.provenance import Place, Provenance, shown
+from shapewise.opkit.trace import Constraint, binding
+from shapewise.results.lint import Finding, Lint, other_notes
+from shapewise.rewrite.engine.writer import FIRST_OPSET
+from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.reshaping.freeing import Freeing, freeing
+from shapewise.rewrite.reshaping.lengths import pins
+from shapewise.rewrite.reshaping.repairs import Change
+from shapewise.rewrite.reshaping.wishes import Freed
+
+_LARGE = 2**20  # a symbol that can be this is not pinned
+_FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
+_EXPORT = "export again with the size taken from the tensor's shape, or declare the dimension as fixed"
+
+
+@dataclass
+class Suspect:
+    """Symbols that the model is right for at only one size."""
+
+    model: SizedModel
+    kind: str
+    problem: str
+    node: Node
+    sizes: Mapping[str, int]  # empty where we cannot tell which
+
+    @property
+    def freed(self) -> dict[str, Freed]:
+        axes = [
+            (name, axis, size) for name in self.model.inputs for axis, size in enumerate(self.model.shape(name) or ())
+        ]
+        return {
+            name: Freed(old, [(each, axis) for each, axis, size in axes if size == symbol(name)])
+            for name, old in self.sizes.items()
+        }
+
+    @cached_property
+    def trial(self) -> Freeing | None:
+        """None where it cannot be tried."""
+        dims = [size for name in self.model.inputs for size in self.model.shape(name) or ()]
+        in_formulas = any(
+            symbols_of(size) & self.sizes.keys() and str(size).strip("`") not in self.sizes for size in dims
+        )
+        if not self.sizes or in_formulas or not self.model.source.is_onnx:
+            return None
+        if self.model.program.opsets.get("", 1) < FIRST_OPSET:
+            return None
+        try:
+            return freeing(frozen(self.model, self.sizes), self.freed)
+        except ShapewiseError:
+            return None
+
+    @property
+    def is_fixable(self) -> bool:
+        return self.trial is not None and not self.trial.stuck
+
+    def explains(self, condition: str) -> bool:
+        return any(condition == f"{symbol(name)} == {size}" for name, size in self.sizes.items())
+
+    def limit(self) -> Finding | None:
+        """A pin that a weight or an attribute is the reason for."""
+        if self.kind != "pinned":
+            return None
+        if self.trial is None:
+            is_real = self.node.op_type not in ("Reshape", "Expand")
+            return Finding("limit", self.problem, self.node.name) if is_real else None
+        stuck = next((each for each in self.trial.stuck if each.is_limit), None)
+        return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}") if stuck else None
+
+    def defects(self) -> list[Finding]:
+        changes, stuck = (self.trial.changes, self.trial.stuck) if self.trial else ((), ())
+        causes = {each.node.name: cause for each in changes if (cause := self._cause(each))}
+        causes |= {each.place.name: f"it {each.reason}" for each in stuck}
+        inputs = ", ".join(
+            shown(self.model.trace.facts[name]) for name in self.node.inputs if name in self.model.trace.facts
+        )
+        remedy = _FIX if self.is_fixable else _EXPORT
+        causes = causes or {self.node.name: f"it works on {inputs}"}
+        return [
+            Finding(self.kind, self.problem, node, cause, remedy, self.is_fixable) for node, cause in causes.items()
+        ]
+
+    def _cause(self, change: Change) -> str | None:
+        """None where the graph computes that size, which only looks fixed at the one size that was tried."""
+        facts = self.model.trace.facts
+        if change.constant is None or change.constant[0] not in facts:
+            return f"it holds the old size in {change.what.partition(',')[0]}"
+        name, at = change.constant
+        if name not in change.node.inputs or facts[name].values is None or len(facts[name].dims or ()) > 1:
+            return f"its operand {name!r} was stored as {facts[name]!r}"
+        causes = Provenance(self.model.trace, self.model.program.opsets[""]).causes([Place(name, at, True)])
+        if any(each.node and each.node.op_type in ("Shape", "Size") for each in causes):
+            return None
+        origin = causes[0].node.name if causes[0].node else causes[0].place.tensor
+        return f"its input {shown(facts[name])} has the constant {causes[-1].size}, from {origin!r}"
+
+
+def suspects(model: SizedModel) -> list[Suspect]:
+    found = [*_pinned(model), *_mixing(model)]
+    return list({tuple(each.sizes) or each.node: each for each in reversed(found)}.values())[::-1]
+
+
+def _pinned(model: SizedModel) -> Iterator[Suspect]:
+    symbols = set(model.symbols)
+    for constraint in binding(model.trace.findings.constraints):
+        names = sorted(names_in(constraint.clause))
+        if not (names and symbols >= set(names) and pins(constraint.clause, symbols)):
+            continue
+        if not examples([constraint.clause, *((ge(symbol(name), _LARGE),) for name in names)], names, 1):
+            condition = " and ".join(str(text) for text, _ in merged([constraint], model.pending))
+            subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
+            problem = f"{subject} declared dynamic, but the model needs {condition}"
+            yield Suspect(model, "pinned", problem, constraint.node, _largest_alike(constraint, names))
+
+
+def _largest_alike(constraint: Constraint, names: Sequence[str]) -> dict[str, int]:
+    """Of 1 and 16, which broadcasting allows, 16 was traced. Of images, the square one most likely was."""
+    alike = Substitution(dict.fromkeys(names, symbol(names[0])))
+    found = nearest([clause_at(constraint.clause, alike)], {names[0]: _LARGE})
+    return dict.fromkeys(names, found[0][names[0]]) if found else {}
+
+
+def _mixing(model: SizedModel) -> Iterator[Suspect]:
+    """A Reshape's -1 takes whatever is left, and so hides a wrong constant beside it."""
+    shapes = [model.shape(name) or () for name in model.inputs]
+    batches = {str(shape[0]) for shape in shapes if len(shape) > 1} & set(model.symbols)
+    batches = {name for name in batches if Freed(1, [("", 0)]).is_batch(name)} | {
+        x for x in model.symbols if "batch" in x
+    }
+    seen = set()
+    for node, step in zip(model.trace.graph.nodes, model.trace.steps):
+        entries = step.inputs[1].values if node.op_type == "Reshape" and step.inputs[1:] and step.inputs[1] else None
+        if step in seen or not entries or -1 not in entries or not (dims := step.outputs[0].dims):
+            continue
+        seen.add(step)
+        rest = dims[entries.index(-1)]
+        for batch in symbols_of(rest) & batches if symbols_of(rest) <= set(model.symbols) else ():
+            problem = f"at some sizes, the rows of {batch} are mixed with another axis"
+            if _needs_other_rows(model, node, batch):
+                yield _with_baked_length(model, problem, node, sorted(symbols_of(rest) - {batch}), entries)
+            elif (
+                entries[0] == 1
+                and (model.shape(node.inputs[0]) or ())[:1] == (symbol(batch),)
+                and _is_felt(model, batch)
+            ):
+                yield Suspect(model, "mixes", problem, node, {batch: 1})
+
+
+def _needs_other_rows(model: SizedModel, node: Node, batch: str) -> bool:
+    """Whether there are sizes at which the node takes a batch, but would not take one row of it."""
+    for clause, *_ in (each for each in binding(model.trace.findings.constraints) if each.node is node):
+        alone = [(each.negated(),) for each in clause_at(clause, Substitution({batch: 1}))]
+        if batch in names_in(clause) and examples([*model.clauses, *alone], model.symbols, 1):
+            return True
+    return False
+
+
+def _with_baked_length(
+    model: SizedModel, problem: str, node: Node, names: list[str], entries: Sequence[Size]
+) -> Suspect:
+    """The length is the one constant in the target which, taken for it, frees the model."""
+    tried = (
+        Suspect(model, "mixes", problem, node, {name: size})
+        for name in names
+        for size in set(entries)
+        if isinstance(size, int) and size > 1 and len(names) == 1
+    )
+    good = [each for each in tried if each.is_fixable and _changes_its_node(each)]
+    return good[0] if len(good) == 1 else Suspect(model, "mixes", problem, node, {})
+
+
+def _changes_its_node(suspect: Suspect) -> bool:
+    return any(each.node.name == suspect.node.name for each in (suspect.trial.changes if suspect.trial else ()))
+
+
+def _is_felt(model: SizedModel, batch: str) -> bool:
+    """Rows that are laid end to end do no harm until a Softmax spans them, or an output lacks its batch."""
+    for node, step in zip(model.trace.graph.nodes, model.trace.steps):
+        if node.op_type == "Softmax" and (dims := step.outputs[0].dims):
+            axis = node.signature.attributes["axis"].i if "axis" in node.signature.attributes else -1
+            if batch in symbols_of(dims[axis]):
+                return True
+    declared = {value.name: declared_dims(value.type) or [] for value in model.source.proto.graph.output}
+    return any(dims[:1] == [batch] and (model.shape(name) or ())[:1] == (1,) for name, dims in declared.items())
+
+
+def misnamed_inputs(model: SizedModel) -> list[tuple[str, int, str]]:
+    """Axes whose names read as formulas that the graph does not bear out."""
+    graph = model.source.proto.graph
+    trusting = read_inputs(graph, model.program.graph.initializers)
+    if model.program.name_assumptions or not trusting.assumptions:
+        return []
+    named = {value.name: declared_dims(value.type) or [] for value in graph.input}
+    return [
+        (name, axis, str(named[name][axis]))
+        for name in model.inputs
+        for axis, sizes in enumerate(zip(trusting.facts[name].dims or (), model.shape(name) or ()))
+        if sizes[0] != sizes[1]
+    ]
+
+
+def _names(model: SizedModel) -> Iterator[Finding]:
+    remedy = "run lint --fix, which declares what the graph does"
+    for name, axis, text in misnamed_inputs(model):
+        own = (model.shape(name) or ())[axis]
+        needs = [each for each in model.requirements if str(own) in each.condition]
+        cause = f"the graph needs {needs[0].condition}" if needs else "taken at its word, it would pin a symbol"
+        yield Finding(
+            "name",
+            f"axis {axis} of {name} is named {text!r}, which it need not be",
+            needs[0].node if needs else name,
+            cause,
+            remedy,
+            True,
+        )
+    declared = {value.name: declared_dims(value.type) or [] for value in model.source.proto.graph.output}
+    for conflict in model.conflicts:
+        pairs = zip(declared.get(conflict.tensor, ()), model.shape(conflict.tensor) or ())
+        wrong = [
+            (dim, size)
+            for dim, size in pairs
+            if dim in model.symbols and not model.trace.decide(eq(symbol(str(dim)), size))
+        ]
+        if wrong:
+            problem = f"output {conflict.tensor} has a dimension named {wrong[0][0]}, which is really {wrong[0][1]}"
+            yield Finding("name", problem, conflict.tensor, str(conflict), remedy, True)
+        else:
+            yield Finding(
+                "stale", str(conflict), conflict.tensor, "the file's declaration is out of date", "run annotate"
+            )
+
+
+def lint_of(model: SizedModel) -> Lint:
+    defects, notes, explained = list[Finding](), list[Finding](), set[str]()
+    for suspect in suspects(model):
+        explained.update([suspect.node.name], (x.node for x in model.requirements if suspect.explains(x.condition)))
+        if limit := suspect.limit():
+            notes.append(limit)
+        else:
+            defects += suspect.defects()
+    for finding in _names(model):
+        is_echo = finding.kind == "name" and any(each.kind == "mixes" for each in defects)
+        (notes if finding.kind == "stale" else defects).extend([] if is_echo else [finding])
+    notes += [Finding("limit", f"the model needs {x}", x.node) for x in model.requirements if x.node not in explained]
+    notes += other_notes(model)
+    return Lint(model, defects, notes)

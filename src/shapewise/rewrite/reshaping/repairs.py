@@ -1,0 +1,22 @@
+"""What the two ways of reshaping share: their record of changes, and their refusals."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from shapewise.errors import ShapeError
+from shapewise.graph.records import Node
+
+
+class Change(NamedTuple):
+    node: Node
+    what: str
+    constant: tuple[str, int] | None = None  # the tensor and the element that held the old size
+
+
+class Stuck(ShapeError):
+    """A node that cannot be given another size. `is_limit` where a weight or an attribute is the reason."""
+
+    def __init__(self, node: Node, reason: str, *, is_limit: bool = False) -> None:
+        super().__init__(f"node {node.name!r} ({node.op_type}) {reason}", node=node.name)
+        self.place, self.reason, self.is_limit = node, reason, is_limit

@@ -1,0 +1,126 @@
+"""Making again, at another length, a tensor that was built for the old one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from shapewise.dims import Size
+from shapewise.graph.records import Node
+from shapewise.io.source import Source
+from shapewise.opkit.axes import Link, NodeAxes
+from shapewise.rewrite.engine.flow import Cut, Flow
+from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask
+from shapewise.rewrite.reshaping.repairs import Change, Stuck
+
+_DEEPEST = 200  # nodes, which keeps the recursion within Python's limit
+_LARGEST_READ = 2**26  # elements
+
+
+class Stretcher:
+    def __init__(
+        self, flow: Flow, source: Source, writer: Writer, changes: list[Change], size: Callable[[Size], str]
+    ) -> None:
+        """`size` writes the nodes that give a size as a scalar."""
+        self._flow, self._source, self._writer, self._changes, self._size = flow, source, writer, changes, size
+        self._made: dict[object, str] = {}
+
+    def stretched(self, consumer: Node, name: str, sizes: Mapping[int, Size], depth: int = 0) -> str:
+        """The old tensor stays, for any consumer that it still suits."""
+        if (key := (name, *sorted(sizes.items()))) not in self._made:
+            node = self._flow.producer.get(name)
+            if name in self._flow.trace.graph.inputs:
+                raise Stuck(consumer, f"meets input {name!r}, which keeps its old size: give it the new one too")
+            if depth > _DEEPEST:
+                raise Stuck(consumer, "has an operand that takes too many steps to make")
+            is_stored = node is None or node.op_type == "Constant"
+            self._made[key] = (
+                self._stored(consumer, name, sizes) if is_stored or not node else self._remade(node, name, sizes, depth)
+            )
+        return self._made[key]
+
+    def stating(self, name: str, axis: int) -> Node | None:
+        """The Expand or the like whose constant gives this axis its size."""
+        while (node := self._flow.producer.get(name)) and (link := self._link(node, name, axis)):
+            if link.stated and node.op_type != "Reshape" and not self._full(node, link):
+                return node
+            if not (full := self._full(node, link)):
+                break
+            at, axis = next(iter(full.items()))
+            name = node.inputs[at]
+        return None
+
+    def _array(self, name: str) -> NDArray[Any] | None:
+        node, tensor = self._flow.producer.get(name), self._flow.trace.graph.initializers.get(name)
+        if node is not None and "value" in node.signature.attributes:
+            tensor = node.signature.attributes["value"].t
+        is_read = isinstance(tensor, TensorProto) and prod(tensor.dims) <= _LARGEST_READ
+        return self._source.array(tensor) if is_read and isinstance(tensor, TensorProto) else None
+
+    def _stored(self, consumer: Node, name: str, sizes: Mapping[int, Size]) -> str:
+        array, fact = self._array(name), self._flow.trace.facts[name]
+        scalars = {axis: self._size(size) for axis, size in sizes.items()}
+        is_weight = bool(self._flow.steps[consumer].contractions) or consumer.op_type.endswith("Normalization")
+        if array is None or is_weight or (made := at_other_sizes(self._writer, array, scalars)) is None:
+            if array is None or is_weight or not is_like_a_mask(array):
+                raise Stuck(consumer, f"has the weight {name!r}, which is {fact!r}", is_limit=True)
+            raise Stuck(
+                consumer, f"has the constant {name!r}, which is {fact!r}, and its form at other sizes is not clear"
+            )
+        lengths = " and ".join(dict.fromkeys(map(str, sizes.values())))
+        self._changes.append(Change(consumer, f"the stored {fact!r} is now made for {lengths}", (name, 0)))
+        return made
+
+    def _link(self, node: Node, name: str, axis: int) -> Link | None:
+        if self._flow.is_view(node):
+            length = (self._flow.shape(name) or ())[axis]
+            before = self._flow.carried(Cut(axis, length), name, node.inputs[0])
+            if before is None or not before.is_plain:
+                return None
+            entries = self._flow.trace.facts[node.inputs[1]].values if node.op_type == "Reshape" else None
+            return Link({0: before.axis}, {0: axis}, (1, axis) if entries and entries[axis] == length else None)
+        place = list(node.outputs).index(name)
+        return next((link for link in self._flow.links(node) if link.outputs.get(place) == axis), None)
+
+    def _full(self, node: Node, link: Link) -> dict[int, int]:
+        """The inputs that are not broadcast along the axis."""
+        return {at: axis for at, axis in link.inputs.items() if (self._flow.shape(node.inputs[at]) or ())[axis] != 1}
+
+    def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> str:
+        writer, inputs = self._writer, dict[int, str]()
+        wanted: dict[int, dict[int, Size]] = {}
+        for axis, size in sizes.items():
+            link, old = self._link(node, name, axis), (self._flow.shape(name) or ())[axis]
+            stated = link.stated if link else self._end_of_count(node, axis, old)
+            if link is None and stated is None:
+                is_limit = not self._flow.is_view(node) and node.op_type not in ("Range", "Slice", "Concat", "Pad")
+                raise Stuck(node, f"gives {name!r} a size of {old}, where {size} is needed", is_limit=is_limit)
+            for at, own in self._full(node, link).items() if link else ():
+                wanted.setdefault(at, {})[own] = size
+            if stated:
+                at, element = stated
+                fact, given = self._flow.trace.facts[node.inputs[at]], inputs.get(at, node.inputs[at])
+                new = writer.add("Cast", self._size(size), to=fact.dtype)
+                inputs[at] = writer.with_element(given, int(fact.dims[0]), element, new) if fact.dims else new
+                self._changes.append(Change(node, f"{old} is now {size}", (node.inputs[at], element)))
+        inputs |= {at: self.stretched(node, node.inputs[at], each, depth + 1) for at, each in wanted.items()}
+        outputs = [each and writer.names.fresh(each) for each in node.outputs]
+        writer.copy(node, inputs, outputs)
+        return outputs[list(node.outputs).index(name)]
+
+    def _end_of_count(self, node: Node, axis: int, old: Size) -> tuple[int, int] | None:
+        """The end of a Range or a Slice that counts from 0 in steps of 1."""
+        values = [self._flow.trace.facts[name].values if name else None for name in node.inputs]
+        if node.op_type == "Range":
+            return (1, 0) if values == [(0,), (old,), (1,)] else None
+        if node.op_type != "Slice" or not values[1] or not values[2]:
+            return None
+        known = NodeAxes(node, self._flow.steps[node], self._flow.opset)
+        axes = [each % known.rank for each in known.ints("axes", 3) or range(len(values[1]))]
+        at, steps = axes.index(axis), known.ints("steps", 4) or [1] * len(axes)
+        return (2, at) if (values[1][at], values[2][at], steps[at]) == (0, old, 1) else None

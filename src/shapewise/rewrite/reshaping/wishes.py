@@ -1,0 +1,98 @@
+"""What the user wants of each input dimension, read from shapes, new names and values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from shapewise.analysis import SizedModel
+from shapewise.dims import Dim, symbol
+from shapewise.errors import UsageError, not_found
+from shapewise.infer.inputs import declared_dims, fresh_name, is_placeholder
+
+_NOT_A_BATCH = re.compile("seq|len|time|token|frame|height|width|step", re.IGNORECASE)
+
+
+@dataclass
+class Freed:
+    """A symbol that takes the place of a fixed size."""
+
+    old: int
+    axes: list[tuple[str, int]] = field(default_factory=list)
+
+    def is_batch(self, name: str) -> bool:
+        leads = any(axis == 0 for _, axis in self.axes) and not _NOT_A_BATCH.search(name)
+        return self.old == 1 and (leads or "batch" in name.lower())
+
+
+@dataclass
+class Wishes:
+    fixed: dict[str, int] = field(default_factory=dict)  # symbols that get a size
+    freed: dict[str, Freed] = field(default_factory=dict)
+    changed: dict[str, int] = field(default_factory=dict)  # freed symbols that then get another size
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
+def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> Wishes:
+    wishes, wanted = Wishes(), dict[str, int | str]()
+    for old, new in rename.items():
+        if old not in model.symbols:
+            raise not_found("symbol", old, model.symbols)
+        wanted[old] = _read_dim(new, f"the new name of {old}")
+    for name, shape in inputs.items():
+        if name not in model.inputs:
+            raise not_found("input", name, model.inputs)
+        if (before := model.shape(name)) is None:
+            raise UsageError(f"input {name!r} is no tensor of a known rank")
+        if not isinstance(shape, Sequence) or isinstance(shape, str) or len(shape) != len(before):
+            raise UsageError(
+                f"input {name!r} is {model.fact(name)!r}, so it needs {len(before)} dimensions, not {shape!r}"
+            )
+        for axis, (size, typed) in enumerate(zip(before, shape)):
+            dim = _read_dim(typed, f"axis {axis} of {name!r}")
+            if isinstance(size, int):
+                _free(wishes, model, size, dim, (name, axis))
+            elif _own_name(model, name, axis) != dim and wanted.setdefault(_symbol(name, size), dim) != dim:
+                raise UsageError(f"{size} is given twice, as {wanted[str(size)]} and as {dim}")
+    wishes.fixed = {old: new for old, new in wanted.items() if isinstance(new, int)}
+    wishes.renamed = {old: new for old, new in wanted.items() if isinstance(new, str) and new != old}
+    return wishes
+
+
+def _own_name(model: SizedModel, name: str, axis: int) -> object:
+    (value,) = (each for each in model.source.proto.graph.input if each.name == name)
+    return (declared_dims(value.type) or [])[axis]
+
+
+def _symbol(name: str, size: Dim) -> str:
+    if len(size.symbols) != 1 or size != symbol(size.symbols[0]):
+        raise UsageError(f"input {name!r} has the dimension {size}, which changes with its symbols: name those")
+    return size.symbols[0]
+
+
+def _read_dim(typed: object, what: str) -> int | str:
+    text = (
+        str(typed).strip().strip("`") if isinstance(typed, str | Integral | Dim) and not isinstance(typed, bool) else ""
+    )
+    if text.isdecimal() and len(text) < 19:
+        return int(text)
+    if not text or is_placeholder(text):
+        raise UsageError(f"{what} must be a whole number or a name such as batch, not {typed!r}")
+    return text
+
+
+def _free(wishes: Wishes, model: SizedModel, old: int, new: int | str, axis: tuple[str, int]) -> None:
+    if new == old:
+        return
+    if isinstance(new, int):  # axes that change alike are one length
+        name = fresh_name(f"{'batch' if axis[1] == 0 and old == 1 else 'length'}_{old}_to_{new}", model.symbols)
+        wishes.changed[name] = new
+    elif (name := new) in model.symbols:
+        raise UsageError(
+            f"axis {axis[1]} of {axis[0]!r} is fixed at {old}, and {new} is already free: choose another name"
+        )
+    if (freed := wishes.freed.setdefault(name, Freed(old))).old != old:
+        raise UsageError(f"{name} cannot stand for both {freed.old} and {old}")
+    freed.axes.append(axis)
