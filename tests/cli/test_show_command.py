@@ -64,4 +64,4 @@ def test_a_malformed_model_is_listed_and_tagged(tmp_path):
 
 def test_refusals():
     assert "mask" in refusal("show", DECODER, "--highlight", "masq")
-    assert "512" in refusal("show", DECODER, "--at", "seq=999", status=1)
+    assert "512" in refusal("show", DECODER, "--at", "seq=999", "--json", status=1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
+from shapewise.cost.partitions import Partition, partitions_in, with_sums
 from shapewise.cost.weights import WeightSheet
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
@@ -46,13 +47,18 @@ class Derivation:
     def tidied(self, figure: Size) -> Size:
         """A figure in the form that it has wherever the model runs: seq, for min(512,seq) where seq <= 512."""
         if figure not in self._tidied:
-            self._tidied[figure] = within(figure, self._ranges) if has_extremes(figure) else figure
+            summed = with_sums(figure, self._partitions)
+            self._tidied[figure] = within(summed, self._ranges) if has_extremes(summed) else summed
         return self._tidied[figure]
 
     @property
     def pinned(self) -> set[str]:
         """The symbols that have only one size at which the model runs."""
         return {name for name, size in self._ranges.items() if len(set(bounds(size))) == 1}
+
+    @cached_property
+    def _partitions(self) -> list[Partition]:
+        return list(partitions_in(self.trace))
 
     @cached_property
     def _ranges(self) -> dict[str, Size]:

@@ -235,8 +235,9 @@ class SizedModel:
 
     @property
     def unknowns(self) -> tuple[Unknown, ...]:
+        about = {name: self.sized(size) for name, size in self.trace.findings.approximations.items()}
         return tuple(
-            Unknown(str(size), node.name, None if bound is None else self.sized(bound))
+            Unknown(str(size), node.name, None if bound is None else self.sized(bound), about.get(str(size)))
             for size, node, bound, _ in self.trace.findings.unknowns
             if str(size) not in self.pending.sizes
         )

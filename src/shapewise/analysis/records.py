@@ -45,8 +45,11 @@ class Unknown:
     name: str
     node: str
     bound: Size | None
+    about: Size | None = None  # set where only float rounding keeps it from being this formula
 
     def __str__(self) -> str:
+        if self.about is not None:
+            return f"{self.name} is about {self.about}"
         return self.name if self.bound is None else f"{self.name} <= {self.bound}"
 
 

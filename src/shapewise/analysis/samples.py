@@ -94,6 +94,8 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
     for unknown in (each for each in model.unknowns if each.name not in sizes):
         bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **wished}))
         wished[unknown.name] = TRIAL_SIZE if bound is None else min(max(bound, 0), TRIAL_SIZE)
+        if unknown.about is not None and bound is not None:
+            wished[unknown.name] = bound - 1
     put, constraints = Substitution(sizes), binding(model.narrowing.constraints) if wished else []
     return _nearest([clause_at(clause_at(each.clause, model.pending), put) for each in constraints], wished)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onnx import ModelProto
 
 from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, SizedModel, Unknown, model_of
+from shapewise.analysis.branches import branches_of
 from shapewise.analysis.loading import load_any
 from shapewise.cost.devices import read_device
 from shapewise.dims import Size
@@ -153,6 +154,11 @@ class Analysis:
     @property
     def conflicts(self) -> tuple[Conflict, ...]:
         return self.inner.conflicts
+
+    @property
+    def branches(self) -> dict[str, Analysis]:
+        """For a model that is one If on an input: each branch that can run, by the value that picks it."""
+        return {each.option: Analysis(each.model) for each in branches_of(self.inner) if each.model}
 
     # Narrowing
 

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from shapewise.dims import Dim, Size, Substitution, first_contradiction, ge, symbol
+from shapewise.infer.elements import with_element_symbols
 from shapewise.infer.inputs import input_constraints, read_inputs
 from shapewise.infer.program import Program
 from shapewise.infer.walk import Shared, Walk, unmet
@@ -27,10 +28,16 @@ def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
     if given.sizes:
         inputs = {name: fact.map(pinned) for name, fact in inputs.items()}
     symbols = {name: pinned(size) for name, size in {**program.symbols, **given.symbols}.items()}
-    walk = Walk(Shared(program, symbols, certain=certain), program.graph, program.opsets)
-    for constraint in input_constraints(inputs):
-        walk.require(constraint)
-    trace = walk.trace(inputs)
+
+    def walked(facts: Mapping[str, Fact]) -> Trace:
+        walk = Walk(Shared(program, symbols, certain=certain), program.graph, program.opsets)
+        for constraint in input_constraints(facts):
+            walk.require(constraint)
+        return walk.trace(facts)
+
+    trace = walked(inputs)
+    if trace.findings.unknowns and not certain:
+        trace = with_element_symbols(trace, inputs, symbols, walked)
     trace.findings.assumptions[:0] = program.name_assumptions
     if defaults := [name for name in program.graph.inputs if name not in inputs]:
         listed = ", ".join(map(repr, defaults[:3])) + (f" and {len(defaults) - 3} more" if defaults[3:] else "")

@@ -323,6 +323,7 @@ class Walk:
             else:
                 self.require(constraint)
         self.findings.unknowns += found.unknowns
+        self.findings.approximations |= found.approximations
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions
         self.findings.provisional |= found.provisional

@@ -190,6 +190,13 @@ class Op:
         self._unknowns += 1
         return self._context.unknown(self._node, self._unknowns - 1, low, high, same_as)
 
+    def approximately(self, formula: Size) -> Size:
+        """A new symbol for a size that float rounding may put 1 away from this. Concrete sizes settle it."""
+        size, unknowns = self.unknown(formula + 1), self._context.findings.unknowns
+        if unknowns and unknowns[-1].symbol == size:
+            self._context.findings.approximations[str(size)] = formula
+        return size
+
     def origin(self, input_index: int, element: int | None = None) -> Hashable:
         """For `same_as`: equal for two elements that are equal. Without `element`, for two counts of non-zeros."""
         return self._context.origin(self._node, input_index, element)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -172,7 +173,7 @@ class Tensor(Fact):
     def map(self, change: Callable[[Size], Size]) -> Tensor:
         def changed(value: Element) -> Element:
             if isinstance(value, Ratio):
-                return Ratio.reduced(change(value.numerator), change(value.denominator))
+                return replace(Ratio.reduced(change(value.numerator), change(value.denominator)), drifts=value.drifts)
             return change(value) if isinstance(value, Dim) else value
 
         return Tensor(

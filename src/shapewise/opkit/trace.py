@@ -47,6 +47,7 @@ class Findings:
     unknowns: list[Invented] = field(default_factory=list)
     gaps: list[tuple[Node, str]] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    approximations: dict[str, Size] = field(default_factory=dict)  # for the unknowns that only rounding makes
     provisional: bool = False  # walking again with concrete sizes may tell more than putting them in
 
     @property

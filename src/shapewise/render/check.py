@@ -16,7 +16,13 @@ from shapewise.runtime.check import CheckedRun
 from shapewise.units import counted
 
 _DIFFERENCES = 5
+_INPUTS_FAULT = "It refused an index that was made up, which says nothing about the formulas: give inputs with --value."
+_EITHERS_FAULT = "A requirement is missing, or the made-up inputs do not suit the model: see --value."
 _REASON_LENGTH = 240  # onnxruntime ends its message with what matters
+
+
+def _where(run: CheckedRun) -> str:
+    return ", ".join(filter(None, (run.branch, spelt(run.sizes))))
 
 
 def _outcome(run: CheckedRun) -> str:
@@ -30,14 +36,14 @@ def draw_check(page: Page, check: Check, defects: Sequence[Finding] = ()) -> Non
     analysis, runs = check.inner, check.runs
     draw_title(page, analysis)
     page.heading("Tensors against onnxruntime")
-    page.table([Column(), Column(style="cyan")], [(partial(wrapped, spelt(run.sizes)), _outcome(run)) for run in runs])
+    page.table([Column(), Column(style="cyan")], [(partial(wrapped, _where(run)), _outcome(run)) for run in runs])
     for run in runs:
         if run.refusal is not None:
-            page.heading("Refused", f"at {spelt(run.sizes)}", "bold red")
+            page.heading("Refused", f"at {_where(run)}", "bold red")
             page.paragraph(run.refusal[-_REASON_LENGTH:])
-            page.paragraph("A requirement is missing, or the made-up inputs do not suit the model: see --value.", "dim")
+            page.paragraph(_INPUTS_FAULT if run.is_inputs_fault else _EITHERS_FAULT, "dim")
         elif run.differences:
-            page.heading("Differences", f"at {spelt(run.sizes)}", "bold red")
+            page.heading("Differences", f"at {_where(run)}", "bold red")
             columns = [Column("Tensor", path=True), Column("Formula", "cyan"), Column("Gives"), Column("onnxruntime")]
             page.table(columns, [(d.tensor, d.formula, d.derived, d.actual) for d in run.differences[:_DIFFERENCES]])
     if check.estimated and check.measured:
@@ -45,6 +51,10 @@ def draw_check(page: Page, check: Check, defects: Sequence[Finding] = ()) -> Non
     draw_gaps(page, analysis)
     draw_defects(page, defects)
     if check.passed:
-        page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}", "bold green")
+        left, compared = max(len(run.unchecked) + run.in_bodies for run in runs), max(run.agreed for run in runs)
+        rest = f"; {compared:,} tensors were compared, and {left:,} could not be" if left else ""
+        page.heading("Passed", f"no formula is wrong in {counted(len(runs), 'run')}{rest}", "bold green")
+    elif all(run.passed or run.is_inputs_fault for run in runs):
+        page.heading("Not checked", "the made-up inputs do not suit the model", "bold yellow")
     else:
         page.heading("Failed", "do not rely on the formulas for this model", "bold red")

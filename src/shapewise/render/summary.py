@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import Branch, branches_of
 from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
@@ -53,6 +54,8 @@ def draw_summary(page: Page, analysis: SizedModel, general: SizedModel, defects:
     draw_defects(page, defects)
     draw_interface(page, analysis)
     _draw_totals(page, analysis, general)
+    for branch in branches_of(analysis):
+        _draw_branch(page, branch)
     operators = Breakdown(analysis, "op")
     if costly := [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]:
         page.heading("Costliest operators", ranking(operators))
@@ -84,6 +87,24 @@ def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel) -> None:
             rows.append(("  at load", *((number, about) if all_numbers and number else ("", detail))))
     page.heading("Totals")
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
+
+
+def draw_branch_title(page: Page, branch: Branch) -> None:
+    page.heading(f"The {branch.name} branch alone", f"--value {branch.option}")
+    if branch.model is None:
+        page.paragraph("It cannot run at these sizes.", "yellow")
+
+
+def _draw_branch(page: Page, branch: Branch) -> None:
+    draw_branch_title(page, branch)
+    if (model := branch.model) is not None:
+        trial, rows = TrialSizes(model), list[Sequence[Cell]]()
+        for figure, size in ((FIGURES["flops"], model.flops), (PEAK, model.peak_memory)):
+            rows.append((figure.title, figure.number(size) or formula_cell(size, trial)))
+        rows += [
+            ("" if at else "Needs", partial(wrapped, str(x))) for at, x in enumerate(model.requirements[:_FINDINGS])
+        ]
+        page.table([Column(), Column(style="cyan")], rows)
 
 
 def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import branches_of
 from shapewise.dims import Dim
 from shapewise.graph.dtypes import name_of
 
@@ -56,4 +57,28 @@ def interface_of(model: SizedModel) -> dict[str, object]:
 
 
 def summary_of(model: SizedModel) -> dict[str, Any]:
-    return document({**totals_of(model), **interface_of(model), **{key: getattr(model, key) for key in FINDINGS}})
+    return document(
+        {
+            **totals_of(model),
+            **interface_of(model),
+            **{key: getattr(model, key) for key in FINDINGS},
+            **branches_in(model, _figures_and_needs),
+        }
+    )
+
+
+def _figures_and_needs(model: SizedModel) -> dict[str, object]:
+    return {**{key: getattr(model, key) for key in _TOTALS}, "requirements": model.requirements}
+
+
+def branches_in(model: SizedModel, details: Callable[[SizedModel], Mapping[str, object]]) -> dict[str, object]:
+    found = [
+        {
+            "branch": each.name,
+            "option": each.option,
+            "runs": each.model is not None,
+            **(details(each.model) if each.model else {}),
+        }
+        for each in branches_of(model)
+    ]
+    return {"branches": found} if found else {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import merged
-from shapewise.dims import Dim, Size, symbols_of
+from shapewise.dims import Condition, Dim, Size, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import UsageError, not_found
 from shapewise.graph.records import Node
@@ -72,7 +72,7 @@ class Why:
         ]
         asked = asked or [(text, each) for text, each in found if subject in names_in(each.clause)]
         if asked:
-            return [self._of_requirement(str(text), each) for text, each in asked]
+            return [self._of_requirement(text, each) for text, each in asked]
         if node := next((each for each in model.trace.graph.nodes if each.name == subject), None):
             return self._of_tensor(model.trace, node.outputs[0], None)
         if subject in model.symbols:
@@ -90,8 +90,8 @@ class Why:
             for at in axes
         ]
 
-    def _of_requirement(self, text: str, constraint: Constraint) -> Explanation:
-        sides = [side for each in constraint.clause for side in (each.left, each.right)]
+    def _of_requirement(self, text: Condition, constraint: Constraint) -> Explanation:
+        sides = [side for each in (*constraint.clause, *text.relations) for side in (each.left, each.right)]
         return self._of_node(f"the model needs {text}", constraint.node, sides, f"it needs {text}")
 
     def _of_node(self, question: str, node: Node, sizes: list[Size] | Size | None, note: str) -> Explanation:

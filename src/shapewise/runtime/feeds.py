@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from shapewise.analysis import SizedModel
+from shapewise.dims import Dim
 from shapewise.errors import UsageError
 from shapewise.graph.dtypes import BOOL, FLOATS, STRING, UNDEFINED
 from shapewise.opkit.containers import OptionalValue
@@ -44,7 +45,8 @@ def feeds_like(facts: Mapping[str, Fact], integers: int, seed: int = 0) -> dict[
 
 def _values(fact: Tensor, integers: int, rng: np.random.Generator) -> Any:
     if fact.values is not None:
-        return fact.array()
+        known = (integers if value is None or isinstance(value, Dim) else value for value in fact.values)
+        return np.fromiter(known, object).reshape(fact.fixed_shape)
     if fact.dtype in FLOATS:
         return rng.uniform(0.1, 1, fact.fixed_shape)
     return {STRING: "a b", BOOL: bool(integers)}.get(fact.dtype, integers)

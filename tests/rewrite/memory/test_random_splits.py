@@ -24,7 +24,7 @@ SHARES = 2
 
 def split_anywhere(model, rng):
     """Some tensor and all before it in pieces, whether that saves memory or not. It tries the axes' rules."""
-    general = sw.analyze(model).inner
+    general = sw.optimize(model, "CastChain").after.inner  # onnxruntime loses a pair of Casts that a body reads
     if (opset := general.program.opsets[""]) < 11:
         return None
     flow, regions = Flow(certain_trace(general.program), opset), []
@@ -52,7 +52,7 @@ def tightest(model, sizes):
 def split_to_fit(model, sizes):
     analysis = sw.analyze(model)
     large = {name: 16 * sizes.get(name, 2) for name in analysis.symbols}
-    with suppress(sw.ShapeError):
+    with suppress(sw.ShapeError, sw.UsageError):  # the second where a size depends on the data
         if (
             analysis.inner.program.opsets[""] >= 11
             and isinstance(peak := analysis.at(large).peak_memory, int)

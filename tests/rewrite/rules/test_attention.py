@@ -49,6 +49,7 @@ def kernel_of(result):
         *({"fill": fill, "masking": "where", "guard": guard} for fill in (-np.inf, -1e9) for guard in (False, True)),
         *({"masking": "int"}, {"packed": True}, {"softcap": True}, {"relative": True}, {"repeat": "tile"}),
         *({"width": 6, "value_width": 4}, {"kv_heads": 1}, {"heads": 1, "kv_heads": 1}, {"kind": "self"}),
+        {"kv_heads": 4, "value_width": 4},
         {"kind": "cross", "mask": "padding", "rotary": False},
     ],
     ids=str,

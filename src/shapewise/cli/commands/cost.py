@@ -42,11 +42,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from shapewise.analysis import SizedModel
+    from shapewise.analysis.branches import branches_of
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.breakdown import draw_breakdown
     from shapewise.render.latency import draw_latency
     from shapewise.render.spreadsheet import cost_csv
-    from shapewise.render.summary import draw_gaps, draw_title
+    from shapewise.render.summary import draw_branch_title, draw_gaps, draw_title
 
     if options.depth and options.by != "module":
         raise UsageError("--depth goes with --by module")
@@ -56,6 +58,10 @@ def run(options: argparse.Namespace) -> int:
     analysis = at_given_sizes(shapewise.analyze(options.model), options)
     breakdown = analysis.breakdown(options.by, sort=options.sort, depth=options.depth)
     latency = None if options.device is None else analysis.latency(options.device, options.by, depth=breakdown.depth)
+
+    def rows_of(model: SizedModel) -> shapewise.Breakdown:
+        return shapewise.Analysis(model).breakdown(options.by, sort=options.sort, depth=options.depth)
+
     top = None if options.all else options.top or _ROWS
     if options.plot:
         write_plot(options, shapewise.plot(breakdown, top=top), analysis.inner)
@@ -67,6 +73,10 @@ def run(options: argparse.Namespace) -> int:
         with printed_page(uncut_in_pipe=options.all) as page:
             draw_title(page, analysis.inner)
             draw_breakdown(page, breakdown, top)
+            for branch in branches_of(analysis.inner):
+                draw_branch_title(page, branch)
+                if branch.model:
+                    draw_breakdown(page, rows_of(branch.model), top)
             if latency:
                 draw_latency(page, latency, top)
             draw_gaps(page, analysis.inner)

@@ -17,6 +17,12 @@ class Ratio:
 
     numerator: Size
     denominator: Size = 1
+    drifts: bool = False  # it was computed from a quotient that a float had to round, so the float may be a little off
+
+    @property
+    def is_rounded(self) -> bool:
+        """Even at small sizes. A quotient by a constant is too, but the assumption about floats covers that."""
+        return self.drifts or not isinstance(self.denominator, int)
 
     @staticmethod
     def reduced(numerator: Size, denominator: Size) -> Ratio:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import TypeAlias
@@ -68,7 +69,7 @@ def stored_as(dtype: int, value: Element) -> Element:
     if dtype not in EXACT_FLOATS:
         return None
     if isinstance(value, Ratio):
-        if isinstance(value.numerator, Dim) or isinstance(value.denominator, Dim):
+        if isinstance(value.numerator, Dim) or isinstance(value.denominator, Dim) or value.drifts:
             return value
         value = value.numerator / value.denominator
     return rounded_to(dtype, value)
@@ -87,6 +88,8 @@ def cast(op: Op, value: Element, dtype: int) -> Element:
         return compare(op, ne, value, 0)
     if dtype not in INTEGERS:
         return stored_as(dtype, value if isinstance(value, float) else as_ratio(value))
+    if isinstance(value, Ratio) and value.drifts:
+        return op.approximately(value.truncated()) if at_least(value.numerator, 0) and BITS[dtype] >= 32 else None
     if isinstance(value, Ratio):
         assume_exact_floats(op)
         return held_by(op, dtype, value.truncated())
@@ -96,14 +99,25 @@ def cast(op: Op, value: Element, dtype: int) -> Element:
     return held_by(op, dtype, value)
 
 
-def lifted(on_sizes: ElementRule | None, on_floats: ElementRule | None, on_ratios: ElementRule | None) -> ElementRule:
+def lifted(
+    on_sizes: ElementRule | None,
+    on_floats: ElementRule | None,
+    on_ratios: ElementRule | None,
+    *,
+    computes: bool = False,
+) -> ElementRule:
     """One function over all three kinds of element."""
 
     def apply(*values: Element) -> Element:
         kinds = set(map(type, values))
         if Ratio in kinds or (float in kinds and Dim in kinds):
             ratios = list(map(as_ratio, values))
-            return on_ratios(*ratios) if on_ratios and None not in ratios else None
+            if on_ratios is None or None in ratios:
+                return None
+            result = on_ratios(*ratios)
+            # Picking or rounding a quotient loses nothing. Computing with one does: 49*(1/49) is below 1.
+            drifts = any(each and (each.drifts or (each.is_rounded and computes)) for each in ratios)
+            return replace(result, drifts=True) if drifts and isinstance(result, Ratio) else result
         function = on_floats if float in kinds else on_sizes
         try:
             return function(*values) if function else None
@@ -141,19 +155,19 @@ def _whole(on_floats: Callable[[float], int], on_ratios: Callable[[Ratio], Size]
     return lifted(operator.pos, lambda value: float(on_floats(value)), lambda value: Ratio(on_ratios(value)))
 
 
-add = lifted(operator.add, operator.add, operator.add)
-subtract = lifted(operator.sub, operator.sub, operator.sub)
-multiply = lifted(operator.mul, operator.mul, operator.mul)
-divide = lifted(truncating_divide, operator.truediv, Ratio.divided_by)
+add = lifted(operator.add, operator.add, operator.add, computes=True)
+subtract = lifted(operator.sub, operator.sub, operator.sub, computes=True)
+multiply = lifted(operator.mul, operator.mul, operator.mul, computes=True)
+divide = lifted(truncating_divide, operator.truediv, Ratio.divided_by, computes=True)
 floor_modulo = lifted(operator.mod, None, None)
 truncating_modulo = lifted(truncating_remainder, math.fmod, None)
-power = lifted(_power, math.pow, _ratio_power)
+power = lifted(_power, math.pow, _ratio_power, computes=True)
 larger = lifted(maximum, _float_extreme(max), Ratio.maximum)
 smaller = lifted(minimum, _float_extreme(min), Ratio.minimum)
 negate = lifted(operator.neg, operator.neg, operator.neg)
 absolute = lifted(abs, abs, lambda value: value.maximum(-value))
 sign = lifted(lambda value: maximum(-1, minimum(1, value)), lambda value: float(np.sign(value)), None)
-reciprocal = lifted(None, lambda value: 1 / value, Ratio(1).divided_by)
+reciprocal = lifted(None, lambda value: 1 / value, Ratio(1).divided_by, computes=True)
 square_root = lifted(None, math.sqrt, None)
 floor = _whole(math.floor, Ratio.floor)
 ceil = _whole(math.ceil, Ratio.ceil)
@@ -168,7 +182,7 @@ def compare(op: Op, relation: Callable[[Size, Size], Relation], left: Element, r
         )
     if not isinstance(left, int | Dim) or not isinstance(right, int | Dim):
         ratios = as_ratio(left), as_ratio(right)
-        if ratios[0] is None or ratios[1] is None:
+        if ratios[0] is None or ratios[1] is None or ratios[0].drifts or ratios[1].drifts:
             return None
         assume_exact_floats(op)
         left, right = (ratios[0] - ratios[1]).numerator, 0

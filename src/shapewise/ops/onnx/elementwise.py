@@ -14,7 +14,7 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Element, Tensor
 from shapewise.ops.common import values as arithmetic
-from shapewise.ops.common.spans import combined_span, negated_span, stored_span, uniform_span
+from shapewise.ops.common.spans import combined_span, negated_span, span_of, stored_span, uniform_span
 from shapewise.ops.common.values import ElementRule
 
 _UNARY_VALUES: dict[str, ElementRule] = {
@@ -136,7 +136,11 @@ def modulo(op: Op, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def comparison(op: Op, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Tensor:
     if broadcast:  # before opset 7, b is fitted to a
         return a.blank(BOOL)
-    return _combined(op, BOOL, partial(arithmetic.compare, op, _COMPARISONS[op.op_type]), a, b)
+    result = _combined(op, BOOL, partial(arithmetic.compare, op, _COMPARISONS[op.op_type]), a, b)
+    if result.values is None and op.op_type != "Equal" and (left := span_of(op, a)) and (right := span_of(op, b)):
+        answers = {op.decide(_COMPARISONS[op.op_type](*ends)) for ends in zip(left, right[::-1])}
+        result.span = uniform_span(int(bool(answers.pop()))) if answers in ({True}, {False}) else None
+    return result
 
 
 @operator(*_FOLDS, "Mean", inplace=[0, 1])  # a kernel adds up in its output, so a third input would be lost

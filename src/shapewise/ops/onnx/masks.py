@@ -40,4 +40,10 @@ def one_hot(op: Op, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int
         classes = op.size_from(1)
     op.require(ge(classes, 1))
     axis = op.axis(axis, indices.rank + 1)
-    return values.with_shape((*indices.shape[:axis], classes, *indices.shape[axis:]))
+    result = values.with_shape((*indices.shape[:axis], classes, *indices.shape[axis:]))
+    if indices.ints is None or values.values is None or not result.is_small:
+        return result
+    places = np.expand_dims(np.reshape(indices.ints, indices.fixed_shape), axis)
+    each = np.arange(int(classes)).reshape([-1 if at == axis else 1 for at in range(result.rank)])
+    is_hot = (places == each) | (places + int(classes) == each)
+    return Tensor.from_array(values.dtype, values.array()[is_hot.astype(int)])

@@ -39,6 +39,8 @@ def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
     if ratio is None:
         raise CannotRun(f"it cannot scale by {scale}")
     op.require(ge(ratio.numerator, ratio.denominator if op.op_type == "Upsample" else 1))
+    if ratio.is_rounded:
+        return op.approximately(size * ratio.numerator // ratio.denominator)
     if ratio.denominator == 1:
         return size * ratio.numerator
     if isinstance(scale, float) and not isinstance(size, Dim):

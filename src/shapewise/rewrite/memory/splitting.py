@@ -198,8 +198,10 @@ def shortfall(least: Split, budget: Budget) -> BudgetError:
     use = MemoryUse(least.sized, None)
     named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
     parts = [f"the weights take {in_bytes(int(least.weights))}"] if least.weights else []
-    parts += [f"{row.name!r} {in_bytes(int(row.nbytes))}" for row in named]
-    parts += [f"{counted(len(others), 'other')} {in_bytes(sum(int(row.nbytes) for row in others))}"] if others else []
+    parts += [f"{row.name!r} {in_bytes(use.trial(row.nbytes))}" for row in named]
+    parts += (
+        [f"{counted(len(others), 'other')} {in_bytes(sum(use.trial(row.nbytes) for row in others))}"] if others else []
+    )
     message = f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached is {in_bytes(least.needed)}"
     tensors = [row.name for row in use.live]
     return BudgetError(f"{message}, where {', '.join(parts)}", least=least.needed, tensors=tensors)

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.requirements import clause_at, merged
-from shapewise.dims import Size, Substitution, eq, examples, ge, nearest, symbol, symbols_of
+from shapewise.analysis.requirements import clause_at
+from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, nearest, symbol, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
-from shapewise.opkit.trace import Constraint, binding
+from shapewise.opkit.trace import Clause, binding
 from shapewise.results.lint import Finding, Lint, other_notes
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
-from shapewise.rewrite.reshaping.lengths import pins
+from shapewise.rewrite.reshaping.lengths import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.wishes import Freed
 
@@ -117,20 +117,18 @@ def suspects(model: SizedModel) -> list[Suspect]:
 def _pinned(model: SizedModel) -> Iterator[Suspect]:
     symbols = set(model.symbols)
     for constraint in binding(model.trace.findings.constraints):
-        names = sorted(names_in(constraint.clause))
-        if not (names and symbols >= set(names) and pins(constraint.clause, symbols)):
-            continue
-        if not examples([constraint.clause, *((ge(symbol(name), _LARGE),) for name in names)], names, 1):
-            condition = " and ".join(str(text) for text, _ in merged([constraint], model.pending))
-            subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
-            problem = f"{subject} declared dynamic, but the model needs {condition}"
-            yield Suspect(model, "pinned", problem, constraint.node, _largest_alike(constraint, names))
+        for clause in pinning_parts(constraint.clause, symbols) if names_in(constraint.clause) <= symbols else ():
+            names = sorted(names_in(clause))
+            if not examples([clause, *((ge(symbol(name), _LARGE),) for name in names)], names, 1):
+                subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
+                problem = f"{subject} declared dynamic, but the model needs {Condition(clause)}"
+                yield Suspect(model, "pinned", problem, constraint.node, _largest_alike(clause, names))
 
 
-def _largest_alike(constraint: Constraint, names: Sequence[str]) -> dict[str, int]:
+def _largest_alike(clause: Clause, names: Sequence[str]) -> dict[str, int]:
     """Of 1 and 16, which broadcasting allows, 16 was traced. Of images, the square one most likely was."""
     alike = Substitution(dict.fromkeys(names, symbol(names[0])))
-    found = nearest([clause_at(constraint.clause, alike)], {names[0]: _LARGE})
+    found = nearest([clause_at(clause, alike)], {names[0]: _LARGE})
     return dict.fromkeys(names, found[0][names[0]]) if found else {}
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from shapewise.dims import Relation, Size, exact_quotient, product, symbols_of
+from shapewise.dims import Size, exact_quotient, product, simplify, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Node
@@ -33,15 +33,17 @@ _HOLD_SIZES = ("Reshape", "Expand", "Slice", "Resize", "Tile", "Split")
 
 
 def pins(clause: Clause, symbols: Collection[str]) -> bool:
-    """Whether it holds a formula in these symbols to one or two values. A multiple of 32 is no such thing."""
+    return any(pinning_parts(clause, symbols))
 
-    def varying_sides(relation: Relation) -> int:
-        common = None if 0 in (relation.left, relation.right) else exact_quotient(relation.left, relation.right)
-        sides = (relation.left, relation.right) if common is None else (common, 1)
-        return sum(not symbols_of(side).isdisjoint(symbols) for side in sides)
 
-    is_of_values = all(each.sign == "==" and "%" not in str(each) for each in clause)
-    return is_of_values and max(map(varying_sides, clause)) == 1
+def pinning_parts(clause: Clause, symbols: Collection[str]) -> Iterator[Clause]:
+    """Those that hold a formula in these symbols to one or two values. A multiple of 32 is no such thing."""
+    if all(each.sign == "==" for each in clause) and not names_in(clause).isdisjoint(symbols):
+        for condition, _ in simplify([clause]):
+            sides = [(each.left, each.right) for each in condition.relations]
+            varying = max((sum(not symbols_of(side).isdisjoint(symbols) for side in both) for both in sides), default=0)
+            if varying == 1 and "%" not in str(condition):
+                yield tuple(condition.relations)
 
 
 class Follower:
@@ -106,6 +108,7 @@ class Follower:
         self.writer.copy(node, {at: name for at, (name, _) in inputs.items()})
         self.facts.update({name: fact for name, fact in zip(node.outputs, outputs) if name})
         self._note(node.outputs)
+        self._changed.update(node.outputs if node.op_type == "ReduceSum" else ())  # it may be part of a mean
 
     def _apply(self, node: Node, inputs: Mapping[int, Fact]) -> tuple[Sequence[Fact], list[Clause]]:
         try:
@@ -135,9 +138,12 @@ class Follower:
         values = list(fact.values or ())
         for element, factors in sizes.items():
             old, new = (product(each[side] for each in factors) for side in (0, 1))
-            if not isinstance(old, int) or (rest := exact_quotient(values[element], old)) is None:
+            if (rest := exact_quotient(values[element], old)) is None or not (
+                isinstance(old, int) or isinstance(rest, int)
+            ):
                 raise Stuck(node, f"has a size of {values[element]}, and how that follows from {old} is not clear")
-            size = writer.add("Div", writer.add("Gather", name, element), old)
+            is_fixed = isinstance(rest, int)
+            size = writer.constant(rest) if is_fixed else writer.add("Div", writer.add("Gather", name, element), old)
             for factor in factors:
                 size = writer.add("Mul", size, self._size(factor.new))
             self.changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
@@ -167,7 +173,11 @@ class Follower:
     def _repair_expand(self, node: Node) -> dict[int, tuple[str, Fact]]:
         entries = self.facts[node.inputs[1]].values or ()
         shift = len(entries) - len(self.facts[node.inputs[0]].dims or ())
-        varying = {axis + shift: each for axis, each in self._varying(node.inputs[0]).items() if axis + shift >= 0}
+        varying = {
+            axis + shift: each
+            for axis, each in self._varying(node.inputs[0]).items()
+            if 0 <= axis + shift < len(entries)
+        }
         return self._with_sizes(node, 1, {at: [each] for at, each in varying.items() if entries[at] == each.old != 1})
 
     def _repair_resize(self, node: Node) -> dict[int, tuple[str, Fact]]:
@@ -210,7 +220,7 @@ class Follower:
                 _refuse_inner_place(node, max(indices.ints or [indices.span[1] if indices.span else 2]), own)
         elif node.op_type.endswith("Pool"):
             for axis, size in enumerate(axes.attribute("kernel_shape", ()), 2):
-                if axis in varying and size == varying[axis].old != 1:
+                if axis in varying and size == varying[axis].old != 1 and axes.output()[axis] == 1:
                     raise Stuck(node, f"pools over all {size} places, and may have been meant to at any size")
         elif node.op_type in ("Div", "Mul") and (sums := self.flow.producer.get(node.inputs[0])):
             amount = axes.input(1).item if node.inputs[1] in self.flow.fixed else None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from shapewise.dims import Size
+from shapewise.dims.expr.core import terms_of
 from shapewise.graph.records import Node
 from shapewise.io.source import Source
 from shapewise.opkit.axes import Link, NodeAxes
@@ -66,6 +67,9 @@ class Stretcher:
         array, fact = self._array(name), self._flow.trace.facts[name]
         scalars = {axis: self._size(size) for axis, size in sizes.items()}
         is_weight = bool(self._flow.steps[consumer].contractions) or consumer.op_type.endswith("Normalization")
+        # A count through the cells of a grid means other places in a grid of another shape.
+        grids = [axis for axis, size in sizes.items() if any(len(monomial) > 1 for monomial in terms_of(size))]
+        is_weight |= array is not None and any((array != array.take([0], axis)).any() for axis in grids)
         if array is None or is_weight or (made := at_other_sizes(self._writer, array, scalars)) is None:
             if array is None or is_weight or not is_like_a_mask(array):
                 raise Stuck(consumer, f"has the weight {name!r}, which is {fact!r}", is_limit=True)
@@ -106,6 +110,7 @@ class Stretcher:
                 at, element = stated
                 fact, given = self._flow.trace.facts[node.inputs[at]], inputs.get(at, node.inputs[at])
                 new = writer.add("Cast", self._size(size), to=fact.dtype)
+                new = writer.add("Add", node.inputs[0], new) if node.op_type == "Range" else new
                 inputs[at] = writer.with_element(given, int(fact.dims[0]), element, new) if fact.dims else new
                 self._changes.append(Change(node, f"{old} is now {size}", (node.inputs[at], element)))
         inputs |= {at: self.stretched(node, node.inputs[at], each, depth + 1) for at, each in wanted.items()}
@@ -114,10 +119,16 @@ class Stretcher:
         return outputs[list(node.outputs).index(name)]
 
     def _end_of_count(self, node: Node, axis: int, old: Size) -> tuple[int, int] | None:
-        """The end of a Range or a Slice that counts from 0 in steps of 1."""
+        """The end of a Range or a Slice that counts up in steps of 1."""
         values = [self._flow.trace.facts[name].values if name else None for name in node.inputs]
         if node.op_type == "Range":
-            return (1, 0) if values == [(0,), (old,), (1,)] else None
+            # One that starts at another constant may count back from its end.
+            counts_up = (
+                values[2] == (1,)
+                and values[0] is not None
+                and (values[0] in [(0,), (1,)] or node.inputs[0] not in self._flow.fixed)
+            )
+            return (1, 0) if counts_up else None
         if node.op_type != "Slice" or not values[1] or not values[2]:
             return None
         known = NodeAxes(node, self._flow.steps[node], self._flow.opset)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shapewise.dims import Dim, Relation, Size, eq, maximum
+from shapewise.dims import Dim, Relation, Size, at_least, eq, le, maximum
+from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Graph
 from shapewise.opkit.op import CannotRun, Op
@@ -72,6 +73,9 @@ def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
     def sizes(first: Size, second: Size) -> Size:
         if (size := agreed(first, second)) is not None:
             return size
+        for size, zero, trace in ((first, second, other), (second, first, taken)):
+            if zero == 0 and _is_0_by_its_bound(size, trace):
+                return size
         if flag is not None:
             return second + flag * (first - second)
         if (first, second) not in unknowns:
@@ -85,3 +89,11 @@ def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
         return first if first == second else None
 
     return Merger(sizes, elements)
+
+
+def _is_0_by_its_bound(size: Size, trace: Trace) -> bool:
+    """An unknown of the other branch, such as a count of boxes that is not taken where there are none."""
+    atoms = symbols_in([size])
+    most = atoms[str(size)].ceiling if str(size) in atoms else None
+    zeros = (each.left + each.right for each, *others in trace.known if not others and each.sign == "==" and 0 in each)
+    return most is not None and (trace.decide(le(most, 0)) is True or any(at_least(each, most) for each in zeros))

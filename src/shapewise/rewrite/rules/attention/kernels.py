@@ -39,7 +39,7 @@ def attention(edit: Edit, node: ir.Node) -> Replacements:
     """Fuse two products around a Softmax, with their scales, biases and masks, from opset 23 or for onnxruntime."""
     block = block_around(edit, node)
     require_kernel(edit)
-    fusion = _Fusion(edit, block)
+    fusion = _Fusion(edit, block, node)
     replacements = fusion.for_runtime() if edit.inner.workspace.options.target == ONNXRUNTIME else fusion.standard()
     dead = dead_after(replacements)
     if node not in dead or block.products[0] not in dead:
@@ -49,7 +49,7 @@ def attention(edit: Edit, node: ir.Node) -> Replacements:
 
 
 class _Fusion:
-    def __init__(self, edit: Edit, block: Block) -> None:
+    def __init__(self, edit: Edit, block: Block, softmax: ir.Node) -> None:
         self.edit, self.block, self.roles = edit, block, block.roles
         types = {edit.fact(node.outputs[0]).dtype for node in block.products}
         if not types <= {FLOAT, FLOAT16}:
@@ -58,6 +58,8 @@ class _Fusion:
         sources = [block.q.value, block.k.value, block.v.value]
         caches = caches_of(edit, block)
         self.caches = caches if caches and {edit.fact(each).dtype for each in sources[1:]} == {self.dtype} else None
+        if not self.caches and edit.fact(softmax.outputs[0]).dtype == FLOAT:  # its author wanted that precision
+            self.dtype = FLOAT
         if self.caches:  # the joined tensors will exist only after the kernel
             sources[1:] = (value for each in self.caches for value in (each.new.value, each.past))
         self.arrange = Arranger(edit, [*sources, *(step.operand for step in block.steps if step.operand)])
@@ -163,7 +165,7 @@ class _Fusion:
 
     def _multi_head(self) -> Replacements:
         edit, roles, bias = self.edit, self.roles, self.bias
-        if roles.repeats or self.dtype != FLOAT:
+        if roles.repeats or self.dtype != FLOAT or self.width != self.value_width:
             self.caches = None
         self.dtype = FLOAT  # the only type that its kernel has
         attributes: dict[str, object] = {"num_heads": self.heads, "scale": self.scale}

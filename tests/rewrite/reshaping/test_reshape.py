@@ -1,0 +1,228 @@
+"""Each model is written for any size, frozen at one, given its sizes back, and held against what it was."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+
+import shapewise as sw
+from shapewise.rewrite.reshaping import batching
+
+from support.attention import Spec
+from support.cli import refusal, run, run_json, saved
+from support.graphs import graph_to_rewrite
+from support.models import model
+from support.rewrites import assert_same, operators, outputs_of
+from support.runtime import feeds, is_refusal
+
+SHARES = 2
+
+
+def frozen_at(proto, sizes):
+    """With every size that it computes folded to a number, and without a 0 or -1 that would still fit."""
+    return sw.optimize(proto, "Constant,KnownValue,ConstantFolding,DeadCode", fix=sizes).model
+
+
+def shapes_of(proto):
+    analysis = sw.analyze(proto)
+    return {
+        name: tuple(size if isinstance(size, int) else str(size) for size in analysis.shape(name))
+        for name in analysis.inputs
+    }
+
+
+def round_trip(text, old, *new, opset=21):
+    proto = sw.analyze(model(text, opset)).annotated()
+    result = sw.reshape(frozen_at(proto, old), shapes_of(proto), verify=True)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert [result.after.shape(name) for name in result.after.outputs] == [
+        sw.analyze(proto).shape(name) for name in result.after.outputs
+    ]
+    for sizes in new:
+        inputs = feeds(sw.analyze(proto), sizes)
+        assert_same(outputs_of(proto)(inputs), outputs_of(result.model)(inputs))
+    return result
+
+
+SIZES = "b_ = Shape<end = 1>(x) n_ = Shape<start = 1, end = 2>(x) b = Squeeze(b_) n = Squeeze(n_)"
+NUMBERS = "<int64 i0 = {0}, int64 i1 = {1}, int64[1] v0 = {0}, int64[1] v1 = {1}, int64[1] v2 = {2}, int64[1] v4 = {4}, int64[1] m1 = {-1}, float[1,1,4] token = {1, 2, 3, 4}, float[8] table = {3, 1, 4, 1, 5, 9, 2, 6}, float nine = {9}>"
+
+
+def graph(body):
+    return f"(float[batch,seq,4] x) => (y) {NUMBERS} {{ {SIZES} {body} }}"
+
+
+FORMS = {
+    "heads": "s = Concat<axis = 0>(b_, n_, v2, v2) h = Reshape(x, s) y = Softmax<axis = 1>(h)",
+    "rows": "r = Mul(b_, n_) s = Concat<axis = 0>(r, v4) f = Reshape(x, s) e = Softmax(f) t = Shape(x) y = Reshape(e, t)",
+    "length first": """t = Transpose<perm = [1, 0, 2]>(x) k = Mul(b_, v2) s = Concat<axis = 0>(n_, k, v2) h = Reshape(t, s)
+        p = Softmax<axis = 0>(h) back = Shape(t) u = Reshape(p, back) y = Transpose<perm = [1, 0, 2]>(u)""",
+    "left over": "s = Concat<axis = 0>(b_, m1, v2, v2) h = Reshape(x, s) y = Softmax<axis = 1>(h)",
+    "class token": "s = Concat<axis = 0>(b_, v1, v4) c = Expand(token, s) y = Concat<axis = 1>(c, x)",
+    "positions": "r = Range(i0, n, i1) f = Cast<to = 1>(r) c = Unsqueeze(f, v1) y = Mul(x, c)",
+    "ones": "s = Concat<axis = 0>(b_, n_, v1) o = Expand(nine, s) y = Concat<axis = 2>(x, o)",
+    "to the end": "tail = Slice(x, v1, n_, v1) y = ReduceSum(tail, v1)",
+    "causal": """t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t) q = Concat<axis = 0>(n_, n_) all = Expand(nine, q)
+        m = Trilu(all, i1) d = Sub(s, m) y = Softmax(d)""",
+    "distances": """t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t) r = Range(i0, n, i1) c = Unsqueeze(r, v1)
+        d = Sub(r, c) f = Cast<to = 1>(d) y = Add(s, f)""",
+}
+
+
+@pytest.mark.parametrize("old", [{"batch": 1}, {"seq": 5}, {"batch": 1, "seq": 5}, {"batch": 3, "seq": 4}], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_frozen_model_gets_its_sizes_back(form, old):
+    round_trip(graph(FORMS[form]), old, {"batch": 2, "seq": 7}, {"batch": 4, "seq": 2})
+
+
+def test_indices_into_a_flattened_batch_count_within_each_row():
+    body = """flat = Reshape(x, m1) rows = Range(i0, b, i1) c = Unsqueeze(rows, v1) width = Mul(n_, v4) starts = Mul(c, width)
+        places = Range(i0, n, i1) all = Add(starts, places) y = Gather(flat, all)"""
+    round_trip(graph(body), {"batch": 1}, {"batch": 3, "seq": 5})
+
+
+def test_a_recurrent_state_and_a_branch_take_the_batch():
+    text = """(float[seq,batch,1] x, bool c) => (y) <float[1,1,1] w = {2}, float[1,1,1] r = {0.5}, int64[1] v1 = {1}> {
+        b = Shape<start = 1, end = 2>(x) s = Concat<axis = 0>(v1, b, v1) h = ConstantOfShape<value = float[1] {1}>(s)
+        all, last = RNN<hidden_size = 1>(x, w, r, , , h) to = Concat<axis = 0>(b, v1)
+        y = If(c) <then_branch = one () => (float[?,?] p) { p = Reshape(last, to) },
+                   else_branch = two () => (float[?,?] q) { n = Neg(last) q = Reshape(n, to) }> }"""
+    assert "Loop" not in operators(round_trip(text, {"batch": 1}, {"batch": 3, "seq": 2}))
+
+
+def test_a_resize_follows_the_tensor_that_it_matched():
+    text = """(float[1,1,h,w] x) => (y) { p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) s = Shape(x)
+        up = Resize(p, , , s) y = Add(x, up) }"""
+    round_trip(text, {"h": 8, "w": 8}, {"h": 7, "w": 10})
+
+
+def test_a_node_without_a_rule_runs_row_by_row():
+    text = "(float[1,2,2] x) => (float[1,1] y) <int64[2] s = {1, 1}> { d = Det(x) y = Reshape(d, s) }"
+    result = sw.reshape(model(text), {"x": ("batch", 2, 2)}, verify=True)
+    x = np.arange(12, dtype="f").reshape(3, 2, 2) ** 2
+    assert_same([np.linalg.det(x)[:, None].astype("f")], outputs_of(result.model)({"x": x}), 1e-3)
+    assert "one by one" in result.reshaping.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "reason"),
+    [
+        ("y = ReduceSum(x, v0)", ("batch", 6, 4), "along the batch axis"),
+        ("y = Gather(x, i0)", ("batch", 6, 4), "along the batch axis"),
+        ("y = Squeeze(x)", ("batch", 6, 4), "batch axis too"),
+        ("y = Reshape(x, windows)", (1, "seq", 4), "which part should vary"),
+        ("y = Slice(x, v0, v3, v1)", (1, "seq", 4), "place 3 of 6"),
+        ("y = Add(x, learnt)", (1, "seq", 4), "has the weight 'learnt'"),
+        ("y = Add(x, down)", (1, "seq", 4), "has the weight 'down'"),
+        ("s = ReduceSum(x, v1) y = Div(s, six)", (1, "seq", 4), "may stand for the old length"),
+        ("s = ReduceSum(x, v1) y = Expand(s, whole)", (1, "seq", 4), "may or may not be"),
+    ],
+)
+def test_what_is_not_sure_is_refused(body, shape, reason):
+    constants = """int64 i0 = {0}, int64[1] v0 = {0}, int64[1] v1 = {1}, int64[1] v3 = {3}, int64[4] windows = {1, 2, 3, 4},
+        float[6,1] learnt = {3, 1, 4, 1, 5, 9}, float[6,1] down = {5, 4, 3, 2, 1, 0}, float six = {6}, int64[3] whole = {1, 6, 4}"""
+    with pytest.raises(sw.ShapeError, match=reason) as error:
+        sw.reshape(model(f"(float[1,6,4] x) => (y) <{constants}> {{ {body} }}"), {"x": shape})
+    assert error.value.node == "y"
+
+
+def test_a_length_of_1_is_no_batch():
+    text = "(float[2,1,4] x) => (y) <int64[4] s = {2, 1, 2, 2}> { y = Reshape(x, s) }"
+    with pytest.raises(sw.ShapeError, match="not clear"):
+        sw.reshape(model(text), {"x": (2, "seq", 4)})
+
+
+def test_verification_sees_rows_that_are_mixed(monkeypatch):
+    monkeypatch.setattr(batching, "_place_in", lambda *_: batching.Slot(1))
+    text = "(float[1,4] x) => (y) <int64[3] s = {4, 1, 1}> { y = Reshape(x, s) }"
+    with pytest.raises(sw.VerificationError, match="batch=3"):
+        sw.reshape(model(text), {"x": ("batch", 4)}, verify=True)
+
+
+def test_sizes_are_changed_fixed_and_renamed_and_values_frozen(tmp_path):
+    text = """(float[1,6,"p2o.Dynamic.1"] x, float[n] z, bool flag) => (y, w) <int64[2] s = {6, -1}> { y = Reshape(x, s)
+        w = If(flag) <then_branch = one () => (float[?] p) { p = Neg(z) }, else_branch = two () => (float[?] q) { q = Abs(z) }> }"""
+    words = "--input", "x=1,9,p2o.Dynamic.1", "--rename", "p2o.Dynamic.1=width", "--at", "n=2", "--value", "flag=true"
+    found = run_json("reshape", saved(tmp_path, text), *words, "--verify", "-o", tmp_path / "out.onnx")
+    assert [each["shape"] for each in (*found["inputs"], *found["outputs"])] == [
+        [1, 9, "width"],
+        [2],
+        [9, "width"],
+        [2],
+    ]
+    written = onnx.load(tmp_path / "out.onnx")
+    assert [dim.dim_value or dim.dim_param for dim in written.graph.output[0].type.tensor_type.shape.dim] == [
+        9,
+        "width",
+    ]
+    assert outputs_of(written)({"x": np.zeros((1, 9, 5), "f"), "z": np.ones(2, "f")})[1].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((), "nothing to change"),
+        (("--input", "x=batch"), "needs 2 dimensions"),
+        (("--input", "x=-1,4"), "a whole number or a name"),
+        (("--input", "x=n,n"), "cannot stand for both 1 and 4"),
+        (("--input", "z=1,4"), "unknown input"),
+        (("--rename", "a=b"), "unknown symbol"),
+    ],
+)
+def test_bad_wishes_get_one_message(tmp_path, words, message):
+    assert message in refusal("reshape", saved(tmp_path, "(float[1,4] x) => (y) { y = Relu(x) }"), *words)
+
+
+def test_the_report_shows_the_new_interface(tmp_path):
+    path = saved(tmp_path, "(float[1,4] x) => (y) <int64[3] s = {1, 2, 2}> { y = Reshape(x, s) }")
+    assert "y float[batch,2,2]" in run("reshape", path, "--input", "x=batch,4").lines
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_attention_of_any_spelling_gets_its_batch_back(seed):
+    spec = Spec.random(random.Random(seed))
+    result = sw.reshape(frozen_at(spec.model(), {"batch": 1}), shapes_of(spec.model()))
+    before, after = outputs_of(spec.model()), outputs_of(result.model)
+    for inputs in spec.every_feed(["holes"]):
+        assert_same(before(inputs), after(inputs), 1e-3)
+
+
+def check(seed):
+    """A random graph with one symbol frozen at 1 is refused, or gives its rows. Returns whether it got a batch."""
+    graph = graph_to_rewrite(random.Random(seed))
+    shapes = shapes_of(graph.model)
+    name = next(iter(shapes.values()))[:1]
+    if not name or isinstance(name[0], int) or any(shape.count(name[0]) > 1 for shape in shapes.values()):
+        return False
+    try:
+        frozen = sw.optimize(graph.model, "exact", fix={**graph.sizes, name[0]: 1}).model
+        outputs_of(frozen)(graph.feeds({**graph.sizes, name[0]: 1}))
+    except Exception as error:
+        if isinstance(error, sw.ShapewiseError) or is_refusal(error):
+            return False
+        raise
+    wanted = {
+        key: tuple("batch" if dim == name[0] else graph.sizes.get(dim, dim) for dim in shape)
+        for key, shape in shapes.items()
+    }
+    try:
+        sw.reshape(frozen, wanted, verify=True)
+    except (sw.ShapeError, sw.UsageError):
+        return False
+    except Exception as error:
+        error.add_note(f"seed {seed}:\n{onnx.printer.to_text(frozen)}")
+        raise
+    return True
+
+
+def test_random_graphs_give_their_rows():
+    assert sum(map(check, range(150))) > 10
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_long_run(share, request):
+    if not (count := request.config.getoption("--graphs")):
+        pytest.skip("give --graphs for a long run")
+    for seed in range(share, count, SHARES):
+        check(1000 + seed)
