@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from shapewise.results.fit import Fit
     from shapewise.results.latency import Latency
     from shapewise.results.lint import Lint
+    from shapewise.results.llm.sizing import Llm
     from shapewise.results.memory import MemoryUse
     from shapewise.results.why import Why
     from shapewise.rewrite.engine.edit import Edit
@@ -51,6 +52,7 @@ _HOMES = {
     "shapewise.api.report": ("Report",),
     "shapewise.api.reshaping": ("repair", "reshape"),
     "shapewise.results.lint": ("Lint",),
+    "shapewise.results.llm.sizing": ("Llm",),
     "shapewise.results.why": ("Why",),
     "shapewise.dims": ("Dim",),
     "shapewise.extension": ("Op", "Tensor", "operator"),
@@ -79,6 +81,7 @@ __all__ = [
     "Latency",
     "Lint",
     "Listing",
+    "Llm",
     "MemoryUse",
     "ModelError",
     "NodeInfo",

@@ -15,7 +15,7 @@ TWO_NODES = "(float[N,N] x) => (y) <float[1] w = {1}> { t = Exp(w) m = MatMul(x,
     ["100TFLOPS,2TB/s", "1e14,2e12", " 100 tflop/s  2000 GB/s ", "2TB/s, 100TFLOPS", "100T:2T", "0.1PFLOPS;2tbps"],
 )
 def test_two_rates_as_people_type_them(text):
-    assert read_device(text)[1:] == pytest.approx((1e14, 2e12))
+    assert read_device(text)[1:3] == pytest.approx((1e14, 2e12))
 
 
 @pytest.mark.parametrize("text", ["", "a1000", "100TFLOPS", "0,1", "-1,1", "1,2,3", "1TB/s,2TB/s", "1TFLOPS,2TFLOPS"])
@@ -40,14 +40,14 @@ def test_the_summary_calls_it_a_lower_bound_and_needs_sizes(tmp_path):
 
 
 def test_the_local_device_is_measured():
-    assert min(read_device("local")[1:]) > 0
+    assert min(read_device("local")[1:3]) > 0
 
 
 def test_every_preset_has_its_source_in_the_manual():
     page = (ROOT / "docs" / "latency.md").read_text(encoding="utf-8")
     for key, device in PRESETS.items():
-        rates = f"{device.flops_per_second / 1e12:g} | {device.bytes_per_second / 1e9:,g}"
-        assert f"| `{key}` | {device.name} | {rates} | [" in page
+        (row,) = (line for line in page.splitlines() if line.startswith(f"| `{key}` | {device.name} |"))
+        assert f"| {device.bytes_per_second / 1e9:,g} | {device.flops_per_second / 1e12:,g} |" in row and "| [" in row
 
 
 @pytest.mark.parametrize(

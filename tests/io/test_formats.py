@@ -20,7 +20,7 @@ def test_a_byte_order_mark_changes_nothing(tmp_path):
 
 
 def test_other_json_is_refused(tmp_path):
-    (path := tmp_path / "config.json").write_text('{"hidden_size": 8}')
+    (path := tmp_path / "settings.json").write_text('{"hidden_size": 8}')
     with pytest.raises(sw.ModelError, match="not an ONNX model in JSON"):
         sw.analyze(path)
 

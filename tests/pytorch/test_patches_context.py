@@ -131,7 +131,7 @@ def test_arguments_of_onnx_diagnostic(state):
         assert modify(inputs) is inputs
 
 
-@pytest.mark.parametrize("name", ["patch_transformers", "custom_patches", "misspelt"])
+@pytest.mark.parametrize("name", ["patch_diffusers", "custom_patches", "misspelt"])
 def test_what_is_not_done_is_refused(name):
     with pytest.raises(sw.ShapewiseError, match=f"does not support {name}"), torch_export_patches(**{name: True}):
         pass

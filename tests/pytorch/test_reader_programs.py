@@ -135,4 +135,4 @@ def test_tied_weights_count_once(device, tmp_path):
     program = export(lambda m, x: m.head(m.again(m.mix(m.table(x))) * m.scale + m.shift), (tokens,), **layers)
     torch.export.save(program, tmp_path / "tied.pt2")
     for a in map(sw.analyze, (program, tmp_path / "tied.pt2")):
-        assert (a.parameters, a.weight_bytes) == (80, 320)
+        assert (a.parameters, a.weight_bytes) == (72, 320)  # its buffer of 8 is no parameter

@@ -59,7 +59,11 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
     pending = {name: facts[name] for node in trace.graph.nodes for name in node.outputs if name}
     for value in graph.output:
         pending.pop(value.name, None)
-        if (fact := facts[value.name]).dims is not None or not value.type.WhichOneof("value"):
+        item = value.type.sequence_type.elem_type  # some tools write a sequence of maps as one of untyped tensors
+        is_untyped = not value.type.WhichOneof("value") or (
+            item.HasField("tensor_type") and not item.tensor_type.elem_type
+        )
+        if (fact := facts[value.name]).dims is not None or is_untyped:
             _update(value, change(fact))
     outputs = set(trace.graph.outputs)
     for value in graph.value_info:

@@ -47,9 +47,12 @@ class Derivation:
     def tidied(self, figure: Size) -> Size:
         """A figure in the form that it has wherever the model runs: seq, for min(512,seq) where seq <= 512."""
         if figure not in self._tidied:
-            summed = with_sums(figure, self._partitions)
+            summed = self.with_known_sums(figure)
             self._tidied[figure] = within(summed, self._ranges) if has_extremes(summed) else summed
         return self._tidied[figure]
+
+    def with_known_sums(self, figure: Size) -> Size:
+        return with_sums(figure, self._partitions)
 
     @property
     def pinned(self) -> set[str]:

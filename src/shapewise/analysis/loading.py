@@ -7,18 +7,48 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from shapewise.errors import UsageError, import_extra
+from shapewise.io.hub import CONFIG, HubAddress, is_hub_address
 from shapewise.io.sniff import HEAD_BYTES, is_exported_program
 from shapewise.io.source import Source, load
 
 
-def load_any(model: object) -> Source:
-    """Read what `load` does, or an ExportedProgram, or a .pt2 archive."""
+def load_any(model: object, inputs: object = None) -> Source:
+    """Read what `load` does, or an ExportedProgram, a .pt2 archive, an nn.Module or a checkpoint's configuration."""
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    if torch is not None and isinstance(model, torch.nn.Module):
+        from shapewise.torch.modules import read_module
+
+        return read_module(model, inputs)
+    if inputs is not None:
+        raise UsageError("inputs go with an nn.Module: for any other model, call with_inputs on its analysis")
+    if found := _configuration(model):
+        import_extra("torch", "transformers")
+        from shapewise.torch.checkpoints import read_checkpoint
+
+        return read_checkpoint(*found)
     program = _as_program(model)
     if program is None:
         return load(model)
     from shapewise.torch.reader import read_program
 
     return read_program(program)
+
+
+def _configuration(model: object) -> tuple[Path, str] | None:
+    """The config.json of a checkpoint, and the checkpoint's name."""
+    if is_hub_address(model):
+        address = HubAddress.parse(str(model))
+        config = address.configuration()
+        return None if config is None else (config.fetch(), address.repository)
+    if isinstance(model, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            path = Path(os.fsdecode(model))
+            if path.is_dir() and (path / CONFIG).is_file():
+                return path / CONFIG, path.resolve().name
+            if path.name == CONFIG and path.is_file():
+                return path, path.resolve().parent.name
+    return None
 
 
 def _as_program(model: object) -> object:

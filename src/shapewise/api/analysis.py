@@ -24,17 +24,24 @@ from shapewise.results.documents import summary_of
 from shapewise.results.fit import Fit
 from shapewise.results.latency import Latency
 from shapewise.results.lint import Lint
+from shapewise.results.llm.formats import read_format
+from shapewise.results.llm.sizing import Llm, Serving
 from shapewise.results.memory import MemoryUse
 from shapewise.results.why import Why
+from shapewise.units import read_bytes
 
 if TYPE_CHECKING:  # these take long to import
     from shapewise.api.report import Report
     from shapewise.results.check import Check
 
 
-def analyze(model: object) -> Analysis:
-    """Analyse a path, bytes, a ModelProto, an onnx_ir.Model or a torch ExportedProgram, which is never changed."""
-    return model if isinstance(model, Analysis) else Analysis(model_of(load_any(model)))
+def analyze(model: object, inputs: object = None) -> Analysis:
+    """Analyse a path, bytes, a ModelProto, an onnx_ir.Model, a checkpoint, or torch's ExportedProgram or nn.Module.
+
+    The model is never changed. A module needs `inputs`: by name, a shape such as `("batch", 3, "height", "width")`,
+    a shape and a dtype, or an example tensor.
+    """
+    return model if isinstance(model, Analysis) and inputs is None else Analysis(model_of(load_any(model, inputs)))
 
 
 def _least_in_pieces(model: SizedModel, budget: Budget) -> int:
@@ -235,6 +242,32 @@ class Analysis:
         may take counts, in place of the weights and the peak.
         """
         return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_in_pieces)
+
+    def llm(
+        self,
+        memory: int | str | None = None,
+        *,
+        batch: int = 1,
+        context: int | None = None,
+        device: str | None = None,
+        weights: object = None,
+        cache: object = None,
+        dtype: object = None,
+        chunk: int = 2048,
+        as_written: bool = False,
+    ) -> Llm:
+        """Size a decoder with a cache as a serving engine runs it, or `as_written`.
+
+        `weights` and `cache` are types such as "int4", and `dtype` is that of all other floats.
+        """
+        limit, card = (
+            None if memory is None else read_bytes(memory),
+            None if device is None else read_device(str(device)),
+        )
+        serving = Serving(
+            batch, context, limit, card, read_format(weights), read_format(cache), chunk, bool(as_written)
+        )
+        return Llm(self.inner if dtype is None else self.inner.with_dtype(dtype), serving)
 
     def lint(self) -> Lint:
         """Sizes that the export baked in, and other defects of the model as it is written; and notes on its limits."""

@@ -1,4 +1,4 @@
-"""The options of `memory` and `fit` that change how a model is sized."""
+"""The options that change how a model is sized."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ def add_what_if_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--shared-cache", action="store_true", help="the same, for a cache that is found by itself")
     group.add_argument("--no-overwrite", action="store_true", help="no output takes the place of an input")
-    group.add_argument(
-        "--runtime", choices=["onnxruntime"], type=str.lower, help="estimate what its CPU provider takes by default"
-    )
+
+
+def add_runtime_option(parser: argparse.ArgumentParser) -> None:
+    about = "estimate what its CPU provider takes by default"
+    parser.add_argument("--runtime", choices=["onnxruntime"], type=str.lower, help=about)
 
 
 def with_what_ifs(analysis: Analysis, options: argparse.Namespace) -> Analysis:

@@ -1,34 +1,73 @@
-"""A device as the roofline model sees it: two rates."""
+"""A device as the roofline model sees it: its rates, and its memory."""
 
 from __future__ import annotations
 
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from shapewise.errors import UsageError
-from shapewise.units import quantities_in
+from shapewise.graph.dtypes import FLOAT, name_of
+from shapewise.units import quantities_in, read_bytes
 
 
 class Device(NamedTuple):
     name: str
-    flops_per_second: float
+    flops_per_second: float  # for 16-bit floats, and for any type that has no rate of its own
     bytes_per_second: float
+    memory: int | None = None
+    rates: Mapping[str, float] = MappingProxyType({})  # by "float32", "float8", "int8" and "float4"
+
+    def rate_for(self, kind: str) -> float:
+        """float32 may run as tf32, so its rate is that one."""
+        return self.rates.get(kind, self.flops_per_second)
+
+    def to_dict(self) -> dict[str, object]:
+        return {**self._asdict(), "rates": dict(self.rates)}
 
 
-# Dense float16 on tensor cores, and memory bandwidth. docs/latency.md gives the source of each figure.
+_GB, _GIB = 10**9, 2**30
+
+
+def _card(name: str, memory: int, bandwidth: float, half: float, **rates: float) -> Device:
+    return Device(name, half * 1e12, bandwidth * 1e9, memory, {kind: rate * 1e12 for kind, rate in rates.items()})
+
+
+# Dense rates in TFLOP/s, and GB/s. docs/latency.md gives the source of each figure.
 PRESETS = {
     "t4": Device("NVIDIA T4", 65e12, 320e9),
     "v100": Device("NVIDIA V100 SXM", 125e12, 900e9),
-    "a100-40gb": Device("NVIDIA A100 40GB SXM", 312e12, 1555e9),
-    "a100": Device("NVIDIA A100 80GB SXM", 312e12, 2039e9),
-    "h100": Device("NVIDIA H100 SXM", 989e12, 3350e9),
+    "a100-40gb": _card("NVIDIA A100 40GB SXM", 40 * _GIB, 1555, 312, int8=624),
+    "a100": _card("NVIDIA A100 80GB SXM", 80 * _GIB, 2039, 312, int8=624),
+    "a100-pcie": _card("NVIDIA A100 80GB PCIe", 80 * _GIB, 1935, 312, int8=624),
+    "a40": _card("NVIDIA A40", 48 * _GIB, 696, 149.7, float32=74.8, int8=299.3),
+    "a6000": _card("NVIDIA RTX A6000", 48 * _GIB, 768, 154.8, float32=77.4, int8=309.7),
+    "l4": _card("NVIDIA L4", 24 * _GIB, 300, 121, float8=242, int8=242),
+    "l40s": _card("NVIDIA L40S", 46_068 * 2**20, 864, 362.05, float8=733, int8=733),
+    "h100": _card("NVIDIA H100 SXM", 80 * _GB, 3350, 989, float32=494.5, float8=1979, int8=1979),
+    "h100-pcie": _card("NVIDIA H100 PCIe", 80 * _GIB, 2000, 756.5, float8=1513, int8=1513),
+    "h200": _card("NVIDIA H200 SXM", 141 * _GB, 4800, 989.5, float32=494.5, float8=1979, int8=1979),
+    "h200-nvl": _card("NVIDIA H200 NVL", 141 * _GB, 4800, 835.5, float32=417.5, float8=1670.5, int8=1670.5),
+    "b200": _card("NVIDIA B200", 180 * _GB, 8000, 2250, float32=1125, float8=4500, int8=4500, float4=9000),
+    "mi300x": _card("AMD MI300X", 192 * _GIB, 5300, 1307.4, float32=653.7, float8=2614.9, int8=2614.9),
 }
+_KINDS = {
+    "fp32": "float32",
+    "tf32": "float32",
+    "fp8": "float8",
+    "fp4": "float4",
+    "fp16": "",
+    "bf16": "",
+    "float16": "",
+    "bfloat16": "",
+}
+_NAMED = re.compile(r"\b(memory|int8|b?float\d+|[bt]f\d+|fp\d+)\s*=\s*([^,;]+)")
 
 _BITS = re.compile(r"[KMGTP]i?b(?:/s|ps)")
 _FASTEST = 1e30
@@ -36,7 +75,31 @@ _SECONDS_PER_PROBE = 0.3
 
 
 def read_device(text: str) -> Device:
-    """A preset, `local`, or two rates such as `100TFLOPS,2TB/s` or `1e14,2e12`."""
+    """A preset, `local`, or two rates such as `100TFLOPS,2TB/s` or `1e14,2e12`.
+
+    After either may come `memory=24GB`, and rates for other types, as `int8=200TOPS`.
+    """
+    named = {_KINDS.get(kind, kind): value for kind, value in _NAMED.findall(text.lower())}
+    rest = re.sub(_NAMED.pattern, "", text, flags=re.IGNORECASE)
+    device = _plain_device(f"{named.pop('', '')},{rest}".strip(",; ") if named else text)
+    memory = read_bytes(named.pop("memory")) if "memory" in named else device.memory
+    rates = dict(device.rates)
+    for kind, value in named.items():
+        found, rest = quantities_in(value)
+        if len(found) != 1 or rest.strip() or found[0].unit == "b" or not 1 <= found[0].value() < _FASTEST:
+            raise UsageError(f"{value!r} is no rate for {kind}, such as 200TFLOPS")
+        rates[kind] = float(found[0].value())
+    return device._replace(memory=memory, rates=rates)
+
+
+def kind_of(dtype: int) -> str:
+    """The name under which a device may have a rate for this type."""
+    name = name_of(dtype)
+    kinds = (kind for kind in ("float8", "int8", "float4") if kind in name)
+    return "float32" if dtype == FLOAT else next(kinds, "float16")
+
+
+def _plain_device(text: str) -> Device:
     word = " ".join(text.lower().split())
     if word == "local":
         return measure_local()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from onnx import SparseTensorProto, TensorProto
@@ -16,6 +17,7 @@ from shapewise.graph.records import Graph, Node, Signature
 from shapewise.opkit.tensor import MAX_VALUES, Tensor
 from shapewise.opkit.trace import Trace
 
+LEARNT_KEY = "shapewise.learnt"  # on a tensor of which the source says whether it is a parameter: 1 or 0
 _QUANTISED_READERS = ("Dequantize", "QLinear", "QGemm")
 
 
@@ -123,7 +125,11 @@ def _measure(proto: TensorProto | SparseTensorProto, widths: Widths) -> Weights:
     data = proto.values if isinstance(proto, SparseTensorProto) else proto
     if data.data_type == STRING:
         return Weights(0, sum(map(len, data.string_data)))
-    return _measure_shape(widths.dtype(data.data_type), tuple(proto.dims[:]))
+    weights = _measure_shape(widths.dtype(data.data_type), tuple(proto.dims[:]))
+    for entry in data.metadata_props:
+        if entry.key == LEARNT_KEY:
+            return Weights(prod(proto.dims) * (entry.value == "1"), weights.nbytes)
+    return weights
 
 
 @lru_cache(1024)

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from shapewise.errors import ModelError, UsageError, import_extra
 
-SCHEME = "hf://"
+SCHEME, CONFIG = "hf://", "config.json"
 _ADDRESS = re.compile(r"\s*(hf|https?)://", re.IGNORECASE)
 _WEB_ROUTE = re.compile(r"^((?:(?:models|datasets|spaces)/)?[^/@]+/[^/@]+)/(?:blob|resolve|tree)/(?=.)")
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt")
@@ -57,12 +57,22 @@ class HubAddress:
     def is_folder(self) -> bool:
         """A name with another ending than a model's may be either, as `v1.5` is, so then the hub is asked."""
         suffix = posixpath.splitext(self.path)[1].lower()
-        return not suffix or (suffix not in (*_MODEL_SUFFIXES, ".pt2") and bool(self._files()))
+        return not suffix or (suffix not in (*_MODEL_SUFFIXES, ".pt2", ".json") and bool(self._files()))
 
     def _files(self) -> list[str]:
         with self._client() as hub:
             files = hub.list_repo_files(self.repository, revision=self.revision, repo_type=self.kind)
         return [file for file in files if file.startswith(f"{self.path}/".lstrip("/"))]
+
+    def configuration(self) -> HubAddress | None:
+        """That of the checkpoint which this address names, or holds."""
+        if posixpath.basename(self.path) == CONFIG:
+            return self
+        path = posixpath.join(self.path, CONFIG)
+        return replace(self, path=path) if self.is_folder and path in self._files() else None
+
+    def holds_models(self) -> bool:
+        return any(file.lower().endswith(_MODEL_SUFFIXES) for file in self._files())
 
     def models(self) -> list[str]:
         """The addresses of the ONNX files in this repository, or in this folder of it."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from shapewise.render.figures import FIGURES, formula_cell
+from shapewise.render.figures import FIGURES, PEAK, formula_cell
 from shapewise.render.page import Cell, Column, Page
+from shapewise.render.text import wrapped
 from shapewise.results.breakdown import GROUPINGS, Breakdown, Group
 from shapewise.units import share
 
@@ -21,8 +23,32 @@ def draw_breakdown(page: Page, breakdown: Breakdown, top: int | None) -> None:
     depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
     page.heading(f"Cost by {GROUPINGS[breakdown.by]}{depth}", f"ranked {ranking(breakdown)}")
     draw_groups(page, breakdown, [*breakdown.first(top), breakdown.whole])
+    if breakdown.by == "module" and breakdown.whole.nodes:
+        _draw_sizes(page, breakdown, breakdown.first(top))
     if top and len(breakdown.groups) > top:
         page.paragraph(f"--all shows all {len(breakdown.groups):,} rows", "dim")
+
+
+def _draw_sizes(page: Page, breakdown: Breakdown, groups: Sequence[Group]) -> None:
+    def cells(group: Group) -> list[Cell]:
+        shapes = " ".join(
+            "?" if each is None else f"[{','.join(map(str, each))}]" for each in breakdown.output_shapes(group)
+        )
+        nbytes, parameters = (
+            breakdown.activation_bytes(group),
+            FIGURES["parameters"].number(group.figures["parameters"]),
+        )
+        written = PEAK.number(nbytes) or formula_cell(nbytes, breakdown.trial)
+        return [group.name or "(no module)", partial(wrapped, shapes), parameters, written]
+
+    page.heading("Sizes by module", "activations are all that a module writes")
+    columns = [
+        Column("Module", path=True),
+        Column("Output", "cyan"),
+        Column("Parameters", number=True),
+        Column("Activations", "cyan"),
+    ]
+    page.table(columns, [cells(each) for each in groups if each.nodes])
 
 
 def draw_groups(page: Page, breakdown: Breakdown, groups: Sequence[Group]) -> None:

@@ -9,7 +9,7 @@ from shapewise.units import amount, counted, duration
 
 
 def draw_latency(page: Page, latency: Latency, top: int | None) -> None:
-    name, compute, bandwidth = latency.device
+    name, compute, bandwidth, *_ = latency.device
     rates = f"{amount(round(compute))}FLOP/s and {amount(round(bandwidth))}B/s"
     page.heading("Lower bound on latency", f"on {name}, at {rates}")
     rows = latency.rows[:top]

@@ -43,6 +43,12 @@ class NodeRow(CostRow):
     load_time: bool
 
 
+@dataclass(frozen=True)
+class ModuleRow(CostRow):
+    output_shapes: tuple[tuple[Size, ...] | None, ...]  # of its last node that makes any
+    activation_bytes: Size  # of all that its nodes write, views aside
+
+
 class Group(NamedTuple):
     """The nodes behind a row."""
 
@@ -85,10 +91,11 @@ class Breakdown:
             groups = self._modules(self.depth)
         else:
             groups = [_group(node.name, [node]) for node in nodes]
-        unread = {key: size - _sum(each.figures[key] for each in groups) for key, size in self.whole.figures.items()}
+        sums = {key: model.derivation.with_known_sums(_sum(each.figures[key] for each in groups)) for key in SUMMED}
+        unread = {key: size - sums[key] for key, size in self.whole.figures.items()}
         if any(size != 0 for size in unread.values()):
             groups.append(Group("(weights that no node reads)", [], unread))
-        self.unranked = groups
+        self.unranked, self._ranked = groups, set(map(id, groups))
 
     def __repr__(self) -> str:
         return f"<Breakdown of {self.inner.source.name!r} by {self.by}: {counted(len(self.unranked), 'row')}>"
@@ -106,7 +113,27 @@ class Breakdown:
         entries: dict[str, Any] = {"name": group.name, "count": len(group.nodes), **group.figures}
         if self.by == "node" and len(group.nodes) == 1:
             return NodeRow(**attributes_of(group.nodes[0]) | entries)
+        if self.by == "module":
+            return ModuleRow(
+                **entries, output_shapes=self.output_shapes(group), activation_bytes=self.activation_bytes(group)
+            )
         return CostRow(group.name, len(group.nodes), **group.figures)
+
+    def output_shapes(self, group: Group) -> tuple[tuple[Size, ...] | None, ...]:
+        if id(group) not in self._ranked:
+            return ()
+        facts = self.inner.trace.facts
+        made = (
+            [name for name in node.outputs if name in facts] for node in reversed(group.nodes) if not node.load_time
+        )
+        return tuple(map(self.inner.shape, next(filter(None, made), ())))
+
+    def activation_bytes(self, group: Group) -> Size:
+        buffer_of = self.inner.derivation.lifetimes.buffer_of
+        own = (
+            buffer_of[x] for node in group.nodes for x in node.outputs if x in buffer_of and buffer_of[x].names[0] == x
+        )
+        return self.inner.figure(_sum(each.nbytes for each in own if each.nbytes is not None))
 
     @cached_property
     def groups(self) -> list[Group]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shapewise.analysis import NodeInfo
+from shapewise.analysis import NodeInfo, SizedModel
 from shapewise.analysis.fitting import require_settled
-from shapewise.cost.devices import Device
+from shapewise.cost.devices import Device, kind_of
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import total
 from shapewise.results.breakdown import Breakdown
@@ -35,9 +35,10 @@ class Latency:
 
     def __init__(self, breakdown: Breakdown, device: Device) -> None:
         self.device, self.by = device, breakdown.by
-        self.total = _least("Total", breakdown.inner.innermost_nodes, device)
+        rate = _rates(breakdown.inner, device)
+        self.total = _least("Total", breakdown.inner.innermost_nodes, device, rate)
         self.seconds, self.bound_by = self.total.seconds, self.total.bound_by
-        rows = [_least(group.name, group.nodes, device) for group in breakdown.groups if group.nodes]
+        rows = [_least(group.name, group.nodes, device, rate) for group in breakdown.groups if group.nodes]
         self.rows = sorted(rows, key=lambda row: -row.seconds)
 
     def __repr__(self) -> str:
@@ -45,14 +46,25 @@ class Latency:
 
     def to_dict(self) -> dict[str, Any]:
         figures = {key: value for key, value in attributes_of(self.total).items() if key != "name"}
-        return document({"device": self.device._asdict(), **figures, "rows": self.rows})
+        return document({"device": self.device.to_dict(), **figures, "rows": self.rows})
 
 
-def _least(name: str, nodes: Iterable[NodeInfo], device: Device) -> LatencyRow:
+def _rates(model: SizedModel, device: Device) -> Callable[[NodeInfo], float]:
+    """A node that reads a narrower type may run at that type's rate. No node gets less than the rate for 16 bits."""
+    facts, widths = model.trace.facts, model.derivation.widths
+
+    def rate(node: NodeInfo) -> float:
+        kinds = (kind_of(widths.dtype(facts[name].dtype)) for name in node.inputs[:1] if name in facts)
+        return max([device.flops_per_second, *map(device.rate_for, kinds)])
+
+    return rate
+
+
+def _least(name: str, nodes: Iterable[NodeInfo], device: Device, rate: Callable[[NodeInfo], float]) -> LatencyRow:
     """Load-time nodes take no time, and nor does a cost that is unknown, so the result stays a lower bound."""
-    costs = [(known_part(node.flops), known_part(node.traffic)) for node in nodes if not node.load_time]
-    require_settled(total(figure for pair in set(costs) for figure in pair), "a bound on latency")
-    times = [(int(flops) / device.flops_per_second, int(moved) / device.bytes_per_second) for flops, moved in costs]
+    costs = [(known_part(node.flops), known_part(node.traffic), rate(node)) for node in nodes if not node.load_time]
+    require_settled(total(figure for each in set(costs) for figure in each[:2]), "a bound on latency")
+    times = [(int(flops) / speed, int(moved) / device.bytes_per_second) for flops, moved, speed in costs]
     by_compute = sum(computing for computing, moving in times if computing >= moving)
     by_memory = sum(moving for computing, moving in times if computing < moving)
     return LatencyRow.of(name, by_compute, by_memory)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from shapewise.errors import ModelError
@@ -14,13 +16,13 @@ from shapewise.torch.translate import translate
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
-def read_program(model: object) -> Source:
-    """`model` is the Path or the bytes of an archive, or else an ExportedProgram."""
+def read_program(model: object, axes: Sequence[Mapping[int, str]] = ()) -> Source:
+    """`model` is the Path or the bytes of an archive, or else an ExportedProgram. `axes` names its inputs' axes."""
     path = model if isinstance(model, Path) else None
     title = str(path or ("the data" if isinstance(model, bytes) else "the program"))
     try:
         described = describe_archive(model, title) if isinstance(model, Path | bytes) else describe_program(model)
-        return Source(translate(described, "ExportedProgram"), path, is_onnx=False)
+        return Source(translate(replace(described, axes=axes), "ExportedProgram"), path, is_onnx=False)
     except _MALFORMED as error:
         detail = f"{type(error).__name__}: {error!s:.200}"
         raise ModelError(f"{title} is damaged, or is a kind of exported program that is not read ({detail})") from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -26,6 +26,12 @@ class Described:
     guards: list[str]
     identities: Mapping[str, Hashable]  # by a weight's path, equal for tied ones; absent where that is not known
     names: Mapping[str, str] = field(default_factory=dict)  # the user's, for torch's symbols
+    axes: Sequence[Mapping[int, str]] = ()  # the user's names for the axes of each input tensor
+
+    @property
+    def parameters(self) -> set[str]:
+        specs = map(tagged, self.module["signature"]["input_specs"])
+        return {spec["arg"]["name"] for kind, spec in specs if kind == "parameter"}
 
     def stored(self) -> Iterator[tuple[str, str]]:
         """Each parameter, buffer and constant: its name in the graph, and its path in the module."""

@@ -42,6 +42,10 @@ class Symbols:
             if name := argument.get("as_sym_int", {}).get("as_name"):
                 self.inputs[name] = ()
                 axes.append((name, path, None, scalars_in(argument, self._graph)[0]))
+        tensors = [name for name in self.inputs if name in self._graph["tensor_values"]]
+        self._given: dict[tuple[str, int | None], str] = {
+            (name, axis): text for name, each in zip(tensors, self._described.axes) for axis, text in each.items()
+        }
         own: dict[tuple[str, int | None], Size] = {}
         # An axis that is a symbol by itself names it, in preference to one that is derived from it.
         for name, _, axis, text in sorted(axes, key=lambda entry: not str(entry[3]).startswith("Symbol")):
@@ -52,18 +56,38 @@ class Symbols:
             size = own.get((name, axis), self.expressions.size(str(text)))
             if size is None:
                 size = self._new_symbol(f"{name}_{axis}")
+            if (name, axis) in self._given and size != (named := symbol(self._given[name, axis], 0)):
+                self.constraints.append((eq(named, size),))  # the code has pinned it, or tied it to another
+                size = named
             if axis is not None:
                 self.inputs[name] += (size,)
             self._meanings[axis_key(path, axis)] = size
             for each in sorted(symbols_of(size)):
                 self.holders.setdefault(each, name)
+        self._merge_equal_axes()
+
+    def _merge_equal_axes(self) -> None:
+        """Axes that the program requires to be equal are one symbol, unless the user has named both."""
+        named = {*self._described.names.values(), *self._given.values()}
+        for guard in self._described.guards:
+            for (left, sign, right), *others in self.expressions.condition(guard) or ():
+                order = [name for name in self.holders if symbol(name, 0) in (left, right)]
+                order.sort(key=lambda name: name not in named)
+                if sign == "==" and not others and len(order) == 2 and order[1] not in named:
+                    change = Substitution({order[1]: symbol(order[0], 0)})
+                    self._meanings.update({key: change(size) for key, size in self._meanings.items()})
+                    self.inputs = {name: tuple(map(change, shape)) for name, shape in self.inputs.items()}
+                    self.constraints = [tuple(each.map(change) for each in clause) for clause in self.constraints]
+                    self.expressions = Expressions(self._meanings)
+                    del self.holders[order[1]]
 
     def _name(self, root: str, text: str, tensor: str, axis: int | None) -> Size | None:
         """Give one of torch's symbols its meaning. Returns the axis's size where that is a symbol of its own."""
         if root in self._described.names:
             self._meanings[root] = symbol(fresh_name(self._described.names[root], ()), 0)
             return None
-        size = self._meanings[root] = self._new_symbol(tensor if axis is None else f"{tensor}_{axis}")
+        given, hint = self._given.get((tensor, axis)), tensor if axis is None else f"{tensor}_{axis}"
+        size = self._meanings[root] = symbol(given, 0) if given else self._new_symbol(hint)
         derived = self.expressions.size(text)
         if derived is not None:
             offset, next_size = (Substitution({str(size): at})(derived) for at in (0, 1))

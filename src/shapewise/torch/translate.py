@@ -9,6 +9,7 @@ from itertools import chain, count
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from shapewise.cost.modules import SCOPES_KEY
+from shapewise.cost.weights import LEARNT_KEY
 from shapewise.dims import Dim, Size, product, symbols_of
 from shapewise.graph.dtypes import INT64
 from shapewise.infer.inputs import SYMBOLS_KEY
@@ -102,6 +103,7 @@ class _Translation:
         arguments = [*(each["arg"] for node in graph["nodes"] for each in node["inputs"]), *graph["outputs"]]
         read = {name for argument in arguments for name in tensors_in(argument)}
         first: dict[Hashable, Value] = {}
+        parameters = self._described.parameters
         doubtful: dict[Hashable, str] = {}
         for name, path in sorted(self._described.stored(), key=lambda stored: stored[0] not in read):
             meta = graph["tensor_values"][name]
@@ -116,6 +118,7 @@ class _Translation:
             if scope.values[name].name == name:
                 tensor = TensorProto(name=name, data_type=dtype, dims=shape, data_location=TensorProto.EXTERNAL)
                 tensor.external_data.add(key="location", value=path)
+                tensor.metadata_props.add(key=LEARNT_KEY, value=str(int(name in parameters)))
                 yield tensor
 
     def _limit_inputs(self, scope: Scope) -> None:

@@ -8,6 +8,7 @@ import shapewise
 from shapewise.cli.options import add_device, add_model, positive
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
 _ROWS = 20
@@ -39,6 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     rows.add_argument("--all", action="store_true", help="show every row; in a pipe, names are not cut either")
     parser.add_argument("--csv", action="store_true", help="print every row as CSV that is safe in a spreadsheet")
     add_plot_option(parser, "the rows as bars")
+    add_what_if_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -55,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     if options.csv and (options.json or options.device is not None):
         raise UsageError("--csv goes with neither --json nor --device")
     check_plot(options, options.model)
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
     breakdown = analysis.breakdown(options.by, sort=options.sort, depth=options.depth)
     latency = None if options.device is None else analysis.latency(options.device, options.by, depth=breakdown.depth)
 

@@ -9,7 +9,7 @@ from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
-from shapewise.cli.what_if import add_what_if_options, with_what_ifs
+from shapewise.cli.what_if import add_runtime_option, add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
 _ALIGNMENT = 64
@@ -24,6 +24,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--header", metavar="FILE", help="write the plan as a C header")
     parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
     add_plot_option(parser, "memory over the run and, with --plan, the arena")
+    add_runtime_option(parser)
     add_what_if_options(parser)
 
 

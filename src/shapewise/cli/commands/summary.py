@@ -7,6 +7,7 @@ import argparse
 import shapewise
 from shapewise.cli.options import add_device, add_model
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.render.text import safe
 
 _LATENCY_ROWS = 3
@@ -15,6 +16,7 @@ _LATENCY_ROWS = 3
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_device(parser)
+    add_what_if_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -23,13 +25,16 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.render.latency import draw_latency
     from shapewise.render.summary import draw_summary
 
+    listed: dict[str, object] = {}
     if is_hub_address(options.model) and (address := HubAddress.parse(options.model)).is_folder:
-        return _list_models(address.models(), options)
-    general = shapewise.analyze(options.model)
+        if address.holds_models() or address.configuration() is None:
+            return _list_models(address.models(), options)
+        listed = {"models": []}
+    general = with_what_ifs(shapewise.analyze(options.model), options)
     analysis = at_given_sizes(general, options)
     latency = None if options.device is None else analysis.latency(options.device)
     if options.json:
-        print_json(analysis.to_dict() | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
+        print_json(analysis.to_dict() | listed | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
     else:
         with printed_page() as page:
             draw_summary(page, analysis.inner, general.inner, general.lint().defects)

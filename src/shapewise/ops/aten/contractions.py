@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from shapewise.dims import product
+from functools import cache, reduce
+
+from shapewise.dims import Size, product
 from shapewise.opkit.op import Op
 from shapewise.ops.aten.call import Call, aten
 from shapewise.ops.common.heads import Heads, attend
@@ -97,3 +99,41 @@ def recurrent(op: Op, call: Call) -> None:
     for weight in call.tensors("params", "w_ih", "w_hh", "weight0", "weight1"):
         if weight.rank == 2:
             op.macs(*call.first.shape[:-1], weight)
+
+
+@aten("_weight_int4pack_mm _weight_int4pack_mm_for_cpu _grouped_mm _scaled_grouped_mm")
+@aten("transformers.grouped_mm_fallback")
+def packed_or_grouped(op: Op, call: Call) -> None:
+    """Each row meets one matrix. Two matrices are cut along their inner axis, and give one product for each group."""
+    is_cut_inside = "grouped" in op.op_type and call.result.rank > call.first.rank
+    op.macs(*call.result.shape[is_cut_inside:], call.first.shape[-1])
+
+
+@aten("linalg_multi_dot")
+def chained(op: Op, call: Call) -> None:
+    """torch multiplies in the cheapest order."""
+    shapes = [each.shape for each in call.tensors("tensors")]
+    sizes = [1 if len(shapes[0]) == 1 else shapes[0][0], *(each[-1] for each in shapes[:-1])]
+    sizes.append(1 if len(shapes[-1]) == 1 else shapes[-1][1])
+
+    @cache
+    def least(first: int, last: int) -> Size:
+        ways = (
+            least(first, at) + least(at, last) + sizes[first] * sizes[at] * sizes[last] for at in range(first + 1, last)
+        )
+        return reduce(op.minimum, ways) if last - first > 1 else 0
+
+    op.macs(least(0, len(shapes)))
+
+
+@aten("cdist _cdist_forward")
+def distances(op: Op, call: Call) -> None:
+    """A difference, a power and a sum for each element of each pair, which is no contraction."""
+    op.flops(3, call.result, call.first.shape[-1])
+
+
+@aten("flex_attention")
+def flex_attention(op: Op, call: Call) -> None:
+    """As though no block were skipped. The functions that change its scores are not counted."""
+    query, _, value = op.inputs[:3]
+    attend(op, Heads(product(query.shape[:-2]), 1, *query.shape[-2:]), Heads(1, 1, *value.shape[-2:]))

@@ -42,7 +42,7 @@ def pinning_parts(clause: Clause, symbols: Collection[str]) -> Iterator[Clause]:
         for condition, _ in simplify([clause]):
             sides = [(each.left, each.right) for each in condition.relations]
             varying = max((sum(not symbols_of(side).isdisjoint(symbols) for side in both) for both in sides), default=0)
-            if varying == 1 and "%" not in str(condition):
+            if varying == 1 and "%" not in str(condition) and all(each.sign == "==" for each in condition.relations):
                 yield tuple(condition.relations)
 
 
@@ -134,6 +134,8 @@ class Follower:
 
     def _with_sizes(self, node: Node, at: int, sizes: Mapping[int, Sequence[Factor]]) -> dict[int, tuple[str, Fact]]:
         """Each of these elements of an input is scaled from the factors' old sizes to their new ones."""
+        if not sizes:
+            return {}
         name, fact, writer = node.inputs[at], self.facts[node.inputs[at]], self.writer
         values = list(fact.values or ())
         for element, factors in sizes.items():
@@ -148,7 +150,7 @@ class Follower:
                 size = writer.add("Mul", size, self._size(factor.new))
             self.changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
             name, values[element] = writer.with_element(name, len(values), element, size), rest * new
-        return {at: (name, Tensor.vector(values))} if sizes else {}
+        return {at: (name, Tensor.vector(values))}
 
     def _repair_reshape(self, node: Node) -> dict[int, tuple[str, Fact]]:
         x, facts, entries = node.inputs[0], self.flow.trace.facts, self.facts[node.inputs[1]].values

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
+
+from shapewise.errors import ShapeError, import_extra
 
 
 def as_json(serde: Any, record: object) -> Any:
@@ -14,3 +19,68 @@ def as_json(serde: Any, record: object) -> Any:
 def storage_identity(tensor: Any) -> int:
     """It tells tied weights on the meta device too, where every address is 0."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    return list(import_module("torch.utils._pytree").tree_leaves(tree))
+
+
+def mapped_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
+    return import_module("torch.utils._pytree").tree_map_only(import_module("torch").Tensor, change, tree)
+
+
+def fake_mode() -> Any:
+    environment = import_module("torch.fx.experimental.symbolic_shapes").ShapeEnv()
+    return import_module("torch._subclasses.fake_tensor").FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=environment
+    )
+
+
+@contextmanager
+def recurrent_loops() -> Iterator[None]:
+    """Otherwise torch unrolls an LSTM or a GRU to find its shapes, which pins the length."""
+    patches = import_module("torch.export._patches")
+    with patches.register_lstm_while_loop_decomposition(), patches.register_gru_while_loop_decomposition():
+        yield
+
+
+@contextmanager
+def stopping_if_static() -> Iterator[None]:
+    """An error, with its traceback, at the line where a dynamic size turns into a number."""
+    environment = import_module("torch.fx.experimental.symbolic_shapes").ShapeEnv
+    original = environment._set_replacement
+
+    def checked(self: Any, symbol: Any, value: Any, *others: Any, **named: Any) -> Any:
+        if getattr(value, "is_number", False) and (sources := self.var_to_sources.get(symbol)):
+            raise ShapeError(f"the dynamic size {sources[0].name} turns static here, at {value}")
+        return original(self, symbol, value, *others, **named)
+
+    environment._set_replacement = checked
+    try:
+        yield
+    finally:
+        environment._set_replacement = original
+
+
+@contextmanager
+def transformers_patches() -> Iterator[None]:
+    """Those that transformers' own exporter works under. Its caches then pass through an export as trees of tensors."""
+    exporter, helpers, caches = (
+        import_extra(f"transformers.{name}", "transformers")
+        for name in ("exporters.exporter_dynamo", "exporters.utils", "cache_utils")
+    )
+    for kind in exporter._iter_subclasses(caches.Cache):
+        exporter.register_pytree_node(kind)
+    with helpers.apply_patches("dynamo"):
+        yield
+
+
+def experts_in_any_type() -> Any:
+    """Without data, torch's grouped product takes only bfloat16. transformers' own operator takes any type."""
+    helpers, experts = (import_module(f"transformers.{name}") for name in ("exporters.utils", "integrations.moe"))
+    return helpers.patch_attribute(experts, "_can_use_grouped_mm", lambda _: lambda *_: False)
+
+
+def require_equal(left: Any, right: Any) -> None:
+    """Two sizes of a trace become one symbol."""
+    import_module("torch")._check(left == right)

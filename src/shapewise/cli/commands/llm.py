@@ -1,0 +1,43 @@
+"""`shapewise llm`."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.options import positive
+from shapewise.cli.output import print_json, printed_page
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder with config.json, hf://owner/repo, or an ONNX decoder")
+    parser.add_argument("--batch", type=positive, default=1, metavar="N", help="sequences at once (default: 1)")
+    parser.add_argument("--context", type=positive, metavar="N", help="tokens in each (default: 4096, or its limit)")
+    parser.add_argument("--memory", metavar="AMOUNT", help="such as 24GB (default: the device's)")
+    parser.add_argument("--device", metavar="DEVICE", help="a preset (l4, h100 ...), or 121TFLOPS,300GB/s,memory=24GiB")
+    parser.add_argument("--weights", metavar="TYPE", help="count the matrices in this type: int4, int8, float8 ...")
+    parser.add_argument("--cache", metavar="TYPE", help="count the keys and values in this type")
+    parser.add_argument(
+        "--dtype", metavar="TYPE", help="count activations, and all that has no other type, in this one"
+    )
+    parser.add_argument(
+        "--chunk", type=positive, default=2048, metavar="N", help="prompt tokens a step (default: 2048)"
+    )
+    parser.add_argument(
+        "--as-written", action="store_true", help="count the graph as it stands, not as an engine works"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from shapewise.cli.sizes import at_given_sizes
+    from shapewise.render.llm import draw_llm
+
+    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    names = ("batch", "context", "memory", "device", "weights", "cache", "dtype", "chunk", "as_written")
+    llm = analysis.llm(**{name: getattr(options, name) for name in names})
+    if options.json:
+        print_json(llm.to_dict())
+    else:
+        with printed_page() as page:
+            draw_llm(page, llm)
+    return 1 if llm.fits is False else 0

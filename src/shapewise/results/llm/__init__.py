@@ -1,0 +1,1 @@
+"""Sizing a language model as a serving engine runs it."""

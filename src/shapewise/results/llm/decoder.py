@@ -1,0 +1,163 @@
+"""What a decoder's graph says of serving it: its dimensions, its cache, and its work for each token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import branches_of
+from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.samples import TrialSizes
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Dim, Size, Substitution, symbols_of, total
+from shapewise.dims.expr.core import terms_of
+from shapewise.errors import ShapeError, UsageError
+from shapewise.graph.dtypes import INTEGERS
+from shapewise.graph.metadata import CONTEXT_KEY
+from shapewise.memory.caches import cache_pairs, logits_among
+from shapewise.opkit.tensor import Tensor
+from shapewise.results.lint import position_limits
+
+_ENDLESS = 2**70
+_LAST_NODES = 8  # within which the logits may be cast, scaled or capped
+
+
+class Work(NamedTuple):
+    """Multiply-accumulates."""
+
+    token: int  # for each new token, without attention and the head
+    head: int  # for each row of logits
+    pair: int  # for each query and key
+    weights: int  # the parameters in products
+    used: int  # those of them that one token meets
+
+
+class Decoder:
+    """`seq` is None where the graph takes one token at a time, and `past` where its state has a fixed size."""
+
+    def __init__(self, model: SizedModel) -> None:
+        model = next((each.model for each in branches_of(model) if each.model and each.name == "then"), model)
+        pairs = cache_pairs(model.trace, model.inputs)
+        tokens = [name for name in model.inputs if name not in pairs and len(model.shape(name) or ()) in (2, 3)]
+        tokens.sort(key=lambda name: ("mask" in name or "pos" in name, model.dtype(name) not in INTEGERS))
+        if not pairs or not tokens:
+            raise UsageError(
+                f"{model.source.name} is no decoder with a cache: no input of tokens and past has a matching output"
+            )
+        self.batch, self.seq = (
+            str(each) if isinstance(each, Dim) else None for each in (model.shape(tokens[0]) or ())[:2]
+        )
+        growing = (
+            str(old) for pair in pairs.items() for old, new in zip(*(model.shape(x) or () for x in pair)) if old != new
+        )
+        pasts = [name for name in dict.fromkeys(growing) if name in model.symbols]
+        self.past = pasts[0] if pasts else None
+        length = (model.free[self.past] if self.past else 0) + (model.free[self.seq] if self.seq else 1)
+        ties: dict[str, Size] = {name: model.free[self.past] for name in pasts[1:] if self.past}
+        for name in tokens[1:]:
+            batch, size = (str(each) for each in (model.shape(name) or ())[:2])
+            if size in model.symbols and size not in (self.seq, self.past) and len(model.shape(name) or ()) == 2:
+                ties[size] = length if "mask" in name else length - (model.free[self.past] if self.past else 0)
+            ties |= (
+                {batch: model.free[self.batch]} if self.batch and batch in model.symbols and batch != self.batch else {}
+            )
+        ties |= {name: TrialSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
+        self.model, self.outputs = model.at(ties) if ties else model, list(pairs.values())
+        if others := set(self.model.symbols) - {self.batch, self.seq, self.past}:
+            raise UsageError(f"give sizes for the dimensions that are no batch or length: {', '.join(sorted(others))}")
+
+    def _put(self, figure: Size, batch: int, seq: int, past: int) -> int:
+        """Requirements aside: the model's own limit is shown apart. A size that depends on the data is at its bound."""
+        sizes = {name: size for name, size in ((self.batch, batch), (self.seq, seq), (self.past, past)) if name}
+        put = Substitution(sizes)
+        put = Substitution(
+            {**{each.name: put(each.bound) for each in self.model.unknowns if each.bound is not None}, **sizes}
+        )
+        require_settled(size := put(known_part(figure)), "sizing a language model")
+        return int(size)
+
+    @cached_property
+    def _caches(self) -> list[Tensor]:
+        return [fact for name in self.outputs if isinstance(fact := self.model.fact(name), Tensor)]
+
+    def cache(self, batch: int, context: int) -> Iterator[tuple[Tensor, bool]]:
+        """Each tensor as it is after so many tokens, and whether it is one that grows."""
+        shapes: dict[object, list[int]] = {}
+        for each in self._caches:
+            if each.dims not in shapes:
+                shapes[each.dims] = [self._put(size, batch, 1, context - 1) for size in each.shape]
+            yield each.with_shape(shapes[each.dims]), self.past in symbols_of(each.size)
+
+    @cached_property
+    def work(self) -> Work:
+        model, fixed = self.model, self.model.derivation.work.fixed
+        logits = set(logits_among(model.trace, model.inputs)[:1])
+        head: Size = 0
+        weights, weighted = 0, list[Size]()
+        for info, node, step in reversed(
+            list(zip(model.nodes_without_memory, model.trace.graph.nodes, model.trace.steps))
+        ):
+            if not logits.isdisjoint(node.outputs):
+                head, logits = (info.macs, set()) if info.macs != 0 else (0, set(node.inputs))
+            stored = [
+                (step.packed or {}).get(at, fact.size)
+                for at, (name, fact) in enumerate(zip(node.inputs, step.inputs))
+                if name in fixed and isinstance(fact, Tensor) and fact.dims
+            ]
+            if info.macs != 0 and stored and not info.load_time and self.past not in symbols_of(info.macs):
+                weighted.append(info.macs)
+                weights += max(map(int, stored))
+
+        def macs(seq: int, past: int) -> int:
+            return self._put(model.macs - model.load_macs, 1, seq, past)
+
+        pair = macs(1, 1) - macs(1, 0)
+        if self.seq:  # without what is done again for each key, whatever the queries
+            pair = macs(2, 1) - macs(2, 0) - pair
+        first = self._put(head, 1, 1, 0)
+        used = self._put(model.derivation.with_known_sums(total(weighted)), 1, 1, 0)
+        return Work(macs(1, 0) - pair - first, first, pair, weights, min(used, weights))
+
+    def activation_bytes(self, tokens: int, rows: int) -> int:
+        """The peak of one chunk, without the cache, the scores and the masks, and with `rows` of logits."""
+        per_token, logits = self._per_token
+        return per_token * tokens + logits * rows
+
+    @cached_property
+    def _per_token(self) -> tuple[int, int]:
+        model, lifetimes = self.model, self.model.derivation.lifetimes
+        names = logits_among(model.trace, model.inputs)[:1]
+        shape = model.walked(names[0]).dims if names else None
+        kept = {lifetimes.buffer_of.get(name) for name in (*self.outputs, *model.inputs)}
+        changes, logits = np.zeros(lifetimes.end + 2, object), 0
+        for buffer in lifetimes.buffers:
+            if buffer.nbytes is None or buffer in kept or not buffer.names:
+                continue
+            nbytes = model.figure(buffer.nbytes)
+            is_square = any([str(atom) for atom in monomial].count(self.seq or "") > 1 for monomial in terms_of(nbytes))
+            if shape and model.walked(buffer.names[0]).dims == shape and buffer.last >= lifetimes.end - _LAST_NODES:
+                logits = max(logits, self._put(nbytes, 1, 1, 0))
+            elif self.past not in symbols_of(nbytes) and not is_square:
+                size = (
+                    self._put(nbytes, 1, 2, 0) - self._put(nbytes, 1, 1, 0) if self.seq else self._put(nbytes, 1, 1, 0)
+                )
+                changes[buffer.start + (buffer.overwrites is not None)] += size
+                changes[buffer.last + 1] -= size
+        return int(changes.cumsum().max()), logits
+
+    @cached_property
+    def context_limit(self) -> int | None:
+        """What its configuration, its table of positions or its requirements allow."""
+        entries = self.model.source.proto.graph.metadata_props
+        limits = [int(each.value) for each in entries if each.key == CONTEXT_KEY and each.value.isdecimal()]
+        limits += [rows for _, rows in position_limits(self.model)]
+        if self.past and any(self.past in each.condition for each in self.model.requirements):
+            with suppress(ShapeError, UsageError):
+                one = self.model.at({name: 1 for name in (self.batch, self.seq) if name})
+                limits += [] if (most := one.largest(self.past, _ENDLESS, lambda _: 0)) is None else [most + 1]
+        return min(limits, default=None)

@@ -1,0 +1,45 @@
+"""The types in which weights and the cache may be stored, with the scales that the narrow ones need."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from shapewise.errors import not_found
+
+GROUP, SCALE_BYTES = 128, 2
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int
+    has_scales: bool = False
+
+    def nbytes(self, count: int, group: int = GROUP) -> int:
+        return -(-count * self.bits // 8) + SCALE_BYTES * -(-count // max(group, 1)) * self.has_scales
+
+
+_FORMATS = {
+    each.name: each
+    for each in (
+        *(Format("float32", 32), Format("float16", 16), Format("bfloat16", 16), Format("float8", 8)),
+        *(Format("int8", 8, True), Format("int4", 4, True), Format("float4", 4, True)),
+    )
+}
+_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8",
+    "fp4": "float4",
+}
+
+
+def read_format(given: object) -> Format | None:
+    if given is None:
+        return None
+    name = str(given).strip().lower().removeprefix("torch.")
+    if (found := _FORMATS.get(_ALIASES.get(name, name))) is None:
+        raise not_found("type", given, _FORMATS)
+    return found

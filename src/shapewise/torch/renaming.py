@@ -1,0 +1,44 @@
+"""Other names for the tensors and modules of a translated program."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+
+from onnx import GraphProto, NodeProto
+
+from shapewise.cost.modules import SCOPES_KEY
+from shapewise.graph.metadata import subgraphs
+
+
+def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """A tensor that has one of the new names already gives way."""
+    taken = {name for node in graph.node for name in node.output} - names.keys()
+    _rename(graph, {**{name: f"{name}_inner" for name in taken.intersection(names.values())}, **names})
+
+
+def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        rename_in(node, names)
+
+
+def rename_in(node: NodeProto, names: Mapping[str, str]) -> None:
+    for listed in (node.input, node.output):
+        listed[:] = [names.get(name, name) for name in listed]
+    for _, body in subgraphs(node.attribute):
+        _rename(body, names)
+
+
+def module_of(node: NodeProto) -> str:
+    scopes = (ast.literal_eval(entry.value) for entry in node.metadata_props if entry.key == SCOPES_KEY)
+    return str(next(scopes, [""])[0])
+
+
+def move_module(node: NodeProto, old: str, new: str) -> None:
+    """From below the path `old` to below `new`, which is empty for the root."""
+    module = module_of(node)
+    if module == old or module.startswith(f"{old}."):
+        for entry in (each for each in node.metadata_props if each.key == SCOPES_KEY):
+            entry.value = repr([(new + module.removeprefix(old)).lstrip("."), node.name])
