@@ -18,6 +18,16 @@ def test_the_figures_are_those_of_a_real_run(kind, tmp_path):
         assert ours == real
 
 
+def test_depth_costs_no_tracing(tmp_path, monkeypatch):
+    layer, calls = transformers.models.llama.modeling_llama.LlamaMLP, []
+    forward = layer.forward
+    monkeypatch.setattr(layer, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    analysis = sw.analyze(configured(tmp_path, model_type="llama", **BASE | {"num_hidden_layers": 9}))
+    assert len(calls) == 2 and len(analysis.inputs) == len(analysis.outputs) == 19
+    rows = {row.name: (row.macs, row.parameters) for row in analysis.breakdown("module", depth=3).rows}
+    assert rows["model.layers.8"] == rows["model.layers.0"]
+
+
 def configured(folder, **entries):
     (folder / "config.json").write_text(json.dumps(entries), encoding="utf-8-sig")
     return folder

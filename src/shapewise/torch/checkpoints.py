@@ -160,7 +160,7 @@ class _Stack(Calling):
     def _run_layer(self, index: int, layer: Any, forward: Any, hidden: Any, *others: Any, **named: Any) -> Any:
         kept: Any = self._cache.layers[index] if index < len(self._cache.layers) else None
         if self._is_probing:
-            arguments = leaves_of([others, named])
+            arguments = leaves_of([others, named], self._cache)
             key = (
                 _form_of(layer),
                 type(kept),
@@ -184,7 +184,7 @@ class _Stack(Calling):
             _keep_window(kept)
             keys = kept.keys.shape[-2] + hidden.shape[1]
             others, named = mapped_tensors(
-                lambda x: _resized(x, 3, keys) if x.dim() == _MASK_RANK else x, (others, named)
+                lambda x: _resized(x, 3, keys) if x.dim() == _MASK_RANK else x, (others, named), self._cache
             )
         result = forward(hidden, *others, **named)
         made, rest = (result[0], tuple(result[1:])) if isinstance(result, tuple) else (result, None)
@@ -201,7 +201,6 @@ def _is_state(value: object) -> bool:
 
 
 def _identity(argument: object) -> object:
-    """Each layer may be handed its own part of the cache, which tells no two apart."""
     return (
         id(argument)
         if isinstance(argument, torch.Tensor)

@@ -21,12 +21,14 @@ def storage_identity(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def leaves_of(tree: Any) -> list[Any]:
-    return list(import_module("torch.utils._pytree").tree_leaves(tree))
+def leaves_of(tree: Any, whole: object = None) -> list[Any]:
+    """The object `whole` is one leaf, whatever it holds."""
+    return list(import_module("torch.utils._pytree").tree_leaves(tree, lambda each: each is whole))
 
 
-def mapped_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
-    return import_module("torch.utils._pytree").tree_map_only(import_module("torch").Tensor, change, tree)
+def mapped_tensors(change: Callable[[Any], Any], tree: Any, whole: object = None) -> Any:
+    trees, kind = import_module("torch.utils._pytree"), import_module("torch").Tensor
+    return trees.tree_map_only(kind, change, tree, lambda each: each is whole)
 
 
 def fake_mode() -> Any:
