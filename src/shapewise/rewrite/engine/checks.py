@@ -42,7 +42,7 @@ def check(rule: str, edit: Edit, replacements: Replacements, dead: Iterable[ir.N
             raise Refusal(f"its result would need {Condition(clause)}")
     for old, new in replacements.items():
         _refuse_to_disarm(edit, old, new, clauses)
-    edit.inner.handed_on = _handed_on(edit, dead, added)
+    edit.inner.handed_on = _handed_on(edit, _with_captured(dead, edit.inner.inlined, replacements), added)
 
 
 def _needed_nodes(edit: Edit, replacements: Replacements) -> list[ir.Node]:
@@ -151,7 +151,7 @@ def _handed_on(edit: Edit, removed: Iterable[ir.Node], added: Sequence[ir.Node])
     applied: dict[ir.Node, Applied] = {
         node: each for node in added if (each := edit.inner.nodes[node]) and each.clauses
     }
-    for node in _with_inner(removed, edit.inner.inlined):
+    for node in removed:
         for requirement in edit.inner.workspace.enforced.get(node, ()):
             if not requirement.follows_from(clause for each in applied.values() for clause in each.clauses):
                 if names_in(requirement.clauses[requirement.place]) & edit.inner.workspace.symbols_of_unread_masks:
@@ -160,6 +160,20 @@ def _handed_on(edit: Edit, removed: Iterable[ir.Node], added: Sequence[ir.Node])
             for heir in applied:
                 heirs.setdefault(heir, []).append(requirement)
     return heirs
+
+
+def _with_captured(dead: Iterable[ir.Node], kept: ir.Graph | None, replacements: Replacements) -> Iterable[ir.Node]:
+    """With the nodes of their bodies, and those that only their bodies needed."""
+    gone = dict.fromkeys(_with_inner(dead := list(dead), kept))
+    pending = [value for node in gone for value in node.inputs] if len(gone) > len(dead) else []
+    while pending:
+        node = value.producer() if (value := pending.pop()) else None
+        if node is not None and node not in gone and set(replacements.values()).isdisjoint(node.outputs):
+            is_needed = any(each.is_graph_output() or not gone.keys() >= set(each.consumers()) for each in node.outputs)
+            if not is_needed:
+                gone[node] = None
+                pending += node.inputs
+    return gone
 
 
 def _with_inner(nodes: Iterable[ir.Node], kept: ir.Graph | None) -> Iterator[ir.Node]:

@@ -62,8 +62,7 @@ def sliced_early(source: Source, logits: Logits, opset: int) -> Source:
     whole = proto.graph.node[-1].input[0]
     proto.graph.node[-1].CopyFrom(helper.make_node("Identity", [whole], [logits.name]))
     plain = model_of(replace(source, proto=proto))
-    facts = certain_trace(plain.program).facts
-    flow = Flow(certain_trace(plain.program, set(emptying(facts[whole].dims or ()))), opset)
+    flow = Flow(certain_trace(plain.program, set(emptying(plain.shape(whole) or ()))), opset)
     shape = flow.shape(whole)
     while shape and (seed := flow.making(logits.name, Cut(logits.axis, shape[logits.axis]))):
         members, inputs = upstream(flow, [seed], seed.takes, lambda _, is_all: is_all) or ([], [])

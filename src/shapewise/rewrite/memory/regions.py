@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from shapewise.graph.records import Node
@@ -22,7 +22,11 @@ class Region:
 
 
 def upstream(
-    flow: Flow, members: Sequence[Member], wanted: Sequence[Piece], pulls: Callable[[str, bool], bool]
+    flow: Flow,
+    members: Sequence[Member],
+    wanted: Sequence[Piece],
+    pulls: Callable[[str, bool], bool],
+    barred: Container[Node] = (),
 ) -> tuple[list[Member], list[Piece]] | None:
     """With the producers of the wanted pieces, as far as `pulls` takes them in, and the pieces that are left to cut.
 
@@ -42,7 +46,7 @@ def upstream(
             if piece in made:
                 continue
             member = flow.making(name, cut)
-            if member and member.node not in outside:
+            if member and member.node not in outside and member.node not in barred:
                 is_all = all(_only_as(flow, needs, each) for each in member.makes)
                 if not cut.is_plain or pulls(name, is_all):
                     found.append(member)
@@ -81,7 +85,8 @@ class Finder:
     def __init__(self, flow: Flow, shapes: Mapping[str, Shape], nbytes: Mapping[str, int], threshold: int) -> None:
         self.flow, self.shapes, self.nbytes = flow, shapes, nbytes
         self.large = {name for name in flow.producer if nbytes[name] > threshold and name not in flow.fixed}
-        self.taken: set[Node] = set()
+        self.taken: set[Node] = set()  # a member of some region
+        self.replaced: set[Node] = set()  # of those, the ones whose outputs may no longer exist whole
         # Masks and biases come cheaply from small tensors, so each region makes its own pieces of them.
         self.cheap: set[str] = set()
         for node in flow.nodes:
@@ -106,7 +111,8 @@ class Finder:
             seeds = (self.flow.making(name, cut) for cut in self.flow.cuts_of(name) if self.shapes[name][cut.axis] != 1)
             if found := [region for seed in seeds if seed and (region := self._grown(seed))]:
                 best = min(found, key=self._least_bytes)
-                self.taken.update(best.replaced)
+                self.taken.update(member.node for member in best.members)
+                self.replaced.update(best.replaced)
                 yield best
 
     def _inside(self, member: Member) -> int:
@@ -134,9 +140,9 @@ class Finder:
         wanted = [piece for member in members for piece in member.takes if piece not in made]
 
         def pulls(name: str, is_all: bool) -> bool:
-            return name in self.cheap or (is_all and name in self.large and self.flow.producer[name] not in self.taken)
+            return name in self.cheap or (is_all and name in self.large)
 
-        found = upstream(self.flow, members, list(dict.fromkeys(wanted)), pulls)
+        found = upstream(self.flow, members, list(dict.fromkeys(wanted)), pulls, self.replaced)
         outputs = [
             (name, cut) for name, cut in made if name in self.flow.outputs or not nodes >= {*self.flow.consumers[name]}
         ]

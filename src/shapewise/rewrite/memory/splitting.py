@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,11 +14,12 @@ from shapewise.analysis.fitting import require_settled
 from shapewise.dims import Size, ceil_divide
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
-from shapewise.errors import BudgetError, UsageError
+from shapewise.errors import BudgetError, LimitError, UsageError
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
+from shapewise.opkit.tensor import Shape
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
@@ -131,12 +133,17 @@ class Splitter:
 
     def _flows(self, opset: int) -> Iterator[Flow]:
         """Sizes that may be 0 can hide an axis behind a long formula. The second try takes no empty input."""
-        trace = certain_trace(self.general.program)
-        yield Flow(trace, opset)
-        shapes = {fact.dims for fact in trace.facts.values() if fact.dims}
-        if any(type(atom) is Extreme for shape in shapes for size in shape for atom in atoms_of(size)):
-            nonempty = {name for fact in trace.outputs for name in emptying(fact.dims or ())}
-            yield from [Flow(certain_trace(self.general.program, nonempty), opset, nonempty)] if nonempty else []
+        program, shapes = self.general.program, list[Shape | None]()
+        with suppress(LimitError):
+            trace = certain_trace(program)
+            shapes += {fact.dims for fact in trace.facts.values()}
+        if shapes:
+            yield Flow(trace, opset)
+        if not shapes or any(
+            type(atom) is Extreme for shape in shapes for size in shape or () for atom in atoms_of(size)
+        ):
+            nonempty = {name for fact in self.general.trace.outputs for name in emptying(fact.dims or ())}
+            yield from [Flow(certain_trace(program, nonempty), opset, nonempty)] if nonempty else []
 
     def _finest_splits(self, flow: Flow) -> Iterator[Split]:
         """In pieces of one row: first only the largest tensors, and then smaller and smaller ones too."""
