@@ -6,13 +6,16 @@ from support.cli import DECODER, run, run_json, saved
 
 # Two layers of four 32x32 and two 32x64 products, a 32x256 head, and two attention products a layer.
 MACS = "128*batch*past*seq+24576*batch*seq+128*batch*seq*seq"
+SHORT_MACS = "B·S·(128·(P+S) + 24.6 k)"
 WITH_A_GAP = "(float[n,4] x, float[4,4] w) => (y, z) { y = MatMul(x, w) [odd] z = local.Mystery(y) }"
 
 
 def test_free_symbols_give_formulas_and_say_how_operators_are_ranked():
     status, out, err = result = run(DECODER)
     assert (status, err) == (0, "")
-    assert {"input_ids int64[batch,seq]", "logits float[batch,seq,256]", f"MACs {MACS}"} <= set(result.lines)
+    assert {"input_ids int64[batch,seq]", "logits float[batch,seq,256]"} <= set(result.lines)
+    assert f"MACs 23.1 M {SHORT_MACS}" in result.lines  # 256 * (128*512 + 24576)
+    assert "where B = batch, S = seq, P = past" in result.lines
     assert "past+seq <= 512 /embed/positions/Gather" in result.lines
     assert "at load 32.0 KiB more, made from them once" in result.lines  # the tied 256x32 table, transposed
     assert "trial sizes batch=1, seq=256, past=256" in out
@@ -20,7 +23,7 @@ def test_free_symbols_give_formulas_and_say_how_operators_are_ranked():
 
 def test_sizes_give_numbers_beside_the_formulas():
     result = run(DECODER, "--at", "batch=1,seq=128,past=0", columns=120)
-    assert f"MACs 5.24 M {MACS}" in result.lines  # 24576*128 + 128*128*128
+    assert f"MACs 5.24 M {SHORT_MACS}" in result.lines  # 24576*128 + 128*128*128
     assert "trial" not in result.out
 
 
@@ -51,15 +54,14 @@ def test_a_long_formula_keeps_its_heaviest_terms(tmp_path):
     inputs = ", ".join(f"float[length_{n},{n}] x{n}" for n in range(2, 30))
     nodes = " ".join(f"y{n} = Add(x{n}, x{n})" for n in range(2, 30))
     path = saved(tmp_path, f"({inputs}) => (y2) {{ {nodes} }}")
-    out = run(path).out
-    assert "29*length_29+28*length_28" in out and "+..." in out and "+2*length_2+" not in out
+    assert {"FLOPs 434 29·B28 + ...", "where B28 = length_29"} <= set(run(path).lines)  # 2 + 3 + ... + 29
     assert set(run_json(path)["flops"].split("+")) == {f"{n}*length_{n}" for n in range(2, 30)}
 
 
 def test_a_gap_makes_each_figure_a_lower_bound(tmp_path):
     path = saved(tmp_path, WITH_A_GAP)
-    assert "MACs at least 16*n" in run(path).lines
-    assert "MACs at least 48 at least 16*n" in run(path, "--at", "n=3").lines
+    assert "MACs at least 16 16·n" in run(path).lines
+    assert "MACs at least 48 16·n" in run(path, "--at", "n=3").lines
     for result in run(path), run("cost", path):
         assert "Gaps 1 node not understood" in result.lines and "unknown_" not in result.out
     assert [(gap["node"], gap["op_type"]) for gap in run_json(path)["gaps"]] == [("odd", "Mystery")]
@@ -70,7 +72,7 @@ def test_findings_are_counted_and_the_first_few_shown(tmp_path):
     path = saved(tmp_path, f"(float[3] x) => ({outputs}) {{ {' '.join(f'y{n} = Relu(x)' for n in range(5))} }}")
     lines = run(path).lines
     assert lines[-5:-3] == ["Conflicts 5", "y0 is declared as float[7], but is float[3]"]
-    assert lines[-1] == "and 2 more, in --json"
+    assert lines[-1] == "and 2 more, which summary --all shows"
 
 
 def test_trial_sizes_meet_the_requirements():

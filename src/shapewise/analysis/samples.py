@@ -12,6 +12,7 @@ from shapewise.cost.placeholders import known_part
 from shapewise.dims import Dim, Size, Substitution, eq, examples, nearest, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, UsageError
+from shapewise.memory.caches import cache_pairs
 from shapewise.opkit.trace import Clause, binding
 
 TRIAL_SIZE = 256
@@ -85,7 +86,25 @@ def _typical(model: SizedModel) -> dict[str, int]:
     batches = {name for name in model.symbols if name in leading or "batch" in name.lower()}
     in_any_branch = {clause_at(constraint.clause, model.pending) for constraint in model.trace.findings.constraints}
     batches |= _broadcast_with(batches, in_any_branch, model.free)
-    return _nearest(model.clauses, {name: 1 if name in batches else TRIAL_SIZE for name in model.symbols})
+    wished = {name: 1 if name in batches else TRIAL_SIZE for name in model.symbols}
+    for name, length in _totals(model).items():
+        wished[name] = _evaluated(length, Substitution(wished)) or wished[name]
+    return _nearest(model.clauses, wished)
+
+
+def _totals(model: SizedModel) -> dict[str, Size]:
+    """In a decoder, the length of a mask that no other input has is that of the past and the new tokens together."""
+    general = model.narrowing.general
+    facts, pairs = general.trace.facts, cache_pairs(general.trace, general.inputs) if model.symbols else {}
+    pasts = [old for pair in pairs.items() for old, new in zip(*(facts[x].dims or () for x in pair)) if old != new]
+    rows = {name: dims[1] for name in general.inputs if len(dims := facts[name].dims or ()) == 2}
+    news = [size for name, size in rows.items() if "mask" not in name]
+    owns = [str(size) for name, size in rows.items() if "mask" in name and size not in (*news, *pasts)]
+    return {
+        name: Substitution(model.sizes)(pasts[0] + news[0])
+        for name in owns[:1]
+        if pasts and news and name in model.symbols
+    }
 
 
 def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.branches import Branch, branches_of
 from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
 from shapewise.render.breakdown import draw_groups, ranking
-from shapewise.render.figures import FIGURES, PEAK, formula_cell
+from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.interface import tensor_rows
-from shapewise.render.page import Cell, Column, Page
+from shapewise.render.notation import Notation
+from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
+from shapewise.render.wording import in_words
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.lint import Finding
-from shapewise.units import counted, in_bytes
+from shapewise.units import amount, counted, in_bytes, share
 
 _OPERATORS = 5
-_FINDINGS = 3
+_FINDINGS, _LINES = 3, 3
+_LONGEST = 110  # characters of a formula that is shown without being asked for
+_LONGEST_PROSE = 500
+_FORMULAS = ("Requirements", "Unknown sizes")
 
 
 def draw_title(page: Page, analysis: SizedModel) -> None:
@@ -34,11 +40,12 @@ def draw_title(page: Page, analysis: SizedModel) -> None:
     page.heading(analysis.source.name, "; ".join(facts))
 
 
-def draw_interface(page: Page, analysis: SizedModel) -> None:
+def draw_interface(page: Page, analysis: SizedModel, *, in_full: bool = False) -> None:
     for title, names in (("Inputs", analysis.inputs), ("Outputs", analysis.outputs)):
         if names:
             page.heading(title)
-            rows = [(label, fact and partial(wrapped, fact)) for label, fact in tensor_rows(analysis, names)]
+            listed = [(name, repr(analysis.fact(name))) for name in names] if in_full else tensor_rows(analysis, names)
+            rows = [(label, fact and _text_cell(fact, in_full)) for label, fact in listed]
             page.table([Column(path=True), Column(style="cyan")], rows)
 
 
@@ -48,45 +55,68 @@ def draw_defects(page: Page, defects: Sequence[Finding]) -> None:
     _draw_list(page, "Defects", items, "bold red", "shapewise lint has their causes and remedies")
 
 
-def draw_summary(page: Page, analysis: SizedModel, general: SizedModel, defects: Sequence[Finding] = ()) -> None:
-    """`general` is the same model with every symbol free: its formulas stand beside the numbers."""
+def draw_summary(
+    page: Page, analysis: SizedModel, general: SizedModel, defects: Sequence[Finding] = (), *, in_full: bool = False
+) -> None:
+    """`general` is the same model with every symbol free: its formulas stand beside the numbers.
+
+    `in_full` gives exact formulas, and every finding.
+    """
     draw_title(page, analysis)
     draw_defects(page, defects)
-    draw_interface(page, analysis)
-    _draw_totals(page, analysis, general)
+    draw_interface(page, analysis, in_full=in_full)
+    notation = Notation(analysis if analysis.symbols else general)
+    _draw_totals(page, analysis, general, notation, in_full)
     for branch in branches_of(analysis):
         _draw_branch(page, branch)
-    operators = Breakdown(analysis, "op")
-    if costly := [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]:
-        page.heading("Costliest operators", ranking(operators))
-        draw_groups(page, operators, costly)
-    _draw_findings(page, analysis)
+    _draw_operators(page, analysis, notation)
+    if legend := notation.legend:
+        text = "where " + ", ".join(f"{letter} = {name}" for letter, name in legend)
+        page.table([Column(style="dim")], [[_text_cell(text, True)]])
+    _draw_findings(page, analysis, None if in_full else _FINDINGS)
 
 
-def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel) -> None:
-    trial, general_trial = TrialSizes(analysis), TrialSizes(general)
-    figures = {**FIGURES, "peak_memory": PEAK}
+def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, in_full: bool) -> None:
+    trial, figures = TrialSizes(analysis), {**FIGURES, "peak_memory": PEAK}
     sizes = {key: getattr(analysis, key) for key in figures}
-    all_numbers = all(figures[key].number(size) for key, size in sizes.items())
     rows: list[Sequence[Cell]] = []
     for key, size in sizes.items():
-        figure, behind = figures[key], getattr(general, key)
-        number = figure.number(size)
-        if not all_numbers:  # formulas need the room of both columns
-            rows.append((figure.title, "", number or formula_cell(size, trial, lines=2)))
-        elif isinstance(known_part(behind), int) or not _explains(behind, size, analysis):
-            exact = f"{size:,}{' bytes' * (figure.unit is in_bytes)}" if isinstance(size, int) and size > 999 else ""
-            rows.append((figure.title, number, exact))
+        figure, behind = figures[key], size if analysis.symbols else getattr(general, key)
+        detail: Cell
+        if isinstance(known_part(behind), int) or not (analysis.symbols or _explains(behind, size, analysis)):
+            detail = f"{size:,}{' bytes' * (figure.unit is in_bytes)}" if isinstance(size, int) and size > 999 else ""
         else:
-            rows.append((figure.title, number, formula_cell(behind, general_trial, lines=2)))
+            detail = partial(wrapped, str(behind), most=UNLIMITED) if in_full else notation.cell(behind)
+        rows.append((figure.title, figure.label(size, trial(size)), detail))
         at_load = getattr(analysis, figure.at_load) if figure.at_load else 0
-        if 1000 * trial(at_load) > trial(size):  # a smaller share is left to --json
+        if 1000 * trial(at_load) > trial(size):  # a smaller share is not worth a line
             about = "more, made from them once" if key == "weight_bytes" else "of these, done once"
-            number = figure.number(at_load)
-            detail = f"{number} {about}" if number else formula_cell(at_load, trial)
-            rows.append(("  at load", *((number, about) if all_numbers and number else ("", detail))))
-    page.heading("Totals")
+            rows.append(("  at load", figure.label(at_load, trial(at_load)), about))
+    page.heading("Totals", trial.remark(sizes.values()))
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
+
+
+def _draw_operators(page: Page, analysis: SizedModel, notation: Notation) -> None:
+    operators = Breakdown(analysis, "op")
+    costly = [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]
+    if costly and not analysis.free:
+        page.heading("Costliest operators", ranking(operators))
+        draw_groups(page, operators, costly)
+    elif costly:
+        page.heading("Costliest operators", "by FLOPs at the same sizes")
+        whole = operators.weight(operators.whole)
+        rows = [
+            (
+                x.name,
+                f"{len(x.nodes):,}",
+                share(operators.weight(x), whole),
+                amount(operators.weight(x)),
+                notation.cell(x.figures["flops"]),
+            )
+            for x in costly
+        ]
+        numbers = (Column(title, number=True) for title in ("Nodes", "Share", "FLOPs"))
+        page.table([Column("Operator"), *numbers, Column(style="cyan")], rows)
 
 
 def draw_branch_title(page: Page, branch: Branch) -> None:
@@ -100,7 +130,9 @@ def _draw_branch(page: Page, branch: Branch) -> None:
     if (model := branch.model) is not None:
         trial, rows = TrialSizes(model), list[Sequence[Cell]]()
         for figure, size in ((FIGURES["flops"], model.flops), (PEAK, model.peak_memory)):
-            rows.append((figure.title, figure.number(size) or formula_cell(size, trial)))
+            rows.append(
+                (figure.title, partial(wrapped, f"{figure.label(size, trial(size))} {trial.remark([size])}".strip()))
+            )
         rows += [
             ("" if at else "Needs", partial(wrapped, str(x))) for at, x in enumerate(model.requirements[:_FINDINGS])
         ]
@@ -115,29 +147,50 @@ def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
         return False
 
 
-def _draw_findings(page: Page, analysis: SizedModel) -> None:
-    _draw_list(page, "Requirements", [(str(each), each.node) for each in analysis.requirements])
-    _draw_list(page, "Unknown sizes", [(str(each), each.node) for each in analysis.unknowns])
-    draw_gaps(page, analysis)
-    _draw_list(page, "Assumptions", [(each, "") for each in analysis.assumptions])
-    _draw_list(page, "Conflicts", [(str(each), "") for each in analysis.conflicts], "bold yellow")
+def _draw_findings(page: Page, analysis: SizedModel, most: int | None) -> None:
+    def worded(each: Requirement) -> str:
+        return str(each if most is None else replace(each, condition=in_words(analysis, each.condition)))
+
+    unknowns = [(str(x) if most is None or len(str(x)) <= _LONGEST else x.name, x.node) for x in analysis.unknowns]
+    _draw_list(page, "Requirements", [(worded(each), each.node) for each in analysis.requirements], most=most)
+    _draw_list(page, "Unknown sizes", unknowns, most=most)
+    draw_gaps(page, analysis, most)
+    _draw_list(page, "Assumptions", [(each, "") for each in analysis.assumptions], most=most)
+    _draw_list(page, "Conflicts", [(str(each), "") for each in analysis.conflicts], "bold yellow", most=most)
 
 
-def draw_gaps(page: Page, analysis: SizedModel) -> None:
+def _text_cell(text: str, in_full: bool) -> Cell:
+    return partial(wrapped, text, most=UNLIMITED if in_full or len(text) < _LONGEST_PROSE else _LINES)
+
+
+def draw_gaps(page: Page, analysis: SizedModel, most: int | None = _FINDINGS) -> None:
     """One line for each operator and reason."""
     kinds = Counter((gap.op_type, gap.reason) for gap in analysis.gaps)
     first = {(gap.op_type, gap.reason): gap.node for gap in reversed(analysis.gaps)}
     items = [(": ".join(kind), first[kind] if n == 1 else counted(n, "node")) for kind, n in kinds.items()]
-    _draw_list(page, "Gaps", items, "bold yellow", f"{counted(kinds.total(), 'node')} not understood")
+    _draw_list(page, "Gaps", items, "bold yellow", f"{counted(kinds.total(), 'node')} not understood", most)
 
 
-def _draw_list(page: Page, title: str, items: Sequence[tuple[str, str]], style: str = "bold", remark: str = "") -> None:
-    """The first few findings, each beside the node that it comes from."""
+def _draw_list(
+    page: Page,
+    title: str,
+    items: Sequence[tuple[str, str]],
+    style: str = "bold",
+    remark: str = "",
+    most: int | None = _FINDINGS,
+) -> None:
+    """The first few findings that are short enough to read, each beside the node that it comes from."""
     if not items:
         return
-    hidden = len(items) - _FINDINGS
-    page.heading(title, remark or (f"{len(items):,}" if hidden > 0 else ""), style)
-    rows = [(partial(wrapped, text), node) for text, node in items[:_FINDINGS]]
-    page.table([Column(), Column(style="dim", path=True)], rows)
-    if hidden > 0:
-        page.paragraph(f"and {hidden:,} more, in --json", "dim")
+    shown = (
+        items if most is None else [each for each in items if len(each[0]) <= _LONGEST or title not in _FORMULAS][:most]
+    )
+    hidden = len(items) - len(shown)
+    page.heading(title, remark or (f"{len(items):,}" if hidden else ""), style)
+    page.table(
+        [Column(), Column(style="dim", path=True)], [(_text_cell(text, most is None), node) for text, node in shown]
+    )
+    if hidden:
+        page.paragraph(
+            f"{'and ' * bool(shown)}{hidden:,} {'more' if shown else 'that are long'}, which summary --all shows", "dim"
+        )

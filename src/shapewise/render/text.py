@@ -42,7 +42,10 @@ def wrapped(text: str, width: int, most: int = 3) -> list[str]:
     while width_of(rest) > width and len(lines) + 1 < most:
         limit = len(_start(rest, width))
         places = ([at.start() for at in kind.finditer(rest) if limit // 2 < at.start() <= limit] for kind in _BREAKS)
-        end = next(filter(None, places), [limit])[-1]
+        between_words = [
+            at.start() for at in re.finditer(r"\b(?<![.\d])", rest[: limit + 1]) if at.start() > limit // 2
+        ]
+        end = next(filter(None, (*places, between_words)), [limit])[-1]
         lines.append(rest[:end])
         rest = rest[end:].lstrip()
     return [*lines, clip(rest, width)]

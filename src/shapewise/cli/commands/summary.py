@@ -15,6 +15,7 @@ _LATENCY_ROWS = 3
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    parser.add_argument("--all", action="store_true", help="exact formulas, and every input, output and finding")
     add_device(parser)
     add_what_if_options(parser)
 
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         print_json(analysis.to_dict() | listed | ({"latency_lower_bound": latency.to_dict()} if latency else {}))
     else:
         with printed_page() as page:
-            draw_summary(page, analysis.inner, general.inner, general.lint().defects)
+            draw_summary(page, analysis.inner, general.inner, general.lint().defects, in_full=options.all)
             if latency:
                 draw_latency(page, latency, _LATENCY_ROWS)
     return 0
