@@ -6,6 +6,8 @@ import re
 from itertools import accumulate
 
 ELLIPSIS = "..."
+# The signs of our own formulas are one cell wide, which spares the summary the import of rich.
+_NARROW = re.compile("[ -~\N{MIDDLE DOT}\N{ALMOST EQUAL TO}\N{SUPERSCRIPT TWO}\N{SUPERSCRIPT THREE}]*")
 
 # Where a line may end, the best places first.
 _BREAKS = tuple(map(re.compile, (r"(?= or )", r"(?= )", r"(?<=,)|(?<=[^\W\d]|\))(?=\+\d+\*)", r"(?=\*)")))
@@ -20,7 +22,7 @@ def safe(text: str) -> str:
 
 def width_of(text: str) -> int:
     """The terminal cells that safe text takes."""
-    if text.isascii():
+    if text.isascii() or _NARROW.fullmatch(text):
         return len(text)
     from rich.cells import cell_len
 
