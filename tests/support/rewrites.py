@@ -48,8 +48,11 @@ def rewritten(text, rules="default", *, opset=21, sizes=None, values=None, toler
     assert (result.model.graph.input, result.model.graph.output) == (proto.graph.input, proto.graph.output)
     analysis, before, after, ran = sw.analyze(proto), outputs_of(proto), outputs_of(result.model), False
     for size in sizes or grid(analysis.symbols, (0, 1, 2, 3, 6), most=30):
-        inputs = {name: x - 0.5 if x.dtype.kind == "f" else x for name, x in feeds(analysis, size).items()}
-        inputs = {name: np.asarray(x) for name, x in inputs.items()}
+        # numpy 1 widens a scalar from which a Python float is taken.
+        inputs = {
+            name: np.asarray(x - 0.5 if x.dtype.kind == "f" else x, x.dtype)
+            for name, x in feeds(analysis, size).items()
+        }
         inputs |= {name: x for name, x in feeds(analysis, size, values).items() if name in (values or {})}
         try:
             expected = before(inputs)

@@ -45,7 +45,7 @@ def _positions(writer: Writer, size: str, axis: int, rank: int) -> str:
 
 def _counting(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
     """first + i*step, with whole steps. Along two axes one may count down, as in the differences of positions."""
-    if array.dtype.kind not in "if" or array.itemsize < 4:
+    if array.dtype.kind not in "if" or array.itemsize < 4 or not np.isfinite(array).all():
         return None
     first = array[tuple(slice(1 if axis in sizes else None) for axis in range(array.ndim))]
     steps = {axis: np.diff(array, axis=axis)[tuple(map(slice, first.shape))] for axis in sizes}
