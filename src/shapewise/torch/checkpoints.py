@@ -234,4 +234,5 @@ def _form_of(layer: torch.nn.Module) -> object:
         )
         for path, each in layer.named_modules()
     )
-    return *settings, *((name, tuple(each.shape), each.dtype) for name, each in layer.state_dict().items())
+    tensors = *layer.named_parameters(), *layer.named_buffers()  # state_dict would copy each into a fake tensor
+    return *settings, *((name, tuple(each.shape), each.dtype) for name, each in tensors)
