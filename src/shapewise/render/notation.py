@@ -67,30 +67,28 @@ class Notation:
             self._letters[name] = name if len(name) <= 2 else next(each for each in choices if each not in taken)
         return self._letters[name]
 
-    def cell(self, size: Size, lines: int = 1) -> Cell:
+    def cell(self, size: Size) -> Cell:
         """The formula where it fits, and else its leading behaviour."""
         if isinstance(known := known_part(size), int):
             return ""
-        return partial(self._drawn, object(), known, lines)
+        return partial(self._drawn, object(), known)
 
-    def _drawn(self, cell: object, size: Size, most: int, width: int) -> list[str]:
+    def _drawn(self, cell: object, size: Size, width: int) -> list[str]:
         """A table tries a cell at several widths, and the letters of the last try are those on the screen."""
-        lines = self._lines(size, most, width)
+        lines = self._lines(size, width)
         self._shown[cell] = self._used
         return lines
 
-    def _lines(self, size: Size, most: int, width: int) -> list[str]:
+    def _lines(self, size: Size, width: int) -> list[str]:
         self._used = set()
-        if len(str(size)) <= _LONGEST_TRIED and width_of(exact := self.exact(size)) <= min(width, _WIDEST) * most:
-            lines = wrapped(exact, width, most + 1)
-            if len(lines) <= most:
-                return lines
+        if len(str(size)) <= _LONGEST_TRIED and width_of(exact := self.exact(size)) <= min(width, _WIDEST):
+            return [exact]
         for terms, is_near in self._leading(size):
             self._used = set()
             short = self._sum(factored(terms))
             if width_of(text := f"{self._about} {short}" if is_near else f"{short} + ...") <= width:
                 break
-        return wrapped(text, width, most + 1)
+        return wrapped(text, width, 2)
 
     def exact(self, size: Size) -> str:
         """But for the rounding of its numbers."""
