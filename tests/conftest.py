@@ -32,3 +32,11 @@ def pytest_sessionfinish(session):
         for reason in sorted(each for each in reasons if not any(allowed in each for allowed in SKIPS_BY_CHOICE)):
             reporter.write_line(f"\nmissing: {reason}", red=True)
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(params=[0, 1])
+def long_run_seeds(request):
+    """Every other seed of a long run, so that two workers share it."""
+    if not (count := request.config.getoption("--graphs")):
+        pytest.skip("give --graphs for a long run")
+    return range(1000 + request.param, 1000 + count, 2)

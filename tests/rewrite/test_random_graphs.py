@@ -8,7 +8,6 @@ from support.graphs import graph_to_rewrite
 from support.optimizing import check_optimised
 
 WAYS = ({}, {}, {"rules": "exact"}, {"opset": 23})
-SHARES = 2
 
 
 def check(seed):
@@ -26,9 +25,6 @@ def test_random_graphs_keep_their_outputs(first):
         check(seed)
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_long_run(share, request):
-    if not (count := request.config.getoption("--graphs")):
-        pytest.skip("give --graphs for a long run")
-    for seed in range(share, count, SHARES):
-        check(1000 + seed)
+def test_long_run(long_run_seeds):
+    for seed in long_run_seeds:
+        check(seed)

@@ -16,8 +16,6 @@ from support.models import model
 from support.rewrites import assert_same, operators, outputs_of
 from support.runtime import feeds, is_refusal
 
-SHARES = 2
-
 
 def frozen_at(proto, sizes):
     """With every size that it computes folded to a number, and without a 0 or -1 that would still fit."""
@@ -220,9 +218,6 @@ def test_random_graphs_give_their_rows():
     assert sum(map(check, range(150))) > 10
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_long_run(share, request):
-    if not (count := request.config.getoption("--graphs")):
-        pytest.skip("give --graphs for a long run")
-    for seed in range(share, count, SHARES):
-        check(1000 + seed)
+def test_long_run(long_run_seeds):
+    for seed in long_run_seeds:
+        check(seed)

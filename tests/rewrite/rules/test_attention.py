@@ -20,7 +20,6 @@ from support.rewrites import assert_same, operators, outputs_of
 RUNTIME, STANDARD = {"target": "onnxruntime"}, {"opset": 23}
 EITHER = pytest.mark.parametrize("options", [RUNTIME, STANDARD], ids=["onnxruntime", "standard"])
 DECODER = Spec(kind="cache", kv_heads=2, mask="both", rotary=True)
-SHARES = 2
 
 
 def fused(spec, masks=("ones", "holes", "left", "none"), **options):
@@ -160,9 +159,6 @@ def test_random_blocks(first):
         check_random(seed)
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_long_run(share, request):
-    if not (count := request.config.getoption("--graphs")):
-        pytest.skip("give --graphs for a long run")
-    for seed in range(share, count, SHARES):
-        check_random(1000 + seed)
+def test_long_run(long_run_seeds):
+    for seed in long_run_seeds:
+        check_random(seed)
