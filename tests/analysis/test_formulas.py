@@ -66,3 +66,18 @@ def test_an_input_without_a_rank_takes_new_symbols():
     batched = analysis.with_inputs({"x": ("b", 4)})
     assert (batched.symbols, batched.macs) == (("b",), sw.Dim("20*b"))
     assert (batched.at(b=3).shape("y"), batched.at(b=0).shape("y"), batched.at(b=3).symbols) == ((3, 5), (0, 5), ())
+
+
+def test_padding_that_the_requirements_rule_out_leaves_no_trace():
+    analysis = agrees("""(float[N] x) => (y, z) {
+        zero = Constant<value_ints=[0]>() eight = Constant<value_ints=[8]>() rows = Constant<value_ints=[-1,8]>()
+        n = Shape(x) negative = Neg(n) padding = Mod(negative, eight) end = Sub(n, padding)
+        y = Slice(x, zero, end) z = Reshape(x, rows)
+    }""")
+    assert analysis.shape("y") == (sw.Dim("N"),)
+
+
+def test_the_largest_integer_is_no_bound():
+    text = """(float[1,N,4] boxes, float[1,1,N] scores) => (y) <int64 most = {9223372036854775807}>
+    { y = NonMaxSuppression(boxes, scores, most) }"""
+    assert [str(each.bound) for each in sw.analyze(model(text)).unknowns] == ["N"]

@@ -1,9 +1,11 @@
 """Clauses: simplifying them, refuting them and meeting them, by hand and by brute force."""
 
 import pickle
+from itertools import takewhile
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 from shapewise.dims import (
     Condition,
@@ -22,6 +24,7 @@ from shapewise.dims import (
     simplify,
     symbol,
 )
+from shapewise.dims.solver.periodic import solve
 
 from .trees import RANDOMS, grid, random_clauses, seeded
 
@@ -204,3 +207,12 @@ def test_searches_agree_with_brute_force(rng):
             below, above = ([s for s in good if (s[names[0]] > start[names[0]]) == up] for up in (False, True))
             assert all(sizes in repairs for sizes in below[-1:] + above[:1]), (clauses, start)
             assert found[0] == good[0]
+
+
+@given(st.integers(2, 12), st.integers(1, 9), st.integers(-3, 9), st.sampled_from([eq, le]))
+def test_a_product_with_a_factor_that_settles_is_solved(step, ceiling, scale, relate):
+    n = symbol("n")
+    relation = relate(n * minimum(ceiling, n // step), scale * n + step * (n // step))
+    _, values = solve((relation,))
+    holds = [x for x in range(1, 400) if relation.map(Substitution({"n": x})).decide()]
+    assert list(takewhile(lambda x: x < 400, values.upward())) == holds

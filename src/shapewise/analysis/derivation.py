@@ -13,8 +13,9 @@ from shapewise.cost.widths import Widths
 from shapewise.cost.work import WorkSheet
 from shapewise.dims import Size, symbol
 from shapewise.dims.expr.core import bounds
-from shapewise.dims.expr.ranges import has_extremes, within
+from shapewise.dims.expr.ranges import has_extremes, on_multiples, within
 from shapewise.dims.solver.reasoning import consequences
+from shapewise.dims.solver.sets import IntegerSet
 from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
@@ -48,8 +49,14 @@ class Derivation:
         """A figure in the form that it has wherever the model runs: seq, for min(512,seq) where seq <= 512."""
         if figure not in self._tidied:
             summed = self.with_known_sums(figure)
-            self._tidied[figure] = within(summed, self._ranges) if has_extremes(summed) else summed
+            self._tidied[figure] = self._without_extremes(summed) if has_extremes(summed) else summed
         return self._tidied[figure]
+
+    def _without_extremes(self, figure: Size) -> Size:
+        figure = within(figure, self._ranges)
+        for name, least, step in self._multiples:
+            figure = on_multiples(figure, name, least, step)
+        return figure
 
     def with_known_sums(self, figure: Size) -> Size:
         return with_sums(figure, self._partitions)
@@ -64,9 +71,19 @@ class Derivation:
         return list(partitions_in(self.trace))
 
     @cached_property
-    def _ranges(self) -> dict[str, Size]:
+    def _allowed(self) -> dict[str, IntegerSet]:
         known = consequences(self.trace.findings.clauses)
-        spans = {name: values.span() for name, values in known.allowed.items()} if known else {}
+        return known.allowed if known else {}
+
+    @cached_property
+    def _multiples(self) -> list[tuple[str, int, int]]:
+        """Each symbol that must be a multiple of some step, with its least size and that step."""
+        progressions = ((name, values.span()[0], values.step()) for name, values in self._allowed.items())
+        return [(name, least, step) for name, least, step in progressions if step > 1 and least % step == 0]
+
+    @cached_property
+    def _ranges(self) -> dict[str, Size]:
+        spans = {name: values.span() for name, values in self._allowed.items()}
         return {name: symbol(name, low, None if high == inf else int(high)) for name, (low, high) in spans.items()}
 
     @cached_property

@@ -16,9 +16,8 @@ from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.graph.dtypes import FLOATS, NAMES, STRING, UNDEFINED, name_of
 from shapewise.infer.inputs import shaped
 from shapewise.infer.stored import array_tensor
-from shapewise.infer.walk import MAX_SIZE
 from shapewise.opkit.containers import OptionalValue
-from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.tensor import MAX_SIZE, Fact, Tensor
 
 _FLOAT_ALIASES = {
     **dict.fromkeys(["float32", "fp32", "f32"], "float"),

@@ -24,11 +24,10 @@ from shapewise.infer.stored import stored_tensor
 from shapewise.opkit.containers import TensorSequence
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import Operator, find_operator
-from shapewise.opkit.tensor import Fact, Tensor, Undetermined
+from shapewise.opkit.tensor import MAX_SIZE, Fact, Tensor, Undetermined
 from shapewise.opkit.trace import Body, Clause, Constraint, Findings, Invented, Step, Trace
 
 MAX_NESTED_NODES = 2_000_000
-MAX_SIZE = 2**63 - 1
 # What a rule raises on a node that breaks its operator's definition: a missing input, a list of the wrong length.
 # The tests empty this, so that a mistake in a rule cannot pass for one in a model.
 _MALFORMED: tuple[type[Exception], ...] = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -314,7 +313,7 @@ class Walk:
         return replace(trace, findings=replace(trace.findings))
 
     def include(self, body: Body, step: Step, unless: Clause, branch: str | None) -> None:
-        step.bodies += (body,)
+        step.bodies += (body._replace(branch=branch),)
         found = body.trace.findings
         for constraint in found.constraints:
             constraint = constraint._replace(clause=constraint.clause + unless, branch=constraint.branch or branch)

@@ -10,7 +10,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
-from shapewise.opkit.tensor import Fact, Shape, Tensor, Undetermined
+from shapewise.opkit.tensor import MAX_SIZE, Fact, Shape, Tensor, Undetermined
 from shapewise.opkit.trace import Append, Body, Clause, Constraint, Factors, Findings, Step, Trace
 
 
@@ -135,6 +135,8 @@ class Op:
         return left if self.decide(le(right, left)) else right if self.decide(le(left, right)) else maximum(left, right)
 
     def minimum(self, left: Size, right: Size) -> Size:
+        if MAX_SIZE in (left, right):  # how a model says "no limit"
+            return left if right == MAX_SIZE else right
         return left if self.decide(le(left, right)) else right if self.decide(le(right, left)) else minimum(left, right)
 
     # Requirements

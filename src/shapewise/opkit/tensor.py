@@ -15,6 +15,7 @@ from shapewise.dims import Dim, Ratio, Size, ceil_divide, product
 from shapewise.dims.expr.core import CACHE_SIZE
 from shapewise.graph.dtypes import BITS, FLOAT, INT64, UNDEFINED, name_of
 
+MAX_SIZE = 2**63 - 1
 MAX_VALUES = 256  # larger tensors carry only their shapes
 
 Shape: TypeAlias = tuple[Size, ...]

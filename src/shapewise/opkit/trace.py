@@ -104,3 +104,4 @@ class Body(NamedTuple):
     counter: Dim | None = None  # the symbol for the iteration, from 0, where shapes change from iteration to iteration
     is_choice: bool = False  # it is one of several, of which only one runs
     is_call: bool = False  # the node's inputs and outputs are the body's own, in order
+    branch: str | None = None  # as on its constraints, where it runs or not for reasons other than sizes

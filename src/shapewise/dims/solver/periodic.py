@@ -14,7 +14,7 @@ from math import gcd, inf, lcm
 from typing import NamedTuple
 
 from shapewise.dims.expr.atoms import Extreme, Quotient, Symbol, symbols_in
-from shapewise.dims.expr.core import Atom, Dim, Size, atoms_of, from_atom, symbols_of, terms_of
+from shapewise.dims.expr.core import Atom, Dim, Monomial, Size, atoms_of, from_atom, from_terms, symbols_of, terms_of
 from shapewise.dims.solver.conditions import Clause, sides
 from shapewise.dims.solver.relations import Relation
 from shapewise.dims.solver.sets import IntegerSet, Irregular, Pattern, fitted, overlaps, stretches
@@ -32,6 +32,10 @@ class _Piece(NamedTuple):
     start: int
     period: int
     rise: int
+
+    @property
+    def is_constant(self) -> bool:
+        return self.period == 1 and self.rise == 0
 
 
 def domain(variable: Symbol) -> IntegerSet:
@@ -92,9 +96,8 @@ def _pieces(size: Size, low: int) -> Sequence[_Piece]:
     result: Sequence[_Piece] = [_Piece(low, 1, 0)]
     for monomial, count in terms_of(size).items():
         if monomial:
-            term = reduce(_product, (_atom_pieces(atom, low) for atom in monomial))
             summed = []
-            for start, stop, a, b in overlaps(result, term):
+            for start, stop, a, b in overlaps(result, _product_pieces(monomial, low)):
                 period = lcm(a.period, b.period)
                 rise = a.rise * (period // a.period) + count * b.rise * (period // b.period)
                 summed.append(_piece(start, stop, period, rise))
@@ -109,12 +112,25 @@ def _piece(start: int, stop: float, period: float, rise: int) -> _Piece:
     return _Piece(start, length, rise if start + length < stop else 0)
 
 
-def _product(left: Sequence[_Piece], right: Sequence[_Piece]) -> Sequence[_Piece]:
-    """Also serves a quotient of two: either repeats only where both of its operands do."""
-    return [
-        _piece(start, stop, inf if a.rise or b.rise else lcm(a.period, b.period), 0)
-        for start, stop, a, b in overlaps(left, right)
-    ]
+def _product_pieces(factors: Monomial, low: int) -> Sequence[_Piece]:
+    """Where one of two factors is constant, it scales the other, as min(1,n//8) does on either side of 8."""
+    first, rest = factors[0], factors[1:]
+    if not rest:
+        return _atom_pieces(first, low)
+    pieces = []
+    for start, stop, a, b in overlaps(_atom_pieces(first, low), _product_pieces(rest, low)):
+        if a.is_constant or b.is_constant:
+            constant, other = ((first,), b) if a.is_constant else (rest, a)
+            scale = _values(from_terms({constant: 1}), start, 1)[0]
+            pieces.append(_piece(start, stop, other.period if scale else 1, other.rise * scale))
+        else:
+            pieces.append(_repeating(start, stop, a, b))
+    return pieces
+
+
+def _repeating(start: int, stop: float, a: _Piece, b: _Piece) -> _Piece:
+    """A product or a quotient repeats where both of its operands do."""
+    return _piece(start, stop, inf if a.rise or b.rise else lcm(a.period, b.period), 0)
 
 
 @lru_cache(_CACHE_SIZE)
@@ -125,7 +141,7 @@ def _atom_pieces(atom: Atom, low: int) -> Sequence[_Piece]:
         return [_Piece(low, 1, 1)]
     top, divisor = _pieces(atom.numerator, low), atom.denominator
     if isinstance(divisor, Dim):
-        return _product(top, _pieces(divisor, low))
+        return [_repeating(*each) for each in overlaps(top, _pieces(divisor, low))]
     return [
         _piece(start, stop, period * divisor // gcd(rise, divisor), rise // gcd(rise, divisor))
         for (start, period, rise), stop in stretches(top)

@@ -28,7 +28,7 @@ from shapewise.dims.expr.substitution import Substitution
 from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in, open_part
 from shapewise.dims.solver.periodic import domain, solve
 from shapewise.dims.solver.relations import Relation, ge, le
-from shapewise.dims.solver.sets import IntegerSet, Irregular, stretches
+from shapewise.dims.solver.sets import IntegerSet, Irregular
 
 MAX_PAIRS = 1500
 
@@ -139,12 +139,7 @@ def narrowed(allowed: Mapping[str, IntegerSet]) -> Substitution:
     sizes: dict[str, Size] = {}
     for name, values in allowed.items():
         low, high = values.span()
-        step = 0
-        for pattern, stop in stretches(values.patterns):
-            for value in values.upward(pattern.start):
-                if step == 1 or value >= min(stop, pattern.start + 2 * pattern.period):
-                    break
-                step = gcd(step, value - low)
+        step = values.step()
         count = None if high == inf else (int(high) - low) // (step or 1)
         sizes[name] = low + step * symbol(f"\0{name}", 0, count)  # a name that no model uses
     return Substitution(sizes)

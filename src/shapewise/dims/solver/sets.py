@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from math import inf, lcm
+from math import gcd, inf, lcm
 from typing import NamedTuple, Protocol, TypeVar
 
 MAX_PERIOD = 1 << 13
@@ -138,3 +138,13 @@ class IntegerSet:
         """The least and the greatest member of a set that has some."""
         last = self.patterns[-1]
         return next(self.upward()), inf if last.bits else next(self.downward(last.start))
+
+    def step(self) -> int:
+        """The greatest number that divides the distance between any two members: 0 where there is only one."""
+        low, step = next(self.upward()), 0
+        for pattern, stop in stretches(self.patterns):
+            for value in self.upward(pattern.start):
+                if step == 1 or value >= min(stop, pattern.start + 2 * pattern.period):
+                    break
+                step = gcd(step, value - low)
+        return step
