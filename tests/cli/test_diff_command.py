@@ -39,7 +39,7 @@ def test_figures_come_as_formulas_and_at_sizes(diff):
     found = run_json(*words)
     assert [found[stage]["macs"] for stage in ("before", "after", "change")] == ["80*n", "84*n", "4*n"]
     assert [found["at"][stage]["peak_memory"] for stage in ("before", "after")] == [160 + 800, 160 + 840]
-    assert {"MACs 800 840 +40 +5.0%", "Weights 320 B 336 B +16 B +5.0%", "change 4*n"} <= set(run(*words).lines)
+    assert {"MACs 800 840 +40 +5.0%", "Weights 320 B 336 B +16 B +5.0%", "change 4·n"} <= set(run(*words).lines)
 
 
 def test_interface_requirements_and_operators(diff):

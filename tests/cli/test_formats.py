@@ -98,5 +98,5 @@ def test_a_notebook_gets_an_escaped_table():
     table = ElementTree.fromstring(sw.analyze(odd).at({"<img>&": 1000})._repr_html_())
     rows = [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")]
     assert table.find("caption").text == "<img>&" and table.find(".//img") is None
-    assert ["inputs", "x", "float[1000]"] in rows and ["flops", "at least 1,000"] in rows
+    assert ["inputs", "x", "float[1000]"] in rows and ["FLOPs", "at least 1.00 k"] in rows
     assert any(row[0] == "gaps" and row[1].startswith("<img>& (Mystery)") for row in rows)

@@ -35,7 +35,9 @@ def test_the_report_has_formulas_and_numbers(scaled, tmp_path):
     assert report["applied"] == {"MulMulMatMul": 1}
     assert (report["saved"]["flops"], report["saved"]["nodes"]) == ("2*batch*d_head*seq-batch*seq*seq", 1)
     assert report["at"]["saved"]["flops"] == 2 * 2 * 64 * 8 - 2 * 8 * 8
-    assert "saved 1.92 k 2*batch*d_head*seq-batch*seq*seq" in run(*words).lines
+    (flops,) = (line for line in run(*words).lines if line.startswith("FLOPs"))
+    assert flops.endswith("1.92 k B·S·(2·D-S)")
+    assert any(line.endswith("1.92 k 2*batch*d_head*seq-batch*seq*seq") for line in run(*words, "--all").lines)
     assert onnx.load(tmp_path / "out.onnx").graph.input == onnx.load(scaled).graph.input
 
 

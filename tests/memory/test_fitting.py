@@ -151,7 +151,7 @@ def test_memory_command(tmp_path):
     assert (result["peak_memory"], result["input_bytes"], result["output_bytes"]) == (44, 20, 24)
     assert (result["peak_node"], [each["name"] for each in result["live"]]) == ("y", ["more", "kept", "x", "y"])
     assert (result["plan"]["format_version"], result["plan"]["size"]) == (1, 44)
-    assert "Peak 8*B*P+8*B*S+4" in run("memory", path).lines
+    assert "Peak 4.00 KiB 8·B·(P+S) + 4" in run("memory", path).lines
     assert "still free: B, P, S" in refusal("memory", path, "--plan")
     assert "float16" in refusal("memory", path, "--dtype", "int4")
 

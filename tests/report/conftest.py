@@ -34,6 +34,7 @@ def opened(tab, tmp_path):
         result = run("report", model, "-o", report, *options)
         assert result.status == 0, result.err
         tab.set_viewport_size({"width": width, "height": 800})
+        tab.goto("about:blank")
         tab.goto(report.as_uri())
         return tab
 
@@ -42,4 +43,4 @@ def opened(tab, tmp_path):
     yield open_report
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
-    assert set(seen) == {report.as_uri()}
+    assert {each.partition("#")[0] for each in seen} == {report.as_uri()}

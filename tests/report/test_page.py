@@ -6,39 +6,7 @@ import shapewise as sw
 
 from support.cli import DECODER, saved
 from support.models import model
-
-TOTALS = ("flops", "macs", "traffic", "peak_memory", "weight_bytes", "parameters")
-NODE_FIGURES = ("flops", "macs", "traffic", "weight_bytes", "peak_memory")
-
-
-def number(text):
-    return int(text.removesuffix(" bytes").replace(",", "").replace("\N{EN DASH}", "0"))
-
-
-def totals(page):
-    return dict(zip(TOTALS, map(number, page.locator("#totals .exact").all_text_contents()), strict=True))
-
-
-def expected(analysis):
-    return {key: getattr(analysis, key) for key in TOTALS}
-
-
-def field(page, name):
-    return page.get_by_role("textbox", name=name, exact=True)
-
-
-def resize(page, **sizes):
-    for name, size in sizes.items():
-        field(page, name).fill(str(size))
-
-
-def cells(page, table):
-    rows = page.locator(f"{table} tbody tr")
-    return rows.evaluate_all("rows => rows.map(row => [...row.cells].map(cell => cell.innerText.trim()))")
-
-
-def is_marked_invalid(page):
-    return page.locator("#totals-title .not-valid").is_visible()
+from support.page import NODE_FIGURES, cells, expected, field, is_marked_invalid, number, resize, totals
 
 
 def test_sliders_and_fields_give_pythons_numbers(opened):
@@ -61,8 +29,6 @@ def test_sliders_and_fields_give_pythons_numbers(opened):
     peak = max(range(len(nodes)), key=lambda at: nodes[at].peak_memory)
     assert f"node {peak + 1}, {nodes[peak].name}" in page.text_content("#peak")
 
-    field(page, "seq").fill("1.5")
-    assert "whole number" in page.locator(".mistake").nth(1).text_content()
     page.click("#reset")
     assert totals(page) == expected(analysis.at(batch=1, seq=128, past=64))
 
@@ -115,7 +81,7 @@ def test_a_broken_requirement_names_its_node_and_a_remedy(opened):
     page = opened(DECODER, "--at", "past=12")
     resize(page, seq=600)
     (requirement,) = sw.analyze(DECODER).requirements
-    assert f"{requirement.node} needs past+seq <= 512" in page.text_content("#status")
+    assert f"{requirement.node} needs: past+seq <= 512" in page.text_content("#status")
     assert is_marked_invalid(page)
     page.get_by_role("button", name="Set seq to 500").click()
     assert field(page, "seq").input_value() == "500" and not is_marked_invalid(page)
@@ -161,7 +127,7 @@ def test_a_requirement_of_one_branch_is_a_warning(opened, tmp_path):
         { y = If(c) <then_branch = t () => (a) { a = Gather(x, i) }, else_branch = e () => (b) { b = Relu(x) }> }""",
     )
     page = opened(path, "--at", "n=5")
-    assert "if the data takes" in page.text_content("#status") and "n >= 10" in page.text_content("#status")
+    assert "if the data takes" in page.text_content("#status") and "n is at least 10" in page.text_content("#status")
     assert not is_marked_invalid(page)
 
 

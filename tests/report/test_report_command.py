@@ -44,7 +44,7 @@ def test_the_model_is_never_overwritten(tmp_path, target):
     assert (tmp_path / target).read_bytes() == before
 
 
-@pytest.mark.parametrize("output", ["-", "missing/r.html", "."])
+@pytest.mark.parametrize("output", ["-", "missing/r.html", ".", "r.pdf", "r.PNG"])
 def test_a_bad_output_is_one_error(tmp_path, monkeypatch, output):
     monkeypatch.chdir(tmp_path)
     refusal("report", saved(tmp_path, "(float[n] x) => (y) { y = Relu(x) }"), "-o", output)

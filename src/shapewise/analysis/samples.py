@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import permutations
 
+from shapewise.analysis.followers import batch_symbols, followers
 from shapewise.analysis.model import SizedModel
+from shapewise.analysis.records import Unknown
 from shapewise.analysis.requirements import clause_at
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Dim, Size, Substitution, eq, examples, nearest, symbols_of
-from shapewise.dims.solver.conditions import names_in
+from shapewise.dims import Size, Substitution, examples, nearest, symbols_of
 from shapewise.errors import ShapeError, UsageError
-from shapewise.memory.caches import cache_pairs
 from shapewise.opkit.trace import Clause, binding
 
 TRIAL_SIZE = 256
-_SIZES_NAMED = 6
+_SIZES_NAMED = 8
 
 
 class TrialSizes:
@@ -24,7 +23,7 @@ class TrialSizes:
 
     def __init__(self, model: SizedModel, given: Mapping[str, int] | None = None) -> None:
         """The others are chosen to suit `given`."""
-        self._model, self._given = model, given or {}
+        self._model, self._given, self.symbols = model, given or {}, model.symbols
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -43,10 +42,30 @@ class TrialSizes:
         """What the figure is at least, at these sizes. Where they give no number it is 0, and so ranks last."""
         return figure if isinstance(figure, int) else _evaluated(known_part(figure), self._put) or 0
 
+    def scaled(self, names: Container[str], factor: int) -> Callable[[Size], int]:
+        """As a call, with some of the sizes so many times as large."""
+        put = Substitution({name: size * factor if name in names else size for name, size in self.sizes.items()})
+        return lambda figure: _evaluated(known_part(figure), put) or 0
+
+    def made_up(self, figures: Iterable[Size]) -> list[str]:
+        """The unknowns on which some figure rests: over their range, they move it by more than a hundredth."""
+        known = {known_part(figure) for figure in figures}
+        used = frozenset[str]().union(*map(symbols_of, known))
+
+        def matters(unknown: Unknown) -> bool:
+            bound = None if unknown.bound is None else _evaluated(unknown.bound, self._put)
+            ends = 0, 2 * self.sizes[unknown.name] if bound is None else bound
+            low, high = (Substitution({**self.sizes, unknown.name: size}) for size in ends)
+            return any(100 * abs((_evaluated(x, high) or 0) - (_evaluated(x, low) or 0)) > self(x) for x in known)
+
+        return [x.name for x in self._model.unknowns if x.name in used and x.about is None and matters(x)]
+
     def remark(self, figures: Iterable[Size]) -> str:
-        """Says which sizes ranking these figures takes, if any."""
-        used = frozenset[str]().union(*(symbols_of(known_part(figure)) for figure in set(figures)))
-        named = [f"{name}={size}" for name, size in self.sizes.items() if name in used] if used else []
+        """Says which sizes these figures are counted at, if any. Unknowns that hardly matter are left out."""
+        figures = set(figures)
+        used = frozenset[str]().union(*(symbols_of(known_part(figure)) for figure in figures))
+        names = [*(name for name in self._model.symbols if name in used), *self.made_up(figures)] if used else []
+        named = [f"{name}={self.sizes[name]}" for name in names or sorted(used & self.sizes.keys() if used else ())]
         more = f" and {len(named) - _SIZES_NAMED} more" if named[_SIZES_NAMED:] else ""
         return f"at trial sizes {', '.join(named[:_SIZES_NAMED])}{more}" if named else ""
 
@@ -81,30 +100,11 @@ def _nearest(clauses: Sequence[Clause], wished: dict[str, int]) -> dict[str, int
 
 
 def _typical(model: SizedModel) -> dict[str, int]:
-    shapes = [model.shape(name) or () for name in model.inputs]
-    leading = {str(shape[0]) for shape in shapes if len(shape) > 1}
-    batches = {name for name in model.symbols if name in leading or "batch" in name.lower()}
-    in_any_branch = {clause_at(constraint.clause, model.pending) for constraint in model.trace.findings.constraints}
-    batches |= _broadcast_with(batches, in_any_branch, model.free)
+    batches = batch_symbols(model)
     wished = {name: 1 if name in batches else TRIAL_SIZE for name in model.symbols}
-    for name, length in _totals(model).items():
-        wished[name] = _evaluated(length, Substitution(wished)) or wished[name]
+    put = Substitution(wished)
+    wished |= {name: size for name, each in followers(model).items() if (size := _evaluated(each, put) or 0) > 0}
     return _nearest(model.clauses, wished)
-
-
-def _totals(model: SizedModel) -> dict[str, Size]:
-    """In a decoder, the length of a mask that no other input has is that of the past and the new tokens together."""
-    general = model.narrowing.general
-    facts, pairs = general.trace.facts, cache_pairs(general.trace, general.inputs) if model.symbols else {}
-    pasts = [old for pair in pairs.items() for old, new in zip(*(facts[x].dims or () for x in pair)) if old != new]
-    rows = {name: dims[1] for name in general.inputs if len(dims := facts[name].dims or ()) == 2}
-    news = [size for name, size in rows.items() if "mask" not in name]
-    owns = [str(size) for name, size in rows.items() if "mask" in name and size not in (*news, *pasts)]
-    return {
-        name: Substitution(model.sizes)(pasts[0] + news[0])
-        for name in owns[:1]
-        if pasts and news and name in model.symbols
-    }
 
 
 def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -117,17 +117,6 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
             wished[unknown.name] = bound - 1
     put, constraints = Substitution(sizes), binding(model.narrowing.constraints) if wished else []
     return _nearest([clause_at(clause_at(each.clause, model.pending), put) for each in constraints], wished)
-
-
-def _broadcast_with(batches: set[str], clauses: Iterable[Clause], free: Mapping[str, Dim]) -> set[str]:
-    """The symbols that must equal a batch unless one of the two is 1, as the batch axis of a recurrent state must."""
-    found: set[str] = set()
-    for clause in clauses:
-        names = sorted(names_in(clause).intersection(free))
-        is_choice = len(clause) > 1 and len(names) == 2 and not batches.isdisjoint(names)
-        if is_choice and any(eq(free[a], free[b]) in clause for a, b in permutations(names)):
-            found.update(names)
-    return found
 
 
 def _evaluated(size: Size, sizes: Substitution) -> int | None:

@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, SizedModel, Unknown, model_of
 from shapewise.analysis.branches import branches_of
+from shapewise.analysis.followers import completed
 from shapewise.analysis.loading import load_any
 from shapewise.cost.devices import read_device
 from shapewise.dims import Size
@@ -207,7 +208,7 @@ class Analysis:
 
     def latency(self, device: str, by: str = "op", *, depth: int | None = None) -> Latency:
         """A lower bound, for a preset such as "h100", two rates such as "100TFLOPS,2TB/s", or "local"."""
-        return Latency(self.breakdown(by, depth=depth), read_device(str(device)))
+        return Latency(Breakdown(completed(self.inner), by, depth=depth), read_device(str(device)))
 
     def memory(self, *, plan: bool = False, alignment: int = 64, runtime: str | None = None) -> MemoryUse:
         """Where the peak falls and what is live there. With `plan`, the arena too.

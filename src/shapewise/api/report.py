@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mimetypes
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from shapewise.errors import UsageError
 from shapewise.io.atomic import refuse_to_replace, write_atomically
 from shapewise.render.report.page import report_page
 from shapewise.results.documents import summary_of
+from shapewise.rewrite.reshaping.diagnosis import lint_of
 
 
 class Report:
@@ -24,7 +26,7 @@ class Report:
         if numbers != given:
             raise UsageError("a slider starts at a whole number: tie sizes with `at` on the analysis")
         self.start = TrialSizes(model, numbers).sizes
-        self.html = report_page(model, self.start)
+        self.html = report_page(model, self.start, numbers, lint_of(model.as_written))
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -32,6 +34,8 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         refuse_to_replace(path, self._model.source.files())
+        if (kind := mimetypes.guess_type(os.fsdecode(path))[0]) and "html" not in kind:
+            raise UsageError(f"a report is a web page, not {kind}: name an .html file, and print that for a PDF")
         with write_atomically(path) as file:
             file.write(self.html.encode())
         self._output = os.fspath(path)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shapewise.render.page import UNLIMITED, Page
-from shapewise.render.text import safe
+from shapewise.render.text import ASCII_SIGNS, SIGNS, safe
 
 _PIPE_WIDTH, _NARROWEST = 100, 40
 
@@ -38,6 +38,7 @@ def printed_page(*, uncut_in_pipe: bool = False) -> Iterator[Page]:
     """A page as wide as the terminal, which is printed whole or, after an error, not at all."""
     on_terminal = sys.stdout.isatty()
     width = max(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _NARROWEST)
-    page = Page(UNLIMITED if uncut_in_pipe and not on_terminal else width)
+    signs = SIGNS if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else ASCII_SIGNS
+    page = Page(UNLIMITED if uncut_in_pipe and not on_terminal else width, signs)
     yield page
     page.write(sys.stdout, styled=on_terminal and not os.environ.get("NO_COLOR"))

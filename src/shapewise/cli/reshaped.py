@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    parser.add_argument("--all", action="store_true", help="list every rewritten constant, input and output")
 
 
 def report_and_save(result: Optimized, options: argparse.Namespace) -> int:
@@ -22,7 +23,7 @@ def report_and_save(result: Optimized, options: argparse.Namespace) -> int:
     with printed_page() as page:  # what may fail comes before the writing
         document = result.to_dict() if options.json else None
         if document is None and result.reshaping:
-            draw_reshaping(page, result.inner, result.reshaping)
+            draw_reshaping(page, result.inner, result.reshaping, in_full=options.all)
         if options.output:
             result.save(options.output)
     if missing := result.inner.source.missing_files():

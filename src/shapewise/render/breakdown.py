@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
-from shapewise.render.figures import FIGURES, PEAK, formula_cell
+from shapewise.render.figures import FIGURES, PEAK
+from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page
-from shapewise.render.text import wrapped
 from shapewise.results.breakdown import GROUPINGS, Breakdown, Group
 from shapewise.units import share
 
@@ -22,41 +21,44 @@ def ranking(breakdown: Breakdown) -> str:
 def draw_breakdown(page: Page, breakdown: Breakdown, top: int | None) -> None:
     depth = f", to depth {breakdown.depth}" if breakdown.depth else ""
     page.heading(f"Cost by {GROUPINGS[breakdown.by]}{depth}", f"ranked {ranking(breakdown)}")
-    draw_groups(page, breakdown, [*breakdown.first(top), breakdown.whole])
+    notation = Notation(breakdown.inner, page.signs, in_full=top is None)
+    draw_groups(page, breakdown, [*breakdown.first(top), breakdown.whole], notation)
     if breakdown.by == "module" and breakdown.whole.nodes:
-        _draw_sizes(page, breakdown, breakdown.first(top))
+        _draw_sizes(page, breakdown, breakdown.first(top), notation)
+    notation.draw_legend(page)
     if top and len(breakdown.groups) > top:
         page.paragraph(f"--all shows all {len(breakdown.groups):,} rows", "dim")
 
 
-def _draw_sizes(page: Page, breakdown: Breakdown, groups: Sequence[Group]) -> None:
+def _draw_sizes(page: Page, breakdown: Breakdown, groups: Sequence[Group], notation: Notation) -> None:
     def cells(group: Group) -> list[Cell]:
-        shapes = " ".join(
-            "?" if each is None else f"[{','.join(map(str, each))}]" for each in breakdown.output_shapes(group)
-        )
         nbytes, parameters = (
             breakdown.activation_bytes(group),
             FIGURES["parameters"].number(group.figures["parameters"]),
         )
-        written = PEAK.number(nbytes) or formula_cell(nbytes, breakdown.trial)
-        return [group.name or "(no module)", partial(wrapped, shapes), parameters, written]
+        shapes, written = (
+            notation.dims_cell(breakdown.output_shapes(group)),
+            PEAK.label(nbytes, breakdown.trial(nbytes)),
+        )
+        return [group.name or "(no module)", shapes, parameters, written, notation.cell(nbytes)]
 
     page.heading("Sizes by module", "activations are all that a module writes")
     columns = [
         Column("Module", path=True),
         Column("Output", "cyan"),
         Column("Parameters", number=True),
-        Column("Activations", "cyan"),
+        Column("Activations", number=True),
+        Column(style="cyan"),
     ]
     page.table(columns, [cells(each) for each in groups if each.nodes])
 
 
-def draw_groups(page: Page, breakdown: Breakdown, groups: Sequence[Group]) -> None:
+def draw_groups(page: Page, breakdown: Breakdown, groups: Sequence[Group], notation: Notation) -> None:
     """Numbers for the figures that have them. Of those that are formulas there is room for one, the ranking's."""
     by, sort = breakdown.by, breakdown.sort
     numeric = [key for key, figure in FIGURES.items() if all(figure.number(each.figures[key]) for each in groups)]
     if sort not in numeric:
-        numeric = []
+        numeric = [sort]
     elif page.width < _WIDE_ENOUGH_FOR_WEIGHTS:
         dropped = ("weight_bytes", "parameters") if by == "node" else ("weight_bytes",)
         numeric = [key for key in numeric if key not in dropped or key == sort]
@@ -65,9 +67,10 @@ def draw_groups(page: Page, breakdown: Breakdown, groups: Sequence[Group]) -> No
         Column("Operator") if by == "node" else Column("Nodes", number=True),
         Column("Share", number=True),
         *(Column(FIGURES[key].title, number=True) for key in numeric),
-        Column(FIGURES[sort].title, "cyan"),
+        Column(style="cyan"),
     ]
-    page.table(columns, [_cells(breakdown, each, numeric) for each in groups], has_total=groups[-1] is breakdown.whole)
+    rows = [[*_cells(breakdown, each, numeric), notation.cell(each.figures[sort])] for each in groups]
+    page.table(columns, rows, has_total=groups[-1] is breakdown.whole)
 
 
 def _cells(breakdown: Breakdown, group: Group, numeric: Sequence[str]) -> list[Cell]:
@@ -77,6 +80,5 @@ def _cells(breakdown: Breakdown, group: Group, numeric: Sequence[str]) -> list[C
         group.name or "(no module)",
         operator if breakdown.by == "node" else f"{len(group.nodes):,}",
         share(breakdown.weight(group), breakdown.weight(breakdown.whole)),
-        *("-" if group.figures[key] == 0 else FIGURES[key].number(group.figures[key]) for key in numeric),
-        "" if numeric else formula_cell(group.figures[breakdown.sort], breakdown.trial),
+        *("-" if (x := group.figures[key]) == 0 else FIGURES[key].label(x, breakdown.trial(x)) for key in numeric),
     ]

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size
+from shapewise.dims import Size, Substitution
 from shapewise.dims.expr.ranges import has_extremes
-from shapewise.render.figures import COMPARED, formula_cell
-from shapewise.render.page import Cell, Column, Page
+from shapewise.errors import ShapeError
+from shapewise.render.figures import COMPARED, Figure
+from shapewise.render.notation import Notation
+from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
 from shapewise.results.diff.changes import Change, Total, added
 from shapewise.results.diff.gate import outcome
-from shapewise.results.diff.pairing import STAGES
+from shapewise.results.diff.pairing import STAGES, Pair
 from shapewise.results.diff.result import Diff
 from shapewise.units import counted
 
@@ -82,38 +87,34 @@ class _DiffPage:
         self._section(page, "Operators", [Column("Operator"), *numbers], rows)
 
     def _draw_totals(self, page: Page) -> None:
-        numeric = {
-            key: total
-            for key, total in self.numbers.items()
-            if all(isinstance(known_part(size), int) for size in (total.before, total.after))
-        }
-        rows: list[Sequence[Cell]] = []
-        for key, total in numeric.items():
-            figure, change = COMPARED[key], total.change
-            amount = f"{'+' * (change > 0)}{figure.unit(change)}" if isinstance(change, int) and change else ""
-            rows.append((figure.title, *map(figure.number, (total.before, total.after)), amount, total.growth()))
-        page.heading("Totals")
+        sizes = _trial_sizes(self.pair)
+        put, rows = Substitution(sizes), list[Sequence[Cell]]()
+        for key, each in self.numbers.items():
+            figure, total = (
+                COMPARED[key],
+                Total(put(each.before), put(each.after), None if each.change is None else put(each.change)),
+            )
+            if _is_settled(total):
+                change = total.change
+                amount = f"{'+' * (change > 0)}{figure.unit(change)}" if isinstance(change, int) and change else ""
+                rows.append((figure.title, *map(figure.number, (total.before, total.after)), amount, total.growth()))
+        page.heading("Totals", self._remark(sizes))
         page.table([Column(), *(Column(title, number=True) for title in ("Before", "After", "Change", ""))], rows)
-        rows = []
+        near = {**self.pair.after.sizes, **self.pair.before.sizes, **sizes}
+        notation, rows = Notation(self.pair.before.general, page.signs, in_full=self.every_row, near=near), []
         for key, general in self.formulas.items():
-            total = general if key in numeric else self.numbers[key]
-            if not all(isinstance(known_part(size), int) for size in (total.before, total.after)):
-                rows += self._formula_rows(COMPARED[key].title, total)
+            total = general if _is_settled(self.numbers[key]) else self.numbers[key]
+            if not _is_settled(total):
+                rows += _formula_rows(COMPARED[key], total, notation)
         if rows:
             page.heading("Formulas")
             page.table([Column(), Column(style="dim"), Column(style="cyan")], rows)
+            notation.draw_legend(page)
 
-    def _formula_rows(self, title: str, total: Total) -> list[Sequence[Cell]]:
-        trials = [TrialSizes(side.general) for side in self.pair]
-
-        def cell(size: Size) -> Cell:
-            return formula_cell(size, lambda term: trials[0](term) or trials[1](term), lines=2)
-
-        if total.before == total.after:
-            return [(title, "both", cell(total.before))]
-        # One max less another says nothing that the two lines above it do not.
-        change = [] if total.change is None or has_extremes(total.change) else [("", "change", cell(total.change))]
-        return [(title, "before", cell(total.before)), ("", "after", cell(total.after)), *change]
+    def _remark(self, sizes: Mapping[str, int]) -> str:
+        made_up = (TrialSizes(x.sized).made_up([x.sized.flops, x.sized.peak_memory]) for x in self.pair)
+        named = {name: sizes[name] for name in chain(self.pair.symbols, *made_up) if name in sizes}
+        return f"at trial sizes {spelt(named)}" if named else ""
 
     def _draw_verdicts(self, page: Page) -> None:
         title, style = _OUTCOMES[outcome(self.verdicts)]
@@ -128,6 +129,36 @@ class _DiffPage:
                 said = f"{'within' if verdict.passed else 'above'} {limit}{always}"
             rows.append((COMPARED[verdict.figure].title, total.growth(), said))
         page.table([Column(), Column(number=True), Column()], rows)
+
+
+def _trial_sizes(pair: Pair) -> dict[str, int]:
+    """By their shared names. There are none where each model refuses those of the other."""
+    for first in pair:
+        wished = {first.names.get(own, own): size for own, size in TrialSizes(first.sized).sizes.items()}
+        with suppress(ShapeError):
+            sizes: dict[str, int] = {}
+            for side in pair:
+                given = {
+                    own: wished[shared] for own in side.sized.symbols if (shared := side.names.get(own, own)) in wished
+                }
+                sizes = {side.names.get(x, x): n for x, n in TrialSizes(side.sized, given).sizes.items()} | sizes
+            return sizes
+    return {}
+
+
+def _is_settled(total: Total) -> bool:
+    return all(isinstance(known_part(size), int) for size in (total.before, total.after))
+
+
+def _formula_rows(figure: Figure, total: Total, notation: Notation) -> list[Sequence[Cell]]:
+    def cell(size: Size) -> Cell:
+        return figure.number(size) or partial(wrapped, notation.text(size), most=UNLIMITED)
+
+    if total.before == total.after:
+        return [(figure.title, "both", cell(total.before))]
+    # One max less another says nothing that the two lines above it do not.
+    change = [] if total.change is None or has_extremes(total.change) else [("", "change", cell(total.change))]
+    return [(figure.title, "before", cell(total.before)), ("", "after", cell(total.after)), *change]
 
 
 def _row(kind: str, name: str, change: Change[Any]) -> Sequence[Cell]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from shapewise.analysis.samples import TrialSizes
-from shapewise.render.memory import WHAT_COUNTS, bytes_cell, draw_footprint, draw_what_ifs
-from shapewise.render.page import Column, Page
+from shapewise.render.memory import WHAT_COUNTS, draw_bytes, draw_footprint, draw_what_ifs
+from shapewise.render.notation import Notation
+from shapewise.render.page import Page
 from shapewise.render.summary import draw_title
+from shapewise.render.wording import in_words
 from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
 from shapewise.units import in_bytes
@@ -15,7 +16,8 @@ def draw_fit(page: Page, fit: Fit) -> None:
     sized = fit.at_largest
     draw_title(page, fit.inner)
     draw_what_ifs(page, sized)
-    reason = f"the model needs {' and '.join(conditions)}" if (conditions := fit.limited_by) else ""
+    conditions = [in_words(fit.inner, each) for each in fit.limited_by]
+    reason = f"the model needs that {', and '.join(conditions)}" if conditions else ""
     page.heading(_verdict(fit), reason, "bold green" if fit.fits else "bold red")
     if runtime := fit.runtime:
         draw_footprint(page, sized, runtime)
@@ -30,11 +32,14 @@ def draw_fit(page: Page, fit: Fit) -> None:
 
 
 def _draw_figures(page: Page, fit: Fit) -> None:
-    sized, trial = fit.at_largest, TrialSizes(fit.at_largest)
-    rows = [*([("Weights", sized.weight_bytes)] if fit.budget.weights else []), ("Peak", sized.peak_memory)]
-    if has_total := fit.budget.weights and isinstance(both := fit.needed_by(sized), int):
-        rows.append(("Total", both))
-    page.table([Column(), Column(style="cyan")], [(t, bytes_cell(n, trial)) for t, n in rows], has_total=has_total)
+    sized, notation = fit.at_largest, Notation(fit.at_largest, page.signs)
+    rows = [("Peak", sized.peak_memory)]
+    if fit.budget.weights:
+        rows = [("Weights", sized.weight_bytes), *rows, ("Total", fit.needed_by(sized))]
+    if remark := notation.trial.remark(size for _, size in rows):
+        page.paragraph(remark, "dim")
+    draw_bytes(page, rows, notation, has_total=fit.budget.weights)
+    notation.draw_legend(page)
     if isinstance(made := sized.load_bytes, int) and 1000 * made > fit.memory:
         page.paragraph(f"Not counted: {in_bytes(made)} that a runtime makes from the weights at load.", "dim")
     page.paragraph(WHAT_COUNTS, "dim")

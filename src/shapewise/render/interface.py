@@ -9,12 +9,11 @@ from itertools import takewhile
 from shapewise.analysis import SizedModel
 
 _FOLDED_FROM = 3
-_LINES = 6
 _NUMBER = re.compile(r"([0-9]+)")
 
 
-def tensor_rows(analysis: SizedModel, names: Sequence[str]) -> list[tuple[str, str]]:
-    """Each line's names, and their type and shape."""
+def tensor_groups(analysis: SizedModel, names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each line's label, and the tensors on it, which have one type and shape."""
     facts = {name: repr(analysis.fact(name)) for name in names}
     series: dict[tuple[str, str], list[str]] = {}
     for name, fact in facts.items():
@@ -26,11 +25,7 @@ def tensor_rows(analysis: SizedModel, names: Sequence[str]) -> list[tuple[str, s
             lines[name, fact] = [[name]]
         elif name == members[0]:
             lines.setdefault((None, fact), []).append(members)
-    rows = [(_label(groups), fact) for (_, fact), groups in lines.items()]
-    if len(rows) <= _LINES:
-        return rows
-    hidden = sum(len(members) for groups in list(lines.values())[_LINES - 1 :] for members in groups)
-    return [*rows[: _LINES - 1], (f"and {hidden:,} more", "")]
+    return [(_label(groups), [name for members in groups for name in members]) for groups in lines.values()]
 
 
 def _label(groups: list[list[str]]) -> str:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from shapewise.render.notation import Notation
 from shapewise.render.optimization import draw_verification
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_interface, draw_title
 from shapewise.render.text import wrapped
+from shapewise.render.wording import note_in_words, worded
 from shapewise.results.lint import Finding, Lint
 from shapewise.results.optimization import Optimization, Reshaping
 from shapewise.units import counted
@@ -34,7 +36,8 @@ def draw_lint(page: Page, lint: Lint) -> None:
             page.paragraph(_HIDDEN, "dim")
     if lint.notes:
         page.heading("Notes", "these are no defects")
-        rows = [(partial(wrapped, f"{x.problem}: {x.cause}" if x.cause else x.problem), x.node) for x in lint.notes]
+        notes = (note_in_words(lint.inner, each) for each in lint.notes)
+        rows = [(partial(wrapped, f"{x.problem}: {x.cause}" if x.cause else x.problem), x.node) for x in notes]
         page.table([Column(), Column(style="dim", path=True)], rows)
     if lint.passed:
         page.heading("No defect found", "", "bold green")
@@ -44,18 +47,19 @@ def draw_lint(page: Page, lint: Lint) -> None:
         )
 
 
-def draw_reshaping(page: Page, result: Optimization, reshaping: Reshaping) -> None:
+def draw_reshaping(page: Page, result: Optimization, reshaping: Reshaping, *, in_full: bool = False) -> None:
     page.heading(result.before.source.name, f"{counted(len(reshaping.repairs), 'constant')} rewritten")
     rows = [(each.node, each.op_type, partial(wrapped, each.change)) for each in reshaping.repairs]
-    page.table([Column(path=True), Column(style="dim"), Column()], rows[:_REPAIRS])
-    if rows[_REPAIRS:]:
-        page.paragraph(f"and {len(rows) - _REPAIRS:,} more, in --json", "dim")
-    draw_interface(page, result.after)
+    page.table([Column(path=True), Column(style="dim"), Column()], rows if in_full else rows[:_REPAIRS])
+    if rows[_REPAIRS:] and not in_full:
+        page.paragraph(f"and {len(rows) - _REPAIRS:,} more, which --all shows", "dim")
+    notation = Notation(result.after, page.signs, in_full=in_full)
+    draw_interface(page, result.after, notation, in_full=in_full)
+    notation.draw_legend(page)
     if requirements := result.after.requirements:
         page.heading("Requirements")
-        page.table(
-            [Column(), Column(style="dim", path=True)], [(partial(wrapped, str(x)), x.node) for x in requirements]
-        )
+        needs = [(partial(wrapped, worded(result.after, x)), x.node) for x in requirements]
+        page.table([Column(), Column(style="dim", path=True)], needs)
     if reshaping.notes:
         page.heading("Notes", "", "bold yellow")
     for note in reshaping.notes:

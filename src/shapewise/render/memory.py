@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import TrialSizes
 from shapewise.dims import Size, total
 from shapewise.memory.plan import Plan
-from shapewise.render.figures import PEAK, formula_cell
+from shapewise.render.figures import PEAK
+from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page
-from shapewise.render.summary import draw_gaps, draw_title
+from shapewise.render.summary import draw_gaps, draw_made_up, draw_title
 from shapewise.results.documents import what_ifs_of
 from shapewise.results.footprint import Footprint, Measured
-from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse
+from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse, cache_bytes
 from shapewise.units import counted, in_bytes, share
 
 _ROWS = 8
 WHAT_COUNTS = "The peak counts live tensors alone. A runtime takes more: see --runtime."
 
 
-def bytes_cell(nbytes: Size, trial: TrialSizes, lines: int = 2) -> Cell:
-    return PEAK.number(nbytes) or formula_cell(nbytes, trial, lines)
+def draw_bytes(page: Page, figures: Sequence[tuple[str, Size]], notation: Notation, has_total: bool = True) -> None:
+    """Each as a number, at the trial sizes if need be, and as a formula."""
+    rows = [(title, PEAK.label(size, notation.trial(size)), notation.cell(size)) for title, size in figures]
+    page.table([Column(), Column(number=True), Column(style="cyan")], rows, has_total=has_total)
+    draw_made_up(page, notation.trial, (size for _, size in figures))
 
 
 def what_if_notes(analysis: SizedModel) -> list[str]:
@@ -42,19 +48,25 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
         ("Peak", analysis.peak_memory),
         ("  inputs", use.input_bytes),
         ("  outputs", use.output_bytes),
+        *([("  cache, in and out", cache)] if (cache := sum(cache_bytes(analysis))) != 0 else []),
         ("Weights", analysis.weight_bytes),
-        *([("  at load", analysis.load_bytes)] if analysis.load_bytes != 0 else []),
+        *(
+            [("  at load", analysis.load_bytes)]
+            if 1000 * use.trial(analysis.load_bytes) > use.trial(analysis.weight_bytes)
+            else []
+        ),
+        ("Weights + peak", analysis.weight_bytes + analysis.peak_memory),
     ]
-    if has_total := isinstance(both := analysis.weight_bytes + analysis.peak_memory, int):
-        figures.append(("Weights + peak", both))
-    page.heading("Memory", "inputs are live throughout, and outputs from their node on")
-    rows = [(title, bytes_cell(nbytes, use.trial, lines=3)) for title, nbytes in figures]
-    page.table([Column(), Column(style="cyan")], rows, has_total=has_total)
+    notation = Notation(analysis, page.signs, in_full=every_row)
+    page.heading("Memory", use.trial.remark(size for _, size in figures))
+    draw_bytes(page, figures, notation)
+    page.paragraph("Inputs are live throughout, and outputs from their node on.", "dim")
     if use.runtime:
         draw_footprint(page, analysis, use.runtime)
     else:
         page.paragraph(WHAT_COUNTS, "dim")
-    _draw_live(page, use, every_row)
+    _draw_live(page, use, notation, every_row)
+    notation.draw_legend(page)
     if use.plan:
         _draw_plan(page, use.plan, every_row)
     draw_gaps(page, analysis)
@@ -87,25 +99,29 @@ def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measur
     )
 
 
-def _draw_live(page: Page, use: MemoryUse, every_row: bool) -> None:
+def _draw_live(page: Page, use: MemoryUse, notation: Notation, every_row: bool) -> None:
     if use.node is None:
         return
     where = f"{use.node.name} ({use.node.op_type}), node {use.position + 1:,}"
-    page.heading("Live at the peak", f"{where} {use.trial.remark([use.inner.peak_memory])}".strip())
+    page.heading("Live at the peak", where)
     rows = use.live if every_row else use.groups
     shown = rows if every_row or len(rows) <= _ROWS + 1 else rows[:_ROWS]
     if rest := rows[len(shown) :]:
         others = f"({sum(row.count for row in rest):,} others)"
         shown = [*shown, LiveRow(others, "", "", total(row.nbytes for row in rest))]
+    facts = {row.shape: use.inner.fact(row.name) for row in shown if row.shape and row.name in use.inner.trace.facts}
     whole = sum(use.trial(row.nbytes) for row in use.live)
-    numbers = all(isinstance(row.nbytes, int) for row in shown)
     columns = [Column("Tensor", path=True), Column(style="dim"), Column("Shape", "cyan")]
-    columns += [Column("Share", number=True), Column("Bytes", number=numbers)]
+    columns += [Column("Share", number=True), Column("Bytes", number=True)]
 
     def cells(row: LiveRow) -> list[Cell]:
         role = row.kind or ("" if row.role == INTERMEDIATE else row.role)
         name = row.name if row.count == 1 else f"{row.name} +{row.count - 1:,}"
-        return [name, role, row.shape, share(use.trial(row.nbytes), whole), bytes_cell(row.nbytes, use.trial, 1)]
+        shape, nbytes = (
+            notation.shape_cell(facts[row.shape]) if row.shape in facts else row.shape,
+            use.trial(row.nbytes),
+        )
+        return [name, role, shape, share(nbytes, whole), PEAK.label(row.nbytes, nbytes)]
 
     page.table(columns, list(map(cells, shown)))
 
@@ -117,4 +133,4 @@ def _draw_plan(page: Page, plan: Plan, every_row: bool) -> None:
     rows = [(name, f"{offset:,}", f"{plan.nbytes[name]:,}") for name, offset in plan.offsets.items() if name in largest]
     page.table([Column("Tensor", path=True), Column("Offset", number=True), Column("Bytes", number=True)], rows)
     if len(rows) < len(plan.offsets):
-        page.paragraph(f"--all or --json lists all {len(plan.offsets):,} tensors", "dim")
+        page.paragraph(f"--all lists all {len(plan.offsets):,} tensors", "dim")

@@ -1,145 +1,226 @@
-"""Formulas as people write them: short letters, common factors taken out, powers, and three digits."""
+"""Formulas as people write them: short letters with a legend, repeated parts named once, and three digits."""
 
 from __future__ import annotations
 
 import re
-import sys
-from collections import Counter
-from fractions import Fraction
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import chain, count
+from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import TrialSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.dims.expr.atoms import Extreme, Quotient
-from shapewise.dims.expr.core import Atom, Monomial, from_terms, terms_of
-from shapewise.dims.expr.factoring import Polynomial, Term, factored, smoothed
-from shapewise.render.page import Cell
-from shapewise.render.text import safe, width_of, wrapped
-from shapewise.units import amount
+from shapewise.dims.expr.core import Atom
+from shapewise.graph.dtypes import name_of
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.render.figures import AT_LEAST
+from shapewise.render.leading import leading_forms
+from shapewise.render.page import UNLIMITED, Cell, Page
+from shapewise.render.spelling import Spelling, repeated_parts
+from shapewise.render.text import SIGNS, Signs, safe, width_of, wrapped
+from shapewise.render.wording import axis_behind, is_odd, place_of
 
-_SIGNS = "\N{MIDDLE DOT}", "\N{ALMOST EQUAL TO}", "\N{SUPERSCRIPT TWO}", "\N{SUPERSCRIPT THREE}"
-_PLAIN_SIGNS = "*", "~", "^2", "^3"
 _WIDEST = 70  # characters of a line that can still be taken in at a glance
 _LONGEST_TRIED = 600  # characters of an exact formula
-_NEAR = Fraction(4, 5)
+_MOST_PARTS, _SHORTEST_PART, _LONGEST_PART = 3, 8, 32  # with a name, in one formula; and their characters
 _IMAGE_AXES = {2: "H", 3: "W"}
 
 
-class Notation:
-    """Its letters are given out as formulas need them, so the legend comes last."""
+class _Written(NamedTuple):
+    text: str
+    names: frozenset[str] = frozenset()  # of the symbols that have a letter in it
+    parts: tuple[Atom, ...] = ()
 
-    def __init__(self, model: SizedModel) -> None:
-        self._model, self.trial = model, TrialSizes(model)
+
+class Notation:
+    """One for each screen. Its letters are given out as formulas need them, so the legend comes last."""
+
+    def __init__(
+        self, model: SizedModel, signs: Signs = SIGNS, *, in_full: bool = False, near: Mapping[str, Size] | None = None
+    ) -> None:
+        """`in_full` leaves formulas as they are. `near` are the sizes at which a short form should be close."""
+        self._model, self._signs, self._in_full = model, signs, in_full
+        given = {name: size for name, size in (near or {}).items() if isinstance(size, int)}
+        self.trial = TrialSizes(model, given)
         self._letters: dict[str, str] = {}
-        encoding = (getattr(sys.stdout, "encoding", None) or "utf-8").lower()
-        self._times, self._about, *self._powers = _SIGNS if encoding.startswith("utf") else _PLAIN_SIGNS
-        self._used: set[str] = set()
-        self._shown: dict[object, set[str]] = {}
+        self._parts: dict[Atom, str] = {}
+        self._shown: dict[object, _Written] = {}
+        self._formula = cache(self._shortened)
         for name in model.symbols:
             self._letter(name)
 
-    @property
-    def legend(self) -> list[tuple[str, str]]:
-        shown = set().union(*self._shown.values())
-        return [(letter, name) for name, letter in self._letters.items() if name in shown and letter != name]
-
-    def _letter(self, name: str) -> str:
-        self._used.add(name)
-        if name not in self._letters:
-            place = place_of(self._model, name)
-            by_axis = place and (
-                "B"
-                if place[1] == 0
-                else _IMAGE_AXES.get(place[1])
-                if len(self._model.shape(place[0]) or ()) == 4
-                else None
-            )
-            words = re.findall("[A-Za-z]+", name) or ["X"]
-            first = (by_axis if is_odd(name) and by_axis else words[0][0]).upper()
-            choices = [
-                first,
-                *(first + word[0].lower() for word in words[1:]),
-                *(f"{first}{n}" for n in range(2, len(self._letters) + 3)),
-            ]
-            taken = {*self._letters.values(), *self._model.free}
-            self._letters[name] = name if len(name) <= 2 else next(each for each in choices if each not in taken)
-        return self._letters[name]
+    def text(self, size: Size, width: int = _WIDEST) -> str:
+        """The formula where it fits, and else its leading behaviour."""
+        return self._recorded(object(), partial(self._formula, size), width)
 
     def cell(self, size: Size) -> Cell:
-        """The formula where it fits, and else its leading behaviour."""
-        if isinstance(known := known_part(size), int):
-            return ""
-        return partial(self._drawn, object(), known)
+        """As `text`, for a table that has the number beside it. It is empty where that says all."""
+        return "" if isinstance(known := known_part(size), int) else self._cell(partial(self._formula, known))
 
-    def _drawn(self, cell: object, size: Size, width: int) -> list[str]:
+    def shape_text(self, fact: Fact, width: int = _WIDEST) -> str:
+        """In the model's own names where they fit, since those are what --at takes, and else in letters."""
+        return self._recorded(object(), partial(self._shape, fact), width)
+
+    def shape_cell(self, fact: Fact) -> Cell:
+        return self._cell(partial(self._shape, fact))
+
+    def dims_cell(self, shapes: Sequence[Sequence[Size] | None]) -> Cell:
+        """Several shapes without their types."""
+        return self._cell(partial(self._shapes, "", shapes))
+
+    def without_odd_names(self, text: str) -> str:
+        """Text that holds formulas, with a letter for each name that a tool made up."""
+        odd = [re.escape(name) for name in self._model.symbols if is_odd(name)]
+        if self._in_full or not odd:
+            return text
+        names = re.compile(rf"(?<![\w.])(?:{'|'.join(odd)})(?![\w.])")
+        self._shown[object()] = _Written(text, frozenset(names.findall(text)))
+        return names.sub(lambda found: self._letter(found[0]), text)
+
+    def explained(self, size: Size, width: int = _WIDEST) -> tuple[str, list[str]]:
+        """As `text`, with a legend of its own."""
+        written = self._formula(size, width)
+        return written.text, self._legend_of([written])
+
+    def shape_explained(self, fact: Fact, width: int = _WIDEST) -> tuple[str, list[str]]:
+        written = self._shape(fact, width)
+        return written.text, self._legend_of([written])
+
+    @property
+    def legend(self) -> list[str]:
+        return self._legend_of(self._shown.values())
+
+    def _legend_of(self, shown: Collection[_Written]) -> list[str]:
+        names = frozenset[str]().union(*(each.names for each in shown))
+        parts = dict.fromkeys(part for each in shown for part in each.parts)
+        letters = [
+            f"{letter} = {safe(name)}" + (f" ({safe(axis)})" if (axis := axis_behind(self._model, name)) else "")
+            for name, letter in self._letters.items()
+            if name in names and letter != name
+        ]
+        return letters + [f"{self._parts[part]} = {self._definition(part).text}" for part in parts]
+
+    def draw_legend(self, page: Page) -> None:
+        if legend := self.legend:
+            for line in _listed([f"where {legend[0]}", *legend[1:]], page.width - 2):
+                page.paragraph(line, "dim")
+
+    def _cell(self, write: Callable[[int], _Written]) -> Cell:
+        cell = object()
+        return lambda width: wrapped(self._recorded(cell, write, width), width, UNLIMITED if self._in_full else 3)
+
+    def _recorded(self, place: object, write: Callable[[int], _Written], width: int) -> str:
         """A table tries a cell at several widths, and the letters of the last try are those on the screen."""
-        lines = self._lines(size, width)
-        self._shown[cell] = self._used
-        return lines
+        self._shown[place] = written = write(width)
+        return written.text
 
-    def _lines(self, size: Size, width: int) -> list[str]:
-        self._used = set()
-        if len(str(size)) <= _LONGEST_TRIED and width_of(exact := self.exact(size)) <= min(width, _WIDEST):
-            return [exact]
-        for terms, is_near in self._leading(size):
-            self._used = set()
-            short = self._sum(factored(terms))
-            if width_of(text := f"{self._about} {short}" if is_near else f"{short} + ...") <= width:
+    # Forms
+
+    def _shortened(self, size: Size, width: int) -> _Written:
+        known = known_part(size)
+        if known != size:
+            written = self._formula(known, width - len(AT_LEAST))
+            return _Written("unknown") if known == 0 else written._replace(text=AT_LEAST + written.text)
+        if self._in_full:
+            return _Written(safe(str(size)))
+        for written in chain(self._exact_forms(size), self._leading_forms(size)):
+            if width_of(written.text) <= min(width, _WIDEST):
                 break
-        return wrapped(text, width, 2)
+        self._parts |= self._names_for(written.parts)
+        return written
 
-    def exact(self, size: Size) -> str:
-        """But for the rounding of its numbers."""
-        return self._sum(factored(terms_of(size)))
+    def _exact_forms(self, size: Size) -> Iterator[_Written]:
+        if len(str(size)) <= _LONGEST_TRIED:
+            lengths = {part: len(self._definition(part).text) for part in repeated_parts(size)}
+            parts = tuple(part for part, length in lengths.items() if _SHORTEST_PART <= length <= _LONGEST_PART)
+            if len(parts) <= _MOST_PARTS:
+                yield self._spelt(lambda spelling: spelling.formula(size), parts)
 
-    def _leading(self, size: Size) -> list[tuple[Polynomial, bool]]:
-        """Shorter and shorter, each with whether it is still near the whole at the trial sizes.
+    def _leading_forms(self, size: Size) -> Iterator[_Written]:
+        for terms, is_near, later in leading_forms(size, self.trial):
+            near, far = (self._spelt(partial(Spelling.polynomial, terms=each)) for each in (terms, later))
+            text = near.text if is_near else f"{near.text} + ..."
+            text = f"max({text}, {far.text})" if later else text
+            yield _Written(f"{self._signs.about} {text}" if is_near or later else text, near.names | far.names)
 
-        The term that is largest there stays, and so does the fastest to grow.
-        """
-        terms = smoothed(size, self.trial) or {(): Fraction(0)}
-        weights = {each: abs(terms[each]) * self.trial(from_terms({each: 1})) for each in terms}
-        ranked: list[Monomial] = sorted(terms, key=lambda each: -weights[each])
-        fastest, whole = max(ranked, key=len), sum(weights.values())
-        shares = (Fraction(1, 100), Fraction(1, 10), Fraction(2))
-        choices = [[x for x in ranked if x in (ranked[0], fastest) or weights[x] >= each * whole] for each in shares]
-        return [({x: terms[x] for x in kept}, sum(weights[x] for x in kept) >= _NEAR * whole) for kept in choices]
+    def _shape(self, fact: Fact, width: int) -> _Written:
+        if isinstance(fact, Tensor) and fact.dims:
+            return self._shapes(name_of(fact.dtype), [fact.dims], width)
+        return _Written(safe(repr(fact)))
 
-    def _sum(self, terms: tuple[Term, ...]) -> str:
-        ordered = sorted(terms, key=lambda each: (each.count_ < 0, not (each.atoms or each.inner)))
-        is_plain = not any(each.inner or each.atoms[1:] or abs(each.count_) >= 1000 for each in terms)
-        gap = "" if is_plain else " "
-        text = "".join(f"{gap}{'-' if each.count_ < 0 else '+'}{gap}{self._term(each)}" for each in ordered)
-        return text.removeprefix(f"{gap}+{gap}").strip() or "0"
+    def _shapes(self, dtype: str, shapes: Sequence[Sequence[Size] | None], width: int) -> _Written:
+        def joined(spell: Callable[[Size], str]) -> str:
+            return " ".join("?" if dims is None else f"{dtype}[{','.join(map(spell, dims))}]" for dims in shapes)
 
-    def _term(self, term: Term) -> str:
-        count, factors = abs(Fraction(term.count_)), []
-        for atom, power in Counter(term.atoms).items():
-            raised = "" if power == 1 else self._powers[power - 2] if power <= 3 else f"^{power}"
-            factors.append(self._atom(atom) + raised)
-        factors += [f"({self._sum(term.inner)})"] if term.inner else []
-        number = amount(round(count)) if count >= 100 or count % 1 == 0 else f"{float(count):.3g}"
-        return self._times.join(factors if count == 1 and factors else [number, *factors])
+        whole = safe(joined(str))
+        if self._in_full or width_of(whole) <= min(width, _WIDEST):
+            return _Written(whole)
+        axes = {size: self._axis(size) for dims in shapes for size in dims or ()}
+        return _Written(joined(lambda size: axes[size].text), frozenset[str]().union(*(x.names for x in axes.values())))
 
-    def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Extreme):
-            return f"{'max' if atom.sign > 0 else 'min'}({', '.join(map(self.exact, atom.operands))})"
-        if isinstance(atom, Quotient):
-            top, bottom = (
-                f"({x})" if re.search(f"[-+ {self._times}]", x) else x for x in map(self.exact, atom.operands)
-            )
-            return f"({top}//{bottom})"
-        return safe(self._letter(next(iter(atom.names))))
+    def _axis(self, size: Size) -> _Written:
+        if len(str(size)) <= _LONGEST_TRIED:
+            exact = self._spelt(lambda spelling: spelling.formula(size), rounds=False)
+            if len(exact.text) <= _WIDEST:
+                return exact
+        return next(self._leading_forms(size))
+
+    def _definition(self, part: Atom) -> _Written:
+        return self._spelt(lambda spelling: spelling.definition(part))
+
+    def _spelt(self, spell: Callable[[Spelling], str], parts: tuple[Atom, ...] = (), rounds: bool = True) -> _Written:
+        names = {name for part in parts for name in part.names}
+
+        def letter(name: str) -> str:
+            names.add(name)
+            return safe(self._letter(name))
+
+        text = spell(Spelling(self._signs, letter, self._names_for(parts), rounds))
+        return _Written(text, frozenset(names), parts)
+
+    # Letters
+
+    def _letter(self, name: str) -> str:
+        if name not in self._letters:
+            words = re.findall("[A-Za-z]+", name) or ["X"]
+            first = (self._letter_of_axis(name) if is_odd(name) else None) or words[0][0].upper()
+            choices = chain([first], (first + word[0].lower() for word in words[1:]), _numbered(first))
+            self._letters[name] = name if len(name) <= 2 else self._first_free(choices)
+        return self._letters[name]
+
+    def _letter_of_axis(self, name: str) -> str | None:
+        if (place := place_of(self._model, name)) is None:
+            return None
+        tensor, axis = place
+        is_image = len(self._model.shape(tensor) or ()) == 4
+        return "B" if axis == 0 else _IMAGE_AXES.get(axis) if is_image else None
+
+    def _names_for(self, parts: Iterable[Atom]) -> dict[Atom, str]:
+        """A part is named after its symbol, in lower case: h for (H+31)//32."""
+        names: dict[Atom, str] = {}
+        for part in parts:
+            first = self._letter(min(part.names))[0].lower() if len(part.names) == 1 else "u"
+            first = first if first.isascii() and first.isalpha() and first != "k" else "u"  # k is a thousand
+            names[part] = self._parts.get(part) or self._first_free(chain([first], _numbered(first)), names.values())
+        return names
+
+    def _first_free(self, choices: Iterable[str], others: Iterable[str] = ()) -> str:
+        taken = {*self._letters.values(), *self._parts.values(), *self._model.free, *others}
+        return next(each for each in choices if each not in taken)
 
 
-def place_of(model: SizedModel, name: str) -> tuple[str, int] | None:
-    """The first input and axis that is this symbol."""
-    axes = ((each, axis, size) for each in model.inputs for axis, size in enumerate(model.shape(each) or ()))
-    return next(((each, axis) for each, axis, size in axes if str(size) == name), None)
+def _numbered(letter: str) -> Iterator[str]:
+    return (f"{letter}{number}" for number in count(2))
 
 
-def is_odd(name: str) -> bool:
-    """Whether it was made up by a tool, as `p2o.DynamicDimension.1` and `unk__12` are."""
-    return re.search(r"[._]\d+$", name) is not None
+def _listed(items: list[str], width: int) -> list[str]:
+    """Lines that end between the items."""
+    lines = [items[0]]
+    for item in items[1:]:
+        if width_of(f"{lines[-1]}, {item},") <= width:
+            lines[-1] += f", {item}"
+        else:
+            lines[-1:] = [f"{lines[-1]},", item]
+    return lines

@@ -6,34 +6,48 @@ import html
 from collections.abc import Sequence
 
 from shapewise.analysis import SizedModel
-from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
-from shapewise.results.documents import FINDINGS, SUMMED
+from shapewise.render.figures import FIGURES, PEAK, Figure
+from shapewise.render.interface import tensor_groups
+from shapewise.render.notation import Notation
+from shapewise.render.wording import listed, worded
+from shapewise.results.documents import FINDINGS
+from shapewise.units import in_bytes
 
-_TOTALS = (*SUMMED, "peak_memory")
-_IN_BYTES = ("traffic", "weight_bytes", "peak_memory")
 _MOST_ROWS, _MOST_LETTERS = 8, 400
 _CELL = 'style="text-align:left;vertical-align:top;overflow-wrap:anywhere"'
 _NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'  # a notebook would typeset what stands between two `$`
 
 
 def html_table(analysis: SizedModel) -> str:
+    notation, figures = Notation(analysis), {**FIGURES, "peak_memory": PEAK}
+    sizes = {figure: getattr(analysis, key) for key, figure in figures.items()}
+
+    def tensors(names: Sequence[str]) -> list[tuple[str, str]]:
+        return [(label, notation.shape_text(analysis.fact(x[0]))) for label, x in tensor_groups(analysis, names)]
+
+    totals = [(figure.title, _figure(figure, size, notation)) for figure, size in sizes.items()]
+    made_up = notation.trial.made_up(sizes.values())
+    remarks = [notation.trial.remark(sizes.values()), *([f"the data decides {listed(made_up)}"] if made_up else [])]
     sections = {
         "sizes": [(name, str(size)) for name, size in analysis.sizes.items()],
         "symbols": [("", ", ".join(analysis.symbols))] if analysis.symbols else [],
-        "inputs": [(name, repr(analysis.fact(name))) for name in analysis.inputs],
-        "outputs": [(name, repr(analysis.fact(name))) for name in analysis.outputs],
-        "totals": [(key, _figure(getattr(analysis, key), key in _IN_BYTES)) for key in _TOTALS],
+        "inputs": tensors(analysis.inputs),
+        "outputs": tensors(analysis.outputs),
+        "totals": totals + [("", text) for text in remarks if text],
+        "where": [("", ", ".join(notation.legend))] if notation.legend else [],
         **{key: [("", str(each)) for each in getattr(analysis, key)] for key in FINDINGS},
+        "requirements": [("", worded(analysis, each)) for each in analysis.requirements],
     }
     caption = f'<caption style="caption-side:top;text-align:left">{_text(analysis.source.name)}</caption>'
     return f"<table {_NO_MATH}>{caption}{''.join(_section(*each) for each in sections.items() if each[1])}</table>"
 
 
-def _figure(size: Size, in_bytes: bool) -> str:
-    known = known_part(size)
-    text = f"{known:,}{' bytes' * in_bytes}" if isinstance(known, int) else str(known)
-    return text if known == size else "unknown" if known == 0 else f"at least {text}"
+def _figure(figure: Figure, size: Size, notation: Notation) -> str:
+    number = figure.label(size, notation.trial(size))
+    if isinstance(size, int):
+        return f"{number}: {size:,}{' bytes' * (figure.unit is in_bytes)}" if size > 999 else number
+    return number if figure.number(size) else f"{number}: {notation.text(size)}"
 
 
 def _section(title: str, rows: Sequence[tuple[str, str]]) -> str:

@@ -7,10 +7,15 @@ from functools import partial
 
 from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
-from shapewise.render.figures import COMPARED, formula_cell
+from shapewise.dims import Size, symbols_of
+from shapewise.dims.expr.ranges import has_extremes
+from shapewise.render.figures import COMPARED
+from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page
+from shapewise.render.summary import draw_made_up
 from shapewise.render.text import wrapped
-from shapewise.results.optimization import SAVED, Miss, Optimization, Splitting
+from shapewise.results.diff.pairing import STAGES
+from shapewise.results.optimization import SAVED, Miss, Optimization, Splitting, Stages
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.verification import Verification
 from shapewise.units import counted, in_bytes
@@ -18,9 +23,7 @@ from shapewise.units import counted, in_bytes
 _MISSES = 5
 
 
-def draw_optimization(page: Page, result: Optimization) -> None:
-    sizes, formulas = result.sizes, result.stages(sized=False)
-    numbers = result.stages(sized=True) if sizes else formulas
+def draw_optimization(page: Page, result: Optimization, *, in_full: bool = False) -> None:
     page.heading(result.before.source.name, counted(sum(result.applied.values()), "rewrite"))
     if result.applied:
         page.heading("Applied")
@@ -40,21 +43,43 @@ def draw_optimization(page: Page, result: Optimization) -> None:
         page.table(
             [Column(path=True), Column()], [(name, partial(wrapped, how)) for name, how in result.corrected.items()]
         )
-    page.heading("Totals", f"numbers at {spelt(sizes)}" if sizes else "")
-    trial, rows = TrialSizes(result.before), list[Sequence[Cell]]()
-    for key in SAVED:
-        figure = COMPARED[key]
-        stages = ["unchanged"] if formulas["saved"][key] == 0 else list(formulas)
-        for at, stage in enumerate(stages):
-            formula, number = (each.get(stage, each["before"])[key] for each in (formulas, numbers))
-            cell = "" if formula is None or isinstance(formula, int) else formula_cell(formula, trial, 2)
-            shown = "unknown" if number is None else figure.number(number)
-            rows.append(("" if at else figure.title, stage, shown, cell))
-    page.table([Column(), Column(style="dim"), Column(number=True), Column(style="cyan")], rows)
+    _draw_totals(page, result, in_full)
     if result.verification:
         draw_verification(page, result.verification)
     for name, misses in result.misses.items():
         _draw_misses(page, name, result.applied.get(name, 0), misses)
+
+
+def _draw_totals(page: Page, result: Optimization, in_full: bool) -> None:
+    """Numbers, and the formula of each saving that has a plain one: one max less another says nothing."""
+    sizes, formulas = result.sizes, result.stages(sized=False)
+    sized = result.stages(sized=True) if sizes else formulas
+    trial = TrialSizes(result.before.at(sizes) if sizes else result.before)
+    trial_after = TrialSizes(result.after, {x: n for x, n in trial.sizes.items() if x in result.after.free})
+    notation, rows = Notation(result.before, page.signs, in_full=in_full, near=sizes), list[Sequence[Cell]]()
+    figures = [each for each in sized["before"].values() if each is not None]
+    for key in SAVED:
+        figure, (before, after), saved = COMPARED[key], _pair(sized, key), formulas["saved"][key]
+        old, new = trial(before), (trial if symbols_of(after) <= result.before.free.keys() else trial_after)(after)
+        gain = "unknown" if sized["saved"][key] is None else figure.unit(old - new) if old != new else "-"
+        formula = "" if saved is None or has_extremes(saved) else notation.cell(saved)
+        rows.append((figure.title, figure.label(before, old), figure.label(after, new), gain, formula))
+    page.heading("Totals", "; ".join(filter(None, [f"at {spelt(sizes)}" if sizes else "", trial.remark(figures)])))
+    numbers = (Column(title, number=True) for title in ("Before", "After", "Saved"))
+    page.table([Column(), *numbers, Column(style="cyan")], rows)
+    notation.draw_legend(page)
+    draw_made_up(page, trial, figures)
+    if in_full:
+        cells = {(key, stage): notation.cell(x) for key in SAVED for stage, x in zip(STAGES, _pair(formulas, key))}
+        rows = [(COMPARED[key].title, stage, cell) for (key, stage), cell in cells.items() if cell]
+        if rows:
+            page.heading("Formulas")
+            page.table([Column(), Column(style="dim"), Column(style="cyan")], rows)
+
+
+def _pair(stages: Stages, key: str) -> list[Size]:
+    """Before and after."""
+    return [size for stage in STAGES if (size := stages[stage][key]) is not None]
 
 
 def _draw_attention(page: Page, result: Optimization) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, TextIO, TypeAlias
 
-from shapewise.render.text import clip, safe, width_of, wrapped
+from shapewise.render.text import SIGNS, Signs, clip, safe, width_of, wrapped
 
 # Text, or a function from the column's width to the lines that fill it.
 Cell: TypeAlias = str | Callable[[int], list[str]]
@@ -25,8 +25,8 @@ class Column(NamedTuple):
 
 
 class Page:
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, width: int, signs: Signs = SIGNS) -> None:
+        self.width, self.signs = width, signs
         self._lines: list[list[tuple[str, str]]] = []
 
     def heading(self, title: str, remark: str = "", style: str = "bold") -> None:

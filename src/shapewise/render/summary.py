@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from shapewise.analysis import Requirement, SizedModel
+from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import Branch, branches_of
 from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
@@ -15,16 +15,17 @@ from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
 from shapewise.render.breakdown import draw_groups, ranking
 from shapewise.render.figures import FIGURES, PEAK
-from shapewise.render.interface import tensor_rows
+from shapewise.render.interface import tensor_groups
 from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.render.wording import in_words
+from shapewise.render.wording import listed, tied_in_words, worded
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.lint import Finding
-from shapewise.units import amount, counted, in_bytes, share
+from shapewise.results.tied import tied_copies
+from shapewise.units import counted, in_bytes
 
-_OPERATORS = 5
+_OPERATORS, _TENSORS = 5, 6
 _FINDINGS, _LINES = 3, 3
 _LONGEST = 110  # characters of a formula that is shown without being asked for
 _LONGEST_PROSE = 500
@@ -40,13 +41,16 @@ def draw_title(page: Page, analysis: SizedModel) -> None:
     page.heading(analysis.source.name, "; ".join(facts))
 
 
-def draw_interface(page: Page, analysis: SizedModel, *, in_full: bool = False) -> None:
+def draw_interface(page: Page, analysis: SizedModel, notation: Notation, *, in_full: bool = False) -> None:
     for title, names in (("Inputs", analysis.inputs), ("Outputs", analysis.outputs)):
-        if names:
+        groups = [(name, [name]) for name in names] if in_full else tensor_groups(analysis, names)
+        shown = groups if in_full or len(groups) <= _TENSORS else groups[: _TENSORS - 1]
+        if shown:
             page.heading(title)
-            listed = [(name, repr(analysis.fact(name))) for name in names] if in_full else tensor_rows(analysis, names)
-            rows = [(label, fact and _text_cell(fact, in_full)) for label, fact in listed]
+            rows = [(label, notation.shape_cell(analysis.fact(members[0]))) for label, members in shown]
             page.table([Column(path=True), Column(style="cyan")], rows)
+        if hidden := sum(len(members) for _, members in groups[len(shown) :]):
+            page.paragraph(f"and {hidden:,} more, which --all shows", "dim")
 
 
 def draw_defects(page: Page, defects: Sequence[Finding]) -> None:
@@ -64,20 +68,19 @@ def draw_summary(
     """
     draw_title(page, analysis)
     draw_defects(page, defects)
-    draw_interface(page, analysis, in_full=in_full)
-    notation = Notation(analysis if analysis.symbols else general)
-    _draw_totals(page, analysis, general, notation, in_full)
+    notation = Notation(analysis if analysis.symbols else general, page.signs, in_full=in_full, near=analysis.sizes)
+    trial = TrialSizes(analysis)
+    draw_interface(page, analysis, notation, in_full=in_full)
+    _draw_totals(page, analysis, general, notation, trial)
     for branch in branches_of(analysis):
         _draw_branch(page, branch)
     _draw_operators(page, analysis, notation)
-    if legend := notation.legend:
-        text = "where " + ", ".join(f"{letter} = {name}" for letter, name in legend)
-        page.table([Column(style="dim")], [[_text_cell(text, True)]])
-    _draw_findings(page, analysis, None if in_full else _FINDINGS)
+    notation.draw_legend(page)
+    _draw_findings(page, analysis, trial, None if in_full else _FINDINGS)
 
 
-def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, in_full: bool) -> None:
-    trial, figures = TrialSizes(analysis), {**FIGURES, "peak_memory": PEAK}
+def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, trial: TrialSizes) -> None:
+    figures = {**FIGURES, "peak_memory": PEAK}
     sizes = {key: getattr(analysis, key) for key in figures}
     rows: list[Sequence[Cell]] = []
     for key, size in sizes.items():
@@ -86,7 +89,7 @@ def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation
         if isinstance(known_part(behind), int) or not (analysis.symbols or _explains(behind, size, analysis)):
             detail = f"{size:,}{' bytes' * (figure.unit is in_bytes)}" if isinstance(size, int) and size > 999 else ""
         else:
-            detail = partial(wrapped, str(behind), most=UNLIMITED) if in_full else notation.cell(behind)
+            detail = notation.cell(behind)
         rows.append((figure.title, figure.label(size, trial(size)), detail))
         at_load = getattr(analysis, figure.at_load) if figure.at_load else 0
         if 1000 * trial(at_load) > trial(size):  # a smaller share is not worth a line
@@ -94,29 +97,23 @@ def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation
             rows.append(("  at load", figure.label(at_load, trial(at_load)), about))
     page.heading("Totals", trial.remark(sizes.values()))
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
+    draw_made_up(page, trial, sizes.values())
+    for copy in tied_copies(analysis):
+        page.paragraph(tied_in_words(analysis, copy), "yellow" if copy.is_compared else "dim")
+
+
+def draw_made_up(page: Page, trial: TrialSizes, figures: Iterable[Size]) -> None:
+    if names := trial.made_up(figures):
+        are, it = ("are", "them") if names[1:] else ("is", "it")
+        page.paragraph(f"{listed(names)} {are} made up here: the data decides {it}. --at sets {it}.", "yellow")
 
 
 def _draw_operators(page: Page, analysis: SizedModel, notation: Notation) -> None:
     operators = Breakdown(analysis, "op")
     costly = [row for row in operators.groups[:_OPERATORS] if operators.weight(row)]
-    if costly and not analysis.free:
-        page.heading("Costliest operators", ranking(operators))
-        draw_groups(page, operators, costly)
-    elif costly:
-        page.heading("Costliest operators", "by FLOPs at the same sizes")
-        whole = operators.weight(operators.whole)
-        rows = [
-            (
-                x.name,
-                f"{len(x.nodes):,}",
-                share(operators.weight(x), whole),
-                amount(operators.weight(x)),
-                notation.cell(x.figures["flops"]),
-            )
-            for x in costly
-        ]
-        numbers = (Column(title, number=True) for title in ("Nodes", "Share", "FLOPs"))
-        page.table([Column("Operator"), *numbers, Column(style="cyan")], rows)
+    if costly:
+        page.heading("Costliest operators", "by FLOPs at the same sizes" if analysis.free else ranking(operators))
+        draw_groups(page, operators, costly, notation)
 
 
 def draw_branch_title(page: Page, branch: Branch) -> None:
@@ -133,9 +130,8 @@ def _draw_branch(page: Page, branch: Branch) -> None:
             rows.append(
                 (figure.title, partial(wrapped, f"{figure.label(size, trial(size))} {trial.remark([size])}".strip()))
             )
-        rows += [
-            ("" if at else "Needs", partial(wrapped, str(x))) for at, x in enumerate(model.requirements[:_FINDINGS])
-        ]
+        needs = (worded(model, each) for each in model.requirements[:_FINDINGS])
+        rows += [("" if at else "Needs", partial(wrapped, text)) for at, text in enumerate(needs)]
         page.table([Column(), Column(style="cyan")], rows)
 
 
@@ -147,12 +143,17 @@ def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
         return False
 
 
-def _draw_findings(page: Page, analysis: SizedModel, most: int | None) -> None:
-    def worded(each: Requirement) -> str:
-        return str(each if most is None else replace(each, condition=in_words(analysis, each.condition)))
-
-    unknowns = [(str(x) if most is None or len(str(x)) <= _LONGEST else x.name, x.node) for x in analysis.unknowns]
-    _draw_list(page, "Requirements", [(worded(each), each.node) for each in analysis.requirements], most=most)
+def _draw_findings(page: Page, analysis: SizedModel, trial: TrialSizes, most: int | None) -> None:
+    """Findings about unknowns that hardly move the totals go last."""
+    weighty = trial.made_up([analysis.flops, analysis.peak_memory])
+    minor = {each.name for each in analysis.unknowns}.difference(weighty)
+    requirements = sorted(analysis.requirements, key=lambda x: not minor.isdisjoint(re.findall(r"\w+", x.condition)))
+    unknowns = [
+        (str(x) if most is None or len(str(x)) <= _LONGEST else x.name, x.node)
+        for x in sorted(analysis.unknowns, key=lambda x: x.name in minor)
+    ]
+    needs = [(str(x) if most is None else worded(analysis, x), x.node) for x in requirements]
+    _draw_list(page, "Requirements", needs, most=most)
     _draw_list(page, "Unknown sizes", unknowns, most=most)
     draw_gaps(page, analysis, most)
     _draw_list(page, "Assumptions", [(each, "") for each in analysis.assumptions], most=most)

@@ -4,13 +4,30 @@ from __future__ import annotations
 
 import re
 from itertools import accumulate
+from typing import NamedTuple
 
 ELLIPSIS = "..."
-# The signs of our own formulas are one cell wide, which spares the summary the import of rich.
-_NARROW = re.compile("[ -~\N{MIDDLE DOT}\N{ALMOST EQUAL TO}\N{SUPERSCRIPT TWO}\N{SUPERSCRIPT THREE}]*")
+
+
+class Signs(NamedTuple):
+    times: str
+    about: str
+    squared: str
+    cubed: str
+
+
+SIGNS = Signs("\N{MIDDLE DOT}", "\N{ALMOST EQUAL TO}", "\N{SUPERSCRIPT TWO}", "\N{SUPERSCRIPT THREE}")
+ASCII_SIGNS = Signs("*", "~", "^2", "^3")
+# These signs are one cell wide, which spares the summary the import of rich.
+_NARROW = re.compile(f"[ -~{''.join(SIGNS)}]*")
 
 # Where a line may end, the best places first.
-_BREAKS = tuple(map(re.compile, (r"(?= or )", r"(?= )", r"(?<=,)|(?<=[^\W\d]|\))(?=\+\d+\*)", r"(?=\*)")))
+_BREAKS = tuple(
+    map(
+        re.compile,
+        (r"(?= or )", r"(?= [-+] )", r"(?= (?![kMGTPE]\b))", r"(?<=,)|(?<=[^\W\d]|\))(?=\+\d+\*)", r"(?=\*)"),
+    )
+)
 
 
 def safe(text: str) -> str:
@@ -34,8 +51,10 @@ def clip(text: str, width: int, *, keep_end: bool = False) -> str:
     if width_of(text) <= width:
         return text
     room = max(width - len(ELLIPSIS), 0)
-    tail = room * 3 // 4 if keep_end else 0
-    return _start(text, room - tail) + ELLIPSIS + _start(text[::-1], tail)[::-1]
+    if not keep_end:
+        return _whole_words(text, room) + ELLIPSIS
+    tail = _whole_words(text[::-1], room * 3 // 4)[::-1]
+    return _whole_words(text, room - width_of(tail), least=0) + ELLIPSIS + tail
 
 
 def wrapped(text: str, width: int, most: int = 3) -> list[str]:
@@ -51,6 +70,14 @@ def wrapped(text: str, width: int, most: int = 3) -> list[str]:
         lines.append(rest[:end])
         rest = rest[end:].lstrip()
     return [*lines, clip(rest, width)]
+
+
+def _whole_words(text: str, width: int, least: int | None = None) -> str:
+    """The start of the text, ending with a word unless that leaves less than `least`: by default, half the width."""
+    start = _start(text, width)
+    ends = (at.end() for at in re.finditer(r"[^\W_]+(?![^\W_])", text[: len(start) + 1]) if at.end() <= len(start))
+    end = max(ends, default=0)
+    return start[:end] if end >= (width // 2 if least is None else least) else start
 
 
 def _start(text: str, width: int) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from shapewise.render.page import Cell, Column, Page
+from shapewise.render.notation import Notation
+from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
 from shapewise.results.why import Step, Why
 
@@ -12,15 +13,17 @@ _FIRST, _LAST = 6, 8  # steps, of a long chain
 
 
 def draw_why(page: Page, why: Why, *, every_row: bool) -> None:
+    notation = Notation(why.inner, page.signs, in_full=every_row)
     for each in why.explanations:
-        page.heading(each.question[0].upper() + each.question[1:])
-        rows = list(map(_row, each.steps))
+        page.heading(notation.without_odd_names(each.question[0].upper() + each.question[1:]))
+        rows = [_row(step, notation) for step in each.steps]
         if not every_row and len(rows) > _FIRST + _LAST + 1:
             rows[_FIRST:-_LAST] = [[f"({len(rows) - _FIRST - _LAST:,} more, with --all)", "", ""]]
         page.table([Column(path=True), Column(style="dim"), Column(style="cyan")], rows)
+    notation.draw_legend(page)
 
 
-def _row(step: Step) -> list[Cell]:
+def _row(step: Step, notation: Notation) -> list[Cell]:
     taken = ", ".join(step.inputs)
     if step.size is None:
         text = f"on {taken}: {step.note}"
@@ -28,4 +31,4 @@ def _row(step: Step) -> list[Cell]:
         text = taken if step.axis is None else f"axis {step.axis} of {taken}"
     else:
         text = f"{step.size}, from {taken}" + f": {step.note}" * ("data" in step.note)
-    return [step.node or step.tensor, step.op_type, partial(wrapped, text)]
+    return [step.node or step.tensor, step.op_type, partial(wrapped, notation.without_odd_names(text), most=UNLIMITED)]

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
-from shapewise.analysis import SizedModel
-from shapewise.render.notation import is_odd, place_of
+from shapewise.analysis import Requirement, SizedModel
+from shapewise.results.lint import NEEDS, Finding
+from shapewise.results.tied import TiedCopy
+from shapewise.units import amount
 
 _NAME = r"(?P<name>[^\W\d][\w.]*|`[^`]+`)"
 _FORMS = (
@@ -29,6 +33,47 @@ def in_words(model: SizedModel, condition: str) -> str:
     if len(names) > 1:
         return condition
     name = names.pop()
-    place = place_of(model, name) if is_odd(name) else None
-    subject = f"axis {place[1]} of {place[0]}" if place else name
+    subject = axis_behind(model, name) or name
     return f"{subject} {', or '.join([phrases[0], *(each.removeprefix('is ') for each in phrases[1:])])}"
+
+
+def worded(model: SizedModel, requirement: Requirement) -> str:
+    return str(replace(requirement, condition=in_words(model, requirement.condition)))
+
+
+def note_in_words(model: SizedModel, note: Finding) -> Finding:
+    condition = note.problem.removeprefix(NEEDS)
+    words = in_words(model, condition)
+    return note if words == condition else replace(note, problem=f"{NEEDS}that {words}")
+
+
+def axis_behind(model: SizedModel, name: str) -> str | None:
+    """`axis 2 of x`, for a name that says nothing itself."""
+    place = place_of(model, name) if is_odd(name) else None
+    return f"axis {place[1]} of {place[0]}" if place else None
+
+
+def place_of(model: SizedModel, name: str) -> tuple[str, int] | None:
+    """The first input and axis that is this symbol."""
+    axes = ((each, axis, size) for each in model.inputs for axis, size in enumerate(model.shape(each) or ()))
+    return next(((each, axis) for each, axis, size in axes if str(size) == name), None)
+
+
+def is_odd(name: str) -> bool:
+    """Whether it was made up by a tool, as `p2o.DynamicDimension.1` and `unk__12` are."""
+    return re.search(r"[._]\d+$", name) is not None
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """`a, b and c`, or `a, b, c and 2 more`."""
+    *first, last = [*names[:most], *([f"{len(names) - most:,} more"] if names[most:] else [])]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def tied_in_words(model: SizedModel, copy: TiedCopy) -> str:
+    rest = f"{amount(model.parameters - copy.parameters)} parameters" if isinstance(model.parameters, int) else "less"
+    if copy.is_compared:
+        return (
+            f"{copy.table} is stored twice: {copy.name} equals it in every sampled value. The model itself has {rest}."
+        )
+    return f"{copy.name} has the shape of {copy.table}. If it is a tied copy, the model itself has {rest}."

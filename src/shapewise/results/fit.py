@@ -10,7 +10,8 @@ from typing import Any
 from shapewise.analysis import SizedModel
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
-from shapewise.dims import Size
+from shapewise.analysis.followers import followers
+from shapewise.dims import Size, symbols_of
 from shapewise.errors import ShapeError, UsageError
 from shapewise.memory.budget import Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
@@ -22,7 +23,8 @@ _AMPLE = 2**70
 class Fit:
     """`largest` is the size of `solve`. It is None where nothing fits, where there is no limit, or without a symbol.
 
-    With a `runtime`, the answer goes by the upper end of its estimate.
+    With a `runtime`, the answer goes by the upper end of its estimate. A free size that goes with others, as a
+    decoder's total length does, follows them.
     """
 
     def __init__(
@@ -33,9 +35,12 @@ class Fit:
         runtime: str | None,
         least_in_pieces: Callable[[SizedModel, Budget], int | None],
     ) -> None:
+        self.budget, self.memory, self._runtime, self._least_in_pieces = budget, budget.memory, runtime, least_in_pieces
+        if len(model.symbols) > 1 and symbols_of(self.needed_by(model)) - {solve}:
+            following = {name: size for name, size in followers(model).items() if name != solve}
+            model = model.at(following) if following else model
         self.inner = self.at_largest = model
         self.solve = model.symbols[0] if solve is None and len(model.symbols) == 1 else solve
-        self.budget, self.memory, self._runtime, self._least_in_pieces = budget, budget.memory, runtime, least_in_pieces
         self.largest: int | None = None
         if self.solve is None:
             require_settled(needed := self.needed_by(model), "without --solve, the answer")

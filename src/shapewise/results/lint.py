@@ -9,6 +9,7 @@ from typing import Any
 from shapewise.analysis import SizedModel
 from shapewise.results.documents import document
 
+NEEDS = "the model needs "  # how a note on a requirement starts
 _HANDING_ON = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +50,8 @@ class MemoryUse:
         self.live.sort(key=lambda row: -self.trial(row.nbytes))
         buffer_of = profile.lifetimes.buffer_of
         inputs = {buffer_of[name] for name in model.inputs}
-        self.input_bytes = self._sum(inputs)
-        self.output_bytes = self._sum({buffer_of[name] for name in model.outputs if name in buffer_of} - inputs)
+        self.input_bytes = _bytes_of(model, *inputs)
+        self.output_bytes = _bytes_of(model, *{buffer_of[name] for name in model.outputs if name in buffer_of} - inputs)
 
     def __repr__(self) -> str:
         return f"<MemoryUse of {self.inner.source.name!r}: the peak is at {self.peak_node!r}>"
@@ -73,22 +72,26 @@ class MemoryUse:
         plan = {"plan": self.plan.to_dict()} if self.plan else {}
         return document({**totals_of(self.inner), **what_ifs_of(self.inner), **own, "gaps": self.inner.gaps, **plan})
 
-    def _nbytes(self, buffer: Buffer) -> Size:
-        return placeholder("bytes", str(buffer.start)) if buffer.nbytes is None else self.inner.figure(buffer.nbytes)
-
-    def _sum(self, buffers: Iterable[Buffer]) -> Size:
-        return total(map(self._nbytes, buffers))
-
     def _row(self, buffer: Buffer) -> LiveRow:
+        nbytes = _bytes_of(self.inner, buffer)
         if buffer.scores is not None:
             name = f"{self.inner.trace.graph.nodes[buffer.start].name}/scores"
-            return LiveRow(
-                name, "inside its kernel", repr(self.inner.sized_fact(buffer.scores)), self._nbytes(buffer), "scores"
-            )
+            return LiveRow(name, "inside its kernel", repr(self.inner.sized_fact(buffer.scores)), nbytes, "scores")
         is_output = buffer.last == self.inner.derivation.lifetimes.end
         role = "input" if buffer.pinned else "output" if is_output else INTERMEDIATE
         kind = next((self._kinds[name] for name in buffer.names if name in self._kinds), "")
-        return LiveRow(buffer.names[0], role, repr(self.inner.fact(buffer.names[0])), self._nbytes(buffer), kind)
+        return LiveRow(buffer.names[0], role, repr(self.inner.fact(buffer.names[0])), nbytes, kind)
+
+
+def cache_bytes(model: SizedModel) -> tuple[Size, Size]:
+    """Of the cache that goes in, and of the one that comes out in buffers of its own. Both are live at the end."""
+    pairs, buffer_of = cache_pairs(model.narrowing.general.trace, model.inputs), model.derivation.lifetimes.buffer_of
+    old, new = ({buffer_of[name] for name in names if name in buffer_of} for names in (pairs, pairs.values()))
+    return _bytes_of(model, *old), _bytes_of(model, *new - old)
+
+
+def _bytes_of(model: SizedModel, *buffers: Buffer) -> Size:
+    return total(placeholder("bytes", str(x.start)) if x.nbytes is None else model.figure(x.nbytes) for x in buffers)
 
 
 def _kinds_in(model: SizedModel) -> dict[str, str]:

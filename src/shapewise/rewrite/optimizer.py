@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.followers import completed
 from shapewise.dims import Size
 from shapewise.errors import (
     BudgetError,
@@ -67,7 +68,9 @@ def optimized(
     before = frozen(general, fix) if fix else general
     logits = logits_of(before) if last_token else None
     if budget:
-        require_settled(before.at(sizes).peak_memory, "a memory budget")
+        sized = completed(before.at(sizes))
+        sizes = {**sizes, **sized.sizes}
+        require_settled(sized.peak_memory, "a memory budget")
     general.source.fetch_data_files()
     with _blaming_damage(general.source):
         run = _Run(before, selection, options, sizes, opset, budget, logits)

@@ -46,6 +46,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    parser.add_argument("--all", action="store_true", help="add the exact formulas before and after")
     add_plot_option(parser, "FLOPs by operator and the totals, before and after")
 
 
@@ -66,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     with printed_page() as page, plot:  # what may fail comes before the writing
         document = result.to_dict() if options.json else None
         if document is None:
-            draw_optimization(page, result.inner)
+            draw_optimization(page, result.inner, in_full=options.all)
         if options.output:
             result.save(options.output)
     if document:

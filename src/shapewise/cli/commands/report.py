@@ -9,6 +9,7 @@ import shapewise
 from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 
 if TYPE_CHECKING:
     from shapewise.api.analysis import Analysis
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .html file to write")
+    add_what_if_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
 
     check_output(options.output, options.plugin)
-    general = shapewise.analyze(options.model)
+    general = with_what_ifs(shapewise.analyze(options.model), options)
     sized = at_given_sizes(general, options)
     adjustable = _with_what_is_held(general, sized, options)
     free = adjustable.inner.free

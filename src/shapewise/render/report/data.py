@@ -2,117 +2,182 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from shapewise.analysis import NodeInfo, SizedModel
+from shapewise.analysis.followers import followers
 from shapewise.analysis.requirements import merged
-from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size
+from shapewise.cost.placeholders import known_part, placeholder
+from shapewise.dims import Dim, Size, Substitution
 from shapewise.dims.expr.core import bounds
 from shapewise.errors import ShapewiseError
 from shapewise.graph.dtypes import name_of
+from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.render.figures import FIGURES, PEAK
-from shapewise.render.interface import tensor_rows
+from shapewise.render.interface import tensor_groups
+from shapewise.render.notation import Notation
+from shapewise.render.report.bodies import forks_in, has_open_choice, inner_nodes
+from shapewise.render.report.command import command_for
 from shapewise.render.report.tables import Formulas, Table
 from shapewise.render.report.variants import zero_sets
 from shapewise.render.text import safe
+from shapewise.render.wording import axis_behind, in_words
 from shapewise.results.breakdown import Breakdown
+from shapewise.results.memory import cache_bytes
 from shapewise.units import in_bytes
 
 _TOTALS = {**FIGURES, "peak_memory": PEAK}
+_TOTAL_WIDTH, _CELL_WIDTH = 70, 44  # characters of a formula
+_VARYING = "differs between iterations"
 
 
-def page_data(analysis: SizedModel, start: Mapping[str, int]) -> dict[str, Any]:
-    writer = _Writer()
+def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[str]) -> dict[str, Any]:
+    """`given` are the names whose starting size the user chose."""
+    writer = _Writer(analysis, start)
     variants = [{"zeros": (), **writer.variant(analysis)}]
     for zeros in zero_sets(analysis, start):
         try:
             variants.append({"zeros": zeros, **writer.variant(analysis.at(dict.fromkeys(zeros, 0)))})
         except ShapewiseError as error:
             variants.append({"zeros": zeros, "refusal": safe(str(error))})
-    held = [
-        {"name": safe(name), "text": safe(str(size)), "size": writer.formulas.size(size)}
-        for name, size in analysis.sizes.items()
+    follows = {name: size for name, size in followers(analysis).items() if isinstance(size, Dim)}
+    following = {name for name, size in follows.items() if Substitution(start)(size) == start[name]}
+    following |= {each.name for each in analysis.unknowns if each.about is not None}
+    symbols = [
+        {
+            "name": name,
+            "label": safe(name),
+            "axis": safe(axis_behind(analysis, name) or ""),
+            "follows": writer.named(name, follows[name]) if name in follows else None,
+        }
+        for name in analysis.symbols
     ]
     return {
         "figures": [{"key": key, "title": f.title, "bytes": f.unit is in_bytes} for key, f in _TOTALS.items()],
-        "symbols": [{"name": name, "label": safe(name)} for name in analysis.symbols],
-        "start": [(name, str(size)) for name, size in start.items()],
-        "held": held,
-        "nodes": [(safe(node.name), safe(node.op_type), safe(node.module)) for node in analysis.nodes_without_memory],
+        "symbols": symbols,
+        "start": [(name, str(size)) for name, size in start.items() if name in given or name not in following],
+        "held": [writer.named(name, size) for name, size in analysis.sizes.items()],
+        "command": command_for(analysis),
+        "mainCount": len(analysis.trace.steps),
         "variants": variants,
-        "formulas": writer.formulas.entries,
-        "texts": writer.texts,
-        "shapes": writer.shapes.entries,
-        "rows": writer.rows.entries,
-        "parts": writer.parts.entries,
+        **writer.tables(),
     }
 
 
 class _Writer:
     """Variants share these tables, since most of their entries are alike."""
 
-    def __init__(self) -> None:
-        self.formulas, self.shapes, self.rows, self.parts = Formulas(), Table(), Table(), Table()
-        self.texts: dict[int, str] = {}
+    def __init__(self, analysis: SizedModel, start: Mapping[str, int]) -> None:
+        self._formulas, self._shapes, self._rows, self._parts = Formulas(), Table(), Table(), Table()
+        self._words, self._paths = Table(), Table()  # each name or line of a legend once; the nodes, by their paths
+        self._nodes: list[tuple[Hashable, ...]] = []
+        self._texts: dict[int, tuple[str, list[int], str]] = {}
+        self._notation = Notation(analysis, near={name: size for name, size in start.items() if size})
         self._shown = cache(self._with_text)
+        self._interface = [tensor_groups(analysis, names) for names in (analysis.inputs, analysis.outputs)]
+
+    def tables(self) -> dict[str, Any]:
+        named = {"formulas": self._formulas, "shapes": self._shapes, "rows": self._rows, "parts": self._parts}
+        entries = {key: table.entries for key, table in {**named, "words": self._words}.items()}
+        return {**entries, "nodes": self._nodes, "texts": self._texts}
+
+    def named(self, name: str, size: Size) -> dict[str, Any]:
+        return {"name": safe(name), "text": safe(str(size)), "size": self._formulas.size(size)}
 
     def variant(self, analysis: SizedModel) -> dict[str, Any]:
-        shape = cache(lambda fact: self._shape(analysis.sized_fact(fact)))
-
-        def row(node: NodeInfo, live: int) -> int:
-            outputs = tuple(shape(analysis.walked(name)) for name in node.outputs if name)
-            figures = (self._shown(getattr(node, key)) for key in FIGURES)
-            return self.rows.add(outputs, *figures, live)
-
+        steps = analysis.trace.steps
         return {
-            "totals": [self._shown(getattr(analysis, key)) for key in _TOTALS],
-            "rows": list(map(row, analysis.nodes_without_memory, self._live(analysis))),
-            "parts": list(self._parts(analysis)),
+            "totals": [self._shown(getattr(analysis, key), _TOTAL_WIDTH) for key in _TOTALS],
+            "cache": list(map(self._formulas.figure, cache_bytes(analysis))),
+            "rows": self._node_rows(analysis),
+            "parts": list(self._cost_parts(analysis)),
+            "interface": [[self._tensors(analysis, *group) for group in groups] for groups in self._interface],
             "requirements": list(self._requirements(analysis)),
             "unknowns": list(self._unknowns(analysis)),
+            "forks": [
+                {"node": safe(node), "branches": list(map(safe, branches)), "within": within and safe(within)}
+                for node, branches, within in forks_in(analysis.trace)
+            ],
+            "dearer": [at for at, step in enumerate(steps) if step.bodies and has_open_choice(step.bodies)],
             "provisional": analysis.trace.findings.provisional and bool(analysis.symbols),
         }
+
+    def _node_rows(self, analysis: SizedModel) -> list[int | None]:
+        """One for each node of the page, of which the main graph's come first. None for a body that does not run."""
+        shape = cache(lambda fact: self._shape(fact and analysis.sized_fact(fact)))
+        rows, figure = dict[int, int](), cache(analysis.figure)
+        main = zip(analysis.trace.graph.nodes, analysis.nodes_without_memory, self._live(analysis))
+        for at, (node, info, live) in enumerate(main):
+            outputs = tuple(shape(analysis.walked(name)) for name in node.outputs if name)
+            figures = (self._shown(getattr(info, key), _CELL_WIDTH) for key in FIGURES)
+            rows[self._node((at,), node, info.module, "")] = self._rows.add(outputs, *figures, live)
+        for path, node, module, within, facts, work in inner_nodes(analysis.derivation.work):
+            figures = (self._shown(figure(size), _CELL_WIDTH) for size in (*work, 0, 0, 0))
+            rows[self._node(path, node, module, within)] = self._rows.add(tuple(map(shape, facts)), *figures)
+        return [rows.get(at) for at in range(len(self._nodes))]
+
+    def _node(self, path: tuple[int | str, ...], node: Node, module: str, within: str) -> int:
+        place = self._paths.add(path)
+        if place == len(self._nodes):
+            tensors = (tuple(self._word(name) for name in names if name) for names in (node.inputs, node.outputs))
+            texts = map(self._word, (node.name, node.op_type, module, within))
+            self._nodes.append((*texts, path[::2], *tensors))
+        return place
+
+    def _word(self, text: str) -> int:
+        return self._words.add(safe(text))
 
     def _live(self, analysis: SizedModel) -> Iterator[int]:
         place, figure = 0, cache(analysis.figure)
         for nbytes, is_change in analysis.derivation.profile.by_node_briefly():
-            own = self.formulas.figure(figure(nbytes))
-            yield (place := self.formulas.add("sum", ("1", place), ("1", own)) if is_change else own)
+            own = self._formulas.figure(figure(nbytes))
+            yield (place := self._formulas.add("sum", ("1", place), ("1", own)) if is_change else own)
 
-    def _with_text(self, figure: Size) -> int:
-        place = self.formulas.figure(figure)
-        self.texts[place] = safe(str(known_part(figure)))
+    def _with_text(self, figure: Size, width: int) -> int:
+        place, known = self._formulas.figure(figure), known_part(figure)
+        if place not in self._texts:
+            short, legend = self._notation.explained(known, width)
+            self._texts[place] = short, list(map(self._word, legend)), safe(str(known))
         return place
 
-    def _shape(self, fact: Fact) -> int:
-        if isinstance(fact, Tensor) and fact.dims:
-            return self.shapes.add(safe(repr(fact)), name_of(fact.dtype), tuple(map(self.formulas.size, fact.dims)))
-        return self.shapes.add(safe(repr(fact)))
+    def _shape(self, fact: Fact | None) -> int:
+        if fact is None:
+            return self._shapes.add(_VARYING, ())
+        text, legend = self._notation.shape_explained(fact, _CELL_WIDTH)
+        is_shaped = isinstance(fact, Tensor) and fact.dims
+        live = (name_of(fact.dtype), tuple(map(self._formulas.size, fact.dims or ()))) if is_shaped else ()
+        return self._shapes.add(text, tuple(map(self._word, legend)), *live)
 
-    def _parts(self, analysis: SizedModel) -> Iterator[int]:
-        """Nodes of one module, operator and cost, with their count. The parts add up to the totals."""
+    def _tensors(self, analysis: SizedModel, label: str, names: Sequence[str]) -> tuple[str, int, int]:
+        """A line of inputs or outputs, with the bytes of all on it."""
+        fact = analysis.fact(names[0])
+        each = analysis.derivation.widths.nbytes(fact)
+        nbytes = placeholder("bytes", "interface") if each is None else each * len(names)
+        return safe(label), self._shape(fact), self._formulas.figure(nbytes)
+
+    def _cost_parts(self, analysis: SizedModel) -> Iterator[int]:
+        """Nodes of one module, operator and cost, with the figures of one of them. All add up to the totals."""
         for row in Breakdown(analysis, "op").unranked:
-            alike = Counter((node.module, tuple(getattr(node, key) for key in FIGURES)) for node in row.nodes)
-            for (module, figures), count in alike.items():
-                yield self._part(module, row.name, count, [figure * count for figure in figures])
-            if not row.nodes:
-                yield self._part("", row.name, 0, list(row.figures.values()))
-
-    def _part(self, module: str, operator: str, count: int, figures: Sequence[Size]) -> int:
-        return self.parts.add(safe(module), safe(operator), count, *map(self.formulas.figure, figures))
+            alike: dict[tuple[str, tuple[Size, ...]], list[NodeInfo]] = {}
+            for node in row.nodes:
+                alike.setdefault((node.module, tuple(getattr(node, key) for key in FIGURES)), []).append(node)
+            for (module, figures), nodes in (alike or {("", tuple(row.figures.values())): []}).items():
+                names = tuple(self._word(node.name) for node in nodes)
+                yield self._parts.add(
+                    self._word(module), self._word(row.name), names, *map(self._formulas.figure, figures)
+                )
 
     def _requirements(self, analysis: SizedModel) -> Iterator[dict[str, Any]]:
         for condition, constraint in merged(analysis.narrowing.constraints, analysis.pending):
             yield {
-                "text": safe(str(condition)),
+                "text": safe(in_words(analysis, str(condition))),
+                "names": condition.symbols,
                 "node": safe(constraint.node.name),
                 "branch": constraint.branch and safe(constraint.branch),
-                "relations": [(each.sign, self.formulas.size(each.gap)) for each in condition.relations],
+                "relations": [(each.sign, self._formulas.size(each.gap)) for each in condition.relations],
             }
 
     def _unknowns(self, analysis: SizedModel) -> Iterator[dict[str, Any]]:
@@ -123,21 +188,7 @@ class _Writer:
                 "label": safe(unknown.name),
                 "node": safe(unknown.node),
                 "low": str(int(bounds(free[unknown.name])[0])),
-                "bound": None if unknown.bound is None else self.formulas.size(unknown.bound),
+                "bound": None if unknown.bound is None else self._formulas.size(unknown.bound),
+                "about": None if unknown.about is None else self._formulas.size(unknown.about),
                 "text": safe(str(unknown)),
             }
-
-
-def page_facts(analysis: SizedModel) -> dict[str, Any]:
-    """What the template writes, since no slider changes it."""
-
-    def tensors(names: Sequence[str]) -> list[tuple[str, str]]:
-        return [(safe(label), safe(fact)) for label, fact in tensor_rows(analysis, names)]
-
-    findings = {"Gaps": analysis.gaps, "Assumptions": analysis.assumptions, "Conflicts": analysis.conflicts}
-    return {
-        "model": safe(analysis.source.name),
-        "node_count": len(analysis.trace.steps),
-        "interface": {"Inputs": tensors(analysis.inputs), "Outputs": tensors(analysis.outputs)},
-        "findings": {title: [safe(str(each)) for each in found] for title, found in findings.items() if found},
-    }

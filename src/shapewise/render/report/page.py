@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
 from shapewise.analysis import SizedModel
-from shapewise.render.report.data import page_data, page_facts
+from shapewise.render.report.data import page_data
+from shapewise.render.text import safe
+from shapewise.render.wording import note_in_words, tied_in_words
+from shapewise.results.lint import Lint
+from shapewise.results.tied import tied_copies
 from shapewise.units import counted
 
 # They share one scope, and `main` starts the page.
-_SCRIPTS = "dom units formulas point sliders status totals breakdown chart memory scaling nodes main"
+_SCRIPTS = (
+    "dom units formulas model point address sliders remedies status command caveats totals interface "
+    "breakdown chart memory scaling search nodes main"
+)
 
 
-def report_page(analysis: SizedModel, start: Mapping[str, int]) -> str:
-    """`start` has a size for every symbol and unknown that is free in the analysis."""
+def report_page(analysis: SizedModel, start: Mapping[str, int], given: Collection[str], lint: Lint) -> str:
+    """`start` has a size for every symbol and unknown that is free in the analysis. The user chose the `given`."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["counted"] = counted
+    environment.filters |= {"counted": counted, "printable": safe}
     style, script = _asset("report.css"), "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
@@ -29,8 +37,21 @@ def report_page(analysis: SizedModel, start: Mapping[str, int]) -> str:
     )
     template = environment.from_string(_asset("report.html.jinja"))
     return template.render(
-        policy=policy, style=style, script=script, data=page_data(analysis, start), **page_facts(analysis)
+        policy=policy, style=style, script=script, data=page_data(analysis, start, given), **_facts(analysis, lint)
     )
+
+
+def _facts(analysis: SizedModel, lint: Lint) -> dict[str, Any]:
+    """What the template writes, since no slider changes it."""
+    findings = {"Gaps": analysis.gaps, "Assumptions": analysis.assumptions, "Conflicts": analysis.conflicts}
+    return {
+        "model": safe(analysis.source.name),
+        "node_count": len(analysis.trace.steps),
+        "tied": [safe(tied_in_words(analysis, copy)) for copy in tied_copies(analysis)],
+        "lint": lint,
+        "notes": [note_in_words(lint.inner, x) for x in lint.notes if x.kind != "stale"],  # those are the conflicts
+        "findings": {title: [safe(str(each)) for each in found] for title, found in findings.items() if found},
+    }
 
 
 def _asset(name: str) -> str:

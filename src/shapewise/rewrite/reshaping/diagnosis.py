@@ -15,7 +15,7 @@ from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import Clause, binding
-from shapewise.results.lint import Finding, Lint, other_notes
+from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
@@ -253,6 +253,6 @@ def lint_of(model: SizedModel) -> Lint:
     for finding in _names(model):
         is_echo = finding.kind == "name" and any(each.kind == "mixes" for each in defects)
         (notes if finding.kind == "stale" else defects).extend([] if is_echo else [finding])
-    notes += [Finding("limit", f"the model needs {x}", x.node) for x in model.requirements if x.node not in explained]
+    notes += [Finding("limit", f"{NEEDS}{x}", x.node) for x in model.requirements if x.node not in explained]
     notes += other_notes(model)
     return Lint(model, defects, notes)

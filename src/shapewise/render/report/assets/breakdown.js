@@ -1,34 +1,32 @@
-// Cost by module, which opens level by level, and by operator within the open module.
+// Cost by module, which opens level by level down to its nodes, and by operator within the open module.
 
 const BARS_SHOWN = 8;
-
-function readPart([module, operator, count, ...figures]) {
-  return { path: module ? module.split(".") : [], operator, count, figures };
-}
-
-function addUp(readings) {
-  const sum = { value: 0n, count: 0, atLeast: false };
-  for (const { value, count, atLeast } of readings) {
-    sum.value += value ?? 0n;
-    sum.count += count;
-    sum.atLeast ||= atLeast || value === null;
-  }
-  return sum;
-}
 
 function grouped(parts, nameOf) {
   return [...Map.groupBy(parts, nameOf)].map(([name, parts]) => ({ name, parts }));
 }
 
-// The dearest first.
+// The dearest first. A part that has no nodes stands for the weights that none reads.
 function ranked(groups, point, figure) {
-  const read = ({ figures, count }) => {
+  const read = ({ figures, names }) => {
     const { value, atLeast } = point.read(figures[figure.at]);
-    return { value, atLeast, count };
+    return { value: value && value * BigInt(names.length || 1), atLeast, count: names.length };
   };
   return groups
     .map((group) => ({ ...group, ...addUp(group.parts.map(read)) }))
-    .sort((a, b) => compare(b.value, a.value) || NATURAL.compare(a.name, b.name));
+    .sort((a, b) => compare(b.value, a.value));
+}
+
+function byName(groups) {
+  return groups.sort((a, b) => NATURAL.compare(a.name, b.name));
+}
+
+function nodesOf(parts) {
+  return parts.flatMap((part) =>
+    part.names.length
+      ? part.names.map((name) => ({ name, isNode: true, parts: [{ ...part, names: [name] }] }))
+      : [{ name: part.operator, parts: [part] }],
+  );
 }
 
 // The path that all these parts start with, so that a level with one entry takes no click.
@@ -49,7 +47,7 @@ function modulesOf(parts, depth, dominates) {
   });
 }
 
-function barTable(container, title, page) {
+function barTable(container, page) {
   let whole = false;
 
   function toggle() {
@@ -58,7 +56,7 @@ function barTable(container, title, page) {
     container.querySelector(".more").focus();
   }
 
-  return (groups, figure, labelOf) => {
+  return (title, groups, figure, labelOf) => {
     const total = addUp(groups).value;
     const rest = groups.length > BARS_SHOWN + 1 ? groups.slice(BARS_SHOWN) : [];
     const shown = whole || !rest.length ? groups : [...groups.slice(0, BARS_SHOWN), addUp(rest)];
@@ -91,54 +89,67 @@ function barTable(container, title, page) {
   };
 }
 
+// The paths that lead to a module. A number goes with the name before it: `layers.0`.
+function trailTo(path) {
+  return [[], ...path.map((_, at) => path.slice(0, at + 1)).filter(({ length }) => !/^\d+$/.test(path[length]))];
+}
+
 function breakdownView(model, page) {
-  const allParts = model.parts.map(readPart);
-  const drawModules = barTable(byId("modules"), "Module", page);
-  const drawOperators = barTable(byId("operators"), "Operator", page);
+  const drawModules = barTable(byId("modules"), page);
+  const drawOperators = barTable(byId("operators"), page);
   const measure = byId("measure");
   const summed = model.figures.filter(({ key }) => key !== "peak_memory");
-  measure.append(...summed.map(({ key, title }) => new Option(title, key, false, key === "flops")));
-  measure.addEventListener("change", page.draw);
-  const opening = page.point;
+  measure.append(...summed.map(({ key, title }) => new Option(title, key)));
+  measure.addEventListener("change", () => page.change({ figure: measure.value }));
   let rows = null;
-  let trail = [[]]; // the paths that were opened, outermost first
 
-  function go(to) {
-    trail = to;
-    page.draw();
+  function go(path, own = false) {
+    page.change({ module: path.join("."), own: own ? "1" : "", from: "" });
     byId("crumbs").lastChild.focus();
   }
 
-  function crumb(path, at) {
-    const label = at ? path.slice(trail[at - 1].length).join(".") : "Whole model";
-    const current = at === trail.length - 1 ? "location" : null;
-    return button(label, () => go(trail.slice(0, at + 1)), { class: "link", "aria-current": current });
+  function crumbs(open, own) {
+    const trail = trailTo(open);
+    const all = trail.map((path, at) =>
+      link(at ? path.slice(trail[at - 1].length).join(".") : "Whole model", () => go(path)),
+    );
+    if (own) all.push(link("its own nodes", () => go(open, true)));
+    all.at(-1).ariaCurrent = "location";
+    return all;
   }
 
-  function moduleLabel({ path, own }) {
-    const name = path.slice(trail.at(-1).length).join(".");
-    if (own) return html("span", {}, path.length ? `${name} (its own nodes)`.trim() : "(no module)");
-    return button(name, () => go([...trail, path]), { class: "link" });
+  function showNode(name) {
+    page.change({ search: name, from: "" });
+    byId("search").focus();
+  }
+
+  function moduleLabel({ name, isNode, path, own }) {
+    if (!path) return isNode ? link(name, () => showNode(name)) : name;
+    const below = path.slice(rows.open.length).join(".");
+    const label = !own ? below : path.length ? `${below} (its own nodes)`.trim() : "(no module)";
+    return link(label, () => go(path, own));
   }
 
   // The rows are chosen at the opening sizes, so that they stay the same while a slider moves.
-  function rowsFor(variant, open, figure) {
+  function rowsFor(variant, state, figure) {
+    const open = state.module ? state.module.split(".") : [];
     const parts = variant.parts
-      .map((place) => allParts[place])
-      .filter(({ path }) => open.every((name, at) => path[at] === name));
-    const weigh = (parts) => ranked([{ parts }], opening, figure)[0].value;
+      .map((place) => model.parts[place])
+      .filter(({ path }) => isInScope(path.join("."), state));
+    const weigh = (parts) => ranked([{ parts }], page.opening, figure)[0].value;
     const whole = weigh(parts);
-    const modules = modulesOf(parts, open.length, (some) => 3n * weigh(some) > 2n * whole);
-    return { variant, open, figure, modules, operators: grouped(parts, ({ operator }) => operator) };
+    const isLast = parts.every(({ path }) => path.length === open.length);
+    const modules = isLast ? nodesOf(parts) : modulesOf(parts, open.length, (some) => 3n * weigh(some) > 2n * whole);
+    return { open, isLast, modules: byName(modules), operators: byName(grouped(parts, ({ operator }) => operator)) };
   }
 
-  return (point) => {
-    const [figure, open] = [model.figure[measure.value], trail.at(-1)];
-    if (rows?.variant !== point.variant || rows.open !== open || rows.figure !== figure)
-      rows = rowsFor(point.variant, open, figure);
-    drawModules(ranked(rows.modules, point, figure), figure, moduleLabel);
-    drawOperators(ranked(rows.operators, point, figure), figure, ({ name }) => name);
-    byId("crumbs").replaceChildren(...trail.map(crumb));
-    byId("operator-scope").textContent = open.length ? `In ${open.join(".")}` : "In the whole model";
+  return (point, state) => {
+    const figure = model.figure[showChoice(measure, state.figure, OPENING.figure)];
+    const key = [point.variant, state.module, state.own, figure];
+    if (!rows?.key.every((each, at) => each === key[at])) rows = { key, ...rowsFor(point.variant, state, figure) };
+    drawModules(rows.isLast ? "Node" : "Module", ranked(rows.modules, point, figure), figure, moduleLabel);
+    drawOperators("Operator", ranked(rows.operators, point, figure), figure, ({ name }) => name);
+    byId("crumbs").replaceChildren(...crumbs(rows.open, state.own));
+    byId("operator-scope").replaceChildren(...breakable(scopeText(state)));
   };
 }

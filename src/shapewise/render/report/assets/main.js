@@ -1,21 +1,30 @@
-// The page's one state is a Point. Each view is a function that draws it.
+// The page has one state, which its address holds. Each view is a function that draws it, controls included.
 
 function start() {
   const model = readModel(JSON.parse(byId("data").textContent));
   const widths = new Map(); // measured once, since measuring between two changes lays the page out again
+  let lastControl = null;
 
   const page = {
-    point: new Point(model, model.start),
+    opening: new Point(model, model.start),
     draw() {
-      for (const draw of views) draw(page.point);
+      for (const draw of views) draw(page.point, page.state);
     },
-    resize(name, size) {
-      page.point = page.point.with(name, size, name);
+    show(changes) {
+      page.state = { ...page.state, ignored: [], ...changes };
+      page.point = new Point(model, page.state.sizes, page.state.insisted);
       page.draw();
     },
-    reset() {
-      page.point = new Point(model, model.start);
-      page.draw();
+    // Changes in a row through one control are one step of Back.
+    remember(control = null) {
+      const address = addressOf(model, page.state);
+      if (address === (location.hash || "#")) return;
+      history[control !== null && control === lastControl ? "replaceState" : "pushState"](null, "", address);
+      lastControl = control;
+    },
+    change(changes, control = null) {
+      page.show(changes);
+      page.remember(control);
     },
     widthOf(element) {
       if (!widths.has(element)) widths.set(element, Math.max(element.clientWidth, 160));
@@ -23,13 +32,26 @@ function start() {
     },
   };
 
-  const makers = [slidersView, statusView, totalsView, breakdownView, nodesView, memoryView, scalingView];
+  function followAddress() {
+    lastControl = null;
+    page.show(readAddress(model));
+  }
+
+  const makers = [
+    ...[slidersView, statusView, commandView, totalsView, footprintView, interfaceView],
+    ...[breakdownView, nodesView, memoryView, scalingView],
+  ];
   const views = makers.map((make) => make(model, page));
-  page.draw();
+  followAddress();
+  addEventListener("hashchange", followAddress);
   addEventListener("resize", () => {
     widths.clear();
     page.draw();
   });
+  // As links to a fragment, these would replace the state.
+  for (const link of document.querySelectorAll("[data-goes-to]")) {
+    link.addEventListener("click", () => byId(link.dataset.goesTo).scrollIntoView());
+  }
 }
 
 start();

@@ -14,7 +14,7 @@ function crests(values, count) {
 }
 
 function memoryView(model, page) {
-  const [container, figure, count] = [byId("memory"), model.figure.peak_memory, model.nodes.length];
+  const [container, figure, count] = [byId("memory"), model.figure.peak_memory, model.mainCount];
   if (count === 0) {
     container.closest("section").hidden = true;
     return () => {};
@@ -29,7 +29,7 @@ function memoryView(model, page) {
   }
 
   function place(node) {
-    const [name, operator] = model.nodes[node];
+    const { name, operator } = model.nodes[node];
     return `node ${exact(node + 1)}, ${name} (${operator})`;
   }
 
@@ -71,7 +71,7 @@ function memoryView(model, page) {
   });
 
   return (point) => {
-    const live = model.nodes.map((_, node) => larger(point.value(point.placeAt(node, figure)) ?? 0n, 0n));
+    const live = Array.from({ length: count }, (_, at) => larger(point.value(point.placeAt(at, figure)) ?? 0n, 0n));
     peak = live.indexOf(live.reduce(larger));
     const values = live.map((value) => Math.min(Number(value), Number.MAX_VALUE / 2));
     const width = page.widthOf(container);
@@ -86,7 +86,7 @@ function memoryView(model, page) {
     );
     container.replaceChildren(element);
     const headline = html("b", { class: "key" }, `Peak ${roundedReading(reading(peak), figure)}`);
-    byId("peak").replaceChildren(headline, ` at ${place(peak)}`);
+    byId("peak").replaceChildren(headline, ...breakable(` without the weights, at ${place(peak)}`));
     drawCursor();
   };
 }

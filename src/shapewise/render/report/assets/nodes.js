@@ -1,130 +1,114 @@
-// The table of nodes: searched and sorted whole, and drawn a page at a time.
+// The table of nodes, those inside bodies included: sorted whole, and drawn a page at a time.
 
 const PAGE_LENGTH = 15;
+const USUAL_SORT = "-flops"; // a minus stands for descending
 
-function nodeColumns(model) {
-  const byText = (at) => () => (a, b) => NATURAL.compare(model.nodes[a][at], model.nodes[b][at]);
-  const ofFigure = (key, title = model.figure[key].title) => ({
+function nodeColumns({ nodes, figure }) {
+  const byText = (key) => () => (a, b) => NATURAL.compare(nodes[a][key], nodes[b][key]);
+  const ofFigure = (key, title = figure[key].title) => ({
+    key,
     title,
-    figure: model.figure[key],
+    figure: figure[key],
     order(point) {
-      const values = model.nodes.map((_, node) => point.value(point.placeAt(node, model.figure[key])) ?? -1n);
+      const values = nodes.map((_, node) => point.has(node) && (point.value(point.placeAt(node, figure[key])) ?? -1n));
       return (a, b) => compare(values[a], values[b]);
     },
   });
   return [
-    { title: "#", order: () => (a, b) => a - b },
-    { title: "Node", order: byText(0) },
-    { title: "Operator", order: byText(1) },
+    { key: "place", title: "#", order: () => (a, b) => nodes[a].path[0] - nodes[b].path[0] || a - b },
+    { key: "name", title: "Node", order: byText("name") },
+    { key: "operator", title: "Operator", order: byText("operator") },
     { title: "Output shapes" },
     ...["flops", "macs", "traffic", "weight_bytes"].map((key) => ofFigure(key)),
     ofFigure("peak_memory", "Live"),
   ];
 }
 
-function shapeText(point, [formula, type, dims]) {
-  return dims ? `${type}[${dims.map((place) => point.value(place) ?? "?").join(",")}]` : formula;
-}
-
-function shapeLines(point, shape) {
-  const [numbers, formula] = [shapeText(point, shape), shape[0]];
-  const line = (text, kind) => html("code", { class: kind, title: text }, ...breakable(text));
-  return numbers === formula ? [line(numbers, null)] : [line(numbers, null), line(formula, "quiet")];
-}
-
-function figureCell(point, node, figure, notation) {
+// `written` collects the formulas on the page, for their legend.
+function figureCell(point, node, { figure, title }, form, written) {
   const place = point.placeAt(node, figure);
   const reading = point.read(place);
-  if (reading.value === 0n && !reading.atLeast) return html("td", { class: "number quiet" }, "–");
-  if (notation === "formulas" && figure.key !== "peak_memory") {
-    return html("td", { class: "number formula" }, html("code", {}, ...breakable(point.formula(place))));
+  const cell = (kind, tip, ...children) => html("td", { class: kind, title: tip, "data-title": title }, ...children);
+  if (reading.value === 0n && !reading.atLeast) return cell("number quiet", null, "–");
+  if (form === "formulas" && figure.key !== "peak_memory") {
+    const formula = point.formula(place);
+    written.push(formula);
+    return cell("number formula", formula.whole, html("code", {}, ...breakable(formula.text)));
   }
-  const text = notation === "rounded" ? roundedReading(reading, figure) : worded(reading, exact);
-  return html("td", { class: "number", title: exactReading(reading, figure) }, text);
+  const text = form === "rounded" ? roundedReading(reading, figure) : worded(reading, exact);
+  return cell("number", exactReading(reading, figure), text);
 }
 
 function nodesView(model, page) {
   const [table, search, notation] = [byId("nodes"), byId("search"), byId("notation")];
   const columns = nodeColumns(model);
-  const names = model.nodes.map((parts) => parts.join(" ").toLowerCase());
-  let sorted = columns.find(({ figure }) => figure?.key === "flops");
-  let descending = true;
   let first = 0;
 
-  function turnTo(node) {
-    first = node;
-    draw(page.point);
+  function sorting({ sort }) {
+    const column = columns.find(({ key }) => key === sort.replace(/^-/, ""));
+    return column ? { column, descending: sort.startsWith("-") } : sorting({ sort: USUAL_SORT });
   }
 
   function sortBy(column) {
-    descending = column === sorted ? !descending : Boolean(column.figure);
-    sorted = column;
-    turnTo(0);
+    const now = sorting(page.state);
+    const descending = column === now.column ? !now.descending : Boolean(column.figure);
+    page.change({ sort: (descending ? "-" : "") + column.key, from: "" }, table);
   }
 
-  function matching(point) {
-    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const shapes = new Map(); // by row, which most nodes share with others
-    function shapesOf(node) {
-      const row = point.variant.rows[node];
-      if (!shapes.has(row)) {
-        shapes.set(
-          row,
-          point
-            .shapesAt(node)
-            .map((shape) => `${shape[0]} ${shapeText(point, shape)}`)
-            .join(" ")
-            .toLowerCase(),
-        );
-      }
-      return shapes.get(row);
-    }
-    return [...names.keys()].filter((node) =>
-      words.every((word) => names[node].includes(word) || shapesOf(node).includes(word)),
-    );
-  }
-
-  function row(point, node) {
-    const [name, operator] = model.nodes[node];
+  function row(point, { node, through }, form, written) {
+    const { name, operator, within, path } = model.nodes[node];
+    const remarks = [...(within ? [`in ${within}`] : []), ...through];
+    written.push(...point.shapesAt(node));
     return html(
       "tr",
       {},
-      html("td", { class: "quiet" }, exact(node + 1)),
-      html("th", { scope: "row" }, ...breakable(name), html("span", { class: "narrow quiet" }, operator)),
-      html("td", {}, operator),
+      html("td", { class: "quiet" }, path.map((place) => exact(place + 1)).join(".")),
+      html(
+        "th",
+        { scope: "row" },
+        ...breakable(name),
+        ...remarks.map((text) => html("small", { class: "quiet" }, ...breakable(text))),
+      ),
+      html("td", {}, ...breakable(operator)),
       html("td", { class: "shapes" }, ...point.shapesAt(node).flatMap((shape) => shapeLines(point, shape))),
-      ...columns.filter(({ figure }) => figure).map(({ figure }) => figureCell(point, node, figure, notation.value)),
+      ...columns.filter(({ figure }) => figure).map((column) => figureCell(point, node, column, form, written)),
     );
   }
 
-  function draw(point) {
+  function draw(point, state) {
+    if (search.value !== state.search) search.value = state.search;
+    const [form, { column: sorted, descending }] = [showChoice(notation, state.form, "rounded"), sorting(state)];
     const order = sorted.order(point);
-    const nodes = matching(point).sort(descending ? (a, b) => order(b, a) : order);
-    if (first >= nodes.length) first = 0;
-    const shown = nodes.slice(first, first + PAGE_LENGTH);
-    table.tBodies[0].replaceChildren(...shown.map((node) => row(point, node)));
+    const found = matchingNodes(point, state).sort((a, b) => (descending ? -1 : 1) * order(a.node, b.node));
+    first = /^\d+$/.test(state.from) && Number(state.from) < found.length ? Number(state.from) : 0;
+    const [shown, written] = [found.slice(first, first + PAGE_LENGTH), []];
+    table.tBodies[0].replaceChildren(...shown.map((match) => row(point, match, form, written)));
+    showLegend(byId("nodes-legend"), written);
     for (const [at, column] of columns.entries()) {
       heads[at].ariaSort = column !== sorted ? null : descending ? "descending" : "ascending";
     }
-    const range = `${exact(first + 1)}–${exact(first + shown.length)} of ${exact(nodes.length)}`;
-    say(byId("page"), nodes.length ? range : "No node matches.");
+    byId("node-scope").hidden = !state.module && !state.own;
+    byId("node-scope").firstElementChild.replaceChildren(...breakable(scopeText(state)));
+    const range = `${exact(first + 1)}–${exact(first + shown.length)} of ${exact(found.length)}`;
+    say(byId("page"), found.length ? range : "No node matches.");
     // Not `disabled`, which would drop the keyboard's focus on reaching the last page.
     byId("previous").ariaDisabled = first === 0;
-    byId("next").ariaDisabled = first + PAGE_LENGTH >= nodes.length;
+    byId("next").ariaDisabled = first + PAGE_LENGTH >= found.length;
+  }
+
+  function turn(control, step) {
+    if (control.ariaDisabled !== "true") page.change({ from: String(Math.max(first + step, 0) || "") }, table);
   }
 
   const heads = columns.map((column) => {
-    const label = column.order ? button(column.title, () => sortBy(column), { class: "link" }) : column.title;
+    const label = column.order ? link(column.title, () => sortBy(column)) : column.title;
     return html("th", { scope: "col", class: column.figure ? "number" : null }, label);
   });
   table.tHead.rows[0].append(...heads);
-  search.addEventListener("input", () => turnTo(0));
-  notation.addEventListener("change", () => turnTo(first));
-  for (const [id, step] of [
-    ["previous", -PAGE_LENGTH],
-    ["next", PAGE_LENGTH],
-  ]) {
-    byId(id).addEventListener("click", () => byId(id).ariaDisabled === "true" || turnTo(first + step));
-  }
+  search.addEventListener("input", () => page.change({ search: search.value, from: "" }, search));
+  notation.addEventListener("change", () => page.change({ form: notation.value }));
+  byId("all-nodes").addEventListener("click", () => page.change({ module: "", own: "", from: "" }));
+  byId("previous").addEventListener("click", ({ target }) => turn(target, -PAGE_LENGTH));
+  byId("next").addEventListener("click", ({ target }) => turn(target, PAGE_LENGTH));
   return draw;
 }

@@ -3,17 +3,14 @@
 const SCALING_HEIGHT = 160;
 const SCALED = ["flops", "traffic", "peak_memory"];
 
-function pointsAlong(point, name) {
-  const now = point.sizes.get(name);
-  const sizes = new Set([...stopsUpTo(reachOf(point, name)), now]);
-  return [...sizes]
+function pointsAlong(page, name) {
+  return stopsWith(page.point.sizes.get(name) ?? 0n, reachOf(page, name))
     .filter((size) => size > 0n)
-    .sort(compare)
-    .map((size) => ({ size: Number(size), point: point.with(name, size, name) }));
+    .map((size) => ({ size: Number(size), point: page.point.with(name, size, name) }));
 }
 
 function growth(point, { name, label }, figure) {
-  const doubled = point.with(name, 2n * point.sizes.get(name), name);
+  const doubled = point.with(name, 2n * (point.sizes.get(name) ?? 0n), name);
   const [before, after] = [point.total(figure), doubled.total(figure)];
   if (!point.valid || !doubled.valid || point.sizes.get(name) === 0n || before.atLeast || !before.value) return "";
   return `×${(Number(after.value) / Number(before.value)).toFixed(2)} when ${label} doubles`;
@@ -26,10 +23,9 @@ function curve(point, along, symbol, figure, width) {
   const title = html("b", {}, figure.title + (point.total(figure).atLeast ? ", at least" : ""));
   const caption = html(
     "figcaption",
-    { class: "line" },
+    {},
     title,
-    " ",
-    html("span", { class: "quiet" }, growth(point, symbol, figure)),
+    html("p", { class: "quiet" }, ...breakable(growth(point, symbol, figure))),
   );
   if (!samples.length)
     return html("figure", {}, caption, html("p", { class: "quiet" }, "Nothing to draw at these sizes."));
@@ -65,17 +61,15 @@ function scalingView(model, page) {
     byId("scaling-card").hidden = true;
     return () => {};
   }
-  choice.append(...symbols.map(({ label }) => new Option(label)));
-  choice.selectedIndex = Math.max(
-    0,
-    model.symbols.findIndex(({ name }) => model.start.get(name) > 1n),
-  );
-  choice.addEventListener("change", page.draw);
+  choice.append(...symbols.map(({ name, label }) => new Option(label, name)));
+  choice.addEventListener("change", () => page.change({ along: choice.value }));
+  const usual = model.symbols.find(({ name }) => model.start.get(name) > 1n) ?? symbols[0];
   const cells = SCALED.map(() => container.appendChild(html("div")));
 
-  return (point) => {
+  return (point, state) => {
+    showChoice(choice, state.along, usual.name);
     const symbol = symbols[choice.selectedIndex];
-    const along = pointsAlong(point, symbol.name);
+    const along = pointsAlong(page, symbol.name);
     for (const [at, cell] of cells.entries()) {
       cell.replaceChildren(curve(point, along, symbol, model.figure[SCALED[at]], page.widthOf(cell)));
     }

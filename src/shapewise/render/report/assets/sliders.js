@@ -12,9 +12,14 @@ function stopsUpTo(top) {
   return [...stops, top];
 }
 
-function reachOf(point, name) {
-  const usual = larger(1024n, 128n * (point.model.start.get(name) || USUAL_UNKNOWN));
-  return smaller(larger(usual, point.sizes.get(name)), LARGEST_SIZE);
+function reachOf(page, name) {
+  const usual = larger(1024n, 128n * (page.opening.sizes.get(name) || USUAL_UNKNOWN));
+  return smaller(larger(usual, page.point.sizes.get(name) ?? 0n), LARGEST_SIZE);
+}
+
+// The size itself is a stop too, so that a key moves from 300 to 256 or to 320.
+function stopsWith(size, top) {
+  return [...new Set([...stopsUpTo(top), size])].sort(compare);
 }
 
 function readSize(text) {
@@ -22,78 +27,93 @@ function readSize(text) {
   return /^\d+$/.test(digits) && BigInt(digits) <= LARGEST_SIZE ? BigInt(digits) : null;
 }
 
-function slider({ name, label }, page) {
+function slider({ name, label, axis, follows }, page) {
   let stops = [];
   let reach = 0n; // it only grows, or the track would change under the pointer
-  const field = html("input", { type: "text", inputmode: "numeric", autocomplete: "off", input: typed, blur: restore });
-  const range = html("input", { type: "range", "aria-label": label, input: slid });
+  let before = null; // the state when the typing began
+  let refused = null; // the state in which the field holds something that is no size
+  const field = html("input", { type: "text", inputmode: "numeric", autocomplete: "off", input: typed, blur: left });
+  const range = html("input", { type: "range", "aria-label": label, autocomplete: "off", input: slid, change: kept });
   const mistake = html("p", { class: "mistake", role: "alert" });
   const remark = html("p", { class: "quiet" });
-  const element = html(
-    "div",
-    { class: "size" },
-    html("label", {}, html("span", {}, label), field),
-    range,
-    mistake,
-    remark,
-  );
+  const follow = follows ? button(`Follow ${follows.text}`, letFollow, { class: "link" }) : null;
+  const title = html("span", {}, ...breakable(label));
+  const element = html("div", { class: "size" }, html("label", {}, title, field), range, mistake, remark, follow);
+
+  function resized(size) {
+    const isUnknown = page.point.unknowns.some((unknown) => unknown.name === name);
+    return { sizes: new Map(page.state.sizes).set(name, size), insisted: isUnknown ? name : "" };
+  }
 
   function slid() {
-    page.resize(name, stops[range.valueAsNumber]);
+    page.show(resized(stops[range.valueAsNumber]));
   }
 
+  function kept() {
+    page.remember(element);
+  }
+
+  function letFollow() {
+    page.change({ sizes: new Map([...page.state.sizes].filter(([each]) => each !== name)) });
+    field.focus();
+  }
+
+  // On the way to `4k` the field holds `4`, which must not be what stays.
   function typed() {
+    before ??= { sizes: page.state.sizes, insisted: page.state.insisted };
     const size = readSize(field.value);
-    complain(size === null);
-    if (size !== null) page.resize(name, size);
+    refused = size === null ? before.sizes : null;
+    page.change(size === null ? before : resized(size), element);
+    if (size === null && field.value.trim()) {
+      const stays = exact(page.point.sizes.get(name));
+      complain(`“${field.value}” is not a whole number such as 4096, up to 2⁶³−1. The size stays ${stays}.`);
+    }
   }
 
-  function complain(wrong) {
-    field.setAttribute("aria-invalid", wrong);
-    say(mistake, wrong ? "A size is a whole number from 0 to 2⁶³−1." : "");
-  }
-
-  function restore() {
+  function left() {
+    before = null;
     field.value = page.point.sizes.get(name);
-    complain(false);
+    field.ariaInvalid = false;
+  }
+
+  function complain(text) {
+    field.ariaInvalid = text !== "";
+    say(mistake, text);
   }
 
   function draw(point, unknown) {
     const size = point.sizes.get(name);
-    reach = larger(reach, reachOf(point, name));
-    stops = stopsUpTo(larger(unknown?.high ?? reach, 0n));
+    reach = larger(reach, reachOf(page, name));
+    stops = stopsWith(size, larger(unknown?.high ?? reach, 0n));
     range.max = stops.length - 1;
-    range.value = stops.findLastIndex((stop) => stop <= size);
-    range.setAttribute("aria-valuetext", exact(size));
-    if (readSize(field.value) !== size) restore();
-    if (unknown) {
-      remark.textContent = `${unknown.high === null ? "No bound" : `At most ${exact(unknown.high)}`} · ${unknown.node}`;
-      remark.title = `${unknown.text}, from ${unknown.node}`;
+    range.value = stops.indexOf(size);
+    range.ariaValueText = exact(size);
+    if (refused !== point.wanted) {
+      complain("");
+      if (readSize(field.value) !== size) [field.value, before] = [size, null];
     }
+    const isFollowing = follows && !point.wanted.has(name);
+    if (follow) follow.hidden = isFollowing;
+    const bound =
+      unknown && `${unknown.high === null ? "No bound" : `At most ${exact(unknown.high)}`}, from ${unknown.node}`;
+    const remarks = [axis, isFollowing && `follows ${follows.text}`, bound];
+    remark.replaceChildren(...breakable(remarks.filter(Boolean).join(", ")));
   }
 
   return { element, draw };
 }
 
-// Those that move the most traffic first, since a model may have dozens that hardly matter.
-function byInfluence(unknowns, point) {
-  const traffic = (name, size) => point.with(name, size, name).total(point.model.figure.traffic).value ?? 0n;
-  const influence = new Map(unknowns.map(({ name }) => [name, traffic(name, USUAL_UNKNOWN) - traffic(name, 1n)]));
-  return unknowns.toSorted((a, b) => compare(influence.get(b.name), influence.get(a.name)));
-}
-
 function slidersView(model, page) {
   const symbols = model.symbols.map((symbol) => slider(symbol, page));
   byId("symbols").append(...symbols.map(({ element }) => element));
+  const weighty = new Set(model.figures.flatMap((figure) => madeUpIn(page.opening, figure)).map(({ name }) => name));
   const unknowns = new Map();
-  for (const unknown of byInfluence(
-    model.variants.flatMap((variant) => variant.unknowns ?? []),
-    page.point,
-  )) {
-    if (!unknowns.has(unknown.name)) unknowns.set(unknown.name, slider(unknown, page));
+  for (const unknown of model.variants.flatMap((variant) => variant.unknowns ?? [])) {
+    if (unknowns.has(unknown.name)) continue;
+    unknowns.set(unknown.name, slider(unknown, page));
+    byId(weighty.has(unknown.name) ? "unknowns" : "minor-unknowns").append(unknowns.get(unknown.name).element);
   }
-  byId("unknowns").append(...[...unknowns.values()].map(({ element }) => element));
-  byId("reset").addEventListener("click", page.reset);
+  byId("reset").addEventListener("click", () => page.change({ sizes: model.start, insisted: "" }));
   if (symbols.length + unknowns.size === 0) {
     byId("reset").hidden = true;
     byId("symbols").append(html("p", { class: "quiet" }, "Every size is fixed."));
@@ -106,9 +126,17 @@ function slidersView(model, page) {
       element.hidden = !unknown;
       if (unknown) draw(point, unknown);
     }
+    const minor = point.unknowns.filter(({ name }) => !weighty.has(name)).length;
     byId("unknown-sizes").hidden = point.unknowns.length === 0;
+    byId("minor-unknowns").hidden = minor === 0;
+    byId("minor-count").textContent = `${exact(minor)} that hardly ${minor === 1 ? "matters" : "matter"}`;
     const held = ({ name, text, size }) =>
-      html("p", { class: "held" }, html("code", {}, `${name} = ${text}`), html("b", {}, exact(point.value(size))));
+      html(
+        "p",
+        { class: "held" },
+        html("code", {}, ...breakable(`${name} = ${text}`)),
+        html("b", {}, exact(point.value(size))),
+      );
     byId("held").replaceChildren(...model.held.map(held));
   };
 }

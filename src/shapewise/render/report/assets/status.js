@@ -1,27 +1,18 @@
 // Whether the model runs at these sizes, which requirement says no, and what would mend it.
 
 const FEW = 3;
-const NEIGHBOURS = Array.from({ length: 32 }, (_, at) => BigInt(at + 1));
 
-// For each symbol, the nearest size among a few likely ones at which the model runs.
-function remedies(point) {
-  const gaps = point.broken.flatMap(({ relations }) => relations.map(([, gap]) => point.value(gap) ?? 0n));
-  const steps = [...new Set([...NEIGHBOURS, ...gaps.map((gap) => larger(gap, -gap))])].sort(compare);
-  const found = [];
-  for (const symbol of point.model.symbols) {
-    const now = point.sizes.get(symbol.name);
-    const size = steps
-      .flatMap((step) => [now - step, now + step])
-      .find((size) => size > 0n && size <= LARGEST_SIZE && point.with(symbol.name, size).valid);
-    if (size !== undefined && found.push({ ...symbol, size }) === FEW) break;
-  }
-  return found;
+function reasonsAgainst({ refusal, broken, deadEnd, requirements }) {
+  if (refusal) return [refusal];
+  if (broken.length) return broken.slice(0, FEW).map(({ text, node }) => `${node} needs: ${text}`);
+  const unmet = requirements.filter(({ holds }) => !holds).slice(0, FEW);
+  return [`Neither branch of ${deadEnd.node} runs.`, ...unmet.map(({ text, branch }) => `In ${branch}: ${text}`)];
 }
 
 function verdict(point) {
   const doubtful = point.requirements.filter(({ holds }) => !holds).slice(0, FEW);
   if (point.valid && doubtful.length) {
-    const lines = doubtful.map(({ text, branch }) => html("p", {}, `In ${branch}, it needs ${text}`));
+    const lines = doubtful.map(({ text, branch }) => html("p", {}, ...breakable(`In ${branch}: ${text}`)));
     return html(
       "div",
       { class: "notice warning" },
@@ -45,10 +36,7 @@ function verdict(point) {
       ...advice,
     );
   }
-  const reasons = point.refusal
-    ? [point.refusal]
-    : point.broken.slice(0, FEW).map(({ text, node }) => `${node} needs ${text}`);
-  const lines = reasons.map((reason) => html("p", {}, reason));
+  const lines = reasonsAgainst(point).map((reason) => html("p", {}, ...breakable(reason)));
   return html("div", { class: "notice broken" }, html("b", {}, "The model cannot run at these sizes. "), ...lines);
 }
 
@@ -59,23 +47,27 @@ function requirementItem({ text, node, branch, holds }) {
     "li",
     { class: kind },
     html("span", { role: "img", "aria-label": word }, mark),
-    html("code", {}, text),
-    html("span", { class: "quiet", title: where }, where),
+    html("span", {}, ...breakable(text)),
+    html("span", { class: "quiet" }, ...breakable(where)),
   );
 }
 
 function statusView(model, page) {
   byId("status").tabIndex = -1;
-  byId("requirement-list").open = page.point.requirements.length <= FEW;
+  byId("requirement-list").open = page.opening.requirements.length <= FEW;
 
-  function remedy({ name, label, size }) {
-    return button(`Set ${label} to ${exact(size)}`, () => {
-      page.resize(name, size);
+  function remedy(changes) {
+    const label = changes.map(({ label, size }) => `${label} to ${exact(size)}`).join(" and ");
+    return button(`Set ${label}`, () => {
+      const sizes = new Map([...page.state.sizes, ...changes.map(({ name, size }) => [name, size])]);
+      page.change({ sizes, insisted: "" });
       byId("status").focus();
     });
   }
 
-  return (point) => {
+  return (point, { ignored }) => {
+    byId("ignored").hidden = ignored.length === 0;
+    byId("ignored").textContent = `Left out of this link, as no size of this model: ${ignored.join(", ")}`;
     document.body.classList.toggle("invalid", !point.valid);
     say(byId("status"), verdict(point));
     byId("remedies").replaceChildren(...(point.valid ? [] : remedies(point).map(remedy)));

@@ -1,29 +1,78 @@
-// The totals: rounded, exact and as formulas.
+// The totals: rounded, exact and as formulas. Then the memory that they come to.
 
-const TOTALS_ORDER = ["flops", "macs", "traffic", "peak_memory", "weight_bytes", "parameters"];
+const MEANINGS = {
+  flops: "All arithmetic in one run",
+  macs: "Multiply-adds in matrix products and convolutions",
+  traffic: "Bytes that the nodes read and write",
+  peak_memory: "The most live at once, without the weights",
+  weight_bytes: "All that the model stores",
+  parameters: "Learnt values among the weights",
+};
+
+function tile(id, figure, reading, meaning, remarks = []) {
+  return html(
+    "div",
+    { id },
+    html("dt", {}, figure.title),
+    html("dd", { class: "large" }, roundedReading(reading, figure)),
+    html("dd", { class: "quiet exact" }, ...breakable(exactReading(reading, figure))),
+    html("dd", { class: "quiet meaning" }, meaning),
+    ...remarks,
+  );
+}
 
 function totalsView(model) {
-  const figures = TOTALS_ORDER.map((key) => model.figure[key]);
+  const figures = Object.keys(MEANINGS).map((key) => model.figure[key]);
 
-  function tile(point, figure) {
-    const reading = point.total(figure);
-    return html(
-      "div",
-      { id: `total-${figure.key}` },
+  function pairs(formulas, form) {
+    return figures.flatMap((figure, at) => [
       html("dt", {}, figure.title),
-      html("dd", { class: "large" }, roundedReading(reading, figure)),
-      html("dd", { class: "quiet exact" }, exactReading(reading, figure)),
-    );
-  }
-
-  function formula(point, figure) {
-    const text = point.formula(point.variant.totals[figure.at]);
-    return [html("dt", {}, figure.title), html("dd", {}, html("code", {}, ...breakable(text)))];
+      html("dd", {}, html("code", {}, ...breakable(formulas[at][form]))),
+    ]);
   }
 
   return (point) => {
-    byId("totals").replaceChildren(...figures.map((figure) => tile(point, figure)));
-    byId("formulas").replaceChildren(...figures.flatMap((figure) => formula(point, figure)));
+    const total = (figure) =>
+      tile(`total-${figure.key}`, figure, point.total(figure), MEANINGS[figure.key], caveats(point, figure));
+    const formulas = figures.map((figure) => point.formula(point.variant.totals[figure.at]));
+    byId("totals").replaceChildren(...figures.map(total));
+    byId("short-formulas").replaceChildren(...pairs(formulas, "text"));
+    showLegend(byId("totals-legend"), formulas);
+    byId("formulas").replaceChildren(...pairs(formulas, "whole"));
     byId("provisional").hidden = !point.variant.provisional;
+  };
+}
+
+// Both caches are live when the run ends, so the peak is never less than the two.
+function footprintView(model) {
+  const { peak_memory: peakFigure, weight_bytes: weightFigure } = model.figure;
+  const part = (key, title, ...rest) => tile(`memory-${key}`, { title, bytes: true }, ...rest);
+
+  return (point) => {
+    const [weights, peak] = [point.total(weightFigure), point.total(peakFigure)];
+    const [past, present] = point.variant.cache.map((place) => point.read(place));
+    const [cache, sum] = [addUp([past, present]), addUp([weights, peak])];
+    const activations = { ...peak, value: peak.value === null ? null : peak.value - cache.value };
+    const [goesIn, comesOut] = [past, present].map((reading) => roundedReading(reading, peakFigure));
+    const aboutCache = present.value
+      ? `${goesIn} goes in, and ${comesOut} comes out in buffers of its own`
+      : "Kept from run to run, and extended in place";
+    const hasCache = cache.value > 0n || cache.atLeast;
+    const parts = [
+      part("weights", "Weights", weights, "Loaded once, whatever the sizes"),
+      hasCache ? part("cache", "Cache", cache, aboutCache) : null,
+      part(
+        "activations",
+        "Activations",
+        activations,
+        "Inputs, outputs and intermediates at the peak",
+        caveats(point, peakFigure),
+      ),
+      part("total", "Total", sum, "Their sum. A runtime adds its own overhead.", caveats(point, peakFigure)),
+    ];
+    byId("footprint").replaceChildren(...parts.filter(Boolean));
+    for (const [key, { value }] of Object.entries({ weights, cache, activations })) {
+      byId(`share-${key}`).style.width = `${(100 * Number(value ?? 0n)) / Number(sum.value || 1n)}%`;
+    }
   };
 }

@@ -32,3 +32,13 @@ function share(part, whole) {
   if (!(part > 0n && whole > 0n)) return "–";
   return 1000n * part < whole ? "<0.1%" : `${((100 * Number(part)) / Number(whole)).toFixed(1)}%`;
 }
+
+function addUp(readings) {
+  const sum = { value: 0n, count: 0, atLeast: false };
+  for (const { value, count = 0, atLeast } of readings) {
+    sum.value += value ?? 0n;
+    sum.count += count;
+    sum.atLeast ||= atLeast || value === null;
+  }
+  return sum;
+}

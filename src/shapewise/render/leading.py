@@ -1,0 +1,56 @@
+"""The leading behaviour of a formula that is too long to show whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+from shapewise.analysis.samples import TrialSizes
+from shapewise.dims import Size
+from shapewise.dims.expr.core import Monomial, from_terms
+from shapewise.dims.expr.factoring import Polynomial, smoothed
+
+_Weigh: TypeAlias = Callable[[Size], int]
+_SHARES_KEPT = Fraction(1, 100), Fraction(1, 10), Fraction(1)
+_NEAR = Fraction(4, 5)
+_FAR = 2**24  # times a trial size
+
+
+class Leading(NamedTuple):
+    terms: Polynomial
+    is_near: bool  # to the whole, at the trial sizes
+    later: Polynomial  # what overtakes it at large sizes, where a max changes sides
+
+
+def leading_forms(size: Size, trial: TrialSizes) -> Iterator[Leading]:
+    """Shorter and shorter. Each has the term that is largest at the trial sizes, and the one that is as they grow.
+
+    All but the last also have the term that is largest as any one symbol grows.
+    """
+    terms = smoothed(size, trial) or {(): Fraction(0)}
+    weights = _weights(terms, trial)
+    whole = sum(weights.values())
+    growing = [trial.scaled({name}, _FAR) for name in trial.symbols]
+    all_grown = trial.scaled({name for name in trial.symbols if trial.sizes[name] > 1}, _FAR)
+    weighs: list[_Weigh] = [trial, all_grown, *growing]
+    dominant = [_largest(terms, weigh) for weigh in weighs]
+    far = smoothed(size, all_grown) or terms
+    far_weights = _weights(far, all_grown)
+    far_whole, later = sum(far_weights.values()), {}
+    if _NEAR * far_whole > sum(_weights(terms, all_grown).values()):
+        later = {each: far[each] for each in far if far_weights[each] >= _SHARES_KEPT[0] * far_whole}
+    choices = [{each for each in terms if weights[each] >= share * whole} | {*dominant} for share in _SHARES_KEPT]
+    for chosen in (*choices, dominant[:2]):
+        kept = sorted((each for each in terms if each in chosen), key=lambda each: -weights[each])
+        is_near = sum(weights[each] for each in kept) >= _NEAR * whole
+        yield Leading({each: terms[each] for each in kept}, is_near, later)
+
+
+def _weights(terms: Mapping[Monomial, Fraction], weigh: _Weigh) -> dict[Monomial, Fraction]:
+    return {each: abs(count) * weigh(from_terms({each: 1})) for each, count in terms.items()}
+
+
+def _largest(terms: Mapping[Monomial, Fraction], weigh: _Weigh) -> Monomial:
+    weights = _weights(terms, weigh)
+    return max(weights, key=weights.__getitem__)

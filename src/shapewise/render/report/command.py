@@ -1,0 +1,46 @@
+"""The command that writes the page again. The page adds the sizes that it is at."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+
+from shapewise.analysis import SizedModel
+from shapewise.memory.caches import cache_pairs
+from shapewise.opkit.tensor import Fact
+from shapewise.render.text import safe
+from shapewise.results.documents import what_ifs_of
+
+
+def command_for(model: SizedModel) -> str | None:
+    """None for a model that came from no file. A file goes by its name alone, since a page is passed around."""
+    source = model.source
+    if source.address is None and source.path is None:
+        return None
+    name = str(source.address or source.name)
+    words = ["shapewise", "report", f"./{name}" if name.startswith("-") else name, "-o", "report.html"]
+    for tensor, fact in model.given.inputs.items():
+        words += _input_option(tensor, fact)
+    return shlex.join(map(safe, [*words, *_what_if_options(model)]))
+
+
+def _input_option(name: str, fact: Fact) -> tuple[str, str]:
+    if fact.values and all(isinstance(value, int | float) for value in fact.values):
+        nested = np.array(fact.values, object).reshape([int(size) for size in fact.dims or ()]).tolist()
+        return "--value", f"{name}={json.dumps(nested, separators=(',', ':'))}"
+    return "--input", f"{name}=[{','.join(map(str, fact.dims or ()))}]"
+
+
+def _what_if_options(model: SizedModel) -> Iterator[str]:
+    dtype, shared, overwrites = what_ifs_of(model).values()
+    if dtype:
+        yield from ("--dtype", dtype)
+    if shared and shared == cache_pairs(model.narrowing.general.trace, model.inputs):
+        yield "--shared-cache"
+    else:
+        yield from (word for old, new in shared.items() for word in ("--share", f"{old}={new}"))
+    if not overwrites:
+        yield "--no-overwrite"
