@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
@@ -15,7 +15,7 @@ from shapewise.graph.metadata import subgraphs
 from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims
 from shapewise.io.wire import header
-from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.tensor import Fact, Shape, Tensor
 from shapewise.opkit.trace import Step, Trace
 
 _NAME, _TYPE, _VALUE_INFO = 1, 2, 13  # field numbers in ValueInfoProto and GraphProto
@@ -56,6 +56,7 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
     facts = trace.facts
     # Fields are joined as bytes, which is several times quicker than building thousands of messages.
     encoded: dict[Fact, bytes] = {}
+    encode = _type_encoder(change)
     pending = {name: facts[name] for node in trace.graph.nodes for name in node.outputs if name}
     for value in graph.output:
         pending.pop(value.name, None)
@@ -74,9 +75,7 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
     for name, fact in pending.items():
         typed = encoded.get(fact)
         if typed is None:
-            typed = encoded[fact] = (
-                _field(_TYPE, change(fact).type_proto().SerializeToString()) if _is_typed(fact) else b""
-            )
+            typed = encoded[fact] = encode(fact)
         if typed:
             label = name.encode()
             parts += _entry_headers(len(label), len(typed)), label, typed
@@ -85,6 +84,19 @@ def _annotate_graph(graph: GraphProto, trace: Trace, change: Callable[[Fact], Fa
         for body, walk in walked_bodies(graph, node, step) if step.bodies else ():
             if walk is not None:
                 _annotate_graph(body, step.bodies[walk].trace, change)
+
+
+def _type_encoder(change: Callable[[Fact], Fact]) -> Callable[[Fact], bytes]:
+    """Gives the type field of a value_info entry. Tensors that differ only in their values share one."""
+
+    def encoded(fact: Fact) -> bytes:
+        return _field(_TYPE, change(fact).type_proto().SerializeToString()) if _is_typed(fact) else b""
+
+    @cache
+    def of_tensor(dtype: int, dims: Shape | None) -> bytes:
+        return encoded(Tensor(dtype, dims))
+
+    return lambda fact: of_tensor(fact.dtype, fact.dims) if isinstance(fact, Tensor) else encoded(fact)
 
 
 def walked_bodies(graph: GraphProto, node: Node, step: Step) -> Iterator[tuple[GraphProto, int | None]]:

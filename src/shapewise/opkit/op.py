@@ -143,6 +143,8 @@ class Op:
 
     def require(self, *alternatives: Relation) -> None:
         """The node runs only where at least one of these holds."""
+        if len(alternatives) == 1 and alternatives[0].decide():  # most are plain checks of attributes
+            return
         self._context.require(Constraint(alternatives, self._node, self._step.inputs))
 
     def require_equal(self, first: Size, *others: Size) -> Size:

@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
     def slack(self, size: Size) -> Size:
         """How much longer the padded input is than the window."""
-        return size + self.before + self.after - self.extent
+        return size + (self.before + self.after - self.extent)
 
     def covering(self, count: Size) -> Size:
         """The length, without padding, that so many steps of the window cover."""
