@@ -11,6 +11,7 @@ from shapewise.errors import UsageError, import_extra
 from shapewise.io.hub import CONFIG, HubAddress, is_hub_address
 from shapewise.io.sniff import HEAD_BYTES, is_exported_program
 from shapewise.io.source import Source, load
+from shapewise.progress import working_on
 
 
 def load_any(model: object, inputs: object = None) -> Source:
@@ -23,10 +24,11 @@ def load_any(model: object, inputs: object = None) -> Source:
     if inputs is not None:
         raise UsageError("inputs go with an nn.Module: for any other model, call with_inputs on its analysis")
     if found := _configuration(model):
-        import_extra("torch", "transformers")
-        from shapewise.torch.checkpoints import read_checkpoint
+        with working_on("Exporting the checkpoint, without its weights"):
+            import_extra("torch", "transformers")
+            from shapewise.torch.checkpoints import read_checkpoint
 
-        return read_checkpoint(*found)
+            return read_checkpoint(*found)
     program = _as_program(model)
     if program is None:
         return load(model)

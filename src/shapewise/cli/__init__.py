@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from shapewise.cli.output import note, tolerate_any_encoding
 from shapewise.cli.parser import parse_command
 from shapewise.cli.plugins import load_plugins
+from shapewise.cli.progress import showing_progress
 from shapewise.errors import ShapeError, ShapewiseError, VerificationError
 
 __all__ = ["main"]
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The status is 0 for fine, 1 where the answer is "no", and 2 for bad input or usage."""
     tolerate_any_encoding()
     try:
-        with _unwinding_on_termination():
+        with _unwinding_on_termination(), showing_progress():
             status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except ShapewiseError as error:

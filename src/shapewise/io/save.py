@@ -19,12 +19,14 @@ from shapewise.io.source import Source
 from shapewise.io.tensors import INLINE_BYTES, all_tensors, drop_reference, is_external, location_of
 from shapewise.io.text import TEXT_SUFFIXES, print_text
 from shapewise.io.weights import SKIPPED_PREFIX, DataFolder, Span
+from shapewise.progress import working_on
 
 __all__ = ["save", "write_atomically"]
 
 PROTOBUF_BYTES = 2**31 - 1  # the largest message that protobuf reads
 
 
+@working_on("Writing the model")
 def save(proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spill_above: int = PROTOBUF_BYTES) -> None:
     """Write `proto`, which is `source.proto` or a changed copy of it, and leave it as it is.
 

@@ -22,6 +22,7 @@ from shapewise.errors import (
 from shapewise.graph.build import opsets_of
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
+from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Splitting
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.attempts import Attempts
@@ -72,7 +73,7 @@ def optimized(
         sizes = {**sizes, **sized.sizes}
         require_settled(sized.peak_memory, "a memory budget")
     general.source.fetch_data_files()
-    with _blaming_damage(general.source):
+    with _blaming_damage(general.source), working_on("Optimising"):
         run = _Run(before, selection, options, sizes, opset, budget, logits)
         if run.shortfall and run.outcome.attention.fused:
             # A kernel's mask and scores can be split along fewer axes than the nodes that it stands for.
@@ -133,6 +134,7 @@ class _Run:
             result.splitting = Splitting(self.budget, split.needed, split.report, tuple(nonempty))
         return result
 
+    @working_on("Verifying in onnxruntime")
     def verified(self, inputs: Mapping[str, object]) -> Verification:
         def as_expected(source: Source) -> Source:
             opset = opsets_of(source.proto.opset_import).get("", 1)

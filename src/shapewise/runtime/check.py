@@ -12,6 +12,7 @@ from shapewise.dims import Dim, Size, Substitution
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.opkit.tensor import Tensor
 from shapewise.opkit.trace import Trace
+from shapewise.progress import working_on
 from shapewise.runtime.feeds import make_feeds
 from shapewise.runtime.session import RunRefused, Session, open_session
 
@@ -40,6 +41,7 @@ class CheckedRun:
         return not self.differences and self.refusal is None
 
 
+@working_on("Running the model in onnxruntime")
 def checked_runs(analysis: SizedModel, count: int) -> list[CheckedRun]:
     """Run the model at `count` sizes that meet its requirements."""
     analysis.source.require_onnx("checking")

@@ -20,6 +20,7 @@ from shapewise.graph.dtypes import BITS, FLOATS
 from shapewise.io.source import Source
 from shapewise.opkit.registry import find_operator
 from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.progress import working_on
 from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
@@ -138,6 +139,7 @@ class Verifier:
             return True
         return False
 
+    @working_on("Running the rewritten model")
     def _compare_all(self, after: Source) -> None:
         try:
             with open_session(after.proto, after) as optimised:
@@ -149,6 +151,7 @@ class Verifier:
         except ModelError as error:
             raise VerificationError(f"the optimised model is broken: {error}") from None
 
+    @working_on("Running the original model")
     def _case(self, trial: Trial, seed: int) -> _Case | None:
         try:
             return _Case(trial.sizes, *self._varied(trial.inputs, seed))

@@ -16,6 +16,7 @@ import torch
 
 from shapewise.errors import ModelError, UsageError
 from shapewise.io.source import Source
+from shapewise.progress import working_on
 from shapewise.torch.patches import torch_export_patches
 from shapewise.torch.patches.internals import leaves_of, recurrent_loops, require_equal
 from shapewise.torch.reader import read_program
@@ -77,6 +78,7 @@ def read_module(module: torch.nn.Module, given: object) -> Source:
     raise failures[0]
 
 
+@working_on("Tracing with torch.export")
 def exported(calling: Calling, inputs: Mapping[str, Input], sizes: Mapping[str, int], device: Any) -> Source:
     shapes = [[sizes.get(str(dim), dim) for dim in each.shape] for each in inputs.values()]
     tensors = [torch.zeros(shape, dtype=each.dtype, device=device) for shape, each in zip(shapes, inputs.values())]  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
 from shapewise.opkit.tensor import Shape
+from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
@@ -111,6 +112,7 @@ class Splitter:
         name, cut = region.inputs[0]
         return int((self.whole.sized.shape(name) or ())[cut.axis])
 
+    @working_on("Splitting to meet the memory budget")
     def best(self) -> Split | None:
         """The split with the fewest regions that meets the budget."""
         if self.whole.needed <= self.budget:

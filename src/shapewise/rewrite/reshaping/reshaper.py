@@ -14,6 +14,7 @@ from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Substitution, symbol, symbols_of
 from shapewise.errors import LimitError, ShapeError, import_extra
 from shapewise.io.source import Source
+from shapewise.progress import working_on
 from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
@@ -33,6 +34,7 @@ from shapewise.runtime.verification import Verification, verifier
 _TIDYING = "DeadCode Identity CommonSubexpression KnownBranch KnownValue ReshapeTarget ExpandTarget SizesFromInputs"
 
 
+@working_on("Reshaping")
 def reshaped(
     general: SizedModel, wishes: Wishes, values: Mapping[str, object], verify: bool | Mapping[str, object]
 ) -> Optimization:
@@ -70,6 +72,7 @@ def reshaped(
     return result
 
 
+@working_on("Repairing")
 def repaired(general: SizedModel, verify: bool | Mapping[str, object]) -> Optimization:
     """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
     general.source.require_onnx("repairing")
