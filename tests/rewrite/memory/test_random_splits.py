@@ -19,8 +19,6 @@ from support.graphs import graph_to_rewrite
 from support.optimizing import check_optimised
 from support.rewrites import assert_same, outputs_of
 
-SHARES = 2
-
 
 def split_anywhere(model, rng):
     """Some tensor and all before it in pieces, whether that saves memory or not. It tries the axes' rules."""
@@ -98,11 +96,8 @@ def test_random_attention_keeps_its_outputs(seed):
     check_attention(seed)
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_long_run(share, request):
-    if not (count := request.config.getoption("--graphs")):
-        pytest.skip("give --graphs for a long run")
-    for seed in range(1000 + share, 1000 + count, SHARES):
+def test_long_run(long_run_seeds):
+    for seed in long_run_seeds:
         check(seed)
-        if seed % 20 < SHARES:
+        if seed % 20 < 2:  # a tenth of each worker's seeds
             check_attention(seed)

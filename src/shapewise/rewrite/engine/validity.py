@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import onnx
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, TensorProto
 
+from shapewise.graph.build import opsets_of
+from shapewise.graph.metadata import subgraphs
 from shapewise.io.tensors import INLINE_BYTES, all_tensors, is_external, point_to
 
+_BRANCHES_MAY_DIFFER = 11  # the opset from which they may
 _IN_MEMORY = "#"  # a location that the checker does not look for on disk
 
 
@@ -16,8 +19,30 @@ def _infer(model: bytes) -> None:
     onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
 
+def _infer_with_captured_values(data: bytes) -> None:
+    """Below opset 11 an If's branches must agree in shape, and onnxruntime sees more of theirs than onnx does."""
+    model = ModelProto.FromString(data)
+    if opsets_of(model.opset_import).get("", 1) < _BRANCHES_MAY_DIFFER and _hand_values_down(model.graph, {}):
+        _infer(model.SerializeToString())
+
+
+def _hand_values_down(graph: GraphProto, outer: Mapping[str, TensorProto]) -> bool:
+    """Store in each body the outer constants that it reads. Says whether the graph has a body."""
+    read = {name for node in graph.node for name in node.input}
+    graph.initializer.extend(tensor for name, tensor in outer.items() if name in read)
+    stored = {**outer, **{tensor.name: tensor for tensor in graph.initializer if not is_external(tensor)}}
+    bodies = [body for node in graph.node for _, body in subgraphs(node.attribute)]
+    for body in bodies:
+        _hand_values_down(body, stored)
+    return bool(bodies)
+
+
 CHECKER, INFERENCE = "onnx's checker", "onnx's shape inference"
-_JUDGES: dict[str, Callable[[bytes], None]] = {CHECKER: onnx.checker.check_model, INFERENCE: _infer}
+_JUDGES: dict[str, Callable[[bytes], None]] = {
+    CHECKER: onnx.checker.check_model,
+    INFERENCE: _infer,
+    "onnxruntime's shape inference": _infer_with_captured_values,
+}
 
 
 def objections(model: ModelProto) -> dict[str, str]:
