@@ -12,6 +12,11 @@ MASKED = """(float[batch,seq] x, float[batch,past] past_x, float[batch,total] ma
     present_x = Concat<axis = 1>(past_x, x) y = Relu(mask) }"""
 RECURRENT = "(float[n,8] x, float[2,rows,8] state) => (y) { y = Add(x, state) }"
 EQUAL = "(float[1,1,a] x, float[1,1,b] z, float[1,1,c] w) => (y) { t = Concat<axis=2>(x, z) y = Concat<axis=0>(t, w) }"
+PATCHES = """(float[1,1,h,w] x) => (y) <int64[1] all = {16}> {
+    p = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(x) y = Reshape(p, all) }"""
+BRANCHES = """(float[n] x, bool c, float[20] z) => (y) {
+    y = If(c) <then_branch = t () => (a) { a = MatMul(x, z) },
+    else_branch = e () => (b) { b = ReduceSum<keepdims=0>(x) }> }"""
 
 
 @pytest.mark.parametrize(
@@ -23,6 +28,8 @@ EQUAL = "(float[1,1,a] x, float[1,1,b] z, float[1,1,c] w) => (y) { t = Concat<ax
         (MASKED, {"total": 7}, {"batch": 1, "seq": 256, "past": 256}),
         (RECURRENT, {}, {"n": 1, "rows": 1}),
         (RECURRENT, {"n": 6}, {"rows": 6}),
+        (PATCHES, {}, {"h": 32, "w": 32}),
+        (BRANCHES, {}, {"n": 20}),
         (EQUAL, {"a": 3}, {"b": 256, "c": 259}),
     ],
 )

@@ -57,6 +57,7 @@ def test_the_text_and_its_legend_read_back_as_the_formula(terms):
         ("3*seq*seq-past", 80, "3·S² - P"),
         ("64*((seq+3)//4)*((past+3)//4)+5*seq", 16, "≈ 4·P·S"),
         ("10**9*seq+seq*seq*past+7*past+past//3", 20, "≈ S·(P·S + 1.00 G)"),
+        ("(past+31)//32*((seq+31)//32)+(past+7)//8*((seq+7)//8)", 16, "≈ P·S/60.2"),
         ("-3*seq*seq-5*seq", 80, "-S·(3·S+5)"),
         ("max(48*seq*seq+past//3,900000*seq+past//5)", 28, "≈ max(900 k·S, 48·S²)"),
     ],

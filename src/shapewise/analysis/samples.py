@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from shapewise.analysis.followers import batch_symbols, followers
 from shapewise.analysis.model import SizedModel
 from shapewise.analysis.records import Unknown
 from shapewise.analysis.requirements import clause_at
 from shapewise.cost.placeholders import known_part
-from shapewise.dims import Size, Substitution, examples, nearest, symbols_of
+from shapewise.dims import Condition, Size, Substitution, examples, nearest, symbols_of
+from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, UsageError
 from shapewise.opkit.trace import Clause, binding
 
 TRIAL_SIZE = 256
+_OTHER_SIZES = 224, 128, 384, 512, 64, 32, 16, 8
 _SIZES_NAMED = 8
 
 
@@ -96,27 +98,64 @@ def small_sizes_where(model: SizedModel, clauses: Sequence[Clause], count: int) 
 
 
 def _nearest(clauses: Sequence[Clause], wished: dict[str, int]) -> dict[str, int]:
-    return next(iter(nearest(clauses, wished)), wished) if wished and clauses else wished
+    return dict(_searched(tuple(clauses), tuple(wished.items()))) if wished and clauses else wished
+
+
+@lru_cache(8)  # a screen asks for the same sizes several times, and a search that fails is long
+def _searched(clauses: tuple[Clause, ...], wished: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    return next(iter(nearest(clauses, dict(wished))), dict(wished))
 
 
 def _typical(model: SizedModel) -> dict[str, int]:
-    batches = batch_symbols(model)
-    wished = {name: 1 if name in batches else TRIAL_SIZE for name in model.symbols}
-    put = Substitution(wished)
-    wished |= {name: size for name, each in followers(model).items() if (size := _evaluated(each, put) or 0) > 0}
-    return _nearest(model.clauses, wished)
+    """They suit every branch where they can, since a total counts the dearer one."""
+    # A leading axis that cannot be 1 is a length, unless its name says otherwise.
+    batches = [x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(model.clauses, {x: 1})]
+    following = followers(model)
+
+    def with_followers(sizes: dict[str, int]) -> dict[str, int]:
+        put = Substitution(sizes)
+        return sizes | {name: size for name, each in following.items() if (size := _evaluated(each, put) or 0) > 0}
+
+    wished = with_followers({name: 1 if name in batches else TRIAL_SIZE for name in model.symbols})
+    constraints = model.trace.findings.constraints
+    in_branches = dict.fromkeys(clause_at(each.clause, model.pending) for each in constraints if each.branch)
+    for clauses in dict.fromkeys([(*model.clauses, *in_branches), model.clauses]):
+        # The nearest sizes move one symbol alone, which would make an image of 135 by 15.
+        joint = [each for each in _broken(clauses, wished) if len(names_in(each) & wished.keys() - {*batches}) > 1]
+        names = frozenset[str]().union(*map(names_in, joint)) & wished.keys() - {*batches}
+        alike = (with_followers(wished | dict.fromkeys(names, size)) for size in _OTHER_SIZES if joint)
+        sizes = _nearest(clauses, next((each for each in alike if not _broken(joint, each)), wished))
+        if not _broken(clauses, sizes):
+            break
+    return sizes
+
+
+def _broken(clauses: Iterable[Clause], sizes: Mapping[str, int]) -> list[Clause]:
+    put = Substitution(sizes)
+    return [each for each in clauses if Condition(each).map(put).decide() is False]
 
 
 def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
-    """TRIAL_SIZE, or the bound where that is less. A bound may name an earlier unknown."""
+    """Near TRIAL_SIZE. Where that leads to none that run, as for the factors of one input size, they start smaller."""
+    if all(each.name in sizes for each in model.unknowns):
+        return {}
+    put, constraints = Substitution(sizes), binding(model.narrowing.constraints)
+    clauses = [clause_at(clause_at(each.clause, model.pending), put) for each in constraints]
+    for most in (TRIAL_SIZE, 16, 2):
+        if not _broken(clauses, chosen := _nearest(clauses, _unknowns_up_to(most, model, sizes))):
+            return chosen
+    return _unknowns_up_to(TRIAL_SIZE, model, sizes)
+
+
+def _unknowns_up_to(most: int, model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
+    """`most`, or the bound where that is less. A bound may name an earlier unknown."""
     wished: dict[str, int] = {}
     for unknown in (each for each in model.unknowns if each.name not in sizes):
         bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **wished}))
-        wished[unknown.name] = TRIAL_SIZE if bound is None else min(max(bound, 0), TRIAL_SIZE)
+        wished[unknown.name] = most if bound is None else min(max(bound, 0), most)
         if unknown.about is not None and bound is not None:
             wished[unknown.name] = bound - 1
-    put, constraints = Substitution(sizes), binding(model.narrowing.constraints) if wished else []
-    return _nearest([clause_at(clause_at(each.clause, model.pending), put) for each in constraints], wished)
+    return wished
 
 
 def _evaluated(size: Size, sizes: Substitution) -> int | None:

@@ -22,7 +22,7 @@ from shapewise.render.spelling import Spelling, repeated_parts
 from shapewise.render.text import SIGNS, Signs, safe, width_of, wrapped
 from shapewise.render.wording import axis_behind, is_odd, place_of
 
-_WIDEST = 70  # characters of a line that can still be taken in at a glance
+_WIDEST, _WIDEST_EXACT, _LEAST_SAVED = 70, 48, 8  # characters: of any formula, and of one that is always shown whole
 _LONGEST_TRIED = 600  # characters of an exact formula
 _MOST_PARTS, _SHORTEST_PART, _LONGEST_PART = 3, 8, 32  # with a name, in one formula; and their characters
 _IMAGE_AXES = {2: "H", 3: "W"}
@@ -125,18 +125,24 @@ class Notation:
             return _Written("unknown") if known == 0 else written._replace(text=AT_LEAST + written.text)
         if self._in_full:
             return _Written(safe(str(size)))
-        for written in chain(self._exact_forms(size), self._leading_forms(size)):
-            if width_of(written.text) <= min(width, _WIDEST):
-                break
+        exact = self._exact_form(size)
+        if exact and width_of(exact.text) <= min(width, _WIDEST_EXACT):
+            written = exact
+        else:
+            forms = list(self._leading_forms(size))
+            written = next((each for each in forms if width_of(each.text) <= min(width, _WIDEST)), forms[-1])
+            # An approximation is worth it only where it is a good deal shorter.
+            if exact and width_of(exact.text) <= min(width, width_of(written.text) + _LEAST_SAVED):
+                written = exact
         self._parts |= self._names_for(written.parts)
         return written
 
-    def _exact_forms(self, size: Size) -> Iterator[_Written]:
-        if len(str(size)) <= _LONGEST_TRIED:
-            lengths = {part: len(self._definition(part).text) for part in repeated_parts(size)}
-            parts = tuple(part for part, length in lengths.items() if _SHORTEST_PART <= length <= _LONGEST_PART)
-            if len(parts) <= _MOST_PARTS:
-                yield self._spelt(lambda spelling: spelling.formula(size), parts)
+    def _exact_form(self, size: Size) -> _Written | None:
+        if len(str(size)) > _LONGEST_TRIED:
+            return None
+        lengths = {part: len(self._definition(part).text) for part in repeated_parts(size)}
+        parts = tuple(part for part, length in lengths.items() if _SHORTEST_PART <= length <= _LONGEST_PART)
+        return self._spelt(lambda spelling: spelling.formula(size), parts) if len(parts) <= _MOST_PARTS else None
 
     def _leading_forms(self, size: Size) -> Iterator[_Written]:
         for terms, is_near, later in leading_forms(size, self.trial):
@@ -163,7 +169,7 @@ class Notation:
     def _axis(self, size: Size) -> _Written:
         if len(str(size)) <= _LONGEST_TRIED:
             exact = self._spelt(lambda spelling: spelling.formula(size), rounds=False)
-            if len(exact.text) <= _WIDEST:
+            if len(exact.text) <= 2 * _WIDEST_EXACT:
                 return exact
         return next(self._leading_forms(size))
 

@@ -15,6 +15,8 @@ from shapewise.dims.expr.factoring import Polynomial, Term, factored
 from shapewise.render.text import Signs
 from shapewise.units import amount
 
+_SMALLEST_FACTOR = Fraction(1, 10)  # a smaller one reads better as a divisor
+
 
 @dataclass(frozen=True)
 class Spelling:
@@ -51,6 +53,8 @@ class Spelling:
         count = abs(Fraction(term.count_))
         factors = [self._atom(atom) + self._power(power) for atom, power in Counter(term.atoms).items()]
         factors += [f"({self._sum(term.inner)})"] if term.inner else []
+        if 0 < count < _SMALLEST_FACTOR and factors:
+            return f"{self.signs.times.join(factors)}/{self._number(1 / count)}"
         return self.signs.times.join(factors if count == 1 and factors else [self._number(count), *factors])
 
     def _power(self, power: int) -> str:

@@ -13,6 +13,7 @@ from shapewise.analysis.samples import TrialSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
+from shapewise.errors import ShapeError
 from shapewise.render.breakdown import draw_groups, ranking
 from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.interface import tensor_groups
@@ -73,7 +74,7 @@ def draw_summary(
     draw_interface(page, analysis, notation, in_full=in_full)
     _draw_totals(page, analysis, general, notation, trial)
     for branch in branches_of(analysis):
-        _draw_branch(page, branch)
+        _draw_branch(page, branch, trial)
     _draw_operators(page, analysis, notation)
     notation.draw_legend(page)
     _draw_findings(page, analysis, trial, None if in_full else _FINDINGS)
@@ -122,17 +123,26 @@ def draw_branch_title(page: Page, branch: Branch) -> None:
         page.paragraph("It cannot run at these sizes.", "yellow")
 
 
-def _draw_branch(page: Page, branch: Branch) -> None:
+def _draw_branch(page: Page, branch: Branch, whole: TrialSizes) -> None:
     draw_branch_title(page, branch)
     if (model := branch.model) is not None:
-        trial, rows = TrialSizes(model), list[Sequence[Cell]]()
+        trial, rows = _trial_like(whole, model), list[Sequence[Cell]]()
         for figure, size in ((FIGURES["flops"], model.flops), (PEAK, model.peak_memory)):
-            rows.append(
-                (figure.title, partial(wrapped, f"{figure.label(size, trial(size))} {trial.remark([size])}".strip()))
-            )
+            remark = "" if whole.remark([size]) == trial.remark([size]) else trial.remark([size])
+            rows.append((figure.title, partial(wrapped, f"{figure.label(size, trial(size))} {remark}".strip())))
         needs = (worded(model, each) for each in model.requirements[:_FINDINGS])
         rows += [("" if at else "Needs", partial(wrapped, text)) for at, text in enumerate(needs)]
         page.table([Column(), Column(style="cyan")], rows)
+
+
+def _trial_like(whole: TrialSizes, branch: SizedModel) -> TrialSizes:
+    """The sizes of the whole model, where the branch runs at them."""
+    given = {name: whole.sizes[name] for name in branch.symbols if name in whole.sizes}
+    try:
+        branch.at(given)
+    except ShapeError:
+        return TrialSizes(branch)
+    return TrialSizes(branch, given)
 
 
 def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:

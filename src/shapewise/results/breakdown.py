@@ -91,6 +91,9 @@ class Breakdown:
             groups = self._modules(self.depth)
         else:
             groups = [_group(node.name, [node]) for node in nodes]
+        if by != "node":
+            summed = model.derivation.with_known_sums
+            groups = [x._replace(figures={key: summed(size) for key, size in x.figures.items()}) for x in groups]
         sums = {key: model.derivation.with_known_sums(_sum(each.figures[key] for each in groups)) for key in SUMMED}
         unread = {key: size - sums[key] for key, size in self.whole.figures.items()}
         if any(size != 0 for size in unread.values()):

@@ -148,7 +148,9 @@ function breakdownView(model, page) {
     const key = [point.variant, state.module, state.own, figure];
     if (!rows?.key.every((each, at) => each === key[at])) rows = { key, ...rowsFor(point.variant, state, figure) };
     drawModules(rows.isLast ? "Node" : "Module", ranked(rows.modules, point, figure), figure, moduleLabel);
-    drawOperators("Operator", ranked(rows.operators, point, figure), figure, ({ name }) => name);
+    drawOperators("Operator", ranked(rows.operators, point, figure), figure, ({ name }) =>
+      html("span", {}, ...breakable(name)),
+    );
     byId("crumbs").replaceChildren(...crumbs(rows.open, state.own));
     byId("operator-scope").replaceChildren(...breakable(scopeText(state)));
   };

@@ -31,7 +31,7 @@ const LONGEST_UNBROKEN = 23;
 
 // A name, a path or a formula, whose lines end between its parts. Only a long name is broken between its words.
 function breakable(text) {
-  const parts = text.split(/(?<=.[/,·])(?!\/)|(?<=\D\.|\d\.(?=\D))|(?=\+)|(?<= )/);
+  const parts = text.split(/(?<=.[/,·*])(?!\/)|(?<=\D\.|\d\.(?=\D))|(?=\+)|(?<= )/);
   const words = parts.flatMap((part) =>
     part.length > LONGEST_UNBROKEN ? part.split(/(?<=_)|(?<=[a-z])(?=[A-Z])/) : part,
   );

@@ -48,6 +48,11 @@ function start() {
     widths.clear();
     page.draw();
   });
+  for (const element of document.querySelectorAll("h1, .findings :is(li, span, b), .tied")) {
+    for (const text of [...element.childNodes].filter((child) => child instanceof Text)) {
+      text.replaceWith(...breakable(text.data));
+    }
+  }
   // As links to a fragment, these would replace the state.
   for (const link of document.querySelectorAll("[data-goes-to]")) {
     link.addEventListener("click", () => byId(link.dataset.goesTo).scrollIntoView());
