@@ -174,4 +174,4 @@ def test_fit_command(tmp_path):
     ]
     assert statuses == [1, 1, 0]
     assert "M" in refusal("fit", path, "--memory", "1k", "--solve", "N")
-    assert "the model needs seq <= 512" in run("fit", DECODER, "--memory", "1GB", "--at", "batch=1,past=0").out
+    assert "own limit: seq is at most 512" in run("fit", DECODER, "--memory", "1GB", "--at", "batch=1,past=0").out

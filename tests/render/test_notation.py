@@ -66,6 +66,17 @@ def test_formulas(formula, width, text):
     assert Notation(sw.analyze(INPUTS).inner).cell(sw.Dim(formula))(width) == [text]
 
 
+def test_a_symbol_that_is_0_keeps_the_term_that_leads_as_it_grows():
+    notation = Notation(sw.analyze(INPUTS).inner, near={"past": 0})
+    assert notation.text(sw.Dim("192*seq*seq+192*seq*past+past//3+seq//7"), 20) == "≈ 192·S·(S+P)"
+
+
+def test_a_remainder_that_is_mostly_rounding_is_not_called_near():
+    """At 256 the padding to 100 is 44,000, and the smooth part is 3 * 256."""
+    notation = Notation(sw.analyze(INPUTS).inner)
+    assert notation.text(sw.Dim("100000*((seq+99)//100)-997*seq"), 12) == "3·S + ..."
+
+
 @pytest.mark.parametrize(
     ("condition", "text"),
     [

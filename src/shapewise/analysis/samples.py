@@ -45,8 +45,8 @@ class TrialSizes:
         return figure if isinstance(figure, int) else _evaluated(known_part(figure), self._put) or 0
 
     def scaled(self, names: Container[str], factor: int) -> Callable[[Size], int]:
-        """As a call, with some of the sizes so many times as large."""
-        put = Substitution({name: size * factor if name in names else size for name, size in self.sizes.items()})
+        """As a call, with some of the sizes so many times as large. A size of 0 grows from 1."""
+        put = Substitution({x: max(size, 1) * factor if x in names else size for x, size in self.sizes.items()})
         return lambda figure: _evaluated(known_part(figure), put) or 0
 
     def made_up(self, figures: Iterable[Size]) -> list[str]:

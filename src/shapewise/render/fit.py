@@ -17,7 +17,7 @@ def draw_fit(page: Page, fit: Fit) -> None:
     draw_title(page, fit.inner)
     draw_what_ifs(page, sized)
     conditions = [in_words(fit.inner, each) for each in fit.limited_by]
-    reason = f"the model needs that {', and '.join(conditions)}" if conditions else ""
+    reason = f"the model's own limit: {', and '.join(conditions)}" if conditions else ""
     page.heading(_verdict(fit), reason, "bold green" if fit.fits else "bold red")
     if runtime := fit.runtime:
         draw_footprint(page, sized, runtime)

@@ -30,9 +30,9 @@ def leading_forms(size: Size, trial: TrialSizes) -> Iterator[Leading]:
     """
     terms = smoothed(size, trial) or {(): Fraction(0)}
     weights = _weights(terms, trial)
-    whole = sum(weights.values())
+    whole, real = sum(weights.values()), trial(size)
     growing = [trial.scaled({name}, _FAR) for name in trial.symbols]
-    all_grown = trial.scaled({name for name in trial.symbols if trial.sizes[name] > 1}, _FAR)
+    all_grown = trial.scaled({name for name in trial.symbols if trial.sizes[name] != 1}, _FAR)
     weighs: list[_Weigh] = [trial, all_grown, *growing]
     dominant = [_largest(terms, weigh) for weigh in weighs]
     far = smoothed(size, all_grown) or terms
@@ -43,7 +43,9 @@ def leading_forms(size: Size, trial: TrialSizes) -> Iterator[Leading]:
     choices = [{each for each in terms if weights[each] >= share * whole} | {*dominant} for share in _SHARES_KEPT]
     for chosen in (*choices, dominant[:2]):
         kept = sorted((each for each in terms if each in chosen), key=lambda each: -weights[each])
-        is_near = sum(weights[each] for each in kept) >= _NEAR * whole
+        # Against the real value: where large terms cancel, the rounding that smoothing drops can be most of it.
+        value = sum(weights[each] if terms[each] > 0 else -weights[each] for each in kept)
+        is_near = abs(value - real) <= (1 - _NEAR) * abs(real)
         yield Leading({each: terms[each] for each in kept}, is_near, later)
 
 
