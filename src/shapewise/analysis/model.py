@@ -11,6 +11,7 @@ from numbers import Integral
 from onnx import GraphProto, ModelProto
 
 from shapewise.analysis.annotate import annotate
+from shapewise.analysis.collector import collector_paused
 from shapewise.analysis.conflicts import find_conflicts
 from shapewise.analysis.derivation import Derivation, WhatIf, first_derivation
 from shapewise.analysis.fitting import largest_size, require_settled
@@ -33,6 +34,7 @@ from shapewise.opkit.trace import Clause
 from shapewise.units import read_bytes
 
 
+@collector_paused()
 def model_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> SizedModel:
     return SizedModel(Narrowing.of(first_derivation(Program(source, unknown_names))))
 
