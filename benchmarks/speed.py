@@ -9,10 +9,8 @@ import json
 import logging
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import onnx
 from common import corpus, geometric_mean, print_header, print_row, reset_high_water, resident
@@ -125,26 +123,6 @@ def print_summary(results, tools, reference):
     print()
 
 
-def whole_command(*words):
-    """Seconds, and MiB at most, as a shell would see them."""
-    script = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL, check=True);"
-    script += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", script, sys.executable, *words], capture_output=True, check=True)
-    return time.perf_counter() - start, int(done.stdout) / 1024
-
-
-def print_whole_commands(names):
-    print_header("Whole command, with weights", "shapewise, s", "MiB", "onnx.load and infer_shapes, s", "MiB")
-    peer = "import onnx, sys; onnx.shape_inference.infer_shapes(onnx.load(sys.argv[1]), data_prop=True)"
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            onnx.save(corpus().load(name, weights=True), path := Path(folder, "model.onnx"))
-            runs = [min(whole_command(*how, path) for _ in range(2)) for how in (["-m", "shapewise"], ["-c", peer])]
-            cells = (cell for seconds, mib in runs for cell in (f"{seconds:.1f}", f"{mib:,.0f}"))
-            print_row(f"{name}, {path.stat().st_size / 1e6:,.0f} MB", *cells)
-
-
 def main(names):
     tools = (*SHAPE_TOOLS, *COST_TOOLS)
     results = {tool: {} for tool in tools}
@@ -159,8 +137,6 @@ def main(names):
     for title, key in (("The summary", "seconds"), ("at() and its totals", "at_seconds")):
         ratio = geometric_mean(summaries[name][key] / ours[name]["seconds"] for name in names)
         print(f"{title}: {ratio:.2f} times the analysis")
-    print()
-    print_whole_commands([name for name in ("minilm", "llama_script") if name in names])
 
 
 if __name__ == "__main__":
