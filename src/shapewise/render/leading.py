@@ -13,7 +13,7 @@ from shapewise.dims.expr.factoring import Polynomial, smoothed
 
 _Weigh: TypeAlias = Callable[[Size], int]
 _SHARES_KEPT = Fraction(1, 100), Fraction(1, 10), Fraction(1)
-_NEAR = Fraction(4, 5)
+_TOLERANCE = Fraction(1, 5)
 _FAR = 2**24  # times a trial size
 
 
@@ -38,14 +38,14 @@ def leading_forms(size: Size, trial: TrialSizes) -> Iterator[Leading]:
     far = smoothed(size, all_grown) or terms
     far_weights = _weights(far, all_grown)
     far_whole, later = sum(far_weights.values()), {}
-    if _NEAR * far_whole > sum(_weights(terms, all_grown).values()):
+    if (1 - _TOLERANCE) * far_whole > sum(_weights(terms, all_grown).values()):
         later = {each: far[each] for each in far if far_weights[each] >= _SHARES_KEPT[0] * far_whole}
     choices = [{each for each in terms if weights[each] >= share * whole} | {*dominant} for share in _SHARES_KEPT]
     for chosen in (*choices, dominant[:2]):
         kept = sorted((each for each in terms if each in chosen), key=lambda each: -weights[each])
         # Against the real value: where large terms cancel, the rounding that smoothing drops can be most of it.
-        value = sum(weights[each] if terms[each] > 0 else -weights[each] for each in kept)
-        is_near = abs(value - real) <= (1 - _NEAR) * abs(real)
+        value = sum((weights[each] if terms[each] > 0 else -weights[each] for each in kept), Fraction(0))
+        is_near = abs(value - real) <= _TOLERANCE * abs(real)
         yield Leading({each: terms[each] for each in kept}, is_near, later)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import groupby
 
 from shapewise.render.page import Column, Page
 from shapewise.render.summary import draw_gaps
+from shapewise.render.text import wrapped
 from shapewise.results.llm.formats import GROUP
 from shapewise.results.llm.sizing import Cell, Llm, Phase
 from shapewise.units import amount, counted, duration, in_bytes
@@ -20,7 +22,8 @@ _AS_SERVED = (
 def draw_llm(page: Page, llm: Llm) -> None:
     serving = llm.serving
     page.heading(llm.inner.source.name, f"batch {llm.batch:,}, context {llm.context:,}")
-    page.table([Column(), Column(style="bold", number=True), Column(style="dim")], _figures(llm))
+    figures = [(title, number, partial(wrapped, remark)) for title, number, remark in _figures(llm)]
+    page.table([Column(), Column(style="bold", number=True), Column(style="dim")], figures)
     if llm.memory is not None:
         _draw_fit(page, llm, llm.memory)
     if llm.context_limit:
