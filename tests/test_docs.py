@@ -13,7 +13,7 @@ from shapewise.rewrite.engine import registry as rules
 from support.cli import run
 from support.shared import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def python_blocks(page):
@@ -43,11 +43,22 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
 def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    shown = re.findall(r"^```console\n\$ shapewise ([^|\n]*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
-    assert [(words, run(*shlex.split(words)).out) for words, _ in shown] == shown
+    text = page.read_text(encoding="utf-8")
+    for words, shown in re.findall(r"^```console\n\$ shapewise ([^|\n]*)\n(.*?)^```", text, re.S | re.M):
+        if "llama-8b" in words:
+            pytest.importorskip("transformers", reason="this page needs transformers")
+        printed = run(*shlex.split(words)).out
+        if not doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS):
+            assert printed == shown, words
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)

@@ -44,7 +44,7 @@ def test_the_local_device_is_measured():
 
 
 def test_every_preset_has_its_source_in_the_manual():
-    page = (ROOT / "docs" / "latency.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "cost.md").read_text(encoding="utf-8")
     for key, device in PRESETS.items():
         (row,) = (line for line in page.splitlines() if line.startswith(f"| `{key}` | {device.name} |"))
         assert f"| {device.bytes_per_second / 1e9:,g} | {device.flops_per_second / 1e12:,g} |" in row and "| [" in row

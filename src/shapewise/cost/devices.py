@@ -39,7 +39,7 @@ def _card(name: str, memory: int, bandwidth: float, half: float, **rates: float)
     return Device(name, half * 1e12, bandwidth * 1e9, memory, {kind: rate * 1e12 for kind, rate in rates.items()})
 
 
-# Dense rates in TFLOP/s, and GB/s. docs/latency.md gives the source of each figure.
+# Dense rates in TFLOP/s, and GB/s. docs/cost.md gives the source of each figure.
 PRESETS = {
     "t4": Device("NVIDIA T4", 65e12, 320e9),
     "v100": Device("NVIDIA V100 SXM", 125e12, 900e9),

@@ -1,6 +1,6 @@
 """The choice of a kernel for an attention block, and the nodes that feed it.
 
-docs/attention.md has the measurements behind the choice, and what each kernel does with a row that is masked whole.
+docs/attention.md has the reasons for the choice, and what each kernel does with a row that is masked whole.
 """
 
 from __future__ import annotations
