@@ -53,3 +53,11 @@ def test_a_total_names_the_unknowns_that_it_rests_on(tmp_path):
     lines = run(saved(tmp_path, text)).lines
     assert "Totals at trial sizes n=1, range1=256" in lines
     assert "range1 is made up here: the data decides it. --at sets it." in lines
+
+
+def test_many_unknowns_count_though_none_does_alone(tmp_path):
+    outputs = ", ".join(f"y{n}" for n in range(300))
+    nodes = " ".join(f"i{n} = NonZero(x{n}) y{n} = Abs(i{n})" for n in range(300))
+    inputs = ", ".join(f"float[8] x{n}" for n in range(300))
+    inner = sw.analyze(model(f"({inputs}) => ({outputs}) {{ {nodes} }}")).inner
+    assert len(TrialSizes(inner).made_up([inner.flops])) == 300

@@ -16,7 +16,7 @@ def followers(model: SizedModel) -> dict[str, Size]:
     found: dict[str, Size] = {}
     if not model.symbols:
         return found
-    given = Substitution(model.sizes)
+    given, free, leaders = Substitution(model.sizes), set(model.symbols), set[str]()
     for name, formula in (*_total_length(model), *_with_the_batch(model), *_equalities(model)):
         size = given(formula)
         if name in model.sizes:  # then it settles the last free symbol of its formula
@@ -24,9 +24,10 @@ def followers(model: SizedModel) -> dict[str, Size]:
             if solved is None or not isinstance(solved[1], int) or solved[1] < 1:
                 continue
             name, size = solved[0].name, solved[1]
-        leaders = frozenset[str]().union(*map(symbols_of, (size, *found.values())))
-        if name in model.symbols and name not in leaders and found.keys().isdisjoint({name, *symbols_of(size)}):
+        names = symbols_of(size)
+        if name in free and name not in leaders and name not in names and found.keys().isdisjoint({name, *names}):
             found[name] = size
+            leaders |= names
     return found
 
 
@@ -56,10 +57,10 @@ def _total_length(model: SizedModel) -> Iterator[tuple[str, Size]]:
 
 def _with_the_batch(model: SizedModel) -> Iterator[tuple[str, Size]]:
     """A size that must equal the batch unless one of the two is 1, as the batch axis of a recurrent state must."""
-    symbols, batches = model.narrowing.symbols, batch_symbols(model)
+    symbols, batches = model.narrowing.symbols, {name: at for at, name in enumerate(batch_symbols(model))}
     for clause in dict.fromkeys(each.clause for each in model.narrowing.general.trace.findings.constraints):
         names = names_in(clause) if len(clause) > 1 else frozenset()
-        batch = next((name for name in batches if name in names), None)
+        batch = min(names & batches.keys(), key=batches.__getitem__, default=None)
         if batch and len(names) == 2 and names <= symbols.keys():
             (other,) = names - {batch}
             if eq(symbols[batch], symbols[other]) in clause or eq(symbols[other], symbols[batch]) in clause:
@@ -67,6 +68,7 @@ def _with_the_batch(model: SizedModel) -> Iterator[tuple[str, Size]]:
 
 
 def _equalities(model: SizedModel) -> Iterator[tuple[str, Size]]:
+    free = set(model.symbols)
     for clause in model.clauses:
-        if len(clause) == 1 and names_in(clause) <= set(model.symbols) and (solved := tie(clause[0])):
+        if len(clause) == 1 and names_in(clause) <= free and (solved := tie(clause[0])):
             yield solved[0].name, solved[1]

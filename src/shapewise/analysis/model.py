@@ -102,6 +102,12 @@ class SizedModel:
         except ZeroDivisionError:
             raise ShapeError(f"{size} divides by zero at these sizes") from None
 
+    @cached_property
+    def input_axes(self) -> dict[str, tuple[str, int]]:
+        """For a symbol, the first input and axis that has it as its size."""
+        axes = [(str(size), (name, axis)) for name in self.inputs for axis, size in enumerate(self.shape(name) or ())]
+        return dict(reversed(axes))
+
     # Cost
 
     def figure(self, figure: Size) -> Size:

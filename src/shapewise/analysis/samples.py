@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 
@@ -18,6 +19,7 @@ from shapewise.opkit.trace import Clause, binding
 TRIAL_SIZE = 256
 _OTHER_SIZES = 224, 128, 384, 512, 64, 32, 16, 8
 _SIZES_NAMED = 8
+_MOST_WEIGHED = 64  # unknowns: each takes two passes over the figures
 
 
 class TrialSizes:
@@ -50,7 +52,10 @@ class TrialSizes:
         return lambda figure: _evaluated(known_part(figure), put) or 0
 
     def made_up(self, figures: Iterable[Size]) -> list[str]:
-        """The unknowns on which some figure rests: over their range, they move it by more than a hundredth."""
+        """The unknowns on which some figure rests: over their range, they move it by more than a hundredth.
+
+        Where they are very many, all count: together they may move it far, though none does alone.
+        """
         known = {known_part(figure) for figure in figures}
         used = frozenset[str]().union(*map(symbols_of, known))
 
@@ -60,7 +65,8 @@ class TrialSizes:
             low, high = (Substitution({**self.sizes, unknown.name: size}) for size in ends)
             return any(100 * abs((_evaluated(x, high) or 0) - (_evaluated(x, low) or 0)) > self(x) for x in known)
 
-        return [x.name for x in self._model.unknowns if x.name in used and x.about is None and matters(x)]
+        unknowns = [x for x in self._model.unknowns if x.name in used and x.about is None]
+        return [x.name for x in unknowns if len(unknowns) > _MOST_WEIGHED or matters(x)]
 
     def remark(self, figures: Iterable[Size]) -> str:
         """Says which sizes these figures are counted at, if any. Unknowns that hardly matter are left out."""
@@ -109,7 +115,11 @@ def _searched(clauses: tuple[Clause, ...], wished: tuple[tuple[str, int], ...]) 
 def _typical(model: SizedModel) -> dict[str, int]:
     """They suit every branch where they can, since a total counts the dearer one."""
     # A leading axis that cannot be 1 is a length, unless its name says otherwise.
-    batches = [x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(model.clauses, {x: 1})]
+    naming = defaultdict(list)
+    for clause in model.clauses:
+        for name in names_in(clause):
+            naming[name].append(clause)
+    batches = {x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(naming[x], {x: 1})}
     following = followers(model)
 
     def with_followers(sizes: dict[str, int]) -> dict[str, int]:
@@ -117,12 +127,12 @@ def _typical(model: SizedModel) -> dict[str, int]:
         return sizes | {name: size for name, each in following.items() if (size := _evaluated(each, put) or 0) > 0}
 
     wished = with_followers({name: 1 if name in batches else TRIAL_SIZE for name in model.symbols})
-    constraints = model.trace.findings.constraints
+    others, constraints = wished.keys() - batches, model.trace.findings.constraints
     in_branches = dict.fromkeys(clause_at(each.clause, model.pending) for each in constraints if each.branch)
     for clauses in dict.fromkeys([(*model.clauses, *in_branches), model.clauses]):
         # The nearest sizes move one symbol alone, which would make an image of 135 by 15.
-        joint = [each for each in _broken(clauses, wished) if len(names_in(each) & wished.keys() - {*batches}) > 1]
-        names = frozenset[str]().union(*map(names_in, joint)) & wished.keys() - {*batches}
+        joint = [each for each in _broken(clauses, wished) if len(names_in(each) & others) > 1]
+        names = frozenset[str]().union(*map(names_in, joint)) & others
         alike = (with_followers(wished | dict.fromkeys(names, size)) for size in _OTHER_SIZES if joint)
         sizes = _nearest(clauses, next((each for each in alike if not _broken(joint, each)), wished))
         if not _broken(clauses, sizes):

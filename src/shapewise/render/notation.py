@@ -20,7 +20,7 @@ from shapewise.render.leading import leading_forms
 from shapewise.render.page import UNLIMITED, Cell, Page
 from shapewise.render.spelling import Spelling, repeated_parts
 from shapewise.render.text import SIGNS, Signs, safe, width_of, wrapped
-from shapewise.render.wording import axis_behind, is_odd, place_of
+from shapewise.render.wording import axis_behind, is_odd
 
 _WIDEST, _WIDEST_EXACT, _LEAST_SAVED = 70, 48, 8  # characters: of any formula, and of one that is always shown whole
 _LONGEST_TRIED = 600  # characters of an exact formula
@@ -45,6 +45,8 @@ class Notation:
         given = {name: size for name, size in (near or {}).items() if isinstance(size, int)}
         self.trial = TrialSizes(model, given)
         self._letters: dict[str, str] = {}
+        self._taken = dict.fromkeys(model.free, 0)  # and each letter, with its place in the legend
+        self._numbered = cache(_numbered)  # each goes on where it stopped, for models with thousands of symbols
         self._parts: dict[Atom, str] = {}
         self._shown: dict[object, _Written] = {}
         self._formula = cache(self._shortened)
@@ -97,8 +99,8 @@ class Notation:
         parts = dict.fromkeys(part for each in shown for part in each.parts)
         letters = [
             f"{letter} = {safe(name)}" + (f" ({safe(axis)})" if (axis := axis_behind(self._model, name)) else "")
-            for name, letter in self._letters.items()
-            if name in names and letter != name
+            for name in sorted(names, key=lambda name: self._taken[self._letter(name)])
+            if (letter := self._letter(name)) != name
         ]
         return letters + [f"{self._parts[part]} = {self._definition(part).text}" for part in parts]
 
@@ -192,12 +194,13 @@ class Notation:
         if name not in self._letters:
             words = re.findall("[A-Za-z]+", name) or ["X"]
             first = (self._letter_of_axis(name) if is_odd(name) else None) or words[0][0].upper()
-            choices = chain([first], (first + word[0].lower() for word in words[1:]), _numbered(first))
-            self._letters[name] = name if len(name) <= 2 else self._first_free(choices)
+            choices = chain([first], (first + word[0].lower() for word in words[1:]), self._numbered(first))
+            self._letters[name] = letter = name if len(name) <= 2 else self._first_free(choices)
+            self._taken[letter] = len(self._letters)
         return self._letters[name]
 
     def _letter_of_axis(self, name: str) -> str | None:
-        if (place := place_of(self._model, name)) is None:
+        if (place := self._model.input_axes.get(name)) is None:
             return None
         tensor, axis = place
         is_image = len(self._model.shape(tensor) or ()) == 4
@@ -213,8 +216,8 @@ class Notation:
         return names
 
     def _first_free(self, choices: Iterable[str], others: Iterable[str] = ()) -> str:
-        taken = {*self._letters.values(), *self._parts.values(), *self._model.free, *others}
-        return next(each for each in choices if each not in taken)
+        of_parts = {*self._parts.values(), *others}
+        return next(each for each in choices if each not in self._taken and each not in of_parts)
 
 
 def _numbered(letter: str) -> Iterator[str]:

@@ -49,14 +49,8 @@ def note_in_words(model: SizedModel, note: Finding) -> Finding:
 
 def axis_behind(model: SizedModel, name: str) -> str | None:
     """`axis 2 of x`, for a name that says nothing itself."""
-    place = place_of(model, name) if is_odd(name) else None
+    place = model.input_axes.get(name) if is_odd(name) else None
     return f"axis {place[1]} of {place[0]}" if place else None
-
-
-def place_of(model: SizedModel, name: str) -> tuple[str, int] | None:
-    """The first input and axis that is this symbol."""
-    axes = ((each, axis, size) for each in model.inputs for axis, size in enumerate(model.shape(each) or ()))
-    return next(((each, axis) for each, axis, size in axes if str(size) == name), None)
 
 
 def is_odd(name: str) -> bool:
