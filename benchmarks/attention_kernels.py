@@ -1,4 +1,7 @@
-"""One causal layer of attention in each of onnxruntime's CPU kernels. Linux only: python benchmarks/kernels.py"""
+"""One causal layer of attention in each of onnxruntime's CPU kernels. Linux only.
+
+python benchmarks/attention_kernels.py
+"""
 
 import tempfile
 from pathlib import Path
