@@ -1,6 +1,7 @@
 """Each model is written for any size, frozen at one, given its sizes back, and held against what it was."""
 
 import random
+import warnings
 
 import numpy as np
 import onnx
@@ -123,6 +124,34 @@ def test_what_is_not_sure_is_refused(body, shape, reason):
     with pytest.raises(sw.ShapeError, match=reason) as error:
         sw.reshape(model(f"(float[1,6,4] x) => (y) <{constants}> {{ {body} }}"), {"x": shape})
     assert error.value.node == "y"
+
+
+CUT_TO_THE_CACHE = """(float[6] x, float[past] cache) => (y) <int64[1] v0 = {0}, int64[1] six = {6}, float[6] table = {3, 1, 4, 1, 5, 9}> {
+    all = Concat<axis = 0>(cache, x) total = Shape(all) new = Shape(x) old = Shape(cache) baked = Add(old, six)
+    mask = ConstantOfShape(baked) %s }"""
+
+
+def test_a_slice_does_not_hide_a_mask_that_keeps_the_old_length():
+    text = CUT_TO_THE_CACHE % "cut = Slice(mask, v0, total, v0) y = Add(all, cut)"
+    with pytest.raises(sw.ShapeError, match=r"cuts 'mask' to past\+seq.*keeps the size past\+6") as error:
+        sw.reshape(model(text), {"x": ("seq",)})
+    assert error.value.node == "cut"
+
+
+def test_a_table_may_be_cut_to_the_new_length():
+    text = CUT_TO_THE_CACHE % "cut = Slice(table, v0, new, v0) y = Add(x, cut)"
+    result = sw.reshape(model(text), {"x": ("seq",)})
+    (y,) = outputs_of(result.model)({"x": np.ones(3, "f"), "cache": np.ones(2, "f")})
+    assert y.tolist() == [4, 2, 5]
+
+
+def test_a_mask_of_the_lowest_float_is_made_again_without_a_warning():
+    mask = ", ".join("-3.4e38" if column > row else "0" for row in range(4) for column in range(4))
+    text = f"(float[4,4] x) => (y) <float[4,4] mask = {{{mask}}}> {{ y = Add(x, mask) }}"
+    with warnings.catch_warnings(action="error"):
+        result = sw.reshape(model(text), {"x": ("seq", "seq")})
+    (y,) = outputs_of(result.model)({"x": np.zeros((5, 5), "f")})
+    assert np.array_equal(y, np.triu(np.full((5, 5), -3.4e38, "f"), 1))
 
 
 def test_a_length_of_1_is_no_batch():

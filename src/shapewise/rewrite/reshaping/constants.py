@@ -43,6 +43,7 @@ def _positions(writer: Writer, size: str, axis: int, rank: int) -> str:
     return writer.add("Reshape", writer.add("Range", 0, size, 1), [-1 if at == axis else 1 for at in range(rank)])
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a mask may hold the lowest float, whose multiples overflow
 def _counting(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
     """first + i*step, with whole steps. Along two axes one may count down, as in the differences of positions."""
     if array.dtype.kind not in "if" or array.itemsize < 4 or not np.isfinite(array).all():
