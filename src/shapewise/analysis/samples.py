@@ -112,15 +112,18 @@ def _searched(clauses: tuple[Clause, ...], wished: tuple[tuple[str, int], ...]) 
     return next(iter(nearest(clauses, dict(wished))), dict(wished))
 
 
-def _typical(model: SizedModel) -> dict[str, int]:
-    """They suit every branch where they can, since a total counts the dearer one."""
-    # A leading axis that cannot be 1 is a length, unless its name says otherwise.
-    naming = defaultdict(list)
+def _batches(model: SizedModel) -> set[str]:
+    """A leading axis that cannot be 1 is a length, unless its name says otherwise."""
+    clauses_on = defaultdict(list)
     for clause in model.clauses:
         for name in names_in(clause):
-            naming[name].append(clause)
-    batches = {x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(naming[x], {x: 1})}
-    following = followers(model)
+            clauses_on[name].append(clause)
+    return {x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(clauses_on[x], {x: 1})}
+
+
+def _typical(model: SizedModel) -> dict[str, int]:
+    """They suit every branch where they can, since a total counts the dearer one."""
+    batches, following = _batches(model), followers(model)
 
     def with_followers(sizes: dict[str, int]) -> dict[str, int]:
         put = Substitution(sizes)

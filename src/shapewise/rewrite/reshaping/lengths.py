@@ -211,16 +211,15 @@ class Follower:
                     )
                 for bound in (starts[at], ends[at]):
                     _refuse_inner_place(node, bound, own)
-            elif at < len(ends):
-                self._refuse_stale_axis(node, axis, at)
+            elif at < len(ends) and (end := ends[at]) is not None and not symbols_of(end).isdisjoint(self.freed):
+                self._refuse_stale_axis(node, axis, at, end)
         return {} if name == node.inputs[2] else {2: (name, Tensor.vector(ends))}
 
-    def _refuse_stale_axis(self, node: Node, axis: int, at: int) -> None:
+    def _refuse_stale_axis(self, node: Node, axis: int, at: int, end: object) -> None:
         """A Slice clamps its end, which would hide a tensor that was made for the old length. A table may be cut."""
         x, old_ends = node.inputs[0], self.flow.trace.facts[node.inputs[2]].values
-        size, end = (self.facts[x].dims or ())[axis], (self.facts[node.inputs[2]].values or ())[at]
-        follows = end is not None and not symbols_of(end).isdisjoint(self.freed)
-        if follows and old_ends and old_ends[at] == size and x not in self.flow.fixed:
+        size = (self.facts[x].dims or ())[axis]
+        if old_ends and old_ends[at] == size and x not in self.flow.fixed:
             raise Stuck(node, f"cuts {x!r} to {end}, but that tensor keeps the size {size}")
 
     def _refuse_doubts(self, node: Node) -> None:
