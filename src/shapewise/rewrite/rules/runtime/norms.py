@@ -121,10 +121,12 @@ def embed_layer_normalization(
     require_opset(edit, 11)
     whole = [each for each in gathers if edit.same(edit.fact(each.inputs[1]).shape, shape[:2])]
     gathers.sort(key=lambda each: each not in whole)
-    positions_fit = gathers[-1] in whole or edit.fact(gathers[-1].inputs[1]).shape[0] == 1
+    positions_fit = gathers[-1] in whole or edit.same(edit.fact(gathers[-1].inputs[1]).shape, (1, shape[1]))
     fits = len(gathers) in (2, 3) and len(whole) >= len(gathers) - 1 and positions_fit
     if not fits or bias is None or edit.fact(x).dtype != FLOAT or _is_read_elsewhere(x, nodes):
         raise Mismatch("the kernel takes words, positions and perhaps segments, in float, with a bias")
+    if not all(edit.same(edit.fact(each.inputs[0]).shape[1:], shape[2:]) for each in gathers):
+        raise Mismatch("the kernel does not broadcast a table that is narrower than the sum")
     words, *segments, positions = gathers
 
     def narrow(gather: ir.Node) -> ir.Value:
