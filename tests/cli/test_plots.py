@@ -105,7 +105,7 @@ def test_a_plot_never_replaces_the_model(tmp_path, command):
 def test_a_plot_never_replaces_the_weights(tmp_path):
     onnx.save_model(onnx.load(DECODER), tmp_path / "m.onnx", save_as_external_data=True, location="w.png")
     weights = (tmp_path / "w.png").read_bytes()
-    assert "this command needs" in refusal("cost", tmp_path / "m.onnx", "--plot", tmp_path / "w.png")
+    assert "own data file" in refusal("cost", tmp_path / "m.onnx", "--plot", tmp_path / "w.png")
     assert (tmp_path / "w.png").read_bytes() == weights
 
 

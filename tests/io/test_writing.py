@@ -1,5 +1,6 @@
 """Saving keeps the weights, harms no other file, and leaves nothing behind when it fails."""
 
+import errno
 import os
 import tracemalloc
 
@@ -52,9 +53,50 @@ def test_memory_is_bounded(tmp_path, options):
         tracemalloc.stop()
 
 
-def test_the_same_folder_keeps_the_references(tmp_path):
-    assert_adds(resave(with_external_data(tmp_path), tmp_path / "out.onnx"), WEIGHT)
-    assert names(tmp_path) == ["m.onnx", "out.onnx", "w.bin"]
+@pytest.mark.parametrize("name", ["m.onnx", "out.onnx"])
+def test_a_result_in_the_same_folder_owns_its_weights(tmp_path, name):
+    out = resave(with_external_data(tmp_path), tmp_path / name)
+    assert names(tmp_path) == sorted({"m.onnx", name, f"{name}.data", "w.bin"})
+    (tmp_path / "w.bin").write_bytes((WEIGHT * 2).tobytes())
+    assert_adds(out, WEIGHT)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "out.onnx"])
+def test_the_sources_data_file_is_not_shared_though_its_name_and_bytes_fit(tmp_path, name):
+    onnx.save(adder(), tmp_path / "m.onnx", save_as_external_data=True, location=f"{name}.data", size_threshold=0)
+    out = resave(tmp_path / "m.onnx", tmp_path / name)
+    assert (tmp_path / f"{name}.data").read_bytes() == WEIGHT.tobytes()
+    (tmp_path / f"{name}.data").unlink()
+    assert_adds(out, WEIGHT)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_link_is_not_shared_as_a_data_file(tmp_path, link):
+    (tmp_path / "other").write_bytes(WEIGHT.tobytes())
+    link(tmp_path / "other", tmp_path / "out.onnx.data")
+    out = resave(with_external_data(tmp_path), tmp_path / "out.onnx")
+    (tmp_path / "other").write_bytes((WEIGHT * 2).tobytes())
+    assert_adds(out, WEIGHT)
+
+
+def test_a_data_file_that_changed_after_reading_is_refused(tmp_path):
+    source = load(with_external_data(tmp_path))
+    (tmp_path / "w.bin").write_bytes(BIG.tobytes())
+    with pytest.raises(ModelError, match="has changed"):
+        save(source.proto, source, tmp_path / "m.onnx")
+    assert names(tmp_path) == ["m.onnx", "w.bin"]
+
+
+def test_a_failure_in_place_loses_nothing(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = with_external_data(tmp_path)
+    monkeypatch.setattr("shapewise.io.atomic.flush_to_disk", full_disk)  # by then the data file is written
+    with pytest.raises(UsageError, match="No space"):
+        resave(path, path)
+    assert names(tmp_path) == ["m.onnx", "w.bin"]
+    assert_adds(path, WEIGHT)
 
 
 def test_another_folder_gets_a_data_file_and_none_is_overwritten(tmp_path):

@@ -174,7 +174,8 @@ class SizedModel:
             require_settled(size := self.sized(size), "a plan")
             return int(size)
 
-        return make_plan(self.derivation.lifetimes, sized(self.peak_memory), sized, int(alignment))
+        protected = self.source.protected_files()
+        return make_plan(self.derivation.lifetimes, sized(self.peak_memory), sized, int(alignment), protected)
 
     def largest(self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size] | None = None) -> int | None:
         """`count` gives the bytes that a model needs, which are by default its weights and its peak."""

@@ -29,16 +29,19 @@ def plot(
 
     match result:
         case Breakdown():
-            figure = cost.cost_plot(result, top)
+            figure, models = cost.cost_plot(result, top), [result.inner]
         case MemoryUse():
-            figure = memory.memory_plot(result)
+            figure, models = memory.memory_plot(result), [result.inner]
         case Diff(inner=pair):
             figure = comparison.comparison_plot(pair, f"{pair.before.title} \N{RIGHTWARDS ARROW} {pair.after.title}")
+            models = [pair.before.general, pair.after.general]
         case Optimized():
-            figure = comparison.optimization_plot(result.inner)
+            figure, models = comparison.optimization_plot(result.inner), [result.inner.before]
         case _:
             raise UsageError(f"plot takes the result of breakdown, memory, diff or optimize, not {result!r:.80}")
     if path is not None:
+        for model in models:
+            model.source.protected_files().check_output(path)
         data = picture(figure, path)
         with write_atomically(path) as file:
             file.write(data)

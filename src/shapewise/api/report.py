@@ -10,7 +10,7 @@ from typing import Any
 from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import TrialSizes
 from shapewise.errors import UsageError
-from shapewise.io.atomic import refuse_to_replace, write_atomically
+from shapewise.io.atomic import write_atomically
 from shapewise.render.report.page import report_page
 from shapewise.results.documents import summary_of
 from shapewise.rewrite.reshaping.diagnosis import lint_of
@@ -33,7 +33,7 @@ class Report:
         return f"<Report of {self._model.source.name!r}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        refuse_to_replace(path, self._model.source.files())
+        self._model.source.protected_files().check_output(path)
         if (kind := mimetypes.guess_type(os.fsdecode(path))[0]) and "html" not in kind:
             raise UsageError(f"a report is a web page, not {kind}: name an .html file, and print that for a PDF")
         with write_atomically(path) as file:

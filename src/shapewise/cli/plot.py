@@ -39,7 +39,7 @@ def check_plot(options: argparse.Namespace, *models: str | None) -> None:
 def pending_plot(options: argparse.Namespace, figure: Figure, *analyses: SizedModel) -> Iterator[None]:
     """The plot's file appears once the block ends without an error."""
     for analysis in analyses:
-        refuse_to_replace(options.plot, analysis.source.files())
+        analysis.source.protected_files().check_output(options.plot)
     data = picture(figure, options.plot)
     with write_atomically(options.plot) as stream:
         stream.write(data)

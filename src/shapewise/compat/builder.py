@@ -82,8 +82,12 @@ class ExportArtifact:
     def get_proto(self, include_weights: bool = True) -> ModelProto:
         return self.proto
 
+    @property
+    def source(self) -> Source:
+        return replace(self._source, proto=self.proto)
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        save(self.proto, replace(self._source, proto=self.proto), path)
+        save(self.proto, self.source, path)
 
 
 class GraphBuilder:
@@ -97,7 +101,7 @@ class GraphBuilder:
         *,
         verbose: int = 0,
     ) -> None:
-        self._model = model.proto if isinstance(model, ExportArtifact) else model
+        self._model = model.source if isinstance(model, ExportArtifact) else model
         self._source, self.verbose = load(self._model), verbose
         self.optimization_options = optimization_options or OptimizationOptions()
 

@@ -70,11 +70,11 @@ def flush_to_disk(stream: BinaryIO) -> None:
 
 def refuse_to_replace(output: str | os.PathLike[str], needed: Iterable[str | Path | None]) -> None:
     for file in filter(None, needed):
-        if _is_same(output, file):
+        if is_same_file(output, file):
             raise UsageError(f"cannot write {output}: it is {file}, which this command needs: name another file")
 
 
-def _is_same(first: str | os.PathLike[str], second: str | Path) -> bool:
+def is_same_file(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
     try:
         return os.path.samefile(first, second)
     except OSError:  # one of them is yet to be written

@@ -5,7 +5,8 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
-from collections.abc import Collection, Iterator, Sequence
+import stat
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from onnx import TensorProto, numpy_helper
 
 from shapewise.io.atomic import flush_to_disk, temporary_beside
+from shapewise.io.protected import ProtectedFiles
 from shapewise.io.source import Source
 from shapewise.io.tensors import FIXED_WIDTH_FIELDS, corrupt, is_external, point_to
 from shapewise.io.weights import Span
@@ -24,18 +26,19 @@ _ELEMENT_ALIGNMENT = 64
 
 @contextmanager
 def moved_to_data_file(
-    tensors: Sequence[TensorProto], source: Source, model_file: Path, reserved: Collection[str]
+    tensors: Sequence[TensorProto], source: Source, model_file: Path, protected: ProtectedFiles
 ) -> Iterator[None]:
     """Stream the tensors to a file beside `model_file` and point them at it; an error in the block undoes it.
 
     There is no telling which models need an existing file, so none is ever overwritten: one with the same
-    bytes is shared, and otherwise the name gets a number. Names in `reserved` are passed over too.
+    bytes is shared, and otherwise the name gets a number. The source's data files are never shared,
+    since the next export would change them under the result.
     """
     with temporary_beside(model_file) as temporary:
         with temporary.open("xb") as stream:
             extents = _write(tensors, source, stream)
             flush_to_disk(stream)
-        file, is_new = _claim_name(temporary, model_file, reserved)
+        file, is_new = _claim_name(temporary, model_file, protected)
         try:
             if is_new:
                 temporary.replace(file)
@@ -80,18 +83,23 @@ def _raw_data(tensor: TensorProto, source: Source) -> Span | bytes:
     return numpy_helper.from_array(array).raw_data
 
 
-def _claim_name(contents: Path, model_file: Path, reserved: Collection[str]) -> tuple[Path, bool]:
+def _claim_name(contents: Path, model_file: Path, protected: ProtectedFiles) -> tuple[Path, bool]:
     """A data file's path, and whether it is newly made rather than an equal one that was there."""
     for number in itertools.count():
         file = model_file.with_name(f"{model_file.name}{f'.{number}' if number else ''}.data")
-        if file.name in reserved:
+        if protected.is_data_file(file):
             continue
         try:
             file.touch(exist_ok=False)
         except FileExistsError:
-            usable = file.is_file() and not file.is_symlink() and os.access(file, os.R_OK)
-            if usable and filecmp.cmp(contents, file, shallow=False):
+            if _is_plain_file(file) and filecmp.cmp(contents, file, shallow=False):
                 return file, False
         else:
             break
     return file, True
+
+
+def _is_plain_file(file: Path) -> bool:
+    """A link of either kind could be changed through its other name."""
+    status = file.lstat()
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and os.access(file, os.R_OK)

@@ -18,7 +18,7 @@ from shapewise.io.formats import format_of, require_writable, serialized
 from shapewise.io.source import Source
 from shapewise.io.tensors import INLINE_BYTES, all_tensors, drop_reference, is_external, location_of
 from shapewise.io.text import TEXT_SUFFIXES, print_text
-from shapewise.io.weights import SKIPPED_PREFIX, DataFolder, Span
+from shapewise.io.weights import SKIPPED_PREFIX, Span
 from shapewise.progress import working_on
 
 __all__ = ["save", "write_atomically"]
@@ -30,21 +30,23 @@ PROTOBUF_BYTES = 2**31 - 1  # the largest message that protobuf reads
 def save(proto: ModelProto, source: Source, path: str | os.PathLike[str], *, spill_above: int = PROTOBUF_BYTES) -> None:
     """Write `proto`, which is `source.proto` or a changed copy of it, and leave it as it is.
 
-    Inline weights stay inline unless the file would pass `spill_above` bytes. References to a missing data
-    file are kept as they are.
+    Inline weights stay inline unless the file would pass `spill_above` bytes. External ones are copied to a data
+    file of the result's own. Only references to a missing data file are kept as they are.
     """
     require_writable(target := Path(path))
+    protected = source.protected_files()
+    protected.check_model_output(target)
     # The data file is undone if the model's own rename fails, so its context is the outer one.
     with ExitStack() as data_file, write_atomically(path) as stream:
-        stranded, missing = _survey_data_files(proto, source, target)
-        pieces = None if stranded else _pieces(proto, source, spill_above)
+        copied = _readable_locations(proto, source)
+        pieces = None if copied else _pieces(proto, source, spill_above)
         if pieces is None:
             proto = _copy(proto)
-            moving = _tensors_to_move(proto, source, stranded, spill_above)
+            moving = _tensors_to_move(proto, source, copied, spill_above)
             if moving and is_stream(target):
                 raise UsageError(f"cannot write {target}: this model needs a data file beside it")
             if moving:
-                data_file.enter_context(moved_to_data_file(moving, source, target, missing))
+                data_file.enter_context(moved_to_data_file(moving, source, target, protected))
             pieces = _pieces(proto, source, PROTOBUF_BYTES)
             if pieces is None:
                 raise LimitError("the model is over protobuf's 2 GB even without its weights")
@@ -62,31 +64,21 @@ def _copy(proto: ModelProto) -> ModelProto:
     return copy
 
 
-def _survey_data_files(proto: ModelProto, source: Source, target: Path) -> tuple[set[str], set[str]]:
-    """The locations that `target` could not reach from its folder, and those whose files are missing."""
+def _readable_locations(proto: ModelProto, source: Source) -> set[str]:
+    """The data files that the model names and that are there."""
     external = (each for each in all_tensors(proto) if is_external(each) and not source.skipped_span(each))
-    folder = DataFolder(target.parent.resolve())
-    written = folder.path / target.name
-    stranded, missing = set(), set()
-    for location in {location_of(tensor) for tensor in external}:
-        if location.startswith(SKIPPED_PREFIX):
-            raise ModelError("the model refers to weights that were skipped in another reading of its file")
-        file = source.data_file(location)
-        if file is None:
-            missing.add(os.path.normpath(location))
-        elif folder.find(location) != file:
-            stranded.add(location)
-        if written == file or (location not in stranded and written == folder.path / location):
-            raise UsageError(f"cannot write {target}: it is the model's own data file")
-    return stranded, missing
+    locations = {location_of(tensor) for tensor in external}
+    if any(location.startswith(SKIPPED_PREFIX) for location in locations):
+        raise ModelError("the model refers to weights that were skipped in another reading of its file")
+    return {location for location in locations if source.data_file(location) is not None}
 
 
-def _tensors_to_move(proto: ModelProto, source: Source, stranded: set[str], spill_above: int) -> list[TensorProto]:
+def _tensors_to_move(proto: ModelProto, source: Source, copied: set[str], spill_above: int) -> list[TensorProto]:
     spills = _pieces(proto, source, spill_above) is None
 
     def moves(tensor: TensorProto) -> bool:
         if is_external(tensor):
-            return spills if source.skipped_span(tensor) else location_of(tensor) in stranded
+            return spills if source.skipped_span(tensor) else location_of(tensor) in copied
         return spills and tensor.data_type != TensorProto.STRING and _is_large(tensor)
 
     return [tensor for tensor in all_tensors(proto) if moves(tensor)]

@@ -6,7 +6,8 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from shapewise.errors import ModelError, UsageError
 from shapewise.io import wire
 from shapewise.io.hub import HubAddress, is_hub_address
 from shapewise.io.parse import parse_model
+from shapewise.io.protected import ProtectedFiles
 from shapewise.io.tensors import (
     RAW_DATA,
     Array,
@@ -29,7 +31,7 @@ from shapewise.io.tensors import (
     is_external,
     location_of,
 )
-from shapewise.io.weights import DataFolder, SkippedWeights, Span, stamp_of
+from shapewise.io.weights import DataFolder, SkippedWeights, Span, Stamp, stamp_of
 
 SMALL_FILE_BYTES = 1 << 20  # up to here, parsing the weights is quicker than stepping over them
 
@@ -45,6 +47,13 @@ class Source:
     folders: Mapping[str | None, DataFolder] = field(default_factory=dict)
     address: HubAddress | None = None  # where it was fetched from
     is_onnx: bool = True  # False for an exported torch program, of which `proto` is only a description
+    # A rewrite replaces `proto` and keeps these two, so a result still knows the data files that it no longer names.
+    as_read: ModelProto | None = field(default=None, repr=False)
+    stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)  # of each data file, when first seen
+
+    def __post_init__(self) -> None:
+        if self.as_read is None:
+            object.__setattr__(self, "as_read", self.proto)
 
     @property
     def name(self) -> str:
@@ -69,14 +78,23 @@ class Source:
 
     def files(self) -> list[Path]:
         """The model's own file, then those of its data files that are there."""
-        return list(filter(None, [self.path, *map(self.data_file, self._data_locations())]))
+        return list(filter(None, [self.path, *map(self.data_file, self._data_locations(self.proto))]))
+
+    def protected_files(self) -> ProtectedFiles:
+        """The files of the model as it was read, and any that it has come to name since."""
+        locations = self._data_locations(self.proto, self.as_read or self.proto)
+        data = tuple(folder.path / location for location in locations if (folder := self._folder_of(location)))
+        missing = tuple(location for location in locations if self.data_file(location) is None)
+        own_folder = self.folders.get(None)  # made absolute on reading, so the working directory may change
+        model = own_folder.path / self.path.name if own_folder and self.path else self.path
+        return ProtectedFiles(model, data, missing)
 
     def missing_files(self) -> list[str]:
         """The data files that the model names and that its folder does not hold."""
-        return [location for location in self._data_locations() if self.data_file(location) is None]
+        return [location for location in self._data_locations(self.proto) if self.data_file(location) is None]
 
-    def _data_locations(self) -> list[str]:
-        external = filter(is_external, all_tensors(self.proto))
+    def _data_locations(self, *protos: ModelProto) -> list[str]:
+        external = (tensor for proto in protos for tensor in all_tensors(proto) if is_external(tensor))
         return sorted({location_of(tensor) for tensor in external if self.skipped_span(tensor) is None})
 
     def fetch_data_files(self) -> None:
@@ -95,8 +113,11 @@ class Source:
 
     def data_file(self, location: str) -> Path | None:
         """The real path of an external data file, if it is there and may be opened."""
-        folder = self.folders.get(location) or self.folders.get(None)
+        folder = self._folder_of(location)
         return folder.find(location) if folder else None
+
+    def _folder_of(self, location: str) -> DataFolder | None:
+        return self.folders.get(location) or self.folders.get(None)
 
     def skipped_span(self, tensor: TensorProto) -> Span | None:
         """Where the tensor's data is in the model's own file, if it was skipped."""
@@ -115,6 +136,8 @@ class Source:
             return None
         offset, length = extent_of(tensor)
         status = file.stat()
+        if self.stamps.setdefault(location, stamp_of(status)) != stamp_of(status):
+            raise ModelError(f"{file} has changed since it was read: read the model again")
         if offset + length > status.st_size:
             raise ModelError(
                 f"the data file {location!r} is cut short: it has {status.st_size:,} bytes, "
@@ -136,6 +159,8 @@ def _fill(tensor: TensorProto, span: Span) -> None:
 
 def load(model: object) -> Source:
     """Read a path, bytes, a ModelProto or an onnx_ir.Model."""
+    if isinstance(model, Source):
+        return model
     if isinstance(model, ModelProto):
         if not model.HasField("graph"):
             raise ModelError("the ModelProto has no graph")
@@ -174,7 +199,19 @@ def _from_file(path: Path) -> Source:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:  # a NUL in the name
         raise ModelError(f"cannot read {str(path)!r}: {error}") from None
-    return Source(proto, path, skipped if skipped and skipped.fields else None, {None: DataFolder.of(path)})
+    folder = DataFolder.of(path)
+    stamps = _stamps_in(folder, proto.graph.initializer)
+    return Source(proto, path, skipped if skipped and skipped.fields else None, {None: folder}, stamps=stamps)
+
+
+def _stamps_in(folder: DataFolder, weights: Iterable[TensorProto]) -> dict[str, Stamp]:
+    """With these, a later export into the same data file cannot pass for this model's weights."""
+    stamps = {}
+    for location in {location_of(tensor) for tensor in weights if is_external(tensor)}:
+        with suppress(OSError):
+            if file := folder.find(location):
+                stamps[location] = stamp_of(file.stat())
+    return stamps
 
 
 def _from_ir(model: Any, onnx_ir: Any) -> Source:

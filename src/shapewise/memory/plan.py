@@ -14,6 +14,7 @@ from shapewise.dims import Size
 from shapewise.errors import UsageError
 from shapewise.graph.dtypes import name_of
 from shapewise.io.atomic import write_atomically
+from shapewise.io.protected import ProtectedFiles
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.packing import Span, pack
 from shapewise.memory.peak import Profile, in_largest_iteration, repeats
@@ -46,6 +47,7 @@ class Plan:
     nbytes: Mapping[str, int]
     tensors: Mapping[str, PlannedTensor] = field(default_factory=dict)
     order: tuple[str, ...] = ()
+    _protected: ProtectedFiles = field(default=ProtectedFiles(), compare=False, kw_only=True)  # of the planned model
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.offsets):,} tensors in {self.size:,} bytes, {self.gap:.1%} above the bound>"
@@ -69,12 +71,15 @@ class Plan:
         """Write it as a C header, whose identifiers start with the file's name."""
         from shapewise.memory.header import header_of
 
-        with write_atomically(path) as stream:
-            stream.write(header_of(self, Path(path).stem).encode())
+        self._write(path, header_of(self, Path(path).stem))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        self._write(path, json.dumps(self.to_dict(), indent=1))
+
+    def _write(self, path: str | os.PathLike[str], text: str) -> None:
+        self._protected.check_output(path)
         with write_atomically(path) as stream:
-            stream.write(json.dumps(self.to_dict(), indent=1).encode())
+            stream.write(text.encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
@@ -99,7 +104,9 @@ class Plan:
         raise UsageError(f"{path} is a plan of format {version!r}, and this release reads up to {FORMAT_VERSION}")
 
 
-def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], alignment: int) -> Plan:
+def make_plan(
+    lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], alignment: int, protected: ProtectedFiles
+) -> Plan:
     timeline = Timeline()
     timeline.add(lifetimes, "", sized)
     spans = timeline.spans
@@ -109,7 +116,7 @@ def make_plan(lifetimes: Lifetimes, peak: int, sized: Callable[[Size], int], ali
     tensors = {
         name: replace(each, last=min(each.last, max(len(order) - 1, 0))) for name, each in timeline.tensors.items()
     }
-    return Plan(size, peak, alignment, by_name, timeline.nbytes, tensors, tuple(order))
+    return Plan(size, peak, alignment, by_name, timeline.nbytes, tensors, tuple(order), _protected=protected)
 
 
 class Timeline:

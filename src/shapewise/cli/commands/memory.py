@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
     use = analysis.memory(plan=plan, alignment=options.alignment or _ALIGNMENT, runtime=options.runtime)
     if use.plan and options.header is not None:
-        check_output(options.header, [*analysis.inner.source.files(), *options.plugin], "--header")
+        check_output(options.header, options.plugin, "--header")
         use.plan.save_header(options.header)
         note(f"wrote {options.header}")
     if options.plot:
