@@ -1,6 +1,7 @@
 import pytest
 
 from shapewise.infer import walk
+from shapewise.rewrite.engine import driver
 
 from support.shared import SHARED
 
@@ -18,6 +19,12 @@ def mistakes_in_operator_rules_raise(request, monkeypatch):
     """For users, a Python error in a rule makes its node a gap. Only a test of a malformed node may rely on that."""
     if request.node.get_closest_marker("malformed") is None:
         monkeypatch.setattr(walk, "_MALFORMED", ())
+
+
+@pytest.fixture(autouse=True)
+def faults_of_built_in_rewrite_rules_raise(monkeypatch):
+    """For users, a built-in rule that is wrong or never settles is only skipped."""
+    monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", False)
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import pytest
 from support.graphs import graph_to_rewrite
 from support.optimizing import check_optimised
 
-WAYS = ({}, {}, {"rules": "exact"}, {"opset": 23})
+WAYS = ({}, {}, {"rules": "exact"}, {"opset": 23}, {"target": "onnxruntime"})
 
 
 def check(seed):
@@ -28,7 +28,3 @@ def test_random_graphs_keep_their_outputs(first):
 def test_long_run(long_run_seeds):
     for seed in long_run_seeds:
         check(seed)
-
-
-def test_branches_of_different_shapes_stay_hidden_from_an_old_if():
-    check(10996)

@@ -138,3 +138,13 @@ def test_nodes_that_a_rewrite_adds_are_as_sensitive_as_the_old():
         more = Unsqueeze(x, at) product = Mul(more, zero) sum = Add(product, zero) inverse = Reciprocal(sum)
         sign = Tanh(inverse) y = Squeeze(sign, at) }"""
     assert operators(rewritten(model(text))) == ["Mul", "Add", "Reciprocal", "Tanh"]
+
+
+def test_branches_of_different_shapes_stay_hidden_from_an_old_if():
+    text = """(float[3,n] x) => (float[?,?,?] y) <int64[1] zero = {0}, int64[1] one = {1}, int64[2] front = {3, 1}> {
+        shape = Shape(x) n = Gather(shape, one) target = Concat<axis = 0>(front, n) view = Reshape(x, target)
+        sum = ReduceSum<keepdims = 0>(x) flag = Cast<to = 9>(sum)
+        y = If(flag) <then_branch = a () => (p) { p = Slice(view, zero, one, zero) },
+                      else_branch = b () => (q) { q = Concat<axis = 0>(view, view) }> }"""
+    result = rewritten(model(text, 10), sizes=[{"n": 2}])
+    assert "would fail onnxruntime's shape inference" in result.skipped["ReshapeTarget"]

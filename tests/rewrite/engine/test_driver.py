@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 import shapewise as sw
-from shapewise.rewrite.engine import registry
+from shapewise.rewrite.engine import driver, registry
 
 from support.models import model
 from support.rewrites import operators, rewritten
@@ -66,6 +68,50 @@ def test_rules_that_never_settle_are_reported():
     again = sw.rewrite_rule("Again", "Relu")(lambda edit, node: edit.add("Relu", node.inputs[0]))
     with pytest.raises(sw.ShapewiseError, match="Again"):
         sw.optimize(model(CHAIN), again)
+
+
+def turned(edit, node):
+    return edit.add("Transpose", node.inputs[0])
+
+
+def unable_to_run(edit, node):
+    return edit.add("Transpose", node.inputs[0], perm=[0, 1, 2])
+
+
+def endless(edit, node):
+    return edit.add("Relu", node.inputs[0])
+
+
+def growing(edit, node):
+    return edit.add("Relu", edit.add("Tanh", node.inputs[0])) if node.outputs[0].is_graph_output() else None
+
+
+@pytest.mark.parametrize("function", [turned, unable_to_run, endless, growing])
+def test_a_faulty_built_in_rule_costs_users_only_its_rewrites(function, monkeypatch):
+    registry.REGISTERED["MaxRelu"] = replace(
+        registry.REGISTERED["MaxRelu"], function=function, op_types=("Relu",), roots=()
+    )
+    text = "(float[N,2] x) => (y) { a = Identity(x) y = Relu(a) }"
+    with pytest.raises(sw.ShapewiseError, match="MaxRelu"):  # as in every other test
+        sw.optimize(model(text))
+    monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", True)
+    result = rewritten(text)
+    assert operators(result) == ["Relu"] and "a bug in shapewise" in result.skipped["MaxRelu"]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (turned, "rule Mine is wrong"),
+        (endless, "work: Mine"),
+        (lambda edit, node: edit.add("Max", node.inputs[0], edit.store(0, "float32")), "work: MaxRelu, Mine"),
+    ],
+)
+def test_a_users_faulty_rule_is_an_error(function, message, monkeypatch):
+    monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", True)
+    sw.rewrite_rule("Mine", "Relu")(function)
+    with pytest.raises(sw.ShapewiseError, match=message):
+        sw.optimize(model("(float[N,2] x) => (y) { y = Relu(x) }"), "default+Mine")
 
 
 @pytest.mark.parametrize("name", ["Cast", "cast", "Mine", "MINE"])

@@ -11,7 +11,7 @@ onnxruntime decides which steps are valid, so nothing here depends on shapewise.
 
 from hypothesis import HealthCheck, Phase, settings, strategies
 
-from support.graphs import computing, control, rewritable, shaping
+from support.graphs import computing, control, redundant, rewritable, shaping
 from support.graphs.builder import Builder, RandomGraph
 
 __all__ = ["STEPS", "UNSHRUNK", "RandomGraph", "graph_to_rewrite", "graphs", "random_graph"]
@@ -31,7 +31,8 @@ def random_graph(rng, steps=STEPS, opsets=OPSETS):
 
 def graph_to_rewrite(rng):
     """Half of its steps are what rules look for, or nearly so. Its opset may be an old one."""
-    return random_graph(rng, STEPS + rewritable.STEPS * (len(STEPS) // len(rewritable.STEPS)), (7, 8, 9, 10, *OPSETS))
+    wanted = rewritable.STEPS + redundant.STEPS
+    return random_graph(rng, STEPS + wanted * (len(STEPS) // len(wanted)), (7, 8, 9, 10, *OPSETS))
 
 
 def graphs(steps=STEPS):

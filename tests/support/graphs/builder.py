@@ -58,6 +58,7 @@ class Builder:
     def __init__(self, rng, opset):
         self.rng, self.opset = rng, opset
         self.nodes, self.weights, self.names, self.extra_outputs = [], [], 0, []
+        self.types = {}  # of the extra outputs that are not floats, on which no later step builds
         declared = {
             f"x{at}": [rng.choice((*SYMBOLS, *SYMBOLS, 1, 2, 3, 4)) for _ in range(rng.choice((1, 2, 2, 3, 3, 4, 4)))]
             for at in range(rng.randint(1, 2))
@@ -94,12 +95,14 @@ class Builder:
         read = {name for node in self.nodes for name in node.input}
         made = list(self.shapes)[len(self.inputs) :]
         return self._graph(
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * self.rank(name))
+            helper.make_tensor_value_info(name, self.types.get(name, TensorProto.FLOAT), [None] * self.rank(name))
             for name in made
             if name not in read or name in (made[-1], *self.extra_outputs) or self.chance(0.1)
         )
 
-    def also_output(self, name):
+    def also_output(self, name, dtype=TensorProto.FLOAT):
+        if dtype != TensorProto.FLOAT:
+            self.types[name] = dtype
         self.extra_outputs.append(name)
         return name
 
@@ -118,7 +121,7 @@ class Builder:
 
     def pick(self):
         """Often the newest tensor, so that chains are long; else any, so that some have several readers."""
-        names = list(self.shapes)
+        names = [name for name in self.shapes if name not in self.types]
         return names[-1] if self.chance(0.6) else self.rng.choice(names)
 
     def rank(self, x):

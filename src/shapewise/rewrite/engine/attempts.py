@@ -12,7 +12,7 @@ from shapewise.errors import VerificationError
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
 from shapewise.results.optimization import AttentionReport, Miss, Unfused
-from shapewise.rewrite.engine.driver import Driver, Rewrite
+from shapewise.rewrite.engine.driver import Driver, Faulty, Rewrite
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.preparation import finished
 from shapewise.rewrite.engine.pricing import Pricing
@@ -93,7 +93,7 @@ class Attempts:
     def _valid_outcome(self) -> Outcome:
         """Our facts follow the kernels, and ONNX's inference at times does not. A rule that upsets it stays out."""
         left_out: dict[str, str] = {}
-        while (fault := self._invalidated(outcome := self._run())) is not None:
+        while (fault := self._invalidated(outcome := self._settled(left_out))) is not None:
             rewrite, judge, complaint = fault
             if not rewrite.rule.is_built_in:
                 if judge == INFERENCE:
@@ -102,6 +102,15 @@ class Attempts:
             left_out[rewrite.rule.name] = f"its result at {rewrite.place!r} would fail {judge}"
             self._selection = self._selection.without(rewrite.rule)
         return replace(outcome, skipped=outcome.skipped | left_out)
+
+    def _settled(self, left_out: dict[str, str]) -> Outcome:
+        """A run without the built-in rules that spoil it, each of which is added to `left_out` with the reason."""
+        while True:
+            try:
+                return self._run()
+            except Faulty as fault:
+                left_out[fault.rule.name] = str(fault)
+                self._selection = self._selection.without(fault.rule)
 
     def _invalidated(self, outcome: Outcome) -> tuple[Rewrite, str, str] | None:
         found = objections(outcome.source.proto) if outcome.history else {}

@@ -1,28 +1,34 @@
-"""What every rewrite must pass before it enters the graph, whichever rule proposes it."""
+"""What every rewrite must pass before it enters the graph, whichever rule proposes it.
+
+Each check is proved, refuted or unknown, and only a proof lets the rewrite in.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
-from shapewise.dims import Condition, Substitution, eq, examples
-from shapewise.dims.solver.conditions import length, names_in
-from shapewise.errors import VerificationError
+from shapewise.dims import Condition, eq
+from shapewise.dims.solver.conditions import names_in
+from shapewise.errors import ShapeError, VerificationError
 from shapewise.graph.dtypes import INTEGERS, UNDEFINED
 from shapewise.infer.one_node import Applied
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
-from shapewise.rewrite.engine.edit import Edit, Refusal
-from shapewise.rewrite.engine.requirements import LONGEST_SOLVED, Enforced, only_bars_empty_inputs
+from shapewise.rewrite.engine.edit import Edit, Refusal, Unproved, qualified_name
+from shapewise.rewrite.engine.proofs import PROVED, REFUTED, UNKNOWN, Status, Verdict, judge
+from shapewise.rewrite.engine.requirements import Enforced, only_bars_empty_inputs
+from shapewise.rewrite.engine.structure import are_computed_alike, have_one_type, matching_nodes, takes_any_shape
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.engine.workspace import bodies_of
 
-_SEARCH_STEPS = 100  # a counterexample is small, and a long search mostly means that there is none
+_LONGEST_CLAIM = 120  # characters
 
 
-def check(rule: str, edit: Edit, replacements: Replacements, dead: Iterable[ir.Node]) -> None:
-    """Raises VerificationError where the rule is wrong, and Refusal where it is right but must not apply here."""
+def check(rule: str, edit: Edit, replacements: Replacements, dead: Sequence[ir.Node]) -> None:
+    """Raises VerificationError where the rule is proved wrong, and Refusal where it must not apply here."""
     added = _needed_nodes(edit, replacements)
     place = next(iter(replacements)).name
     for node in added:
@@ -30,17 +36,14 @@ def check(rule: str, edit: Edit, replacements: Replacements, dead: Iterable[ir.N
             if any(edit.fact(old).dims is None for old in replacements):  # the old node may be as impossible
                 raise Refusal("its result cannot run")
             raise VerificationError(f"rule {rule} is wrong at {place!r}: its new {reason}")
-    for old, new in replacements.items():
-        if new is not None:
-            was, now = map(edit.inner.workspace.fact_of, (old, new))
-            if (mismatch := _mismatch(edit, was, now)) is not None:
-                raise VerificationError(f"rule {rule} is wrong at {old.name!r}: it puts {now!r} for {was!r}{mismatch}")
-            _refuse_zero_divisor(edit, old, new)
+    pairs = {old: new for old, new in replacements.items() if new is not None}
+    _require_same_facts(rule, edit, pairs)
+    for old, new in pairs.items():
+        _refuse_zero_divisor(edit, old, new)
     clauses = [clause for node in added if (applied := edit.inner.nodes[node]) for clause in applied.clauses]
-    for clause in dict.fromkeys(clauses):
-        if _counterexample(edit, clause) is not None:
-            raise Refusal(f"its result would need {Condition(clause)}")
-    for old, new in replacements.items():
+    _require_known_requirements(edit, pairs, [*added, *dead])
+    _refuse_new_requirements(edit, clauses, dead)
+    for old, new in pairs.items():
         _refuse_to_disarm(edit, old, new, clauses)
     edit.inner.handed_on = _handed_on(edit, _with_captured(dead, edit.inner.inlined, replacements), added)
 
@@ -56,57 +59,100 @@ def _needed_nodes(edit: Edit, replacements: Replacements) -> list[ir.Node]:
     return nodes[::-1]
 
 
-def _mismatch(edit: Edit, was: Fact, now: Fact) -> str | None:
-    """The end of a sentence, where the two differ. What is unknown of either is no difference."""
-    if was is now:
-        return None
-    is_known = [fact.dtype != UNDEFINED or not isinstance(fact, Tensor) for fact in (was, now)]
-    if all(is_known) and isinstance(was, Tensor) != isinstance(now, Tensor):
-        return ""
-    if UNDEFINED not in (was.dtype, now.dtype) and was.dtype != now.dtype:
-        return ""
-    if was.dims is None or now.dims is None:
-        return None
-    if len(was.dims) != len(now.dims):
-        return ""
-    for old, new in zip(was.dims, now.dims):
-        if old != new and (sizes := _counterexample(edit, (eq(old, new),))) is not None:
-            return sizes and f", which differ at {sizes}"
-    return None
+def _require_same_facts(rule: str, edit: Edit, pairs: Mapping[ir.Value, ir.Value]) -> None:
+    """A refutation of any pair comes before a doubt about another."""
+    doubt = None
+    for old, new in pairs.items():
+        was, now = map(edit.inner.workspace.fact_of, (old, new))
+        for what, verdict in (("type", _same_type(edit, old, new)), ("shape", _same_shape(edit, old, new))):
+            if verdict.status is Status.REFUTED:
+                where = verdict.counterexample and f", which differ at {verdict.counterexample}"
+                raise VerificationError(f"rule {rule} is wrong at {old.name!r}: it puts {now!r} for {was!r}{where}")
+            if verdict.status is Status.UNKNOWN and old not in edit.inner.evaluated:
+                doubt = doubt or Unproved(_claim(what, was, now))
+    if doubt:
+        raise doubt
 
 
-def _counterexample(edit: Edit, clause: Clause) -> str | None:
-    """Sizes that meet all that the graph requires, and break this clause."""
+def _claim(what: str, was: Fact, now: Fact) -> str:
+    """What is left open: `what` is "type" or "shape"."""
+    is_known = [fact.dtype != UNDEFINED if what == "type" else fact.dims is not None for fact in (was, now)]
+    if not all(is_known):
+        return f"the {what} stays the same, since the {'new' if is_known[0] else 'old'} one is unknown"
+    claim = f"{now!r} is the same as {was!r}"
+    return claim if len(claim) <= _LONGEST_CLAIM else "the shape stays the same"
+
+
+def _same_type(edit: Edit, old: ir.Value, new: ir.Value) -> Verdict:
+    was, now = facts = [edit.inner.workspace.fact_of(value) for value in (old, new)]
+    is_kind_known = all(fact.dtype != UNDEFINED or not isinstance(fact, Tensor) for fact in facts)
+    if is_kind_known and isinstance(was, Tensor) != isinstance(now, Tensor):
+        return REFUTED
+    if UNDEFINED not in (was.dtype, now.dtype):
+        return PROVED if was.dtype == now.dtype else REFUTED
+    return PROVED if have_one_type(edit, old, new) or are_computed_alike(old, new) else UNKNOWN
+
+
+def _same_shape(edit: Edit, old: ir.Value, new: ir.Value) -> Verdict:
+    was, now = edit.fact(old).dims, edit.fact(new).dims
+    if was is None or now is None:
+        verdicts = [UNKNOWN]
+    elif len(was) != len(now):
+        return REFUTED
+    else:
+        verdicts = [_verdict(edit, (eq(left, right),)) for left, right in zip(was, now) if left != right]
+    for verdict in verdicts:
+        if verdict.status is Status.REFUTED:
+            return verdict
+    return PROVED if UNKNOWN not in verdicts or matching_nodes(edit, old, new) else UNKNOWN
+
+
+def _verdict(edit: Edit, clause: Clause, also: Sequence[Clause] = ()) -> Verdict:
+    """Whether the clause holds at all sizes that meet the graph's requirements, and `also`."""
     scope = edit.inner.scope
-    if (key := (clause, *scope.nonempty.symbols)) not in scope.counterexamples:
-        # Two sizes that depend on the data may be equal without our knowing it.
-        is_open = names_in(clause) <= edit.inner.workspace.symbols and clause not in scope.known
-        is_open = is_open and not any(map(edit.holds, clause))
-        scope.counterexamples[key] = _search([*scope.known, *scope.nonempty.clauses], clause) if is_open else None
-    return scope.counterexamples[key]
+    if (key := (clause, *also, *scope.nonempty.symbols)) not in scope.verdicts:
+        premises = [*also, *scope.known, *scope.nonempty.clauses]
+        is_plain = any(map(edit.holds, clause))
+        scope.verdicts[key] = PROVED if is_plain else judge(premises, clause, edit.inner.workspace.symbols)
+    return scope.verdicts[key]
 
 
-def _search(known: Sequence[Clause], clause: Clause) -> str | None:
-    clauses = [*_related(known, clause), *((relation.negated(),) for relation in clause)]
-    names = sorted(frozenset[str]().union(*map(names_in, clauses)))
-    for sizes in examples(clauses, names, 1, _SEARCH_STEPS) if length(clauses) <= LONGEST_SOLVED else ():
-        if _all_hold(clauses, Substitution(sizes)):
-            return ", ".join(f"{name}={sizes[name]}" for name in sorted(names_in(clause)))
-    return None
+def _require_known_requirements(edit: Edit, pairs: Mapping[ir.Value, ir.Value], nodes: Iterable[ir.Node]) -> None:
+    """For the nodes that come and go. An operator's rule states all that one requires only where it knows each rank."""
+
+    def has_unknown_rank(node: ir.Node) -> bool:
+        facts = (edit.inner.workspace.fact_of(each) for each in (*node.inputs, *node.outputs) if each and each.name)
+        return any(isinstance(fact, Tensor) and fact.dims is None for fact in facts)
+
+    doubtful = [node for node in nodes if has_unknown_rank(node) and not takes_any_shape(node)]
+    if not doubtful or pairs.keys() <= edit.inner.evaluated:  # they have run, or no output needed them
+        return
+    matching = {node for old, new in pairs.items() for node in matching_nodes(edit, old, new)}
+    for node in doubtful:
+        if node not in matching:
+            raise Unproved(f"the same sizes run, since the {qualified_name(node)} has a tensor of unknown rank")
 
 
-def _all_hold(clauses: Iterable[Clause], sizes: Substitution) -> bool:
-    return all(Condition(clause).map(sizes).decide() for clause in clauses)
+def _refuse_new_requirements(edit: Edit, clauses: Sequence[Clause], dead: Sequence[ir.Node]) -> None:
+    for clause in dict.fromkeys(clauses):
+        verdict = _verdict(edit, clause)
+        if verdict != PROVED and (before := _clauses_of(edit, dead)):
+            verdict = _verdict(edit, clause, before)
+        if verdict.status is Status.REFUTED:
+            raise Refusal(f"its result would need {Condition(clause)}")
+        if verdict.status is Status.UNKNOWN:
+            claim = f"{Condition(clause)}, which its result would need"
+            raise Unproved(claim if len(claim) <= _LONGEST_CLAIM else "its result runs wherever the model does")
 
 
-def _related(known: Sequence[Clause], clause: Clause) -> list[Clause]:
-    """Those that share a symbol with it, directly or through others."""
-    names, related, rest = names_in(clause), [], list(known)
-    while joined := [each for each in rest if not names.isdisjoint(names_in(each))]:
-        rest = [each for each in rest if names.isdisjoint(names_in(each))]
-        related += joined
-        names = names.union(*map(names_in, joined))
-    return related
+def _clauses_of(edit: Edit, nodes: Iterable[ir.Node]) -> list[Clause]:
+    """In the form in which a new node would state them. The graph's own list is simplified, or absent in a loop."""
+    clauses: list[Clause] = []
+    for node in nodes:
+        with suppress(ShapeError):
+            if node.graph is edit.graph and (applied := edit.inner.workspace.apply(edit.inner.scope, node)):
+                clauses += applied.clauses
+    return clauses
 
 
 def _refuse_zero_divisor(edit: Edit, old: ir.Value, new: ir.Value) -> None:
@@ -119,12 +165,13 @@ def _refuse_zero_divisor(edit: Edit, old: ir.Value, new: ir.Value) -> None:
             raise Refusal("it would divide by a constant 0")
 
 
-def _refuse_to_disarm(edit: Edit, old: ir.Value, new: ir.Value | None, clauses: Sequence[Clause]) -> None:
+def _refuse_to_disarm(edit: Edit, old: ir.Value, new: ir.Value, clauses: Sequence[Clause]) -> None:
     """Two sizes may be equal only because a later node demands it. Given one for the other, it would demand nothing."""
     workspace = edit.inner.workspace
     for was, now in zip(edit.fact(old).dims or (), edit.fact(new).dims or ()):
-        if was == now or not (names := names_in(same := (eq(was, now),))) <= workspace.symbols:
+        if was == now or old in edit.inner.evaluated or are_computed_alike(old, new):
             continue
+        names = names_in(same := (eq(was, now),))
         earlier = workspace.required_before.get(old, ())
         if only_bars_empty_inputs(same) or Enforced([*earlier, same], len(earlier)).follows_from(
             [*clauses, *earlier[-1:]]

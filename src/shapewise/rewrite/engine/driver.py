@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from shapewise.errors import ShapewiseError, UndecidedError
+from shapewise.errors import LimitError, ShapewiseError, UndecidedError, VerificationError
 from shapewise.opkit.tensor import Undetermined
 from shapewise.results.optimization import Miss
 from shapewise.rewrite.engine.checks import check
-from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, qualified_name
+from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, Unproved, qualified_name
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.protection import Protection
 from shapewise.rewrite.engine.registry import RewriteRule, Selection, all_rules
@@ -23,6 +23,24 @@ from shapewise.rewrite.order import Stage
 from shapewise.rewrite.pattern.matcher import Match, Matcher
 
 _MAX_IDLE_PASSES = 100  # in a row, that leave no fewer nodes than there have been
+# A fault of a built-in rule costs the user only its rewrites. The tests switch this off, so that they see the fault.
+_FORGIVES_BUILT_IN = True
+
+
+class Faulty(Exception):
+    """A built-in rule has spoilt the graph, so the run must start again without it."""
+
+    def __init__(self, rule: RewriteRule, reason: str) -> None:
+        super().__init__(reason)
+        self.rule = rule
+
+
+def _is_forgiven(rule: RewriteRule) -> bool:
+    return rule.is_built_in and _FORGIVES_BUILT_IN
+
+
+def _as_our_fault(complaint: object) -> str:
+    return f"{complaint} (this is a bug in shapewise, and the result does not suffer from it)"
 
 
 class Rewrite(NamedTuple):
@@ -75,13 +93,19 @@ class Driver:
 
     def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
         fewest, idle = math.inf, 0
+        before = self.applied.copy()
         while idle < _MAX_IDLE_PASSES:
-            before = self.applied.copy()
+            if idle == _MAX_IDLE_PASSES // 2:  # by now only the cycle is left, and it may take several passes
+                before = self.applied.copy()
             if not self._changes(rules):
                 return
             nodes = sum(map(len, self.workspace.scopes))
             fewest, idle = (nodes, 0) if nodes < fewest else (fewest, idle + 1)
-        raise ShapewiseError(f"these rules keep undoing each other's work: {', '.join(self.applied - before)}")
+        culprits = [rule for rule in rules if self.applied[rule.name] > before[rule.name]]
+        complaint = f"these rules keep undoing each other's work: {', '.join(rule.name for rule in culprits)}"
+        if all(map(_is_forgiven, culprits)):
+            raise Faulty(culprits[-1], _as_our_fault(complaint))  # the earlier rules are the more basic
+        raise ShapewiseError(complaint)
 
     def _sweep(self, scope: Scope, rules: list[RewriteRule]) -> None:
         """Try the rules at each node, in running order, and then the passes."""
@@ -145,6 +169,8 @@ class Driver:
             self._accept(rule, edit, node, _as_replacements(rule, node, match, result))
         except (Mismatch, Undetermined, UndecidedError) as reason:
             return str(reason)
+        except LimitError:
+            raise Unproved("its result is right, since a formula is too long") from None
         finally:
             discard(edit)
         self.history.append(Rewrite(rule, place))
@@ -156,10 +182,15 @@ class Driver:
             raise Mismatch("it would change nothing")
         dead = dead_after(replacements)
         self._protection.guard(rule, edit, node, dead)
-        check(rule.name, edit, replacements, dead)
+        try:
+            check(rule.name, edit, replacements, dead)
+        except VerificationError as error:
+            if _is_forgiven(rule):
+                raise Refusal(_as_our_fault(error)) from None
+            raise
         for old in replacements if rule.rounds else ():
             if culprit := self.workspace.last_bit.culprit(old) or self.workspace.zero_sign.culprit(old):
-                raise Refusal(f"it changes last bits, which a later {culprit} would magnify")
+                raise Refusal(f"it changes last bits, which a later {culprit} may magnify")
         if rule.trades and rule.name not in self.selection.named:
             self.pricing.judge(edit, dead)
         # New nodes go before the one in hand, which is in order only if that is the one that they replace.
@@ -167,8 +198,9 @@ class Driver:
             len(rule.roots) > 1 or (node is None and not rule.is_built_in)
         )
         commit(edit, node, replacements)
-        if may_be_out_of_order:
-            put_in_order(edit, rule.name)
+        if may_be_out_of_order and not put_in_order(edit):
+            complaint = f"rule {rule.name} is wrong: its result has a cycle"
+            raise Faulty(rule, _as_our_fault(complaint)) if _is_forgiven(rule) else VerificationError(complaint)
         self.applied[rule.name] += len(replacements) if node is None else 1
 
 

@@ -25,6 +25,13 @@ class Refusal(Exception):
     """A rule matched, but must not apply. The reason is reported."""
 
 
+class Unproved(Refusal):
+    """A check could be neither proved nor refuted."""
+
+    def __init__(self, claim: str) -> None:
+        super().__init__(f"it is unproved that {claim}")
+
+
 class Mismatch(Exception):
     """A rule does not fit this place. The reason is kept for `explain`."""
 
@@ -52,6 +59,7 @@ class Proposal:
         self.failures: dict[ir.Node, str] = {}  # why a new node cannot run
         self.handed_on: dict[ir.Node, list[Enforced]] = {}  # requirements that new nodes take over
         self.stored: dict[Hashable, ir.Value] = {}
+        self.evaluated: set[ir.Value] = set()  # old values whose replacements come from running their own nodes
         self.after: ir.Value | None = None
         self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
         self.inlined: ir.Graph | None = None  # a body of the node in hand, whose nodes take its place

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from shapewise.dims import Condition, Substitution, first_contradiction, simplify, symbol
+from shapewise.dims import Condition, Substitution, simplify, symbol
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.solver.conditions import length, names_in, sides
 from shapewise.graph.records import Node
-from shapewise.infer.knowledge import Knowledge
 from shapewise.opkit.trace import Clause, Trace, binding
+from shapewise.rewrite.engine.proofs import LONGEST_SOLVED, implies
 
-LONGEST_SOLVED = 1000  # characters of clauses: beyond that, a search takes long and seldom ends in an answer
 _LONGEST_SHOWN = 200
 
 
@@ -43,16 +42,7 @@ class Enforced:
         earlier = [each for each in self.clauses[: self.place] if not names.isdisjoint(names_in(each))]
         if length([*earlier, *given, clause]) > LONGEST_SOLVED:
             earlier = [each for each in earlier if length([each]) <= _LONGEST_SHOWN // 4]
-        if length([*earlier, *given, clause]) > LONGEST_SOLVED:
-            return any(set(each) <= set(clause) for each in given)
-        knowledge = Knowledge()
-        for each in (*earlier, *given):
-            answers = [knowledge.decide(relation) for relation in each]
-            if not any(answers) and None in answers:
-                knowledge.learn(tuple(relation for relation, answer in zip(each, answers) if answer is None))
-        if any(map(knowledge.decide, clause)) or any(set(each) <= set(clause) for each in knowledge.clauses):
-            return True
-        return first_contradiction([*earlier, *given, *((relation.negated(),) for relation in clause)]) is not None
+        return implies([*earlier, *given], clause)
 
 
 def required_by_then(trace: Trace) -> dict[Node, Sequence[Clause]]:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
+from onnx import defs
 
 from shapewise.graph.dtypes import FLOATS, STRING, UNDEFINED
+from shapewise.opkit.registry import find_operator
 
 if TYPE_CHECKING:
     from shapewise.rewrite.engine.workspace import Workspace
@@ -94,7 +96,8 @@ def last_bit_reach(workspace: Workspace) -> Reach:
     def magnifies(node: ir.Node, index: int) -> bool:
         if node.op_type in ("Cast", "CastLike"):
             return index == 0 and bool(node.outputs) and workspace.fact_of(node.outputs[0]).dtype not in FLOATS
-        return node.op_type in _STEPS or (node.op_type in _STEPS_IN_LATER_INPUTS and index > 0)
+        is_step = node.op_type in _STEPS or (node.op_type in _STEPS_IN_LATER_INPUTS and index > 0)
+        return is_step or _is_unknown(workspace, node)
 
     return Reach(workspace, magnifies, lambda node: _mixes_with_learnt_weights(workspace, node))
 
@@ -108,7 +111,8 @@ def zero_sign_reach(workspace: Workspace) -> Reach:
             return not exponent or not all(isinstance(each, int | float) and each >= 0 for each in exponent)
         if node.op_type == "Cast":
             return node.attributes.get_int("to") == STRING
-        return node.op_type in ("Reciprocal", "BitCast") or (node.op_type, index) == ("Div", 1)
+        divides = node.op_type == "Reciprocal" or (node.op_type, index) == ("Div", 1)
+        return divides or node.op_type == "BitCast" or _is_unknown(workspace, node)
 
     def absorbs(node: ir.Node) -> bool:
         if node.op_type in ("Add", "Sub"):  # of an epsilon, say
@@ -117,6 +121,12 @@ def zero_sign_reach(workspace: Workspace) -> Reach:
         return node.op_type in _LOSE_THE_SIGN_OF_ZERO or _mixes_with_learnt_weights(workspace, node)
 
     return Reach(workspace, magnifies, absorbs)
+
+
+def _is_unknown(workspace: Workspace, node: ir.Node) -> bool:
+    """An operator without a rule or a body may do anything with its inputs."""
+    has_rule = find_operator(node.domain, node.op_type, workspace.program.opsets.get(node.domain, 1)) is not None
+    return not (has_rule or node.op_identifier() in workspace.model.functions or defs.has(node.op_type, node.domain))
 
 
 def _mixes_with_learnt_weights(workspace: Workspace, node: ir.Node) -> bool:

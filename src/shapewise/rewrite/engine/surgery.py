@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from shapewise.errors import VerificationError
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.engine.workspace import bodies_of
@@ -88,13 +87,15 @@ def commit(edit: Edit, anchor: ir.Node | None, replacements: Replacements) -> No
     edit.inner.begin("", edit.inner.matched)
 
 
-def put_in_order(edit: Edit, rule: str) -> None:
+def put_in_order(edit: Edit) -> bool:
+    """False where the graph has a cycle."""
     edit.inner.workspace.sweep()
     edit.inner.memory.clear()  # what came earlier may now come later
     try:
         edit.graph.sort()
     except ValueError:
-        raise VerificationError(f"rule {rule} is wrong: its result has a cycle") from None
+        return False
+    return True
 
 
 def _move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> None:
@@ -117,13 +118,19 @@ def is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
     """An output that cannot hand its name on stays a copy, which is no gain where it is one already."""
     if new is None or not old.is_graph_output():
         return new is not old
-    node = old.producer()
     if edit.opset < _COPIES_CONTAINERS and not isinstance(edit.inner.workspace.fact_of(old), Tensor):
         return new is not old and _can_be_output(edit, new)
-    is_copy = node is None or (
-        qualified_name(node) == "Identity" and (node.inputs[0] is new or edit.is_constant(node.inputs[0]))
-    )
-    return new is not old and (_can_be_output(edit, new) or not is_copy)
+    return new is not old and (_can_be_output(edit, new) or not _is_bare_copy(edit, old, new))
+
+
+def _is_bare_copy(edit: Edit, output: ir.Value, new: ir.Value) -> bool:
+    """Whether it copies a value that stays in any case, so that a copy of `new` would save nothing."""
+    node = output.producer()
+    if node is None:
+        return True
+    if qualified_name(node) != "Identity" or (source := node.inputs[0]) is None:
+        return False
+    return source is new or source.producer() is None or source.is_graph_output() or edit.is_constant(source)
 
 
 def _can_be_output(edit: Edit, value: ir.Value) -> bool:

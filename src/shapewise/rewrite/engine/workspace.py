@@ -28,7 +28,8 @@ from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Trace
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.nonempty import NonEmpty
-from shapewise.rewrite.engine.requirements import Enforced, enforcers, required_by_then
+from shapewise.rewrite.engine.proofs import Verdict
+from shapewise.rewrite.engine.requirements import Enforced, enforcers, only_bars_empty_inputs, required_by_then
 from shapewise.rewrite.engine.sensitivity import Reach, last_bit_reach, zero_sign_reach
 from shapewise.rewrite.engine.stand_ins import StandIns
 from shapewise.rewrite.options import Options
@@ -49,7 +50,7 @@ class Scope:
     graph: ir.Graph
     decide_anywhere: Callable[[Relation], bool | None] = Relation.decide  # by all that is required wherever it runs
     known: Sequence[Clause] = ()  # what holds wherever it runs
-    counterexamples: dict[Hashable, str | None] = field(default_factory=dict)
+    verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     literals: dict[Hashable, ir.Value] = field(default_factory=dict)  # its small initializers, by content
     nonempty: NonEmpty = field(default_factory=NonEmpty)
 
@@ -131,6 +132,9 @@ class Workspace:
                 with suppress(ShapeError):
                     if applied := self.apply(scope, node):
                         self.facts.update(zip(node.outputs, applied.step.outputs))
+                        self.enforced[node] = [
+                            Enforced([clause], 0) for clause in applied.clauses if not only_bars_empty_inputs(clause)
+                        ]
 
     def graphs(self) -> list[ir.Graph]:
         """The main graph and its subgraphs."""

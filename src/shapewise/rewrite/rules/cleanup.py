@@ -7,6 +7,7 @@ import onnx_ir as ir
 from shapewise.opkit.registry import find_operator
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.engine.structure import attribute_bytes
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import SMALL_BYTES, bodies_of
 from shapewise.rewrite.pattern.matcher import COMMUTATIVE
@@ -51,14 +52,11 @@ def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
     if not node.inputs or (alike and (any(bodies_of(node)) or not is_repeatable(edit, node))):
         return None
     for other in alike:
-        if edit.is_live(other) and set(other.inputs) == set(node.inputs) and _attributes(other) == _attributes(node):
+        has_same_inputs = edit.is_live(other) and set(other.inputs) == set(node.inputs)
+        if has_same_inputs and attribute_bytes(other) == attribute_bytes(node):
             return {old: new for old, new in zip(node.outputs, other.outputs) if old.name}
     alike.append(node)
     return None
-
-
-def _attributes(node: ir.Node) -> dict[str, bytes]:
-    return {name: ir.serde.serialize_attribute(each).SerializeToString() for name, each in node.attributes.items()}
 
 
 @rule("KnownBranch", "If")

@@ -9,10 +9,10 @@ from shapewise.dims import Dim
 from shapewise.graph.dtypes import INT64
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
+from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.passes.size_builder import SizeBuilder
 from shapewise.rewrite.pattern.terms import const, op, var
-from shapewise.rewrite.rules.layout.pointwise import POINTWISE
 from shapewise.rewrite.rules.operands import filler, rebuilt
 
 _LONGEST_CHAIN = 64

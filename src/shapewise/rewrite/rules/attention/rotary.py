@@ -8,6 +8,7 @@ import onnx_ir as ir
 from shapewise.dims import Size, total
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.options import ONNXRUNTIME, has_attention_kernel
@@ -24,7 +25,6 @@ from shapewise.rewrite.rules.layout.factors import (
     upstream,
 )
 from shapewise.rewrite.rules.layout.pieces import piece_of
-from shapewise.rewrite.rules.layout.pointwise import POINTWISE
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation
 
 _X, _COS, _SIN, _LOW, _HIGH = variables("x cos sin low high")

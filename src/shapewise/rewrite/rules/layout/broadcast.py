@@ -10,19 +10,12 @@ from shapewise.dims import ge
 from shapewise.graph.dtypes import INTEGERS
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
+from shapewise.rewrite.engine.elementwise import BROADCASTING, VARIADIC
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.views import operand
 from shapewise.rewrite.rules.operands import filler, number
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
-
-_VARIADIC = ("Max", "Min", "Sum", "Mean")  # these broadcast from opset 8, and the others from 7
-BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "And", "Or", "Xor", "Where"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
-    *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
-    *_VARIADIC,
-)
 
 
 def with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
@@ -55,7 +48,7 @@ def _may_hide_zero_divisor(edit: Edit, node: ir.Node, repeat: ir.Node) -> bool:
 @rule("ExpandBroadcast", *BROADCASTING)
 def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove an Expand or ConstantOfShape before an operator that broadcasts to the same shape without it."""
-    if edit.opset < (8 if node.op_type in _VARIADIC else 7):
+    if edit.opset < (8 if node.op_type in VARIADIC else 7):
         return None
     for at, value in enumerate(node.inputs):
         repeat = edit.producer(value, "Expand", "ConstantOfShape", shared=True)

@@ -9,18 +9,12 @@ import onnx_ir as ir
 
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.rules.layout.broadcast import BROADCASTING, with_inputs
+from shapewise.rewrite.rules.layout.broadcast import with_inputs
 from shapewise.rewrite.rules.layout.transposes import transposed
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
 
-POINTWISE = (
-    *BROADCASTING,
-    *("Abs", "Neg", "Not", "Sign", "Ceil", "Floor", "Round", "Cast", "Clip", "IsNaN", "IsInf"),
-    *("Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Tanh"),
-    *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Softplus", "Softsign"),
-    *("Sigmoid", "HardSigmoid", "HardSwish", "Swish"),
-)
 _LARGEST_REGION = 16  # without a limit, each layer would walk the whole residual stream before it
 
 

@@ -6,11 +6,11 @@ import onnx_ir as ir
 
 from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.rewrite.engine.elementwise import BROADCASTING, POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
-from shapewise.rewrite.rules.layout.broadcast import BROADCASTING, with_inputs
+from shapewise.rewrite.rules.layout.broadcast import with_inputs
 from shapewise.rewrite.rules.layout.factors import Arranger, Laid, Layout, after, fresh, shape_of
-from shapewise.rewrite.rules.layout.pointwise import POINTWISE
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from shapewise.dims import ne
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
@@ -121,7 +122,8 @@ def embed_layer_normalization(
     require_opset(edit, 11)
     whole = [each for each in gathers if edit.same(edit.fact(each.inputs[1]).shape, shape[:2])]
     gathers.sort(key=lambda each: each not in whole)
-    positions_fit = gathers[-1] in whole or edit.same(edit.fact(gathers[-1].inputs[1]).shape, (1, shape[1]))
+    rows, length = edit.fact(gathers[-1].inputs[1]).shape
+    positions_fit = gathers[-1] in whole or (rows == 1 and not edit.holds(ne(length, shape[1])))
     fits = len(gathers) in (2, 3) and len(whole) >= len(gathers) - 1 and positions_fit
     if not fits or bias is None or edit.fact(x).dtype != FLOAT or _is_read_elsewhere(x, nodes):
         raise Mismatch("the kernel takes words, positions and perhaps segments, in float, with a bias")

@@ -1,0 +1,85 @@
+"""Whether a statement about sizes follows from others: it is proved, refuted or unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from collections.abc import Set as AbstractSet
+from enum import Enum, auto
+from typing import NamedTuple
+
+from shapewise.dims import Condition, Substitution, examples, first_contradiction, simplify
+from shapewise.dims.solver.conditions import length, names_in
+from shapewise.infer.knowledge import Knowledge
+from shapewise.opkit.trace import Clause
+
+LONGEST_SOLVED = 1000  # characters of clauses: beyond that, a search takes long and seldom ends in an answer
+_LONGEST_SIMPLIFIED = 20_000
+_SHORT_PREMISE = 50
+_SEARCH_STEPS = 100  # a counterexample is small, and a long search mostly means that there is none
+
+
+class Status(Enum):
+    PROVED = auto()
+    REFUTED = auto()
+    UNKNOWN = auto()
+
+
+class Verdict(NamedTuple):
+    status: Status
+    counterexample: str = ""  # sizes at which a refuted statement fails, unless it fails at all of them
+
+
+PROVED, REFUTED, UNKNOWN = map(Verdict, Status)
+
+
+def judge(premises: Sequence[Clause], clause: Clause, inputs: AbstractSet[str]) -> Verdict:
+    """Only sizes of the symbols in `inputs` can refute it: no data need exist for given values of the others."""
+    related = _related(premises, clause)
+    if LONGEST_SOLVED < length([*related, clause]) <= _LONGEST_SIMPLIFIED:  # pages of them may come to `seq % 8 == 0`
+        related = [condition.relations for condition, _ in simplify(related)]
+    if implies(related, clause):
+        return PROVED
+    clauses = [*related, *_negated(clause)]
+    if not names_in(clause) <= inputs or length(clauses) > LONGEST_SOLVED:
+        return UNKNOWN
+    names = sorted(frozenset[str]().union(*map(names_in, clauses)))
+    for sizes in examples(clauses, names, 1, _SEARCH_STEPS):
+        if _all_hold(clauses, Substitution(sizes)):
+            return Verdict(Status.REFUTED, ", ".join(f"{name}={sizes[name]}" for name in sorted(names_in(clause))))
+    return UNKNOWN
+
+
+def implies(premises: Sequence[Clause], clause: Clause) -> bool:
+    """Whether the clause is proved to hold wherever all the premises do."""
+    if any(set(each) <= set(clause) for each in premises):
+        return True
+    if length([*premises, clause]) > LONGEST_SOLVED:
+        premises = [each for each in premises if length([each]) <= _SHORT_PREMISE]
+    if length([*premises, clause]) > LONGEST_SOLVED:
+        return False
+    knowledge = Knowledge()
+    for each in premises:
+        answers = [knowledge.decide(relation) for relation in each]
+        if not any(answers) and None in answers:
+            knowledge.learn(tuple(relation for relation, answer in zip(each, answers) if answer is None))
+    if any(map(knowledge.decide, clause)) or any(set(each) <= set(clause) for each in knowledge.clauses):
+        return True
+    return first_contradiction([*premises, *_negated(clause)]) is not None
+
+
+def _negated(clause: Clause) -> list[Clause]:
+    return [(relation.negated(),) for relation in clause]
+
+
+def _all_hold(clauses: Iterable[Clause], sizes: Substitution) -> bool:
+    return all(Condition(clause).map(sizes).decide() for clause in clauses)
+
+
+def _related(premises: Sequence[Clause], clause: Clause) -> list[Clause]:
+    """Those that share a symbol with it, directly or through others."""
+    names, related, rest = names_in(clause), [], list(premises)
+    while joined := [each for each in rest if not names.isdisjoint(names_in(each))]:
+        rest = [each for each in rest if names.isdisjoint(names_in(each))]
+        related += joined
+        names = names.union(*map(names_in, joined))
+    return related
