@@ -9,6 +9,7 @@ from functools import cached_property
 from onnx import FunctionProto
 
 from shapewise.graph.build import build_graph, opsets_of, standard
+from shapewise.infer.indices import StoredIndices
 from shapewise.infer.inputs import read_inputs
 from shapewise.io.source import Source
 
@@ -19,6 +20,7 @@ class Program:
         self.unknown_names = unknown_names or {}  # in place of the names that the walk makes up
         self.graph = build_graph(source.proto.graph)
         self.opsets = opsets_of(source.proto.opset_import)
+        self.indices = StoredIndices(self.graph, self.opsets, source)
         self.inputs, self.symbols, self.name_assumptions = read_inputs(source.proto.graph, self.graph.initializers)
 
     def without_formula_names(self) -> Program:

@@ -13,8 +13,8 @@ from onnx import SparseTensorProto, TensorProto
 from shapewise.errors import ModelError
 from shapewise.graph.dtypes import BOOL, FLOAT, FLOATS, INT32, INT64, INTEGERS
 from shapewise.io.source import Source
-from shapewise.opkit.tensor import MAX_VALUES, Tensor
-from shapewise.ops.common.spans import MAX_COLUMNS
+from shapewise.opkit.tensor import MAX_VALUES, Span, Tensor
+from shapewise.ops.common.spans import has_columns
 
 _MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
 _MAX_SPANNED = 1 << 20  # integers that are read for their least and greatest, since they may be indices
@@ -50,12 +50,23 @@ def stored_tensor(proto: TensorProto | SparseTensorProto, source: Source) -> Ten
 
 def array_tensor(dtype: int, array: NDArray[Any]) -> Tensor:
     if not _carries_values(dtype, array.size):
-        whole = array.size and array.dtype.kind in "iub"
-        if not whole:
-            return Tensor(dtype, array.shape)
-        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 1 and array.shape[-1] <= MAX_COLUMNS else None
-        columns = None if rows is None else tuple(zip(map(int, rows.min(axis=0)), map(int, rows.max(axis=0))))
-        return Tensor(dtype, array.shape, span=(int(array.min()), int(array.max())), columns=columns)
+        return index_tensor(dtype, array) if array.dtype.kind in "iub" else Tensor(dtype, array.shape)
     if dtype in FLOATS:
         return Tensor(dtype, array.shape, array.astype(np.float64).ravel().tolist())
     return Tensor(dtype, array.shape, map(int, array.flat))
+
+
+def index_tensor(dtype: int, array: NDArray[Any]) -> Tensor:
+    """As `array_tensor`, but floats have bounds too where they are whole numbers."""
+    if _carries_values(dtype, array.size):
+        return array_tensor(dtype, array)
+    columns = tuple(map(_span, np.moveaxis(array, -1, 0))) if has_columns(array.shape) else None
+    return Tensor(dtype, array.shape, span=_span(array), columns=columns)
+
+
+def _span(array: NDArray[Any]) -> Span | None:
+    if array.dtype.kind == "f":
+        is_whole = bool(np.isfinite(array).all() and (array == np.floor(array)).all())
+    else:
+        is_whole = array.dtype.kind in "iub"
+    return (int(array.min()), int(array.max())) if is_whole and array.size else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node, Signature
 from shapewise.infer.fallback import Fallback, schema_function
+from shapewise.infer.indices import StoredIndices
 from shapewise.infer.inputs import INPUT, fresh_name
 from shapewise.infer.knowledge import Knowledge
 from shapewise.infer.origins import Origins
@@ -46,6 +47,14 @@ class Shared:
     walked: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)  # bodies, and if each holds a gap
     certain: bool = False  # a node that would need an assumption is a gap instead, and declared shapes are ignored
     nested_nodes: int = 0
+    _indices: dict[Graph, StoredIndices] = field(default_factory=dict)
+
+    def indices_of(self, graph: Graph, opsets: Mapping[str, int]) -> StoredIndices:
+        if graph is self.program.graph:
+            return self.program.indices
+        if graph not in self._indices:
+            self._indices[graph] = StoredIndices(graph, opsets, self.program.source)
+        return self._indices[graph]
 
 
 def failure(node: Node, inputs: Sequence[Fact | None], reason: str, condition: str | None = None) -> ShapeError:
@@ -91,6 +100,15 @@ class Walk:
         facts, intern = self.facts, self._intern
         facts.update({name: intern(self.stored(proto)) for name, proto in self.graph.initializers.items()})
         facts.update({name: intern(fact) for name, fact in inputs.items()})
+        indices = self.shared.indices_of(self.graph, self.opsets)
+        index_sources = indices.sources.keys()
+
+        def add_bounds(names: Iterable[str]) -> None:
+            for name in names:
+                if name in index_sources and (fact := indices.refined(name, facts, inputs)) is not facts[name]:
+                    facts[name] = intern(fact)
+
+        add_bounds(self.graph.initializers)
         fact_of = facts.__getitem__
         seen: dict[tuple[Any, ...], Step] = {}
         steps = []
@@ -108,6 +126,8 @@ class Walk:
             else:
                 facts.update(zip(node.outputs, step.outputs))
                 facts[""] = None
+            if not index_sources.isdisjoint(node.outputs):
+                add_bounds(node.outputs)
         del facts[""]
         return Trace(self.graph, steps, facts, self.findings, self.decide, self.knowledge.clauses)
 

@@ -25,6 +25,7 @@ class Operator:
     variadic: bool = False
     mutates: bool = False  # its view is the first input after a write, which is work like any other
     takes_sequence: bool = False  # as its first input
+    indices: Collection[int] = ()
 
 
 _operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
@@ -38,6 +39,7 @@ def operator(
     view: bool = False,
     inplace: bool | Collection[int] = False,
     random: bool = False,
+    indices: Collection[int] = (),
 ) -> Callable[[Rule], Rule]:
     """Register a function as the rule for these operators, from opset `since` on.
 
@@ -48,7 +50,8 @@ def operator(
 
     `flops` is the arithmetic for each element of the first output. `view` says that this output shares the
     first input's buffer. `inplace` lists the inputs that it may overwrite (True: any). `random` says that
-    two runs on the same inputs may differ.
+    two runs on the same inputs may differ. `indices` lists the inputs whose elements point into a size, so that
+    the bounds of constant ones are worked out for the rule.
     """
 
     def register(rule: Rule) -> Rule:
@@ -57,7 +60,9 @@ def operator(
         attributes = frozenset(p.name for p in parameters if p.kind == Parameter.KEYWORD_ONLY)
         variadic = any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
         takes_sequence = bool(parameters) and parameters[0].annotation == "TensorSequence"
-        entry = Operator(rule, since, flops, view, inplace, random, inputs, attributes, variadic, False, takes_sequence)
+        entry = Operator(
+            rule, since, flops, view, inplace, random, inputs, attributes, variadic, False, takes_sequence, indices
+        )
         for op_type in op_types:
             key = "" if domain == "ai.onnx" else domain, op_type
             others = [other for other in _operators.get(key, ()) if other.since != since]

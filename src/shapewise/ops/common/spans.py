@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-from shapewise.dims import Dim, ge, le
+from shapewise.dims import Dim, Size, ge, le
 from shapewise.graph.dtypes import INT32, INT64
 from shapewise.opkit.op import Op
 from shapewise.opkit.tensor import Element, Span, Tensor
-from shapewise.ops.common.values import held_by
+from shapewise.ops.common.values import held_by, truncating_divide
 
 _WHOLE_IN_ANY_FLOAT = 256  # bfloat16 holds every integer up to here
 MAX_COLUMNS = 8  # a row of indices has one for each axis
+
+
+def has_columns(shape: Sequence[Size]) -> bool:
+    """Whether a tensor of this shape could be rows of indices."""
+    return len(shape) > 1 and isinstance(shape[-1], int) and 0 < shape[-1] <= MAX_COLUMNS
 
 
 def uniform_span(value: Element) -> Span | None:
@@ -30,6 +35,23 @@ def span_of(op: Op, x: Tensor) -> Span | None:
     if Dim not in map(type, x.values):
         return min(x.values), max(x.values)
     return reduce(op.minimum, x.values), reduce(op.maximum, x.values)
+
+
+def element_span(op: Op, x: Tensor) -> Span | None:
+    """As `span_of`, for whole numbers of any type. It serves where they are moved, and not computed with."""
+    if span := x.span or span_of(op, x):
+        return span
+    if x.values and all(type(value) is int or (type(value) is float and value.is_integer()) for value in x.values):
+        return int(min(x.values)), int(max(x.values))
+    return uniform_span(x.item)
+
+
+def with_bounds_of(op: Op, x: Tensor, result: Tensor) -> Tensor:
+    """Give bounds to a result that repeats `x`."""
+    result.span = element_span(op, x)
+    if (x.columns or x.values) and has_columns(result.shape) and x.shape[-1:] == result.shape[-1:]:
+        result.columns = column_spans(op, [x])
+    return result
 
 
 def negated_span(op: Op, x: Tensor) -> Span | None:
@@ -56,6 +78,44 @@ def combined_span(op: Op, a: Tensor, b: Tensor) -> Span | None:
     return None
 
 
+def combined_columns(op: Op, a: Tensor, b: Tensor, result: Tensor) -> tuple[Span | None, ...] | None:
+    """As `combined_span`, for each place on the last axis."""
+    if not (a.columns or b.columns) or not has_columns(result.dims or ()):
+        return None
+    if any(isinstance(size, Dim) for x in (a, b) for size in x.shape[-1:]):
+        return None
+
+    def column(x: Tensor, at: int) -> Tensor:
+        is_broadcast = x.shape[-1:] in ((), (1,))
+        return Tensor(x.dtype, x.shape[:-1], span=span_of(op, x) if is_broadcast else column_span(op, x, at))
+
+    return tuple(combined_span(op, column(a, at), column(b, at)) for at in range(int(result.shape[-1])))
+
+
+def quotient_span(op: Op, a: Tensor, b: Tensor) -> Span | None:
+    """Dividing by one positive number keeps the order of the elements."""
+    divisor = _only_value(op, b)
+    if not isinstance(divisor, int) or divisor < 1:
+        return None
+    return _mapped(span_of(op, a), lambda end: truncating_divide(end, divisor))
+
+
+def clamped_span(op: Op, x: Tensor, limit: Tensor, pick: Callable[[Size, Size], Size]) -> Span | None:
+    """The span of the larger, or the smaller, of each element and one number."""
+    value = _only_value(op, limit)
+    return None if value is None else _mapped(span_of(op, x), lambda end: pick(end, value))
+
+
+def _only_value(op: Op, x: Tensor) -> Size | None:
+    span = span_of(op, x)
+    return span[0] if span and span[0] == span[1] else None
+
+
+def _mapped(span: Span | None, increasing: Callable[[Size], Size | None]) -> Span | None:
+    least, most = map(increasing, span) if span else (None, None)
+    return None if least is None or most is None else (least, most)
+
+
 def _meet_in_every_pair(a: Tensor, b: Tensor) -> bool:
     """Whether they vary along different axes, so that broadcasting pairs each element of one with each of the other."""
     return a.dims is not None and b.dims is not None and all(1 in pair for pair in zip(a.dims[::-1], b.dims[::-1]))
@@ -68,7 +128,20 @@ def stored_span(op: Op, dtype: int, span: Span) -> Span | None:
 
 def joined_span(op: Op, parts: Sequence[Tensor]) -> Span | None:
     """The span of tensors together. One that may be empty would add ends that need not occur."""
-    spans = [span for part in parts if (span := span_of(op, part))]
+    return _covering(op, parts, [span_of(op, part) for part in parts])
+
+
+def stacked_columns(op: Op, parts: Sequence[Tensor]) -> tuple[Span | None, ...] | None:
+    """The span at each place on the last axis of tensors that are joined along another."""
+    if not all(has_columns(part.shape) and part.shape[-1] == parts[0].shape[-1] for part in parts):
+        return None
+    places = range(int(parts[0].shape[-1]))
+    columns = tuple(_covering(op, parts, [column_span(op, part, at) for part in parts]) for at in places)
+    return columns if any(columns) else None
+
+
+def _covering(op: Op, parts: Sequence[Tensor], their_spans: Sequence[Span | None]) -> Span | None:
+    spans = list(filter(None, their_spans))
     if len(spans) < len(parts) or not all(op.decide(ge(part.size, 1)) for part in parts):
         return None
     return reduce(op.minimum, (low for low, _ in spans)), reduce(op.maximum, (high for _, high in spans))
@@ -88,7 +161,7 @@ def column_spans(op: Op, parts: Sequence[Tensor]) -> tuple[Span | None, ...] | N
 def column_span(op: Op, x: Tensor, at: int) -> Span | None:
     width = int(x.shape[-1])
     if x.values:
-        return span_of(op, Tensor.vector(x.values[at::width], x.dtype))
+        return element_span(op, Tensor.vector(x.values[at::width], x.dtype))
     if x.columns:
         return x.columns[at]
     # The span of the whole does not say in which column its ends occur.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, eq, ge, le
+from shapewise.dims import Relation, Size, eq, ge, le
 from shapewise.graph.dtypes import FLOAT
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
@@ -19,6 +19,7 @@ from shapewise.ops.common.heads import (
     split_heads,
     split_packed,
 )
+from shapewise.ops.common.indices import require_within
 from shapewise.ops.contrib.norms import RMS_FLOPS
 
 
@@ -65,7 +66,14 @@ def _total_length(op: Op, length_input: int, cos_input: int) -> Size:
     return length
 
 
-@operator("GroupQueryAttention", domain="com.microsoft")
+def _require_positions(op: Op, positions: Tensor, rows: Size, tokens: Size, is_prompt: Relation) -> None:
+    """Each is a row of the rotary tables. A prompt reads only the first, and counts on from there."""
+    require_within(op, positions, 0, rows, is_prompt)
+    if positions.values:
+        require_within(op, Tensor.vector(positions.values[:1]), 0, rows - tokens + 1, is_prompt.negated())
+
+
+@operator("GroupQueryAttention", domain="com.microsoft", indices=[5, 9])
 def group_query_attention(
     op: Op,
     query: Tensor,
@@ -115,6 +123,15 @@ def group_query_attention(
         # The cache grows by the new tokens, unless it is a buffer that has room for them.
         op.require(eq(length, capacity + keys.length), le(length, capacity))
     present = stored._replace(length=capacity if sliding_window_cache else op.maximum(length, capacity))
+    if query_lengths is None:
+        require_within(op, last_positions, 0, None if sliding_window_cache else present.length)
+        is_prompt = eq(queries.length, length)
+        # Only a prompt, which has no past, may be padded past its last position.
+        require_within(op, last_positions, queries.length - 1, None, is_prompt)
+        if cos is not None and op.attribute("do_rotary"):
+            require_within(op, last_positions, 0, cos.shape[0])
+            if positions is not None:
+                _require_positions(op, positions, cos.shape[0], queries.length, is_prompt)
     attended = op.minimum(length, capacity) if sliding_window_cache else length
     result, scores = attend(op, queries, keys._replace(length=attended), score_bias, softcap=softcap)
     is_plain = query.dtype == FLOAT and not softcap and head_sink is None and not op.attribute("smooth_softmax")
@@ -128,7 +145,7 @@ def group_query_attention(
     return [query.with_shape(result.merged), *caches, query.with_shape(scores)]
 
 
-@operator("SparseAttention", domain="com.microsoft")
+@operator("SparseAttention", domain="com.microsoft", indices=[8])
 def sparse_attention(
     op: Op,
     query: Tensor,
@@ -141,6 +158,7 @@ def sparse_attention(
     queries, keys = _unpack(op, query, key, value)
     length = _total_length(op, 7, 9)
     _rotate(op, queries, keys, 9)
+    require_within(op, op.inputs[8], 1, length + 1)
     op.require(le(length, op.require_equal(*(cached_length(op, past, keys) for past in (past_key, past_value)))))
     for output, cache_input in (1, 3), (2, 4):
         extend_cache(op, output, cache_input, keys, length)

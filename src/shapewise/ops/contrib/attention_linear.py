@@ -8,11 +8,12 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor, Undetermined
 from shapewise.ops.common.heads import evenly
+from shapewise.ops.common.indices import require_offsets
 from shapewise.ops.common.shapes import add_bias
 from shapewise.ops.onnx.attention_linear import carried_state, recurrence
 
 
-@operator("GatedDeltaNet", domain="com.microsoft")
+@operator("GatedDeltaNet", domain="com.microsoft", indices=[3])
 def gated_delta_net(
     op: Op,
     query: Tensor,
@@ -36,6 +37,7 @@ def gated_delta_net(
     else:
         raise Undetermined("packed queries, keys and values come without a state")
     if offsets is not None:
+        require_offsets(op, offsets, product(tokens))
         batch = offsets.size - 1
     else:
         batch = tokens[0] if len(tokens) == 2 else 1 if past is None else past.shape[0]
@@ -58,7 +60,7 @@ def linear_attention_gate(op: Op, a: Tensor, bias: Tensor, scale: Tensor, b: Ten
     return [a.blank(), a.blank()]
 
 
-@operator("VarlenCausalConvWithState", domain="com.microsoft")
+@operator("VarlenCausalConvWithState", domain="com.microsoft", indices=[2])
 def packed_causal_conv(
     op: Op,
     x: Tensor,
@@ -75,6 +77,7 @@ def packed_causal_conv(
     op.require_equal(channels, op.shape_of(x, 2)[1])
     op.macs(x, kernel)
     op.flops(x, 0 if activation == "none" else 4)  # SiLU
+    require_offsets(op, offsets, x.shape[0])
     batch = offsets.size - 1
     state = carried_state(op, past, x, (batch, channels, (kernel - 1) * dilation))
     return [add_bias(op, x, bias), state, x.with_shape((batch, state_update_capacity, channels))]

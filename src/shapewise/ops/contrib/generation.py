@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, le
+from shapewise.dims import Size, le, lt
 from shapewise.graph.dtypes import INT32, UNDEFINED
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.opkit.trace import UNKNOWN_FACTOR
 
+_DECODER_ONLY = 0
+
 
 def _generate(op: Op, prompt: Tensor) -> tuple[Size, Size]:
     """The batch and the greatest length."""
     op.macs(UNKNOWN_FACTOR)
     op.reads(0, UNKNOWN_FACTOR)
-    return prompt.shape[0], op.size_from(1)
+    longest = op.size_from(1)
+    if op.attribute("model_type", _DECODER_ONLY) == _DECODER_ONLY:  # whose output starts with the prompt
+        op.require(lt(op.shape_of(prompt, 2)[1], longest))
+    return prompt.shape[0], longest
 
 
 @operator("GreedySearch", domain="com.microsoft")

@@ -83,7 +83,7 @@ def matmul_small_floats(op: Op, a: Tensor, b: Tensor, *others: Tensor | None) ->
     return _times_packed(op, a, stored * per_byte, columns, *bias)
 
 
-@operator("GatherBlockQuantized", domain="com.microsoft", flops=2)  # a shift and a scale
+@operator("GatherBlockQuantized", domain="com.microsoft", flops=2, indices=[1])  # a shift and a scale
 def gather_block_quantized(
     op: Op,
     data: Tensor,

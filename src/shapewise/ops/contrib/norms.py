@@ -48,7 +48,7 @@ def gated_norm(op: Op, x: Tensor, scale: Tensor, gate: Tensor, *, activation: st
     return x.with_shape(op.require_same_shape(x.shape, gate.shape))
 
 
-@operator("EmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1)
+@operator("EmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1, 8])
 def embed_norm(
     op: Op,
     ids: Tensor,
@@ -71,7 +71,9 @@ def embed_norm(
     else:
         op.require_equal(length, op.shape_of(position_ids, 2)[1])
         op.require_broadcastable(position_ids.shape, (batch, length))
-        require_in_range(op, position_ids, positions.shape[0])
+    for indices, table in (ids, words), (segment_ids, segments), (position_ids, positions):
+        if indices is not None and table is not None:
+            require_in_range(op, indices, table.shape[0], eq(batch, 0), from_end=False)
     result = gamma.with_shape((batch, length, width))
     for at in tables:
         op.reads(at, result)
@@ -81,7 +83,7 @@ def embed_norm(
     return [result, Tensor(INT32, (batch,)), result]
 
 
-@operator("QEmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1)
+@operator("QEmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1])
 def quantised_embed_norm(op: Op, *inputs: Tensor) -> list[Tensor]:
     result, lengths, _ = embed_norm(op, *inputs[:8])
     op.flops(2, sum(table is not None for table in inputs[2:5]), result)  # each row is shifted and scaled

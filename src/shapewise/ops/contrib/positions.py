@@ -10,7 +10,7 @@ from shapewise.ops.common.heads import ROTATION_FLOPS
 from shapewise.ops.onnx.rotary import look_up, rotate
 
 
-@operator("RotaryEmbedding", "MRotaryEmbedding", domain="com.microsoft", inplace=[0])
+@operator("RotaryEmbedding", "MRotaryEmbedding", domain="com.microsoft", inplace=[0], indices=[1])
 def fused_rotary_embedding(
     op: Op, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, is_packed_batching: int = 0
 ) -> Tensor:

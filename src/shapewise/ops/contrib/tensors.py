@@ -6,6 +6,7 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.ops.common import values as arithmetic
+from shapewise.ops.common.indices import require_in_range
 from shapewise.ops.common.shapes import sizes_from
 from shapewise.ops.onnx.convolution import transposed
 from shapewise.ops.onnx.selection import unique
@@ -24,13 +25,14 @@ def expand_dims(op: Op, x: Tensor, axis: Tensor) -> Tensor:
     return unsqueeze(op, x, axis)
 
 
-@operator("CropAndResize", domain="com.microsoft")
+@operator("CropAndResize", domain="com.microsoft", indices=[2])
 def crop_and_resize(
     op: Op, x: Tensor, boxes: Tensor, batch_indices: Tensor, crop_size: Tensor, *, mode: str = "bilinear"
 ) -> Tensor:
     count, _ = op.require_same_shape(boxes.shape, (*op.shape_of(batch_indices, 1), 4))
     op.require_same_shape(crop_size.shape, [2])
     result = x.with_shape((count, op.shape_of(x, 4)[1], *sizes_from(op, 3)))
+    require_in_range(op, batch_indices, x.shape[0], from_end=False)
     bilinear = mode.lower() == "bilinear"
     op.flops(8 if bilinear else 0, result)  # a product and a sum for each of four neighbours
     op.reads(0, op.minimum(x.size, result.size * (4 if bilinear else 1)))
@@ -42,7 +44,7 @@ def conv_transpose_padded(op: Op, x: Tensor, w: Tensor, pads: Tensor | None = No
     return transposed(op, x, w, b, None if pads is None else sizes_from(op, 2))
 
 
-@operator("TorchEmbedding", domain="com.microsoft")
+@operator("TorchEmbedding", domain="com.microsoft", indices=[1])
 def torch_embedding(op: Op, weight: Tensor, indices: Tensor) -> Tensor:
     return gather(op, weight, indices)
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from onnx import helper
 
-from shapewise.dims import Size, eq, ge, lt, product
+from shapewise.dims import Size, eq, ge, product
 from shapewise.graph.dtypes import FLOAT, INT64, STRING, UNDEFINED
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Fact, Tensor, Undetermined
-from shapewise.ops.common.indices import known_extremes
+from shapewise.ops.common.indices import require_in_range
 
 ML = "ai.onnx.ml"
 
@@ -29,13 +29,12 @@ def table_shape(x: Tensor) -> tuple[Size, Size]:
     return samples_and_features(x)
 
 
-@operator("ArrayFeatureExtractor", domain=ML)
+@operator("ArrayFeatureExtractor", domain=ML, indices=[1])
 def array_feature_extractor(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     samples_and_features(x)
     *outer, features = x.shape
     op.require(ge(indices.size, 1))
-    for index in known_extremes(indices):
-        op.require(lt(index, features))
+    require_in_range(op, indices, features, from_end=False)
     result = x.with_shape((*(outer or [1]), indices.size))
     op.reads(0, result)
     return result

@@ -10,9 +10,10 @@ from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor, Undetermined
 from shapewise.opkit.trace import Trace
 from shapewise.ops.common.heads import Heads, after, attend, extend_cache, require_matching, split_heads
+from shapewise.ops.common.indices import require_sequence_lengths
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=23, indices=[6])
 def attention(
     op: Op,
     q: Tensor,
@@ -39,7 +40,7 @@ def attention(
     if key_lengths is None:
         attend(op, queries, values, mask, softcap=softcap)
     else:  # the rest of each buffer is padding, which no kernel need touch
-        op.require_same_shape(key_lengths.shape, [queries.batch])
+        require_sequence_lengths(op, key_lengths, queries.batch, keys.length)
         rows = _rows_in_use(op, key_lengths, keys)
         attend(op, queries._replace(batch=1), values._replace(length=rows), mask, softcap=softcap)
         op.reads(1, keys.heads, rows, keys.width)

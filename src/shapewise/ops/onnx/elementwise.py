@@ -14,7 +14,16 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Element, Tensor
 from shapewise.ops.common import values as arithmetic
-from shapewise.ops.common.spans import combined_span, negated_span, span_of, stored_span, uniform_span
+from shapewise.ops.common.spans import (
+    clamped_span,
+    combined_columns,
+    combined_span,
+    negated_span,
+    quotient_span,
+    span_of,
+    stored_span,
+    uniform_span,
+)
 from shapewise.ops.common.values import ElementRule
 
 _UNARY_VALUES: dict[str, ElementRule] = {
@@ -112,7 +121,9 @@ def binary(op: Op, a: Tensor, b: Tensor) -> Tensor:
     if op.op_type == "Pow" and a.dtype != b.dtype and a.dtype not in arithmetic.EXACT_FLOATS:
         return result.blank()
     if op.op_type in ("Add", "Sub", "Mul") and result.values is None:
-        result.span = combined_span(op, a, b)
+        result.span, result.columns = combined_span(op, a, b), combined_columns(op, a, b, result)
+    if op.op_type == "Div" and a.span and result.values is None:
+        result.span = quotient_span(op, a, b)
     return result
 
 
@@ -147,6 +158,9 @@ def comparison(op: Op, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Tensor:
 def variadic(op: Op, *inputs: Tensor) -> Tensor:
     fold = _FOLDS.get(op.op_type)
     result = _combined(op, _dtype_of(*inputs), fold and (lambda *row: _fold(fold, row)), *inputs)
+    if op.op_type in ("Max", "Min") and len(inputs) == 2 and result.values is None and any(x.span for x in inputs):
+        pick = op.maximum if op.op_type == "Max" else op.minimum
+        result.span = clamped_span(op, inputs[0], inputs[1], pick) or clamped_span(op, inputs[1], inputs[0], pick)
     op.flops(len(inputs) - (op.op_type != "Mean"), result)
     return result
 
@@ -163,10 +177,13 @@ def prelu(op: Op, x: Tensor, slope: Tensor) -> Tensor:
 
 @operator("Clip", flops=1, inplace=[0])
 def clip(op: Op, x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    for limit, function in ((min, arithmetic.larger), (max, arithmetic.smaller)):
-        if limit is not None:
-            known = x.values is not None and limit.item is not None
-            x = _combined(op, x.dtype, function, x, Tensor(x.dtype, (), limit.values)) if known else x.blank()
+    for limit, function, pick in ((min, arithmetic.larger, op.maximum), (max, arithmetic.smaller, op.minimum)):
+        if limit is None:
+            continue
+        if x.values is not None and limit.item is not None:
+            x = _combined(op, x.dtype, function, x, Tensor(x.dtype, (), limit.values))
+        else:
+            x = Tensor(x.dtype, x.dims, span=x.span and clamped_span(op, x, limit, pick))
     return x
 
 
@@ -195,7 +212,8 @@ def cast(op: Op, x: Tensor, *, to: int | str) -> Tensor:
         span = int(known), int(known)
     if to in arithmetic.EXACT_FLOATS and x.span and isinstance(x.span[0], int) and x.span[0] == x.span[1]:
         span = uniform_span(float(x.span[0]))
-    return Tensor(to, x.dims, values, span, x.columns if to in (INT32, INT64) else None)
+    columns = x.columns if to in (INT32, INT64) else None
+    return Tensor(to, x.dims, values, span, columns and tuple(each and stored_span(op, to, each) for each in columns))
 
 
 @operator("CastLike", inplace=[0])

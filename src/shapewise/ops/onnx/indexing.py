@@ -40,11 +40,12 @@ def _slice_shape(op: Op, indexed: Sequence[Size], indices: Tensor) -> Shape:
     depth = int(indices.shape[-1])
     if depth > len(indexed):
         raise CannotRun(f"it indexes {depth} axes of {len(indexed)}")
-    checked = op.decide(ge(product(indexed[depth:]), 1))  # onnxruntime ignores the indices of empty slices
-    for axis, length in enumerate(indexed[:depth] if checked else ()):
+    # onnxruntime's GatherND ignores the indices of empty slices.
+    unless = [eq(size, 0) for size in indexed[depth:]] if op.op_type == "GatherND" else []
+    for axis, length in enumerate(indexed[:depth]):
         column = indices.values and indices.values[axis::depth]
         span = None if column else column_span(op, indices, axis)
-        require_in_range(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length)
+        require_in_range(op, Tensor(indices.dtype, indices.shape[:-1], column, span), length, *unless)
     return tuple(indexed[depth:])
 
 
@@ -84,7 +85,7 @@ def _scattered(op: Op, data: Tensor, positions: Iterable[Position], updates: Ten
     return Tensor.from_array(data.dtype, elements)
 
 
-@operator("GatherElements")
+@operator("GatherElements", indices=[1])
 def gather_elements(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = op.axis(axis, data.rank)
     _require_elements_inside(op, data, indices, axis)
@@ -94,8 +95,8 @@ def gather_elements(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> 
     return indices.blank(data.dtype)
 
 
-@operator("GatherND")
-@operator("GatherND", domain="com.microsoft")
+@operator("GatherND", indices=[1])
+@operator("GatherND", domain="com.microsoft", indices=[1])
 def gather_nd(op: Op, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if not 0 <= batch_dims < min(data.rank, indices.rank):
         raise CannotRun(f"its inputs' ranks leave no room for {batch_dims} batch axes")
@@ -110,7 +111,7 @@ def gather_nd(op: Op, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> 
     return result
 
 
-@operator("Scatter", "ScatterElements", inplace=(0,))
+@operator("Scatter", "ScatterElements", inplace=(0,), indices=[1])
 def scatter_elements(
     op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
@@ -124,7 +125,7 @@ def scatter_elements(
     return data.blank()
 
 
-@operator("ScatterND", inplace=(0,))
+@operator("ScatterND", inplace=(0,), indices=[1])
 def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     if reduction != "none":
         op.flops(updates)
@@ -137,7 +138,7 @@ def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, reduct
     return data.blank()
 
 
-@operator("TensorScatter", inplace=(0,))
+@operator("TensorScatter", inplace=(0,), indices=[2])
 def tensor_scatter(
     op: Op, cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
@@ -156,7 +157,7 @@ def tensor_scatter(
     return cache.blank()
 
 
-@operator("ReverseSequence")
+@operator("ReverseSequence", indices=[1])
 def reverse_sequence(op: Op, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
         raise CannotRun("its batch and time axes must be the first two")

@@ -14,7 +14,7 @@ from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.ops.common.shapes import replaced, sizes_from
-from shapewise.ops.common.spans import column_spans, joined_span, span_of, uniform_span
+from shapewise.ops.common.spans import column_spans, joined_span, stacked_columns, with_bounds_of
 
 
 def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
@@ -50,7 +50,7 @@ def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
         if result.dtype in (INT32, INT64):
             result.span = joined_span(op, parts)
-            result.columns = column_spans(op, parts) if axis == result.rank - 1 else None
+            result.columns = column_spans(op, parts) if axis == result.rank - 1 else stacked_columns(op, parts)
         return result
     if axis == 0:
         return Tensor(result.dtype, result.dims, [element for part in parts for element in part.elements])
@@ -100,7 +100,8 @@ def transpose(op: Op, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
         raise CannotRun(f"{order} is not an order of {x.rank} axes")
     if x.values is not None:
         return Tensor.from_array(x.dtype, x.array().transpose(order))
-    return Tensor(x.dtype, [x.shape[axis] for axis in order], span=x.span)
+    columns = x.columns if order[-1:] == [x.rank - 1] else None
+    return Tensor(x.dtype, [x.shape[axis] for axis in order], span=x.span, columns=columns)
 
 
 @operator("Expand")
@@ -120,8 +121,7 @@ def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     )
     if x.values is not None and result.is_small:
         return Tensor.from_array(x.dtype, np.broadcast_to(x.array(), result.fixed_shape))
-    result.span = x.span or span_of(op, x) or uniform_span(x.item)
-    return result
+    return with_bounds_of(op, x, result)
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
@@ -138,5 +138,4 @@ def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
     result = x.with_shape(shape)
     if x.values is not None and repeats.ints and result.is_small:
         return Tensor.from_array(x.dtype, np.tile(x.array(), repeats.ints))
-    result.span = x.span or span_of(op, x)
-    return result
+    return with_bounds_of(op, x, result)

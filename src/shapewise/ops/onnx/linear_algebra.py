@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, eq, ge, lt
+from shapewise.dims import Size
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
-from shapewise.ops.common.indices import known_extremes
+from shapewise.ops.common.indices import require_within
 
 
 def side(op: Op, matrices: Tensor) -> Size:
@@ -21,7 +21,7 @@ def determinant(op: Op, x: Tensor) -> Tensor:
     return x.with_shape(x.shape[:-2])
 
 
-@operator("GroupedMatMul")
+@operator("GroupedMatMul", indices=[2])
 def grouped_matmul(
     op: Op, x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
@@ -30,9 +30,7 @@ def grouped_matmul(
         inner, columns = columns, inner
     tokens, selections = op.shape_of(choices, 2)
     tokens, inner = op.require_same_shape(x.shape, (tokens, inner))
-    for group in known_extremes(choices):
-        op.require(ge(group, 0), eq(choices.size, 0))
-        op.require(lt(group, groups), eq(choices.size, 0))
+    require_within(op, choices, 0, groups)
     result = x.with_shape((tokens, selections, columns))
     used = op.minimum(groups, tokens * selections)  # at most
     op.macs(result, inner)

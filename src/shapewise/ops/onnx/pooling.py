@@ -10,8 +10,9 @@ from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.opkit.trace import UNKNOWN_FACTOR
-from shapewise.ops.common.indices import known_extremes
+from shapewise.ops.common.indices import require_in_range, require_within
 from shapewise.ops.common.shapes import sizes_from
+from shapewise.ops.common.spans import column_span
 from shapewise.ops.common.windows import (
     Window,
     channels_last,
@@ -94,7 +95,7 @@ def global_pool(op: Op, x: Tensor) -> Tensor:
     return x.with_shape(image_shape(batch, channels, [1] * len(spatial), channels_last(op)))
 
 
-@operator("MaxUnpool")
+@operator("MaxUnpool", indices=[1])
 def max_unpool(
     op: Op, x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *, kernel_shape: Sequence[int]
 ) -> Tensor:
@@ -107,8 +108,9 @@ def max_unpool(
         require_shape(op, output_shape, x.rank)
         result = x.with_shape(sizes_from(op, 2))
         op.require(le(least.size, result.size))
-    for index in [indices.reach] if isinstance(indices, _PoolIndices) else known_extremes(indices):
-        op.require(lt(index, result.size), eq(indices.size, 0))
+    if isinstance(indices, _PoolIndices):
+        op.require(lt(indices.reach, result.size), eq(indices.size, 0))
+    require_within(op, indices, 0, result.size)
     return result
 
 
@@ -123,7 +125,7 @@ def columns_to_image(op: Op, x: Tensor, image_sizes: Tensor, block_sizes: Tensor
     return x.with_shape((batch, rows // product(block), *sizes))
 
 
-@operator("RoiAlign")
+@operator("RoiAlign", indices=[2])
 def roi_align(
     op: Op,
     x: Tensor,
@@ -137,15 +139,18 @@ def roi_align(
     count = op.require_equal(op.shape_of(rois, 2)[0], *op.shape_of(batch_indices, 1))
     op.require_equal(rois.shape[1], 4)
     result = x.with_shape((count, op.shape_of(x, 4)[1], output_height, output_width))
+    require_in_range(op, batch_indices, x.shape[0], from_end=False)
     # An adaptive ratio depends on each region's size.
     op.flops(result, 8, sampling_ratio**2 if sampling_ratio > 0 else UNKNOWN_FACTOR)
     return result
 
 
-@operator("MaxRoiPool")
+@operator("MaxRoiPool", indices=[1])
 def max_roi_pool(op: Op, x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int]) -> Tensor:
     count, width = op.shape_of(rois, 2)
     op.require_equal(width, 5)
+    batch_indices = Tensor(INT64, [count], span=column_span(op, rois, 0) if rois.shape[1] == 5 else None)
+    require_in_range(op, batch_indices, op.shape_of(x, 4)[0], from_end=False)
     rows, columns = pooled_shape
     op.flops(UNKNOWN_FACTOR)  # it depends on each region's size
     return x.with_shape((count, op.shape_of(x, 4)[1], rows, columns))

@@ -12,8 +12,8 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
 
-@operator("RNN", "GRU", "LSTM")
-@operator("DynamicQuantizeLSTM", domain="com.microsoft")
+@operator("RNN", "GRU", "LSTM", indices=[4])
+@operator("DynamicQuantizeLSTM", domain="com.microsoft", indices=[4])
 def recurrent(
     op: Op,
     x: Tensor,

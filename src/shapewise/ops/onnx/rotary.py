@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, eq, ge, le, lt
+from shapewise.dims import Size, eq, le
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.ops.common.heads import ROTATION_FLOPS, Heads, evenly, split_heads
+from shapewise.ops.common.indices import require_within
 
 
 def rotate(op: Op, x: Tensor, cos: Tensor, sin: Tensor) -> Heads:
@@ -24,15 +25,12 @@ def look_up(op: Op, cos_input: int, positions: Tensor, rows_read: Size, followin
     """Each position that we know, and so many that follow it, must be a row of the tables."""
     rows, half = op.shape_of(op.inputs[cos_input], 2)
     unless_empty = [eq(size, 0) for size in op.inputs[0].shape]
-    for position in dict.fromkeys(positions.values or positions.span or ()):
-        if position is not None:
-            op.require(ge(position, 0), *unless_empty)
-            op.require(lt(position + following, rows), *unless_empty)
+    require_within(op, positions, 0, rows - following, *unless_empty)
     for at in cos_input, cos_input + 1:
         op.reads(at, rows_read, half)
 
 
-@operator("RotaryEmbedding", since=23, inplace=[0])
+@operator("RotaryEmbedding", since=23, inplace=[0], indices=[3])
 def rotary_embedding(op: Op, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
     batch, _, length, _ = rotate(op, x, cos, sin)
     if positions is None:

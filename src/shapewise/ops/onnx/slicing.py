@@ -39,9 +39,10 @@ def slice_(
         if exact := exact and Dim not in map(type, (first, shape[axis], step)):
             stop = first + shape[axis] * step
             cuts[axis] = slice(first, None if stop < 0 else stop, step) if shape[axis] else slice(0)
-    return _read_only_what_is_taken(
-        op, Tensor.from_array(x.dtype, x.array()[tuple(cuts)]) if exact else x.with_shape(shape)
-    )
+    result = Tensor.from_array(x.dtype, x.array()[tuple(cuts)]) if exact else x.with_shape(shape)
+    if x.span and result.dims == x.dims:  # it takes everything, as a flip does
+        result.span = x.span
+    return _read_only_what_is_taken(op, result)
 
 
 def _read_only_what_is_taken(op: Op, result: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ def _backward(op: Op, length: Size, start: Size, end: Size, step: Size) -> tuple
     return first, op.maximum(0, ceil_divide(first - last, -step))
 
 
-@operator("Gather")
+@operator("Gather", indices=[1])
 def gather(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = op.axis(axis, data.rank)
     require_in_range(op, indices, data.shape[axis])

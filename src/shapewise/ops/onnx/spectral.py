@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, eq, ge, gt, le, total
+from shapewise.dims import Size, eq, ge, gt, le, lt, total
 from shapewise.graph.dtypes import FLOAT
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
@@ -10,6 +10,7 @@ from shapewise.opkit.tensor import Shape, Tensor, Undetermined
 from shapewise.ops.common.shapes import replaced
 
 _MAX_STAGES = 31  # no size reaches 2**31
+_WHOLE_IN_FLOAT32 = 2**24  # past this, a kernel's rounding decides
 
 
 def count_fft(op: Op, length: Size, *transforms: Size) -> None:
@@ -83,5 +84,14 @@ def window_function(op: Op, size: Tensor, *, output_datatype: int = FLOAT) -> Te
 
 
 @operator("MelWeightMatrix", flops=1)
-def mel_weight_matrix(op: Op, bands: Tensor, dft_length: Tensor, *, output_datatype: int = FLOAT) -> Tensor:
-    return Tensor(output_datatype, (op.size_from(1) // 2 + 1, op.size_from(0)))
+def mel_weight_matrix(
+    op: Op, bands: Tensor, dft_length: Tensor, rate: Tensor, *edges: Tensor, output_datatype: int = FLOAT
+) -> Tensor:
+    length = op.size_from(1)
+    bins = length // 2 + 1
+    for hertz in (edge.item for edge in edges):  # each edge must fall in a bin
+        if type(hertz) is float and hertz.is_integer() and isinstance(rate.item, int) and rate.item > 0:
+            op.require(ge(int(hertz), 0))
+            scaled = (length + 1) * int(hertz)
+            op.require(lt(scaled, bins * rate.item), gt(scaled, _WHOLE_IN_FLOAT32))
+    return Tensor(output_datatype, (bins, op.size_from(0)))

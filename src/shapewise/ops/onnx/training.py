@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
+from shapewise.dims import ne
 from shapewise.graph.dtypes import BOOL
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor, Undetermined
-from shapewise.ops.common.indices import require_in_range
+from shapewise.ops.common.indices import known_extremes, require_in_range
 from shapewise.ops.common.windows import require_shape
 
 _TRAINING = "ai.onnx.preview.training"
@@ -32,21 +34,30 @@ def switched_dropout(
     return x.blank(), x.blank(BOOL)
 
 
-@operator("NegativeLogLikelihoodLoss")
+def _without(op: Op, labels: Tensor, ignored: int | None) -> Tensor:
+    """The labels as far as they are surely looked up."""
+    if ignored is None:
+        return labels
+    kept = [label for label in known_extremes(labels) if op.decide(ne(label, ignored))]
+    return Tensor(
+        labels.dtype, labels.dims, span=(reduce(op.minimum, kept), reduce(op.maximum, kept)) if kept else None
+    )
+
+
+@operator("NegativeLogLikelihoodLoss", indices=[1])
 def likelihood_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     if scores.rank < 2:
         raise CannotRun("its scores have no axis of classes")
     batch, classes, *rest = scores.shape
     shape = op.require_same_shape((batch, *rest), labels.shape)
     require_shape(op, weights, classes)
-    if op.attribute("ignore_index") is None:
-        require_in_range(op, labels, classes)
+    require_in_range(op, _without(op, labels, op.attribute("ignore_index")), classes)
     reduced = op.attribute("reduction", "mean") != "none"
     op.flops(labels, 1 + (weights is not None) + reduced)
     return scores.with_shape(() if reduced else shape)
 
 
-@operator("SoftmaxCrossEntropyLoss")
+@operator("SoftmaxCrossEntropyLoss", indices=[1])
 def cross_entropy_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     op.flops(scores, 3)
     return likelihood_loss(op, scores, labels, weights), scores.blank()

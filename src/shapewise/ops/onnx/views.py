@@ -14,6 +14,8 @@ def _viewed(x: Tensor, shape: Iterable[Size]) -> Tensor:
     view = Tensor(x.dtype, shape, span=x.span)
     if x.values is not None and view.is_small:
         view.values = x.values
+    if x.columns and x.shape[-1:] == view.shape[-1:]:
+        view.columns = x.columns
     return view
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from shapewise.infer.kernels import OPERATORS, Array, compute, has_kernel, may_round
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements, dead_after, is_read
-from shapewise.rewrite.rules.folding_kernels import OPERATORS, Array, compute, has_kernel, may_round
 from shapewise.rewrite.rules.operands import FREE_BYTES
 
 _WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
@@ -101,7 +101,8 @@ def _folded(edit: Edit, values: Sequence[ir.Value]) -> Replacements | None:
         return None
     arrays: dict[ir.Value | None, Array | None] = {value: edit.constant(value) for value in constants}
     for node in chain:
-        results = compute(node, list(map(arrays.get, node.inputs)), list(map(edit.fact, node.outputs)), edit.opset)
+        inputs, facts = list(map(arrays.get, node.inputs)), list(map(edit.fact, node.outputs))
+        results = compute(ir.serde.serialize_node(node), inputs, facts, edit.opset)
         if results is None:
             edit.remembered("computable", set()).discard(node)
             return None

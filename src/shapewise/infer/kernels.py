@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import NodeProto, helper
 
 from shapewise.graph.dtypes import (
     BOOL,
@@ -25,8 +24,8 @@ from shapewise.graph.dtypes import (
     UINT32,
     UINT64,
 )
+from shapewise.io.tensors import decode, is_external
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.rules.operands import filler
 
 Array: TypeAlias = NDArray[Any]
 
@@ -83,10 +82,12 @@ def may_round(op_type: str, result: Tensor) -> bool:
     return op_type in _APPROXIMATE or op_type in _SUMS or (result.dtype == FLOAT16 and op_type not in _MOVING)
 
 
-def compute(node: ir.Node, inputs: Sequence[Array | None], facts: Sequence[Tensor], opset: int) -> list[Array] | None:
+def compute(node: NodeProto, inputs: Sequence[Array | None], facts: Sequence[Tensor], opset: int) -> list[Array] | None:
     """The node's outputs, or None where runtimes may differ or the result is not what the analysis derives."""
     given = [array for array in inputs if array is not None]
     dtypes = [helper.tensor_dtype_to_np_dtype(fact.dtype) for fact in facts]
+    if any(is_external(attribute.t) for attribute in node.attribute):
+        return None
     if node.op_type not in _MOVING and not _is_defined(node.op_type, given, dtypes[0]):
         return None
     try:
@@ -132,9 +133,9 @@ def _is_exact(array: Array, limit: int) -> bool:
     return bool(((np.abs(array.astype(float)) < limit) & (array == np.floor(array))).all())
 
 
-def _with_numpy(node: ir.Node, inputs: Sequence[Array], fact: Tensor) -> Any:
+def _with_numpy(node: NodeProto, inputs: Sequence[Array], fact: Tensor) -> Any:
     """The common operators, which spares most models the import of the reference implementation."""
-    x, attributes = inputs[0], node.attributes
+    x, attributes = inputs[0], {each.name: helper.get_attribute_value(each) for each in node.attribute}
     match node.op_type:
         case name if name in _VIEWS:
             return x.reshape(fact.fixed_shape)
@@ -145,23 +146,23 @@ def _with_numpy(node: ir.Node, inputs: Sequence[Array], fact: Tensor) -> Any:
         case "Cast":
             return x.astype(helper.tensor_dtype_to_np_dtype(fact.dtype))
         case "Transpose":
-            return x.transpose(attributes.get_ints("perm"))
+            return x.transpose(attributes.get("perm"))
         case "Concat":
-            return np.concatenate(inputs, attributes.get_int("axis", 1))
+            return np.concatenate(inputs, attributes.get("axis", 1))
         case "Gather":
-            return x.take(inputs[1], attributes.get_int("axis", 0))
+            return x.take(inputs[1], attributes.get("axis", 0))
         case "ConstantOfShape":
-            return np.broadcast_to(filler(node), fact.fixed_shape)
+            filler = decode(attributes["value"]).reshape(()) if "value" in attributes else np.float32(0)
+            return np.broadcast_to(filler, fact.fixed_shape)
         case "Expand":
             return np.broadcast_to(x, fact.fixed_shape)
     return None
 
 
-def _with_reference(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> Any:
+def _with_reference(node: NodeProto, inputs: Sequence[Array | None], opset: int) -> Any:
     from onnx.reference import ReferenceEvaluator
 
-    proto = ir.serde.serialize_node(node)
-    feeds = {name: array for name, array in zip(proto.input, inputs) if name}
-    given, wanted = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, proto.output))
+    feeds = {name: array for name, array in zip(node.input, inputs) if name}
+    given, wanted = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, node.output))
     # Only within a graph does the evaluator keep to the opset that it is given.
-    return ReferenceEvaluator(helper.make_graph([proto], "node", given, wanted), opsets={"": opset}).run(None, feeds)
+    return ReferenceEvaluator(helper.make_graph([node], "node", given, wanted), opsets={"": opset}).run(None, feeds)
