@@ -6,7 +6,8 @@ a table of millions, a tensor that is on its way to be an index is read or compu
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from shapewise.dims import Dim
 from shapewise.graph.dtypes import FLOATS
-from shapewise.graph.records import Graph, Node
+from shapewise.graph.records import Graph, Node, Signature
 from shapewise.infer.kernels import Array, compute, has_kernel, may_round
 from shapewise.infer.stored import index_tensor
 from shapewise.io.source import Source
@@ -30,41 +31,42 @@ _MAX_CHAIN = 200
 _FREE_ELEMENTS, _ELEMENTS_PER_STORED = 1 << 24, 16
 
 
+def index_sources(graph: Graph, opsets: Mapping[str, int]) -> dict[str, bool]:
+    """The tensors that lead to an index, each with whether it is only moved on the way."""
+    places: dict[Signature, Collection[int]] = {}
+    for signature in {node.signature for node in graph.nodes}:
+        operator = find_operator(signature.domain, signature.op_type, opsets.get(signature.domain, 1))
+        if operator and (operator.indices or signature.bodies):
+            places[signature] = operator.indices
+    sources: dict[str, bool] = {}
+    for node in reversed(graph.nodes) if places else ():
+        if node.signature in places:
+            for at in places[node.signature]:
+                if at < len(node.inputs) and node.inputs[at]:
+                    sources[node.inputs[at]] = True
+            for body in node.signature.bodies.values():
+                sources.update(dict.fromkeys(index_sources(body, opsets).keys() & body.captures, True))
+        elif node.outputs and node.outputs[0] in sources:
+            if node.op_type in _MOVING and node.inputs:
+                sources[node.inputs[0]] = sources[node.outputs[0]] or sources.get(node.inputs[0], False)
+            elif node.op_type in _ARITHMETIC:
+                for name in filter(None, node.inputs):
+                    sources.setdefault(name, False)
+    return sources
+
+
 class StoredIndices:
-    """For one graph. `sources` has the tensors that lead to an index, each with whether it is only moved on the way."""
+    """For one graph. It keeps what it computes, for the walks at other sizes."""
 
     def __init__(self, graph: Graph, opsets: Mapping[str, int], source: Source) -> None:
         self._graph, self._opset, self._source = graph, opsets.get("", 1), source
-        self._producers = {name: node for node in graph.nodes for name in node.outputs}
         self._computed: dict[str, Tensor | None] = {}
         self._allowance = _FREE_ELEMENTS
-        self.sources: dict[str, bool] = {}
-        pending = [(name, True) for name in self._index_operands(opsets)]
-        while pending:
-            name, is_only_moved = pending.pop()
-            if not name or self.sources.get(name) in (True, is_only_moved):
-                continue
-            self.sources[name] = is_only_moved
-            if (node := self._producers.get(name)) is None:
-                continue
-            if node.op_type in _MOVING:
-                pending += [(each, is_only_moved) for each in node.inputs[:1]]
-            elif node.op_type in _ARITHMETIC:
-                pending += [(each, False) for each in node.inputs]
+        self.sources = index_sources(graph, opsets)
 
-    def _index_operands(self, opsets: Mapping[str, int]) -> list[str]:
-        places = {}
-        for signature in {node.signature for node in self._graph.nodes}:
-            operator = find_operator(signature.domain, signature.op_type, opsets.get(signature.domain, 1))
-            if signature.bodies or (operator and operator.indices):
-                places[signature] = operator.indices if operator else ()
-        operands = []
-        for node in (node for node in self._graph.nodes if node.signature in places):
-            operands += [node.inputs[at] for at in places[node.signature] if at < len(node.inputs)]
-            for body in node.signature.bodies.values():
-                inner = StoredIndices(body, opsets, self._source).sources
-                operands += [name for name in body.captures if name in inner]
-        return operands
+    @cached_property
+    def _producers(self) -> dict[str, Node]:
+        return {name: node for node in self._graph.nodes for name in node.outputs}
 
     def refined(self, name: str, facts: Mapping[str, Fact], given: Container[str]) -> Fact:
         """The fact about one of `sources`, with its bounds if it is constant. What is `given` is not."""
@@ -85,9 +87,9 @@ class StoredIndices:
         """Whether it can be computed exactly. It and all that it needs then join `chain`, in running order."""
         if not name or name in chain:
             return True
-        node = self._producers.get(name)
         if name in given or depth > _MAX_CHAIN or not _has_fixed_shape(facts.get(name)):
             return False
+        node = self._producers.get(name)
         if node is None:
             if not isinstance(self._graph.initializers.get(name), TensorProto):
                 return False

@@ -101,7 +101,7 @@ class Walk:
         facts.update({name: intern(self.stored(proto)) for name, proto in self.graph.initializers.items()})
         facts.update({name: intern(fact) for name, fact in inputs.items()})
         indices = self.shared.indices_of(self.graph, self.opsets)
-        index_sources = indices.sources.keys()
+        index_sources = indices.sources
 
         def add_bounds(names: Iterable[str]) -> None:
             for name in names:
@@ -121,12 +121,11 @@ class Walk:
                 if self._shareable:
                     seen[key] = step
             steps.append(step)
-            if len(node.outputs) == 1 and (name := node.outputs[0]):
+            if len(node.outputs) == 1 and (name := node.outputs[0]) and name not in index_sources:
                 facts[name] = step.outputs[0]
             else:
                 facts.update(zip(node.outputs, step.outputs))
                 facts[""] = None
-            if not index_sources.isdisjoint(node.outputs):
                 add_bounds(node.outputs)
         del facts[""]
         return Trace(self.graph, steps, facts, self.findings, self.decide, self.knowledge.clauses)
