@@ -26,14 +26,14 @@ class Optimized:
     `before` and `after` are the analyses of the model as given (at the fixed sizes) and as it is now.
     `corrected` says, by output, how its declared shape was wrong. `attention` has the number of blocks that
     were `fused`, and those that were `left`, each with the reason. `misses` answers `explain`.
-    `splitting` says how a memory budget was met, and `last_token` names the output that was cut.
+    `splitting` says how a memory budget was met, and `last_token` names the output that was cut along `token_axis`.
     """
 
     def __init__(self, inner: Optimization) -> None:
         self.inner, self.before = inner, Analysis(inner.before)
         self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
         self.attention, self.misses, self.verification = inner.attention, inner.misses, inner.verification
-        self.splitting, self.last_token = inner.splitting, inner.last_token
+        self.splitting, self.last_token, self.token_axis = inner.splitting, inner.last_token, inner.token_axis
         self.reshaping = inner.reshaping
         self._output: str | None = None
 
@@ -76,7 +76,7 @@ def optimize(
     memory: int | str | None = None,
     headroom: float | str = 0,
     weights: bool = True,
-    last_token: bool = False,
+    last_token: bool | str | tuple[str, int] = False,
     explain: str | Iterable[str] = (),
 ) -> Optimized:
     """Rewrite a copy of a model, which is given as for `analyze`, or as an Analysis, whose sizes serve for `at`.
@@ -87,7 +87,8 @@ def optimize(
     `target="onnxruntime"` allows that runtime's fused operators. `no_padding` promises that every mask is all ones.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom` and `weights`. The
     largest tensors are computed in pieces to meet it, and BudgetError is raised where that is not enough.
-    `last_token` keeps only the last position's logits. `explain` names rules whose nearest misses to keep.
+    `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
+    `explain` names rules whose nearest misses to keep.
     """
     options = Options(target, bool(no_padding))
     selection, given = select(rules, target).explaining(explain), analyze(model).inner
@@ -105,7 +106,7 @@ def optimize(
             opset=opset,
             verify=verify,
             budget=budget,
-            last_token=bool(last_token),
+            last_token=last_token,
         )
     )
 

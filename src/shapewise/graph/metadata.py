@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 NODE_TAG, VALUE_TAG = "onnx_light.node_tag", "onnx_light.value_tag"
 INPLACE_REUSE, RELEASE_AFTER = "onnx_light.inplace_reuse", "onnx_light.release_after"
@@ -34,7 +34,7 @@ def read_entry(node: NodeProto, key: str) -> str:
     return next((as_text(entry.value) for entry in node.metadata_props if entry.key == key), "")
 
 
-def write_entries(holder: NodeProto | TensorProto | ValueInfoProto, entries: Mapping[str, str]) -> None:
+def write_entries(holder: ModelProto | NodeProto | TensorProto | ValueInfoProto, entries: Mapping[str, str]) -> None:
     """Set each key where it stands, or at the end. An empty value removes its key."""
     props, unwritten, stale = holder.metadata_props, dict(entries), []
     for at, entry in enumerate(props):

@@ -36,6 +36,7 @@ def draw_optimization(page: Page, result: Optimization, *, in_full: bool = False
     if result.last_token:
         shape = result.after.fact(result.last_token)
         page.heading("Last token", f"{result.last_token} is now {shape!r}, with the last position alone", "bold yellow")
+        page.paragraph(f"Axis {result.token_axis} was cut. The batch and the sequence must not be empty.", "dim")
     if result.splitting:
         _draw_splitting(page, result.splitting)
     if result.corrected:

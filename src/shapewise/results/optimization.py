@@ -94,6 +94,7 @@ class Optimization:
     attention: AttentionReport
     options: Mapping[str, object]
     last_token: str | None = None  # the output that keeps only its last position
+    token_axis: int | None = None  # of that output
     splitting: Splitting | None = None
     reshaping: Reshaping | None = None
     verification: Verification | None = None
@@ -119,6 +120,7 @@ class Optimization:
                 **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected", "attention")},
                 **self.options,
                 "last_token": self.last_token,
+                "token_axis": self.token_axis,
                 "splitting": self.splitting and self.splitting.to_dict(),
                 **self.stages(sized=False),
                 "at": self.stages(sized=True) if self.sizes else None,

@@ -32,8 +32,9 @@ from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import REGISTERED, Selection, select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.engine.writer import FIRST_OPSET
-from shapewise.rewrite.memory.last_token import Logits, logits_of, sliced_at_the_end, sliced_early
+from shapewise.rewrite.memory.last_token import sliced_at_the_end, sliced_early
 from shapewise.rewrite.memory.splitting import Split, Splitter, shortfall
+from shapewise.rewrite.memory.token_axis import Logits, logits_of
 from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
@@ -58,7 +59,7 @@ def optimized(
     opset: int | None,
     verify: bool | Mapping[str, object],
     budget: Budget | None = None,
-    last_token: bool = False,
+    last_token: bool | str | tuple[str, int] = False,
 ) -> Optimization:
     general.source.require_onnx("optimising")
     if not isinstance(verify, bool | Mapping):
@@ -67,7 +68,7 @@ def optimized(
         import_extra("onnxruntime", "check")
     sizes = _judged_sizes(general, at, fix)
     before = frozen(general, fix) if fix else general
-    logits = logits_of(before) if last_token else None
+    logits = logits_of(general, last_token) if last_token else None
     if budget:
         sized = completed(before.at(sizes))
         sizes = {**sizes, **sized.sizes}
@@ -128,7 +129,9 @@ class _Run:
         outcome, split = self.outcome, self.split
         findings = outcome.applied, outcome.skipped, outcome.corrected, outcome.misses, outcome.attention
         result = Optimization(self.before, self.source, self.sizes, *findings, asdict(self.options))
-        result.analysed, result.last_token = self.analysed, self.logits.name if self.logits else None
+        result.analysed = self.analysed
+        if self.logits:
+            result.last_token, result.token_axis = self.logits
         if split and self.budget:
             nonempty = sorted(split.flow.nonempty) if split.flow and split.longest else []
             result.splitting = Splitting(self.budget, split.needed, split.report, tuple(nonempty))

@@ -35,7 +35,7 @@ def split_anywhere(model, rng):
     (region,) = rng.choices(regions, [len(each.members) for each in regions])
     split = Split(Splitter(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
     assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
-    return None if disarmed(general, split.general) else split.source.proto
+    return None if disarmed(general, split.general, region.members) else split.source.proto
 
 
 def tightest(model, sizes):

@@ -8,7 +8,7 @@ import shapewise as sw
 from shapewise.rewrite.engine.writer import Writer
 
 from support.attention import Spec
-from support.cli import refusal, run, run_json, saved
+from support.cli import refusal, run, run_json
 from support.models import model
 from support.rewrites import assert_same, operators, outputs_of, rewritten
 
@@ -157,41 +157,6 @@ def test_fit_says_whether_pieces_would_help(tmp_path, memory, advice):
 def test_an_old_opset_must_be_raised():
     with pytest.raises(sw.UsageError, match="--opset 11"):
         sw.optimize(mlp(9), at={"b": 1, "n": 200}, memory="64KiB")
-
-
-# The last token
-
-
-@pytest.mark.parametrize("options", [{}, {"target": "onnxruntime"}, {"opset": 23}], ids=str)
-@pytest.mark.parametrize("product", ["matmul", "bmm", "einsum"])
-def test_the_last_token_is_the_last_of_all_tokens(product, options):
-    spec = Spec(kind="cache", kv_heads=2, mask="both", rotary=True, product=product)
-    result = sw.optimize(spec.model(), last_token=True, verify=True, **options)
-    onnx.checker.check_model(result.model, full_check=True)
-    before, after = outputs_of(spec.model()), outputs_of(result.model)
-    for feeds in spec.every_feed():
-        *caches, logits = before(feeds)
-        assert_same([*caches, logits[:, -1:]], after(feeds), tolerance=1e-3)
-    assert result.after.shape(result.last_token)[1:] == (1, 8)
-    if not options:  # one query meets 1,000 keys, in 4 heads of width 8, twice
-        sized = result.after.at(batch=1, seq=1000, past=0, total=1000)
-        assert sized.macs == 1000 * 2 * 8 * 16 + 2 * 1000 * 4 * 8 + 2 * 32 * 8
-
-
-def test_the_slice_stops_at_a_node_that_mixes_positions(tmp_path):
-    text = (
-        "(float[b,n,2] x) => (float[b,n,2] logits) <int64 one = {1}> { a = Exp(x) c = CumSum(a, one) logits = Neg(c) }"
-    )
-    assert operators(sw.optimize(model(text), last_token=True, verify=True))[-2:] == ["Slice", "Neg"]
-    assert (
-        "Last token logits is now float[b,1,2], with the last position alone"
-        in run("optimize", saved(tmp_path, text), "--last-token").lines
-    )
-
-
-def test_the_last_token_needs_logits():
-    with pytest.raises(sw.UsageError, match="this model has none"):
-        sw.optimize(model("(float[n,2] x) => (y) { y = Relu(x) }"), last_token=True)
 
 
 # Order

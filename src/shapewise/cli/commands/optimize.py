@@ -43,6 +43,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add_budget_options(parser)
     parser.add_argument("--last-token", action="store_true", help="keep only the last position's logits")
+    parser.add_argument(
+        "--last-token-of",
+        metavar="OUTPUT[=AXIS]",
+        help="the same, for this output and along this axis",
+    )
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
@@ -103,9 +108,16 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         memory=options.memory,
         headroom=options.headroom,
         weights=not options.no_weights,
-        last_token=options.last_token,
+        last_token=_last_token(options),
         explain=options.explain,
     )
+
+
+def _last_token(options: argparse.Namespace) -> bool | str | tuple[str, int]:
+    if options.last_token_of is None:
+        return bool(options.last_token)
+    name, _, axis = options.last_token_of.rpartition("=")
+    return (name, int(axis)) if name and axis.removeprefix("-").isdecimal() else options.last_token_of
 
 
 def _list_rules(options: argparse.Namespace) -> int:

@@ -3,36 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, helper
 
 from shapewise.analysis import SizedModel, model_of
-from shapewise.errors import UsageError
+from shapewise.graph.metadata import write_entries
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
-from shapewise.memory.caches import logits_among
 from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.writer import FIRST_OPSET, Writer, with_nodes
 from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Region, upstream
+from shapewise.rewrite.memory.token_axis import Logits
 from shapewise.rewrite.memory.writing import Span, write_piece
 
-
-class Logits(NamedTuple):
-    name: str
-    axis: int  # of the positions
-
-
-def logits_of(model: SizedModel) -> Logits:
-    found = logits_among(model.trace, model.inputs)
-    if len(found) != 1:
-        reason = f"{', '.join(found)} all have that form" if found else "this model has none"
-        raise UsageError(f"--last-token needs one output of the form [batch, positions, classes], and {reason}")
-    return Logits(found[0], 1)
+_LAST_TOKEN_KEY = "shapewise.last_token"  # in the model's metadata, as `output=axis`
 
 
 def sliced_at_the_end(source: Source, logits: Logits, opset: int) -> Source:
@@ -48,6 +36,7 @@ def sliced_at_the_end(source: Source, logits: Logits, opset: int) -> Source:
     for value in (*proto.graph.output, *proto.graph.value_info):
         if value.name == logits.name and (dims := value.type.tensor_type.shape.dim)[logits.axis :]:
             dims[logits.axis].dim_value = 1
+    write_entries(proto, {_LAST_TOKEN_KEY: f"{logits.name}={logits.axis}"})
     return replace(source, proto=proto)
 
 
@@ -69,7 +58,7 @@ def sliced_early(source: Source, logits: Logits, opset: int) -> Source:
         if not inputs or members == [seed]:
             break
         early = with_nodes(plain.source, flow, _last_of(flow, Region(members[:-1], inputs, seed.takes, []), plain))
-        if not (silenced := disarmed(late, model_of(early))):
+        if not (silenced := disarmed(late, model_of(early), members)):
             return early
         if silenced <= flow.barred:
             break

@@ -15,6 +15,7 @@ from shapewise.dims import Size, ceil_divide
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
 from shapewise.errors import BudgetError, LimitError, UsageError
+from shapewise.graph.metadata import write_entries
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
@@ -33,6 +34,7 @@ from shapewise.rewrite.memory.regions import Finder, Region, scores_of
 from shapewise.rewrite.memory.writing import loop_over
 from shapewise.units import counted, in_bytes
 
+_NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are split together
 _NEGLIGIBLE = 1024  # times smaller than the largest tensor
 _TENSORS_NAMED = 3
@@ -57,7 +59,10 @@ class Split:
         for region, longest in self.longest.items():
             changes |= dict.fromkeys(region.replaced, ())
             changes[region.replaced[-1]], loops[region] = loop_over(self.flow, region, names, longest)
-        return with_nodes(source, self.flow, changes), loops
+        result = with_nodes(source, self.flow, changes)
+        if self.flow.nonempty:
+            write_entries(result.proto, {_NONEMPTY_KEY: ",".join(sorted(self.flow.nonempty))})
+        return result, loops
 
     @property
     def source(self) -> Source:
@@ -166,7 +171,8 @@ class Splitter:
                     break
                 tried.add(key)
                 split = Split(self, flow, dict.fromkeys(regions, 1))
-                if not (silenced := disarmed(self.general, split.general)):
+                members = (member for region in regions for member in region.members)
+                if not (silenced := disarmed(self.general, split.general, members)):
                     yield from [split] if isinstance(split.sized.peak_memory, int) else []
                     break
                 flow.barred |= silenced
