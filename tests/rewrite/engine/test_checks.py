@@ -8,7 +8,7 @@ import shapewise as sw
 from shapewise.rewrite.engine.registry import RewriteRule
 
 from support.models import model
-from support.rewrites import operators, outputs_of, rewritten
+from support.rewrites import assert_same, operators, outputs_of, rewritten
 
 RELU = "(float[n,4] x) => (float[n,4] y) { y = Relu(x) }"
 
@@ -148,3 +148,13 @@ def test_branches_of_different_shapes_stay_hidden_from_an_old_if():
                       else_branch = b () => (q) { q = Concat<axis = 0>(view, view) }> }"""
     result = rewritten(model(text, 10), sizes=[{"n": 2}])
     assert "would fail onnxruntime's shape inference" in result.skipped["ReshapeTarget"]
+
+
+@pytest.mark.parametrize("opset", [13, 14])
+@pytest.mark.parametrize("axis", [0, 1, -2])
+def test_an_old_softmax_over_several_axes_still_takes_empty_inputs(opset, axis):
+    proto = sw.analyze(model(f"(float[a,b,c] x) => (y) {{ y = Softmax<axis = {axis}>(x) }}", 11)).annotated()
+    before, after = outputs_of(proto), outputs_of(sw.optimize(proto, opset=opset).model)
+    for shape in np.ndindex(3, 3, 3):
+        x = {"x": np.random.default_rng(0).standard_normal(shape, "f")}
+        assert_same(before(x), after(x))

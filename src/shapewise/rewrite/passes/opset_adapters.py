@@ -264,10 +264,27 @@ def _over_one_axis(up: Upgrade) -> None:
     """They worked on all the axes from `axis` on together."""
     axis, dims = up.get("axis", 1), up.fact(0).dims
     up.set(axis=-1)
-    if axis != -1 and (dims is None or axis != len(dims) - 1):
-        x = up.node.input[0]
+    if axis == -1 or (dims is not None and axis == len(dims) - 1):
+        return
+    x = up.node.input[0]
+    shape = up.before("Shape", x)
+    if up.target >= _ALLOW_ZERO:
         up.set_input(0, up.before("Flatten", x, axis=axis))
-        up.after("Reshape", up.before("Shape", x), allowzero=1 if up.target >= _ALLOW_ZERO else None)
+        up.after("Reshape", shape, allowzero=1)
+    else:
+        up.set_input(0, up.before("Reshape", x, _merged_at_the_same_rank(up, shape, axis)))
+        up.after("Reshape", shape)
+
+
+def _merged_at_the_same_rank(up: Upgrade, shape: str, axis: int) -> str:
+    """[a, b, c] -> [a, min(b, 1), b*c]. A 0 in a Reshape's target copies a size, so each 0 must keep its place."""
+
+    def sizes(start: int, end: int) -> str:
+        return up.before("Slice", shape, up.constant([start]), up.constant([end]))
+
+    ones = up.before("Min", sizes(axis, -1), up.constant(1))
+    merged = up.before("ReduceProd", sizes(axis, np.iinfo(np.int64).max))
+    return up.before("Concat", sizes(0, axis), ones, merged, axis=0)
 
 
 @_adapter(17, "LayerNormalization")
