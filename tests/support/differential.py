@@ -130,8 +130,16 @@ def _compare(analysis, sizes, tensors):
                 assert not known(bound := bounds[str(size)]) or real <= evaluate(bound, sizes), where
                 sizes[str(size)] = real
             assert not known(size) or evaluate(size, sizes) == real, where
-        for ours, real in zip(analysis.inner.fact(name).values or (), array.flat):
+        fact = analysis.inner.fact(name)
+        columns = zip(fact.columns, np.moveaxis(array, -1, 0)) if fact.columns else ()
+        for span, part in [(fact.span, array), *columns]:
+            if span and part.size and all(map(known, span)):
+                assert [evaluate(end, sizes) for end in span] == [part.min(), part.max()], f"{where}, within {span}"
+        for ours, real in zip(fact.values or (), array.flat):
             if isinstance(ours, float):
-                assert np.isclose(ours, real, equal_nan=True), f"{where}, holding {real} and not {ours}"
+                outcomes = getattr(ours, "outcomes", [ours])  # a value that passed through float16 has several
+                assert np.isclose(outcomes, float(real), equal_nan=True).any(), (
+                    f"{where}, holding {real} and not {ours}"
+                )
             elif isinstance(ours, int | sw.Dim) and known(ours):
                 assert evaluate(ours, sizes) == real, f"{where}, holding {real} and not {ours}"

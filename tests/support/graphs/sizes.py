@@ -1,5 +1,6 @@
 """Sizes that a graph works out as it runs. Each is an int64 vector of one element."""
 
+import numpy as np
 from onnx import TensorProto
 
 
@@ -40,6 +41,18 @@ def _in_floats(g, size):
     return g.node("Cast", g.node(rounding, scaled), to=TensorProto.INT64)
 
 
+def _in_float16(g, size):
+    value = g.node("Cast", size, to=TensorProto.FLOAT16)
+    for _ in range(g.one_of(1, 1, 2)):
+        number = [g.one_of(0.5, 2.0, 3.0, 0.3333, 0.7, 1.1)]
+        other = g.node("Cast", number, to=TensorProto.FLOAT16) if g.chance() else np.float16(number)
+        value = g.node(g.one_of("Mul", "Div", "Add"), value, other)
+    if g.chance(0.3):
+        value = g.floats(value)
+    rounded = g.node(g.one_of("Floor", "Ceil", "Round", "Identity"), value)
+    return g.node("Min", g.node("Cast", rounded, to=TensorProto.INT64), [24])
+
+
 def _from_whole_shape(g):
     """Several sizes at once, rearranged and then folded into one."""
     sizes = g.node("Concat", g.node("Shape", g.pick()), any_dimension(g), axis=0)
@@ -75,7 +88,7 @@ def _from_data(g):
 def computed(g, size=None):
     size = size or g.rng.choices((any_dimension, _from_whole_shape, _from_data), (16, 3, 1))[0](g)
     for _ in range(g.one_of(0, 1, 1, 2)):
-        size = g.one_of(_in_integers, _in_integers, _in_floats)(g, size)
+        size = g.rng.choices((_in_integers, _in_floats, _in_float16), (4, 2, 1))[0](g, size)
     return size
 
 

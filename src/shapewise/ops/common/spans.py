@@ -22,7 +22,7 @@ def has_columns(shape: Sequence[Size]) -> bool:
 
 def uniform_span(value: Element) -> Span | None:
     """The span of a tensor that is filled with this value."""
-    if isinstance(value, float):
+    if type(value) is float:
         return (int(value),) * 2 if value.is_integer() and abs(value) <= _WHOLE_IN_ANY_FLOAT else None
     return (value, value) if isinstance(value, int | Dim) else None
 

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
+from types import NoneType
 from typing import TypeAlias
 
 import numpy as np
@@ -17,12 +18,13 @@ from shapewise.dims import Dim, Ratio, Relation, Size, at_least, maximum, minimu
 from shapewise.graph.dtypes import BITS, BOOL, DOUBLE, FLOAT, FLOAT16, INTEGERS, integer_range
 from shapewise.opkit.op import Op
 from shapewise.opkit.tensor import Element
+from shapewise.ops.common.float16 import AmbiguousFloat, for_each_outcome, in_float16, is_exact_in_float16
 from shapewise.ops.common.wrapping import wrapped
 
 ElementRule: TypeAlias = Callable[..., Element]
 
 EXACT_FLOATS = (FLOAT, DOUBLE, FLOAT16)  # the types whose rounding we reproduce
-_FLOAT_ASSUMPTION = "float arithmetic on sizes is exact, as it is in float32 only up to some size"
+_FLOAT_ASSUMPTION = "float arithmetic on sizes is exact, as it is only up to some size"
 
 
 def assume_exact_floats(op: Op) -> None:
@@ -68,11 +70,13 @@ def stored_as(dtype: int, value: Element) -> Element:
         return value if fits else None
     if dtype not in EXACT_FLOATS:
         return None
+    if isinstance(value, AmbiguousFloat):
+        return for_each_outcome(partial(stored_as, dtype), value)
     if isinstance(value, Ratio):
         if isinstance(value.numerator, Dim) or isinstance(value.denominator, Dim) or value.drifts:
-            return value
+            return value if dtype != FLOAT16 or is_exact_in_float16(value) else None
         value = value.numerator / value.denominator
-    return rounded_to(dtype, value)
+    return in_float16(value) if dtype == FLOAT16 else rounded_to(dtype, value)
 
 
 def held_by(op: Op, dtype: int, value: Element) -> Element:
@@ -84,6 +88,8 @@ def held_by(op: Op, dtype: int, value: Element) -> Element:
 def cast(op: Op, value: Element, dtype: int) -> Element:
     if value is None:
         return None
+    if isinstance(value, AmbiguousFloat):
+        return for_each_outcome(lambda outcome: cast(op, outcome, dtype), value)
     if dtype == BOOL:
         return compare(op, ne, value, 0)
     if dtype not in INTEGERS:
@@ -110,6 +116,10 @@ def lifted(
 
     def apply(*values: Element) -> Element:
         kinds = set(map(type, values))
+        if NoneType in kinds:
+            return None
+        if AmbiguousFloat in kinds:
+            return for_each_outcome(apply, *values)
         if Ratio in kinds or (float in kinds and Dim in kinds):
             ratios = list(map(as_ratio, values))
             if on_ratios is None or None in ratios:
@@ -176,6 +186,9 @@ round_to_even = _whole(round, Ratio.rounded)
 
 def compare(op: Op, relation: Callable[[Size, Size], Relation], left: Element, right: Element) -> Size | None:
     """1 or 0, or a formula that is one of the two."""
+    if isinstance(left, AmbiguousFloat) or isinstance(right, AmbiguousFloat):
+        answer: Size | None = for_each_outcome(partial(compare, op, relation), left, right)
+        return answer
     if isinstance(left, float | int) and isinstance(right, float | int):
         return (
             None if math.isnan(left) or math.isnan(right) else relation((left > right) - (left < right), 0).indicator()

@@ -157,7 +157,8 @@ def comparison(op: Op, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Tensor:
 @operator(*_FOLDS, "Mean", inplace=[0, 1])  # a kernel adds up in its output, so a third input would be lost
 def variadic(op: Op, *inputs: Tensor) -> Tensor:
     fold = _FOLDS.get(op.op_type)
-    result = _combined(op, _dtype_of(*inputs), fold and (lambda *row: _fold(fold, row)), *inputs)
+    dtype = _dtype_of(*inputs)
+    result = _combined(op, dtype, fold and (lambda *row: _fold(fold, dtype, row)), *inputs)
     if op.op_type in ("Max", "Min") and len(inputs) == 2 and result.values is None and any(x.span for x in inputs):
         pick = op.maximum if op.op_type == "Max" else op.minimum
         result.span = clamped_span(op, inputs[0], inputs[1], pick) or clamped_span(op, inputs[1], inputs[0], pick)
@@ -165,8 +166,8 @@ def variadic(op: Op, *inputs: Tensor) -> Tensor:
     return result
 
 
-def _fold(function: ElementRule, row: Sequence[Element]) -> Element:
-    return reduce(lambda left, right: None if left is None else function(left, right), row)
+def _fold(function: ElementRule, dtype: int, row: Sequence[Element]) -> Element:
+    return reduce(lambda left, right: arithmetic.stored_as(dtype, function(left, right)), row)
 
 
 @operator("PRelu", flops=1, inplace=[0])

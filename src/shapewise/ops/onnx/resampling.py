@@ -10,6 +10,7 @@ from shapewise.dims import Dim, Size, eq, ge, maximum, minimum
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Element, Tensor, Undetermined
+from shapewise.ops.common.float16 import AmbiguousFloat
 from shapewise.ops.common.shapes import sizes_from
 from shapewise.ops.common.values import as_ratio, assume_exact_floats
 from shapewise.ops.common.windows import image, require_positive, require_shape
@@ -32,7 +33,11 @@ def _resized(op: Op, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> T
 
 
 def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
-    if scale is None:
+    if isinstance(scale, AmbiguousFloat):
+        outcomes = set() if isinstance(size, Dim) else {_scaled_size(op, size, each, at) for each in scale.outcomes}
+        if len(outcomes) == 1:
+            return outcomes.pop()
+    if scale is None or isinstance(scale, AmbiguousFloat):
         scales = 1 if op.op_type == "Upsample" or op.opset < 11 else 2
         return op.unknown(same_as=("scale", op.simplest(size), op.origin(scales, at)))
     ratio = as_ratio(scale)

@@ -123,7 +123,7 @@ def top_k(op: Op, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sor
 
 
 def _is_number(value: Element) -> bool:
-    return isinstance(value, int | float) and not math.isnan(value)
+    return type(value) in (int, float) and not math.isnan(value)
 
 
 @operator("NonMaxSuppression")

@@ -117,7 +117,7 @@ def zero_sign_reach(workspace: Workspace) -> Reach:
     def absorbs(node: ir.Node) -> bool:
         if node.op_type in ("Add", "Sub"):  # of an epsilon, say
             terms = (workspace.fact_of(value).values for value in node.inputs if value is not None)
-            return any(each and all(isinstance(term, float) and term != 0 for term in each) for each in terms)
+            return any(each and all(isinstance(term, float) and abs(term) > 0 for term in each) for each in terms)
         return node.op_type in _LOSE_THE_SIGN_OF_ZERO or _mixes_with_learnt_weights(workspace, node)
 
     return Reach(workspace, magnifies, absorbs)
