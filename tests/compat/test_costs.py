@@ -84,3 +84,21 @@ def test_the_formulas_follow_the_table():
     assert sw.Dim(formulas["LSTM"]) == sw.Dim("2*DIM1*DIM2*(DIM3+DIM4)*4*DIM4")
     assert formulas["Identity"] == "0"
     assert all(map(defs.has, formulas))
+
+
+def test_the_formulas_are_short_and_right():
+    formulas = compat.list_op_cost_formulas()
+    assert max(map(len, formulas.values())) <= 100
+    assert [name for name, formula in formulas.items() if formula == "0"] == ["Identity"]
+    sizes = {f"DIM{at}": size for at, size in enumerate((2, 1000, 5, 7, 11, 3, 13), 1)}
+    expected = {
+        **dict.fromkeys(("Max", "Min", "Sum"), 2 * 1000),
+        "Mean": 2 * 2 * 1000,
+        "DFT": 2 * 5 * 1000 * 10,
+        "STFT": 2 * 1000 * 5 * 7 * 3,
+        "Conv": 2 * (2 * 11 * 5 * 7) * (1000 * 3 * 13),
+        "MaxPool": 2 * 1000 * 5 * 7 * 9,
+        "Gather": 5 * 1000,
+    }
+    values = {name: compat.evaluate_expression(formula, sizes) for name, formula in formulas.items()}
+    assert {name: values[name] for name in expected} == expected

@@ -10,7 +10,8 @@ from support.shared import SHARED, needs_shared
 
 @needs_shared
 def test_evaluate_shapes():
-    printed, _ = run_example("evaluate_shapes")
+    printed, variables = run_example("evaluate_shapes")
+    assert variables["defs"] is compat.defs
     assert "['batch', 'seq', '2*d_model']" in printed
     assert not_shown("evaluate_shapes", printed) == []
 
@@ -20,6 +21,11 @@ def test_cost_formulas():
     printed, variables = run_example("cost_formulas")
     assert "MatMul        2*K*M*N*batch" in printed
     assert variables["total"] == 2 * 4 * 32 * 64 * 16 + 4 * 32 * 16
+
+
+def test_defs_stands_for_onnxs_own():
+    compat.defs.register_onnx_operator_set_schema()
+    assert compat.defs.get_schema("Relu").name == "Relu"
 
 
 def test_shapes_are_written_into_the_model_itself():

@@ -7,15 +7,20 @@ import re
 
 from support.shared import SHARED
 
+_IMPORTS = {
+    r"import onnx_light\.onnx\.defs as": "import shapewise.compat.defs as",
+    r"import onnx_light\.onnx\b": "import onnx",
+    r"from (yobx|onnx_light|onnx_diagnostic)[\w.]* import": "from shapewise.compat import",
+}
+
 
 def code_of(name):
     """The statements of an example, which stand between paragraphs of prose and printed output."""
     text = (SHARED / "spec" / f"{name}.txt").read_text(encoding="utf-8")
-    blocks = [text] if _is_code(text) else _code_blocks(text)
-    code = "\n".join(blocks).replace("from __future__ import annotations", "")
-    code = code.replace("onnx_light.onnx.", "onnx.").replace("import onnx_light.onnx as", "import onnx as")
-    code = re.sub(r"from (yobx|onnx_light|onnx_diagnostic)[\w.]* import", "from shapewise.compat import", code)
-    return code.replace("defs.register_onnx_operator_set_schema()", "")
+    code = text if _is_code(text) else "\n".join(_code_blocks(text))
+    for theirs, ours in _IMPORTS.items():
+        code = re.sub(f"^{theirs}", ours, code, flags=re.MULTILINE)
+    return code
 
 
 def _code_blocks(text):

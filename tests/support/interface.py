@@ -53,7 +53,7 @@ def callables():
     for module in map(importlib.import_module, ("shapewise", "shapewise.compat", "shapewise.torch")):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            has_own = not inspect.isclass(value) or inspect.isfunction(value.__init__)
+            has_own = inspect.isfunction(value.__init__) if inspect.isclass(value) else callable(value)
             found[path] = parameters(value) if has_own and name not in MADE_BY_US | {"InferenceMode"} else None
             if inspect.isclass(value):
                 fields = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []

@@ -1,6 +1,7 @@
 """The names that programs written for yobx, onnx-light and onnx-diagnostic import, over shapewise's own interface."""
 
 from shapewise.api.listing import pretty_onnx
+from shapewise.compat import defs
 from shapewise.compat.builder import ExportArtifact, GraphBuilder, OptimizationOptions
 from shapewise.compat.context import (
     ShapesContext,
@@ -27,6 +28,7 @@ __all__ = [
     "SymTensor",
     "apply_inferred_shapes_to_model",
     "compute_shape_model",
+    "defs",
     "estimate_node_flops",
     "evaluate_expression",
     "infer_shapes_model",

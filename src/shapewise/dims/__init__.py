@@ -6,7 +6,7 @@ from shapewise.dims.expr.core import Dim, Size, product, symbol, symbols_of, tot
 
 # isort: on
 from shapewise.dims.expr.division import ceil_divide, exact_quotient
-from shapewise.dims.expr.extremes import maximum, minimum
+from shapewise.dims.expr.extremes import ceil_log2, maximum, minimum
 from shapewise.dims.expr.order import at_least, equal
 from shapewise.dims.expr.parser import parse
 from shapewise.dims.expr.ratio import Ratio
@@ -25,6 +25,7 @@ __all__ = [
     "Substitution",
     "at_least",
     "ceil_divide",
+    "ceil_log2",
     "eq",
     "equal",
     "exact_quotient",

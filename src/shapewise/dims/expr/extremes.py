@@ -13,6 +13,7 @@ from shapewise.errors import LimitError
 
 MAX_OPERANDS = 500
 _FACTORS_WORTH_A_SEARCH = 5
+_SIZE_BITS = 31  # no size reaches 2**31
 
 
 def maximum(*sizes: Size) -> Size:
@@ -37,6 +38,11 @@ def extreme(sign: int, sizes: tuple[Size, ...]) -> Size:
     if len(kept) == 1:
         return kept[0]
     return from_atom(atoms.Extreme.of(sign, tuple(kept)))
+
+
+def ceil_log2(size: Size) -> Size:
+    """The logarithm to base 2, rounded up: the count of the powers of 2 that are below the size."""
+    return total(minimum(1, maximum(0, size - 2**power)) for power in range(_SIZE_BITS))
 
 
 def without_opposites(size: Size) -> Size:

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NoReturn
 
 from shapewise.dims.expr.core import MAX_DEGREE, Dim, Size, symbol, terms_of, total
-from shapewise.dims.expr.extremes import extreme
+from shapewise.dims.expr.extremes import ceil_log2, extreme
 from shapewise.dims.expr.order import never_negative
 from shapewise.dims.expr.printer import MAX_DIGITS, NUMBER_LIMIT, PLAIN_NAME
 from shapewise.dims.expr.ratio import Ratio
@@ -32,6 +32,7 @@ _FUNCTIONS = {  # name: (the operation, its number of arguments or 0 for any)
     "ceil": ("ceil", 1),
     "ceiling": ("ceil", 1),
     "abs": ("abs", 1),
+    "ceil_log2": ("ceil_log2", 1),
     "": ("", 1),  # plain brackets
 }
 
@@ -231,6 +232,7 @@ _UNARY: dict[str, Callable[[Ratio], Ratio]] = {
     "": lambda x: x,
     "floor": lambda x: Ratio(x.floor()),
     "ceil": lambda x: Ratio(x.ceil()),
+    "ceil_log2": lambda x: Ratio(ceil_log2(x.ceil())),
     "abs": lambda x: Ratio(abs(x.numerator), abs(x.denominator)),
 }
 _BINARY: dict[str, Callable[[Ratio, Ratio], Ratio]] = {

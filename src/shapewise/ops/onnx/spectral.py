@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Size, eq, ge, gt, le, lt, total
+from shapewise.dims import Size, ceil_log2, eq, ge, gt, le, lt
 from shapewise.graph.dtypes import FLOAT
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Shape, Tensor, Undetermined
 from shapewise.ops.common.shapes import replaced
 
-_MAX_STAGES = 31  # no size reaches 2**31
 _WHOLE_IN_FLOAT32 = 2**24  # past this, a kernel's rounding decides
 
 
 def count_fft(op: Op, length: Size, *transforms: Size) -> None:
     """The customary 5*n*log2(n), with the logarithm rounded up."""
-    stages = total(gt(length, 2**stage).indicator() for stage in range(_MAX_STAGES))
-    op.flops(5, length, stages, *transforms)
+    op.flops(5, length, ceil_log2(length), *transforms)
 
 
 def _positive_size(op: Op, input_index: int) -> Size:
