@@ -35,6 +35,10 @@ COMMANDS = {
     "check": [DECODER],
     "diff": [DECODER, DECODER, AT, "--fail-above=5%"],
     "report": [DECODER, "-o", "out.html"],
+    "lint": [DECODER],
+    "why": [DECODER, "logits"],
+    "reshape": [DECODER, "--at=batch=1", "--verify"],
+    "llm": [DECODER, "--device=l4"],
 }
 NAMED_BY_THE_MODEL = {"applied", "skipped", "offsets", "nbytes", "attributes"}
 
