@@ -12,6 +12,7 @@ from shapewise.rewrite.engine.registry import RewriteRule
 from support.cli import run, saved
 from support.models import model
 from support.rewrites import assert_same, operators, outputs_of, rewritten
+from support.shared import corpus, needs_shared
 
 N, KEPT = symbol("n", 0), symbol("kept", 0)
 
@@ -137,3 +138,9 @@ def test_an_unknown_operator_may_magnify_a_last_bit():
     text = "(float[n] x) => (y) <float a = {0.1}, float b = {7}> { p = Mul(x, a) q = Mul(p, b) y = my.Op(q) }"
     result = sw.optimize(with_custom_domain(text))
     assert operators(result) == ["Mul", "Mul", "Op"] and "later Op may magnify" in result.skipped["MulMul"]
+
+
+@needs_shared
+def test_a_proof_that_outgrows_the_longest_formula_stops_nothing():
+    once = sw.optimize(corpus().load("gpt2_script")).model
+    assert len(sw.optimize(once).model.graph.node) <= len(once.graph.node)

@@ -31,6 +31,7 @@ from shapewise.dims.solver.reasoning import (
 )
 from shapewise.dims.solver.relations import Relation, le
 from shapewise.dims.solver.sets import IntegerSet, Irregular
+from shapewise.errors import LimitError
 
 _Blamed: TypeAlias = tuple[Clause, int]
 _TRIAL_SIZES = (256, 1, 224)
@@ -113,8 +114,11 @@ def _met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
 
 
 def _refuted(clauses: Sequence[Clause]) -> bool:
-    conditions, refuted = _simplified(tuple(clauses))
-    return refuted or consequences(condition.relations for condition, _ in conditions) is None
+    try:
+        conditions, refuted = _simplified(tuple(clauses))
+        return refuted or consequences(condition.relations for condition, _ in conditions) is None
+    except LimitError:  # a proof whose formulas grow too long is no proof, and no fault of the model
+        return False
 
 
 class _Facts:
