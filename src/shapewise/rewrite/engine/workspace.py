@@ -128,13 +128,19 @@ class Workspace:
         self.model.graph.sort()
         self._unshadow(self.model.graph, frozenset())
         for scope in self._unwalked:
-            for node in scope.graph:
-                with suppress(ShapeError):
-                    if applied := self.apply(scope, node):
-                        self.facts.update(zip(node.outputs, applied.step.outputs))
-                        self.enforced[node] = [
-                            Enforced([clause], 0) for clause in applied.clauses if not only_bars_empty_inputs(clause)
-                        ]
+            self._walk_node_by_node(scope)
+
+    def _walk_node_by_node(self, scope: Scope) -> None:
+        """For a body without a trace. As in a trace, the first node that has a requirement is the one to enforce it."""
+        required: list[Clause] = []
+        for node in scope.graph:
+            with suppress(ShapeError):
+                if applied := self.apply(scope, node):
+                    self.facts.update(zip(node.outputs, applied.step.outputs))
+                    for clause in applied.clauses:
+                        if clause not in required and not only_bars_empty_inputs(clause):
+                            self.enforced.setdefault(node, []).append(Enforced(required, len(required)))
+                            required.append(clause)
 
     def graphs(self) -> list[ir.Graph]:
         """The main graph and its subgraphs."""
