@@ -84,14 +84,15 @@ def optimize(
     `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
     `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
-    `target="onnxruntime"` allows that runtime's fused operators. `no_padding` promises that every mask is all ones.
+    `target="onnxruntime"` allows the fused operators of that runtime's releases from 1.23, and `"onnxruntime:1.32"`
+    those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom` and `weights`. The
     largest tensors are computed in pieces to meet it, and BudgetError is raised where that is not enough.
     `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
     `explain` names rules whose nearest misses to keep.
     """
     options = Options(target, bool(no_padding))
-    selection, given = select(rules, target).explaining(explain), analyze(model).inner
+    selection, given = select(rules, options.runtime).explaining(explain), analyze(model).inner
     general, at = given.as_written, given.sizes if at is None else at
     if memory is None and (headroom or not weights):
         raise UsageError("headroom and leaving out the weights go with a memory budget")
@@ -121,4 +122,4 @@ def list_rules(
     rules: str | RewriteRule | Iterable[str | RewriteRule] | None = None, *, target: str = "onnx"
 ) -> RuleList:
     """Every rule, or those that `rules` selects, in the order in which they are tried."""
-    return RuleList(all_rules() if rules is None else select(rules, Options(target).target).rules)
+    return RuleList(all_rules() if rules is None else select(rules, Options(target).runtime).rules)

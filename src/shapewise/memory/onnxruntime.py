@@ -95,6 +95,9 @@ def _hold_for_reuse(lifetimes: Lifetimes, known: dict[str, Hashable]) -> None:
 
 
 def _scratch(node: Node, step: Step, widths: Widths) -> Size:
+    if node.op_type == "If":  # a fused kernel may stand in its branches
+        inner = (each for body in step.bodies for each in zip(body.trace.graph.nodes, body.trace.steps))
+        return maximum(0, *(_scratch(*each, widths) for each in inner))
     if not (node.op_type in ("Conv", "ConvTranspose") or node.op_type.endswith("Attention")):
         return 0
     x, weight = (*step.inputs, None)[:2]

@@ -94,10 +94,12 @@ def _draw_attention(page: Page, result: Optimization) -> None:
         alike.setdefault(block.reason, []).append(block.node)
     rows = [(nodes[0], _more(nodes), partial(wrapped, reason)) for reason, nodes in alike.items()]
     page.table([Column(path=True), Column(style="dim"), Column()], rows)
-    if fused:
-        page.paragraph("The result is not meant for an empty batch or sequence. A cache may be empty.", "dim")
-    if fused and result.options["no_padding"]:
-        page.paragraph("It is right only where every mask is all ones.", "yellow")
+    if nonempty := result.attention.nonempty:
+        page.paragraph(f"The result needs {' and '.join(nonempty)} to be at least 1.", "dim")
+    if masks := result.attention.all_ones:
+        page.paragraph(f"It fails unless {' and '.join(masks)} {'are' if masks[1:] else 'is'} all ones.", "yellow")
+    elif result.options["no_padding"]:
+        page.paragraph("No input is a padding mask of a fused block, so --no-padding changed nothing.", "dim")
 
 
 def _draw_splitting(page: Page, splitting: Splitting) -> None:

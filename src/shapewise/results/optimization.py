@@ -41,6 +41,8 @@ class Unfused:
 class AttentionReport:
     fused: int  # blocks
     left: tuple[Unfused, ...]
+    nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
+    all_ones: tuple[str, ...] = ()  # the masks to which `no_padding` applies
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ from shapewise.rewrite.memory.token_axis import Logits, logits_of
 from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.passes.opset_kernels import with_kernels
 from shapewise.runtime.verification import Verification, verifier
 
 _ATTENTION = "Attention"
@@ -103,12 +104,17 @@ class _Run:
         logits: Logits | None,
     ) -> None:
         self.before, self.options, self.sizes, self.budget, self.logits = before, options, sizes, budget, logits
-        self.opset = opset or before.program.opsets.get("", 1)
+        own_opset = before.program.opsets.get("", 1)
+        opset, why_lower = with_kernels(before.source.proto, opset, options)
+        self.opset = opset or own_opset
         can_fuse = has_attention_kernel(options, self.opset) and REGISTERED[_ATTENTION] in selection.rules
         selection = selection.including("ShapesFromInputs") if budget or logits else selection
         selection = selection.including("TabulateDifferences") if budget and not selection.exact else selection
         self.attempts = Attempts(before, prepared(before, opset, inline=can_fuse), selection, Pricing(sizes), options)
+        options.require_loadable(own_opset, self.opset)
         self.outcome = self.attempts.best_outcome()
+        if why_lower:
+            self.outcome.skipped["opset"] = why_lower
         self.source = sliced_early(self.outcome.source, logits, self.opset) if logits else self.outcome.source
         self.analysed: SizedModel | None = None
         for rule in (each for each in selection.rules if each.stage == Stage.LAST):
@@ -144,8 +150,8 @@ class _Run:
             return sliced_at_the_end(source, self.logits, opset) if self.logits else source
 
         original = model_of(as_expected(self.before.source)) if self.logits else self.before
-        padding, excused = not self.options.no_padding, self.outcome.excused
-        with verifier(original, self.sizes, inputs, padding=padding, excused=excused) as judge:
+        all_ones, excused = self.outcome.attention.all_ones, self.outcome.excused
+        with verifier(original, self.sizes, inputs, all_ones=all_ones, excused=excused) as judge:
             try:
                 if self.split and self.split.longest:  # at small sizes, its own pieces would hold everything
                     judge.verify(self.split.with_pieces(dict.fromkeys(self.split.longest, _TRIAL_PIECE)).source)

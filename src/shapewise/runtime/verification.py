@@ -59,7 +59,7 @@ def verifier(
     at: Mapping[str, Size],
     inputs: Mapping[str, object],
     *,
-    padding: bool = True,
+    all_ones: Collection[str] = (),
     excused: Set[str] = frozenset(),
 ) -> Iterator[Verifier]:
     """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
@@ -69,7 +69,7 @@ def verifier(
     trials = trials_for(before, analysis, at, limits, excused)
     feeds_like(trials[0].inputs, 1)  # an input that we cannot make is refused before the model is loaded
     with open_session(source.proto, source) as original:
-        yield Verifier(before, original, given, trials, limits, padding)
+        yield Verifier(before, original, given, trials, limits, all_ones)
 
 
 class Verifier:
@@ -82,10 +82,10 @@ class Verifier:
         given: _Feeds,
         trials: list[Trial],
         limits: list[str],
-        padding: bool,
+        all_ones: Collection[str],
     ) -> None:
         self._outputs, self._limits = analysis.outputs, limits
-        self._original, self._given = original, given
+        self._original, self._given, self._all_ones = original, given, all_ones
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
         self.informative: set[str] = set()  # outputs that held something other than NaNs and infinities
@@ -94,7 +94,7 @@ class Verifier:
         operators = (find_operator(domain, name, opsets.get(domain, 1)) for domain, name in used)
         self._may_be_random = any(operator is None or operator.random for operator in operators)
         names = {name for _, name in used}
-        self._masks_have_holes = padding and "GroupQueryAttention" not in names  # which takes a mask for a length
+        self._masks_have_holes = "GroupQueryAttention" not in names  # which takes a mask for a length
         # An output is only as exact as the narrowest type on the way to it.
         widths = [BITS[fact.dtype] // 8 for fact in analysis.trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
@@ -164,6 +164,7 @@ class Verifier:
 
     def _feeds(self, inputs: Mapping[str, Fact], integers: int, seed: int) -> _Feeds:
         feeds = feeds_like(inputs, integers, seed)
+        feeds |= {name: np.ones_like(x) for name, x in feeds.items() if name in self._all_ones}
         return feeds | {name: value.astype(feeds[name].dtype) for name, value in self._given.items()}
 
     def _varied(self, inputs: Mapping[str, Fact], seed: int) -> tuple[_Feeds, dict[str, Any]]:
@@ -173,7 +174,7 @@ class Verifier:
         except RunRefused:
             outputs = self._original.run(feeds := self._feeds(inputs, 0, seed))
         rng = np.random.default_rng(seed)
-        free = {name: x for name, x in feeds.items() if name not in self._given and x.size}
+        free = {name: x for name, x in feeds.items() if name not in (*self._given, *self._all_ones) and x.size}
         floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
         groups = [[floats]] if floats else []
         groups += [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]

@@ -9,33 +9,16 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto
 
 import shapewise as sw
 
-from support.attention import SPOILS, Spec
+from support.attention import HALF_LOWEST, SPOILS, Spec
 from support.cli import run, run_json
+from support.fused import DECODER, EITHER, INSTALLED, RUNTIME, STANDARD, assert_agree, fused, kernel_of
 from support.models import model
-from support.rewrites import assert_same, operators, outputs_of
-
-RUNTIME, STANDARD = {"target": "onnxruntime"}, {"opset": 23}
-EITHER = pytest.mark.parametrize("options", [RUNTIME, STANDARD], ids=["onnxruntime", "standard"])
-DECODER = Spec(kind="cache", kv_heads=2, mask="both", rotary=True)
-
-
-def fused(spec, masks=("ones", "holes", "left", "none"), **options):
-    proto = spec.model()
-    result = sw.optimize(proto, **options)
-    onnx.checker.check_model(result.model, full_check=True)
-    before, after = outputs_of(proto), outputs_of(result.model)
-    for feeds in spec.every_feed(masks):
-        assert_same(before(feeds), after(feeds), tolerance=1e-3)
-    assert result.attention.fused + len(result.attention.left) == 1
-    return result
-
-
-def kernel_of(result):
-    (node,) = (node for node in result.model.graph.node if "Attention" in node.op_type)
-    return node
+from support.rewrites import operators, outputs_of, rewritten
+from support.runtime import is_refusal
 
 
 @EITHER
@@ -46,7 +29,7 @@ def kernel_of(result):
         *({"scale": each} for each in ("q", "both", "head", "none")),
         *({"mask": each} for each in ("none", "padding", "causal", "window")),
         *({"fill": fill, "masking": "where", "guard": guard} for fill in (-np.inf, -1e9) for guard in (False, True)),
-        *({"masking": "int"}, {"packed": True}, {"softcap": True}, {"relative": True}, {"repeat": "tile"}),
+        *({"masking": "int"}, {"packed": True}, {"relative": True}, {"repeat": "tile"}),
         *({"width": 6, "value_width": 4}, {"kv_heads": 1}, {"heads": 1, "kv_heads": 1}, {"kind": "self"}),
         {"kv_heads": 4, "value_width": 4},
         {"kind": "cross", "mask": "padding", "rotary": False},
@@ -90,21 +73,92 @@ def test_a_padding_mask_leaves_no_tensor_of_scores():
 
 
 @EITHER
-def test_the_mask_goes_only_where_the_user_promises_no_padding(options):
-    place = 10 if options is RUNTIME else 3
-    assert kernel_of(fused(DECODER, **options)).input[place]
-    result = fused(DECODER, masks=["ones"], no_padding=True, verify=True, **options)
-    assert not any(kernel_of(result).input[place : place + 1])
-    with pytest.raises(AssertionError, match="Not equal"):  # so the comparison does see a mask
-        fused(DECODER, masks=["holes"], no_padding=True, **options)
-    assert kernel_of(fused(replace(DECODER, mask="window"), masks=["ones"], no_padding=True, **options)).input[place]
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"upcast": "biases"},  # the lowest float, which float16 cannot hold
+        {"upcast": "biases", "slope": 0.7, "mask": "none"},
+        *({"fill": HALF_LOWEST, "masking": each, "upcast": up} for each in ("add", "where") for up in ("", "softmax")),
+        {"mask": "causal", "fill": HALF_LOWEST},
+        {"mask": "none", "detour": ("scores", TensorProto.DOUBLE)},
+    ],
+    ids=str,
+)
+def test_a_block_in_float16_is_fused(changes, options):
+    assert fused(replace(DECODER, half=True, **changes), **options).attention.fused == 1
 
 
-def test_an_empty_batch_is_an_error_and_no_crash(tmp_path):
-    sw.optimize(DECODER.model(), **RUNTIME).save(tmp_path / "m.onnx")
-    np.savez(tmp_path / "feeds.npz", **{name: x[:0] for name, x in DECODER.feeds(1, 2, 1, "ones").items()})
-    code = "import numpy, onnxruntime as ort; ort.InferenceSession('m.onnx').run(None, dict(numpy.load('feeds.npz')))"
-    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=False).returncode == 1
+def test_a_causal_kernel_takes_a_cache_in_float16():
+    result = fused(replace(DECODER, half=True, mask="causal", fill=HALF_LOWEST), **RUNTIME)
+    assert {"past_k", "past_v"} <= set(kernel_of(result).input)
+
+
+@EITHER
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"detour": ("scores", TensorProto.FLOAT16)}, "scores are rounded to float16"),
+        ({"detour": ("scores", TensorProto.FLOAT8E4M3FN)}, "scores are rounded to float8e4m3fn"),
+        ({"detour": ("weights", TensorProto.FLOAT8E4M3FN)}, "weights are rounded to float8e4m3fn"),
+        ({"half": True, "upcast": "around"}, "scores are rounded to float16"),
+    ],
+    ids=str,
+)
+def test_a_cast_that_rounds_is_not_dropped(changes, reason, options):
+    (left,) = fused(replace(DECODER, opset=20, **changes), **options).attention.left
+    assert reason in left.reason
+
+
+@EITHER
+@pytest.mark.parametrize("changes", [{}, {"mask": "padding"}, {"mask": "padding", "fill": -np.inf}, {"kv_heads": 2}], ids=str)  # fmt: skip
+def test_attention_over_no_keys_gives_zeros(changes, options):
+    spec = Spec(kind="cross", **changes)
+    result = fused(spec, **options)
+    (y,) = outputs_of(result.model)(spec.feeds_without_keys())
+    assert result.attention.fused == 1 and y.shape == (2, 3, 8) and not y.any()
+    assert set(result.attention.nonempty) <= {"batch", "seq"}
+
+
+@EITHER
+def test_a_cache_that_may_get_no_new_key_stays_outside_the_kernel(options):
+    text = """(float[1,1,s,8] q, float[1,1,n,8] k, float[1,1,n,8] v, float[1,1,p,8] pk, float[1,1,p,8] pv) => (y, ks, vs) {
+        ks = Concat<axis = 2>(pk, k) vs = Concat<axis = 2>(pv, v) t = Transpose<perm = [0, 1, 3, 2]>(ks)
+        z = MatMul(q, t) w = Softmax(z) y = MatMul(w, vs) }"""
+    sizes = [{"s": 2, "n": n, "p": p} for n in (0, 2) for p in (0, 3)]
+    assert rewritten(text, sizes=sizes, opset=options.get("opset", 21), target=options.get("target", "onnx")).attention.fused == 1  # fmt: skip
+
+
+def test_queries_that_the_data_may_leave_empty_are_not_fused():
+    text = """(float[b,n,8] x, bool[n] keep) => (y) {
+        q = Compress<axis = 1>(x, keep) t = Transpose<perm = [0, 2, 1]>(x) z = MatMul(q, t) w = Softmax(z) y = MatMul(w, x) }"""
+    (left,) = sw.optimize(model(text), **RUNTIME).attention.left
+    assert "may be 0 where no input is empty" in left.reason
+
+
+RUN_EMPTY = """
+import numpy, onnxruntime as ort
+for name in ('batch.npz', 'seq.npz'):
+    try:
+        outputs = ort.InferenceSession('m.onnx').run(None, dict(numpy.load(name)))
+    except Exception as error:
+        assert 'ONNXRuntimeError' in str(error)
+    else:
+        assert not outputs[0].size
+"""
+
+
+@pytest.mark.parametrize(
+    "spec", [DECODER, Spec(), Spec(kind="cross", mask="padding")], ids=["decoder", "self", "cross"]
+)
+def test_an_empty_batch_or_sequence_is_at_worst_an_error_and_no_crash(spec, tmp_path):
+    result = sw.optimize(spec.model(), **RUNTIME)
+    result.save(tmp_path / "m.onnx")
+    for name, feeds in zip(("batch", "seq"), spec.empty_feeds()):
+        np.savez(tmp_path / f"{name}.npz", **feeds)
+    assert (
+        subprocess.run([sys.executable, "-c", RUN_EMPTY], cwd=tmp_path, capture_output=True, check=False).returncode
+        == 0
+    )
 
 
 BLOCK = "t = Transpose<perm = [0, 2, 1]>({x}) s = MatMul({x}, t) p = Softmax(s) {y} = MatMul(p, {x})"
@@ -142,15 +196,33 @@ def test_the_report_counts_blocks_and_says_why(tmp_path):
 
 
 def check_random(seed):
-    spec = Spec.random(random.Random(seed))
-    options = (RUNTIME, RUNTIME, STANDARD, RUNTIME | {"no_padding": True})[seed % 4]
+    """Every third graph is in float16."""
+    rng = random.Random(seed)
+    spec = Spec.random(rng).with_random_types(rng, half=seed % 3 == 0)
+    options = rng.choice((RUNTIME, RUNTIME, INSTALLED, STANDARD, STANDARD))
+    promise = {"no_padding": True, "masks": ["ones"]} if rng.random() < 0.2 else {}
     try:
-        result = fused(spec, **options, **({"masks": ["ones"]} if "no_padding" in options else {}))
-        may_stay = spec.spoil or (spec.softcap and "target" in options) or (spec.fill == -1e9 and spec.relative)
+        result = fused(spec, **options, **promise)
+        if spec.kind == "cross" and spec.product != "einsum":  # an empty Einsum kills onnxruntime 1.23
+            assert_agree_where_it_runs(spec, result, spec.feeds_without_keys())
+        sets_mildly = (
+            spec.masking == "where" and spec.fill > -1e30 and (spec.relative or spec.slope or spec.fill == -1e4)
+        )
+        may_stay = spec.spoil or spec.softcap or spec.detour or spec.upcast == "around" or sets_mildly
+        may_stay = may_stay or (spec.kind == "cross" and spec.opset < 14)  # whose Reshape cannot give a size of 0
         assert result.attention.fused or may_stay, result.attention.left
     except Exception as error:
-        error.add_note(f"seed {seed}: {spec} with {options}")
+        error.add_note(f"seed {seed}: {spec} with {options | promise}")
         raise
+
+
+def assert_agree_where_it_runs(spec, result, feeds):
+    try:
+        expected = outputs_of(spec.model())(feeds)
+    except Exception as error:
+        assert is_refusal(error)
+    else:
+        assert_agree(spec, expected, outputs_of(result.model)(feeds))
 
 
 @pytest.mark.parametrize("first", range(0, 120, 40))

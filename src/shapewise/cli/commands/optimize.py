@@ -30,13 +30,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
     parser.add_argument(
         "--target",
-        choices=("onnx", "onnxruntime"),
         type=str.lower,
         default="onnx",
-        help="onnxruntime allows its fused operators, at the model's own opset (default: onnx)",
+        help="onnx (the default); onnxruntime, for its fused operators from 1.23 on; or a release, as onnxruntime:1.32",
     )
     parser.add_argument(
-        "--no-padding", action="store_true", help="promise that every mask is all ones, so that attention can drop it"
+        "--no-padding", action="store_true", help="promise that attention's masks are all ones; the result checks it"
     )
     parser.add_argument(
         "--memory", metavar="AMOUNT", help="compute in pieces, so that it fits in this at the --at sizes"

@@ -7,7 +7,11 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import onnx_ir as ir
+from onnx import helper
+
 from shapewise.analysis import SizedModel
+from shapewise.dims import Size
 from shapewise.errors import VerificationError
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
@@ -21,8 +25,11 @@ from shapewise.rewrite.engine.validity import INFERENCE, objections
 from shapewise.rewrite.engine.workspace import Workspace
 from shapewise.rewrite.options import Options, has_attention_kernel
 from shapewise.rewrite.passes.declarations import correct_declarations
+from shapewise.rewrite.rules.attention.block import rows_of
+from shapewise.rewrite.rules.attention.by_row import drop_query_lengths, with_query_lengths
 
 _ATTENTION = "Attention"  # the rule that has a report of its own
+_NO_PADDING = "shapewise.no_padding"
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Outcome:
     corrected: dict[str, str]
     misses: dict[str, list[Miss]]
     attention: AttentionReport
-    unfused_scores: list[str]  # the outputs of the Softmaxes that were left
+    unfused_rows: list[Size]  # the sizes of the scores that were left, other than their keys
     excused: set[str]  # symbols whose requirements may have gone
 
 
@@ -55,20 +62,33 @@ class Attempts:
     def _run(self, limit: float = math.inf) -> Outcome:
         workspace = Workspace(self._program, self._options, self._nonempty)
         corrected = correct_declarations(workspace, {conflict.tensor for conflict in self._before.conflicts})
+        needs_new_release = bool(with_query_lengths(workspace))
         driver = Driver(workspace, self._selection, self._pricing, limit)
         driver.run()
+        if not needs_new_release:
+            drop_query_lengths(workspace)
         left = driver.left.get(_ATTENTION, {})
         unfused = tuple(Unfused(node.name or node.outputs[0].name or "", why) for node, why in left.items() if node)
-        attention = AttentionReport(driver.applied[_ATTENTION], unfused)
+        nonempty = self._nonempty.union(*(scope.nonempty.symbols for scope in workspace.scopes.values()))
+        all_ones = tuple(sorted(mask.name or "" for mask in workspace.all_ones))
+        needed = tuple(name for name in self._before.symbols if name in nonempty)
+        attention = AttentionReport(driver.applied[_ATTENTION], unfused, needed, all_ones)
         reasons: dict[str, list[str]] = {}
         for name, reason in sorted(each for each in driver.refused if each[0] != _ATTENTION):
             reasons.setdefault(name, []).append(reason)
         source = replace(self._program.source, proto=finished(workspace, self._before, corrected))
+        if all_ones:
+            metadata = {entry.key: entry.value for entry in source.proto.metadata_props}
+            helper.set_model_props(source.proto, metadata | {_NO_PADDING: ",".join(all_ones)})
         skipped = {name: "; ".join(each) for name, each in reasons.items()}
         misses = {name: sorted(each, key=lambda miss: -miss.matched) for name, each in driver.misses.items()}
-        scores = [node.outputs[0].name or "" for node in left if node]
+        rows = [size for softmax in left if softmax for size in self._rows(softmax)]
         findings = dict(driver.applied), skipped, corrected, misses, attention
-        return Outcome(source, driver.history, *findings, scores, workspace.symbols_of_unread_masks)
+        return Outcome(source, driver.history, *findings, rows, workspace.symbols_of_unread_masks)
+
+    def _rows(self, softmax: ir.Node) -> list[Size]:
+        fact = self._before.trace.facts.get(softmax.outputs[0].name or "")
+        return rows_of(softmax, (fact and fact.dims) or (), self._program.opsets.get("", 1))
 
     def first_at_fault(self, outcome: Outcome, fails: Callable[[Source], bool]) -> Rewrite | None:
         """By bisection, for an outcome that fails. None where the model fails before any rewrite."""
@@ -78,9 +98,7 @@ class Attempts:
     def best_outcome(self) -> Outcome:
         """Sizes that may be 0 make for formulas that can hide a block's form, so one that is left gets a second try."""
         outcome = self._valid_outcome()
-        facts = self._before.trace.facts
-        sizes = (facts[name].dims for name in outcome.unfused_scores if name in facts)
-        nonempty = frozenset(name for shape in sizes for name in emptying(shape or ()) if name in self._before.symbols)
+        nonempty = frozenset(emptying(outcome.unfused_rows)).intersection(self._before.symbols)
         if not nonempty or not has_attention_kernel(self._options, self._program.opsets.get("", 1)):
             return outcome
         first = self._selection, self._nonempty

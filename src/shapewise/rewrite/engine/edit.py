@@ -52,6 +52,10 @@ class Proposal:
         """For a kernel that refuses an empty tensor. Once that is in the graph, later rewrites count on it too."""
         self.scope.nonempty = self.scope.nonempty.including(shape)
 
+    def take_as_all_ones(self, masks: Sequence[ir.Value]) -> None:
+        """For a rule that adds a node to enforce it."""
+        self.workspace.all_ones = self.workspace.all_ones.union(masks)
+
     def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False) -> None:
         """`hint` is the stem of new values' names, and `matched` counts the nodes of the rule's pattern."""
         self.hint, self.matched, self.keeps_every_bit = hint, matched, keeps_every_bit
@@ -62,6 +66,7 @@ class Proposal:
         self.evaluated: set[ir.Value] = set()  # old values whose replacements come from running their own nodes
         self.after: ir.Value | None = None
         self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
+        self.all_ones_before = self.workspace.all_ones  # likewise
         self.inlined: ir.Graph | None = None  # a body of the node in hand, whose nodes take its place
 
 

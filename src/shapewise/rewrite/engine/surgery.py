@@ -39,6 +39,7 @@ def dead_after(replacements: Replacements) -> list[ir.Node]:
 def discard(edit: Edit) -> None:
     """Undo a proposal: its nodes already count as consumers of their inputs."""
     edit.inner.scope.nonempty = edit.inner.nonempty_before
+    edit.inner.workspace.all_ones = edit.inner.all_ones_before
     if not (edit.inner.nodes or edit.inner.stored):
         return
     workspace = edit.inner.workspace
@@ -155,7 +156,7 @@ def _insert(edit: Edit, anchor: ir.Node | None) -> None:
         graph.insert_before(graph[0] if anchor is None or edit.inner.after is not None else anchor, nodes)
     for node in nodes if anchor is not None else ():  # so that cost by module still finds them
         node.metadata_props.update(anchor.metadata_props if anchor else {})
-        if anchor and anchor.name and "/" in anchor.name:
+        if anchor and anchor.name and "/" in anchor.name and node.name == node.outputs[0].name:  # or a rule named it
             node.name = edit.inner.workspace.names.fresh(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
 
 

@@ -17,7 +17,7 @@ from onnx import ModelProto, helper
 from shapewise.dims import Relation, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
-from shapewise.graph.dtypes import FLOAT, FLOATS, INT64, STRING, UNDEFINED
+from shapewise.graph.dtypes import FLOAT, INT64, STRING, UNDEFINED
 from shapewise.graph.records import Graph
 from shapewise.infer.derive import certain_trace
 from shapewise.infer.one_node import Applied, OneNode
@@ -111,6 +111,7 @@ class Workspace:
         self.scopes: dict[ir.Graph, Scope] = {}
         self.enforced: dict[ir.Node, list[Enforced]] = {}
         self.required_before: dict[ir.Value, Sequence[Clause]] = {}  # by its producer and the nodes before that
+        self.all_ones: frozenset[ir.Value] = frozenset()  # masks that are promised, and checked, to have no padding
         self.orphans: set[ir.Value] = set()  # initializers that lost a consumer, and go at the end if it was the last
         self.removed: set[ir.Node] = set()  # cut off, but still listed: onnx_ir takes long over each removal
         self._small_arrays: dict[ir.Value, NDArray[Any]] = {}
@@ -227,17 +228,12 @@ class Workspace:
         for value, name in zip(interface, names):
             value.name = name
 
-    def is_all_ones(self, value: ir.Value) -> bool:
-        """Whether it is a mask that the user has promised to give without padding."""
-        is_mask = value in self.model.graph.inputs and "mask" in (value.name or "").lower()
-        return self.options.no_padding and is_mask and self.fact_of(value).dtype not in FLOATS
-
-    @cached_property
+    @property
     def symbols_of_unread_masks(self) -> set[str]:
-        """Those that only such masks have. What is required of them may go with the masks' consumers."""
+        """Those that only the masks in `all_ones` have. What is required of them may go with the masks' consumers."""
         symbols: dict[bool, set[str]] = {False: set(), True: set()}
-        for value in self.model.graph.inputs:
-            symbols[self.is_all_ones(value)].update(symbols_in(self.fact_of(value).dims or ()))
+        for value in self.model.graph.inputs if self.all_ones else ():
+            symbols[value in self.all_ones].update(symbols_in(self.fact_of(value).dims or ()))
         return symbols[True] - symbols[False]
 
     @cached_property

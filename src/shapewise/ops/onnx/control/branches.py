@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shapewise.dims import Dim, Relation, Size, at_least, eq, le, maximum
+from shapewise.dims import Dim, Relation, Size, at_least, eq, first_contradiction, le, maximum
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Graph
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Element, Fact, Tensor
-from shapewise.opkit.trace import Body, Trace
+from shapewise.opkit.trace import Body, Clause, Trace
 from shapewise.ops.common import values as arithmetic
 from shapewise.ops.common.merging import Merger, meaning_of
 
@@ -57,10 +57,19 @@ def _include_both(op: Op, traces: dict[str, Trace], guards: dict[str, Sequence[R
             op.adopt(constraint)
     for name, trace in traces.items():
         trace.findings.constraints = [
-            constraint for constraint in trace.findings.constraints if constraint.clause not in in_both
+            constraint
+            for constraint in trace.findings.constraints
+            if constraint.clause not in in_both and not _is_ensured(constraint.clause, guards[name])
         ]
         unless = tuple(guard.negated() for guard in guards[name])
         op.include(Body(trace, is_choice=True), unless, None if unless else f"the {name} branch of {op.name}")
+
+
+def _is_ensured(clause: Clause, guards: Sequence[Relation]) -> bool:
+    """By the branch's own condition. The walk tries the alternatives of a clause only one at a time."""
+    if not guards or len(clause) < 2:
+        return False
+    return first_contradiction([*((each,) for each in guards), *((each.negated(),) for each in clause)]) is not None
 
 
 def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:

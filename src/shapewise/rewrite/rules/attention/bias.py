@@ -1,7 +1,8 @@
-"""All that is done to the scores, as a kernel takes it: a scale, a soft cap and one bias."""
+"""All that is done to the scores, as a kernel takes it: a scale, a soft cap and one bias in float."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ import onnx_ir as ir
 from onnx import helper
 
 from shapewise.dims import symbol
-from shapewise.graph.dtypes import BOOL
+from shapewise.graph.dtypes import BOOL, FLOAT
 from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.block import Block
 from shapewise.rewrite.rules.attention.elements import Element, Elements, options_of, symbols_in
+from shapewise.rewrite.rules.attention.padding import padding_masks
 from shapewise.rewrite.rules.attention.scores import Step
 from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Laid, broadcast_against, leaves, size_of, upstream
 
+LOWEST = float(np.finfo(np.float32).min)
 ABSORBING = -1e30  # a float32 below this is unchanged when a score is added to it
 _MASKING = -6e4  # a score that is set to this, or to less, has no weight beside one that is kept
 _ZERO = frozenset([0.0])
@@ -24,11 +27,7 @@ _ROW, _COLUMN, _GAP = (symbol(f"<{name}>", 0) for name in ("query", "key", "gap"
 _OUTER = symbol("<batch>", 0), symbol("<head>", 0)
 
 
-def lowest(dtype: int) -> float:
-    return float(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).min)
-
-
-def scalar(edit: Edit, amount: float, dtype: int) -> ir.Value:
+def scalar(edit: Edit, amount: float, dtype: int = FLOAT) -> ir.Value:
     with np.errstate(over="ignore"):
         return edit.store(np.asarray(amount).astype(helper.tensor_dtype_to_np_dtype(dtype)))
 
@@ -36,8 +35,8 @@ def scalar(edit: Edit, amount: float, dtype: int) -> ir.Value:
 class Bias:
     """A value of rank 4, each axis of which is 1 or that of the scores, and what can be proved of it."""
 
-    def __init__(self, edit: Edit, value: ir.Value, block: Block) -> None:
-        self.value, self._elements = value, Elements(edit)
+    def __init__(self, edit: Edit, value: ir.Value, block: Block, all_ones: Sequence[ir.Value]) -> None:
+        self.value, self._elements = value, Elements(edit, dict.fromkeys(all_ones, 1))
         self._past = size_of(block.roles.keys) - size_of(block.roles.queries)
 
     def _at(self, column: Element) -> Element:
@@ -50,6 +49,12 @@ class Bias:
 
     def may_hold(self, amount: float) -> bool:
         return self.options is None or amount in self.options
+
+    @property
+    def fits_float16(self) -> bool:
+        """Whether narrowing it is proved to change nothing."""
+        with np.errstate(over="ignore"):
+            return self.options is not None and all(float(np.float16(each)) == each for each in self.options)
 
     @property
     def is_by_key(self) -> bool:
@@ -79,44 +84,48 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None
     bias: Bias | None
+    all_ones: Sequence[ir.Value]  # the masks that the user has promised to give without padding
 
 
-def scoring_of(arrange: Arranger, block: Block, dtype: int) -> Scoring:
+def scoring_of(arrange: Arranger, block: Block) -> Scoring:
     edit, roles = arrange.edit, block.roles
     q, scale, inside_cap = block.q, block.scale, None
     bias: ir.Value | None = None
     for at, step in enumerate(block.steps):
         if step.kind in ("Mul", "Div") and step.amount is not None and step.amount > 0:
             scale *= step.amount if step.kind == "Mul" else 1 / step.amount
-            bias = bias and edit.add(step.kind, bias, scalar(edit, step.amount, dtype))
+            bias = bias and edit.add(step.kind, bias, scalar(edit, step.amount))
         elif step.kind in ("Mul", "Div", "Tanh") and (bias is not None or inside_cap is not None):
             raise Refusal(f"its scores meet a {step.kind} after a bias, a mask or a soft cap")
         elif step.kind == "Tanh":
             scale, inside_cap = 1.0, scale
         elif step.kind in ("Mul", "Div"):
             axes = roles.batch, roles.queries, roles.heads
-            factor = _operand(arrange, step, dtype, *axes, ())
+            factor = _operand(arrange, step, FLOAT, *axes, ())
             q = Laid(
-                edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), dtype), factor), (*axes, roles.width)
+                edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), FLOAT), factor), (*axes, roles.width)
             )
         else:
             is_alone = bias is None and at + 1 == len(block.steps)
-            bias = _with_step(arrange, block, bias, step, dtype, is_alone=is_alone)
+            bias = _with_step(arrange, block, bias, step, is_alone=is_alone)
     softcap, scale = (None, scale) if inside_cap is None else (scale, scale * inside_cap)
     if not 1e-30 < scale < 1e30:
         raise Refusal(f"its scale is {scale:g}")
-    known = None if bias is None else Bias(edit, bias, block)
-    return Scoring(q, scale, softcap, None if known is None or known.options == _ZERO else known)
+    if bias is None:
+        return Scoring(q, scale, softcap, None, ())
+    all_ones = padding_masks(edit, bias) if edit.inner.workspace.options.no_padding else ()
+    known = Bias(edit, bias, block, all_ones)
+    return Scoring(q, scale, softcap, None if known.options == _ZERO else known, all_ones)
 
 
 def _with_step(
-    arrange: Arranger, block: Block, bias: ir.Value | None, step: Step, dtype: int, *, is_alone: bool
+    arrange: Arranger, block: Block, bias: ir.Value | None, step: Step, *, is_alone: bool
 ) -> ir.Value | None:
     """Setting a score to a number is adding that number only where it absorbs the score."""
     edit, roles = arrange.edit, block.roles
     axes = roles.batch, roles.heads, roles.queries, roles.keys
     if step.kind in ("Add", "Sub"):
-        term = _operand(arrange, step, dtype, *axes)
+        term = _operand(arrange, step, FLOAT, *axes)
         if bias is None:
             return term if step.kind == "Add" else edit.add("Neg", term)
         return edit.add(step.kind, bias, term)
@@ -125,10 +134,10 @@ def _with_step(
         # With nothing else in the bias, a row that is masked whole gets equal weights from any such number.
         if not (fill <= _MASKING and is_alone):
             raise Refusal(f"it sets scores to {fill:g}, which is not the same as adding that")
-        fill = lowest(dtype)
+        fill = LOWEST
     if step.kind == "floor":
-        return bias and edit.add("Max", bias, scalar(edit, fill, dtype))
-    choices = bias or scalar(edit, 0, dtype), scalar(edit, fill, dtype)
+        return bias and edit.add("Max", bias, scalar(edit, fill))
+    choices = bias or scalar(edit, 0), scalar(edit, fill)
     return edit.add("Where", _operand(arrange, step, BOOL, *axes), *(choices if step.kind == "keep" else choices[::-1]))
 
 
@@ -147,4 +156,5 @@ def _operand(arrange: Arranger, step: Step, dtype: int, *axes: Axis) -> ir.Value
     own = set(leaves(*tensor.layout))
     if not own <= set(leaves(*axes)):
         raise Refusal("its scores are multiplied by a factor that differs from key to key")
-    return edit.cast(arrange(tensor, *(axis if own.intersection(leaves(axis)) else () for axis in axes)), dtype)
+    typed = Laid(edit.cast(tensor.value, dtype), tensor.layout)
+    return arrange(typed, *(axis if own.intersection(leaves(axis)) else () for axis in axes))

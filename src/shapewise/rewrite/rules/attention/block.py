@@ -8,10 +8,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOATS
 from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, qualified_name
 from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
-from shapewise.rewrite.rules.attention.scores import Scores, Step, scores_before, uniform_number
+from shapewise.rewrite.rules.attention.scores import (
+    Scores,
+    Step,
+    arithmetic_of,
+    require_no_rounding,
+    scores_before,
+    uniform_number,
+)
 from shapewise.rewrite.rules.layout.factors import (
     MOVES,
     Axis,
@@ -63,12 +71,11 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
         raise Mismatch("it does not stand between two products")
     if edit.fact(softmax.inputs[0]).dims is None:
         raise Refusal("the shape of its scores is unknown")
-    edit.inner.take_as_nonempty(edit.fact(softmax.inputs[0]).shape)
+    edit.inner.take_as_nonempty(rows_of(softmax, edit.fact(softmax.inputs[0]).shape, edit.opset))
     layout = fresh(shape_of(edit, softmax.inputs[0]))
     if (scores := scores_before(edit, softmax.inputs[0], layout)) is None:
         raise Refusal("its scores are not a product with only scales, biases, masks and a soft cap")
-    axis = softmax.attributes.get_int("axis", -1 if edit.opset >= 13 else 1)
-    normalised = layout[axis:] if edit.opset < 13 else (layout[axis],)
+    normalised = [layout[axis] for axis in _normalised_axes(softmax, len(layout), edit.opset)]
     weights, second, index, is_guarded = _second_product(edit, Laid(softmax.outputs[0], layout))
     axes = dict(zip(second.operands[index], weights))
     inputs = (*scores.product.node.inputs, second.node.inputs[1 - index], *(step.operand for step in scores.steps))
@@ -82,7 +89,18 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
     plain_v, last = upstream(edit, v), _downstream(edit, result)
     roles = _roles(layout, leaves(*normalised), (q, k, v), (plain_q, plain_k, plain_v), last)
     products = scores.product.node, second.node
-    return Block(plain_q, plain_k, plain_v, q_scale * k_scale, scores.steps, is_guarded, result, roles, products)
+    steps = arithmetic_of(edit, scores)
+    return Block(plain_q, plain_k, plain_v, q_scale * k_scale, steps, is_guarded, result, roles, products)
+
+
+def _normalised_axes(softmax: ir.Node, rank: int, opset: int) -> range:
+    first = softmax.attributes.get_int("axis", -1 if opset >= 13 else 1) % max(rank, 1)
+    return range(first, first + 1 if opset >= 13 else rank)
+
+
+def rows_of(softmax: ir.Node, shape: Sequence[Size], opset: int) -> list[Size]:
+    """The sizes of its scores other than the keys. Where one is 0 the block's result is empty, but not so for a key."""
+    return [size for axis, size in enumerate(shape) if axis not in _normalised_axes(softmax, len(shape), opset)]
 
 
 def _product_near(softmax: ir.Node, *, upwards: bool) -> bool:
@@ -106,7 +124,7 @@ def _consumers(value: ir.Value) -> list[ir.Node]:
 
 def _second_product(edit: Edit, weights: Laid) -> tuple[Layout, Contraction, int, bool]:
     """The weights' layout there, the product, their place among its inputs, and whether NaNs were replaced."""
-    (value, layout), is_guarded = weights, False
+    (value, layout), is_guarded, casts = weights, False, list[int]()
     while True:
         nodes = {qualified_name(node): node for node in _consumers(value)}
         if value.is_graph_output() or len(nodes) != len(_consumers(value)):
@@ -118,11 +136,14 @@ def _second_product(edit: Edit, weights: Laid) -> tuple[Layout, Contraction, int
             raise Refusal("its attention weights are needed elsewhere too")
         ((name, node),) = nodes.items()
         if name in CONTRACTIONS and node.graph is edit.graph and (product := contraction(edit, node)):
+            for dtype in casts:
+                require_no_rounding(edit.fact(value).dtype, dtype, "attention weights")
             return layout, product, node.inputs.index(value), is_guarded
         if name in MOVES and (moved := after(edit, node, layout)) is not None:
             value, layout = node.outputs[0], moved
         elif name == "Cast" and edit.fact(node.outputs[0]).dtype in FLOATS:
             value = node.outputs[0]
+            casts.append(edit.fact(value).dtype)
         else:
             raise Refusal(f"a {name} stands between its Softmax and its second product")
 

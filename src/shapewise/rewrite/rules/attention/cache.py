@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.rules.attention.block import Block
-from shapewise.rewrite.rules.layout.factors import Axis, Laid, fresh, leaves, shape_of, upstream
+from shapewise.rewrite.rules.layout.factors import Axis, Laid, fresh, leaves, shape_of, size_of, upstream
 
 
 class Appended(NamedTuple):
@@ -33,7 +34,8 @@ def caches_of(edit: Edit, block: Block) -> tuple[Appended, Appended] | None:
     keys, values = _appended(edit, block.k), _appended(edit, block.v)
     if keys is None or values is None or keys.present is values.present:
         return None
-    return (keys, values) if edit.same(*(edit.fact(each.past).shape[2:3] for each in (keys, values))) else None
+    are_alike = edit.same(*(edit.fact(each.past).shape[2:3] for each in (keys, values)))
+    return (keys, values) if are_alike and edit.holds(ge(size_of(keys.rows), 1)) else None  # a kernel needs a new key
 
 
 def _appended(edit: Edit, tensor: Laid) -> Appended | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, product
 from typing import Any, NamedTuple, TypeAlias
 
@@ -81,8 +81,9 @@ def _any_of(elements: Sequence[Element], *causes: Element) -> Element:
 
 
 class Elements:
-    def __init__(self, edit: Edit) -> None:
-        self._edit, self._depth = edit, 0
+    def __init__(self, edit: Edit, uniform: Mapping[ir.Value, int]) -> None:
+        """`uniform` gives the number with which some of the model's inputs are taken to be filled."""
+        self._edit, self._uniform, self._depth = edit, uniform, 0
         self._known: dict[tuple[ir.Value, Index], Element] = {}
 
     def at(self, value: ir.Value, index: Index) -> Element:
@@ -109,8 +110,7 @@ class Elements:
         if fact.dtype in (INT64, INT32, BOOL) and fact.item is not None:
             return fact.item  # type: ignore[no-any-return]
         if node is None:
-            workspace = edit.inner.workspace
-            return 1 if workspace.is_all_ones(value) else None
+            return self._uniform.get(value)
         if node.domain:
             return None
         if node.op_type in _NUMERIC:

@@ -65,7 +65,7 @@ def rotary_embedding(
         return [edit.add("Slice", arrange(table, *axes, rotated), *bounds) for table in tables]
 
     attributes = {"num_heads": size_of(heads), "rotary_embedding_dim": width}
-    if options.target != ONNXRUNTIME:
+    if options.runtime != ONNXRUNTIME:
         y = edit.add("RotaryEmbedding", merged, *halves(batch, tokens), **attributes)
     else:
         # Its tables have one row for each position, so here each token gets a position of its own.

@@ -8,30 +8,35 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from shapewise.dims import Size
-from shapewise.graph.dtypes import FLOATS
-from shapewise.rewrite.engine.edit import Edit
+from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, UNDEFINED, name_of
+from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
 from shapewise.rewrite.rules.layout.factors import MOVES, Layout, before, broadcast_against, shape_of, size_of
 from shapewise.rewrite.rules.operands import clip_bounds, filler, number
 
 _STEPS = ("Cast", "Add", "Sum", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh")
 _MOST_STEPS = 24
+_WIDENINGS = ((FLOAT16, FLOAT), (FLOAT16, DOUBLE), (FLOAT, DOUBLE))
 
 
 class Step(NamedTuple):
     """One thing that is done to the scores. `layout` is theirs at that point, and `operand` broadcasts to it."""
 
-    kind: Literal["Add", "Sub", "Mul", "Div", "Tanh", "keep", "drop", "floor"]
+    kind: Literal["Add", "Sub", "Mul", "Div", "Tanh", "keep", "drop", "floor", "copy"]  # a Cast or a move is a copy
     layout: Layout
     operand: ir.Value | None = None  # for "keep" and "drop", the condition under which a score is kept or dropped
     amount: float | None = None  # the operand, if it is one number; what fills in for a score; or the floor
     before: Sequence[Size] = ()  # the scores' shape before it, which the operand may enlarge
+    dtype: int = UNDEFINED  # of the scores after it
 
 
 class Scores(NamedTuple):
     product: Contraction
     layout: Layout  # of the product
     steps: tuple[Step, ...]  # in running order
+
+    def then(self, edit: Edit, node: ir.Node, step: Step) -> Scores:
+        return self._replace(steps=(*self.steps, step._replace(dtype=edit.fact(node.outputs[0]).dtype)))
 
 
 def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: int = _MOST_STEPS) -> Scores | None:
@@ -45,21 +50,43 @@ def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: in
         # Scores that a later bias may have enlarged can be followed through a Transpose, but not through a view.
         is_whole = edit.same(shape_of(edit, value), list(map(size_of, layout)))
         earlier = before(edit, node, layout) if is_whole or node.op_type == "Transpose" else None
-        return None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
+        found = None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
+        return found and found.then(edit, node, Step("copy", layout))
     for source, step in _readings(edit, node, layout):
         sizes = () if source is None else shape_of(edit, source)
         is_spread = len(sizes) != len(layout) or any(axis and size == 1 for size, axis in zip(sizes, layout))
         if not is_spread and (found := scores_before(edit, source, layout, budget - 1)):
-            return found._replace(steps=(*found.steps, step._replace(before=sizes))) if step else found
+            return found.then(edit, node, step._replace(before=sizes))
     return None
 
 
-def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, Step | None]]:
+def arithmetic_of(edit: Edit, scores: Scores) -> list[Step]:
+    """The steps without the copies. A kernel keeps its scores in float, so no copy may round more than the product did.
+
+    onnxruntime adds a float16 bias in float too, and rounds the sum only if a Cast or a move follows.
+    """
+    kept = edit.fact(scores.product.node.outputs[0]).dtype  # the narrowest type that holds the scores so far
+    for step in scores.steps:
+        if step.kind == "copy":
+            require_no_rounding(kept, step.dtype, "scores")
+        elif step.dtype not in (FLOAT16, FLOAT):
+            raise Refusal(f"it works on its scores in {name_of(step.dtype)}")
+        elif step.kind in ("Add", "Sub") or (step.kind in ("keep", "drop", "floor") and step.dtype == FLOAT):
+            kept = FLOAT
+    return [step for step in scores.steps if step.kind != "copy"]
+
+
+def require_no_rounding(needed: int, dtype: int, what: str) -> None:
+    if dtype != needed and (needed, dtype) not in _WIDENINGS:
+        raise Refusal(f"its {what} are rounded to {name_of(dtype)}, which a kernel would not do")
+
+
+def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, Step]]:
     """Each input that could be the scores, with what the node then does to them."""
     inputs = node.inputs
     match node.op_type:
         case "Cast" if edit.fact(inputs[0]).dtype in FLOATS:
-            yield inputs[0], None
+            yield inputs[0], Step("copy", layout)
         case "Tanh":
             yield inputs[0], Step("Tanh", layout)
         case "Sub" | "Div":

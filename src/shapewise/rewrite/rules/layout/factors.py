@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, exact_quotient, product
+from shapewise.dims import Size, exact_quotient, ge, product
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.passes.size_builder import SizeBuilder
 from shapewise.rewrite.rules.layout.transposes import transposed
@@ -159,8 +159,11 @@ class Arranger:
         return self.edit.add("Expand", x, self.sizes.vector([1 if axis in present else size_of(axis) for axis in axes]))
 
     def reshaped(self, x: ir.Value, shape: Sequence[Size]) -> ir.Value:
-        builder = view_builder(self.edit, tuple(shape_of(self.edit, x)), tuple(shape))
-        return builder(x) if builder else self.edit.add("Reshape", x, self.sizes.vector(shape))
+        edit = self.edit
+        if builder := view_builder(edit, tuple(shape_of(edit, x)), tuple(shape)):
+            return builder(x)
+        needs_zero = edit.opset >= 14 and not all(edit.holds(ge(size, 1)) for size in shape)
+        return edit.add("Reshape", x, self.sizes.vector(shape), allowzero=1 if needs_zero else None)
 
 
 def _runs(target: Sequence[Axis], source: Sequence[Axis]) -> Iterator[Axis]:

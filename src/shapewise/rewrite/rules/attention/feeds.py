@@ -1,0 +1,155 @@
+"""A block's queries, keys, values, bias and KV cache, in the layouts and the type that a kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from shapewise.dims import Size, ge, symbols_of
+from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT64
+from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.rules.attention.bias import scoring_of
+from shapewise.rewrite.rules.attention.block import Block
+from shapewise.rewrite.rules.attention.cache import caches_of, is_in_cache_layout
+from shapewise.rewrite.rules.attention.guards import all_ones_guards, nonempty_guards
+from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, Laid, leaves, shape_of, size_of
+
+
+def _require_nonempty(edit: Edit, size: Size) -> None:
+    """The result may refuse an empty input, but not a size that the data, or a short input, makes 0."""
+    is_from_inputs = symbols_of(size) <= edit.inner.workspace.symbols
+    if not (edit.holds(ge(size, 1)) if is_from_inputs else edit.inner.scope.decide_anywhere(ge(size, 1))):
+        raise Refusal(f"kernels take no empty batch or queries, and {size} may be 0 where no input is empty")
+
+
+class Feeds:
+    def __init__(self, edit: Edit, block: Block) -> None:
+        self._edit, self._block, self.roles, self.k, self.v = edit, block, block.roles, block.k, block.v
+        types = {edit.fact(node.outputs[0]).dtype for node in block.products}
+        if not types <= {FLOAT, FLOAT16}:
+            raise Refusal(f"onnxruntime has no attention in {'double' if DOUBLE in types else 'its type'}")
+        for axis in block.roles.batch, block.roles.queries:
+            _require_nonempty(edit, size_of(axis))
+        self.dtype = FLOAT
+        self.caches = caches_of(edit, block) if len(types) == 1 else None
+        self.cache_type = types.pop() if self.caches else None
+        sources = [block.q.value, block.k.value, block.v.value]
+        if self.caches:  # the joined tensors will exist only after the kernel
+            sources[1:] = (value for each in self.caches for value in (each.new.value, each.past))
+        sources += (step.operand for step in block.steps if step.operand)
+        self.arrange = Arranger(edit, sources)
+        self.q, self.scale, self.softcap, self.bias, all_ones = scoring_of(self.arrange, block)
+        edit.inner.take_as_all_ones(all_ones)
+        self._add_to_queries(all_ones_guards(edit, all_ones))
+        self._keys_to_add: ir.Value | None = None
+        if not edit.holds(ge(size_of(block.roles.keys), 1)):
+            self._pad_keys()
+            self.arrange = Arranger(edit, [*sources, self.k.value])
+
+    # Choices
+
+    def use_type(self, dtype: int) -> None:
+        """A KV cache of another type stays with its Concat."""
+        self.dtype = dtype
+        if dtype != self.cache_type:
+            self.caches = None
+
+    def fold_repeats(self) -> bool:
+        """Let a kernel without shared heads take over the KV cache: the heads that share a key become more queries.
+
+        Kernels give each head a thread, so this is not done where it would leave only one head, or save no copy.
+        """
+        roles = self.roles
+        if not (self.caches and roles.repeats and roles.groups):
+            return False
+        self.roles = roles._replace(queries=roles.queries + roles.repeats, repeats=())
+        return True
+
+    def guard_against_empty_inputs(self) -> None:
+        roles = self._block.roles
+        axes = [roles.batch, roles.queries]
+        if not self.caches and self._keys_to_add is None:
+            axes.append(roles.keys)
+        self._add_to_queries(nonempty_guards(self._edit, self.arrange.sizes, list(map(size_of, axes)), self.q.value))
+
+    def _add_to_queries(self, zeros: Iterable[ir.Value]) -> None:
+        edit, total = self._edit, None
+        for zero in zeros:
+            total = zero if total is None else edit.add("Add", total, zero)
+        if total is not None:
+            typed = edit.cast(total, edit.fact(self.q.value).dtype)
+            self.q = Laid(edit.add("Add", self.q.value, typed), self.q.layout)
+
+    # No keys
+
+    def _pad_keys(self) -> None:
+        """Attention over no keys gives zeros, and kernels fail there. One key whose value is 0 gives the same."""
+        edit, keys = self._edit, self._block.roles.keys
+        is_empty = edit.add("Equal", self.arrange.sizes.vector([size_of(keys)]), edit.store([0]))
+        self._keys_to_add = edit.cast(is_empty, INT64)
+        self.k, self.v = self._padded(self.k), self._padded(self.v)
+
+    def _padded(self, tensor: Laid) -> Laid:
+        """The first call gives the keys their new size."""
+        edit, keys, rank = self._edit, leaves(self._block.roles.keys), len(tensor.layout)
+        if self._keys_to_add is None:
+            return tensor
+        if keys not in (axes := list(map(leaves, tensor.layout))):
+            raise Refusal("it may have no keys, and they have no axis of their own")
+        axis = axes.index(keys)
+        # After a Pad by a computed amount, onnx's shape inference would know none of the other sizes.
+        is_keys, x = edit.store([at == axis for at in range(rank)]), edit.cast(tensor.value, FLOAT)
+        zeros = edit.add("ConstantOfShape", edit.add("Where", is_keys, self._keys_to_add, edit.add("Shape", x)))
+        value = edit.add("Concat", x, zeros, axis=axis)
+        if self.roles.keys is self._block.roles.keys:
+            self.roles = self.roles._replace(keys=(Factor(edit.fact(value).shape[axis]),))
+        return Laid(value, (*tensor.layout[:axis], self.roles.keys, *tensor.layout[axis + 1 :]))
+
+    # Inputs
+
+    @property
+    def has_a_key_for_each_query(self) -> bool:
+        new_keys = self.caches[0].rows if self.caches else self.roles.keys
+        return self._edit.same([size_of(new_keys)], [size_of(self._block.roles.queries)])
+
+    @property
+    def is_by_head(self) -> bool:
+        """Whether keys and values come whole, as [batch, heads, length, width]."""
+        return not self.caches and is_in_cache_layout(self._block)
+
+    @property
+    def pasts(self) -> list[ir.Value | None]:
+        return [each.past for each in self.caches or ()]
+
+    def typed(self, tensor: Laid, *axes: Axis) -> ir.Value:
+        return self._edit.cast(self.arrange(tensor, *axes), self.dtype)
+
+    def by_token(self, kv_heads: Axis, *, by_head: bool = False) -> list[ir.Value | None]:
+        """Queries, keys and values, each as [batch, length, heads*width]. `by_head` leaves the last two in rank 4."""
+        roles = self.roles
+        q = self.typed(self.q, roles.batch, roles.queries, roles.heads + roles.width)
+        if by_head:
+            return [q, *self.keys_and_values_by_head(kv_heads)]
+        new = [(each.new, each.rows) for each in self.caches or ()] or [(self.k, roles.keys), (self.v, roles.keys)]
+        widths = roles.width, roles.value_width
+        return [q, *(self.typed(x, roles.batch, rows, kv_heads + width) for (x, rows), width in zip(new, widths))]
+
+    def keys_and_values_by_head(self, heads: Axis) -> list[ir.Value]:
+        roles = self.roles
+        pairs = (self.k, roles.width), (self.v, roles.value_width)
+        return [self.typed(tensor, roles.batch, heads, roles.keys, width) for tensor, width in pairs]
+
+    def laid_bias(self) -> Laid:
+        """In float, and of rank 4."""
+        assert self.bias is not None
+        roles, value = self._block.roles, self.bias.value
+        if self._keys_to_add is not None and shape_of(self._edit, value)[3] == 1:  # the added key must not be masked
+            value = self._edit.add("Expand", value, self.arrange.sizes.vector([size_of(roles.keys)]))
+        axes = zip((roles.batch, roles.heads, roles.queries, roles.keys), shape_of(self._edit, value))
+        return self._padded(Laid(value, tuple(() if size == 1 else axis for axis, size in axes)))
+
+    def for_each_score(self, bias: Laid) -> ir.Value:
+        """The kernels broadcast a bias only over the batch and the heads."""
+        roles = self.roles
+        return self.typed(bias, bias.layout[0], roles.heads if bias.layout[1] else (), roles.queries, roles.keys)

@@ -1,0 +1,64 @@
+"""Cheap nodes that make a run fail where a kernel would crash, or would give wrong values.
+
+Each guard is a Gather whose index is out of range in the bad case. In the good case it gives a 0, which is added to the
+queries, so no optimiser can take it for dead code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from shapewise.dims import Size
+from shapewise.graph.dtypes import FLOAT, INT32
+from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.passes.size_builder import SizeBuilder
+
+
+def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:
+    """One for each mask that this graph does not guard yet."""
+    guards = []
+    for mask in masks:
+        key = "all ones", mask
+        if not edit.is_live(edit.inner.memory.get(key)):
+            is_one = edit.add("Equal", edit.cast(mask, FLOAT), edit.store(1, np.float32))
+            others = edit.add("ReduceSum", edit.cast(edit.add("Not", is_one), INT32), keepdims=0)
+            # A table of one number would be folded, whatever the index.
+            table, index = edit.store([1, 0], np.float32), edit.add("Add", others, edit.store(1, np.int32))
+            guard = edit.inner.memory[key] = _pick(edit, table, index, f"{mask.name} must be all ones")
+            guards.append(guard.outputs[0])
+    return guards
+
+
+def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], queries: ir.Value) -> list[ir.Value]:
+    """One for each size that is not fixed, unless the queries already depend on a guard of that size."""
+    guards = []
+    for size in dict.fromkeys(sizes):
+        earlier: set[ir.Node] = edit.remembered(("nonempty", size), set())
+        if not isinstance(size, int) and not _depends_on(queries, earlier):
+            zeros = edit.add("Expand", edit.store([0], np.float32), builder.vector([size]))
+            earlier.add(guard := _pick(edit, zeros, edit.store(0), f"attention needs {size} to be at least 1"))
+            guards.append(guard.outputs[0])
+    return guards
+
+
+def _pick(edit: Edit, table: ir.Value, index: ir.Value, message: str) -> ir.Node:
+    """onnxruntime's error gives the name of the node that failed."""
+    node = edit.add_node("Gather", [table, index], {})
+    node.name = edit.inner.workspace.names.fresh(message)
+    return node
+
+
+def _depends_on(value: ir.Value, nodes: set[ir.Node]) -> bool:
+    """Through its elements. A later rule may take a Shape from another tensor."""
+    pending, seen = [value.producer()], set()
+    while nodes and pending:
+        node = pending.pop()
+        if node in nodes:
+            return True
+        if node is not None and node not in seen and node.op_type not in ("Shape", "Size"):
+            seen.add(node)
+            pending += node.predecessors()
+    return False
