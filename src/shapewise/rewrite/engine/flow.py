@@ -63,6 +63,7 @@ class Flow:
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
+        self._inventors = {each.node for each in trace.findings.unknowns}  # a Loop would give their sizes new names
         self.links = cache(lambda node: links_of(node, self.steps[node], opset))
 
     def shape(self, name: str) -> Shape | None:
@@ -108,7 +109,7 @@ class Flow:
     def _stays_whole(self, node: Node) -> bool:
         """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
         has_values = any(fact.values is not None for fact in self.steps[node].outputs)
-        return has_values or node.index in self.barred or bool(node.signature.bodies)
+        return node in self._inventors or has_values or node.index in self.barred or bool(node.signature.bodies)
 
     def _members(self, node: Node, like: Cut, links: Iterator[Link]) -> Iterator[Member]:
         size = like.outer * like.length * like.inner
