@@ -74,6 +74,14 @@ def test_constants_are_not_regrouped_before_a_step_at_any_distance(distance):
     assert operators(result).count("Mul") == 2
 
 
+@pytest.mark.parametrize("copy", ["Identity(product)", "Reshape(product, one)"])
+def test_a_copy_stays_where_its_rounding_to_float16_decides_an_integer(copy):
+    """3 * 1.333 is just under 4, and rounds to 4."""
+    rewritten(f"""(float[n] x) => (y) <float[1] k = {{1.3333}}, int64[1] one = {{1}}> {{
+        size = Shape(x) half = Cast<to = 10>(size) factor = Cast<to = 10>(k) product = Mul(half, factor)
+        copy = {copy} y = Cast<to = 7>(copy) }}""")
+
+
 @pytest.mark.parametrize(("last", "expected"), [("Reciprocal", ["Add", "Reciprocal"]), ("Exp", ["Exp"])])
 def test_adding_zero_stays_where_the_sign_of_a_zero_matters(last, expected):
     text = f"(float[n] x) => (float[n] y) <float zero = {{0}}> {{ p = Add(x, zero) y = {last}(p) }}"

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from shapewise.dims import Condition, eq
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, VerificationError
-from shapewise.graph.dtypes import INTEGERS, UNDEFINED
+from shapewise.graph.dtypes import FLOAT16, INTEGERS, UNDEFINED
 from shapewise.infer.one_node import Applied
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
@@ -40,6 +40,7 @@ def check(rule: str, edit: Edit, replacements: Replacements, dead: Sequence[ir.N
     _require_same_facts(rule, edit, pairs)
     for old, new in pairs.items():
         _refuse_zero_divisor(edit, old, new)
+        _refuse_to_skip_rounding(edit, old, new)
     clauses = [clause for node in added if (applied := edit.inner.nodes[node]) for clause in applied.clauses]
     _require_known_requirements(edit, pairs, [*added, *dead])
     _refuse_new_requirements(edit, clauses, dead)
@@ -163,6 +164,15 @@ def _refuse_zero_divisor(edit: Edit, old: ir.Value, new: ir.Value) -> None:
         divisor = edit.constant(new)
         if divisor is not None and not divisor.all():
             raise Refusal("it would divide by a constant 0")
+
+
+def _refuse_to_skip_rounding(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+    """onnxruntime does float16 arithmetic in float32, and may round only at a node that copies, such as an Identity."""
+    if edit.fact(old).dtype != FLOAT16 or edit.is_constant(new) or are_computed_alike(old, new):
+        return
+    is_bypass = new.producer() is not None and new.producer() not in edit.inner.nodes
+    if is_bypass and (culprit := edit.inner.workspace.last_bit.culprit(old)):
+        raise Refusal(f"it may drop a rounding to float16, which a later {culprit} may magnify")
 
 
 def _refuse_to_disarm(edit: Edit, old: ir.Value, new: ir.Value, clauses: Sequence[Clause]) -> None:
