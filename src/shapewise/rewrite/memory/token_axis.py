@@ -146,7 +146,7 @@ def _reads_an_activation_whole(flow: Flow, member: Member) -> bool:
 def _time_axis(flow: Flow, node: Node, output: str, cut: Cut) -> int | None:
     """The axis of the node's first input, where the node runs along this axis of its output as along a sequence."""
     rank, operator = len(flow.shape(output) or ()), node.signature.qualified_name
-    if output != node.outputs[0] or not cut.is_plain:
+    if output != node.outputs[0]:
         return None
     if operator in _ATTENTION_KERNELS:
         return cut.axis if cut.axis == rank - 2 else None
