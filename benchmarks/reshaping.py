@@ -22,6 +22,7 @@ from shapewise.runtime.comparison import compare
 KINDS = ("batch", "length", "image")
 WITHOUT_NOISE = {"piper": {"scales": [0, 1, 0]}}
 TOLERANCE = 1e-3
+_REMARK = 240  # characters
 
 
 def varied_symbols(analysis, kind):
@@ -97,6 +98,9 @@ def trial(name, folder, kind, scratch, kept):
     feeds = corpus().feeds(model, {**run, "values": run["values"] | WITHOUT_NOISE.get(name, {})})
     onnx.save(model, original := scratch / "original.onnx")
     expected, frozen = outputs(original, feeds), kept / f"{name}.{kind}.onnx"
+    if kind == "batch" and any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node):
+        rows = [outputs(original, {key: x[at : at + 1] for key, x in feeds.items()}) for at in range(3)]
+        expected = list(map(np.concatenate, zip(*rows)))  # in the original, the rows of a batch share one range
     shapes = {
         each: [dim if isinstance(dim, int) else str(dim) for dim in analysis.shape(each)] for each in analysis.inputs
     }
@@ -107,7 +111,7 @@ def trial(name, folder, kind, scratch, kept):
     try:
         result = sw.reshape(frozen, shapes)
     except sw.ShapeError as error:
-        return "refused", verdict(edited, feeds, expected), str(error)
+        return "refused", verdict(edited, feeds, expected), " ".join(str(error).split())[:_REMARK]
     result.save(ours := scratch / "ours.onnx")
     return verdict(ours, feeds, expected), verdict(edited, feeds, expected), "; ".join(result.reshaping.notes)
 

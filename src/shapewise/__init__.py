@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from shapewise.errors import (
     BudgetError,
+    DoubtError,
     ModelError,
     ShapeError,
     ShapewiseError,
@@ -75,6 +76,7 @@ __all__ = [
     "Conflict",
     "Diff",
     "Dim",
+    "DoubtError",
     "Edit",
     "Fit",
     "Gap",

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Sizes: TypeAlias = Mapping[str, int]
 _NAMES_LISTED = 20
@@ -40,6 +40,26 @@ class BudgetError(ShapeError):
     def __init__(self, *message: object, least: int = 0, tensors: Iterable[str] = ()) -> None:
         super().__init__(*message)
         self.least, self.tensors = least, tuple(tensors)
+
+
+class Doubt(NamedTuple):
+    """A constant that may or may not stand for an old size, with what `keep` and `follow` would make of it."""
+
+    node: str
+    op_type: str
+    constant: str
+    keep: str
+    follow: str | None  # None where the other reading cannot be written
+    formulas: tuple[str, ...] = ()  # those that give the constant at the old sizes, the likeliest first
+    needs_formula: bool = False  # to follow it, the user must name one of them
+
+
+class DoubtError(ShapeError):
+    """`reshape` or `repair` needs the user's word on each of its `doubts`."""
+
+    def __init__(self, *message: object, doubts: Iterable[Doubt] = ()) -> None:
+        self.doubts = tuple(doubts)
+        super().__init__(*message, node=self.doubts[0].node if self.doubts else None)
 
 
 class VerificationError(ShapewiseError):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from shapewise.analysis import SizedModel
 from shapewise.api.analysis import analyze
 from shapewise.api.optimizing import Optimized
 from shapewise.errors import UsageError
+from shapewise.graph.records import Graph
+from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.reshaper import repaired, reshaped
 from shapewise.rewrite.reshaping.wishes import wishes_of
 
@@ -17,21 +20,45 @@ def reshape(
     *,
     rename: Mapping[str, str] | None = None,
     values: Mapping[str, object] | None = None,
+    keep: str | Iterable[str] = (),
+    follow: str | Iterable[str] = (),
     verify: bool | Mapping[str, object] = False,
 ) -> Optimized:
     """A copy of a model with other input shapes, in which each dimension is a size or a name.
 
     `rename` gives symbols other names, and `values` turns inputs into constants. `verify` is as for `optimize`, and
-    also compares a new batch with its rows. Raises ShapeError, naming the node, where it cannot be sure.
+    also compares a new batch with its rows.
+
+    Raises DoubtError where constants may or may not stand for an old size. `keep` and `follow` settle those, by the
+    names of their nodes or with "all". Raises ShapeError, naming the node, where a size cannot be freed.
     """
     if not all(isinstance(each, Mapping | None) for each in (inputs, rename, values)):
         raise UsageError("inputs, rename and values are mappings, such as {'x': ('batch', 3, 224, 224)}")
     if not (inputs or rename or values):
         raise UsageError("nothing to change: give an input's shape, a new name or a value")
     general = analyze(model).inner.as_written
-    return Optimized(reshaped(general, wishes_of(general, inputs or {}, rename or {}), values or {}, verify))
+    wishes = wishes_of(general, inputs or {}, rename or {})
+    return Optimized(reshaped(general, wishes, values or {}, _choices(general, keep, follow), verify))
 
 
-def repair(model: object, *, verify: bool | Mapping[str, object] = False) -> Optimized:
-    """A copy of a model without the defects that `lint` finds. Raises ShapeError at one that it cannot be sure of."""
-    return Optimized(repaired(analyze(model).inner.as_written, verify))
+def repair(
+    model: object,
+    *,
+    keep: str | Iterable[str] = (),
+    follow: str | Iterable[str] = (),
+    verify: bool | Mapping[str, object] = False,
+) -> Optimized:
+    """A copy of a model without the defects that `lint` finds. Its options and its errors are those of `reshape`."""
+    general = analyze(model).inner.as_written
+    return Optimized(repaired(general, _choices(general, keep, follow), verify))
+
+
+def _choices(model: SizedModel, keep: object, follow: object) -> Choices:
+    return Choices.of(keep, follow, set(_node_names(model.program.graph)))
+
+
+def _node_names(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield node.name
+        for body in node.signature.bodies.values():
+            yield from _node_names(body)

@@ -13,7 +13,7 @@ from shapewise.cli.output import note, tolerate_any_encoding
 from shapewise.cli.parser import parse_command
 from shapewise.cli.plugins import load_plugins
 from shapewise.cli.progress import showing_progress
-from shapewise.errors import ShapeError, ShapewiseError, VerificationError
+from shapewise.errors import DoubtError, ShapeError, ShapewiseError, VerificationError
 
 __all__ = ["main"]
 
@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _unwinding_on_termination(), showing_progress():
             status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
+    except DoubtError as error:  # the one error that is a list
+        note(*f"error: {error}".split("\n"))
+        return 1
     except ShapewiseError as error:
         note(f"error: {error}")
         return 1 if isinstance(error, ShapeError | VerificationError) else 2

@@ -24,8 +24,8 @@ def tolerate_any_encoding() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def note(message: str) -> None:
-    print(f"shapewise: {safe(message)}", file=sys.stderr)
+def note(message: str, *more_lines: str) -> None:
+    print(f"shapewise: {safe(message)}", *map(safe, more_lines), sep="\n", file=sys.stderr)
 
 
 def print_json(document: dict[str, Any]) -> None:

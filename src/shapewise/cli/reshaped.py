@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
     parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    for option, effect in (("--keep", "stays as it is"), ("--follow", "changes with the size")):
+        about = f"settle a doubt: the constant of this node, or of all, {effect}"
+        parser.add_argument(option, action="append", default=[], metavar="NODE", help=about)
     parser.add_argument("--all", action="store_true", help="list every rewritten constant, input and output")
 
 

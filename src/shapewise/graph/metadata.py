@@ -12,6 +12,7 @@ NODE_TAG, VALUE_TAG = "onnx_light.node_tag", "onnx_light.value_tag"
 INPLACE_REUSE, RELEASE_AFTER = "onnx_light.inplace_reuse", "onnx_light.release_after"
 WHOLE_RELEASE_AFTER = "shapewise.release_after"
 MACS, FLOPS, TRAFFIC = "shapewise.macs", "shapewise.flops", "shapewise.traffic"
+SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
 
 _REUSE = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):(\w+)")
 

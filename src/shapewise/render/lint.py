@@ -53,6 +53,12 @@ def draw_reshaping(page: Page, result: Optimization, reshaping: Reshaping, *, in
     page.table([Column(path=True), Column(style="dim"), Column()], rows if in_full else rows[:_REPAIRS])
     if rows[_REPAIRS:] and not in_full:
         page.paragraph(f"and {len(rows) - _REPAIRS:,} more, which --all shows", "dim")
+    if reshaping.settled:
+        page.heading("Settled by you", "the file's metadata lists these too", "bold yellow")
+        words = [
+            (x.node, f"--{x.choice}", partial(wrapped, f"it {x.constant}: {x.outcome}")) for x in reshaping.settled
+        ]
+        page.table([Column(path=True), Column(style="dim"), Column()], words)
     notation = Notation(result.after, page.signs, in_full=in_full)
     draw_interface(page, result.after, notation, in_full=in_full)
     notation.draw_legend(page)

@@ -79,9 +79,21 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Settled:
+    """A doubt, and the user's word on it."""
+
+    node: str
+    op_type: str
+    constant: str
+    choice: str  # "keep" or "follow"
+    outcome: str
+
+
+@dataclass(frozen=True)
 class Reshaping:
     repairs: tuple[Repair, ...]
     notes: tuple[str, ...]
+    settled: tuple[Settled, ...]
 
 
 @dataclass

@@ -71,7 +71,7 @@ def _ordinary(
             with suppress(ShapeError, UsageError):  # the model does not run there, or not with the given inputs
                 partly = analysis.at(sizes)
                 sized = partly.at(small_sizes(partly, 2)[-1])
-                if wanted is at and not _is_affordable(sized):
+                if wanted is at and not is_affordable(sized):
                     limits.append(f"{spelt(sizes)} is too large to run")
                 else:
                     yield sized
@@ -83,7 +83,7 @@ def _cache_lengths(analysis: SizedModel) -> Iterator[str]:
         yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
 
 
-def _is_affordable(sized: SizedModel) -> bool:
+def is_affordable(sized: SizedModel) -> bool:
     figures = ((sized.flops, _AFFORDABLE_FLOPS), (sized.peak_memory, _AFFORDABLE_BYTES))
     return not any(at_least(known_part(figure), limit) for figure, limit in figures)
 
@@ -92,7 +92,7 @@ def _where(analysis: SizedModel, wishes: Iterable[Sequence[Clause]], expectation
     """For each wish, sizes that meet it and the requirements."""
     for wish in islice(wishes, _MOST_OF_A_KIND):
         for sizes in small_sizes_where(analysis, [*analysis.clauses, *wish], 2)[-1:]:
-            if _is_affordable(sized := analysis.at(sizes)):
+            if is_affordable(sized := analysis.at(sizes)):
                 yield _trial(sized, expectation)
 
 

@@ -37,7 +37,7 @@ _ROUNDING_NOTE = (
     ". This may be rounding: the original's output also differs when only the last bit of its float inputs changes,"
     " so a comparison cannot confirm rules that regroup arithmetic"
 )
-_REASON_LENGTH = 200  # onnxruntime ends its message with what matters
+REASON_LENGTH = 200  # onnxruntime ends its message with what matters
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,12 @@ class Verifier:
                 session, sizes, feeds, {k: v for k, v in expected.items() if k not in self.random}, is_own=False
             )
 
+    def feeds_for(self, inputs: Mapping[str, Fact]) -> _Feeds:
+        """Inputs of other sizes, filled with the elements of some that the original ran on."""
+        case = [each for each in self._cases if each.outputs is not None][:_ORDINARY_CASES][-1]
+        shapes = {name: x.shape for name, x in feeds_like(inputs, 1).items()}
+        return {name: np.resize(case.feeds[name], shape) for name, shape in shapes.items()}
+
     def fails(self, after: Source) -> bool:
         try:
             self._compare_all(after)
@@ -157,7 +163,7 @@ class Verifier:
             return _Case(trial.sizes, *self._varied(trial.inputs, seed))
         except RunRefused as refusal:
             if trial.expectation is Expectation.RUNS:
-                reason = str(refusal)[-_REASON_LENGTH:]
+                reason = str(refusal)[-REASON_LENGTH:]
                 self._limits.append(f"the original does not run at {spelt(trial.sizes)} ({reason})")
         is_loud = trial.expectation is Expectation.FAILS
         return _Case(trial.sizes, self._feeds(trial.inputs, 1, seed), None) if is_loud else None
@@ -209,7 +215,7 @@ class Verifier:
         try:
             actual = optimised.run(feeds)
         except RunRefused as refusal:
-            reason = str(refusal)[-_REASON_LENGTH:]
+            reason = str(refusal)[-REASON_LENGTH:]
             raise VerificationError(f"at {spelt(sizes)}, only the original runs: {reason}") from None
         for name, value in expected.items():
             difference, error = compare(value, actual[name], self._tolerance)

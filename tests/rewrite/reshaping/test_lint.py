@@ -80,6 +80,37 @@ def test_a_batch_that_is_laid_end_to_end_before_a_softmax():
     assert_same([np.exp(x) / np.exp(x).sum(1, keepdims=True)], outputs_of(sw.repair(model(text)).model)({"x": x}))
 
 
+@pytest.mark.parametrize(("stored", "fixable"), [("1,6,1", True), ("6,1", False)])
+def test_a_stored_tensor_that_is_dealt_out_among_the_batch(stored, fixable):
+    text = f"""(float[batch,1,2] x) => (y) <float[{stored}] queries = {{3, 1, 4, 1, 5, 9}}, int64[2] rest = {{-1, 1}}> {{
+        b = Shape<end = 1>(x) s = Concat<axis = 0>(b, rest) dealt = Reshape(queries, s) y = Mul(dealt, x) }}"""
+    x = np.arange(4, dtype="f").reshape(2, 1, 2)
+    assert outputs_of(model(text))({"x": x})[0].shape == (2, 3, 2)
+    assert {(each.kind, each.fixable) for each in sw.analyze(model(text)).lint().defects} == {("mixes", fixable)}
+    if fixable:
+        expected = np.array([3, 1, 4, 1, 5, 9], "f")[:, None] * x
+        assert_same([expected], outputs_of(sw.repair(model(text)).model)({"x": x}))
+
+
+TABLE = "(float[b,n,2] x) => (y) <float[3,1] table = {3, 1, 4}, int64[4] s = {0, 3, 2, 1}> { %s }"
+
+
+def test_a_baked_length_beside_a_table_is_a_defect_that_cannot_be_repaired():
+    text = TABLE % "a = Add(x, table) y = Reshape(a, s)"
+    assert not sw.analyze(model(TABLE % "y = Reshape(x, s) z = Add(x, table)")).lint().passed
+    with pytest.raises(sw.ShapeError, match="has the weight 'table'"):
+        sw.repair(model(text))
+
+
+def test_a_repair_that_leaves_a_length_pinned_needs_the_users_word():
+    text = TABLE % "y = Add(x, table)"
+    with pytest.raises(sw.DoubtError, match="has the weight 'table'"):
+        sw.repair(model(text))
+    assert [(each.node, each.choice) for each in sw.repair(model(text), keep="y").reshaping.settled] == [("y", "keep")]
+    channels = "(float[n,c] x) => (y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
+    assert "c == 2" in sw.repair(model(channels)).reshaping.notes[0]
+
+
 def test_a_flattened_image_that_is_cut_into_rows_cannot_be_repaired(tmp_path):
     text = "(float[batch,2,h,w] x) => (y) <int64[2] s = {-1, 18}> { y = Reshape(x, s) }"
     assert kinds(text)[0] == [("mixes", "y")]

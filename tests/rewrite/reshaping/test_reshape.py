@@ -61,7 +61,7 @@ FORMS = {
     "class token": "s = Concat<axis = 0>(b_, v1, v4) c = Expand(token, s) y = Concat<axis = 1>(c, x)",
     "positions": "r = Range(i0, n, i1) f = Cast<to = 1>(r) c = Unsqueeze(f, v1) y = Mul(x, c)",
     "ones": "s = Concat<axis = 0>(b_, n_, v1) o = Expand(nine, s) y = Concat<axis = 2>(x, o)",
-    "to the end": "tail = Slice(x, v1, n_, v1) y = ReduceSum(tail, v1)",
+    "to the end": "tail = Slice(x, v1, n_, v1) head = Slice(x, v0, m1, v1) y = Sub(tail, head)",
     "causal": """t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t) q = Concat<axis = 0>(n_, n_) all = Expand(nine, q)
         m = Trilu(all, i1) d = Sub(s, m) y = Softmax(d)""",
     "distances": """t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t) r = Range(i0, n, i1) c = Unsqueeze(r, v1)
@@ -104,23 +104,53 @@ def test_a_node_without_a_rule_runs_row_by_row():
     assert "one by one" in result.reshaping.notes[0]
 
 
+def test_rows_are_quantised_apart():
+    text = "(float[1,4] x) => (y) { q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero) }"
+    x, alone = np.array([[0.1, 0.2, 0.3, 0.4], [1, 2, 3, 900]], "f"), outputs_of(model(text))
+    result = sw.reshape(model(text), {"x": ("batch", 4)}, verify=True)
+    assert_same([np.concatenate([alone({"x": row[None]})[0] for row in x])], outputs_of(result.model)({"x": x}))
+    assert not result.verification.limits
+    with pytest.raises(sw.DoubtError, match="quantises all rows by one range"):
+        sw.reshape(model(text.replace("[1,4]", "[2,4]")), {"x": ("batch", 4)})
+
+
+@pytest.mark.parametrize("shapes", [{"state": (2, "batch", 4)}, {"x": ("batch", 4), "state": (2, "batch", 4)}])
+def test_a_state_takes_the_batch_that_another_input_has(shapes):
+    text = """(float[batch,4] x, float[2,1,4] state) => (y) <int64[2] s = {2, 4}, int64[1] zero = {0}> {
+        h = Reshape(state, s) m = ReduceMax(h, zero) y = Mul(m, x) }"""
+    result = sw.reshape(model(text), shapes, verify=True)
+    x, state = np.arange(12, dtype="f").reshape(3, 4), np.arange(24, dtype="f").reshape(2, 3, 4)
+    assert_same([state.max(0) * x], outputs_of(result.model)({"x": x, "state": state}))
+    assert result.after.symbols == ("batch",)
+
+
+def test_verification_runs_the_new_sizes():
+    text = "(float[1,8,4] x) => (y) <int64[4] s = {1, 8, 2, 2}> { y = Reshape(x, s) }"
+    (limit,) = sw.reshape(model(text), {"x": (1, "seq", 4)}, verify=True).verification.limits
+    assert "seq=5 and at seq=11" in limit and "no values were compared" in limit
+    assert "=20" in sw.reshape(model(text), {"x": (1, 20, 4)}, verify=True).verification.limits[0]
+    text = """(float[8] x) => (y) <int64 zero = {0}, float[8] table = {3, 1, 4, 1, 5, 9, 2, 6}> {
+        s = Abs(x) c = CumSum(s, zero) last = ArgMax(c) y = Gather(table, last) }"""
+    with pytest.raises(sw.VerificationError, match="seq=11, the result fails"):
+        sw.reshape(model(text), {"x": ("seq",)}, keep="all", verify=True)
+
+
 @pytest.mark.parametrize(
     ("body", "shape", "reason"),
     [
         ("y = ReduceSum(x, v0)", ("batch", 6, 4), "along the batch axis"),
         ("y = Gather(x, i0)", ("batch", 6, 4), "along the batch axis"),
+        ("y = Slice(x, m1, first, v0, m1)", ("batch", 6, 4), "along the batch axis"),
+        ("d, e, f = DynamicQuantizeLinear(x) y = ReduceSum(x, v0)", ("batch", 6, 4), "along the batch axis"),
         ("y = Squeeze(x)", ("batch", 6, 4), "batch axis too"),
         ("y = Reshape(x, windows)", (1, "seq", 4), "which part should vary"),
-        ("y = Slice(x, v0, v3, v1)", (1, "seq", 4), "place 3 of 6"),
         ("y = Add(x, learnt)", (1, "seq", 4), "has the weight 'learnt'"),
         ("y = Add(x, down)", (1, "seq", 4), "has the weight 'down'"),
-        ("s = ReduceSum(x, v1) y = Div(s, six)", (1, "seq", 4), "may stand for the old length"),
-        ("s = ReduceSum(x, v1) y = Expand(s, whole)", (1, "seq", 4), "may or may not be"),
     ],
 )
 def test_what_is_not_sure_is_refused(body, shape, reason):
-    constants = """int64 i0 = {0}, int64[1] v0 = {0}, int64[1] v1 = {1}, int64[1] v3 = {3}, int64[4] windows = {1, 2, 3, 4},
-        float[6,1] learnt = {3, 1, 4, 1, 5, 9}, float[6,1] down = {5, 4, 3, 2, 1, 0}, float six = {6}, int64[3] whole = {1, 6, 4}"""
+    constants = """int64 i0 = {0}, int64[1] v0 = {0}, int64[1] m1 = {-1}, int64[1] first = {-9}, int64[4] windows = {1, 2, 3, 4},
+        float[6,1] learnt = {3, 1, 4, 1, 5, 9}, float[6,1] down = {5, 4, 3, 2, 1, 0}"""
     with pytest.raises(sw.ShapeError, match=reason) as error:
         sw.reshape(model(f"(float[1,6,4] x) => (y) <{constants}> {{ {body} }}"), {"x": shape})
     assert error.value.node == "y"
@@ -132,10 +162,13 @@ CUT_TO_THE_CACHE = """(float[6] x, float[past] cache) => (y) <int64[1] v0 = {0},
 
 
 def test_a_slice_does_not_hide_a_mask_that_keeps_the_old_length():
-    text = CUT_TO_THE_CACHE % "cut = Slice(mask, v0, total, v0) y = Add(all, cut)"
-    with pytest.raises(sw.ShapeError, match=r"cuts 'mask' to past\+seq.*keeps the size past\+6") as error:
-        sw.reshape(model(text), {"x": ("seq",)})
-    assert error.value.node == "cut"
+    feeds = {"x": np.ones(9, "f"), "cache": np.ones(2, "f")}
+    shown = model(CUT_TO_THE_CACHE % "cut = Slice(mask, v0, total, v0) y = Add(all, cut)")
+    assert outputs_of(sw.reshape(shown, {"x": ("seq",)}).model)(feeds)[0].tolist() == [1] * 11
+    hidden = model(CUT_TO_THE_CACHE % "y = Slice(mask, v0, total, v0)")
+    with pytest.raises(sw.DoubtError, match=r"cuts 'mask' to past\+seq.*keeps the size past\+6"):
+        sw.reshape(hidden, {"x": ("seq",)})
+    assert outputs_of(sw.reshape(hidden, {"x": ("seq",)}, follow="baked").model)(feeds)[0].shape == (11,)
 
 
 def test_a_table_may_be_cut_to_the_new_length():

@@ -25,14 +25,15 @@ def run(options: argparse.Namespace) -> int:
 
     if options.at or options.input or (options.value and not options.verify):
         raise UsageError("lint looks at every size, so it takes no --at or --input, and --value only with --verify")
-    if not options.repair and (options.output is not None or options.verify):
-        raise UsageError("-o and --verify go with --fix")
+    if not options.repair and (options.output is not None or options.verify or options.keep or options.follow):
+        raise UsageError("-o, --keep, --follow and --verify go with --fix")
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
     analysis = shapewise.analyze(options.model)
     if options.repair:
         verify = (given_inputs(analysis, options) or True) if options.verify else False
-        return report_and_save(shapewise.repair(analysis, verify=verify), options)
+        result = shapewise.repair(analysis, keep=options.keep, follow=options.follow, verify=verify)
+        return report_and_save(result, options)
     lint = analysis.lint()
     if options.json:
         print_json(lint.to_dict())

@@ -33,6 +33,7 @@ def run(options: argparse.Namespace) -> int:
     names = dict(pair for text in options.rename for pair in assignments(text, analysis.symbols, form))
     values = {name: each for name, each in given.items() if name not in shapes}
     rename = names | given_sizes(analysis, options)
-    return report_and_save(
-        shapewise.reshape(analysis, shapes, rename=rename, values=values, verify=options.verify), options
+    result = shapewise.reshape(
+        analysis, shapes, rename=rename, values=values, keep=options.keep, follow=options.follow, verify=options.verify
     )
+    return report_and_save(result, options)

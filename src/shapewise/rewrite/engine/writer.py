@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from shapewise.dims import Size
+from shapewise.dims.expr.atoms import Extreme, Quotient
+from shapewise.dims.expr.core import atom_of, from_atom, terms_of
 from shapewise.graph.build import build_graph
 from shapewise.graph.records import Node
 from shapewise.io.source import Source
@@ -36,6 +40,9 @@ class Writer:
         array = value if isinstance(value, np.ndarray) else np.asarray(value, np.int64)
         return self.add("Constant", value=numpy_helper.from_array(array))
 
+    def real(self, value: float) -> str:
+        return self.constant(np.array(value, np.float32))
+
     def copy(self, node: Node, inputs: Mapping[int, str], outputs: Sequence[str] | None = None) -> None:
         """The node with some of its inputs replaced. With other outputs, it is a second node beside the first."""
         self.nodes.append(copy := NodeProto())
@@ -62,6 +69,31 @@ class Writer:
 
     def size(self, x: str, axis: int) -> str:
         return self.add("Gather", self.add("Shape", x), axis)
+
+    def formula(self, size: Size, homes: Mapping[Size, tuple[str, int]]) -> str:
+        """A size as a scalar. `homes` has a tensor and an axis for the size, or else for each of its symbols."""
+        if size in homes:
+            return self.size(*homes[size])
+        if isinstance(size, int):
+            return self.constant(size)
+        if (atom := atom_of(size)) is None:
+            terms = []
+            for atoms, count in terms_of(size).items():
+                factors = [self.formula(from_atom(each), homes) for each in atoms]
+                terms.append(reduce(partial(self.add, "Mul"), factors, self.constant(count)))
+            return reduce(partial(self.add, "Add"), terms)
+        operands = [self.formula(each, homes) for each in atom.operands]
+        if isinstance(atom, Quotient):  # Div truncates, and Mod floors
+            return self.add("Div", self.add("Sub", operands[0], self.add("Mod", *operands)), operands[1])
+        if isinstance(atom, Extreme):
+            is_first = "Greater" if atom.sign > 0 else "Less"
+            return reduce(lambda a, b: self.add("Where", self.add(is_first, a, b), a, b), operands)
+        raise KeyError(size)
+
+    def reduced(self, op_type: str, x: str, axes: Sequence[int], output: str | None = None) -> str:
+        if self.opset >= 18:
+            return self.add(op_type, x, axes, output=output)
+        return self.add(op_type, x, output=output, axes=axes)
 
     def at_least_one(self, size: str) -> str:
         if self.opset >= 12:

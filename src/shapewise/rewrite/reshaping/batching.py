@@ -21,6 +21,7 @@ from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
+SHARE_A_RANGE = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul", "com.microsoft.DynamicQuantizeLSTM")
 _ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax")
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
@@ -43,15 +44,20 @@ class Batcher:
     def __init__(self, flow: Flow, writer: Writer, slots: Mapping[str, Slot], batch: str) -> None:
         self.flow, self.writer, self.slots, self.batch = flow, writer, dict(slots), batch
         self.changes: list[Change] = []
-        self.shares_statistics: list[Node] = []
         self.nodes: dict[Node, Sequence[NodeProto]] = {}
+        without_rule: list[NoRule] = []
         for node in flow.nodes:
             self.node, writer.stem = node, node.name
-            if self.slots.keys().isdisjoint(node.reads):
-                writer.copy(node, {})
-            else:
-                self._batch(node)
+            try:
+                if self.slots.keys().isdisjoint(node.reads):
+                    writer.copy(node, {})
+                else:
+                    self._batch(node)
+            except NoRule as cause:  # a later node may still work along the batch axis, which is a refusal
+                without_rule.append(cause)
             self.nodes[node], writer.nodes = writer.nodes, []
+        if without_rule:
+            raise without_rule[0]
 
     @staticmethod
     def of_model(flow: Flow, names: Names, inputs: Mapping[str, int]) -> Batcher:
@@ -79,10 +85,8 @@ class Batcher:
             self._with_bodies(node)
         elif name == "ai.onnx.ml.ZipMap" and self.slots[node.inputs[0]][:2] == (0, 1):  # a map for each row
             self.writer.copy(node, {})
-        elif name == "DynamicQuantizeLinear":  # one range serves all rows, as in any export that has a batch
-            self.shares_statistics.append(node)
-            self.slots[node.outputs[0]] = self.slots[node.inputs[0]]
-            self.writer.copy(node, {})
+        elif name in SHARE_A_RANGE:
+            raise NoRule(node, "would quantise all rows by one range")
         elif not (name in ("Gather", "GatherND") and self._pick_within_rows(node)):
             self._along(node, self._link(node))
 
@@ -169,7 +173,7 @@ class Batcher:
         for at, slot in batched.items():
             is_free = any(link.inputs.get(at) == slot.axis for link in links)
             is_data = at == 0 or node.op_type in ("Concat", "MatMul")
-            if slot.is_sure and is_data and not is_free and self.flow.steps[node].costed and node.op_type != "Slice":
+            if slot.is_sure and is_data and not is_free and self.flow.steps[node].costed and not self._takes_all(node):
                 raise (Stuck if links or node.op_type.startswith(_ALONG_AN_AXIS) else NoRule)(node, _ACROSS)
 
         def fits(link: Link) -> bool:
@@ -188,6 +192,17 @@ class Batcher:
         if not (fitting := list(filter(fits, links))):
             raise NoRule(node, "has no axis that could take the batch")
         return min(fitting, key=moves)
+
+    def _takes_all(self, node: Node) -> bool:
+        """Whether it is a Slice that runs forwards from the first row, as converters write for axes that stay whole."""
+        if node.op_type != "Slice" or node.inputs[0] not in self.slots:
+            return False
+        known, rank = NodeAxes(node, self.flow.steps[node], self.flow.opset), len(self.shape(node.inputs[0]))
+        starts = known.input(1).values or ()
+        axes = (known.input(3).values if 3 in known.given else range(len(starts))) or ()
+        steps = (known.input(4).values if 4 in known.given else [1] * len(starts)) or ()
+        own = self.slots[node.inputs[0]].axis
+        return all(cut == [0, 1] for axis, *cut in zip(axes, starts, steps) if axis in (own, own - rank))
 
     def _size(self, node: Node, link: Link) -> Size:
         at, axis = next(iter(link.outputs.items()))
@@ -291,7 +306,6 @@ class Batcher:
             flow, writer = Flow(trace, self.flow.opset), Writer(self.writer.names, self.flow.opset, node.name)
             inner.append(batcher := Batcher(flow, writer, slots, self.batch))
             self.changes += batcher.changes
-            self.shares_statistics += batcher.shares_statistics
         made = dict(given)
         for batcher in inner:
             for at, name in enumerate(batcher.flow.trace.graph.outputs):

@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from shapewise.io.source import Source
+from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import Writer
 
 _FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
 _LATEST_START = 2  # a count that starts later, or runs down, may depend on the length
+_LISTED = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
+
+
+def stored_array(flow: Flow, source: Source, name: str, most: int) -> NDArray[Any] | None:
+    """An initializer, a Constant or the filling of a ConstantOfShape. None for one of more than `most` elements."""
+    node, tensor = flow.producer.get(name), flow.trace.graph.initializers.get(name)
+    if node is not None and node.op_type.startswith("Constant"):
+        for key, attribute in node.signature.attributes.items():
+            if key in _LISTED:
+                return np.array(helper.get_attribute_value(attribute), _LISTED[key])
+            tensor = attribute.t if key == "value" else None
+    return source.array(tensor) if isinstance(tensor, TensorProto) and prod(tensor.dims) <= most else None
 
 
 def is_like_a_mask(array: NDArray[Any]) -> bool:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import clause_at
-from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, nearest, symbol, symbols_of
+from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, nearest, product, symbol, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
@@ -16,15 +16,19 @@ from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import Clause, binding
 from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
+from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
-from shapewise.rewrite.reshaping.lengths import pinning_parts
+from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change
+from shapewise.rewrite.reshaping.stretching import is_layer
 from shapewise.rewrite.reshaping.wishes import Freed
 
 _LARGE = 2**20  # a symbol that can be this is not pinned
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
+_SETTLE = "run lint --fix, and settle each doubt that it lists with --keep or --follow"
 _EXPORT = "export again with the size taken from the tensor's shape, or declare the dimension as fixed"
 
 
@@ -60,13 +64,29 @@ class Suspect:
         if self.model.program.opsets.get("", 1) < FIRST_OPSET:
             return None
         try:
-            return freeing(frozen(self.model, self.sizes), self.freed)
+            return freeing(frozen(self.model, self.sizes), self.freed, Choices())
         except ShapewiseError:
             return None
 
     @property
-    def is_fixable(self) -> bool:
+    def can_be_freed(self) -> bool:
+        """Perhaps only once the user has settled some doubts."""
         return self.trial is not None and not self.trial.stuck
+
+    @property
+    def is_baked(self) -> bool:
+        """Whether some constant that is no weight holds the size."""
+        return any(map(self._cause, self.trial.changes if self.trial else ()))
+
+    @property
+    def is_a_width(self) -> bool:
+        """Whether only a layer's weights hold the size, as they do the channels."""
+        nodes = [each.place.name for each in self.trial.stuck if each.is_limit] if self.trial else [self.node.name]
+        return not self.is_baked and any(map(self._is_layer, nodes))
+
+    def _is_layer(self, name: str) -> bool:
+        flow = Flow(self.model.trace, self.model.program.opsets.get("", 1))
+        return any(each.name == name and is_layer(flow, each) for each in flow.nodes)
 
     def explains(self, condition: str) -> bool:
         return any(condition == f"{symbol(name)} == {size}" for name, size in self.sizes.items())
@@ -79,7 +99,9 @@ class Suspect:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
         stuck = next((each for each in self.trial.stuck if each.is_limit), None)
-        return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}") if stuck else None
+        if stuck is None or (self.is_baked and not self._is_layer(stuck.place.name)):
+            return None
+        return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
 
     def defects(self) -> list[Finding]:
         changes, stuck = (self.trial.changes, self.trial.stuck) if self.trial else ((), ())
@@ -88,11 +110,11 @@ class Suspect:
         inputs = ", ".join(
             shown(self.model.trace.facts[name]) for name in self.node.inputs if name in self.model.trace.facts
         )
-        remedy = _FIX if self.is_fixable else _EXPORT
+        doubts = self.trial.doubts if self.trial else []
+        causes |= {x.node: f"it {x.constant}, which may or may not stand for the old size" for x in doubts}
+        remedy = _EXPORT if not self.can_be_freed else _SETTLE if doubts else _FIX
         causes = causes or {self.node.name: f"it works on {inputs}"}
-        return [
-            Finding(self.kind, self.problem, node, cause, remedy, self.is_fixable) for node, cause in causes.items()
-        ]
+        return [Finding(self.kind, self.problem, node, cause, remedy, remedy is _FIX) for node, cause in causes.items()]
 
     def _cause(self, change: Change) -> str | None:
         """None where the graph computes that size, which only looks fixed at the one size that was tried."""
@@ -139,16 +161,23 @@ def _mixing(model: SizedModel) -> Iterator[Suspect]:
     batches = {name for name in batches if Freed(1, [("", 0)]).is_batch(name)} | {
         x for x in model.symbols if "batch" in x
     }
-    seen = set()
+    seen, from_data = set(), _from_data(model)
     for node, step in zip(model.trace.graph.nodes, model.trace.steps):
         entries = step.inputs[1].values if node.op_type == "Reshape" and step.inputs[1:] and step.inputs[1] else None
-        if step in seen or not entries or -1 not in entries or not (dims := step.outputs[0].dims):
+        key = step, node.inputs[0] in from_data if entries else None
+        if key in seen or not entries or -1 not in entries or not (dims := step.outputs[0].dims):
             continue
-        seen.add(step)
+        seen.add(key)
         rest = dims[entries.index(-1)]
         for batch in symbols_of(rest) & batches if symbols_of(rest) <= set(model.symbols) else ():
             problem = f"at some sizes, the rows of {batch} are mixed with another axis"
-            if _needs_other_rows(model, node, batch):
+            if node.inputs[0] not in from_data and batch not in symbols_of(product(model.shape(node.inputs[0]) or ())):
+                problem = (
+                    f"a stored tensor is dealt out among the rows of {batch}, so a row depends on the batch's size"
+                )
+                has_one_row = (model.shape(node.inputs[0]) or ())[:1] == (1,)
+                yield Suspect(model, "mixes", problem, node, {batch: 1} if has_one_row else {})
+            elif _needs_other_rows(model, node, batch):
                 yield _with_baked_length(model, problem, node, sorted(symbols_of(rest) - {batch}), entries)
             elif (
                 entries[0] == 1
@@ -156,6 +185,15 @@ def _mixing(model: SizedModel) -> Iterator[Suspect]:
                 and _is_felt(model, batch)
             ):
                 yield Suspect(model, "mixes", problem, node, {batch: 1})
+
+
+def _from_data(model: SizedModel) -> set[str]:
+    """The tensors that the inputs' values reach, and not only their shapes."""
+    found = set(model.inputs)
+    for node in model.trace.graph.nodes:
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.reads):
+            found.update(node.outputs)
+    return found
 
 
 def _needs_other_rows(model: SizedModel, node: Node, batch: str) -> bool:
@@ -177,7 +215,7 @@ def _with_baked_length(
         for size in set(entries)
         if isinstance(size, int) and size > 1 and len(names) == 1
     )
-    good = [each for each in tried if each.is_fixable and _changes_its_node(each)]
+    good = [each for each in tried if each.can_be_freed and _changes_its_node(each)]
     return good[0] if len(good) == 1 else Suspect(model, "mixes", problem, node, {})
 
 

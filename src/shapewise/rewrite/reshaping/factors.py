@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shapewise.dims import Size, exact_quotient, product
+from shapewise.dims import Size, Substitution, exact_quotient, product
 
 
 class Factor(NamedTuple):
@@ -23,6 +23,10 @@ class Factors:
 
     def __init__(self) -> None:
         self._parts: dict[Size, tuple[Factor, ...] | None] = {}  # None where it has been merged in two orders
+
+    def substitute(self, change: Substitution) -> None:
+        for size, parts in list(self._parts.items()):
+            self._parts.setdefault(change(size), parts and tuple(Factor(each.old, change(each.new)) for each in parts))
 
     def regrouped(self, old: Sequence[Size], new: Sequence[Size], result: Sequence[Size]) -> list[list[Factor]] | None:
         """The factors of each axis of `result`, in old sizes. None where a size that varies would be split."""

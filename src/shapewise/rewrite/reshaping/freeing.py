@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
 from shapewise.analysis import SizedModel, model_of
-from shapewise.errors import ShapeError
+from shapewise.dims import symbols_of
+from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
 from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.writer import with_nodes
-from shapewise.rewrite.reshaping.batching import Batcher, NoRule
-from shapewise.rewrite.reshaping.lengths import Follower, pins
+from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
+from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
+from shapewise.rewrite.reshaping.lengths import Follower, followed
+from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.row_by_row import row_by_row
 from shapewise.rewrite.reshaping.wishes import Freed
@@ -27,37 +30,66 @@ class Freeing:
     model: SizedModel
     changes: list[Change] = field(default_factory=list)
     stuck: list[Stuck] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)  # the doubts, open or settled
     notes: list[str] = field(default_factory=list)
     rows: dict[str, dict[str, int]] = field(default_factory=dict)  # by batch, its axis in each output that has it
-    shares_statistics: list[Node] = field(default_factory=list)
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return still_open(self.entries)
 
 
-def freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Freeing:
+def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> Freeing:
     """It stops at the first step that gets stuck."""
     result = Freeing(model)
-    batches = {name: each for name, each in freed.items() if each.is_batch(name)}
-    if lengths := {name: each for name, each in freed.items() if name not in batches}:
-        flow, source = _flow(model), _declaring(model.source, lengths)
-        follower = Follower(flow, Program(source), lengths)
-        result.changes, result.stuck = follower.changes, follower.stuck
-        if not result.stuck:
-            result.model = model_of(with_nodes(source, flow, follower.nodes))
-    for name, each in batches.items():
+    if lengths := _lengths(freed):
+        _free_lengths(result, lengths, choices)
+    for name in (each for each in freed if each not in lengths):
         try:
             if not result.stuck:
-                _add_batch(result, name, each)
+                _add_batch(result, name, freed[name])
         except Stuck as stuck:
             result.stuck.append(stuck)
-    for constraint in () if result.stuck else result.model.trace.findings.constraints:
-        if constraint.branch is None and pins(constraint.clause, freed):
-            result.stuck.append(
-                Stuck(constraint.node, f"needs {' or '.join(map(str, constraint.clause))}", is_limit=True)
-            )
+    if not result.stuck:
+        result.stuck += obstacles_in(result.model, freed, {each.node.name for each in result.entries})
     return result
+
+
+def branches_in_doubt(model: SizedModel, freed: Mapping[str, Freed]) -> list[Node]:
+    """Each If that the old sizes decide, and that the freed lengths may reach."""
+    lengths = _lengths(freed)
+    program = Program(_declaring(model.source, lengths))
+    return followed(_flow(model), program, lengths, Choices()).branches if lengths else []
+
+
+def _lengths(freed: Mapping[str, Freed]) -> dict[str, Freed]:
+    return {name: each for name, each in freed.items() if not each.is_batch(name)}
 
 
 def _flow(model: SizedModel) -> Flow:
     return Flow(model.trace, model.program.opsets.get("", 1))
+
+
+def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choices) -> None:
+    flow, source = _flow(result.model), _declaring(result.model.source, lengths)
+    follower = followed(flow, Program(source), lengths, choices)
+    batches = {name for name, each in lengths.items() if each.counts_rows(name)}
+    for node in (each for each in flow.nodes if each.signature.qualified_name in SHARE_A_RANGE):
+        if any(symbols_of(size) & batches for size in follower.facts[node.inputs[0]].dims or ()):
+            follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
+    result.changes, result.stuck = follower.changes, follower.stuck
+    if not result.stuck:
+        result.model = model_of(with_nodes(source, flow, follower.nodes))
+    live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}
+    result.entries = list(_live_entries(follower, live))
+
+
+def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
+    """A constant is no doubt where its node has been made again without it."""
+    for entry in follower.doubts.entries:
+        copies = [x for x in follower.stretcher.copies.get(entry.node, ()) if entry.place not in x.restated]
+        if not live.isdisjoint([*entry.node.outputs, *(name for each in copies for name in each.outputs)]):
+            yield entry
 
 
 def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
@@ -74,7 +106,6 @@ def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
         source = with_nodes(model.source, flow, batcher.nodes)
         result.rows[name] = {each: batcher.slots[each].axis for each in model.outputs if each in batcher.slots}
         result.changes += batcher.changes
-        result.shares_statistics += batcher.shares_statistics
     result.model = model_of(_declaring(source, {name: freed}))
 
 

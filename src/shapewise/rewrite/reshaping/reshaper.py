@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -12,10 +13,11 @@ from onnx import ModelProto, helper, numpy_helper
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Substitution, symbol, symbols_of
-from shapewise.errors import LimitError, ShapeError, import_extra
+from shapewise.errors import Doubt, LimitError, ShapeError, import_extra
+from shapewise.graph.metadata import SETTLED, write_entries
 from shapewise.io.source import Source
 from shapewise.progress import working_on
-from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping
+from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping, Settled
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.preparation import prepared
@@ -25,18 +27,28 @@ from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.options import Options
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.diagnosis import misnamed_inputs, suspects
-from shapewise.rewrite.reshaping.freeing import Freeing, freeing
+from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, still_open
+from shapewise.rewrite.reshaping.freeing import Freeing, branches_in_doubt, freeing
+from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.wishes import Wishes
+from shapewise.runtime.new_sizes import run_at_new_sizes
 from shapewise.runtime.rows import compare_rows
 from shapewise.runtime.verification import Verification, verifier
+from shapewise.units import counted
 
 # They keep every bit, and need no large weight.
 _TIDYING = "DeadCode Identity CommonSubexpression KnownBranch KnownValue ReshapeTarget ExpandTarget SizesFromInputs"
+_RESPELLING = "DeadCode Identity KnownBranch"  # these fold no size into a constant
+_OTHERWISE = "Export the model again with that size dynamic"
 
 
 @working_on("Reshaping")
 def reshaped(
-    general: SizedModel, wishes: Wishes, values: Mapping[str, object], verify: bool | Mapping[str, object]
+    general: SizedModel,
+    wishes: Wishes,
+    values: Mapping[str, object],
+    choices: Choices,
+    verify: bool | Mapping[str, object],
 ) -> Optimization:
     general.source.require_onnx("reshaping")
     if verify is not False:
@@ -44,60 +56,116 @@ def reshaped(
     general.source.fetch_data_files()
     old, notes = _with_values(general, values) if values else general, list[str]()
     old = frozen(old, fixed) if (fixed := {k: v for k, v in wishes.fixed.items() if k in old.symbols}) else old
-    has_bodies = any(node.signature.bodies for node in old.trace.graph.nodes)
-    start = _tidied(old) if values or (wishes.freed and has_bodies) else old  # a branch that is known goes first
+    start, entries = _with_known_branches(old, wishes, choices, has_values=bool(values))
     if wishes.freed and start.program.opsets.get("", 1) < FIRST_OPSET:
-        start = _tidied(start, FIRST_OPSET)
+        start = _tidied(start, _RESPELLING, FIRST_OPSET)
         notes.append(f"the opset is raised to {FIRST_OPSET}, which computing with sizes needs")
-    done = freeing(start, wishes.freed)
-    if done.stuck:
-        more = f" ({len(done.stuck) - 1:,} more nodes stand in the way)" if done.stuck[1:] else ""
-        raise ShapeError(
-            f"cannot make {' and '.join(wishes.freed)} vary: {done.stuck[0]}{more}", node=done.stuck[0].node
-        )
+    done = freeing(start, wishes.freed, choices)
+    entries += done.entries
+    _require_freed(f"make {' and '.join(wishes.freed)} vary", still_open(entries), done.stuck)
     dynamic = _tidied(done.model, freed=wishes.freed) if wishes.freed else done.model
     final = _tidied(frozen(dynamic, wishes.changed)) if wishes.changed else dynamic
-    source = _with_shapes(_renamed(final, wishes.renamed))
     repairs = tuple(Repair(each.node.name, each.node.op_type, each.what) for each in done.changes)
-    if done.shares_statistics:
-        notes.append(
-            f"{done.shares_statistics[0].name!r} quantises all rows by one range, so they affect each other a little"
-        )
-    applied = dict(Counter(each.op_type for each in repairs))
-    result = Optimization(general, source, {}, applied, {}, {}, {}, AttentionReport(0, ()), asdict(Options()))
-    result.reshaping = Reshaping(repairs, (*notes, *done.notes))
+    reshaping = Reshaping(repairs, (*notes, *done.notes), _settled(entries, choices))
+    result = _result(general, _with_shapes(_renamed(final, wishes.renamed)), reshaping)
     if verify is not False:
-        checked = _with_shapes(dynamic) if wishes.changed else source
+        checked = _with_shapes(dynamic) if wishes.changed else result.source
         result.verification = _verified(old, checked, done, wishes, {} if verify is True else verify)
     return result
 
 
 @working_on("Repairing")
-def repaired(general: SizedModel, verify: bool | Mapping[str, object]) -> Optimization:
+def repaired(general: SizedModel, choices: Choices, verify: bool | Mapping[str, object]) -> Optimization:
     """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
     general.source.require_onnx("repairing")
     general.source.fetch_data_files()
     model, steps = _with_own_names(general), list[Optimization]()
     if model.program.opsets.get("", 1) < FIRST_OPSET and suspects(model):
-        model = _tidied(model, FIRST_OPSET)
+        model = _tidied(model, _RESPELLING, FIRST_OPSET)
     for _ in range(len(model.symbols) + 1):  # one pin may hide the next
         if (suspect := next((each for each in suspects(model) if not each.limit()), None)) is None:
             break
-        if not suspect.is_fixable:
+        if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
             defect = suspect.defects()[-1]
             raise ShapeError(
                 f"cannot repair it: {defect.problem}. At node {defect.node!r}, {defect.cause}", node=defect.node
             )
-        steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, verify))
+        steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, choices, verify))
         model = steps[-1].after
-    result = steps[-1] if steps else reshaped(model, Wishes(), {}, verify)
+    limits, notes = _limits_left(model, choices)
+    last = steps[-1] if steps else reshaped(model, Wishes(), {}, choices, verify)
     parts = [each.reshaping for each in steps if each.reshaping]
-    repairs = tuple(repair for each in parts for repair in each.repairs)
-    renamed = tuple(
-        f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)
+    notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
+    reshaping = Reshaping(
+        tuple(repair for each in parts for repair in each.repairs),
+        (*notes, *(note for each in parts for note in each.notes)),
+        (*(settled for each in parts for settled in each.settled), *_settled(limits, choices)),
     )
-    result.before, result.applied = general, dict(Counter(each.op_type for each in repairs))
-    result.reshaping = Reshaping(repairs, (*renamed, *(note for each in parts for note in each.notes)))
+    result = _result(general, last.source, reshaping)
+    result.verification = last.verification
+    return result
+
+
+def _limits_left(model: SizedModel, choices: Choices) -> tuple[list[Entry], list[str]]:
+    """A size that stays pinned is a doubt, unless it is a layer's width. Returns those, and a note on each size."""
+    doubts, notes, nodes = Doubts(choices), [], {each.name: each for each in model.trace.graph.nodes}
+    for suspect in suspects(model):
+        if (limit := suspect.limit()) is None:
+            raise ShapeError(f"cannot repair it: {suspect.problem}", node=suspect.node.name)
+        notes.append(f"{limit.problem}, and still does")
+        if not suspect.is_a_width:
+            constant = limit.cause.removeprefix("it ") or "holds a dynamic dimension to one size"
+            doubts.follows(nodes.get(limit.node, suspect.node), constant, f"it is a real limit: {limit.problem}")
+    _require_freed("repair it", still_open(doubts.entries), [])
+    return doubts.entries, notes
+
+
+def _with_known_branches(
+    model: SizedModel, wishes: Wishes, choices: Choices, *, has_values: bool
+) -> tuple[SizedModel, list[Entry]]:
+    """Each If that is decided gives way to its branch, which can then be followed."""
+    doubts = Doubts(choices)
+    has_bodies = any(node.signature.bodies for node in model.trace.graph.nodes)
+    if not has_values and not (wishes.freed and has_bodies):
+        return model, []
+    for node in branches_in_doubt(model, wishes.freed) if has_bodies else ():
+        doubts.follows(node, "takes one branch at the old sizes, and may not at others", "it always takes that one")
+    has_lengths = not all(each.is_batch(name) for name, each in wishes.freed.items())
+    return _tidied(model, _RESPELLING if has_lengths else _TIDYING), doubts.entries
+
+
+def _require_freed(goal: str, doubts: Sequence[Doubt], stuck: Sequence[Stuck]) -> None:
+    if doubts:
+        raise refusal(goal, doubts, stuck)
+    if stuck:
+        more = f" ({counted(len(stuck) - 1, 'more node')} in the way)" if stuck[1:] else ""
+        raise ShapeError(f"cannot {goal}: {stuck[0]}{more}. {_OTHERWISE}", node=stuck[0].node)
+
+
+def _settled(entries: Iterable[Entry], choices: Choices) -> tuple[Settled, ...]:
+    found = (
+        Settled(
+            x.doubt.node,
+            x.doubt.op_type,
+            x.doubt.constant,
+            "keep" if choices.keeps(x.doubt.node) else "follow",
+            x.outcome,
+        )
+        for x in entries
+        if x.outcome
+    )
+    return tuple(dict.fromkeys(found))
+
+
+def _result(general: SizedModel, source: Source, reshaping: Reshaping) -> Optimization:
+    """The file's metadata lists the doubts that its users have settled, in this run and before it."""
+    if reshaping.settled:
+        properties = {each.key: each.value for each in general.source.proto.metadata_props}
+        lines = [json.dumps(asdict(each), ensure_ascii=False) for each in reshaping.settled]
+        write_entries(source.proto, {SETTLED: "\n".join([*properties.get(SETTLED, "").splitlines(), *lines])})
+    applied = dict(Counter(each.op_type for each in reshaping.repairs))
+    result = Optimization(general, source, {}, applied, {}, {}, {}, AttentionReport(0, ()), asdict(Options()))
+    result.reshaping = reshaping
     return result
 
 
@@ -115,26 +183,20 @@ def _verified(
     with verifier(old, {}, inputs) as judge:
         found = judge.verify(after)
         runs, limits = list(found.runs), list(found.limits)
-        for name, outputs in done.rows.items():
-            if done.shares_statistics:
-                limits.append("a larger batch was not compared with its rows, since they share a range")
-            else:
-                runs.append(compare_rows(judge, after, name, dict(wishes.freed[name].axes), outputs))
-    if lengths := [name for name in wishes.freed if name not in done.rows and name not in wishes.changed]:
-        limits.append(
-            f"the original does not run at any other {' or '.join(lengths)}, so nothing can be compared there"
-        )
+        runs += [compare_rows(judge, after, x, dict(wishes.freed[x].axes), axes) for x, axes in done.rows.items()]
+        if lengths := {name: each.old for name, each in wishes.freed.items() if name not in done.rows}:
+            limits.append(run_at_new_sizes(judge, model_of(after), lengths, wishes.changed))
     olds = {name: each.old for name, each in wishes.freed.items() if name not in wishes.changed}
     return Verification(tuple({**olds, **sizes} for sizes in runs), judge.error, tuple(limits))
 
 
-def _tidied(model: SizedModel, opset: int | None = None, freed: Collection[str] = ()) -> SizedModel:
+def _tidied(
+    model: SizedModel, rules: str = _TIDYING, opset: int | None = None, freed: Collection[str] = ()
+) -> SizedModel:
     """What was fixed has never been 0, so nothing is owed to that size."""
     program, nonempty = prepared(model, opset, inline=False), frozenset(freed)
     try:
-        return model_of(
-            Attempts(model, program, select(_TIDYING), Pricing({}), Options(), nonempty).best_outcome().source
-        )
+        return model_of(Attempts(model, program, select(rules), Pricing({}), Options(), nonempty).best_outcome().source)
     except LimitError:  # it is right untidied too
         return model_of(program.source)
 

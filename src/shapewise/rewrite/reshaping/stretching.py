@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from math import prod
-from typing import Any
-
-from numpy.typing import NDArray
-from onnx import TensorProto
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from shapewise.dims import Size
 from shapewise.dims.expr.core import terms_of
@@ -16,11 +12,23 @@ from shapewise.io.source import Source
 from shapewise.opkit.axes import Link, NodeAxes
 from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.writer import Writer
-from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask
+from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, stored_array
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
 _DEEPEST = 200  # nodes, which keeps the recursion within Python's limit
 _LARGEST_READ = 2**26  # elements
+
+
+def is_layer(flow: Flow, node: Node) -> bool:
+    """Whether what it stores is learnt, whatever its values."""
+    return bool(flow.steps[node].contractions) or node.op_type.endswith("Normalization")
+
+
+class Copy(NamedTuple):
+    """A node as it was made again."""
+
+    outputs: Sequence[str]
+    restated: set[tuple[int, int]]  # the inputs and elements that got a new size
 
 
 class Stretcher:
@@ -30,6 +38,8 @@ class Stretcher:
         """`size` writes the nodes that give a size as a scalar."""
         self._flow, self._source, self._writer, self._changes, self._size = flow, source, writer, changes, size
         self._made: dict[object, str] = {}
+        self.copies: dict[Node, list[Copy]] = {}
+        self.edited: dict[Node, Mapping[int, str]] = {}  # the inputs of nodes that the walk has passed
 
     def stretched(self, consumer: Node, name: str, sizes: Mapping[int, Size], depth: int = 0) -> str:
         """The old tensor stays, for any consumer that it still suits."""
@@ -45,28 +55,12 @@ class Stretcher:
             )
         return self._made[key]
 
-    def stating(self, name: str, axis: int) -> Node | None:
-        """The Expand or the like whose constant gives this axis its size."""
-        while (node := self._flow.producer.get(name)) and (link := self._link(node, name, axis)):
-            if link.stated and node.op_type != "Reshape" and not self._full(node, link):
-                return node
-            if not (full := self._full(node, link)):
-                break
-            at, axis = next(iter(full.items()))
-            name = node.inputs[at]
-        return None
-
-    def _array(self, name: str) -> NDArray[Any] | None:
-        node, tensor = self._flow.producer.get(name), self._flow.trace.graph.initializers.get(name)
-        if node is not None and "value" in node.signature.attributes:
-            tensor = node.signature.attributes["value"].t
-        is_read = isinstance(tensor, TensorProto) and prod(tensor.dims) <= _LARGEST_READ
-        return self._source.array(tensor) if is_read and isinstance(tensor, TensorProto) else None
-
     def _stored(self, consumer: Node, name: str, sizes: Mapping[int, Size]) -> str:
-        array, fact = self._array(name), self._flow.trace.facts[name]
+        array, fact = stored_array(self._flow, self._source, name, _LARGEST_READ), self._flow.trace.facts[name]
         scalars = {axis: self._size(size) for axis, size in sizes.items()}
-        is_weight = bool(self._flow.steps[consumer].contractions) or consumer.op_type.endswith("Normalization")
+        is_state = consumer.op_type in ("LSTM", "GRU", "RNN") and name in consumer.inputs[5:7]
+        is_stack = consumer.op_type == "MatMul" and max(sizes) < len(fact.dims or ()) - 2
+        is_weight = is_layer(self._flow, consumer) and not (is_state or is_stack)
         # A count through the cells of a grid means other places in a grid of another shape.
         grids = [axis for axis, size in sizes.items() if any(len(monomial) > 1 for monomial in terms_of(size))]
         is_weight |= array is not None and any((array != array.take([0], axis)).any() for axis in grids)
@@ -96,31 +90,37 @@ class Stretcher:
         return {at: axis for at, axis in link.inputs.items() if (self._flow.shape(node.inputs[at]) or ())[axis] != 1}
 
     def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> str:
-        writer, inputs = self._writer, dict[int, str]()
+        writer, inputs, restated = self._writer, dict(self.edited.get(node, {})), set[tuple[int, int]]()
         wanted: dict[int, dict[int, Size]] = {}
         for axis, size in sizes.items():
             link, old = self._link(node, name, axis), (self._flow.shape(name) or ())[axis]
-            stated = link.stated if link else self._end_of_count(node, axis, old)
+            stated = link.stated if link else self._stated_size(node, axis, old)
             if link is None and stated is None:
                 is_limit = not self._flow.is_view(node) and node.op_type not in ("Range", "Slice", "Concat", "Pad")
                 raise Stuck(node, f"gives {name!r} a size of {old}, where {size} is needed", is_limit=is_limit)
             for at, own in self._full(node, link).items() if link else ():
                 wanted.setdefault(at, {})[own] = size
             if stated:
+                restated.add(stated)
                 at, element = stated
                 fact, given = self._flow.trace.facts[node.inputs[at]], inputs.get(at, node.inputs[at])
                 new = writer.add("Cast", self._size(size), to=fact.dtype)
                 new = writer.add("Add", node.inputs[0], new) if node.op_type == "Range" else new
                 inputs[at] = writer.with_element(given, int(fact.dims[0]), element, new) if fact.dims else new
                 self._changes.append(Change(node, f"{old} is now {size}", (node.inputs[at], element)))
+        if any(inputs.get(at, node.inputs[at]) != node.inputs[at] for at in wanted):
+            raise Stuck(node, f"would have to make {name!r} again from an input that has been rewritten already")
         inputs |= {at: self.stretched(node, node.inputs[at], each, depth + 1) for at, each in wanted.items()}
         outputs = [each and writer.names.fresh(each) for each in node.outputs]
         writer.copy(node, inputs, outputs)
+        self.copies.setdefault(node, []).append(Copy(outputs, restated))
         return outputs[list(node.outputs).index(name)]
 
-    def _end_of_count(self, node: Node, axis: int, old: Size) -> tuple[int, int] | None:
-        """The end of a Range or a Slice that counts up in steps of 1."""
+    def _stated_size(self, node: Node, axis: int, old: Size) -> tuple[int, int] | None:
+        """A size of a Resize, or the end of a Range or a Slice that counts up in steps of 1."""
         values = [self._flow.trace.facts[name].values if name else None for name in node.inputs]
+        if node.op_type == "Resize" and any(node.inputs[3:]) and "axes" not in node.signature.attributes:
+            return 3, axis
         if node.op_type == "Range":
             # One that starts at another constant may count back from its end.
             counts_up = (

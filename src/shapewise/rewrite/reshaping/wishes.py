@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 from shapewise.analysis import SizedModel
-from shapewise.dims import Dim, symbol
+from shapewise.dims import Dim, symbol, symbols_of
 from shapewise.errors import UsageError, not_found
 from shapewise.infer.inputs import declared_dims, fresh_name, is_placeholder
 
@@ -22,9 +22,13 @@ class Freed:
     old: int
     axes: list[tuple[str, int]] = field(default_factory=list)
 
-    def is_batch(self, name: str) -> bool:
+    def counts_rows(self, name: str) -> bool:
         leads = any(axis == 0 for _, axis in self.axes) and not _NOT_A_BATCH.search(name)
-        return self.old == 1 and (leads or "batch" in name.lower())
+        return leads or "batch" in name.lower()
+
+    def is_batch(self, name: str) -> bool:
+        """A batch of 1, whose rows each give what the model gave for one."""
+        return self.old == 1 and self.counts_rows(name)
 
 
 @dataclass
@@ -58,7 +62,22 @@ def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[s
                 raise UsageError(f"{size} is given twice, as {wanted[str(size)]} and as {dim}")
     wishes.fixed = {old: new for old, new in wanted.items() if isinstance(new, int)}
     wishes.renamed = {old: new for old, new in wanted.items() if isinstance(new, str) and new != old}
+    for name, freed in wishes.freed.items():
+        owners = [x for x in model.symbols if wanted.get(x, x) == name]
+        for owner in owners:  # it is fixed at the old size, and then freed with the others
+            wishes.fixed[owner] = freed.old
+            wishes.renamed.pop(owner, None)
+            freed.axes += _axes_of(model, owner)
+        if name in model.symbols and name not in owners:
+            raise UsageError(f"{name} cannot be both a new dimension and one that is changed to {wanted[name]}")
     return wishes
+
+
+def _axes_of(model: SizedModel, name: str) -> list[tuple[str, int]]:
+    axes = [(each, axis, size) for each in model.inputs for axis, size in enumerate(model.shape(each) or ())]
+    if formulas := [size for *_, size in axes if name in symbols_of(size) and size != symbol(name)]:
+        raise UsageError(f"{name} is part of the dimension {formulas[0]}, so a fixed axis cannot take that name")
+    return [(each, axis) for each, axis, size in axes if size == symbol(name)]
 
 
 def _own_name(model: SizedModel, name: str, axis: int) -> object:
@@ -89,10 +108,8 @@ def _free(wishes: Wishes, model: SizedModel, old: int, new: int | str, axis: tup
     if isinstance(new, int):  # axes that change alike are one length
         name = fresh_name(f"{'batch' if axis[1] == 0 and old == 1 else 'length'}_{old}_to_{new}", model.symbols)
         wishes.changed[name] = new
-    elif (name := new) in model.symbols:
-        raise UsageError(
-            f"axis {axis[1]} of {axis[0]!r} is fixed at {old}, and {new} is already free: choose another name"
-        )
+    else:
+        name = new
     if (freed := wishes.freed.setdefault(name, Freed(old))).old != old:
         raise UsageError(f"{name} cannot stand for both {freed.old} and {old}")
     freed.axes.append(axis)

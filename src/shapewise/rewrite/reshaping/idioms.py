@@ -1,0 +1,124 @@
+"""Numbers that their place in the graph explains, whatever the old sizes were."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shapewise.graph.records import Node
+from shapewise.rewrite.engine.flow import Flow
+
+_REACH = 48  # nodes that a search looks at
+_POINTS = np.linspace(-7.3, 7.3, 23)
+_erf = np.vectorize(math.erf)
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Erf": _erf,
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Relu": lambda x: np.maximum(x, 0),
+    "Clip": lambda x, low=-np.inf, high=np.inf: np.clip(x, low, high),
+    "Min": lambda *all_: reduce(np.minimum, all_),
+    "Max": lambda *all_: reduce(np.maximum, all_),
+    "Cast": lambda x: x,
+}
+
+# Hard swish, hard sigmoid, ReLU6, and GELU in its three forms.
+_ACTIVATIONS = [
+    _POINTS * np.clip(_POINTS + 3, 0, 6) / 6,
+    np.clip(_POINTS + 3, 0, 6) / 6,
+    np.clip(_POINTS, 0, 6),
+    _POINTS * (1 + _erf(_POINTS / math.sqrt(2))) / 2,
+    _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))) / 2,
+    _POINTS / (1 + np.exp(-1.702 * _POINTS)),
+]
+
+
+def is_explained(flow: Flow, node: Node, at: int, number: float, tolerance: float, *, is_far: bool) -> bool:
+    """`is_far` where the old sizes make the number only by a long formula, so that less is needed to explain it."""
+
+    def is_power_of(widths: Iterable[object], *powers: float) -> bool:
+        whole = [each for each in widths if isinstance(each, int) and each > 0]
+        return any(math.isclose(abs(number), x**p, rel_tol=2 * tolerance) for x in whole for p in powers)
+
+    if node.op_type == "Pow" and at == 1:
+        return abs(number) in (0.5, 2, 3)
+    if node.op_type in ("Mul", "Div"):
+        sign, data = -1 if node.op_type == "Div" else 1, node.inputs[1 - at]
+        if is_power_of(_head_sizes(flow, node), -sign / 2, -sign / 4):
+            return True
+        producer = flow.producer.get(data)
+        if producer and producer.op_type == "Gather" and producer.inputs[0] in flow.fixed:  # an embedding
+            return is_power_of(_last_axes(flow, [data]), sign / 2)
+        if is_far and is_power_of(_last_axes(flow, [data, *(producer.inputs[:1] if producer else ())]), 1, -1):
+            return True
+    return _is_in_activation(flow, node)
+
+
+def _last_axes(flow: Flow, names: Iterable[str]) -> Iterator[object]:
+    return (size for name in names for size in (flow.shape(name) or ())[-1:])
+
+
+def _head_sizes(flow: Flow, node: Node) -> Iterator[object]:
+    """Those of the attention scores that the node scales, before or after they are made."""
+    ahead = list(_reached(flow, node, forward=True))
+    products = [each for each in ahead if _has_softmax_after(flow, each)]
+    if any(each.op_type == "Softmax" for each in ahead):
+        products += _reached(flow, node, forward=False)
+    scores = [x for x in products if flow.steps[x].contractions and flow.fixed.isdisjoint(x.inputs[:2])]
+    return _last_axes(flow, [each.inputs[0] for each in scores])
+
+
+def _has_softmax_after(flow: Flow, node: Node) -> bool:
+    is_product = bool(flow.steps[node].contractions)
+    return is_product and any(each.op_type == "Softmax" for each in _reached(flow, node, forward=True))
+
+
+def _reached(flow: Flow, start: Node, *, forward: bool) -> Iterator[Node]:
+    """The nodes up to the next product or Softmax, and those too."""
+    queue = [start]
+    for node in islice(queue, _REACH):
+        if node is not start:
+            yield node
+        if node is start or not (flow.steps[node].contractions or node.op_type in ("Softmax", "Shape")):
+            later = (each for name in node.outputs if name for each in flow.consumers[name])
+            earlier = (flow.producer[name] for name in node.inputs if name in flow.producer)
+            queue += [each for each in dict.fromkeys(later if forward else earlier) if each not in queue]
+
+
+def _is_in_activation(flow: Flow, node: Node) -> bool:
+    """Whether it is a step of a known function of one tensor, however that is spelt."""
+    roots = [name for name in node.inputs if name not in flow.fixed]
+    for root in islice(roots, _REACH // 4):
+        for values, steps in _functions_of(flow, root):
+            if node in steps and any(np.allclose(values, each, rtol=2e-3, atol=2e-3) for each in _ACTIVATIONS):
+                return True
+        if (producer := flow.producer.get(root)) and producer.op_type in _OPERATORS:
+            roots += [name for name in producer.inputs if name not in flow.fixed and name not in roots]
+    return False
+
+
+@np.errstate(all="ignore")
+def _functions_of(flow: Flow, root: str) -> list[tuple[Any, frozenset[Node]]]:
+    """Each tensor that is made from the root and scalars alone: its values at the sample points, and its nodes."""
+    known: dict[str, tuple[Any, frozenset[Node]]] = {root: (_POINTS, frozenset())}
+    queue = list(flow.consumers[root])
+    for node in islice(queue, _REACH):
+        scalars = {name: getattr(flow.trace.facts.get(name), "item", None) for name in node.inputs}
+        operands = [known.get(name, (scalars[name], frozenset[Node]())) for name in node.inputs]
+        is_numeric = all(isinstance(value, np.ndarray | float) for value, _ in operands)
+        if is_numeric and node.signature.qualified_name in _OPERATORS and node.outputs[0] not in known:
+            values = _OPERATORS[node.op_type](*(value for value, _ in operands))
+            known[node.outputs[0]] = values, frozenset([node]).union(*(steps for _, steps in operands))
+            queue += flow.consumers[node.outputs[0]]
+    return list(known.values())

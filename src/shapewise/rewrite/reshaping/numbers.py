@@ -1,0 +1,229 @@
+"""The numbers that a node computes with, each of which an old size may have made: `x / n`, `argmax % width`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import AttributeProto, GraphProto, helper
+
+from shapewise.dims import Size
+from shapewise.graph.dtypes import FLOATS, INT32, INT64
+from shapewise.graph.records import Node
+from shapewise.io.source import Source
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.flow import Flow
+from shapewise.rewrite.engine.names import graphs_in
+from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.reshaping.constants import stored_array
+from shapewise.rewrite.reshaping.doubts import Doubts
+from shapewise.rewrite.reshaping.idioms import is_explained
+from shapewise.rewrite.reshaping.readings import FLOAT_TOLERANCE, SMALL, Nearness, OldSizes, Reading
+from shapewise.rewrite.reshaping.stated import INDEXING, is_data
+from shapewise.rewrite.reshaping.visit import Visit, is_known
+
+_LARGEST_READ = 2**22  # elements
+_FEW_VALUES = 8  # a tensor with more is a weight, unless it counts in even steps
+
+# They hand numbers on as they are, so those are judged where they are used.
+_MOVING = "Constant ConstantOfShape Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Expand Tile Transpose"
+_MOVING_SIZES = {*_MOVING.split(), "Concat", "Slice", "Gather", "Where", "Split"}
+
+# Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
+_SAFE_ATTRIBUTES = """
+    axis axes perm to dtype stash_type output_dtype output_datatype precision softmax_precision qk_matmul_output_mode
+    batch_dims batch_axis time_axis gather_axis quantize_axis start end seed p size epsilon momentum bias beta gamma
+    group groups num_groups hidden_size num_heads kv_num_heads q_num_heads qkv_hidden_sizes rotary_embedding_dim
+    blocksize block_size bits K N accuracy_level mask_filter_value cubic_coeff_a activation_alpha activation_beta
+    kernel_shape strides dilations pads output_padding output_shape num_outputs
+"""
+
+
+def is_weight(flow: Flow, node: Node, at: int) -> bool:
+    """Whether a stored input is a layer's own parameter. A lone row in a product may be a range or a window."""
+    fact, name = flow.trace.facts[node.inputs[at]], node.op_type
+    if node.signature.domain == "ai.onnx.ml" or "quant" in name.lower() or name.startswith("QLinear"):
+        return True
+    if fact.dtype in (INT32, INT64) and "Integer" not in name:
+        return False
+    if name in ("LSTM", "GRU", "RNN"):
+        return at not in (5, 6)  # the first states
+    if name in ("MatMul", "Einsum"):
+        return sum(size != 1 for size in fact.dims or ()) > 1
+    return bool(flow.steps[node].contractions) or "Norm" in name or name == "PRelu"
+
+
+class Numbers:
+    def __init__(self, flow: Flow, source: Source, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> None:
+        """`size` writes the nodes that give a size as a scalar."""
+        self._flow, self._source, self._doubts, self._writer, self._size = flow, source, doubts, writer, size
+        self.stored = cache(lambda name: stored_array(flow, source, name, _LARGEST_READ))
+
+    def settle(self, visit: Visit) -> None:
+        node = visit.node
+        for at in self._operands(visit):
+            self._settle_operand(visit, at)
+        if node.signature.domain != "ai.onnx.ml" and node.op_type not in _MOVING_SIZES:
+            for name, number in _attribute_numbers(visit):
+                if _readings(visit.sizes, number):
+                    self._doubts.follows(node, f"has {number:g} as its {name}", f"it stays {number:g}")
+
+    def settle_bodies(self, visit: Visit) -> None:
+        """Nothing is followed inside a body, so any index or offset there counts too."""
+        node, arrays = visit.node, list[NDArray[Any] | None]()
+        for body in node.signature.bodies.values():
+            for graph in graphs_in(body.proto) if isinstance(body.proto, GraphProto) else ():
+                tensors = [*graph.initializer, *(a.t for x in graph.node for a in x.attribute if a.HasField("t"))]
+                arrays += [self._source.array(each) for each in tensors if np.prod(each.dims) <= _FEW_VALUES]
+                literals = (a for x in graph.node if x.op_type == "Constant" for a in x.attribute if a.name != "value")
+                arrays += [np.array(helper.get_attribute_value(each)) for each in literals]
+        arrays += [array for name in node.reads for array in self._behind(name)]
+        numbers = {x for array in arrays if array is not None for x in _values_and_steps(array, visit.sizes)[0]}
+        for number in sorted(numbers):
+            if (isinstance(number, int) and SMALL < abs(number) < 2**31 - 1) or _readings(visit.sizes, number):
+                self._doubts.follows(node, f"works with the number {number:g}", f"it stays {number:g}")
+
+    def settle_output(self, name: str, sizes: OldSizes) -> None:
+        """An output that is a constant, as a length or a grid that the model returns may be."""
+        flow, fact = self._flow, self._flow.trace.facts[name]
+        if name in flow.producer and (name in flow.fixed or is_known(fact)):
+            lengths = [size for size in fact.dims or () if isinstance(size, int) and name in flow.fixed]
+            values = [x for array in self._behind(name) for x in _values_and_steps(array, sizes)[0]]
+            if any(_readings(sizes, each) for each in (*lengths, *values)):
+                self._doubts.follows(flow.producer[name], f"gives the output {name!r} a stored {fact!r}", "it stays so")
+
+    def _operands(self, visit: Visit) -> list[int]:
+        """The places of the inputs whose numbers count at this node."""
+        flow, node = self._flow, visit.node
+        is_fixed, made = flow.fixed.issuperset(node.outputs), flow.steps[node].outputs
+        has_values = is_known(*made)
+        if node.op_type == "Shape" or (node.op_type in _MOVING_SIZES and (is_fixed or has_values)):
+            return []
+        if is_fixed and has_values and all(len(each.values or ()) == 1 for each in made):
+            return []  # one known number, which is judged where it is used
+        if has_values and visit.facts[0].dtype not in FLOATS and not is_fixed and node.op_type != "Range":
+            return []  # arithmetic on sizes, whose constants are stated sizes
+        if node.op_type == "Equal" and has_values and set(visit.values(1)) == {-1}:
+            return []  # it looks for a -1 in a shape
+        places = [at for at in visit.names if is_data(node.op_type, at) or node.op_type == "OneHot"]
+        if node.op_type in INDEXING:
+            places = [at for at in places if at != 1]
+        if node.op_type == "Range" and is_fixed:
+            places.remove(1)  # its length is judged where it meets the data
+        if node.op_type == "OneHot" and visit.facts[1].dtype not in FLOATS:
+            places.remove(1)
+        return [at for at in places if not is_weight(flow, node, at)]
+
+    def _behind(self, name: str) -> Iterator[NDArray[Any]]:
+        """The stored arrays whose numbers reach a tensor unchanged."""
+        flow, names = self._flow, [name]
+        for each in names:
+            node, fact = flow.producer.get(each), flow.trace.facts.get(each)
+            if fact is None or (each not in flow.fixed and not is_known(fact)):
+                continue
+            if each in flow.fixed and fact.values and len(fact.values) == 1 and isinstance(fact.values[0], int | float):
+                yield np.full([1] * len(fact.dims or ()), fact.values[0], helper.tensor_dtype_to_np_dtype(fact.dtype))
+            elif (array := self.stored(each)) is not None:
+                yield array
+            elif node and node.op_type in _MOVING_SIZES:
+                moved = node.inputs if node.op_type == "Concat" else node.inputs[1:] if node.op_type == "Where" else ()
+                starts = moved or node.inputs[: node.op_type != "ConstantOfShape"]
+                names += [x for x in starts if x not in names]
+
+    def _settle_operand(self, visit: Visit, at: int) -> None:
+        seen = set[float]()
+        for array in self._behind(visit.node.inputs[at]):
+            values, steps = _values_and_steps(array, visit.sizes)
+            for number in (each for each in (*values, *steps) if each not in seen):
+                seen.add(number)
+                self._settle_number(visit, at, number, array, is_element=number in values)
+
+    def _settle_number(self, visit: Visit, at: int, number: float, array: NDArray[Any], *, is_element: bool) -> None:
+        node, tolerance = visit.node, _tolerance(array)
+        is_idle = array.size == 1 and number == 1 and (node.op_type == "Mul" or (node.op_type, at) == ("Div", 1))
+        readings = _readings(visit.sizes, number, tolerance, counts_one=is_idle)
+        # Tracing makes a Python number a scalar, where a learnt one has an axis.
+        is_odd = array.ndim == 0 and not visit.sizes.is_plain(number, tolerance) and not self._is_a_label(node, at)
+        is_far = not readings or readings[0].nearness >= Nearness.FAR
+        if not (readings or is_odd) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far):
+            return
+        if not is_element:
+            self._doubts.follows(node, f"has a stored tensor that counts by or to {number:g}", "it stays so")
+            return
+        writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
+        if reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
+            self._follow(visit, at, number, reading)
+
+    def _is_a_label(self, node: Node, at: int) -> bool:
+        """Whether it may be any number: an id that tokens are compared with, or a quantiser's scale."""
+        others = [self._flow.producer.get(name) for place, name in enumerate(node.inputs) if place != at]
+        return node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in others)
+
+    def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
+        """Each element that holds the number takes the reading's value."""
+        writer, name, fact = self._writer, visit.names[at], visit.facts[at]
+        value = reading.written(writer, self._size, fact.dtype)
+        if fact.dims != ():
+            old = np.array(number, helper.tensor_dtype_to_np_dtype(fact.dtype))
+            value = writer.add("Where", writer.add("Equal", name, old), value, name)
+        is_known = fact.values is not None and fact.dtype not in FLOATS
+        values = [reading.size if each == number else each for each in fact.values or ()] if is_known else None
+        visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
+
+
+def _tolerance(array: NDArray[Any]) -> float:
+    """The gap between 1 and the next number of its type."""
+    one = np.ones((), array.dtype)
+    return max(float(np.spacing(one)) if array.dtype.kind not in "iu" else 0, FLOAT_TOLERANCE)
+
+
+def _readings(
+    sizes: OldSizes, number: float, tolerance: float = FLOAT_TOLERANCE, *, counts_one: bool = False
+) -> list[Reading]:
+    """A 1 counts only where it does nothing, and so must have been computed."""
+    if abs(number) == 1 and not counts_one:
+        return []
+    return sizes.of_count(number) if isinstance(number, int) else sizes.of_number(number, tolerance)
+
+
+@np.errstate(all="ignore")  # a mask may hold the lowest float
+def _values_and_steps(array: NDArray[Any], sizes: OldSizes) -> tuple[list[Any], list[Any]]:
+    """The few values of an array, or else the steps and ends of the axes along which it counts."""
+    dtype = helper.np_dtype_to_tensor_dtype(array.dtype) if array.dtype.kind not in "OSU" else None
+    if not array.size or array.itemsize < 2 or (dtype not in FLOATS and array.dtype.kind not in "iu"):
+        return [], []
+    array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)
+    # Where an axis may be an old size, so are the ends, and the axis is judged in their place.
+    has_ends = not any(length > 1 and sizes.of_count(length) for length in array.shape)
+    steps = []
+    for axis in (axis for axis, length in enumerate(array.shape) if length > 2):
+        first, second, third, last = (array.take(at, axis) for at in (0, 1, 2, -1))
+        step = (last - first) / (array.shape[axis] - 1)
+        if np.any(step) and np.allclose(second - first, step, 1e-3, 0) and np.allclose(third - second, step, 1e-3, 0):
+            parts = map(np.unique, (step, first, last) if has_ends else (step,))
+            steps += [number for part in parts if len(part) <= _FEW_VALUES for number in part.tolist()]
+    if steps or len(np.unique(array.flat[: 4 * _FEW_VALUES])) > _FEW_VALUES:
+        return [], steps
+    values = np.unique(array).tolist()
+    # Among several, as in a table of frequencies, one may match by chance.
+    others = [each for each in values if each and not 1 / SMALL <= abs(each) <= SMALL]
+    is_sizes = len(values) <= _FEW_VALUES and others and all(_readings(sizes, each) for each in others)
+    return values if is_sizes or len(values) <= 2 or (len(values) <= 4 and len(others) <= 2) else [], []
+
+
+def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
+    """An `alpha` scales a product, and in an activation is a slope."""
+    node, is_product = visit.node, bool(visit.flow.steps[visit.node].contractions)
+    for name, proto in node.signature.attributes.items():
+        is_safe = name in _SAFE_ATTRIBUTES.split() or (name == "alpha" and not is_product)
+        if is_safe or proto.type not in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT):
+            continue
+        for number in np.ravel(helper.get_attribute_value(proto)).tolist():
+            width = (visit.old_fact(0).dims or (None,))[-1] if 0 in visit.names else None
+            head = round(number**-2) if isinstance(number, float) and 1e-3 < number < 1 else 0
+            is_head_scale = head and np.isclose(head**-0.5, number) and isinstance(width, int) and width % head == 0
+            if not (is_product and is_head_scale):
+                yield name, number

@@ -1,0 +1,48 @@
+"""Stored operands with an axis that may have been made for an old size, though no varying axis meets it here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from shapewise.dims import symbols_of
+from shapewise.rewrite.reshaping.numbers import is_weight
+from shapewise.rewrite.reshaping.readings import Nearness
+from shapewise.rewrite.reshaping.stated import is_data
+from shapewise.rewrite.reshaping.visit import Visit, is_known
+
+
+def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int, int]]:
+    """Each with its input and its size: the zeros in `cat([x, zeros_like(x)])`, or a table that a mean is added to."""
+    node, flow = visit.node, visit.flow
+    if is_known(*flow.steps[node].outputs) or node.op_type == "Slice":
+        return  # sizes are judged where they are used, and a table may be cut to the new length
+    for at in visit.names:
+        if visit.is_fixed(at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
+            for axis, size in enumerate(visit.facts[at].dims or ()):
+                if isinstance(size, int) and size > 1 and _is_loose(visit, at, axis, size, probes):
+                    yield at, axis, size
+
+
+def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[str]) -> bool:
+    node, readings = visit.node, visit.sizes.of_count(size)
+    if node.op_type == "Gather" and at == 0:
+        return _is_table_of_places(visit, axis) and any(each.nearness == Nearness.SAME for each in readings)
+    if node.op_type == "Concat" and axis == visit.old.attribute("axis") % visit.rank():
+        is_on_varying = any(axis in visit.varying(each) for each in visit.names)
+        return bool(readings) or (is_on_varying and visit.is_uniform(at))
+    if not readings:
+        return False
+    for link in (each for each in visit.flow.links(node) if each.inputs.get(at) == axis):
+        met = [(visit.facts[x].dims or ())[own] for x, own in link.inputs.items() if not visit.is_fixed(x)]
+        if any(each != 1 and symbols_of(each).isdisjoint(probes) for each in met):
+            return False
+    return True
+
+
+def _is_table_of_places(visit: Visit, axis: int) -> bool:
+    """Indices of known range leave a requirement, and an input's are the user's. Any other may fall outside."""
+    flow, name = visit.flow, visit.node.inputs[1]
+    while (node := flow.producer.get(name)) and (flow.is_view(node) or node.op_type in ("Cast", "Identity")):
+        name = node.inputs[0]
+    is_known = node is None or getattr(visit.facts[1], "span", None) or visit.values(1)
+    return axis == visit.old.attribute("axis", 0) % visit.rank() and not is_known

@@ -1,0 +1,60 @@
+"""Finding what a stated size stands for from what later nodes require of it.
+
+A first walk gives the size a symbol of its own, a probe. Where a Resize to 16 is added to a tensor of `height`, the
+probe must equal `height`. Where it meets a weight of 16 rows, it must stay 16. A probe that meets neither is a doubt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from shapewise.dims import Size, Substitution, symbol, symbols_of
+from shapewise.dims.solver.conditions import mapped, names_in, open_part
+from shapewise.opkit.trace import Clause
+from shapewise.rewrite.reshaping.pins import pins
+from shapewise.rewrite.reshaping.readings import OldSizes
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.olds: dict[str, int] = {}  # by name, in the order in which they were made
+        self._names: dict[Hashable, str] = {}
+        self._solved: dict[str, Size] = {}  # in the freed symbols and earlier probes
+        self._taken: dict[str, Size] = {}  # what the second walk has put in their places
+
+    def open(self, site: Hashable, old: int) -> Size:
+        name = self._names.setdefault(site, f"probe {len(self._names)}")
+        self.olds[name] = old
+        return symbol(name)
+
+    def solve(self, clauses: Iterable[Clause], sizes: OldSizes) -> Substitution | None:
+        """The first probe that one of these requirements settles."""
+        for clause in clauses:
+            names = [name for name in self.olds if name in names_in(clause)]
+            if names and all(each.sign == "==" for each in clause):
+                for candidate in self._candidates(clause, names, sizes):
+                    if open_part(mapped(clause, change := Substitution({names[-1]: candidate}))) is None:
+                        self._solved[names[-1]] = candidate
+                        return change
+        return None
+
+    def _candidates(self, clause: Clause, names: Sequence[str], sizes: OldSizes) -> list[Size]:
+        """For the last probe in the clause. What a constant already satisfies, such as a multiple, shows nothing."""
+        *earlier, last = names
+        old = self.olds[last]
+        if open_part(mapped(clause, Substitution({last: old}))) is None:
+            return [old] if pins(clause, [last]) else []
+        twins = [symbol(name) for name in earlier if self.olds[name] == old]
+        found: list[Size] = [*twins, *(each.size for each in sizes.of_count(old))]
+        return [each for each in found if symbols_of(each) <= names_in(clause) - {last}]
+
+    def shown(self, site: Hashable) -> Size | None:
+        """In the second walk: what the first one proved of a size."""
+        size = self._solved.get(self._names.get(site, ""))
+        while size is not None and (names := symbols_of(size) & self.olds.keys()):
+            known = {name: self._taken.get(name, self._solved.get(name)) for name in names}
+            size = None if None in known.values() else Substitution(known)(size)  # type: ignore[arg-type]
+        return size
+
+    def take(self, site: Hashable, size: Size) -> None:
+        self._taken[self._names.get(site, "")] = size

@@ -1,0 +1,258 @@
+"""Which formulas in the freed sizes could have made a constant: 15 may be `seq-1`, and 0.25 may be `1/sqrt(seq)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
+from functools import partial
+from itertools import combinations
+from operator import add
+from typing import Any, NamedTuple
+
+from onnx import TensorProto
+
+from shapewise.dims import Size, product, symbols_of
+from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.reshaping.factors import Factor
+
+SMALL = 3  # numbers up to this, and their reciprocals, occur in every model
+FLOAT_TOLERANCE = 2.5e-7  # two roundings to float32
+_FEW = 8  # a multiple that needs no width to explain it
+
+
+class Nearness(IntEnum):
+    SAME = 0  # the size itself
+    NEAR = 1  # such as n-1, n/2 and sqrt(n)
+    FAR = 2
+    ANY = 3  # a formula that any number has, such as its distance from the size
+
+
+class Reading(NamedTuple):
+    """factor * function(size) / divisor, or the factor over that where it is `inverted`."""
+
+    size: Size
+    nearness: Nearness = Nearness.SAME
+    factor: float = 1
+    function: str = ""  # "Sqrt" or "Log"
+    inverted: bool = False
+    divisor: Size = 1
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return symbols_of(self.size) | symbols_of(self.divisor)
+
+    @property
+    def is_whole(self) -> bool:
+        return self == Reading(self.size, self.nearness)
+
+    def negated(self) -> Reading:
+        return self._replace(size=-self.size) if self.is_whole else self._replace(factor=-self.factor)
+
+    def __str__(self) -> str:
+        if self.is_whole:
+            return str(self.size)
+        text = f"{self.function.lower()}({self.size})" if self.function else _enclosed(self.size)
+        text += f"/{_enclosed(self.divisor)}" if self.divisor != 1 else ""
+        if self.inverted:
+            return f"{self.factor:g}/{text}"
+        return text if self.factor == 1 else f"{self.factor:g}*{text}"
+
+    def written(self, writer: Writer, size: Callable[[Size], str], dtype: int) -> str:
+        """Nodes that give its value as a scalar. `size` writes those for a size."""
+        value = size(self.size)
+        if not self.is_whole:
+            value = writer.add("Cast", value, to=TensorProto.FLOAT)
+            value = writer.add(self.function, value) if self.function else value
+            if self.divisor != 1:
+                value = writer.add("Div", value, writer.add("Cast", size(self.divisor), to=TensorProto.FLOAT))
+            value = writer.add("Div" if self.inverted else "Mul", writer.real(self.factor), value)
+        return writer.add("Cast", value, to=dtype)
+
+
+def _enclosed(size: Size) -> str:
+    return str(size) if str(size).isidentifier() else f"({size})"
+
+
+# Each form is applied to an old size to find a match, and then to the formula.
+_Form = Callable[[Any], Any]
+_NEAR: list[_Form] = [lambda n: n - 1, lambda n: n // 2, lambda n: (n + 1) // 2, lambda n: n + 1, lambda n: 2 * n]
+_FAR: list[_Form] = [
+    *(partial(add, offset) for offset in (-2, 2, -3, 3, -4, 4)),
+    lambda n: 2 * n - 1,
+    lambda n: 2 * n + 1,
+    lambda n: n // 2 - 1,
+    lambda n: n // 2 + 1,
+    lambda n: n * n,
+    lambda n: n * n - 1,
+    lambda n: n * (n - 1),
+    lambda n: n * (n + 1),
+    lambda n: n * (n - 1) // 2,
+    lambda n: n * (n + 1) // 2,
+]
+_SHARES = ((1, 3), (1, 4), (1, 8), (1, 16), (1, 32))
+_FUNCTIONS: dict[str, Callable[[float], float]] = {"": float, "Sqrt": math.sqrt, "Log": math.log}
+
+
+class OldSizes:
+    """The sizes that vary, each with its old value. A traced constant can come only from a tensor made before it."""
+
+    def __init__(self) -> None:
+        self.olds: dict[Size, int] = {}  # by formula, in the order of first appearance
+        self._of_inputs: set[Size] = set()
+        self._widths: set[int] = set()  # products of the fixed axes that stand beside varying ones
+        self._pairs: dict[tuple[Size, Size], None] = {}  # sizes of one tensor, as a height and a width are
+        self._places: dict[object, Size] = {}
+        self._seen: set[tuple[Factor, ...]] = set()
+        self._counts: dict[int, list[Reading]] = {}
+
+    def learn(self, axes: Sequence[Factor], *, is_input: bool) -> None:
+        """From the axes of one tensor."""
+        self._places.update({(len(axes), axis): each.new for axis, each in enumerate(axes) if each.varies})
+        if tuple(axes) in self._seen:
+            return
+        self._counts.clear()
+        self._seen.add(tuple(axes))
+        varying = [x for x in axes if x.varies and isinstance(x.old, int) and (x.old > 1 or is_input)]
+        groups = [each for count in (1, 2, 3) for each in combinations(varying, count)]
+        for group in groups:
+            self.olds.setdefault(size := product(x.new for x in group), int(product(x.old for x in group)))
+            self._of_inputs.update([size] if is_input else [])
+        self._pairs.update({(a.new, b.new): None for a, b in combinations(varying, 2) if a != b})
+        fixed = [x.old for x in axes if varying and not x.varies and isinstance(x.old, int) and x.old > 1]
+        self._widths.update(math.prod(each) for count in (1, 2, 3, 4) for each in combinations(fixed, count))
+
+    def of_count(self, count: int, place: object = None, own: Size | None = None) -> list[Reading]:
+        """For a size, an index or any other whole number, the likeliest first.
+
+        On an axis that varies, only the symbols of its `own` size count. On another, those come first that were last
+        seen at its `place`, which is a rank and an axis.
+        """
+        if count not in self._counts:
+            self._counts[count] = in_order(self._whole(abs(count), is_round=_is_round(abs(count), 0))) if count else []
+        symbols = symbols_of(self._places.get(place, 0) if own is None else own)
+        found = [each for each in self._counts[count] if each.symbols <= symbols]
+        found = found or (self._counts[count] if own is None else [])
+        return found if count > 0 else [each.negated() for each in found]
+
+    def of_number(self, number: float, tolerance: float = FLOAT_TOLERANCE) -> list[Reading]:
+        """For a float, whose type rounds by the relative `tolerance`."""
+        found = in_order(self._real(abs(number), tolerance)) if number and math.isfinite(number) else []
+        return found if number > 0 else [each.negated() for each in found]
+
+    def is_plain(self, number: float, tolerance: float) -> bool:
+        """Whether a person may have typed it, or the fixed widths give it. Any other was computed from something."""
+        size = abs(number)
+        if size >= 2**31 - 1 or not size or _is_round(size, tolerance) or not math.isfinite(size):
+            return True
+        for power in (1, -1, 2, -2, 4, -4):
+            raised = min(size, 2.0**60) ** power if size > 2**-60 else 0
+            if 1 < raised < 2**31 and math.isclose(raised, count := round(raised), rel_tol=abs(power) * tolerance):
+                is_of_bits = count & (count - 1) == 0 or count & (count + 1) == 0  # as 128 and 255 are
+                if is_of_bits or _is_round(count, 0) or count in self._widths or count + 1 in self._widths:
+                    return True
+        units = (math.pi, 1 / math.pi, math.pi**0.5, (2 / math.pi) ** 0.5, (2 * math.pi) ** 0.5, math.e, math.pi / 180)
+        is_typed = size % 1 and math.isclose(size, float(f"{size:.4e}"), rel_tol=tolerance / 2)
+        logs = (math.log(2), math.log(10))
+        return bool(is_typed) or any(_is_round(size * x**p, tolerance) for x in (*units, *logs) for p in (1, -1))
+
+    def _whole(self, count: int, *, is_round: bool) -> Iterator[Reading]:
+        """A round number is what people write by hand, so only the nearer formulas count against it."""
+        for size, old in self.olds.items():
+            if old == count:
+                yield Reading(size)
+            elif count > SMALL or size in self._of_inputs:
+                yield from (Reading(form(size), Nearness.NEAR) for form in _NEAR if form(old) == count)
+        if count <= SMALL:
+            return
+        for size, old in sorted(self.olds.items(), key=lambda each: -each[1]):  # 4*h*w before 64*h
+            for less in (0, 1):  # an unbiased variance divides by one less
+                times, rest = divmod(count + less, old)
+                is_few = old > SMALL and times <= _FEW and not (is_round or less)
+                if times > 1 and not rest and (is_few or times in self._widths):
+                    yield Reading(times * size - less, Nearness.FAR)
+            shares = _SHARES if is_round else (*_SHARES, (3, 4))
+            yield from (Reading(a * size // b, Nearness.FAR) for a, b in shares if count * b == a * old)
+            if not is_round:
+                yield from (Reading(form(size), Nearness.FAR) for form in _FAR if form(old) == count)
+        for a, b in () if is_round else self._pairs:
+            forms: list[Callable[[Any, Any], Any]] = [
+                lambda h, w: h + w,
+                lambda h, w: h * h + w * w,
+                lambda h, w: (h - 1) * (w - 1),
+            ]
+            yield from (Reading(f(a, b), Nearness.FAR) for f in forms if f(self.olds[a], self.olds[b]) == count)
+
+    def _real(self, number: float, tolerance: float) -> Iterator[Reading]:
+        """Of the far readings, only those of the simplest kind that has any."""
+        is_round = _is_round(number, tolerance)
+        is_small = is_round and 1 / SMALL <= number <= SMALL
+        is_turn = any(math.isclose(number, each, rel_tol=tolerance) for each in (math.pi, math.tau))
+        is_common = is_round or is_turn or _is_round(1 / number, tolerance)
+        ratios = (
+            Reading(a.new, Nearness.FAR, divisor=b.new)
+            for a, b in self._ratios()
+            if not is_round and math.isclose(number, int(a.old) / int(b.old), rel_tol=tolerance)
+        )
+        kinds = [
+            list(self._halves(number, tolerance)),
+            list(self._rooted(number, "", tolerance, is_round=is_round)),
+            list(ratios),
+            list(self._rooted(number, "Sqrt", tolerance, is_round=is_round)),
+            [] if is_common or tolerance > FLOAT_TOLERANCE else list(self._scaled(number, tolerance)),
+        ]
+        simplest = next((kind for kind in kinds if kind), [])
+        for each in (x for kind in kinds for x in kind if kind is simplest or x.nearness < Nearness.FAR):
+            if not is_small or each.nearness == Nearness.SAME or self._of_inputs & {each.size, each.size + 1}:
+                yield each
+
+    def _halves(self, number: float, tolerance: float) -> Iterator[Reading]:
+        """n/2 and (n-1)/2, and their reciprocals."""
+        for size, old in self.olds.items():
+            for less, inverted in ((0, False), (1, False), (0, True), (1, True)):
+                half = (old - less) / 2
+                if half > 0.5 and math.isclose(number, 1 / half if inverted else half, rel_tol=tolerance):
+                    yield Reading(size - less, Nearness.NEAR, 2 if inverted else 0.5, "", inverted)
+
+    def _rooted(self, number: float, function: str, tolerance: float, *, is_round: bool) -> Iterator[Reading]:
+        """A whole number or its root, or one over that."""
+        power, inverted = 2 if function else 1, number < 1
+        raised = min(1 / number if inverted else number, 2.0**60) ** power
+        if power <= raised + 0.5 < 2**40 and math.isclose(raised, round(raised), rel_tol=power * tolerance):
+            for each in self._whole(round(raised), is_round=is_round):
+                if not function:
+                    yield Reading(each.size, each.nearness, 1, "", inverted)
+                elif not (is_round and each.nearness):  # the root of a near form is too far-fetched for a round number
+                    yield Reading(each.size, max(each.nearness, Nearness.NEAR), 1, function, inverted)
+
+    def _scaled(self, number: float, tolerance: float) -> Iterator[Reading]:
+        """A size, its root or its logarithm, times or under a round number: 10/(n-1), 2*pi/n, log2(n)."""
+        is_whole = not number % 1
+        for size, old in self.olds.items():
+            for more, function in ((0, ""), (-1, ""), (0, "Sqrt"), (0, "Log"), (1, "Log")):
+                base = _FUNCTIONS[function](old + more) if old + more > 1 else 0
+                units = (1, math.log(2), 1 / math.log(2)) if function == "Log" else (1, math.pi, 1 / math.pi)
+                for inverted in (False, True) if base and not (function and is_whole) else ():
+                    factor = number * base if inverted else number / base
+                    is_likely = function != "Log" or 0.1 <= factor <= 10
+                    if is_likely and any(_is_round(factor / unit, tolerance) for unit in units):
+                        yield Reading(size + more, Nearness.FAR, float(f"{factor:.7g}"), function, inverted)
+
+    def _ratios(self) -> Iterator[tuple[Factor, Factor]]:
+        """n/(n-1), as in an unbiased variance, and an image's aspect."""
+        pairs = [(Factor(old, size), Factor(old - 1, size - 1)) for size, old in self.olds.items() if old > 1]
+        pairs += [(Factor(self.olds[a], a), Factor(self.olds[b], b)) for a, b in self._pairs]
+        return (each for a, b in pairs for each in ((a, b), (b, a)))
+
+
+def _is_round(number: float, tolerance: float) -> bool:
+    """Whether it has one significant digit, as 2, 0.5, 30 and 1e-5 have."""
+    return math.isclose(number, float(f"{number:.0e}"), rel_tol=tolerance)
+
+
+def in_order(readings: Iterable[Reading]) -> list[Reading]:
+    """The nearest first, and each once."""
+    first: dict[str, Reading] = {}
+    for each in sorted(readings, key=lambda each: each.nearness):
+        first.setdefault(str(each), each)
+    return list(first.values())

@@ -1,0 +1,340 @@
+"""The sizes, bounds and counts that nodes state as constants, and which of them are safe as they are.
+
+A rule yields each one that is not shown to be independent of the old sizes. A probe or the user then settles it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shapewise.dims import Size, symbols_of, total
+from shapewise.graph.dtypes import FLOATS
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.flow import Flow
+from shapewise.rewrite.reshaping.factors import Factor
+from shapewise.rewrite.reshaping.readings import SMALL, Nearness, Reading
+from shapewise.rewrite.reshaping.visit import Visit, is_known
+from shapewise.rewrite.reshaping.windows import is_padding_of_windows
+
+_ARITHMETIC = "Add Sub Mul Div Mod Min Max Clip Equal Less LessOrEqual Greater GreaterOrEqual"
+_THE_END = 2**31 - 1  # and any bound beyond it
+
+
+class Stated(NamedTuple):
+    at: int  # the input
+    element: int
+    noun: str
+    axis: int | None = None
+    likeliest: Sequence[Reading] = ()  # readings that come before those of the bare number
+
+
+def is_at_an_end(index: int, axis: Factor) -> bool:
+    """Whether it is 0, 1 or -1, on an axis that was long enough to tell them apart."""
+    return abs(index) <= 1 and (not isinstance(axis.old, int) or axis.old > 1 + (index == 1))
+
+
+def _constants(visit: Visit, at: int) -> Iterator[tuple[int, int]]:
+    return ((element, value) for element, value in enumerate(visit.values(at)) if isinstance(value, int))
+
+
+def _could_be_a_size(visit: Visit, count: int, nearness: Nearness = Nearness.FAR) -> bool:
+    return abs(count) > 1 and any(each.nearness <= nearness for each in visit.sizes.of_count(count))
+
+
+def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
+    """Place 15 of 16 as the last one. Further inside, a share of the axis is as likely."""
+    if not isinstance(axis.old, int) or abs(index) > axis.old:
+        return []
+    gap = axis.old - abs(index)
+    reading = Reading(axis.new - gap, Nearness.SAME if gap <= 1 else Nearness.ANY)
+    return [reading if index >= 0 else reading.negated()]
+
+
+def _arithmetic(visit: Visit) -> Iterator[Stated]:
+    """On sizes, as in `past + 16`. Widths are cut into a few chunks or many heads, so fewer numbers count there."""
+    flow, (made,) = visit.flow, visit.node.outputs
+    if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS or _is_only_for_reshapes(flow, made):
+        return
+    is_on_widths = all(visit.values(at) == visit.old_fact(at).values for at in visit.names)
+    for at in filter(visit.is_fixed, visit.names):
+        for element, number in _constants(visit, at):
+            is_small = abs(number) <= SMALL
+            nearness = Nearness.SAME if is_on_widths or is_small else Nearness.NEAR
+            if not (is_on_widths and is_small) and _could_be_a_size(visit, number, nearness):
+                yield Stated(at, element, "number")
+
+
+def _is_only_for_reshapes(flow: Flow, name: str) -> bool:
+    """A Reshape's target is followed from the shape of its input, whatever computes it."""
+    names = [name]
+    for each in names:
+        if each in flow.outputs or not is_known(flow.trace.facts[each]):
+            return False
+        readers = (x for x in flow.consumers[each] if x.op_type != "Reshape" or x.inputs[0] == each)
+        names += [made for node in readers for made in node.outputs if made and made not in names]
+    return True
+
+
+def _expand(visit: Visit) -> Iterator[Stated]:
+    dims, count = visit.facts[0].dims or (), len(visit.values(1))
+    for element, size in _constants(visit, 1):
+        own = dims[element - count] if count - element <= len(dims) else 1
+        if own == 1 and _could_be_a_size(visit, size):
+            yield Stated(1, element, "size", element + max(len(dims) - count, 0))
+
+
+def _constant_of_shape(visit: Visit) -> Iterator[Stated]:
+    return (Stated(0, axis, "size", axis) for axis, size in _constants(visit, 0) if _could_be_a_size(visit, size))
+
+
+def _tile(visit: Visit) -> Iterator[Stated]:
+    for axis, count in _constants(visit, 1):
+        if _could_be_a_size(visit, count) or (axis in visit.varying() and count > SMALL):
+            yield Stated(1, axis, "count", axis)
+
+
+def _resize(visit: Visit) -> Iterator[Stated]:
+    axes = [axis % visit.rank() for axis in visit.old.attribute("axes") or range(visit.rank())]
+    for element, size in _constants(visit, 3):
+        axis = axes[element]
+        if own := visit.varying().get(axis):
+            is_multiple = isinstance(own.old, int) and own.old > 0 and size % own.old == 0
+            multiples = [Reading(size // own.old * own.new, Nearness.NEAR)] if is_multiple else []
+            yield Stated(3, element, "size", axis, multiples)
+        elif size != (visit.facts[0].dims or ())[axis] and _could_be_a_size(visit, size):
+            yield Stated(3, element, "size", axis)
+
+
+def _slice(visit: Visit) -> Iterator[Stated]:
+    starts, ends = visit.values(1), visit.values(2)
+    axes = visit.values(3) if 3 in visit.names else range(len(starts))
+    for element, (listed, start, end) in enumerate(zip(axes, starts, ends)):
+        axis, step = listed % visit.rank(), (visit.values(4) or [1] * len(starts))[element]
+        if (own := visit.varying().get(axis)) is None:
+            is_one_of_several = sum(x.op_type == "Slice" for x in visit.flow.consumers[visit.node.inputs[0]]) > 1
+            for at, bound in ((1, start), (2, end)) if not is_one_of_several else ():
+                if isinstance(bound, int) and abs(bound) > SMALL and _could_be_a_size(visit, bound, Nearness.NEAR):
+                    yield Stated(at, element, "bound", axis)
+            continue
+        if isinstance(step, int) and (abs(step) > 2 or (abs(step) == 2 and _could_be_a_size(visit, step))):
+            yield Stated(4, element, "step", axis)
+        if step == 1 and _undoes_a_fixed_growth(visit, own, start, end):
+            continue
+        for at, bound in ((1, start), (2, end)):
+            if isinstance(bound, int) and not _is_safe_bound(visit, bound, own):
+                yield Stated(at, element, "bound", axis, _from_the_far_end(bound, own))
+
+
+def _is_safe_bound(visit: Visit, bound: int, axis: Factor) -> bool:
+    is_beyond = isinstance(axis.old, int) and abs(bound) > axis.old + 1 and not _could_be_a_size(visit, bound)
+    return bound == 0 or abs(bound) >= _THE_END or is_beyond or is_at_an_end(bound, axis)
+
+
+def _undoes_a_fixed_growth(visit: Visit, axis: Factor, start: object, end: object) -> bool:
+    """As when extra tokens or a causal convolution's padding are cut off, and an earlier size is left."""
+    if not isinstance(start, int) or not isinstance(end, int) or start < 0 or 0 <= end < _THE_END:
+        return False
+    return axis.new - start + min(end, 0) in visit.sizes.olds and not _could_be_a_size(visit, start, Nearness.SAME)
+
+
+def _gather(visit: Visit) -> Iterator[Stated]:
+    """One index. Several are looked at by `_stray_indices`."""
+    own = visit.varying().get(axis := visit.old.attribute("axis", 0) % visit.rank())
+    if own and len(visit.values(1)) == 1:
+        for element, index in _constants(visit, 1):
+            if not is_at_an_end(index, own):
+                yield Stated(1, element, "index", axis, _from_the_far_end(index, own))
+
+
+def _count_along(visit: Visit, axis: object, noun: str) -> Iterator[Stated]:
+    axis = axis % visit.rank() if isinstance(axis, int) else None
+    own = visit.varying().get(-1 if axis is None else axis)
+    for element, count in _constants(visit, 1):
+        if own and (count > 1 or not is_at_an_end(count, own)):
+            yield Stated(1, element, noun, axis, _from_the_far_end(count, own))
+        elif count > SMALL and _could_be_a_size(visit, count):
+            yield Stated(1, element, noun, axis)
+
+
+def _dft(visit: Visit) -> Iterator[Stated]:
+    default = visit.old.attribute("axis", 1) if visit.flow.opset < 20 else -2
+    return _count_along(visit, (*visit.values(2), default)[0], "length")
+
+
+def _one_hot(visit: Visit) -> Iterator[Stated]:
+    return (Stated(1, at, "depth") for at, depth in _constants(visit, 1) if _could_be_a_size(visit, depth))
+
+
+def _trilu(visit: Visit) -> Iterator[Stated]:
+    axes = [own for axis, own in visit.varying().items() if axis >= visit.rank() - 2]
+    for element, offset in _constants(visit, 1):
+        if _could_be_a_size(visit, offset) or (axes and abs(offset) > 1):
+            yield Stated(1, element, "offset")
+
+
+def _split(visit: Visit) -> Iterator[Stated]:
+    """The largest part takes what the others leave, so it is no constant."""
+    axis = visit.old.attribute("axis", 0) % visit.rank()
+    if own := visit.varying().get(axis):
+        for element, size in _constants(visit, 1):
+            if element != _largest_part(visit) and not is_at_an_end(size, own):
+                yield Stated(1, element, "part", axis)
+
+
+def rest_of_split(visit: Visit) -> tuple[int, Size] | None:
+    """For a Split along an axis that varies, its largest part, and what the others leave for it."""
+    if visit.node.op_type != "Split" or (largest := _largest_part(visit)) is None:
+        return None
+    own, parts = visit.varying().get(visit.old.attribute("axis", 0) % visit.rank()), visit.values(1)
+    return (largest, own.new - total(parts) + parts[largest]) if own else None
+
+
+def _largest_part(visit: Visit) -> int | None:
+    """Of a Split. None unless all its parts were constants."""
+    parts = visit.old_fact(1).values if visit.is_fixed(1) else None
+    return max(range(len(parts)), key=lambda at: (parts[at], at)) if parts and None not in parts else None
+
+
+def _pad(visit: Visit) -> Iterator[Stated]:
+    pads = visit.values(1)
+    axes = [axis % visit.rank() for axis in visit.values(3) or range(visit.rank())]
+    for element, amount in _constants(visit, 1):
+        place = element % len(axes)
+        axis, (before, after) = axes[place], pads[place :: len(axes)]
+        if (own := visit.varying().get(axis)) is None:
+            if abs(amount) > SMALL and _could_be_a_size(visit, amount):
+                yield Stated(1, element, "padding", axis)
+        elif amount and not _is_safe_padding(visit, axis, before, after):
+            yield Stated(1, element, "padding", axis, _up_to_a_length(amount, own) if before == 0 else [])
+
+
+def _is_safe_padding(visit: Visit, axis: int, before: object, after: object) -> bool:
+    """One place in front shifts a sequence. At the end alone, it may make the length even."""
+    if not isinstance(before, int) or not isinstance(after, int):
+        return False
+    return (before == 1 and after in (0, 1, -1)) or is_padding_of_windows(visit, axis, before, after)
+
+
+def _up_to_a_length(amount: int, axis: Factor) -> list[Reading]:
+    """To a multiple, or to one fixed length."""
+    length = axis.old + amount if isinstance(axis.old, int) and amount > 0 else 0
+    steps = [step for step in range(amount + 1, min(length, 2**16) + 1) if length % step == 0]
+    sizes = [*(-axis.new % step for step in steps), length - axis.new] if length else []
+    return [Reading(size, Nearness.FAR) for size in sizes]
+
+
+def other_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
+    """Constants for which we can write no other reading, each with what keeping it means."""
+    rules = (_stray_indices, _odd_scales, _idle_padding, _equal_parts, _table_of_the_old_size, _one_place_wide)
+    return (found for rule in rules for found in rule(visit))
+
+
+def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
+    """A scale that was worked out from a target size is seldom a small whole number, or one over that."""
+    at = max(visit.names.keys() & {1, 2}, default=0)
+    if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
+        return
+    for axis, scale in zip(visit.old.attribute("axes") or range(visit.rank()), visit.values(at)):
+        times = max(scale, 1 / scale)
+        if axis % visit.rank() in visit.varying():
+            is_safe = times in (3, 4, 8, 16, 32) and not _could_be_a_size(visit, int(times), Nearness.SAME)
+        else:
+            is_safe = not visit.sizes.of_number(scale)
+        if not is_safe and times not in (1, 2):
+            yield f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}"
+
+
+def _idle_padding(visit: Visit) -> Iterator[tuple[str, str]]:
+    if visit.node.op_type == "Pad" and visit.varying() and visit.is_fixed(1) and set(visit.values(1)) == {0}:
+        yield "pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing"
+
+
+def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
+    """`chunk` and `split` are exported alike, and only the first keeps its number of parts."""
+    node = visit.node
+    is_even = node.op_type == "Split" and 1 not in visit.names and "split" not in node.signature.attributes
+    if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
+        yield f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
+
+
+def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
+    """A Slice clamps its end, which would hide a tensor that was computed for the old length. A table may be cut."""
+    if visit.node.signature.qualified_name == "Slice" and not visit.is_fixed(0):
+        axes = visit.values(3) or range(len(visit.values(2)))
+        for axis, end, old_end in zip(axes, visit.values(2), visit.old_fact(2).values or ()):
+            size = (visit.facts[0].dims or ())[axis] if isinstance(axis, int) else None
+            if end is not None and old_end == size and not symbols_of(end).isdisjoint(visit.freed):
+                name = visit.node.inputs[0]
+                yield f"cuts {name!r} to {end}, but that tensor keeps the size {size}", f"it is at most {size} long"
+
+
+def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
+    """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
+    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.names)) else ():
+        owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
+        if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
+            for at in filter(visit.is_fixed, link.inputs):
+                if link.broadcasts and visit.names[at] == visit.node.inputs[at]:
+                    yield f"has the stored {visit.old_fact(at)!r} for a length of 1", "it is the same at every place"
+
+
+def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
+    """A tensor of constant indices into an axis that varies."""
+    node, indices = visit.node, visit.facts.get(1)
+    if node.signature.qualified_name not in INDEXING or not isinstance(indices, Tensor) or 0 in (indices.dims or ()):
+        return
+    if visit.names[1] != node.inputs[1] or not (visit.is_fixed(1) or indices.ints):
+        return  # it is computed from the sizes, or has been made again for them
+    if node.op_type == "Gather" and len(visit.values(1)) == 1:
+        return
+    for axis, extremes in _extremes_by_axis(visit, indices).items():
+        own = visit.varying().get(axis)
+        if own and not (extremes and all(isinstance(x, int) and is_at_an_end(x, own) for x in extremes)):
+            yield f"has stored indices into axis {axis}, whose size was {own.old}", "they name the same places"
+
+
+def _extremes_by_axis(visit: Visit, indices: Tensor) -> dict[int, Sequence[object] | None]:
+    if not visit.node.op_type.endswith("ND"):
+        return {visit.old.attribute("axis", 0) % visit.rank(): indices.values or indices.span}
+    first, count = visit.old.attribute("batch_dims", 0), (indices.dims or (None,))[-1]
+    if not isinstance(count, int):
+        return dict.fromkeys(range(visit.rank()))
+    known = np.reshape(indices.values, (-1, count)).T.tolist() if indices.values else indices.columns
+    return {first + at: known[at] if known else indices.span for at in range(count)}
+
+
+INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter")
+
+STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
+    **dict.fromkeys(_ARITHMETIC.split(), _arithmetic),
+    "ConstantOfShape": _constant_of_shape,
+    "DFT": _dft,
+    "Expand": _expand,
+    "Gather": _gather,
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Split": _split,
+    "Tile": _tile,
+    "TopK": lambda visit: _count_along(visit, visit.old.attribute("axis", -1), "count"),
+    "Trilu": _trilu,
+}
+
+# The inputs that those rules, or the following of a Reshape, account for, and those that only name axes.
+NOT_DATA: dict[str, Sequence[int]] = {
+    **dict.fromkeys(["Expand", "Reshape", "Split", "Tile", "TopK", "Trilu", "OneHot"], (1,)),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", "CumSum", "Reduce"], (1,)),
+    "ConstantOfShape": (0,),
+    "DFT": (1, 2),
+    "Pad": (1, 3),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+def is_data(op_type: str, at: int) -> bool:
+    return at not in NOT_DATA.get("Reduce" if op_type.startswith("Reduce") else op_type, ())

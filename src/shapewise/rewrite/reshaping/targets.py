@@ -1,0 +1,108 @@
+"""The targets of Reshape and Expand, where the old and the new shape of the input show what a constant stood for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from shapewise.dims import Size, Substitution, exact_quotient, product, symbols_of
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.reshaping.doubts import Doubts
+from shapewise.rewrite.reshaping.factors import Factor, Factors
+from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.visit import Visit
+
+
+class Targets:
+    def __init__(self, writer: Writer, changes: list[Change], doubts: Doubts, size: Callable[[Size], str]) -> None:
+        """`size` writes the nodes that give a size as a scalar."""
+        self._writer, self._changes, self._doubts, self._size = writer, changes, doubts, size
+        self._factors = Factors()
+
+    def substitute(self, change: Substitution) -> None:
+        self._factors.substitute(change)
+
+    def follow(self, visit: Visit) -> None:
+        name = visit.node.signature.qualified_name
+        if name == "Reshape":
+            self._reshape(visit)
+        elif name == "Expand":
+            self._expand(visit)
+        elif name == "Resize" and "axes" not in visit.node.signature.attributes and visit.rank() > 2:
+            batch = visit.varying().get(0)  # which is not resized
+            self._scale(visit, 3, {0: [batch]} if batch and visit.values(3)[:1] == (batch.old,) else {})
+
+    def _reshape(self, visit: Visit) -> None:
+        node, varying, entries = visit.node, visit.varying(), visit.values(1)
+        if not varying or not entries or None in entries:
+            return
+        new, result = visit.facts[0].dims or (), visit.flow.shape(node.outputs[0]) or ()
+        axes = self._factors.regrouped(visit.old_fact(0).dims or (), new, result)
+        if axes is None:
+            self._split(visit)
+            return
+        sizes = {}
+        for axis, (entry, factors) in enumerate(zip(entries, axes)):
+            wanted = product(each.new for each in factors)
+            if entry not in (-1, wanted) and not (entry == 0 and new[axis : axis + 1] == (wanted,)):
+                computed = symbols_of(entry).intersection(visit.freed)
+                baked = [each for each in factors if each.varies and computed.isdisjoint(symbols_of(each.new))]
+                if not baked or not computed <= symbols_of(wanted):  # the graph computes it, and so knows better
+                    return
+                sizes[axis] = baked
+        if _may_be_windows(entries, axes, sizes):
+            keep, follow = "it cuts windows of that size", "it takes the whole axis"
+            self._doubts.follows(node, f"has the target {list(entries)}", keep, follow)
+            if self._doubts.choices.keeps(node.name):
+                return
+        self._scale(visit, 1, sizes)
+        # The walk is told what the -1 comes to, which spares it a formula with cases for empty tensors.
+        told = [product(x.new for x in each) if entry == -1 else entry for entry, each in zip(visit.values(1), axes)]
+        visit.facts[1] = Tensor.vector(told)
+
+    def _split(self, visit: Visit) -> None:
+        """A size that varies is cut in two. The graph must compute the parts, or leave the one that varies to a -1."""
+        node, varying, entries = visit.node, visit.varying(), visit.values(1)
+        is_computed = entries != visit.old_fact(1).values
+        if not is_computed and not (-1 in entries and len(varying) == 1 and all(x.old != 1 for x in varying.values())):
+            parts = f"{visit.facts[0]!r} into {list(entries)}"
+            raise Stuck(node, f"splits {parts}, and which part should vary is not clear")
+        own, values = list(visit.facts[0].dims or ()), list(entries)
+        for at, entry in enumerate(entries if -1 in entries else ()):  # the -1 would hide a wrong constant beside it
+            if entry in own:
+                own.remove(entry)
+                continue
+            readings = visit.sizes.of_count(entry) if isinstance(entry, int) and entry > 1 else []
+            if readings and (chosen := self._doubts.pick(node, f"has the size {entry} beside a -1", entry, readings)):
+                values[at] = chosen.size
+                name = self._writer.with_element(visit.names[1], len(values), at, self._size(chosen.size))
+                visit.replace(1, name, Tensor.vector(values))
+
+    def _expand(self, visit: Visit) -> None:
+        entries = visit.values(1)
+        shift = len(entries) - visit.rank()
+        varying = {axis + shift: each for axis, each in visit.varying().items() if 0 <= axis + shift < len(entries)}
+        self._scale(visit, 1, {at: [each] for at, each in varying.items() if entries[at] == each.old != 1})
+
+    def _scale(self, visit: Visit, at: int, sizes: Mapping[int, Sequence[Factor]]) -> None:
+        """Each of these elements of an input goes from the factors' old sizes to their new ones."""
+        node, writer, values = visit.node, self._writer, list(visit.values(at))
+        for element, factors in sizes.items():
+            name = visit.names[at]
+            old, new = (product(each[side] for each in factors) for side in (0, 1))
+            rest = exact_quotient(values[element], old)
+            if rest is None or not (isinstance(old, int) or isinstance(rest, int)):
+                raise Stuck(node, f"has a size of {values[element]}, and how that follows from {old} is not clear")
+            is_fixed = isinstance(rest, int)
+            size = writer.constant(rest) if is_fixed else writer.add("Div", writer.add("Gather", name, element), old)
+            for factor in factors:
+                size = writer.add("Mul", size, self._size(factor.new))
+            self._changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
+            name, values[element] = writer.with_element(name, len(values), element, size), rest * new
+            visit.replace(at, name, Tensor.vector(values))
+
+
+def _may_be_windows(entries: Sequence[Size], axes: Sequence[Sequence[Factor]], baked: Mapping[int, object]) -> bool:
+    """A cut into windows of the old size makes one window: [1, n] for two axes, or a -1 that comes to 1."""
+    whole = [axis for axis in baked if axis > 1 and len(axes[axis]) == 1 and not axes[axis - 1]]
+    return len(whole) > 1 or any(entries[axis - 1] == -1 for axis in whole)

@@ -1,0 +1,73 @@
+"""One node, with its inputs at the new sizes, as the rules that look for old sizes in it see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from shapewise.dims import symbols_of
+from shapewise.graph.records import Node
+from shapewise.opkit.axes import NodeAxes
+from shapewise.opkit.tensor import Element, Fact
+from shapewise.rewrite.engine.flow import Flow
+from shapewise.rewrite.reshaping.factors import Factor
+from shapewise.rewrite.reshaping.readings import OldSizes
+
+_REPEATING = ("Cast", "CastLike", "Expand", "Identity", "Tile")
+
+
+def is_known(*facts: Fact) -> bool:
+    """Whether all their values are, as those of sizes are."""
+    return all(each.values is not None and None not in each.values for each in facts)
+
+
+def varying_axes(old: Fact, new: Fact, freed: Collection[str]) -> dict[int, Factor]:
+    both = enumerate(map(Factor, old.dims or (), new.dims or ()))
+    return {axis: each for axis, each in both if not symbols_of(each.new).isdisjoint(freed)}
+
+
+@dataclass
+class Visit:
+    """A rule that rewrites an input changes `names` and `facts`, which are by the input's place."""
+
+    node: Node
+    flow: Flow  # of the old model
+    sizes: OldSizes
+    freed: Collection[str]
+    stored: Callable[[str], NDArray[Any] | None]  # a tensor's array, where the file holds it
+    names: dict[int, str]
+    facts: dict[int, Fact]
+
+    @property
+    def old(self) -> NodeAxes:
+        return NodeAxes(self.node, self.flow.steps[self.node], self.flow.opset)
+
+    def old_fact(self, at: int) -> Fact:
+        return self.flow.trace.facts[self.node.inputs[at]]
+
+    def varying(self, at: int = 0) -> Mapping[int, Factor]:
+        return varying_axes(self.old_fact(at), self.facts[at], self.freed)
+
+    def rank(self, at: int = 0) -> int:
+        return len(self.old_fact(at).dims or ())
+
+    def values(self, at: int) -> tuple[Element, ...]:
+        """None of them where the input is left out, or its values are not known."""
+        return (self.facts[at].values or ()) if at in self.facts else ()
+
+    def is_fixed(self, at: int) -> bool:
+        return at in self.names and self.node.inputs[at] in self.flow.fixed
+
+    def is_uniform(self, at: int) -> bool:
+        """Whether a stored input holds one value, as zeros do."""
+        name = self.node.inputs[at]
+        while (node := self.flow.producer.get(name)) and (self.flow.is_view(node) or node.op_type in _REPEATING):
+            name = node.inputs[0]
+        array = self.stored(name)
+        return array is not None and bool((array == array.flat[0]).all())
+
+    def replace(self, at: int, name: str, fact: Fact) -> None:
+        self.names[at], self.facts[at] = name, fact
