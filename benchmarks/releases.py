@@ -2,25 +2,28 @@
 
 python benchmarks/releases.py [NAME...]
 
-Run it in an environment with the oldest release to check the forms that are meant for all of them.
+Run it in an environment with the oldest release to check the forms that are meant for all of them. Models run
+with onnxruntime's own optimisations on and off, wherever the original does.
 """
 
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 from common import SHARED, corpus, print_header, print_row
-from runs import session
 
 import shapewise as sw
 
 FORMS = {"`--target onnxruntime`": {"target": "onnxruntime"}, "`--opset 23`": {"opset": 23}}
 SEEDS = (0, 1)
+LEVELS = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 # Of an output's largest element, by the narrowest arithmetic in the model.
 FLOAT, HALF, QUANTISED = 1e-3, 1e-2, 5e-2
+LEAST_SCALE = 1e-3  # a Sigmoid is exact to 1e-7, however near 0 its result is
 
 
 def with_fixed_seeds(model):
@@ -48,20 +51,22 @@ def difference(old, new):
     if not np.array_equal(old[~finite], new[~finite], equal_nan=old.dtype.kind == "f"):
         return np.inf
     old, new = old[finite].astype(float), new[finite].astype(float)
-    return np.nan_to_num(np.abs(old - new).max(initial=0) / (np.abs(old).max(initial=0) or 1), nan=np.inf)
+    return np.nan_to_num(np.abs(old - new).max(initial=0) / max(np.abs(old).max(initial=0), LEAST_SCALE), nan=np.inf)
 
 
-def outputs(path, feeds):
-    runner = session(path)
+def outputs(path, feeds, level):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.graph_optimization_level = 4, level
+    runner = onnxruntime.InferenceSession(str(path), options)
     return [runner.run(None, each) for each in feeds]
 
 
 def compared(source, options, feeds, expected):
-    """The difference, and a cell of the table."""
+    """The difference, and a cell of the table. `expected` has the original's outputs, by level of optimisation."""
     result = sw.optimize(source, **options)
     result.save(path := source.with_stem("result"))
     try:
-        error = difference(expected, outputs(path, feeds))
+        error = max(difference(old, outputs(path, feeds, level)) for level, old in expected.items())
     except Exception as failure:  # onnxruntime's errors share no base class
         return np.inf, f"fails: {str(failure)[-100:]}"
     blocks = result.attention.fused + len(result.attention.left)
@@ -77,10 +82,12 @@ def agrees(name, folder, scratch):
     model = with_fixed_seeds(corpus().load(name, folder, weights=True))
     onnx.save(model, source := scratch / "original.onnx")
     feeds = [corpus().feeds(model, run, seed) for run in corpus().truth(name, folder)["runs"] for seed in SEEDS]
-    try:
-        expected = outputs(source, feeds)
-    except Exception as failure:
-        print_row(name, f"the original does not run: {' '.join(str(failure).split())[-100:]}", "")
+    expected = {}
+    for level in LEVELS:
+        with suppress(Exception):
+            expected[level] = outputs(source, feeds, level)
+    if not expected:
+        print_row(name, "the original does not run", "")
         return True
     found = [compared(source, options, feeds, expected) for options in FORMS.values()]
     tolerance = tolerance_of(model)

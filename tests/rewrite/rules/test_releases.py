@@ -101,9 +101,15 @@ def test_the_command_takes_a_release(tmp_path):
     assert sw.list_rules("default", target="onnxruntime:1.32") == sw.list_rules("default", target="onnxruntime")
 
 
-@pytest.mark.parametrize("node", ["RandomNormalLike(x)", "Bernoulli(x)", "GlobalLpPool(x)", "LpNormalization(x)"])
-def test_the_opset_stops_where_a_kernel_would_be_missing(node):
-    result = sw.optimize(model(f"(float[n,2,3] x) => (y) {{ y = {node} }}", 18), opset=23)
+@pytest.mark.parametrize(
+    ("node", "last"),
+    [
+        *((f"{name}(x)", 21) for name in ("RandomNormalLike", "Bernoulli", "GlobalLpPool", "LpNormalization")),
+        ("QuantizeLinear(x, scale)", 22),
+    ],
+)
+def test_the_opset_stops_where_a_kernel_would_be_missing(node, last):
+    result = sw.optimize(model(f"(float[n,2,3] x, float scale) => (y) {{ y = {node} }}", 18), opset=23)
     onnxruntime.InferenceSession(result.model.SerializeToString())
-    assert result.model.opset_import[0].version == 21
-    assert f"not 23: onnxruntime 1.23 has no kernel for {node[:-3]}" in result.skipped["opset"]
+    assert result.model.opset_import[0].version == last
+    assert f"not 23: onnxruntime 1.23 has no kernel for {node.partition('(')[0]}" in result.skipped["opset"]
