@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from shapewise.analysis import SizedModel
 from shapewise.api.analysis import analyze
 from shapewise.api.optimizing import Optimized
 from shapewise.errors import UsageError
 from shapewise.graph.records import Graph
+from shapewise.results.optimization import Optimization
 from shapewise.rewrite.reshaping.doubts import Choices
-from shapewise.rewrite.reshaping.reshaper import repaired, reshaped
+from shapewise.rewrite.reshaping.repairing import repaired
+from shapewise.rewrite.reshaping.reshaper import followable, reshaped
 from shapewise.rewrite.reshaping.wishes import wishes_of
 
 
@@ -38,7 +41,8 @@ def reshape(
         raise UsageError("nothing to change: give an input's shape, a new name or a value")
     general = analyze(model).inner.as_written
     wishes = wishes_of(general, inputs or {}, rename or {})
-    return Optimized(reshaped(general, wishes, values or {}, _choices(general, keep, follow), verify))
+    choices = _choices(general, keep, follow)
+    return _with_idle_names(reshaped(general, wishes, values or {}, choices, verify), choices)
 
 
 def repair(
@@ -50,11 +54,22 @@ def repair(
 ) -> Optimized:
     """A copy of a model without the defects that `lint` finds. Its options and its errors are those of `reshape`."""
     general = analyze(model).inner.as_written
-    return Optimized(repaired(general, _choices(general, keep, follow), verify))
+    choices = _choices(general, keep, follow)
+    return _with_idle_names(repaired(general, choices, verify), choices)
 
 
 def _choices(model: SizedModel, keep: object, follow: object) -> Choices:
-    return Choices.of(keep, follow, set(_node_names(model.program.graph)))
+    """A doubt may lie in a local function, whose nodes get their names when it is inlined."""
+    has_functions = model.source.is_onnx and model.source.proto.functions and (keep or follow)
+    models = [model, followable(model, has_lengths=True)[0]] if has_functions else [model]
+    return Choices.of(keep, follow, {name for each in models for name in _node_names(each.program.graph)})
+
+
+def _with_idle_names(result: Optimization, choices: Choices) -> Optimized:
+    if result.reshaping and (idle := choices.named - {each.node for each in result.reshaping.settled}):
+        note = f"there is no doubt at {', '.join(map(repr, sorted(idle)))}, so naming it changed nothing"
+        result.reshaping = replace(result.reshaping, notes=(*result.reshaping.notes, note))
+    return Optimized(result)
 
 
 def _node_names(graph: Graph) -> Iterator[str]:

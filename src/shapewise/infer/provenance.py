@@ -113,6 +113,13 @@ class Provenance:
             return list(self.places_in(node.inputs))[place.at :][:1]
         if node.op_type == "Gather" and inputs[0][1] and isinstance(index := [*inputs[1][1], None][place.at], int):
             return [Place(node.inputs[0], index % len(inputs[0][1]), True)]
+        if (
+            node.op_type == "Where"
+            and all(values for _, values in inputs)
+            and set(conditions := inputs[0][1]) <= {0, 1}
+        ):
+            name, values = inputs[1 if conditions[min(place.at, len(conditions) - 1)] == 1 else 2]
+            return [Place(name, min(place.at, len(values) - 1), True)]
         if node.op_type in ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max"):
             return [Place(name, min(place.at, len(values) - 1), True) for name, values in inputs if values]
         return self._resembling(node, size, Place(node.inputs[0], place.at, True) if node.inputs else place)

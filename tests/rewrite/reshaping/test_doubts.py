@@ -42,6 +42,7 @@ DOUBTS = {
     "in a stored row": ("y = Mul(x, c)", f"float[16,1] c = {{{','.join(['0.0625'] * 16)}}}", lambda x, n: x / n),
     "modulus": ("i = ArgMax(x) s = Add(i, i) m = Mod(s, c) y = Cast<to = 1>(m)", "int64 c = {16}", lambda x, n: 2 * x.argmax(0)[None] % n),
     "index": ("y = Gather(x, c)", "int64 c = {15}", lambda x, n: x[n - 1]),
+    "indices": ("y = GatherND(x, c)", "int64[2,2] c = {15, 0, 15, 2}", lambda x, n: x[n - 1, [0, 2]]),
     "end": ("y = Slice(x, v0, c, v0)", "int64[1] c = {16}", lambda x, n: x[:n]),
     "half": ("y = Slice(x, c, end, v0)", "int64[1] c = {-8}", lambda x, n: x[-(n // 2) :]),
     "count": ("y, i = TopK<axis = 0>(x, c)", "int64[1] c = {16}", lambda x, n: -np.sort(-x, 0)[:n]),
@@ -77,7 +78,7 @@ def test_a_doubt_is_refused_and_either_reading_can_be_had(name):
         ("y = Mul(x, c)", "float c = {4.1231056}", "has the number 4.12311"),
         ("y = Add(x, c)", "float c = {23}", "has the number 23"),
         ("y = Gather(x, c)", "int64[5] c = {0, 3, 7, 11, 14}", "stored indices into axis 0"),
-        ("y = GatherND(x, c)", "int64[1,2] c = {15, 0}", "stored indices into axis 0"),
+        ("y = GatherND(x, c)", "int64[2,2] c = {15, 0, 3, 1}", "stored indices into axis 0"),
         ("y = Mul(x, c)", "float[3] c = {0, 0.0625, 0.125}", "counts by or to 0.0625"),
         ("y = Resize(x, , c)", "float[2] c = {1.5, 1}", "has the scale 1.5"),
         ("y = Pad(x, c)", "int64[4] c = {0, 0, 0, 0}", "pads by nothing"),
@@ -86,7 +87,7 @@ def test_a_doubt_is_refused_and_either_reading_can_be_had(name):
         ("y = Reshape(x, c)", "int64[3] c = {3, -1, 16}", "beside a -1"),
         ("y = Identity(c)", "int64 c = {16}", "gives the output 'y'"),
         ("m = ReduceSum(x, v0) g = Greater(m, m) k = Gather<axis = 1>(g, i0) y = If(k) <then_branch = a () => (float[?,?] p) { p = Div(x, c) }, else_branch = b () => (float[?,?] q) { q = Abs(x) }>", "float c = {16}", "works with the number 16"),
-        ("n = Shape<end = 1>(x) k = Greater(n, c) y = If(k) <then_branch = a () => (float[?,?] p) { p = Neg(x) }, else_branch = b () => (float[?,?] q) { q = Abs(x) }>", "int64 c = {10}", "takes one branch"),
+        ("n = Shape<end = 1>(x) k = Greater(n, c) y = If(k) <then_branch = a () => (float[?,?] p) { p = Slice(x, v1, end) }, else_branch = b () => (float[?,?] q) { q = Abs(x) }>", "int64 c = {10}", "takes one branch"),
     ],
 )  # fmt: skip
 def test_what_else_is_a_doubt(body, constant, words):
@@ -121,6 +122,25 @@ def test_what_is_shown_needs_no_option(body, constant, shape, expected):
     width = int(shape.split(",")[1])
     x, outputs = result_of(sw.reshape(model(frozen(body, constant, shape)), {"x": ("seq", width)}), 21, width)
     assert_same([expected(x).astype("f")], outputs)
+
+
+def test_a_branch_on_the_length_stays_a_branch():
+    body = """n = Shape<end = 1>(x) k = Greater(n, c) y = If(k) <then_branch = a () => (float[?,?] p) { p = Neg(x) },
+        else_branch = b () => (float[?,?] q) { q = Abs(x) }>"""
+    result = sw.reshape(model(frozen(body, "int64 c = {10}")), SEQ)
+    for length, function in ((5, np.abs), (21, np.negative)):
+        x, outputs = result_of(result, length, 3)
+        assert_same([function(x)], outputs)
+
+
+def test_a_constant_in_a_local_function_is_a_doubt_too():
+    proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "own": 1]>
+        g (float[16,3] x) => (float[16,3] y) { y = own.Share(x) }
+        <domain: "own", opset_import: ["": 18]> Share (a) => (b) { n = Constant<value_float = 16.0>() b = Div(a, n) }""")
+    with pytest.raises(sw.DoubtError, match="has the number 16") as error:
+        sw.reshape(proto, SEQ)
+    x, outputs = result_of(sw.reshape(proto, SEQ, follow=error.value.node), 5, 3)
+    assert_same([x / 5], outputs)
 
 
 IMAGE = {"x": (1, 1, "height", "width")}
@@ -179,6 +199,11 @@ def test_the_command_lists_every_doubt_and_records_the_users_word(tmp_path):
 )
 def test_a_bad_choice_gets_one_message(tmp_path, words, message):
     assert message in refusal("reshape", saved(tmp_path, TWO), "--input", "x=seq,3", *words)
+
+
+def test_a_name_that_settles_nothing_is_noted():
+    result = sw.reshape(model(frozen("y = Mul(x, c)", "float c = {2}")), SEQ, follow="y")
+    assert "no doubt at 'y'" in result.reshaping.notes[0]
 
 
 def test_a_repair_has_the_same_doubts(tmp_path):

@@ -26,7 +26,7 @@ SHAPES = {  # as exported, as asked for, and others to try
 }
 WITH_NO_OPTION = """attention attention_all_sizes_4 encoder_layer var_image running_mean token_shift assign_last flip sort
     view_minus_one stack_frames_2 lstm group_norm pixel_shuffle channel_shuffle windows_batch unet_skip aspp_pooling
-    adaptive_pool_1 im2col resized_positions grid_after_pool"""
+    adaptive_pool_1 diagonal im2col resized_positions grid_after_pool"""
 ONCE_FOLLOWED = """sum_div_n div_n_then_sum gram last_step last_n roll_half index_last cat_zeros lstm_decoder two_streams
     pyramid_pooling"""
 CASES = {}

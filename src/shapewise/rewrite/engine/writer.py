@@ -90,10 +90,8 @@ class Writer:
             return reduce(lambda a, b: self.add("Where", self.add(is_first, a, b), a, b), operands)
         raise KeyError(size)
 
-    def reduced(self, op_type: str, x: str, axes: Sequence[int], output: str | None = None) -> str:
-        if self.opset >= 18:
-            return self.add(op_type, x, axes, output=output)
-        return self.add(op_type, x, output=output, axes=axes)
+    def reduced(self, op_type: str, x: str, axes: Sequence[int]) -> str:
+        return self.add(op_type, x, axes) if self.opset >= 18 else self.add(op_type, x, axes=axes)
 
     def at_least_one(self, size: str) -> str:
         if self.opset >= 12:

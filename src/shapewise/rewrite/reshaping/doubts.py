@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shapewise.errors import Doubt, DoubtError, UsageError, not_found
 from shapewise.graph.records import Node
+from shapewise.results.optimization import Settled
 from shapewise.rewrite.reshaping.readings import Nearness, Reading, in_order
 
 ALL = "all"
@@ -58,7 +59,7 @@ class Entry(NamedTuple):
     node: Node
     place: tuple[int, int] | None  # the input and its element, for a constant that states a size
     doubt: Doubt
-    outcome: str | None  # None while it is open
+    settled: Settled | None  # None while it is open
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Doubts:
         formulas = tuple(map(str, readings[: max(_READINGS_SHOWN, len(best))]))
         follow = f"it becomes {' or '.join(map(str, best)) if is_tied else formulas[0]}" if readings else None
         doubt = Doubt(node.name, node.op_type, constant, f"it stays {kept}", follow, formulas, is_tied or bool(named))
-        self._enter(node, place, doubt, chosen and f"it becomes {chosen}")
+        self._enter(node, place, doubt, f"it becomes {chosen}" if chosen else None)
         return chosen
 
     def follows(self, node: Node, constant: str, keep: str, follow: str | None = None) -> bool:
@@ -91,12 +92,17 @@ class Doubts:
         return is_followed
 
     def _enter(self, node: Node, place: tuple[int, int] | None, doubt: Doubt, followed: str | None) -> None:
-        outcome = doubt.keep if self.choices.keeps(node.name) else followed
-        self.entries.append(Entry(node, place, doubt, outcome))
+        choice, outcome = ("keep", doubt.keep) if self.choices.keeps(node.name) else ("follow", followed)
+        word = Settled(node.name, node.op_type, doubt.constant, choice, outcome) if outcome else None
+        self.entries.append(Entry(node, place, doubt, word))
+
+
+def settled(entries: Iterable[Entry]) -> tuple[Settled, ...]:
+    return tuple(dict.fromkeys(each.settled for each in entries if each.settled))
 
 
 def still_open(entries: Iterable[Entry]) -> list[Doubt]:
-    return list(dict.fromkeys(each.doubt for each in entries if each.outcome is None))
+    return list(dict.fromkeys(each.doubt for each in entries if each.settled is None))
 
 
 def refusal(goal: str, doubts: Sequence[Doubt], obstacles: Sequence[object] = ()) -> DoubtError:

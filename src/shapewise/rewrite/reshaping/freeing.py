@@ -55,11 +55,12 @@ def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> 
     return result
 
 
-def branches_in_doubt(model: SizedModel, freed: Mapping[str, Freed]) -> list[Node]:
-    """Each If that the old sizes decide, and that the freed lengths may reach."""
-    lengths = _lengths(freed)
-    program = Program(_declaring(model.source, lengths))
-    return followed(_flow(model), program, lengths, Choices()).branches if lengths else []
+def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[Node], bool]:
+    """Each If that the old sizes decide and the freed lengths may reach, and whether all bodies can stay."""
+    if not (lengths := _lengths(freed)):
+        return [], False
+    follower = followed(_flow(model), Program(_declaring(model.source, lengths)), lengths, Choices())
+    return follower.branches, not follower.stuck
 
 
 def _lengths(freed: Mapping[str, Freed]) -> dict[str, Freed]:

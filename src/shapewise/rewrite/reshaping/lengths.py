@@ -10,9 +10,9 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-from onnx import GraphProto, NodeProto
+from onnx import NodeProto
 
-from shapewise.dims import Condition, Size, symbols_of
+from shapewise.dims import Condition, Dim, Ratio, Size, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Node
@@ -23,24 +23,23 @@ from shapewise.infer.walk import Shared
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Step
 from shapewise.rewrite.engine.flow import Flow
-from shapewise.rewrite.engine.names import Names, graphs_in
+from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
 from shapewise.rewrite.reshaping.factors import Factor
+from shapewise.rewrite.reshaping.keep_only import keep_only_doubts
 from shapewise.rewrite.reshaping.numbers import Numbers
+from shapewise.rewrite.reshaping.opaque import HOLD_SIZES, decided_branches, refuse_sizes
 from shapewise.rewrite.reshaping.operands import loose_axes
 from shapewise.rewrite.reshaping.pins import pins
 from shapewise.rewrite.reshaping.probes import Probes
 from shapewise.rewrite.reshaping.readings import OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
-from shapewise.rewrite.reshaping.stated import INDEXING, STATED, Stated, other_doubts, rest_of_split
+from shapewise.rewrite.reshaping.stated import STATED, Stated, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
 from shapewise.rewrite.reshaping.targets import Targets
 from shapewise.rewrite.reshaping.visit import Visit, varying_axes
-from shapewise.rewrite.reshaping.windows import settle_windows
-
-_HOLD_SIZES = ("Reshape", "Expand", "Slice", "Resize", "Tile", "Split")
-_STATE_PLACES = (*INDEXING, "DFT", "OneHot", "Pad", "TopK", "Trilu")
+from shapewise.rewrite.reshaping.windows import Windows
 
 
 def followed(flow: Flow, program: Program, freed: Collection[str], choices: Choices) -> Follower:
@@ -66,11 +65,13 @@ class Follower:
         self.nodes: dict[Node, Sequence[NodeProto]] = {}
         self.stretcher = Stretcher(flow, program.source, self.writer, self.changes, self._size)
         self._targets = Targets(self.writer, self.changes, self.doubts, self._size)
+        self._windows = Windows(flow, self.doubts, self.writer, self._size)
         self._numbers = Numbers(flow, program.source, self.doubts, self.writer, self._size)
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace, flow.opset)
         self._sizes = OldSizes()
         self._homes: dict[Size, tuple[str, int]] = {}  # the first axis to have each size
         self._changed: set[str] = set()
+        self._probed: dict[str, None] = {}  # the tensors whose facts have a probe
         self._note(flow.trace.graph.inputs, is_input=True)
         for node in flow.nodes:
             self.writer.stem = node.name
@@ -89,6 +90,8 @@ class Follower:
             old, new = self.flow.trace.facts[name], self.facts[name]
             if new.key() != old.key():
                 self._changed.add(name)
+                if any(not symbols_of(size).isdisjoint(self._probes.olds) for size in _sizes_in(new)):
+                    self._probed[name] = None
                 self._sizes.learn(list(map(Factor, old.dims or (), new.dims or ())), is_input=is_input)
                 for axis, factor in varying_axes(old, new, self.freed).items():
                     self._homes.setdefault(factor.new, (name, axis))
@@ -106,6 +109,8 @@ class Follower:
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
             return
+        if any(body.is_call for body in self.flow.steps[node].bodies):
+            self.doubts.follows(node, "calls a function, whose constants are not followed", "they stay so")
         if not self.flow.fixed.issuperset(node.outputs):  # a fixed tensor is judged where it meets the data
             self._targets.follow(visit)
             self._settle_sizes(visit)
@@ -113,10 +118,10 @@ class Follower:
         outputs = self.flow.steps[node].outputs if is_same else self._outputs(visit)
         facts = dict(visit.facts)
         self._numbers.settle(visit)
-        for constant, keep in other_doubts(visit):
+        for constant, keep in keep_only_doubts(visit):
             self.doubts.follows(node, constant, keep)
         outputs = outputs if visit.facts == facts else self._outputs(visit)
-        if pooled := settle_windows(visit, self.doubts, self.writer, self._size):
+        if pooled := self._windows.settle(visit):
             outputs = [Tensor(outputs[0].dtype, [pooled.get(*each) for each in enumerate(outputs[0].dims or ())])]
         elif visit.names != names:
             self.writer.copy(node, visit.names)
@@ -128,7 +133,7 @@ class Follower:
         """Once the node's requirements have settled what they can."""
         outputs, clauses = self._apply(visit.node, visit.facts)
         while self._is_probing and (change := self._probes.solve(clauses, self._sizes)):
-            changed = [name for name in self.facts if name in self._changed and self._has_probe(self.facts[name])]
+            changed, self._probed = list(self._probed), {}
             self.facts.update({name: self.facts[name].map(change) for name in changed})
             self._note(changed)
             self._targets.substitute(change)
@@ -138,14 +143,9 @@ class Follower:
             self._stretch_operands(visit, pinning)
             outputs, clauses = self._apply(visit.node, visit.facts)
         if pinning := self._pinning(clauses):
-            is_size = visit.node.op_type in _HOLD_SIZES
+            is_size = visit.node.op_type in HOLD_SIZES
             raise Stuck(visit.node, f"needs {Condition(pinning[0])}", is_limit=not is_size)
         return outputs
-
-    def _has_probe(self, fact: Fact) -> bool:
-        found = set[str]()
-        fact.map(lambda size: found.update(symbols_of(size)) or size)  # type: ignore[func-returns-value]
-        return not found.isdisjoint(self._probes.olds)
 
     def _pinning(self, clauses: Sequence[Clause]) -> list[Clause]:
         return [each for each in clauses if names_in(each).isdisjoint(self._probes.olds) and pins(each, self.freed)]
@@ -166,27 +166,13 @@ class Follower:
         """No node may hold a size here."""
         node, step, names = visit.node, self.flow.steps[visit.node], dict(visit.names)
         if not self._changed.isdisjoint(node.reads) and not self._follow_branch(node, step):
-            self.branches += _decided_branches(node, step)
+            self.branches += decided_branches(node, step)
             self.facts.update({name: Tensor(self.facts[name].dtype, None) for name in node.outputs if name})
             self._changed.update(node.outputs)
-            self._refuse_sizes(visit)
+            refuse_sizes(visit, self.doubts)
         (self._numbers.settle_bodies if node.signature.bodies else self._numbers.settle)(visit)
         if visit.names != names:
             self.writer.copy(node, visit.names)
-
-    def _refuse_sizes(self, visit: Visit) -> None:
-        node = visit.node
-        protos = (body.proto for body in node.signature.bodies.values())
-        inside = (x for body in protos if isinstance(body, GraphProto) for graph in graphs_in(body) for x in graph.node)
-        stating = {"Resize": (3,), "Slice": (1, 2)}.get(node.op_type, (1,)) if node.op_type in _HOLD_SIZES else ()
-        if any(map(visit.is_fixed, stating)) or any(each.op_type in _HOLD_SIZES for each in inside):
-            raise Stuck(node, "holds sizes that cannot be followed, in a body or after a size that depends on the data")
-        has_places = node.op_type in _STATE_PLACES and visit.is_fixed(1)
-        has_windows = node.op_type.endswith("Pool") and "kernel_shape" in node.signature.attributes
-        counts = [each for at in stating for each in visit.values(at) if isinstance(each, int) and abs(each) > 1]
-        is_mixed = any(map(self._sizes.of_count, counts))
-        if has_windows or is_mixed or (has_places and not set(visit.values(1) or [None]) <= {0, 1, -1}):
-            self.doubts.follows(node, "has constants for axes that cannot be followed", "they stay so")
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
         """An If that takes the same branch at every size, and only squeezes or hands on its tensor there."""
@@ -221,10 +207,8 @@ class Follower:
 
     def _settle_stated(self, visit: Visit, stated: Stated) -> None:
         node, (at, element, noun, axis, likeliest) = visit.node, stated
-        if not visit.is_fixed(at):
-            causes = self._provenance.causes([Place(node.inputs[at], element, True)])
-            if any(each.node and each.node.op_type in ("Shape", "Size") for each in causes):
-                return  # the graph reads it off an axis that does not vary
+        if not visit.is_fixed(at) and self._is_measured(Place(node.inputs[at], element, True)):
+            return
         old, rank = visit.values(at)[element], len(self.flow.shape(node.outputs[0]) or ())
         own = visit.varying().get(-1 if axis is None else axis - (rank - visit.rank()) * (node.op_type == "Expand"))
         others = self._sizes.of_count(old, (rank, axis), own.new if own else None)
@@ -233,6 +217,11 @@ class Follower:
         size = self._settled((node, at, element), node, old, constant, readings, (at, element))
         if size != old:
             self._restate(visit, at, element, size)
+
+    def _is_measured(self, place: Place) -> bool:
+        """Whether the graph reads a number off an axis of the data, which has been followed already."""
+        nodes = (each.node for each in self._provenance.causes([place]) if each.node)
+        return any(each.op_type in ("Shape", "Size") and each.inputs[0] not in self.flow.fixed for each in nodes)
 
     def _settled(
         self,
@@ -299,14 +288,15 @@ class Follower:
         return len(names_in(clause) & self.freed) > 1 and not pins(clause, self.freed)
 
 
+def _sizes_in(fact: Fact) -> Iterator[Size]:
+    """Its dimensions, and the formulas among its values."""
+    values = (value.numerator if isinstance(value, Ratio) else value for value in fact.values or ())
+    return (
+        each for each in (*(fact.dims or ()), *values, *(getattr(fact, "span", None) or ())) if isinstance(each, Dim)
+    )
+
+
 def _fixed_axes(facts: Mapping[int, Fact], factors: Collection[Factor]) -> Iterator[tuple[int, int, Factor]]:
     for at, fact in facts.items():
         for axis, size in enumerate(fact.dims or ()):
             yield from ((at, axis, each) for each in factors if size == each.old)
-
-
-def _decided_branches(node: Node, step: Step) -> Iterator[Node]:
-    yield from [node] if node.op_type == "If" and len(step.bodies) == 1 else []
-    for body in step.bodies:
-        for inner in zip(body.trace.graph.nodes, body.trace.steps):
-            yield from _decided_branches(*inner)

@@ -140,6 +140,10 @@ class OldSizes:
         found = in_order(self._real(abs(number), tolerance)) if number and math.isfinite(number) else []
         return found if number > 0 else [each.negated() for each in found]
 
+    def could_make(self, count: int, nearness: Nearness = Nearness.FAR) -> bool:
+        """By a formula that is at least so near. 0 and 1 are in every model, and do not count."""
+        return abs(count) > 1 and any(each.nearness <= nearness for each in self.of_count(count))
+
     def is_plain(self, number: float, tolerance: float) -> bool:
         """Whether a person may have typed it, or the fixed widths give it. Any other was computed from something."""
         size = abs(number)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, helper, inliner, numpy_helper
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.sizes import with_rank_of
@@ -17,7 +17,7 @@ from shapewise.errors import Doubt, LimitError, ShapeError, import_extra
 from shapewise.graph.metadata import SETTLED, write_entries
 from shapewise.io.source import Source
 from shapewise.progress import working_on
-from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping, Settled
+from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.preparation import prepared
@@ -26,9 +26,8 @@ from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.options import Options
 from shapewise.rewrite.passes.freezing import frozen
-from shapewise.rewrite.reshaping.diagnosis import misnamed_inputs, suspects
-from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, still_open
-from shapewise.rewrite.reshaping.freeing import Freeing, branches_in_doubt, freeing
+from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, settled, still_open
+from shapewise.rewrite.reshaping.freeing import Freeing, freeing, open_branches
 from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.wishes import Wishes
 from shapewise.runtime.new_sizes import run_at_new_sizes
@@ -54,70 +53,22 @@ def reshaped(
     if verify is not False:
         import_extra("onnxruntime", "check")
     general.source.fetch_data_files()
-    old, notes = _with_values(general, values) if values else general, list[str]()
+    old = _with_values(general, values) if values else general
     old = frozen(old, fixed) if (fixed := {k: v for k, v in wishes.fixed.items() if k in old.symbols}) else old
-    start, entries = _with_known_branches(old, wishes, choices, has_values=bool(values))
-    if wishes.freed and start.program.opsets.get("", 1) < FIRST_OPSET:
-        start = _tidied(start, _RESPELLING, FIRST_OPSET)
-        notes.append(f"the opset is raised to {FIRST_OPSET}, which computing with sizes needs")
+    start, notes = followable(old, has_lengths=wishes.has_lengths) if wishes.freed else (old, [])
+    start, entries = _with_known_branches(start, wishes, choices, has_values=bool(values))
     done = freeing(start, wishes.freed, choices)
     entries += done.entries
-    _require_freed(f"make {' and '.join(wishes.freed)} vary", still_open(entries), done.stuck)
-    dynamic = _tidied(done.model, freed=wishes.freed) if wishes.freed else done.model
-    final = _tidied(frozen(dynamic, wishes.changed)) if wishes.changed else dynamic
+    require_freed(f"make {' and '.join(wishes.freed)} vary", still_open(entries), done.stuck)
+    dynamic = tidied(done.model, freed=wishes.freed) if wishes.freed else done.model
+    final = tidied(frozen(dynamic, wishes.changed)) if wishes.changed else dynamic
     repairs = tuple(Repair(each.node.name, each.node.op_type, each.what) for each in done.changes)
-    reshaping = Reshaping(repairs, (*notes, *done.notes), _settled(entries, choices))
-    result = _result(general, _with_shapes(_renamed(final, wishes.renamed)), reshaping)
+    reshaping = Reshaping(repairs, (*notes, *done.notes), settled(entries))
+    result = result_of(general, _with_shapes(_renamed(final, wishes.renamed)), reshaping)
     if verify is not False:
         checked = _with_shapes(dynamic) if wishes.changed else result.source
         result.verification = _verified(old, checked, done, wishes, {} if verify is True else verify)
     return result
-
-
-@working_on("Repairing")
-def repaired(general: SizedModel, choices: Choices, verify: bool | Mapping[str, object]) -> Optimization:
-    """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
-    general.source.require_onnx("repairing")
-    general.source.fetch_data_files()
-    model, steps = _with_own_names(general), list[Optimization]()
-    if model.program.opsets.get("", 1) < FIRST_OPSET and suspects(model):
-        model = _tidied(model, _RESPELLING, FIRST_OPSET)
-    for _ in range(len(model.symbols) + 1):  # one pin may hide the next
-        if (suspect := next((each for each in suspects(model) if not each.limit()), None)) is None:
-            break
-        if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
-            defect = suspect.defects()[-1]
-            raise ShapeError(
-                f"cannot repair it: {defect.problem}. At node {defect.node!r}, {defect.cause}", node=defect.node
-            )
-        steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, choices, verify))
-        model = steps[-1].after
-    limits, notes = _limits_left(model, choices)
-    last = steps[-1] if steps else reshaped(model, Wishes(), {}, choices, verify)
-    parts = [each.reshaping for each in steps if each.reshaping]
-    notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
-    reshaping = Reshaping(
-        tuple(repair for each in parts for repair in each.repairs),
-        (*notes, *(note for each in parts for note in each.notes)),
-        (*(settled for each in parts for settled in each.settled), *_settled(limits, choices)),
-    )
-    result = _result(general, last.source, reshaping)
-    result.verification = last.verification
-    return result
-
-
-def _limits_left(model: SizedModel, choices: Choices) -> tuple[list[Entry], list[str]]:
-    """A size that stays pinned is a doubt, unless it is a layer's width. Returns those, and a note on each size."""
-    doubts, notes, nodes = Doubts(choices), [], {each.name: each for each in model.trace.graph.nodes}
-    for suspect in suspects(model):
-        if (limit := suspect.limit()) is None:
-            raise ShapeError(f"cannot repair it: {suspect.problem}", node=suspect.node.name)
-        notes.append(f"{limit.problem}, and still does")
-        if not suspect.is_a_width:
-            constant = limit.cause.removeprefix("it ") or "holds a dynamic dimension to one size"
-            doubts.follows(nodes.get(limit.node, suspect.node), constant, f"it is a real limit: {limit.problem}")
-    _require_freed("repair it", still_open(doubts.entries), [])
-    return doubts.entries, notes
 
 
 def _with_known_branches(
@@ -128,13 +79,28 @@ def _with_known_branches(
     has_bodies = any(node.signature.bodies for node in model.trace.graph.nodes)
     if not has_values and not (wishes.freed and has_bodies):
         return model, []
-    for node in branches_in_doubt(model, wishes.freed) if has_bodies else ():
+    branches, can_stay = open_branches(model, wishes.freed) if has_bodies else ([], False)
+    if branches and can_stay:
+        return model, []
+    for node in branches:
         doubts.follows(node, "takes one branch at the old sizes, and may not at others", "it always takes that one")
-    has_lengths = not all(each.is_batch(name) for name, each in wishes.freed.items())
-    return _tidied(model, _RESPELLING if has_lengths else _TIDYING), doubts.entries
+    return tidied(model, _RESPELLING if wishes.has_lengths else _TIDYING), doubts.entries
 
 
-def _require_freed(goal: str, doubts: Sequence[Doubt], stuck: Sequence[Stuck]) -> None:
+def followable(model: SizedModel, *, has_lengths: bool) -> tuple[SizedModel, list[str]]:
+    """At an opset that can compute with sizes, and for lengths, without local functions. Says what that took."""
+    notes = []
+    if has_lengths and model.source.proto.functions:
+        opened = inliner.inline_local_functions(model.source.proto, convert_version=True)
+        model = model_of(replace(model.source, proto=opened))
+        notes.append("the local functions are inlined, so that their constants can be followed")
+    if model.program.opsets.get("", 1) < FIRST_OPSET:
+        model = tidied(model, _RESPELLING, FIRST_OPSET)
+        notes.append(f"the opset is raised to {FIRST_OPSET}, which computing with sizes needs")
+    return model, notes
+
+
+def require_freed(goal: str, doubts: Sequence[Doubt], stuck: Sequence[Stuck]) -> None:
     if doubts:
         raise refusal(goal, doubts, stuck)
     if stuck:
@@ -142,22 +108,7 @@ def _require_freed(goal: str, doubts: Sequence[Doubt], stuck: Sequence[Stuck]) -
         raise ShapeError(f"cannot {goal}: {stuck[0]}{more}. {_OTHERWISE}", node=stuck[0].node)
 
 
-def _settled(entries: Iterable[Entry], choices: Choices) -> tuple[Settled, ...]:
-    found = (
-        Settled(
-            x.doubt.node,
-            x.doubt.op_type,
-            x.doubt.constant,
-            "keep" if choices.keeps(x.doubt.node) else "follow",
-            x.outcome,
-        )
-        for x in entries
-        if x.outcome
-    )
-    return tuple(dict.fromkeys(found))
-
-
-def _result(general: SizedModel, source: Source, reshaping: Reshaping) -> Optimization:
+def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Optimization:
     """The file's metadata lists the doubts that its users have settled, in this run and before it."""
     if reshaping.settled:
         properties = {each.key: each.value for each in general.source.proto.metadata_props}
@@ -167,14 +118,6 @@ def _result(general: SizedModel, source: Source, reshaping: Reshaping) -> Optimi
     result = Optimization(general, source, {}, applied, {}, {}, {}, AttentionReport(0, ()), asdict(Options()))
     result.reshaping = reshaping
     return result
-
-
-def _with_own_names(model: SizedModel) -> SizedModel:
-    proto = _copy(model)
-    inputs = {value.name: value for value in proto.graph.input}
-    for name, axis, _ in misnamed_inputs(model):
-        inputs[name].type.tensor_type.shape.dim[axis].dim_param = str((model.shape(name) or ())[axis])
-    return model_of(replace(model.source, proto=proto))
 
 
 def _verified(
@@ -190,7 +133,7 @@ def _verified(
     return Verification(tuple({**olds, **sizes} for sizes in runs), judge.error, tuple(limits))
 
 
-def _tidied(
+def tidied(
     model: SizedModel, rules: str = _TIDYING, opset: int | None = None, freed: Collection[str] = ()
 ) -> SizedModel:
     """What was fixed has never been 0, so nothing is owed to that size."""
@@ -201,7 +144,7 @@ def _tidied(
         return model_of(program.source)
 
 
-def _copy(model: SizedModel) -> ModelProto:
+def copy_of(model: SizedModel) -> ModelProto:
     proto = ModelProto()
     proto.CopyFrom(model.source.proto)
     return proto
@@ -215,7 +158,7 @@ def _with_values(model: SizedModel, values: Mapping[str, object]) -> SizedModel:
     }
     sized = model.with_inputs(arrays)
     model = frozen(model, sized.sizes) if sized.sizes else model
-    proto = _copy(model)
+    proto = copy_of(model)
     graph, nodes = proto.graph, []
     for name, array in arrays.items():
         tensor = numpy_helper.from_array(array.astype(helper.tensor_dtype_to_np_dtype(model.dtype(name))))
@@ -233,7 +176,7 @@ def _renamed(model: SizedModel, names: Mapping[str, str]) -> SizedModel:
     """Two symbols that get one name are equal from then on."""
     if not names:
         return model
-    proto, change = _copy(model), Substitution({old: symbol(new) for old, new in names.items()})
+    proto, change = copy_of(model), Substitution({old: symbol(new) for old, new in names.items()})
     for value in (each for each in proto.graph.input if each.name in model.inputs):
         for dim, size in zip(value.type.tensor_type.shape.dim, model.shape(value.name) or ()):
             if symbols_of(size) & names.keys():

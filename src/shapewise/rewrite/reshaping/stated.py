@@ -8,11 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from shapewise.dims import Size, symbols_of, total
+from shapewise.dims import Size, total
 from shapewise.graph.dtypes import FLOATS
-from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness, Reading
@@ -40,10 +37,6 @@ def _constants(visit: Visit, at: int) -> Iterator[tuple[int, int]]:
     return ((element, value) for element, value in enumerate(visit.values(at)) if isinstance(value, int))
 
 
-def _could_be_a_size(visit: Visit, count: int, nearness: Nearness = Nearness.FAR) -> bool:
-    return abs(count) > 1 and any(each.nearness <= nearness for each in visit.sizes.of_count(count))
-
-
 def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
     """Place 15 of 16 as the last one. Further inside, a share of the axis is as likely."""
     if not isinstance(axis.old, int) or abs(index) > axis.old:
@@ -56,14 +49,15 @@ def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
 def _arithmetic(visit: Visit) -> Iterator[Stated]:
     """On sizes, as in `past + 16`. Widths are cut into a few chunks or many heads, so fewer numbers count there."""
     flow, (made,) = visit.flow, visit.node.outputs
-    if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS or _is_only_for_reshapes(flow, made):
+    if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS:
         return
     is_on_widths = all(visit.values(at) == visit.old_fact(at).values for at in visit.names)
     for at in filter(visit.is_fixed, visit.names):
         for element, number in _constants(visit, at):
             is_small = abs(number) <= SMALL
             nearness = Nearness.SAME if is_on_widths or is_small else Nearness.NEAR
-            if not (is_on_widths and is_small) and _could_be_a_size(visit, number, nearness):
+            is_suspect = not (is_on_widths and is_small) and visit.sizes.could_make(number, nearness)
+            if is_suspect and not _is_only_for_reshapes(flow, made):
                 yield Stated(at, element, "number")
 
 
@@ -82,17 +76,17 @@ def _expand(visit: Visit) -> Iterator[Stated]:
     dims, count = visit.facts[0].dims or (), len(visit.values(1))
     for element, size in _constants(visit, 1):
         own = dims[element - count] if count - element <= len(dims) else 1
-        if own == 1 and _could_be_a_size(visit, size):
+        if own == 1 and visit.sizes.could_make(size):
             yield Stated(1, element, "size", element + max(len(dims) - count, 0))
 
 
 def _constant_of_shape(visit: Visit) -> Iterator[Stated]:
-    return (Stated(0, axis, "size", axis) for axis, size in _constants(visit, 0) if _could_be_a_size(visit, size))
+    return (Stated(0, axis, "size", axis) for axis, size in _constants(visit, 0) if visit.sizes.could_make(size))
 
 
 def _tile(visit: Visit) -> Iterator[Stated]:
     for axis, count in _constants(visit, 1):
-        if _could_be_a_size(visit, count) or (axis in visit.varying() and count > SMALL):
+        if visit.sizes.could_make(count) or (axis in visit.varying() and count > SMALL):
             yield Stated(1, axis, "count", axis)
 
 
@@ -104,7 +98,7 @@ def _resize(visit: Visit) -> Iterator[Stated]:
             is_multiple = isinstance(own.old, int) and own.old > 0 and size % own.old == 0
             multiples = [Reading(size // own.old * own.new, Nearness.NEAR)] if is_multiple else []
             yield Stated(3, element, "size", axis, multiples)
-        elif size != (visit.facts[0].dims or ())[axis] and _could_be_a_size(visit, size):
+        elif size != (visit.facts[0].dims or ())[axis] and visit.sizes.could_make(size):
             yield Stated(3, element, "size", axis)
 
 
@@ -114,12 +108,13 @@ def _slice(visit: Visit) -> Iterator[Stated]:
     for element, (listed, start, end) in enumerate(zip(axes, starts, ends)):
         axis, step = listed % visit.rank(), (visit.values(4) or [1] * len(starts))[element]
         if (own := visit.varying().get(axis)) is None:
-            is_one_of_several = sum(x.op_type == "Slice" for x in visit.flow.consumers[visit.node.inputs[0]]) > 1
+            siblings = (each for each in visit.flow.consumers[visit.node.inputs[0]] if each is not visit.node)
+            is_one_of_several = any(each.op_type == "Slice" for each in siblings)  # which share out a width
             for at, bound in ((1, start), (2, end)) if not is_one_of_several else ():
-                if isinstance(bound, int) and abs(bound) > SMALL and _could_be_a_size(visit, bound, Nearness.NEAR):
+                if isinstance(bound, int) and abs(bound) > SMALL and visit.sizes.could_make(bound, Nearness.NEAR):
                     yield Stated(at, element, "bound", axis)
             continue
-        if isinstance(step, int) and (abs(step) > 2 or (abs(step) == 2 and _could_be_a_size(visit, step))):
+        if isinstance(step, int) and (abs(step) > 2 or (abs(step) == 2 and visit.sizes.could_make(step))):
             yield Stated(4, element, "step", axis)
         if step == 1 and _undoes_a_fixed_growth(visit, own, start, end):
             continue
@@ -129,7 +124,7 @@ def _slice(visit: Visit) -> Iterator[Stated]:
 
 
 def _is_safe_bound(visit: Visit, bound: int, axis: Factor) -> bool:
-    is_beyond = isinstance(axis.old, int) and abs(bound) > axis.old + 1 and not _could_be_a_size(visit, bound)
+    is_beyond = isinstance(axis.old, int) and abs(bound) > axis.old + 1 and not visit.sizes.could_make(bound)
     return bound == 0 or abs(bound) >= _THE_END or is_beyond or is_at_an_end(bound, axis)
 
 
@@ -137,16 +132,25 @@ def _undoes_a_fixed_growth(visit: Visit, axis: Factor, start: object, end: objec
     """As when extra tokens or a causal convolution's padding are cut off, and an earlier size is left."""
     if not isinstance(start, int) or not isinstance(end, int) or start < 0 or 0 <= end < _THE_END:
         return False
-    return axis.new - start + min(end, 0) in visit.sizes.olds and not _could_be_a_size(visit, start, Nearness.SAME)
+    return axis.new - start + min(end, 0) in visit.sizes.olds and not visit.sizes.could_make(start, Nearness.SAME)
 
 
-def _gather(visit: Visit) -> Iterator[Stated]:
-    """One index. Several are looked at by `_stray_indices`."""
-    own = visit.varying().get(axis := visit.old.attribute("axis", 0) % visit.rank())
-    if own and len(visit.values(1)) == 1:
-        for element, index in _constants(visit, 1):
-            if not is_at_an_end(index, own):
-                yield Stated(1, element, "index", axis, _from_the_far_end(index, own))
+def _indices(visit: Visit) -> Iterator[Stated]:
+    """Those that name one inner place of an axis. Several places follow no formula, and can only be kept."""
+    axes = indexed_axes(visit)
+    for column, axis in enumerate(axes):
+        if own := visit.varying().get(axis):
+            inner = [x for x in _constants(visit, 1) if x[0] % len(axes) == column and not is_at_an_end(x[1], own)]
+            if len({index for _, index in inner}) == 1 and len(inner) * len(axes) == len(visit.values(1)):
+                yield from (Stated(1, at, "index", axis, _from_the_far_end(index, own)) for at, index in inner)
+
+
+def indexed_axes(visit: Visit) -> Sequence[int]:
+    """The axis that each column of a node's indices points into."""
+    if not visit.node.op_type.endswith("ND"):
+        return [visit.old.attribute("axis", 0) % visit.rank()]
+    first, count = visit.old.attribute("batch_dims", 0), (visit.facts[1].dims or (None,))[-1]
+    return range(first, first + count if isinstance(count, int) else visit.rank())
 
 
 def _count_along(visit: Visit, axis: object, noun: str) -> Iterator[Stated]:
@@ -155,7 +159,7 @@ def _count_along(visit: Visit, axis: object, noun: str) -> Iterator[Stated]:
     for element, count in _constants(visit, 1):
         if own and (count > 1 or not is_at_an_end(count, own)):
             yield Stated(1, element, noun, axis, _from_the_far_end(count, own))
-        elif count > SMALL and _could_be_a_size(visit, count):
+        elif count > SMALL and visit.sizes.could_make(count):
             yield Stated(1, element, noun, axis)
 
 
@@ -165,13 +169,13 @@ def _dft(visit: Visit) -> Iterator[Stated]:
 
 
 def _one_hot(visit: Visit) -> Iterator[Stated]:
-    return (Stated(1, at, "depth") for at, depth in _constants(visit, 1) if _could_be_a_size(visit, depth))
+    return (Stated(1, at, "depth") for at, depth in _constants(visit, 1) if visit.sizes.could_make(depth))
 
 
 def _trilu(visit: Visit) -> Iterator[Stated]:
     axes = [own for axis, own in visit.varying().items() if axis >= visit.rank() - 2]
     for element, offset in _constants(visit, 1):
-        if _could_be_a_size(visit, offset) or (axes and abs(offset) > 1):
+        if visit.sizes.could_make(offset) or (axes and abs(offset) > 1):
             yield Stated(1, element, "offset")
 
 
@@ -205,7 +209,7 @@ def _pad(visit: Visit) -> Iterator[Stated]:
         place = element % len(axes)
         axis, (before, after) = axes[place], pads[place :: len(axes)]
         if (own := visit.varying().get(axis)) is None:
-            if abs(amount) > SMALL and _could_be_a_size(visit, amount):
+            if abs(amount) > SMALL and visit.sizes.could_make(amount):
                 yield Stated(1, element, "padding", axis)
         elif amount and not _is_safe_padding(visit, axis, before, after):
             yield Stated(1, element, "padding", axis, _up_to_a_length(amount, own) if before == 0 else [])
@@ -226,94 +230,14 @@ def _up_to_a_length(amount: int, axis: Factor) -> list[Reading]:
     return [Reading(size, Nearness.FAR) for size in sizes]
 
 
-def other_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
-    """Constants for which we can write no other reading, each with what keeping it means."""
-    rules = (_stray_indices, _odd_scales, _idle_padding, _equal_parts, _table_of_the_old_size, _one_place_wide)
-    return (found for rule in rules for found in rule(visit))
-
-
-def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
-    """A scale that was worked out from a target size is seldom a small whole number, or one over that."""
-    at = max(visit.names.keys() & {1, 2}, default=0)
-    if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
-        return
-    for axis, scale in zip(visit.old.attribute("axes") or range(visit.rank()), visit.values(at)):
-        times = max(scale, 1 / scale)
-        if axis % visit.rank() in visit.varying():
-            is_safe = times in (3, 4, 8, 16, 32) and not _could_be_a_size(visit, int(times), Nearness.SAME)
-        else:
-            is_safe = not visit.sizes.of_number(scale)
-        if not is_safe and times not in (1, 2):
-            yield f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}"
-
-
-def _idle_padding(visit: Visit) -> Iterator[tuple[str, str]]:
-    if visit.node.op_type == "Pad" and visit.varying() and visit.is_fixed(1) and set(visit.values(1)) == {0}:
-        yield "pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing"
-
-
-def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
-    """`chunk` and `split` are exported alike, and only the first keeps its number of parts."""
-    node = visit.node
-    is_even = node.op_type == "Split" and 1 not in visit.names and "split" not in node.signature.attributes
-    if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
-        yield f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
-
-
-def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
-    """A Slice clamps its end, which would hide a tensor that was computed for the old length. A table may be cut."""
-    if visit.node.signature.qualified_name == "Slice" and not visit.is_fixed(0):
-        axes = visit.values(3) or range(len(visit.values(2)))
-        for axis, end, old_end in zip(axes, visit.values(2), visit.old_fact(2).values or ()):
-            size = (visit.facts[0].dims or ())[axis] if isinstance(axis, int) else None
-            if end is not None and old_end == size and not symbols_of(end).isdisjoint(visit.freed):
-                name = visit.node.inputs[0]
-                yield f"cuts {name!r} to {end}, but that tensor keeps the size {size}", f"it is at most {size} long"
-
-
-def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
-    """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
-    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.names)) else ():
-        owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
-        if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
-            for at in filter(visit.is_fixed, link.inputs):
-                if link.broadcasts and visit.names[at] == visit.node.inputs[at]:
-                    yield f"has the stored {visit.old_fact(at)!r} for a length of 1", "it is the same at every place"
-
-
-def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
-    """A tensor of constant indices into an axis that varies."""
-    node, indices = visit.node, visit.facts.get(1)
-    if node.signature.qualified_name not in INDEXING or not isinstance(indices, Tensor) or 0 in (indices.dims or ()):
-        return
-    if visit.names[1] != node.inputs[1] or not (visit.is_fixed(1) or indices.ints):
-        return  # it is computed from the sizes, or has been made again for them
-    if node.op_type == "Gather" and len(visit.values(1)) == 1:
-        return
-    for axis, extremes in _extremes_by_axis(visit, indices).items():
-        own = visit.varying().get(axis)
-        if own and not (extremes and all(isinstance(x, int) and is_at_an_end(x, own) for x in extremes)):
-            yield f"has stored indices into axis {axis}, whose size was {own.old}", "they name the same places"
-
-
-def _extremes_by_axis(visit: Visit, indices: Tensor) -> dict[int, Sequence[object] | None]:
-    if not visit.node.op_type.endswith("ND"):
-        return {visit.old.attribute("axis", 0) % visit.rank(): indices.values or indices.span}
-    first, count = visit.old.attribute("batch_dims", 0), (indices.dims or (None,))[-1]
-    if not isinstance(count, int):
-        return dict.fromkeys(range(visit.rank()))
-    known = np.reshape(indices.values, (-1, count)).T.tolist() if indices.values else indices.columns
-    return {first + at: known[at] if known else indices.span for at in range(count)}
-
-
 INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter")
 
 STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
     **dict.fromkeys(_ARITHMETIC.split(), _arithmetic),
+    **dict.fromkeys(INDEXING, _indices),
     "ConstantOfShape": _constant_of_shape,
     "DFT": _dft,
     "Expand": _expand,
-    "Gather": _gather,
     "OneHot": _one_hot,
     "Pad": _pad,
     "Resize": _resize,

@@ -29,8 +29,11 @@ class Window(NamedTuple):
     after: int
 
 
+_NO_WINDOW = Window(1, 1, 0, 0)
+
+
 def windows_of(flow: Flow, node: Node) -> dict[int, Window]:
-    """By axis. None for a node that slides no window."""
+    """By axis. Empty for a node that slides no window."""
     known, name = NodeAxes(node, flow.steps[node], flow.opset), node.op_type
     kernel = known.attribute("kernel_shape") if name.endswith("Pool") or "Conv" in name else ()
     if kernel is None and "Conv" in name:
@@ -60,33 +63,76 @@ def is_padding_of_windows(visit: Visit, axis: int, before: int, after: int) -> b
     return bool(windows) and all(x and _is_plain_padding(x._replace(before=before, after=after)) for x in windows)
 
 
-def settle_windows(visit: Visit, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> dict[int, int]:
-    """Where it writes nodes in this one's place, it returns the axes of their output that keep their old sizes."""
-    node, varying = visit.node, visit.varying() if visit.names else {}
-    windows = {axis: each for axis, each in windows_of(visit.flow, node).items() if axis in varying} if varying else {}
-    if not windows:
+class Windows:
+    def __init__(self, flow: Flow, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> None:
+        """`size` writes the nodes that give a size as a scalar."""
+        self._flow, self._doubts, self._writer, self._size = flow, doubts, writer, size
+        self._served: dict[tuple[str, int, Window], set[Size]] = {}  # the old sizes that each kind of pool works on
+        for node in (each for each in flow.nodes if each.op_type.endswith("Pool")):
+            for axis, window in windows_of(flow, node).items():
+                sizes = (flow.shape(node.inputs[0]) or ())[axis : axis + 1]
+                self._served.setdefault((node.op_type, axis, window), set()).update(sizes)
+        self._is_after_a_convolution = False
+
+    def settle(self, visit: Visit) -> dict[int, int]:
+        """Where it writes nodes in this one's place, it returns the axes of their output that keep their old sizes."""
+        node, varying = visit.node, visit.varying() if 0 in visit.names else {}
+        self._is_after_a_convolution |= "Conv" in node.op_type
+        windows = {axis: x for axis, x in windows_of(self._flow, node).items() if axis in varying} if varying else {}
+        if node.op_type.endswith("Pool") and any(self._is_fitted_pool(visit, *each) for each in windows.items()):
+            return self._settle_pool(visit, windows)
+        if windows and "output_shape" in node.signature.attributes:
+            self._doubts.follows(node, f"states the size {visit.old.attribute('output_shape')}", "it stays so")
+        for problem in dict.fromkeys(_fitted_steps(visit, windows) if "Transpose" not in node.op_type else ()):
+            self._doubts.follows(node, problem, "it stays so at every size")
         return {}
-    if "output_shape" in node.signature.attributes:
-        doubts.follows(node, f"states the size {visit.old.attribute('output_shape')}", "it stays so")
-    if node.op_type.endswith("Pool") and any(_is_fitted_pool(visit, *each) for each in windows.items()):
-        olds = {axis: int(visit.old.output()[axis]) for axis in windows}
-        extents, cells = ("x".join(map(str, each)) for each in ([x.extent for x in windows.values()], olds.values()))
-        is_whole = set(olds.values()) == {1} and node.op_type == "MaxPool"
-        is_tiled = all(x.before == x.after == 0 and x.extent * olds[a] == varying[a].old for a, x in windows.items())
-        is_alone = visit.old.made == [0] and windows.keys() == _pooled_axes(visit)
-        can_follow = is_tiled and is_alone and (is_whole or node.op_type == "AveragePool")
-        follow = f"it is an adaptive pool to {cells}" if can_follow else None
-        if doubts.follows(node, f"pools windows of {extents}", f"the windows stay {extents}", follow):
-            _write_adaptive_pool(visit, olds, writer, size)
-            return olds
-    elif "Transpose" not in node.op_type:
-        for problem in dict.fromkeys(_fitted_steps(visit, windows)):
-            doubts.follows(node, problem, "it stays so at every size")
-    return {}
 
+    def _is_fitted_pool(self, visit: Visit, axis: int, window: Window) -> bool:
+        """An adaptive pool is exported as an ordinary one, whose windows cover the old size without padding."""
+        node, old = visit.node, visit.varying()[axis].old
+        if window.before or window.after or visit.old.attribute("auto_pad", b"").startswith(b"SAME"):
+            return window.extent > _USUAL_KERNEL and visit.sizes.could_make(window.extent, Nearness.NEAR)
+        if window == _NO_WINDOW or len(self._served[node.op_type, axis, window]) > 1:
+            return False
+        if window.extent > SMALL or old in (window.extent, 2 * window.extent):
+            return True
+        readers = self._flow.consumers[node.outputs[0]]
+        is_between = self._is_after_a_convolution and bool(readers) and all("Conv" in x.op_type for x in readers)
+        return node.op_type != "MaxPool" and window.extent == window.stride and not is_between
 
-def _pooled_axes(visit: Visit) -> set[int]:
-    return {axis for axis, each in windows_of(visit.flow, visit.node).items() if each != Window(1, 1, 0, 0)}
+    def _settle_pool(self, visit: Visit, windows: Mapping[int, Window]) -> dict[int, int]:
+        node, olds = visit.node, {axis: own.old for axis, own in visit.varying().items()}
+        pooled = {axis: each for axis, each in windows_of(self._flow, node).items() if each != _NO_WINDOW}
+        cells = {axis: size for axis in pooled if isinstance(size := visit.old.output()[axis], int)}
+        is_tiled = all(
+            axis in cells and x.before == x.after == 0 and x.extent * cells[axis] == olds.get(axis)
+            for axis, x in pooled.items()
+        )
+        is_whole = node.op_type == "MaxPool" and set(cells.values()) == {1} and visit.old.made == [0]
+        can_follow = is_tiled and (is_whole or node.op_type == "AveragePool")
+        follow = f"it is an adaptive pool to {'x'.join(map(str, cells.values()))}" if can_follow else None
+        extents = "x".join(str(each.extent) for each in windows.values())
+        if not self._doubts.follows(node, f"pools windows of {extents}", f"the windows stay {extents}", follow):
+            return {}
+        x = visit.names[0]
+        for axis, count in cells.items() if not is_whole else ():
+            x = self._averaged(visit, x, axis, count)
+        x = self._writer.reduced("ReduceMax", x, list(cells)) if is_whole else x
+        self._writer.add("Identity", x, output=node.outputs[0])
+        return cells
+
+    def _averaged(self, visit: Visit, x: str, axis: int, count: int) -> str:
+        """Cell i of m takes the places from floor(i*n/m) up to ceil((i+1)*n/m), as torch's does."""
+        writer, length, cells = self._writer, self._size(visit.varying()[axis].new), np.arange(count)
+        first = writer.add("Div", writer.add("Mul", cells, length), count)
+        end = writer.ceiling(writer.add("Mul", cells + 1, length), count)
+        places = writer.unsqueezed(writer.add("Range", 0, length, 1), 1)
+        is_inside = writer.add("Xor", writer.add("Less", places, first), writer.add("Less", places, end))
+        shares = (writer.add("Cast", each, to=TensorProto.FLOAT) for each in (is_inside, writer.add("Sub", end, first)))
+        weights = writer.add("Cast", writer.add("Div", *shares), to=visit.facts[0].dtype)
+        swap = list(range(visit.rank()))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        return writer.add("Transpose", writer.add("MatMul", writer.add("Transpose", x, perm=swap), weights), perm=swap)
 
 
 def _fitted_steps(visit: Visit, windows: Mapping[int, Window]) -> Iterator[str]:
@@ -95,43 +141,3 @@ def _fitted_steps(visit: Visit, windows: Mapping[int, Window]) -> Iterator[str]:
             yield f"pads by {window.before} and {window.after}, which may suit only the old size"
         if window.stride > max(window.extent, 2) and visit.sizes.of_count(window.stride):
             yield f"has the stride {window.stride}"
-
-
-def _is_fitted_pool(visit: Visit, axis: int, window: Window) -> bool:
-    """An adaptive pool is exported as an ordinary one, whose windows cover the old size without padding."""
-    flow, node, old = visit.flow, visit.node, visit.varying()[axis].old
-    if window.before or window.after or visit.old.attribute("auto_pad", b"").startswith(b"SAME"):
-        is_near = any(each.nearness <= Nearness.NEAR for each in visit.sizes.of_count(window.extent))
-        return window.extent > _USUAL_KERNEL and is_near
-    if window.extent == window.stride == 1:
-        return False
-    alike = (each for each in flow.nodes if each.op_type == node.op_type and windows_of(flow, each).get(axis) == window)
-    if len({(flow.shape(each.inputs[0]) or (None,) * (axis + 1))[axis] for each in alike}) > 1:
-        return False  # the same window serves two sizes
-    if window.extent > SMALL or old in (window.extent, 2 * window.extent):
-        return True
-    is_between_convolutions = all("Conv" in each.op_type for each in flow.consumers[node.outputs[0]] or [node]) and any(
-        "Conv" in each.op_type for each in flow.nodes[: flow.position[node]]
-    )
-    return node.op_type != "MaxPool" and window.extent == window.stride and not is_between_convolutions
-
-
-def _write_adaptive_pool(visit: Visit, cells: Mapping[int, int], writer: Writer, size: Callable[[Size], str]) -> None:
-    """Cell i of m averages the places from floor(i*n/m) up to ceil((i+1)*n/m), as torch's does."""
-    x, output, rank = visit.names[0], visit.node.outputs[0], visit.rank()
-    if visit.node.op_type == "MaxPool":
-        writer.reduced("ReduceMax", x, list(cells), output=output)
-        return
-    for axis, count in cells.items():
-        length, numbers = size(visit.varying()[axis].new), np.arange(count)
-        first = writer.add("Div", writer.add("Mul", numbers, length), count)
-        end = writer.ceiling(writer.add("Mul", numbers + 1, length), count)
-        places = writer.unsqueezed(writer.add("Range", 0, length, 1), 1)
-        inside = writer.add(
-            "And", writer.add("Not", writer.add("Less", places, first)), writer.add("Less", places, end)
-        )
-        shares = (writer.add("Cast", each, to=TensorProto.FLOAT) for each in (inside, writer.add("Sub", end, first)))
-        weights = writer.add("Cast", writer.add("Div", *shares), to=visit.facts[0].dtype)
-        swap = [rank - 1 if at == axis else axis if at == rank - 1 else at for at in range(rank)]
-        x = writer.add("Transpose", writer.add("MatMul", writer.add("Transpose", x, perm=swap), weights), perm=swap)
-    writer.add("Identity", x, output=output)

@@ -38,6 +38,11 @@ class Wishes:
     changed: dict[str, int] = field(default_factory=dict)  # freed symbols that then get another size
     renamed: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def has_lengths(self) -> bool:
+        """Whether it frees anything but batches of 1."""
+        return not all(each.is_batch(name) for name, each in self.freed.items())
+
 
 def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> Wishes:
     wishes, wanted = Wishes(), dict[str, int | str]()

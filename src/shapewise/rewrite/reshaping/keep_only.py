@@ -1,0 +1,82 @@
+"""Doubts whose other reading we cannot write. The user keeps the constant, or exports the model again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapewise.dims import symbols_of
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.reshaping.readings import Nearness
+from shapewise.rewrite.reshaping.stated import INDEXING, indexed_axes, is_at_an_end
+from shapewise.rewrite.reshaping.visit import Visit
+
+
+def keep_only_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
+    """Each constant, and what keeping it means."""
+    rules = (_stray_indices, _odd_scales, _idle_padding, _equal_parts, _table_of_the_old_size, _one_place_wide)
+    return (found for rule in rules for found in rule(visit))
+
+
+def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
+    """A scale that was worked out from a target size is seldom a small whole number, or one over that."""
+    at = max(visit.names.keys() & {1, 2}, default=0)
+    if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
+        return
+    for axis, scale in zip(visit.old.attribute("axes") or range(visit.rank()), visit.values(at)):
+        times = max(scale, 1 / scale)
+        if axis % visit.rank() in visit.varying():
+            is_safe = times in (3, 4, 8, 16, 32) and not visit.sizes.could_make(int(times), Nearness.SAME)
+        else:
+            is_safe = not visit.sizes.of_number(scale)
+        if not is_safe and times not in (1, 2):
+            yield f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}"
+
+
+def _idle_padding(visit: Visit) -> Iterator[tuple[str, str]]:
+    if visit.node.op_type == "Pad" and visit.varying() and visit.is_fixed(1) and set(visit.values(1)) == {0}:
+        yield "pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing"
+
+
+def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
+    """`chunk` and `split` are exported alike, and only the first keeps its number of parts."""
+    node = visit.node
+    is_even = node.op_type == "Split" and 1 not in visit.names and "split" not in node.signature.attributes
+    if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
+        yield f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
+
+
+def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
+    """A Slice clamps its end, which would hide a tensor that was computed for the old length. A table may be cut."""
+    if visit.node.signature.qualified_name == "Slice" and not visit.is_fixed(0):
+        axes = visit.values(3) or range(len(visit.values(2)))
+        for axis, end, old_end in zip(axes, visit.values(2), visit.old_fact(2).values or ()):
+            size = (visit.facts[0].dims or ())[axis] if isinstance(axis, int) else None
+            if end is not None and old_end == size and not symbols_of(end).isdisjoint(visit.freed):
+                name = visit.node.inputs[0]
+                yield f"cuts {name!r} to {end}, but that tensor keeps the size {size}", f"it is at most {size} long"
+
+
+def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
+    """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
+    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.names)) else ():
+        owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
+        if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
+            for at in filter(visit.is_fixed, link.inputs):
+                if link.broadcasts and visit.names[at] == visit.node.inputs[at]:
+                    yield f"has the stored {visit.old_fact(at)!r} for a length of 1", "it is the same at every place"
+
+
+def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
+    """Constant indices of several places, on an axis that varies."""
+    node, indices = visit.node, visit.facts.get(1)
+    if node.signature.qualified_name not in INDEXING or not isinstance(indices, Tensor) or 0 in (indices.dims or ()):
+        return
+    if not (visit.is_fixed(1) or indices.ints) or visit.varying(1):
+        return  # they are computed from the sizes, or have been made again for them
+    axes, known = indexed_axes(visit), visit.old_fact(1).values
+    for column, axis in enumerate(axes):
+        span = indices.columns[column] if indices.columns and len(axes) > 1 else indices.span
+        places = set(known[column :: len(axes)] if known else span or [None])
+        own, is_stated = visit.varying().get(axis), known and len(places) == 1 and None not in places
+        if own and not is_stated and not all(isinstance(x, int) and is_at_an_end(x, own) for x in places):
+            yield f"has stored indices into axis {axis}, whose size was {own.old}", "they name the same places"

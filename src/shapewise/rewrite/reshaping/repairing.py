@@ -1,0 +1,69 @@
+"""One run of `repair`: each defect that `lint` finds is frozen at its old size, and then freed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shapewise.analysis import SizedModel, model_of
+from shapewise.errors import ShapeError
+from shapewise.progress import working_on
+from shapewise.results.optimization import Optimization, Reshaping
+from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.reshaping.diagnosis import misnamed_inputs, suspects
+from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, settled, still_open
+from shapewise.rewrite.reshaping.reshaper import copy_of, followable, require_freed, reshaped, result_of
+from shapewise.rewrite.reshaping.wishes import Wishes
+
+
+@working_on("Repairing")
+def repaired(general: SizedModel, choices: Choices, verify: bool | Mapping[str, object]) -> Optimization:
+    """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
+    general.source.require_onnx("repairing")
+    general.source.fetch_data_files()
+    model, steps = _with_own_names(general), list[Optimization]()
+    model, notes = followable(model, has_lengths=True) if suspects(model) else (model, [])
+    for _ in range(len(model.symbols) + 1):  # one pin may hide the next
+        if (suspect := next((each for each in suspects(model) if not each.limit()), None)) is None:
+            break
+        if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
+            defect = suspect.defects()[-1]
+            raise ShapeError(
+                f"cannot repair it: {defect.problem}. At node {defect.node!r}, {defect.cause}", node=defect.node
+            )
+        steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, choices, verify))
+        model = steps[-1].after
+    limits, remarks = _limits_left(model, choices)
+    last = steps[-1] if steps else reshaped(model, Wishes(), {}, choices, verify)
+    parts = [each.reshaping for each in steps if each.reshaping]
+    notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
+    reshaping = Reshaping(
+        tuple(repair for each in parts for repair in each.repairs),
+        (*notes, *remarks, *(note for each in parts for note in each.notes)),
+        (*(choice for each in parts for choice in each.settled), *settled(limits)),
+    )
+    result = result_of(general, last.source, reshaping)
+    result.verification = last.verification
+    return result
+
+
+def _limits_left(model: SizedModel, choices: Choices) -> tuple[list[Entry], list[str]]:
+    """A size that stays pinned is a doubt, unless it is a layer's width. Returns those, and a note on each size."""
+    doubts, notes, nodes = Doubts(choices), [], {each.name: each for each in model.trace.graph.nodes}
+    for suspect in suspects(model):
+        if (limit := suspect.limit()) is None:
+            raise ShapeError(f"cannot repair it: {suspect.problem}", node=suspect.node.name)
+        notes.append(f"{limit.problem}, and still does")
+        if not suspect.is_a_width:
+            constant = limit.cause.removeprefix("it ") or "holds a dynamic dimension to one size"
+            doubts.follows(nodes.get(limit.node, suspect.node), constant, f"it is a real limit: {limit.problem}")
+    require_freed("repair it", still_open(doubts.entries), [])
+    return doubts.entries, notes
+
+
+def _with_own_names(model: SizedModel) -> SizedModel:
+    proto = copy_of(model)
+    inputs = {value.name: value for value in proto.graph.input}
+    for name, axis, _ in misnamed_inputs(model):
+        inputs[name].type.tensor_type.shape.dim[axis].dim_param = str((model.shape(name) or ())[axis])
+    return model_of(replace(model.source, proto=proto))
