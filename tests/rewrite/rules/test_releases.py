@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -12,6 +13,7 @@ from support.attention import Spec
 from support.cli import run_json
 from support.fused import DECODER, INSTALLED, RUNTIME, STANDARD, fused, kernel_of, nodes_in
 from support.models import model
+from support.rewrites import assert_same, operators, outputs_of, rewritten
 
 # GroupQueryAttention's schema in 1.23.
 OLD_INPUTS, OLD_ATTRIBUTES = 12, {"num_heads", "kv_num_heads", "scale", "softcap"}
@@ -112,4 +114,28 @@ def test_the_opset_stops_where_a_kernel_would_be_missing(node, last):
     result = sw.optimize(model(f"(float[n,2,3] x, float scale) => (y) {{ y = {node} }}", 18), opset=23)
     onnxruntime.InferenceSession(result.model.SerializeToString())
     assert result.model.opset_import[0].version == last
-    assert f"not 23: onnxruntime 1.23 has no kernel for {node.partition('(')[0]}" in result.skipped["opset"]
+    assert f"not 23: onnxruntime 1.23 cannot run its {node.partition('(')[0]}" in result.skipped["opset"]
+
+
+@pytest.mark.parametrize(
+    ("padding", "opset"),
+    [
+        ("pads = [1, 1]", 23),
+        ("pads = [2, 1]", 18),
+        ('auto_pad = "SAME_UPPER"', 18),
+        ("ceil_mode = 1, strides = [3]", 18),
+    ],
+)
+def test_an_average_over_uneven_padding_keeps_its_opset(padding, opset):
+    pool = f"(float[1,1,8] x) => (y) {{ y = AveragePool<kernel_shape = [4], count_include_pad = 1, {padding}>(x) }}"
+    proto = model(pool, 18)
+    result, feeds = sw.optimize(proto, opset=23).model, {"x": np.arange(8, dtype=np.float32).reshape(1, 1, 8)}
+    assert result.opset_import[0].version == opset
+    assert_same(outputs_of(proto)(feeds), outputs_of(result)(feeds))
+
+
+@pytest.mark.parametrize(("opset", "left"), [(18, ["AveragePool"]), (19, ["Pad", "AveragePool"])])
+def test_an_uneven_pad_joins_an_average_only_where_every_release_counts_it(opset, left):
+    text = """(float[1,1,8] x) => (y) <int64[6] pads = {0, 0, 2, 0, 0, 1}> {
+        p = Pad(x, pads) y = AveragePool<kernel_shape = [4]>(p) }"""
+    assert operators(rewritten(text, opset=opset)) == left

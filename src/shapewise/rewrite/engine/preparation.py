@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from shapewise.analysis import SizedModel
 from shapewise.graph.build import opsets_of
+from shapewise.graph.metadata import subgraphs
 from shapewise.infer.program import Program
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
 from shapewise.rewrite.engine.names import Names, defined_in, graphs_in
@@ -94,6 +95,7 @@ def finished(workspace: Workspace, before: SizedModel, corrected: Collection[str
     _restore_annotations(proto.graph, original.graph)
     _restore_tensors(proto, original)
     _keep_value_info(proto, {value.name for graph in graphs_in(original.graph) for value in graph.value_info})
+    _declare_captured_weights(proto.graph)
     if proto.ir_version < _FREE_INITIALIZERS:
         _list_weights_as_inputs(proto.graph, original.graph)
     return proto
@@ -134,6 +136,15 @@ def _restore_tensors(proto: ModelProto, original: ModelProto) -> None:
         if is_external(tensor) and (known := with_checksum.get((location_of(tensor), extent_of(tensor)))):
             del tensor.external_data[:]
             tensor.external_data.extend(known.external_data)
+
+
+def _declare_captured_weights(graph: GraphProto) -> None:
+    """In the bodies of BeamSearch and its kin. Older releases of onnxruntime do not load them otherwise."""
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for body in (each for node in graph.node if node.domain for _, each in subgraphs(node.attribute)):
+        captured = {name for node in body.node for name in node.input} - defined_in(body)
+        for name in sorted(captured.intersection(weights) - {value.name for value in body.value_info}):
+            body.value_info.append(helper.make_tensor_value_info(name, weights[name].data_type, weights[name].dims))
 
 
 def _keep_value_info(proto: ModelProto, names: Collection[str]) -> None:

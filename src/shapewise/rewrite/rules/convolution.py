@@ -7,6 +7,7 @@ import onnx_ir as ir
 from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.passes.opset_kernels import UNEVEN_AVERAGES
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.operands import input_at, number, rebuilt
 
@@ -53,6 +54,9 @@ def pad_average_pool(edit: Edit, node: ir.Node, pad: ir.Node, x: ir.Value) -> ir
     pads = _both_paddings(edit, pad, node)
     if any(amount >= size for amount, size in zip(pads, [*attributes["kernel_shape"].as_ints()] * 2)):
         raise Mismatch("onnxruntime pools no window that is all padding")
+    is_uneven = pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+    if is_uneven and UNEVEN_AVERAGES.is_open(edit.opset, edit.inner.workspace.options):
+        raise Mismatch("older releases of onnxruntime miscount uneven padding at this opset")
     if not all(edit.holds(ge(size, 1)) for size in edit.fact(x).shape[2:]):
         raise Mismatch("onnxruntime pools no empty image")
     return rebuilt(edit, node, x, pads=pads, auto_pad=None, count_include_pad=1)
