@@ -1,9 +1,11 @@
 """Nothing that writes replaces a data file of the model as it was read, even one that the result has dropped."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 from onnx import numpy_helper
@@ -125,3 +127,65 @@ def test_each_result_of_a_chain_stands_alone(tmp_path):
         (tmp_path / name).unlink()
     (result,) = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(None, {"x": np.ones(1, np.float32)})
     np.testing.assert_array_equal(result, BIG + 1)
+
+
+def stored_in(place):
+    proto, weight = model(BRANCHING), numpy_helper.from_array(BIG, "w")
+    if place == "attribute":
+        proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=weight))
+    else:
+        (proto.graph if place == "graph" else proto.graph.node[0].attribute[0].g).initializer.append(weight)
+    return proto
+
+
+@pytest.mark.parametrize("read", [str, onnx_ir.load])
+@pytest.mark.parametrize("place", ["graph", "branch", "attribute"])
+@pytest.mark.parametrize("change", [lambda file: file.write_bytes(bytes(BIG.nbytes + 1)), os.unlink])
+def test_weights_that_change_or_go_after_reading(tmp_path, read, place, change):
+    path = tmp_path / "m.onnx"
+    onnx.save(stored_in(place), path, save_as_external_data=True, location="m.data", convert_attribute=True)
+    analysis = sw.analyze(read(path))
+    change(tmp_path / "m.data")
+    before = contents(tmp_path)
+    with pytest.raises(sw.ModelError, match="since it was read"):
+        analysis.save(tmp_path / "copy.onnx")
+    assert contents(tmp_path) == before
+
+
+def assert_whole(path):
+    assert not sw.analyze(path).inner.source.missing_files()
+    (weight,) = onnx.load_model_from_string(path.read_bytes()).graph.initializer
+    np.testing.assert_array_equal(numpy_helper.to_array(weight, str(path.parent)), BIG)
+
+
+@pytest.mark.parametrize("renames", [False, True])
+def test_a_signal_during_the_rename_leaves_a_whole_model(tmp_path, monkeypatch, renames):
+    path, replace = with_external_data(tmp_path, BIG), Path.replace
+
+    def interrupted(temporary, target):
+        if renames or target != path:
+            replace(temporary, target)
+        if target == path:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    assert run("annotate", path, "-o", path).status == 130
+    assert len(contents(tmp_path)) == 2 + renames
+    assert_whole(path)
+
+
+def test_a_private_model_gets_a_private_data_file(tmp_path):
+    (path := with_external_data(tmp_path, BIG)).chmod(0o600)
+    sw.analyze(path).save(path)
+    assert path.with_suffix(".onnx.data").stat().st_mode == path.stat().st_mode
+
+
+@pytest.mark.parametrize("name", ["a:1.onnx", "\\a.onnx", "\udce9.onnx"], ids=ascii)
+def test_a_name_that_no_location_can_hold(tmp_path, name):
+    sw.analyze(with_external_data(tmp_path, BIG)).save(tmp_path / name)
+    assert_whole(tmp_path / name)
+
+
+def test_a_plot_does_not_replace_the_header(tmp_path):
+    both = ("--header", tmp_path / "a.svg", "--plot", tmp_path / "a.svg")
+    assert "name another file" in refusal("memory", exported(tmp_path), "--at", "n=2", *both)

@@ -35,8 +35,7 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             raise UsageError(f"cannot write {target}: Permission denied")
         with temporary_beside(target) as temporary:
             with temporary.open("xb") as stream:
-                if target.exists():
-                    temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+                copy_permissions(target, temporary)
                 yield stream
                 flush_to_disk(stream)
             temporary.replace(target)
@@ -44,6 +43,11 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         raise UsageError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+def copy_permissions(existing: Path, new: Path) -> None:
+    if existing.exists():
+        new.chmod(stat.S_IMODE(existing.stat().st_mode))
 
 
 def is_stream(path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from typing import BinaryIO
 
 from onnx import TensorProto, numpy_helper
 
-from shapewise.io.atomic import flush_to_disk, temporary_beside
+from shapewise.io.atomic import copy_permissions, flush_to_disk, temporary_beside
 from shapewise.io.protected import ProtectedFiles
 from shapewise.io.source import Source
 from shapewise.io.tensors import FIXED_WIDTH_FIELDS, corrupt, is_external, point_to
@@ -22,6 +23,7 @@ from shapewise.io.weights import Span
 _MAPPED_BYTES = 1 << 20  # a runtime may map a tensor this large, from a page boundary
 _PAGE_ALIGNMENT = 1 << 16  # Windows's, a multiple of the others'
 _ELEMENT_ALIGNMENT = 64
+_UNFIT_FOR_LOCATION = re.compile(r"[:\\\ud800-\udfff]")  # what reads as a drive or a folder, or is no UTF-8
 
 
 @contextmanager
@@ -34,8 +36,10 @@ def moved_to_data_file(
     bytes is shared, and otherwise the name gets a number. The source's data files are never shared,
     since the next export would change them under the result.
     """
+    earlier_model = _identity(model_file)
     with temporary_beside(model_file) as temporary:
         with temporary.open("xb") as stream:
+            copy_permissions(model_file, temporary)
             extents = _write(tensors, source, stream)
             flush_to_disk(stream)
         file, is_new = _claim_name(temporary, model_file, protected)
@@ -46,9 +50,15 @@ def moved_to_data_file(
                 point_to(tensor, file.name, offset, length)
             yield
         except BaseException:
-            if is_new:
+            # A signal may come during the model's rename, and is then raised once the new model needs this file.
+            if is_new and _identity(model_file) == earlier_model:
                 file.unlink()
             raise
+
+
+def _identity(file: Path) -> int | None:
+    """What differs once another file has been renamed to this name."""
+    return file.lstat().st_ino if os.path.lexists(file) else None
 
 
 def _write(tensors: Sequence[TensorProto], source: Source, stream: BinaryIO) -> list[tuple[int, int]]:
@@ -85,8 +95,9 @@ def _raw_data(tensor: TensorProto, source: Source) -> Span | bytes:
 
 def _claim_name(contents: Path, model_file: Path, protected: ProtectedFiles) -> tuple[Path, bool]:
     """A data file's path, and whether it is newly made rather than an equal one that was there."""
+    stem = _UNFIT_FOR_LOCATION.sub("_", model_file.name)
     for number in itertools.count():
-        file = model_file.with_name(f"{model_file.name}{f'.{number}' if number else ''}.data")
+        file = model_file.with_name(f"{stem}{f'.{number}' if number else ''}.data")
         if protected.is_data_file(file):
             continue
         try:

@@ -65,12 +65,12 @@ def _copy(proto: ModelProto) -> ModelProto:
 
 
 def _readable_locations(proto: ModelProto, source: Source) -> set[str]:
-    """The data files that the model names and that are there."""
+    """The data files that the model names and that are there, or were when it was read."""
     external = (each for each in all_tensors(proto) if is_external(each) and not source.skipped_span(each))
     locations = {location_of(tensor) for tensor in external}
     if any(location.startswith(SKIPPED_PREFIX) for location in locations):
         raise ModelError("the model refers to weights that were skipped in another reading of its file")
-    return {location for location in locations if source.data_file(location) is not None}
+    return {location for location in locations if location in source.stamps or source.data_file(location)}
 
 
 def _tensors_to_move(proto: ModelProto, source: Source, copied: set[str], spill_above: int) -> list[TensorProto]:

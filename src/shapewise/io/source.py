@@ -6,7 +6,7 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,7 +31,7 @@ from shapewise.io.tensors import (
     is_external,
     location_of,
 )
-from shapewise.io.weights import DataFolder, SkippedWeights, Span, Stamp, stamp_of
+from shapewise.io.weights import SKIPPED_PREFIX, DataFolder, SkippedWeights, Span, Stamp, stamp_of
 
 SMALL_FILE_BYTES = 1 << 20  # up to here, parsing the weights is quicker than stepping over them
 
@@ -54,6 +54,13 @@ class Source:
     def __post_init__(self) -> None:
         if self.as_read is None:
             object.__setattr__(self, "as_read", self.proto)
+
+    def stamp_data_files(self) -> None:
+        """After this, a later export into the same data file cannot pass for this model's weights."""
+        for location in self._data_locations(self.proto):
+            with suppress(OSError):
+                if file := self.data_file(location):
+                    self.stamps[location] = stamp_of(file.stat())
 
     @property
     def name(self) -> str:
@@ -132,6 +139,8 @@ class Source:
             return span
         location = location_of(tensor)
         file = self.data_file(location)
+        if file is None and location in self.stamps:
+            raise ModelError(f"the data file {location!r} has gone since it was read: read the model again")
         if file is None:
             return None
         offset, length = extent_of(tensor)
@@ -199,19 +208,16 @@ def _from_file(path: Path) -> Source:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:  # a NUL in the name
         raise ModelError(f"cannot read {str(path)!r}: {error}") from None
-    folder = DataFolder.of(path)
-    stamps = _stamps_in(folder, proto.graph.initializer)
-    return Source(proto, path, skipped if skipped and skipped.fields else None, {None: folder}, stamps=stamps)
+    source = Source(proto, path, skipped if skipped and skipped.fields else None, {None: DataFolder.of(path)})
+    if _may_name_data_files(proto):
+        source.stamp_data_files()
+    return source
 
 
-def _stamps_in(folder: DataFolder, weights: Iterable[TensorProto]) -> dict[str, Stamp]:
-    """With these, a later export into the same data file cannot pass for this model's weights."""
-    stamps = {}
-    for location in {location_of(tensor) for tensor in weights if is_external(tensor)}:
-        with suppress(OSError):
-            if file := folder.find(location):
-                stamps[location] = stamp_of(file.stat())
-    return stamps
+def _may_name_data_files(proto: ModelProto) -> bool:
+    """Far quicker than a visit to every attribute. Each reference holds this key, and so does each skipped tensor."""
+    data = proto.SerializeToString()
+    return data.count(b"location") > data.count(SKIPPED_PREFIX.encode())
 
 
 def _from_ir(model: Any, onnx_ir: Any) -> Source:
@@ -231,4 +237,6 @@ def _from_ir(model: Any, onnx_ir: Any) -> Source:
     bases = {  # an empty base is the working directory, as it is to onnx_ir
         os.fspath(tensor.location): tensor.base_dir for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor)
     }
-    return Source(proto, folders={name: DataFolder(Path(base).resolve()) for name, base in bases.items()})
+    source = Source(proto, folders={name: DataFolder(Path(base).resolve()) for name, base in bases.items()})
+    source.stamp_data_files()
+    return source

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     plan = options.plan or options.header is not None
     if options.alignment and not plan:
         raise UsageError("--alignment goes with --plan")
-    check_plot(options, options.model)
+    check_plot(options, options.model, options.header)
     analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
     use = analysis.memory(plan=plan, alignment=options.alignment or _ALIGNMENT, runtime=options.runtime)
     if use.plan and options.header is not None:
