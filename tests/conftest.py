@@ -23,7 +23,7 @@ def mistakes_in_operator_rules_raise(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def faults_of_built_in_rewrite_rules_raise(monkeypatch):
-    """For users, a built-in rule that is wrong or never settles is only skipped."""
+    """For users, a built-in rule that is wrong, raises or never settles is only skipped."""
     monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", False)
 
 

@@ -26,10 +26,10 @@ from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Splitting
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.attempts import Attempts
-from shapewise.rewrite.engine.driver import Rewrite
+from shapewise.rewrite.engine.driver import Rewrite, excuse_for
 from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
-from shapewise.rewrite.engine.registry import REGISTERED, Selection, select
+from shapewise.rewrite.engine.registry import REGISTERED, RewriteRule, Selection, select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.memory.last_token import sliced_at_the_end, sliced_early
@@ -120,7 +120,7 @@ class _Run:
         for rule in (each for each in selection.rules if each.stage == Stage.LAST):
             with suppress(LimitError):  # nothing can be proved of a peak that has no formula
                 self.analysed = model_of(self.source)
-                if source := rule.function(self.analysed):
+                if source := self._rewritten_whole(rule, self.analysed):
                     self.source, self.analysed, self.outcome.applied[rule.name] = source, None, 1
         self.split: Split | None = None
         self.shortfall: BudgetError | None = None
@@ -130,6 +130,16 @@ class _Run:
                 self.split, self.source, self.analysed = split, split.source, None
             else:
                 self.shortfall = shortfall(splitter.least, budget)
+
+    def _rewritten_whole(self, rule: RewriteRule, model: SizedModel) -> Source | None:
+        """Such a rule makes a copy, so the model is as it was after an error."""
+        try:
+            source: Source | None = rule.function(model)
+        except Exception as error:
+            if not (excuse := excuse_for(rule, error)):
+                raise
+            source, self.outcome.skipped[rule.name] = None, excuse
+        return source
 
     def result(self) -> Optimization:
         outcome, split = self.outcome, self.split

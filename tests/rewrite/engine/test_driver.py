@@ -99,6 +99,53 @@ def test_a_faulty_built_in_rule_costs_users_only_its_rewrites(function, monkeypa
     assert operators(result) == ["Relu"] and "a bug in shapewise" in result.skipped["MaxRelu"]
 
 
+WHOLE = "(float[N,2] x) => (float[N,2] y) { a = Identity(x) b = Neg(a) y = Relu(b) }"
+
+
+def failing_halfway(edit, node):
+    node.replace_input_with(0, edit.graph.inputs[0])
+    raise KeyError("halfway")
+
+
+def with_built_in(monkeypatch, name, **changes):
+    monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", True)
+    registry.REGISTERED[name] = replace(registry.REGISTERED[name], **changes)
+
+
+def test_a_python_error_in_a_built_in_rule_leaves_no_trace(monkeypatch):
+    with_built_in(monkeypatch, "MaxRelu", function=failing_halfway, op_types=("Relu",), roots=())
+    with_built_in(monkeypatch, "Reorder", function=lambda model: 1 / 0)
+    result = rewritten(WHOLE)
+    assert (operators(result), result.applied) == (["Neg", "Relu"], {"Identity": 1})
+    assert "KeyError('halfway')" in result.skipped["MaxRelu"] and "ZeroDivisionError" in result.skipped["Reorder"]
+    with pytest.raises(sw.ModelError, match="damaged"):
+        sw.optimize(model(WHOLE.replace("Neg", "Neg<axis = 1>")))
+
+
+@pytest.mark.parametrize("error", [sw.ModelError("the file has changed"), MemoryError(), OSError()], ids=repr)
+def test_what_is_no_fault_of_the_rule_ends_the_run(monkeypatch, error):
+    def raising(edit, node):
+        raise error
+
+    with_built_in(monkeypatch, "MaxRelu", function=raising, op_types=("Relu",), roots=())
+    with pytest.raises(type(error)):
+        sw.optimize(model(WHOLE))
+
+
+def test_a_python_error_in_a_users_rule_is_raised(monkeypatch):
+    monkeypatch.setattr(driver, "_FORGIVES_BUILT_IN", True)
+    with pytest.raises(KeyError, match="halfway"):
+        sw.optimize(model(WHOLE), sw.rewrite_rule("Mine", "Relu")(failing_halfway))
+
+
+def test_a_users_rule_may_use_a_later_value_but_not_its_own_result():
+    later = sw.rewrite_rule("Later", "Relu")(lambda edit, node: edit.graph[2].outputs[0])
+    text = "(float[N] x) => (y) <float zero = {0}> { a = Relu(x) b = Neg(a) c = Max(%s, zero) y = Add(b, c) }"
+    assert operators(rewritten(text % "x", later)) == ["Max", "Neg", "Add"]
+    with pytest.raises(sw.VerificationError, match="cycle"):
+        sw.optimize(model(text % "b"), later)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -20,7 +20,7 @@ from shapewise.rewrite.engine.driver import Driver, Faulty, Rewrite
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.preparation import finished
 from shapewise.rewrite.engine.pricing import Pricing
-from shapewise.rewrite.engine.registry import Selection
+from shapewise.rewrite.engine.registry import RewriteRule, Selection
 from shapewise.rewrite.engine.validity import INFERENCE, objections
 from shapewise.rewrite.engine.workspace import Workspace
 from shapewise.rewrite.options import Options, has_attention_kernel
@@ -58,6 +58,7 @@ class Attempts:
         self._before, self._program, self._selection, self._pricing = before, program, selection, pricing
         self._options = options
         self._nonempty = nonempty
+        self._left_out: dict[str, str] = {}  # built-in rules that spoilt a run, each with the reason
 
     def _run(self, limit: float = math.inf) -> Outcome:
         workspace = Workspace(self._program, self._options, self._nonempty)
@@ -101,34 +102,36 @@ class Attempts:
         nonempty = frozenset(emptying(outcome.unfused_rows)).intersection(self._before.symbols)
         if not nonempty or not has_attention_kernel(self._options, self._program.opsets.get("", 1)):
             return outcome
-        first = self._selection, self._nonempty
+        first = self._selection, self._nonempty, self._left_out
         self._nonempty |= nonempty
         if (second := self._valid_outcome()).attention.fused > outcome.attention.fused:
             return second
-        self._selection, self._nonempty = first
+        self._selection, self._nonempty, self._left_out = first
         return outcome
 
     def _valid_outcome(self) -> Outcome:
         """Our facts follow the kernels, and ONNX's inference at times does not. A rule that upsets it stays out."""
-        left_out: dict[str, str] = {}
-        while (fault := self._invalidated(outcome := self._settled(left_out))) is not None:
+        while (fault := self._invalidated(outcome := self._settled())) is not None:
             rewrite, judge, complaint = fault
             if not rewrite.rule.is_built_in:
                 if judge == INFERENCE:
                     raise VerificationError(f"rule {rewrite} is wrong: its result fails {judge}: {complaint}")
                 break  # it may use an operator that only the user's runtime knows
-            left_out[rewrite.rule.name] = f"its result at {rewrite.place!r} would fail {judge}"
-            self._selection = self._selection.without(rewrite.rule)
-        return replace(outcome, skipped=outcome.skipped | left_out)
+            self._leave_out(rewrite.rule, f"its result at {rewrite.place!r} would fail {judge}")
+        return replace(outcome, skipped=outcome.skipped | self._left_out)
 
-    def _settled(self, left_out: dict[str, str]) -> Outcome:
-        """A run without the built-in rules that spoil it, each of which is added to `left_out` with the reason."""
+    def _leave_out(self, rule: RewriteRule, reason: str) -> None:
+        self._selection, self._left_out = self._selection.without(rule), self._left_out | {rule.name: reason}
+
+    def _settled(self) -> Outcome:
+        """A run without the built-in rules that spoil it. Each try builds its graph afresh from the model."""
         while True:
             try:
                 return self._run()
             except Faulty as fault:
-                left_out[fault.rule.name] = str(fault)
-                self._selection = self._selection.without(fault.rule)
+                if fault.__cause__ and objections(self._before.source.proto):
+                    raise  # a malformed node is the likelier cause, and the caller reports that
+                self._leave_out(fault.rule, str(fault))
 
     def _invalidated(self, outcome: Outcome) -> tuple[Rewrite, str, str] | None:
         found = objections(outcome.source.proto) if outcome.history else {}

@@ -28,7 +28,7 @@ _FORGIVES_BUILT_IN = True
 
 
 class Faulty(Exception):
-    """A built-in rule has spoilt the graph, so the run must start again without it."""
+    """A built-in rule may have spoilt the graph, so the run must start again without it."""
 
     def __init__(self, rule: RewriteRule, reason: str) -> None:
         super().__init__(reason)
@@ -41,6 +41,13 @@ def _is_forgiven(rule: RewriteRule) -> bool:
 
 def _as_our_fault(complaint: object) -> str:
     return f"{complaint} (this is a bug in shapewise, and the result does not suffer from it)"
+
+
+def excuse_for(rule: RewriteRule, error: Exception) -> str | None:
+    """What to report of a Python error in a built-in rule. None for an error that must end the run."""
+    if not _is_forgiven(rule) or isinstance(error, Faulty | ShapewiseError | MemoryError | OSError):
+        return None
+    return _as_our_fault(f"it raised {error!r:.200}")
 
 
 class Rewrite(NamedTuple):
@@ -139,6 +146,10 @@ class Driver:
             self.refused.add((rule.name, str(refusal)))
             self.left[rule.name][node] = str(refusal)
             matched, reason = edit.inner.matched, str(refusal)
+        except Exception as error:
+            if excuse := excuse_for(rule, error):  # it may have come halfway through a change to the graph
+                raise Faulty(rule, excuse) from error
+            raise
         if reason is not None and rule.name in self.misses:
             self.misses[rule.name].append(Miss(place or edit.graph.name or "", matched, reason))
         return reason is None
@@ -197,11 +208,19 @@ class Driver:
         may_be_out_of_order = bool(edit.inner.nodes) and (
             len(rule.roots) > 1 or (node is None and not rule.is_built_in)
         )
+        may_be_out_of_order |= not rule.is_built_in and _reads_from_afar(edit, replacements, dead)
         commit(edit, node, replacements)
         if may_be_out_of_order and not put_in_order(edit):
             complaint = f"rule {rule.name} is wrong: its result has a cycle"
             raise Faulty(rule, _as_our_fault(complaint)) if _is_forgiven(rule) else VerificationError(complaint)
         self.applied[rule.name] += len(replacements) if node is None else 1
+
+
+def _reads_from_afar(edit: Edit, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:
+    """Whether it uses a computed value that the old nodes did not read, and which may therefore come after them."""
+    reads = {*replacements.values(), *(value for node in edit.inner.nodes for value in node.inputs)}
+    reads -= {value for node in dead for value in node.inputs}
+    return any(node and node not in edit.inner.nodes for node in (value.producer() for value in reads if value))
 
 
 def _as_replacements(rule: RewriteRule, node: ir.Node | None, match: Match | None, result: object) -> Replacements:
