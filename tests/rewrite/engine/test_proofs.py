@@ -144,3 +144,15 @@ def test_an_unknown_operator_may_magnify_a_last_bit():
 def test_a_proof_that_outgrows_the_longest_formula_stops_nothing():
     once = sw.optimize(corpus().load("gpt2_script")).model
     assert len(sw.optimize(once).model.graph.node) <= len(once.graph.node)
+
+
+@pytest.mark.parametrize("op_type", ["Clip", "Dropout"])
+@pytest.mark.parametrize(("x", "scalar"), [("x", "x"), ("x", "some"), ("some", "x"), ("some", "some")])
+def test_a_new_node_may_not_need_a_tensor_to_have_one_element(op_type, x, scalar):
+    def with_scalar(edit, node):
+        values = {"x": edit.graph.inputs[0], "some": edit.graph[0].outputs[0]}
+        return edit.add(op_type, values[x], values[scalar])
+
+    text = f"(float[n] x, int64[r] s) => (y) {{ some = Reshape(x, s) a = Relu({x}) y = Add(a, some) }}"
+    result = sw.optimize(model(text), mine("Relu", with_scalar))
+    assert not result.applied and "Mine" in result.skipped

@@ -28,3 +28,8 @@ def add_bias(op: Op, x: Tensor, bias: Tensor | None) -> Tensor:
         op.require_same_shape(x.shape[-1:], bias.shape)
         op.flops(x)
     return x.blank()
+
+
+def require_one_element(op: Op, x: Tensor | None) -> None:
+    for size in (x.dims or ()) if x else ():
+        op.require_equal(size, 1)

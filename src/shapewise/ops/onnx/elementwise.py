@@ -14,6 +14,7 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Element, Tensor
 from shapewise.ops.common import values as arithmetic
+from shapewise.ops.common.shapes import require_one_element
 from shapewise.ops.common.spans import (
     clamped_span,
     combined_columns,
@@ -181,6 +182,7 @@ def clip(op: Op, x: Tensor, min: Tensor | None = None, max: Tensor | None = None
     for limit, function, pick in ((min, arithmetic.larger, op.maximum), (max, arithmetic.smaller, op.minimum)):
         if limit is None:
             continue
+        require_one_element(op, limit)
         if x.values is not None and limit.item is not None:
             x = _combined(op, x.dtype, function, x, Tensor(x.dtype, (), limit.values))
         else:

@@ -11,6 +11,7 @@ from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor, Undetermined
 from shapewise.ops.common.indices import known_extremes, require_in_range
+from shapewise.ops.common.shapes import require_one_element
 from shapewise.ops.common.windows import require_shape
 
 _TRAINING = "ai.onnx.preview.training"
@@ -28,6 +29,7 @@ def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
 def switched_dropout(
     op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    require_one_element(op, ratio)
     if training is None or training.item == 0:
         return dropout(op, x)
     op.flops(x, 2)  # mask and rescale

@@ -125,7 +125,7 @@ def _require_known_requirements(edit: Edit, pairs: Mapping[ir.Value, ir.Value], 
         facts = (edit.inner.workspace.fact_of(each) for each in (*node.inputs, *node.outputs) if each and each.name)
         return any(isinstance(fact, Tensor) and fact.dims is None for fact in facts)
 
-    doubtful = [node for node in nodes if has_unknown_rank(node) and not takes_any_shape(node)]
+    doubtful = [node for node in nodes if has_unknown_rank(node) and not takes_any_shape(edit, node)]
     if not doubtful or pairs.keys() <= edit.inner.evaluated:  # they have run, or no output needed them
         return
     matching = {node for old, new in pairs.items() for node in matching_nodes(edit, old, new)}

@@ -60,8 +60,14 @@ def matching_nodes(edit: Edit, old: ir.Value, new: ir.Value) -> set[ir.Node | No
     return {value.producer() for value, is_end in (before | after).items() if not is_end}
 
 
-def takes_any_shape(node: ir.Node) -> bool:
-    return qualified_name(node) in _KEEPING_SHAPE or qualified_name(node) in ("Shape", "Size")
+def takes_any_shape(edit: Edit, node: ir.Node) -> bool:
+    return _keeps_any_shape(edit, node) or qualified_name(node) in ("Shape", "Size")
+
+
+def _keeps_any_shape(edit: Edit, node: ir.Node) -> bool:
+    """Further inputs, such as Clip's bounds, must have one element. That is stated only where their rank is known."""
+    scalars = () if node.op_type == "CastLike" else filter(None, node.inputs[1:])
+    return qualified_name(node) in _KEEPING_SHAPE and all(edit.fact(each).dims is not None for each in scalars)
 
 
 def have_one_type(edit: Edit, old: ir.Value, new: ir.Value) -> bool:
@@ -89,7 +95,7 @@ def _shape_step(edit: Edit, value: ir.Value) -> Sequence[ir.Value]:
     node = value.producer()
     if node is None or edit.fact(value).dims is not None:
         return ()
-    if qualified_name(node) in _KEEPING_SHAPE:
+    if _keeps_any_shape(edit, node):
         return list(filter(None, node.inputs[:1]))
     if qualified_name(node) in BROADCASTING and edit.opset >= _BROADCASTS_FROM:
         return list(filter(None, node.inputs))
