@@ -28,6 +28,7 @@ from shapewise.io.tensors import all_tensors, extent_of, is_external, location_o
 _FATAL_ONLY = 4
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
+_STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
 
 
 class RunRefused(Exception):
@@ -124,10 +125,15 @@ def _reason(error: Exception) -> str:
     return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
 
 
+def _is_sturdy_release() -> bool:
+    major, minor = import_extra("onnxruntime", "check").__version__.split(".")[:2]
+    return (int(major), int(minor)) >= _STURDY_FROM
+
+
 @contextmanager
 def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Session]:
     with runnable_file(proto, source, outputs) as path:
-        if _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
+        if _is_sturdy_release() and _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
             yield Session(path)
         else:
             with closing(IsolatedSession(path)) as session:

@@ -22,14 +22,13 @@ class _Gap(NamedTuple):
 
 
 def _counts_uneven_padding(pool: NodeProto) -> bool:
-    """Whether its averages count padding of which one end of an axis may have more than the other."""
+    """Whether its averages count padding that may differ from one edge to another."""
     given = {each.name: each for each in pool.attribute}
     if "count_include_pad" not in given or not given["count_include_pad"].i:
         return False
-    pads = list(given["pads"].ints) if "pads" in given else []
     rounds_up = "ceil_mode" in given and given["ceil_mode"].i == 1
     pads_to_same = "auto_pad" in given and given["auto_pad"].s.startswith(b"SAME")
-    return rounds_up or pads_to_same or pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+    return rounds_up or pads_to_same or ("pads" in given and len(set(given["pads"].ints)) > 1)
 
 
 UNEVEN_AVERAGES = _Gap(18, Release(1, 29), _counts_uneven_padding)
