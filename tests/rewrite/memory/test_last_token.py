@@ -95,7 +95,6 @@ def test_the_graph_shows_the_axis_whatever_the_sizes_are_called(sizes, nodes, ax
         ("batch,seq,4", "logits = MatMul(x, w)", 1),
         ("seq_len,batch,4", "logits = MatMul(x, w)", 0),
         ("B,T,4", "y = MatMul(x, w) logits = Transpose<perm = [0, 2, 1]>(y)", 2),
-        ("seq,batch,4", BATCH_FIRST + "logits = MatMul(h, w)", 1),  # the graph outranks the names
         ("1,n,4", BATCH_FIRST + "flat = Reshape(h, rows) logits = MatMul(flat, w)", 0),
     ],
 )
@@ -123,6 +122,14 @@ def test_it_refuses_where_no_one_axis_is_shown_to_hold_the_tokens(dims, nodes):
         sw.UsageError, match=r"cannot tell where the tokens of 'logits' are.*--last-token-of logits=AXIS"
     ):
         sw.optimize(decoder(dims, nodes), last_token=True)
+
+
+@pytest.mark.parametrize(
+    "nodes", ["first = Squeeze(zero) h = CumSum(x, first)", TIME_FIRST, "h = RNN<hidden_size = 4>(x, gates, gates)"]
+)
+def test_it_refuses_where_the_graph_runs_along_one_axis_and_another_is_named_as_the_sequence(nodes):
+    with pytest.raises(sw.UsageError, match="both look like a sequence"):
+        sw.optimize(decoder("batch,seq,4", f"{nodes} logits = MatMul(h, w)"), last_token=True)
 
 
 def test_the_user_can_give_the_axis(tmp_path):

@@ -92,12 +92,12 @@ def _the_one_with_tokens(model: SizedModel, names: Sequence[str]) -> Logits:
 
 
 def _token_axes(model: SizedModel, flow: Flow, output: str) -> list[int]:
-    """Names of dimensions count only where the graph leaves a choice."""
+    """Names of dimensions settle a choice that the graph leaves. Where they contradict it, both axes stand."""
     shape, growth = _shape_of(model, output), _cache_growth(model)
     used = [cut.axis for cut in flow.cuts_of(output) if cut.length in growth or _is_sequence(model, flow, output, cut)]
     named = [axis for axis, size in enumerate(shape) if _is_named_as_sequence(model, size)]
     if used:
-        return used if len(used) == 1 else [axis for axis in used if axis in named] or used
+        return [axis for axis in used if axis in named] or sorted({*used, *named})
     return named if len(shape) >= 3 else []  # without a batch axis, the rows may be several sequences end to end
 
 
