@@ -104,8 +104,10 @@ class Walk:
         index_sources = indices.sources
 
         def add_bounds(names: Iterable[str]) -> None:
-            for name in names:
-                if name in index_sources and (fact := indices.refined(name, facts, inputs)) is not facts[name]:
+            for name in filter(index_sources.__contains__, names):
+                if (fact := indices.refined(name, facts, inputs)) is None:
+                    self.findings.provisional = True
+                elif fact is not facts[name]:
                     facts[name] = intern(fact)
 
         add_bounds(self.graph.initializers)

@@ -1,5 +1,7 @@
 """A constant index is a requirement: `at` refuses exactly the sizes at which onnxruntime does."""
 
+from itertools import product
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -196,6 +198,37 @@ def test_rows_of_indices(steps):
 def test_other_readers(inputs, statement, table):
     proto = with_stored(f"({inputs}) => (y) {{ i = Mod(t, four) {statement} }}", t=table, four=[4])
     assert list(map(str, agrees(proto, sizes(3, 4, 5)).requirements)) == ["n >= 4"]
+
+
+def from_sizes(steps):
+    text = f"""(float[n] x, float[m] z) => (float[?] y) <int64 first = {{0}}, int64 step = {{1}}, float half = {{0.5}}>
+        {{ count = Size(z) b = Shape(z) r = Range(first, count, step) {steps} y = Gather(x, i) }}"""
+    return with_stored(text, t=TABLE, **NUMBERS)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "i = Slice(t, zero, b)",
+        "i = Slice(r, two, four)",
+        "i = Add(r, r)",
+        "i = Div(t, b)",
+        "i = Mod(r, four)",
+        "u = Unsqueeze(r, one) d = Sub(u, r) a = Abs(d) i = Reshape(a, minus)",
+        "f = Cast<to=1>(r) h = Mul(f, half) i = Cast<to=7>(h)",
+    ],
+)
+def test_an_index_that_has_no_formula_is_computed_at_given_sizes(steps):
+    analysis, runner = sw.analyze(proto := from_sizes(steps)), session(proto)
+    for n, m in product((1, 2, 3, 4, 8, 11, 600), (1, 2, 3, 5, 300)):
+        try:
+            (result,) = runner.run(["y"], {"x": np.ones(n, np.float32), "z": np.ones(m, np.float32)})
+        except Exception as error:
+            assert "out of data bounds" in str(error)
+            with pytest.raises(sw.ShapeError):
+                analysis.at(n=n).at(m=m)
+        else:
+            assert analysis.at(n=n, m=m).shape("y") == result.shape
 
 
 def test_an_index_that_is_fed_is_no_constant():
