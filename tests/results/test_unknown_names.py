@@ -3,7 +3,7 @@ import json
 import pytest
 
 import shapewise as sw
-from shapewise.rewrite.engine.registry import RewriteRule
+from shapewise.results.unknown_names import named_as
 
 from support.cli import run, saved
 from support.models import model
@@ -51,15 +51,7 @@ def test_the_report_takes_a_size_for_an_unknown(tmp_path):
 
 def test_another_size_does_not_pass_for_the_old_one():
     """Both NonZeros are second in their graphs, but the new one counts the zeros too."""
-
-    def count_more(edit, node):
-        if (inner := node.inputs[0].producer()).op_type == "Cast" and inner.inputs[0].name == "found":
-            more = edit.add("NonZero", edit.add("Exp", node.graph.inputs[0]))
-            return edit.add("ReduceMin", edit.add("Cast", more, to=1), keepdims=0)
-        return None
-
-    text = (
-        "(float[N] x) => (y) { r = Relu(x) found = NonZero(r) f = Cast<to = 1>(found) y = ReduceMax<keepdims = 0>(f) }"
-    )
-    result = sw.optimize(model(text), ["DeadCode", RewriteRule("CountMore", "", count_more, ("ReduceMax",))])
-    assert [each.name for each in (*result.before.unknowns, *result.after.unknowns)] == ["nonzero1", "nonzero1_after"]
+    text = "(float[N] x) => (y) {{ r = {0}(x) {1} = NonZero(r) y = ReduceMax<keepdims = 0>({1}) }}"
+    before, after = (sw.analyze(model(text.format(*each))).inner for each in (("Relu", "found"), ("Exp", "more")))
+    unknowns = (*before.unknowns, *named_as(before, after).unknowns)
+    assert [each.name for each in unknowns] == ["nonzero1", "nonzero1_after"]

@@ -30,7 +30,7 @@ def wrong(op_type, rewrite=lambda edit, node: node.inputs[0]):
         (NOISY, wrong("Exp"), "output 'z' differs"),
         (
             "(float[N] x) => (y) { y = Exp(x) }",
-            wrong("Exp", lambda edit, node: edit.add("local.Mystery", *node.inputs)),
+            wrong("Exp", lambda edit, node: edit.add("Exp", *node.inputs, mystery=1) if not node.attributes else None),
             "broken",
         ),
         (
