@@ -55,16 +55,19 @@ class Feeds:
         if dtype != self.cache_type:
             self.caches = None
 
-    def fold_repeats(self) -> bool:
-        """Let a kernel without shared heads take over the KV cache: the heads that share a key become more queries.
+    def unshare_heads(self) -> bool:
+        """For a kernel that needs a head of keys for each head of queries. Says whether the queries were folded.
 
-        Kernels give each head a thread, so this is not done where it would leave only one head, or save no copy.
+        So that it can still take over a KV cache, the heads that share a key become more queries. Kernels give each
+        head a thread, so where that would leave one head, the cache stays with its Concat and the keys are repeated.
         """
         roles = self.roles
-        if not (self.caches and roles.repeats and roles.groups):
-            return False
-        self.roles = roles._replace(queries=roles.queries + roles.repeats, repeats=())
-        return True
+        if self.caches and roles.repeats and roles.groups:
+            self.roles = roles._replace(queries=roles.queries + roles.repeats, repeats=())
+            return True
+        if roles.repeats:
+            self.caches = None
+        return False
 
     def guard_against_empty_inputs(self) -> None:
         roles = self._block.roles

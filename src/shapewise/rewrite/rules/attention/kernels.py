@@ -65,9 +65,11 @@ class _Fusion:
                 " and a mask: try --target onnxruntime"
             )
         feeds.use_type(FLOAT)
-        # One head of keys beside a cache cannot be paired wrongly.
-        shares_heads = self.release >= releases.SHARED_HEADS or bool(feeds.caches and not feeds.roles.groups)
-        is_folded = not shares_heads and feeds.fold_repeats()
+        # 1.23.0 is right for one head of keys with a KV cache too, though it refuses a bias for each head there.
+        has_bias_by_head = bias is not None and bool(feeds.laid_bias().layout[1])
+        is_safe_anywhere = bool(feeds.caches) and not feeds.roles.groups and not has_bias_by_head
+        shares_heads = self.release >= releases.SHARED_HEADS or is_safe_anywhere
+        is_folded = not shares_heads and feeds.unshare_heads()
         roles = feeds.roles
         kv_heads = roles.groups if shares_heads else roles.heads
         is_causal = bias is not None and bias.is_only_causal and feeds.has_a_key_for_each_query and not is_folded
@@ -175,8 +177,9 @@ class _Fusion:
         edit, feeds, bias = self.edit, self.feeds, self.bias
         feeds.use_type(FLOAT)  # the only type that its kernel has
         has_one_width = size_of(feeds.roles.width) == size_of(feeds.roles.value_width)
-        if not has_one_width or (feeds.roles.repeats and not feeds.fold_repeats()):
+        if not has_one_width:
             feeds.caches = None
+        feeds.unshare_heads()
         if self.release < releases.EMPTY_INPUTS:
             feeds.guard_against_empty_inputs()
         roles, is_by_head = feeds.roles, feeds.is_by_head and has_one_width
