@@ -48,21 +48,29 @@ def reshape(
 def repair(
     model: object,
     *,
+    at: Mapping[str, object] | None = None,
     keep: str | Iterable[str] = (),
     follow: str | Iterable[str] = (),
     verify: bool | Mapping[str, object] = False,
 ) -> Optimized:
-    """A copy of a model without the defects that `lint` finds. Its options and its errors are those of `reshape`."""
+    """A copy of a model without the defects that `lint` finds.
+
+    `at` has the sizes that it was exported at, for where the model does not show them. The other options and the
+    errors are those of `reshape`.
+    """
     general = analyze(model).inner.as_written
+    exported = {name: int(size) for name, size in general.at(at).sizes.items()} if at else {}
     choices = _choices(general, keep, follow)
-    return _with_idle_names(repaired(general, choices, verify), choices)
+    return _with_idle_names(repaired(general, exported, choices, verify), choices)
 
 
 def _choices(model: SizedModel, keep: object, follow: object) -> Choices:
     """A doubt may lie in a local function, whose nodes get their names when it is inlined."""
     has_functions = model.source.is_onnx and model.source.proto.functions and (keep or follow)
     models = [model, followable(model, has_lengths=True)[0]] if has_functions else [model]
-    return Choices.of(keep, follow, {name for each in models for name in _node_names(each.program.graph)})
+    return Choices.of(
+        keep, follow, {*model.outputs, *(name for each in models for name in _node_names(each.program.graph))}
+    )
 
 
 def _with_idle_names(result: Optimization, choices: Choices) -> Optimized:

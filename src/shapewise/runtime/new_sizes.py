@@ -1,4 +1,4 @@
-"""Running a reshaped model at sizes that its original does not take, where no values can be compared."""
+"""Running a reshaped model at sizes that its original was not made for, where no values can be compared."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def run_at_new_sizes(judge: Verifier, result: SizedModel, olds: Mapping[str, int
             ran.append(spelt(sizes))
     if not ran:
         return f"the result was not run at any other {' or '.join(olds)}: none was found that is small enough"
-    return f"at {' and at '.join(ran)}, the result runs, but the original does not, so no values were compared"
+    return f"at {' and at '.join(ran)}, the result runs. The original is no reference there, so no values were compared"
 
 
 def _run(session: Session, judge: Verifier, sized: SizedModel, where: str) -> None:

@@ -81,6 +81,12 @@ def test_a_doubt_is_refused_and_either_reading_can_be_had(name):
         ("y = GatherND(x, c)", "int64[2,2] c = {15, 0, 3, 1}", "stored indices into axis 0"),
         ("y = Mul(x, c)", "float[3] c = {0, 0.0625, 0.125}", "counts by or to 0.0625"),
         ("y = Resize(x, , c)", "float[2] c = {1.5, 1}", "has the scale 1.5"),
+        ("y = Resize(x, , c)", "float[2] c = {1, 1}", "scales by 1"),
+        ("y = Mul(x, c)", "float[3] c = {26.666666, 1, 26.666666}", "has the number 26.6667"),
+        ("y = MatMul(x, c)", "float[3,3] c = {16, 0, 8, 0, 1, 0, 0, 0, 1}", "has the number 16"),
+        ("d = DequantizeLinear(q, c) y = Mul(x, d)", "float c = {0.0003125}, uint8 q = {200}", "has the number 0.0625"),
+        ("y = CenterCropPad<axes = [0]>(x, c)", "int64[1] c = {10}", "has the number 10"),
+        ("y, z = Split(x, c)", "int64[2] c = {15, 1}", "has the part 1"),
         ("y = Pad(x, c)", "int64[4] c = {0, 0, 0, 0}", "pads by nothing"),
         ("y, z = Split<num_outputs = 2>(x)", "int64 c = {0}", "2 equal parts"),
         ("y = Gemm<transA = 1, alpha = 0.0625>(x, x)", "int64 c = {0}", "0.0625 as its alpha"),
@@ -141,6 +147,34 @@ def test_a_constant_in_a_local_function_is_a_doubt_too():
         sw.reshape(proto, SEQ)
     x, outputs = result_of(sw.reshape(proto, SEQ, follow=error.value.node), 5, 3)
     assert_same([x / 5], outputs)
+
+
+@pytest.mark.parametrize(
+    "body", ["t = Transpose(x) p = MatMul(t, x) s = Div(p, c)", "t = Transpose(x) q = Div(t, c) s = MatMul(q, x)"]
+)
+def test_a_length_is_no_head_size(body):
+    proto = model(frozen(f"{body} y = Softmax(s)", "float c = {4}", "16,16"))
+    with pytest.raises(sw.DoubtError, match="sqrt"):
+        sw.reshape(proto, {"x": ("seq", 16)})
+    x, outputs = result_of(sw.reshape(proto, {"x": ("seq", 16)}, follow="all"), 9, 16)
+    assert_same([softmax(x.T @ x / 3)], outputs)
+
+
+def test_an_unrolled_loop_is_refused():
+    body = "a, b, d = Split(x, c) p = Mul(a, b) y = Add(p, d)"
+    with pytest.raises(sw.ShapeError, match="seq == 3"):
+        sw.reshape(model(frozen(body, "int64[3] c = {1, 1, 1}", "3,3")), SEQ, follow="all")
+
+
+@pytest.mark.parametrize(
+    "body", ["p = Pad(x, pads) y = Conv<strides = [2]>(p, w)", "y = Conv<strides = [2], pads = [0, 1]>(x, w)"]
+)
+def test_same_padding_follows_the_size(body):
+    text = f"(float[1,1,8] x) => (y) <float[1,1,3] w = {{0.3, 0.5, 0.7}}, int64[6] pads = {{0, 0, 0, 0, 0, 1}}> {{ {body} }}"
+    with pytest.raises(sw.DoubtError):
+        sw.reshape(model(text), {"x": (1, 1, "n")})
+    x, outputs = result_of(sw.reshape(model(text), {"x": (1, 1, "n")}, follow="all"), 1, 1, 11)
+    assert_same([np.correlate(np.pad(x[0, 0], 1), [0.3, 0.5, 0.7])[None, None, ::2].astype("f")], outputs)
 
 
 IMAGE = {"x": (1, 1, "height", "width")}

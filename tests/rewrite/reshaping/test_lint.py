@@ -111,6 +111,40 @@ def test_a_repair_that_leaves_a_length_pinned_needs_the_users_word():
     assert "c == 2" in sw.repair(model(channels)).reshaping.notes[0]
 
 
+def test_a_window_is_not_taken_for_a_baked_length():
+    text = """(float[batch,n,2] x) => (y) <int64[3] s = {-1, 4, 2}> {
+        windows = Reshape(x, s) p = Softmax<axis = 1>(windows) back = Shape(x) y = Reshape(p, back) }"""
+    with pytest.raises(sw.DoubtError, match="has the size 4 beside a -1"):
+        sw.repair(model(text))
+    feeds = {"x": np.random.default_rng(0).random((2, 12, 2), "f")}
+    assert_same(outputs_of(model(text))(feeds), outputs_of(sw.repair(model(text), keep="windows").model)(feeds))
+
+
+def test_a_target_spells_out_the_sizes_of_the_export():
+    text = """(float[batch,n,4] x) => (y) <int64[4] s = {1, 16, 2, 2}, int64[1] one = {1}> {
+        r = Reshape(x, s) y = ReduceSum(r, one) }"""
+    x = np.random.default_rng(0).random((3, 5, 4), "f")
+    assert_same([x.reshape(3, 5, 2, 2).sum(1, keepdims=True)], outputs_of(sw.repair(model(text)).model)({"x": x}))
+
+
+def test_behind_a_stride_the_user_gives_the_size_of_the_export(tmp_path):
+    text = """(float[1,1,n] x) => (y) <int64[2] s = {25, 1}, float count = {101}> {
+        p = MaxPool<kernel_shape = [3], strides = [4], pads = [1, 1]>(x) r = Reshape(p, s) y = Div(r, count) }"""
+    assert "--at n=100" in refusal("lint", saved(tmp_path, text), "--fix", status=1)
+    assert "becomes n+1" in run("lint", tmp_path / "model.onnx", "--fix", "--at", "n=100").err
+    result = sw.repair(model(text.replace("101", "98")), at={"n": 98}, follow="y")
+    assert_same([np.full((2, 1), 1 / 8, "f")], outputs_of(result.model)({"x": np.ones((1, 1, 8), "f")}))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_batch_that_is_baked_beside_a_minus_one(rows):
+    text = f"""(float[batch,6] x) => (y) <int64[2] s = {{{rows}, -1}}, int64[1] one = {{1}}> {{
+        f = Reshape(x, s) y = ReduceMean(f, one) }}"""
+    assert kinds(text)[0] == [("mixes", "f")]
+    x = np.random.default_rng(0).random((3, 6), "f")
+    assert_same([x.mean(1, keepdims=True)], outputs_of(sw.repair(model(text), follow="all").model)({"x": x}))
+
+
 def test_a_flattened_image_that_is_cut_into_rows_cannot_be_repaired(tmp_path):
     text = "(float[batch,2,h,w] x) => (y) <int64[2] s = {-1, 18}> { y = Reshape(x, s) }"
     assert kinds(text)[0] == [("mixes", "y")]

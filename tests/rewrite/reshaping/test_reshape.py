@@ -104,6 +104,13 @@ def test_a_node_without_a_rule_runs_row_by_row():
     assert "one by one" in result.reshaping.notes[0]
 
 
+def test_an_output_that_is_made_from_the_shape_gets_the_batch():
+    text = "(float[1,4] x) => (y, z) <float[1] k = {2}> { s = Shape(x) y = ConstantOfShape(s) z = Neg(k) }"
+    result = sw.reshape(model(text), {"x": ("batch", 4)}, verify=True)
+    assert [each.shape for each in outputs_of(result.model)({"x": np.ones((3, 4), "f")})] == [(3, 4), (1,)]
+    assert result.reshaping.notes == ("batch is no axis of 'z', which is the same for every row",)
+
+
 def test_rows_are_quantised_apart():
     text = "(float[1,4] x) => (y) { q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero) }"
     x, alone = np.array([[0.1, 0.2, 0.3, 0.4], [1, 2, 3, 900]], "f"), outputs_of(model(text))

@@ -19,12 +19,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from shapewise.cli.sizes import given_inputs
+    from shapewise.cli.sizes import given_inputs, given_sizes
     from shapewise.io.formats import require_writable
     from shapewise.render.lint import draw_lint
 
-    if options.at or options.input or (options.value and not options.verify):
-        raise UsageError("lint looks at every size, so it takes no --at or --input, and --value only with --verify")
+    if options.input or (options.at and not options.repair) or (options.value and not options.verify):
+        raise UsageError(
+            "lint looks at every size: it takes --at only with --fix, --value only with --verify, and no --input"
+        )
     if not options.repair and (options.output is not None or options.verify or options.keep or options.follow):
         raise UsageError("-o, --keep, --follow and --verify go with --fix")
     check_output(options.output, options.plugin)
@@ -32,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
     analysis = shapewise.analyze(options.model)
     if options.repair:
         verify = (given_inputs(analysis, options) or True) if options.verify else False
-        result = shapewise.repair(analysis, keep=options.keep, follow=options.follow, verify=verify)
+        exported = given_sizes(analysis, options)
+        result = shapewise.repair(analysis, at=exported, keep=options.keep, follow=options.follow, verify=verify)
         return report_and_save(result, options)
     lint = analysis.lint()
     if options.json:

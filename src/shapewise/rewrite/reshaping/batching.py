@@ -14,6 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from shapewise.dims import Size, exact_quotient, product
 from shapewise.graph.records import Node
+from shapewise.infer.provenance import Place, Provenance
 from shapewise.opkit.axes import Link, NodeAxes, has_axis_rule
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.flow import Flow
@@ -21,7 +22,7 @@ from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
-SHARE_A_RANGE = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul", "com.microsoft.DynamicQuantizeLSTM")
+SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax")
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
@@ -68,6 +69,8 @@ class Batcher:
         for name in flow.trace.graph.outputs:
             if name in batcher.slots and name in flow.producer:
                 batcher.settle_output(name)
+            elif name in flow.producer:
+                batcher.repeat_output(name, inputs)
         return batcher
 
     def shape(self, name: str) -> Shape:
@@ -85,7 +88,7 @@ class Batcher:
             self._with_bodies(node)
         elif name == "ai.onnx.ml.ZipMap" and self.slots[node.inputs[0]][:2] == (0, 1):  # a map for each row
             self.writer.copy(node, {})
-        elif name in SHARE_A_RANGE:
+        elif node.op_type in SHARE_A_RANGE:
             raise NoRule(node, "would quantise all rows by one range")
         elif not (name in ("Gather", "GatherND") and self._pick_within_rows(node)):
             self._along(node, self._link(node))
@@ -344,13 +347,26 @@ class Batcher:
             return
         if 1 not in shape:
             raise Stuck(node, f"makes the output {name!r}, which has no axis for the batch")
+        settled = Slot(shape.index(1))
+        self._replace_output(name, self.moved(name, settled), settled)
+
+    def repeat_output(self, name: str, inputs: Mapping[str, int]) -> None:
+        """An output that no data reaches gets the batch where its shape was read off the batch axis."""
+        shape, provenance = self.flow.shape(name) or (), Provenance(self.flow.trace, self.flow.opset)
+        for axis in (axis for axis, size in enumerate(shape) if size == 1):
+            origins = {each.place for each in provenance.causes([Place(name, axis)])}
+            if any(Place(*each) in origins for each in inputs.items()):
+                self._replace_output(name, self.writer.add("Expand", name, self._scale(len(shape), axis)), Slot(axis))
+                return
+
+    def _replace_output(self, name: str, new: str, slot: Slot) -> None:
+        """The tensor that the writer has just made from an output takes its name."""
         inner = self.writer.names.fresh(f"{name}/rows")
-        moved = self.moved(name, settled := Slot(shape.index(1)))
         self.nodes[self.flow.nodes[-1]] = [*self.nodes[self.flow.nodes[-1]], *self.writer.nodes]
         for each in (each for nodes in self.nodes.values() for each in nodes):
             for listed in (each.input, each.output):
-                listed[:] = [inner if old == name else name if old == moved else old for old in listed]
-        self.slots[name], self.writer.nodes = settled, []
+                listed[:] = [inner if old == name else name if old == new else old for old in listed]
+        self.slots[name], self.writer.nodes = slot, []
 
 
 def _offset(shape: Shape, slot: Slot) -> Size:

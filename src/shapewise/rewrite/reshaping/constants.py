@@ -16,7 +16,7 @@ from shapewise.rewrite.engine.writer import Writer
 
 _FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
 _LATEST_START = 2  # a count that starts later, or runs down, may depend on the length
-_LISTED = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
+LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 
 
 def stored_array(flow: Flow, source: Source, name: str, most: int) -> NDArray[Any] | None:
@@ -24,8 +24,8 @@ def stored_array(flow: Flow, source: Source, name: str, most: int) -> NDArray[An
     node, tensor = flow.producer.get(name), flow.trace.graph.initializers.get(name)
     if node is not None and node.op_type.startswith("Constant"):
         for key, attribute in node.signature.attributes.items():
-            if key in _LISTED:
-                return np.array(helper.get_attribute_value(attribute), _LISTED[key])
+            if key in LITERALS:
+                return np.array(helper.get_attribute_value(attribute), LITERALS[key])
             tensor = attribute.t if key == "value" else None
     return source.array(tensor) if isinstance(tensor, TensorProto) and prod(tensor.dims) <= most else None
 

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import clause_at
-from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, nearest, product, symbol, symbols_of
+from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, product, symbol, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
-from shapewise.opkit.trace import Clause, binding
+from shapewise.opkit.trace import binding
 from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
 from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.doubts import Choices
+from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.stretching import is_layer
 from shapewise.rewrite.reshaping.wishes import Freed
 
-_LARGE = 2**20  # a symbol that can be this is not pinned
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
 _SETTLE = "run lint --fix, and settle each doubt that it lists with --keep or --follow"
+_GIVE_SIZES = "run lint --fix with the sizes of the export in --at, which the model does not show"
 _EXPORT = "export again with the size taken from the tensor's shape, or declare the dimension as fixed"
 
 
@@ -40,7 +41,9 @@ class Suspect:
     kind: str
     problem: str
     node: Node
-    sizes: Mapping[str, int]  # empty where we cannot tell which
+    sizes: Mapping[str, int]  # at which it was exported; empty where we cannot tell
+    is_guessed: bool = False  # other sizes meet its requirements too
+    may_be_meant: bool = False  # the constant may be a window's size, and no length
 
     @property
     def freed(self) -> dict[str, Freed]:
@@ -99,7 +102,7 @@ class Suspect:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
         stuck = next((each for each in self.trial.stuck if each.is_limit), None)
-        if stuck is None or (self.is_baked and not self._is_layer(stuck.place.name)):
+        if stuck is None or ((self.is_baked or self.trial.doubts) and not self._is_layer(stuck.place.name)):
             return None
         return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
 
@@ -112,7 +115,10 @@ class Suspect:
         )
         doubts = self.trial.doubts if self.trial else []
         causes |= {x.node: f"it {x.constant}, which may or may not stand for the old size" for x in doubts}
-        remedy = _EXPORT if not self.can_be_freed else _SETTLE if doubts else _FIX
+        if not self.can_be_freed or self.is_guessed:
+            remedy = _GIVE_SIZES if self.can_be_freed else _EXPORT
+        else:
+            remedy = _SETTLE if doubts or self.may_be_meant else _FIX
         causes = causes or {self.node.name: f"it works on {inputs}"}
         return [Finding(self.kind, self.problem, node, cause, remedy, remedy is _FIX) for node, cause in causes.items()]
 
@@ -131,27 +137,21 @@ class Suspect:
         return f"its input {shown(facts[name])} has the constant {causes[-1].size}, from {origin!r}"
 
 
-def suspects(model: SizedModel) -> list[Suspect]:
-    found = [*_pinned(model), *_mixing(model)]
+def suspects(model: SizedModel, exported: Mapping[str, int] | None = None) -> list[Suspect]:
+    """`exported` has any sizes that the user knows the model to have been exported at."""
+    found = [*_pinned(model, exported or {}), *_mixing(model)]
     return list({tuple(each.sizes) or each.node: each for each in reversed(found)}.values())[::-1]
 
 
-def _pinned(model: SizedModel) -> Iterator[Suspect]:
+def _pinned(model: SizedModel, exported: Mapping[str, int]) -> Iterator[Suspect]:
     symbols = set(model.symbols)
     for constraint in binding(model.trace.findings.constraints):
         for clause in pinning_parts(constraint.clause, symbols) if names_in(constraint.clause) <= symbols else ():
             names = sorted(names_in(clause))
-            if not examples([clause, *((ge(symbol(name), _LARGE),) for name in names)], names, 1):
+            if not examples([clause, *((ge(symbol(name), LARGE),) for name in names)], names, 1):
                 subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
                 problem = f"{subject} declared dynamic, but the model needs {Condition(clause)}"
-                yield Suspect(model, "pinned", problem, constraint.node, _largest_alike(clause, names))
-
-
-def _largest_alike(clause: Clause, names: Sequence[str]) -> dict[str, int]:
-    """Of 1 and 16, which broadcasting allows, 16 was traced. Of images, the square one most likely was."""
-    alike = Substitution(dict.fromkeys(names, symbol(names[0])))
-    found = nearest([clause_at(clause, alike)], {names[0]: _LARGE})
-    return dict.fromkeys(names, found[0][names[0]]) if found else {}
+                yield Suspect(model, "pinned", problem, constraint.node, *old_sizes(model, constraint, names, exported))
 
 
 def _mixing(model: SizedModel) -> Iterator[Suspect]:
@@ -179,12 +179,13 @@ def _mixing(model: SizedModel) -> Iterator[Suspect]:
                 yield Suspect(model, "mixes", problem, node, {batch: 1} if has_one_row else {})
             elif _needs_other_rows(model, node, batch):
                 yield _with_baked_length(model, problem, node, sorted(symbols_of(rest) - {batch}), entries)
-            elif (
-                entries[0] == 1
-                and (model.shape(node.inputs[0]) or ())[:1] == (symbol(batch),)
-                and _is_felt(model, batch)
-            ):
-                yield Suspect(model, "mixes", problem, node, {batch: 1})
+            elif _is_baked_batch(model, node, batch, entries):
+                yield Suspect(model, "mixes", problem, node, {batch: entries[0]}, may_be_meant=entries[0] != 1)
+
+
+def _is_baked_batch(model: SizedModel, node: Node, batch: str, entries: Sequence[Size]) -> bool:
+    has_batch_first = (model.shape(node.inputs[0]) or ())[:1] == (symbol(batch),)
+    return has_batch_first and isinstance(entries[0], int) and entries[0] > 0 and _mixing_affects_output(model, batch)
 
 
 def _from_data(model: SizedModel) -> set[str]:
@@ -216,19 +217,37 @@ def _with_baked_length(
         if isinstance(size, int) and size > 1 and len(names) == 1
     )
     good = [each for each in tried if each.can_be_freed and _changes_its_node(each)]
-    return good[0] if len(good) == 1 else Suspect(model, "mixes", problem, node, {})
+    if len(good) != 1:
+        return Suspect(model, "mixes", problem, node, {})
+    return replace(good[0], may_be_meant=_may_cut_windows(model, node, *good[0].sizes))
+
+
+def _may_cut_windows(model: SizedModel, node: Node, length: str) -> bool:
+    """With the length in it, the target would change nothing. Or the length was at hand, and was not used here.
+
+    Another layer that gives the same shape its length in that place shows what was meant.
+    """
+    before, after = (model.shape(name) or () for name in (node.inputs[0], node.outputs[0]))
+    if len(after) <= len(before) and before[len(before) - len(after) + 2 :] == after[2:]:
+        return True
+    reshapes = (each for each in model.trace.graph.nodes if each.op_type == "Reshape")
+    measured = [each for each in reshapes if symbol(length) in (model.trace.facts[each.inputs[1]].values or ())]
+    twin = before, (*before[:2], *after[2:])
+    return bool(measured) and all((model.shape(x.inputs[0]), model.shape(x.outputs[0])) != twin for x in measured)
 
 
 def _changes_its_node(suspect: Suspect) -> bool:
     return any(each.node.name == suspect.node.name for each in (suspect.trial.changes if suspect.trial else ()))
 
 
-def _is_felt(model: SizedModel, batch: str) -> bool:
-    """Rows that are laid end to end do no harm until a Softmax spans them, or an output lacks its batch."""
-    for node, step in zip(model.trace.graph.nodes, model.trace.steps):
-        if node.op_type == "Softmax" and (dims := step.outputs[0].dims):
-            axis = node.signature.attributes["axis"].i if "axis" in node.signature.attributes else -1
-            if batch in symbols_of(dims[axis]):
+def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
+    """Rows that are laid end to end do no harm until a node works along them, or an output lacks its batch."""
+    flow = Flow(model.trace, model.program.opsets.get("", 1))
+    for node in flow.nodes:
+        if is_layer(flow, node) or node.op_type.startswith(("Softmax", "LogSoftmax", "Reduce", "Arg", "CumSum")):
+            apart = {link.inputs.get(0) for link in flow.links(node)}
+            sizes = enumerate(flow.shape(node.inputs[0]) or ())
+            if any(axis not in apart and batch in symbols_of(size) and size != symbol(batch) for axis, size in sizes):
                 return True
     declared = {value.name: declared_dims(value.type) or [] for value in model.source.proto.graph.output}
     return any(dims[:1] == [batch] and (model.shape(name) or ())[:1] == (1,) for name, dims in declared.items())

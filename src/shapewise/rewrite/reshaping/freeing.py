@@ -19,6 +19,7 @@ from shapewise.rewrite.engine.writer import with_nodes
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
 from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
 from shapewise.rewrite.reshaping.lengths import Follower, followed
+from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.row_by_row import row_by_row
@@ -75,14 +76,16 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
     flow, source = _flow(result.model), _declaring(result.model.source, lengths)
     follower = followed(flow, Program(source), lengths, choices)
     batches = {name for name, each in lengths.items() if each.counts_rows(name)}
-    for node in (each for each in flow.nodes if each.signature.qualified_name in SHARE_A_RANGE):
-        if any(symbols_of(size) & batches for size in follower.facts[node.inputs[0]].dims or ()):
+    for node in flow.nodes:
+        inside = (each.op_type for graph in graphs_inside(node) for each in graph.node)
+        sizes = (size for name in node.reads for size in follower.facts[name].dims or ())
+        if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, follower.stuck
     if not result.stuck:
         result.model = model_of(with_nodes(source, flow, follower.nodes))
     live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}
-    result.entries = list(_live_entries(follower, live))
+    result.entries = list(_live_entries(follower, live | flow.outputs))
 
 
 def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
@@ -107,6 +110,9 @@ def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
         source = with_nodes(model.source, flow, batcher.nodes)
         result.rows[name] = {each: batcher.slots[each].axis for each in model.outputs if each in batcher.slots}
         result.changes += batcher.changes
+        maps = {each for each in model.outputs if model.shape(each) is None}
+        if same := [each for each in model.outputs if each not in batcher.slots and each not in maps]:
+            result.notes.append(f"{name} is no axis of {', '.join(map(repr, same))}, which is the same for every row")
     result.model = model_of(_declaring(source, {name: freed}))
 
 

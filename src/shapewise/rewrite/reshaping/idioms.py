@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import islice
 from typing import Any
@@ -46,37 +46,35 @@ _ACTIVATIONS = [
 
 def is_explained(flow: Flow, node: Node, at: int, number: float, tolerance: float, *, is_far: bool) -> bool:
     """`is_far` where the old sizes make the number only by a long formula, so that less is needed to explain it."""
-
-    def is_power_of(widths: Iterable[object], *powers: float) -> bool:
-        whole = [each for each in widths if isinstance(each, int) and each > 0]
-        return any(math.isclose(abs(number), x**p, rel_tol=2 * tolerance) for x in whole for p in powers)
-
     if node.op_type == "Pow" and at == 1:
         return abs(number) in (0.5, 2, 3)
     if node.op_type in ("Mul", "Div"):
-        sign, data = -1 if node.op_type == "Div" else 1, node.inputs[1 - at]
-        if is_power_of(_head_sizes(flow, node), -sign / 2, -sign / 4):
-            return True
+        data = node.inputs[1 - at]
         producer = flow.producer.get(data)
         if producer and producer.op_type == "Gather" and producer.inputs[0] in flow.fixed:  # an embedding
-            return is_power_of(_last_axes(flow, [data]), sign / 2)
-        if is_far and is_power_of(_last_axes(flow, [data, *(producer.inputs[:1] if producer else ())]), 1, -1):
+            return _is_power_of_width(flow, data, number, tolerance, -0.5 if node.op_type == "Div" else 0.5)
+        tensors = [data, *(producer.inputs[:1] if producer else ())] if is_far else []
+        if any(_is_power_of_width(flow, each, number, tolerance, 1, -1) for each in tensors):
             return True
     return _is_in_activation(flow, node)
 
 
-def _last_axes(flow: Flow, names: Iterable[str]) -> Iterator[object]:
-    return (size for name in names for size in (flow.shape(name) or ())[-1:])
-
-
-def _head_sizes(flow: Flow, node: Node) -> Iterator[object]:
-    """Those of the attention scores that the node scales, before or after they are made."""
+def scaled_scores(flow: Flow, node: Node, number: float, tolerance: float) -> list[Node]:
+    """The products of queries and keys whose head size gives this factor, on the scores or on both their operands."""
+    if node.op_type not in ("Mul", "Div"):
+        return []
     ahead = list(_reached(flow, node, forward=True))
     products = [each for each in ahead if _has_softmax_after(flow, each)]
     if any(each.op_type == "Softmax" for each in ahead):
         products += _reached(flow, node, forward=False)
     scores = [x for x in products if flow.steps[x].contractions and flow.fixed.isdisjoint(x.inputs[:2])]
-    return _last_axes(flow, [each.inputs[0] for each in scores])
+    powers = (0.5, 0.25) if node.op_type == "Div" else (-0.5, -0.25)
+    return [each for each in scores if _is_power_of_width(flow, each.inputs[0], number, tolerance, *powers)]
+
+
+def _is_power_of_width(flow: Flow, name: str, number: float, tolerance: float, *powers: float) -> bool:
+    widths = [each for each in (flow.shape(name) or ())[-1:] if isinstance(each, int) and each > 0]
+    return any(math.isclose(abs(number), width**p, rel_tol=2 * tolerance) for width in widths for p in powers)
 
 
 def _has_softmax_after(flow: Flow, node: Node) -> bool:

@@ -22,6 +22,8 @@ def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
     at = max(visit.names.keys() & {1, 2}, default=0)
     if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
         return
+    if visit.varying() and set(visit.values(at)) == {1}:
+        yield "scales by 1, as it would to reach the size that it had", "it does nothing"
     for axis, scale in zip(visit.old.attribute("axes") or range(visit.rank()), visit.values(at)):
         times = max(scale, 1 / scale)
         if axis % visit.rank() in visit.varying():
@@ -62,7 +64,7 @@ def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
         owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
         if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
             for at in filter(visit.is_fixed, link.inputs):
-                if link.broadcasts and visit.names[at] == visit.node.inputs[at]:
+                if link.broadcasts and (visit.facts[at].dims or ())[link.inputs[at]] == 1:
                     yield f"has the stored {visit.old_fact(at)!r} for a length of 1", "it is the same at every place"
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import NodeProto
 
-from shapewise.dims import Condition, Dim, Ratio, Size, symbols_of
+from shapewise.dims import Condition, Dim, Ratio, Relation, Size, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Node
@@ -35,7 +35,7 @@ from shapewise.rewrite.reshaping.pins import pins
 from shapewise.rewrite.reshaping.probes import Probes
 from shapewise.rewrite.reshaping.readings import OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
-from shapewise.rewrite.reshaping.stated import STATED, Stated, rest_of_split
+from shapewise.rewrite.reshaping.stated import STATED, Stated, is_data, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
 from shapewise.rewrite.reshaping.targets import Targets
 from shapewise.rewrite.reshaping.visit import Visit, varying_axes
@@ -44,18 +44,26 @@ from shapewise.rewrite.reshaping.windows import Windows
 
 def followed(flow: Flow, program: Program, freed: Collection[str], choices: Choices) -> Follower:
     """`flow` is the old model, and `program` the same with its new inputs, which have the `freed` symbols."""
-    probes = Probes()
-    first = Follower(flow, program, freed, choices, probes, is_probing=True)
-    return Follower(flow, program, freed, choices, probes, is_probing=False) if probes.olds else first
+    first = Follower(flow, program, freed, choices, probes := Probes())
+    widths = {each: (first.facts[each.inputs[0]].dims or (None,))[-1] for each in first.numbers.trusted}
+    distrusted = {each for each, width in widths.items() if not isinstance(width, int)}
+    return Follower(flow, program, freed, choices, probes, distrusted) if probes.olds or distrusted else first
 
 
 class Follower:
-    """One walk. A probing one that opens any probe serves only to solve them."""
+    """One walk. A first one that opens a probe, or takes a length for a head size, only informs the second."""
 
     def __init__(
-        self, flow: Flow, program: Program, freed: Collection[str], choices: Choices, probes: Probes, is_probing: bool
+        self,
+        flow: Flow,
+        program: Program,
+        freed: Collection[str],
+        choices: Choices,
+        probes: Probes,
+        distrusted: Collection[Node] | None = None,
     ) -> None:
-        self.flow, self.freed, self._probes, self._is_probing = flow, set(freed), probes, is_probing
+        """`distrusted` is for the second walk: products that look like attention's, but run along a length."""
+        self.flow, self.freed, self._probes, self._is_probing = flow, set(freed), probes, distrusted is None
         self.facts: dict[str, Fact] = {**flow.trace.facts, **program.inputs}
         self.writer = Writer(Names.of(program.source.proto), flow.opset, "")
         self.changes: list[Change] = []
@@ -63,10 +71,11 @@ class Follower:
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # each If that the old sizes decided, and the new ones do not
         self.nodes: dict[Node, Sequence[NodeProto]] = {}
-        self.stretcher = Stretcher(flow, program.source, self.writer, self.changes, self._size)
+        self.stretcher = Stretcher(flow, program, self.writer, self.changes, self._size)
         self._targets = Targets(self.writer, self.changes, self.doubts, self._size)
         self._windows = Windows(flow, self.doubts, self.writer, self._size)
-        self._numbers = Numbers(flow, program.source, self.doubts, self.writer, self._size)
+        self.numbers = Numbers(flow, program.source, self.doubts, self.writer, self._size)
+        self.numbers.distrusted = distrusted or ()
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace, flow.opset)
         self._sizes = OldSizes()
         self._homes: dict[Size, tuple[str, int]] = {}  # the first axis to have each size
@@ -83,7 +92,7 @@ class Follower:
             if self.writer.nodes:
                 self.nodes[node], self.writer.nodes = self.writer.nodes, []
         for name in flow.trace.graph.outputs:
-            self._numbers.settle_output(name, self._sizes)
+            self.numbers.settle_output(name, self._sizes)
 
     def _note(self, names: Collection[str], *, is_input: bool = False) -> None:
         for name in filter(None, names):
@@ -105,7 +114,7 @@ class Follower:
     def _follow(self, node: Node) -> None:
         names = {at: name for at, name in enumerate(node.inputs) if name}
         facts = {at: self.facts[name] for at, name in names.items()}
-        visit = Visit(node, self.flow, self._sizes, self.freed, self._numbers.stored, dict(names), dict(facts))
+        visit = Visit(node, self.flow, self._sizes, self.freed, self.numbers.stored, dict(names), dict(facts))
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
             return
@@ -117,12 +126,12 @@ class Follower:
         is_same = visit.facts == facts and self._changed.isdisjoint(node.reads)
         outputs = self.flow.steps[node].outputs if is_same else self._outputs(visit)
         facts = dict(visit.facts)
-        self._numbers.settle(visit)
+        self.numbers.settle(visit)
         for constant, keep in keep_only_doubts(visit):
             self.doubts.follows(node, constant, keep)
         outputs = outputs if visit.facts == facts else self._outputs(visit)
-        if pooled := self._windows.settle(visit):
-            outputs = [Tensor(outputs[0].dtype, [pooled.get(*each) for each in enumerate(outputs[0].dims or ())])]
+        if sizes := self._windows.settle(visit):
+            outputs = [Tensor(x.dtype, [sizes.get(*each) for each in enumerate(x.dims or ())]) for x in outputs]
         elif visit.names != names:
             self.writer.copy(node, visit.names)
             self.stretcher.edited[node] = visit.names
@@ -152,13 +161,19 @@ class Follower:
 
     def _apply(self, node: Node, inputs: Mapping[int, Fact]) -> tuple[Sequence[Fact], list[Clause]]:
         try:
-            one = OneNode(self._shared, node.proto, self.flow.trace.decide)
+            one = OneNode(self._shared, node.proto, self._decide)
             applied = one.apply([inputs.get(at) for at in range(len(node.inputs))])
         except ShapeError as error:
             raise Stuck(node, str(error).partition(") ")[2], is_limit=True) from None
         if applied is None:
             raise Stuck(node, "has sizes whose formulas would be too long")
         return applied.step.outputs, applied.clauses
+
+    def _decide(self, relation: Relation) -> bool | None:
+        """A size that was fixed was not 0. Knowing that keeps the cases for empty tensors out of the formulas."""
+        if relation.sign == "<=" and relation.left == 1 and relation.right in self._sizes.nonempty:
+            return True
+        return self.flow.trace.decide(relation)
 
     # Where shapes cannot be followed
 
@@ -170,7 +185,7 @@ class Follower:
             self.facts.update({name: Tensor(self.facts[name].dtype, None) for name in node.outputs if name})
             self._changed.update(node.outputs)
             refuse_sizes(visit, self.doubts)
-        (self._numbers.settle_bodies if node.signature.bodies else self._numbers.settle)(visit)
+        (self.numbers.settle_bodies if node.signature.bodies else self.numbers.settle)(visit)
         if visit.names != names:
             self.writer.copy(node, visit.names)
 
@@ -272,7 +287,7 @@ class Follower:
             targets = map(Factor, visit.old_fact(1).values or (), visit.values(1))
             factors |= dict.fromkeys(each for each in targets if each.varies and None not in each)
         wanted: dict[int, dict[int, Size]] = {}
-        for at, axis, factor in _fixed_axes(visit.facts, factors):
+        for at, axis, factor in _fixed_axes(visit, factors):
             if axis not in wanted.get(at, ()):
                 dims = [factor.new if each == axis else size for each, size in enumerate(facts[at].dims or ())]
                 with suppress(Stuck):
@@ -296,7 +311,7 @@ def _sizes_in(fact: Fact) -> Iterator[Size]:
     )
 
 
-def _fixed_axes(facts: Mapping[int, Fact], factors: Collection[Factor]) -> Iterator[tuple[int, int, Factor]]:
-    for at, fact in facts.items():
+def _fixed_axes(visit: Visit, factors: Collection[Factor]) -> Iterator[tuple[int, int, Factor]]:
+    for at, fact in ((at, each) for at, each in visit.facts.items() if is_data(visit.node.op_type, at)):
         for axis, size in enumerate(fact.dims or ()):
             yield from ((at, axis, each) for each in factors if size == each.old)

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import AttributeProto, GraphProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOATS, INT32, INT64
-from shapewise.graph.records import Node
+from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
+from shapewise.opkit.axes import has_axis_rule
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.flow import Flow
-from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.writer import Writer
-from shapewise.rewrite.reshaping.constants import stored_array
+from shapewise.rewrite.reshaping.constants import LITERALS, stored_array
 from shapewise.rewrite.reshaping.doubts import Doubts
-from shapewise.rewrite.reshaping.idioms import is_explained
+from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
+from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.readings import FLOAT_TOLERANCE, SMALL, Nearness, OldSizes, Reading
 from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
 _LARGEST_READ = 2**22  # elements
+_SMALL_TENSOR = 64  # elements
 _FEW_VALUES = 8  # a tensor with more is a weight, unless it counts in even steps
 
 # They hand numbers on as they are, so those are judged where they are used.
@@ -35,7 +38,7 @@ _MOVING_SIZES = {*_MOVING.split(), "Concat", "Slice", "Gather", "Where", "Split"
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
 _SAFE_ATTRIBUTES = """
     axis axes perm to dtype stash_type output_dtype output_datatype precision softmax_precision qk_matmul_output_mode
-    batch_dims batch_axis time_axis gather_axis quantize_axis start end seed p size epsilon momentum bias beta gamma
+    batch_dims batch_axis time_axis gather_axis quantize_axis start end seed p size epsilon momentum bias gamma
     group groups num_groups hidden_size num_heads kv_num_heads q_num_heads qkv_hidden_sizes rotary_embedding_dim
     blocksize block_size bits K N accuracy_level mask_filter_value cubic_coeff_a activation_alpha activation_beta
     kernel_shape strides dilations pads output_padding output_shape num_outputs
@@ -61,6 +64,10 @@ class Numbers:
         """`size` writes the nodes that give a size as a scalar."""
         self._flow, self._source, self._doubts, self._writer, self._size = flow, source, doubts, writer, size
         self.stored = cache(lambda name: stored_array(flow, source, name, _LARGEST_READ))
+        self.trusted: set[Node] = set()  # products whose head size has explained a scale
+        self.distrusted: Collection[Node] = ()  # those that an earlier walk found to run along an axis that varies
+        weights = (each.inputs[1] for each in flow.nodes if flow.steps[each].contractions and each.inputs[1:])
+        self._has_weights_in_nodes = any(_is_constant_node(flow, name) for name in weights)
 
     def settle(self, visit: Visit) -> None:
         node = visit.node
@@ -72,28 +79,33 @@ class Numbers:
                     self._doubts.follows(node, f"has {number:g} as its {name}", f"it stays {number:g}")
 
     def settle_bodies(self, visit: Visit) -> None:
-        """Nothing is followed inside a body, so any index or offset there counts too."""
-        node, arrays = visit.node, list[NDArray[Any] | None]()
-        for body in node.signature.bodies.values():
-            for graph in graphs_in(body.proto) if isinstance(body.proto, GraphProto) else ():
-                tensors = [*graph.initializer, *(a.t for x in graph.node for a in x.attribute if a.HasField("t"))]
-                arrays += [self._source.array(each) for each in tensors if np.prod(each.dims) <= _FEW_VALUES]
-                literals = (a for x in graph.node if x.op_type == "Constant" for a in x.attribute if a.name != "value")
-                arrays += [np.array(helper.get_attribute_value(each)) for each in literals]
-        arrays += [array for name in node.reads for array in self._behind(name)]
-        numbers = {x for array in arrays if array is not None for x in _values_and_steps(array, visit.sizes)[0]}
-        for number in sorted(numbers):
-            if (isinstance(number, int) and SMALL < abs(number) < 2**31 - 1) or _readings(visit.sizes, number):
-                self._doubts.follows(node, f"works with the number {number:g}", f"it stays {number:g}")
+        """Nothing is followed inside a body, so any index, offset or stored axis there counts too."""
+        node, sizes, tensors = visit.node, visit.sizes, list[TensorProto]()
+        arrays = [array for name in node.reads for array, _ in self._behind(name)]
+        for graph in graphs_inside(node):
+            tensors += [*graph.initializer, *(a.t for x in graph.node for a in x.attribute if a.HasField("t"))]
+            literals = (a for x in graph.node if x.op_type == "Constant" for a in x.attribute if a.name != "value")
+            arrays += [np.array(helper.get_attribute_value(each), LITERALS.get(each.name)) for each in literals]
+        small = (self._source.array(each) for each in tensors if np.prod(each.dims) <= _SMALL_TENSOR)
+        arrays += [each for each in small if each is not None]
+        found = {length for each in tensors for length in each.dims if sizes.could_make(length, Nearness.NEAR)}
+        for array in arrays:
+            for number in chain(*_values_and_steps(array, sizes)):
+                is_place = isinstance(number, int) and SMALL < abs(number) < 2**31 - 1
+                is_odd = array.ndim == 0 and not sizes.is_plain(number, _tolerance(array))
+                found.update([number] if is_place or is_odd or _readings(sizes, number, _tolerance(array)) else [])
+        for number in sorted(found):
+            self._doubts.follows(node, f"works with the number {number:g}", f"it stays {number:g}")
 
     def settle_output(self, name: str, sizes: OldSizes) -> None:
         """An output that is a constant, as a length or a grid that the model returns may be."""
         flow, fact = self._flow, self._flow.trace.facts[name]
-        if name in flow.producer and (name in flow.fixed or is_known(fact)):
+        if name in flow.fixed or is_known(fact):
             lengths = [size for size in fact.dims or () if isinstance(size, int) and name in flow.fixed]
-            values = [x for array in self._behind(name) for x in _values_and_steps(array, sizes)[0]]
+            values = [x for array, _ in self._behind(name) for x in _values_and_steps(array, sizes)[0]]
+            node = flow.producer.get(name) or Node(Signature("initializer"), (), (name,), -1, NodeProto())
             if any(_readings(sizes, each) for each in (*lengths, *values)):
-                self._doubts.follows(flow.producer[name], f"gives the output {name!r} a stored {fact!r}", "it stays so")
+                self._doubts.follows(node, f"gives the output {name!r} a stored {fact!r}", "it stays so")
 
     def _operands(self, visit: Visit) -> list[int]:
         """The places of the inputs whose numbers count at this node."""
@@ -115,52 +127,69 @@ class Numbers:
             places.remove(1)  # its length is judged where it meets the data
         if node.op_type == "OneHot" and visit.facts[1].dtype not in FLOATS:
             places.remove(1)
-        return [at for at in places if not is_weight(flow, node, at)]
+        return [at for at in places if not is_weight(flow, node, at) or _may_be_made_by_hand(visit, at)]
 
-    def _behind(self, name: str) -> Iterator[NDArray[Any]]:
-        """The stored arrays whose numbers reach a tensor unchanged."""
+    def _behind(self, name: str) -> Iterator[tuple[NDArray[Any], str]]:
+        """The stored arrays whose numbers reach a tensor unchanged, each with its name."""
         flow, names = self._flow, [name]
         for each in names:
             node, fact = flow.producer.get(each), flow.trace.facts.get(each)
             if fact is None or (each not in flow.fixed and not is_known(fact)):
                 continue
-            if each in flow.fixed and fact.values and len(fact.values) == 1 and isinstance(fact.values[0], int | float):
-                yield np.full([1] * len(fact.dims or ()), fact.values[0], helper.tensor_dtype_to_np_dtype(fact.dtype))
+            if each in flow.fixed and (number := _only_number(flow, each)) is not None:
+                yield np.full([1] * len(fact.dims or ()), number, helper.tensor_dtype_to_np_dtype(fact.dtype)), each
             elif (array := self.stored(each)) is not None:
-                yield array
+                yield array, each
             elif node and node.op_type in _MOVING_SIZES:
                 moved = node.inputs if node.op_type == "Concat" else node.inputs[1:] if node.op_type == "Where" else ()
                 starts = moved or node.inputs[: node.op_type != "ConstantOfShape"]
                 names += [x for x in starts if x not in names]
 
     def _settle_operand(self, visit: Visit, at: int) -> None:
-        seen = set[float]()
-        for array in self._behind(visit.node.inputs[at]):
+        node, seen = visit.node, set[float]()
+        for array, name in self._behind(node.inputs[at]):
             values, steps = _values_and_steps(array, visit.sizes)
             for number in (each for each in (*values, *steps) if each not in seen):
                 seen.add(number)
-                self._settle_number(visit, at, number, array, is_element=number in values)
+                if abs(number) in range(SMALL + 1) and is_weight(self._flow, node, at):
+                    continue  # as in a matrix that picks or mixes channels
+                readings = self._readings(visit, at, number, array)
+                is_odd = number in values and self._is_odd(visit, at, number, array, name)
+                if (not readings and not is_odd) or self._is_explained(node, at, number, _tolerance(array), readings):
+                    continue
+                writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
+                if number not in values:
+                    self._doubts.follows(node, f"has a stored tensor that counts by or to {number:g}", "it stays so")
+                elif reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
+                    self._follow(visit, at, number, reading)
 
-    def _settle_number(self, visit: Visit, at: int, number: float, array: NDArray[Any], *, is_element: bool) -> None:
-        node, tolerance = visit.node, _tolerance(array)
-        is_idle = array.size == 1 and number == 1 and (node.op_type == "Mul" or (node.op_type, at) == ("Div", 1))
-        readings = _readings(visit.sizes, number, tolerance, counts_one=is_idle)
-        # Tracing makes a Python number a scalar, where a learnt one has an axis.
-        is_odd = array.ndim == 0 and not visit.sizes.is_plain(number, tolerance) and not self._is_a_label(node, at)
+    def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
+        """A 1 counts only where a sum is divided by it, which does nothing, and so must have been computed."""
+        summing = self._flow.producer.get(visit.node.inputs[0])
+        counts_one = (visit.node.op_type, at) == ("Div", 1) and summing is not None and summing.op_type == "ReduceSum"
+        return _readings(visit.sizes, number, _tolerance(array), counts_one=counts_one)
+
+    def _is_odd(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
+        """Whether it was computed, from we know not what."""
+        flow, node = self._flow, visit.node
+        if is_weight(flow, node, at):
+            return False
+        if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
+            is_opaque = not (has_axis_rule(node) or node.op_type in INDEXING or node.signature.domain)
+            if is_opaque and array.ndim <= 1 and abs(number) < 2**31 - 1:
+                return True  # a count, for an operator of whose axes nothing is known
+        # Tracing makes a Python number a scalar or a Constant, and no two learnt numbers are the same.
+        is_traced = array.size == 1 and _is_constant_node(flow, name) and not self._has_weights_in_nodes
+        is_computed = array.ndim == 0 or is_traced or (array.itemsize > 2 and np.count_nonzero(array == number) > 1)
+        neighbours = [flow.producer.get(each) for each in node.inputs]
+        is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
+        return bool(is_computed) and not is_a_label and not visit.sizes.is_plain(number, _tolerance(array))
+
+    def _is_explained(self, node: Node, at: int, number: float, tolerance: float, readings: list[Reading]) -> bool:
+        products = [each for each in scaled_scores(self._flow, node, number, tolerance) if each not in self.distrusted]
+        self.trusted.update(products)
         is_far = not readings or readings[0].nearness >= Nearness.FAR
-        if not (readings or is_odd) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far):
-            return
-        if not is_element:
-            self._doubts.follows(node, f"has a stored tensor that counts by or to {number:g}", "it stays so")
-            return
-        writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
-        if reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
-            self._follow(visit, at, number, reading)
-
-    def _is_a_label(self, node: Node, at: int) -> bool:
-        """Whether it may be any number: an id that tokens are compared with, or a quantiser's scale."""
-        others = [self._flow.producer.get(name) for place, name in enumerate(node.inputs) if place != at]
-        return node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in others)
+        return bool(products) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far)
 
     def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
         """Each element that holds the number takes the reading's value."""
@@ -174,6 +203,27 @@ class Numbers:
         visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
 
 
+def _may_be_made_by_hand(visit: Visit, at: int) -> bool:
+    """A small matrix or a norm's scale, as a camera's matrix or a factor that was folded in."""
+    fact, op_type = visit.facts[at], visit.node.op_type
+    is_small = isinstance(fact, Tensor) and fact.is_small and fact.size <= _SMALL_TENSOR and fact.dtype in FLOATS
+    return is_small and (op_type in ("MatMul", "Gemm", "Einsum") or "Norm" in op_type)
+
+
+def _is_constant_node(flow: Flow, name: str) -> bool:
+    return name in flow.producer and flow.producer[name].op_type == "Constant"
+
+
+def _only_number(flow: Flow, name: str) -> float | None:
+    """Of a constant with one element, which may be quantised."""
+    node, facts = flow.producer.get(name), flow.trace.facts
+    if node and node.op_type == "DequantizeLinear":
+        stored, scale, zero, *_ = (*(getattr(facts[each], "item", None) for each in node.inputs if each), 0)
+        return None if None in (stored, scale, zero) else float((stored - zero) * scale)  # type: ignore[operator]
+    number = getattr(facts[name], "item", None)
+    return number if isinstance(number, int | float) else None
+
+
 def _tolerance(array: NDArray[Any]) -> float:
     """The gap between 1 and the next number of its type."""
     one = np.ones((), array.dtype)
@@ -183,7 +233,6 @@ def _tolerance(array: NDArray[Any]) -> float:
 def _readings(
     sizes: OldSizes, number: float, tolerance: float = FLOAT_TOLERANCE, *, counts_one: bool = False
 ) -> list[Reading]:
-    """A 1 counts only where it does nothing, and so must have been computed."""
     if abs(number) == 1 and not counts_one:
         return []
     return sizes.of_count(number) if isinstance(number, int) else sizes.of_number(number, tolerance)
@@ -215,15 +264,15 @@ def _values_and_steps(array: NDArray[Any], sizes: OldSizes) -> tuple[list[Any], 
 
 
 def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
-    """An `alpha` scales a product, and in an activation is a slope."""
     node, is_product = visit.node, bool(visit.flow.steps[visit.node].contractions)
     for name, proto in node.signature.attributes.items():
-        is_safe = name in _SAFE_ATTRIBUTES.split() or (name == "alpha" and not is_product)
+        is_safe = name in _SAFE_ATTRIBUTES.split() or node.op_type in ("HardSigmoid", "Selu", "LRN")
         if is_safe or proto.type not in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT):
             continue
         for number in np.ravel(helper.get_attribute_value(proto)).tolist():
             width = (visit.old_fact(0).dims or (None,))[-1] if 0 in visit.names else None
             head = round(number**-2) if isinstance(number, float) and 1e-3 < number < 1 else 0
             is_head_scale = head and np.isclose(head**-0.5, number) and isinstance(width, int) and width % head == 0
-            if not (is_product and is_head_scale):
+            is_a_slope = not is_product and isinstance(number, float) and number == np.float32(round(number, 2))
+            if not (is_product and is_head_scale) and not is_a_slope:
                 yield name, number

@@ -19,11 +19,16 @@ HOLD_SIZES = {"Reshape": (1,), "Expand": (1,), "Slice": (1, 2), "Resize": (3,), 
 _STATE_PLACES = (*INDEXING, "DFT", "OneHot", "Pad", "TopK", "Trilu")
 
 
+def graphs_inside(node: Node) -> list[GraphProto]:
+    """Its bodies, at every depth."""
+    protos = (body.proto for body in node.signature.bodies.values())
+    return [graph for body in protos if isinstance(body, GraphProto) for graph in graphs_in(body)]
+
+
 def refuse_sizes(visit: Visit, doubts: Doubts) -> None:
     """No axis is known here, so any constant size or place may lie on one that varies."""
     node, stating = visit.node, HOLD_SIZES.get(visit.node.op_type, ())
-    protos = (body.proto for body in node.signature.bodies.values())
-    inside = [x for body in protos if isinstance(body, GraphProto) for graph in graphs_in(body) for x in graph.node]
+    inside = [each for graph in graphs_inside(node) for each in graph.node]
     if any(map(visit.is_fixed, stating)) or any(each.op_type in HOLD_SIZES for each in inside):
         raise Stuck(node, "holds sizes that cannot be followed, in a body or after a size that depends on the data")
     has_places = (

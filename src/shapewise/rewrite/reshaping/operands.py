@@ -17,10 +17,15 @@ def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int
     if is_known(*flow.steps[node].outputs) or node.op_type == "Slice":
         return  # sizes are judged where they are used, and a table may be cut to the new length
     for at in visit.names:
-        if visit.is_fixed(at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
+        if _is_constant(visit, at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
             for axis, size in enumerate(visit.facts[at].dims or ()):
                 if isinstance(size, int) and size > 1 and _is_loose(visit, at, axis, size, probes):
                     yield at, axis, size
+
+
+def _is_constant(visit: Visit, at: int) -> bool:
+    """Whether no data reaches it. A size may, as in `arange(16) + row * length`."""
+    return visit.is_fixed(at) or (is_known(visit.facts[at]) and is_known(visit.old_fact(at)))
 
 
 def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[str]) -> bool:
@@ -33,7 +38,7 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
     if not readings:
         return False
     for link in (each for each in visit.flow.links(node) if each.inputs.get(at) == axis):
-        met = [(visit.facts[x].dims or ())[own] for x, own in link.inputs.items() if not visit.is_fixed(x)]
+        met = [(visit.facts[x].dims or ())[own] for x, own in link.inputs.items() if not _is_constant(visit, x)]
         if any(each != 1 and symbols_of(each).isdisjoint(probes) for each in met):
             return False
     return True

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import partial
 from itertools import combinations
+from itertools import product as every_pair
 from operator import add
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from shapewise.rewrite.reshaping.factors import Factor
 
 SMALL = 3  # numbers up to this, and their reciprocals, occur in every model
 FLOAT_TOLERANCE = 2.5e-7  # two roundings to float32
+_PIXELS = 255
 _FEW = 8  # a multiple that needs no width to explain it
 
 
@@ -83,12 +85,19 @@ _FAR: list[_Form] = [
     lambda n: 2 * n + 1,
     lambda n: n // 2 - 1,
     lambda n: n // 2 + 1,
-    lambda n: n * n,
     lambda n: n * n - 1,
+]
+_PAIRS: list[_Form] = [
+    lambda n: n * n,
     lambda n: n * (n - 1),
     lambda n: n * (n + 1),
     lambda n: n * (n - 1) // 2,
     lambda n: n * (n + 1) // 2,
+]
+_OF_TWO: list[Callable[[Any, Any], Any]] = [
+    lambda h, w: h + w,
+    lambda h, w: h * h + w * w,
+    lambda h, w: (h - 1) * (w - 1),
 ]
 _SHARES = ((1, 3), (1, 4), (1, 8), (1, 16), (1, 32))
 _FUNCTIONS: dict[str, Callable[[float], float]] = {"": float, "Sqrt": math.sqrt, "Log": math.log}
@@ -99,6 +108,7 @@ class OldSizes:
 
     def __init__(self) -> None:
         self.olds: dict[Size, int] = {}  # by formula, in the order of first appearance
+        self.nonempty: set[Size] = set()
         self._of_inputs: set[Size] = set()
         self._widths: set[int] = set()  # products of the fixed axes that stand beside varying ones
         self._pairs: dict[tuple[Size, Size], None] = {}  # sizes of one tensor, as a height and a width are
@@ -113,6 +123,7 @@ class OldSizes:
             return
         self._counts.clear()
         self._seen.add(tuple(axes))
+        self.nonempty.update(x.new for x in axes if x.varies and isinstance(x.old, int) and x.old > 0)
         varying = [x for x in axes if x.varies and isinstance(x.old, int) and (x.old > 1 or is_input)]
         groups = [each for count in (1, 2, 3) for each in combinations(varying, count)]
         for group in groups:
@@ -147,7 +158,7 @@ class OldSizes:
     def is_plain(self, number: float, tolerance: float) -> bool:
         """Whether a person may have typed it, or the fixed widths give it. Any other was computed from something."""
         size = abs(number)
-        if size >= 2**31 - 1 or not size or _is_round(size, tolerance) or not math.isfinite(size):
+        if size >= 2**31 - 1 or size in (0, _PIXELS / 2) or _is_round(size, tolerance) or not math.isfinite(size):
             return True
         for power in (1, -1, 2, -2, 4, -4):
             raised = min(size, 2.0**60) ** power if size > 2**-60 else 0
@@ -156,7 +167,8 @@ class OldSizes:
                 if is_of_bits or _is_round(count, 0) or count in self._widths or count + 1 in self._widths:
                     return True
         units = (math.pi, 1 / math.pi, math.pi**0.5, (2 / math.pi) ** 0.5, (2 * math.pi) ** 0.5, math.e, math.pi / 180)
-        is_typed = size % 1 and math.isclose(size, float(f"{size:.4e}"), rel_tol=tolerance / 2)
+        is_typed = size % 1 and math.isclose(size, float(f"{size:.1e}"), rel_tol=tolerance / 2)  # two digits
+        is_typed = is_typed and not any(old > 1 and abs(size - old) < 0.1 for old in self.olds.values())  # n + eps
         logs = (math.log(2), math.log(10))
         return bool(is_typed) or any(_is_round(size * x**p, tolerance) for x in (*units, *logs) for p in (1, -1))
 
@@ -167,25 +179,20 @@ class OldSizes:
                 yield Reading(size)
             elif count > SMALL or size in self._of_inputs:
                 yield from (Reading(form(size), Nearness.NEAR) for form in _NEAR if form(old) == count)
-        if count <= SMALL:
+        if count <= SMALL or count == _PIXELS:
             return
         for size, old in sorted(self.olds.items(), key=lambda each: -each[1]):  # 4*h*w before 64*h
             for less in (0, 1):  # an unbiased variance divides by one less
                 times, rest = divmod(count + less, old)
-                is_few = old > SMALL and times <= _FEW and not (is_round or less)
+                is_few = old > SMALL and times <= (SMALL if is_round else _FEW) and not less
                 if times > 1 and not rest and (is_few or times in self._widths):
                     yield Reading(times * size - less, Nearness.FAR)
             shares = _SHARES if is_round else (*_SHARES, (3, 4))
             yield from (Reading(a * size // b, Nearness.FAR) for a, b in shares if count * b == a * old)
-            if not is_round:
-                yield from (Reading(form(size), Nearness.FAR) for form in _FAR if form(old) == count)
+            forms = (*_FAR, *_PAIRS) if not is_round else _PAIRS if size in self._of_inputs and old > SMALL else ()
+            yield from (Reading(form(size), Nearness.FAR) for form in forms if form(old) == count)
         for a, b in () if is_round else self._pairs:
-            forms: list[Callable[[Any, Any], Any]] = [
-                lambda h, w: h + w,
-                lambda h, w: h * h + w * w,
-                lambda h, w: (h - 1) * (w - 1),
-            ]
-            yield from (Reading(f(a, b), Nearness.FAR) for f in forms if f(self.olds[a], self.olds[b]) == count)
+            yield from (Reading(f(a, b), Nearness.FAR) for f in _OF_TWO if f(self.olds[a], self.olds[b]) == count)
 
     def _real(self, number: float, tolerance: float) -> Iterator[Reading]:
         """Of the far readings, only those of the simplest kind that has any."""
@@ -196,7 +203,8 @@ class OldSizes:
         ratios = (
             Reading(a.new, Nearness.FAR, divisor=b.new)
             for a, b in self._ratios()
-            if not is_round and math.isclose(number, int(a.old) / int(b.old), rel_tol=tolerance)
+            if math.isclose(number, int(a.old) / int(b.old), rel_tol=tolerance)
+            and (not is_round or (0.5 < number < 1 and a.new + 1 == b.new))
         )
         kinds = [
             list(self._halves(number, tolerance)),
@@ -211,9 +219,9 @@ class OldSizes:
                 yield each
 
     def _halves(self, number: float, tolerance: float) -> Iterator[Reading]:
-        """n/2 and (n-1)/2, and their reciprocals."""
+        """n/2, (n-1)/2 and (n+1)/2, and their reciprocals."""
         for size, old in self.olds.items():
-            for less, inverted in ((0, False), (1, False), (0, True), (1, True)):
+            for less, inverted in every_pair((0, 1, -1), (False, True)):
                 half = (old - less) / 2
                 if half > 0.5 and math.isclose(number, 1 / half if inverted else half, rel_tol=tolerance):
                     yield Reading(size - less, Nearness.NEAR, 2 if inverted else 0.5, "", inverted)

@@ -10,47 +10,71 @@ from shapewise.errors import ShapeError
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Reshaping
 from shapewise.rewrite.passes.freezing import frozen
-from shapewise.rewrite.reshaping.diagnosis import misnamed_inputs, suspects
-from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, settled, still_open
+from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, suspects
+from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
 from shapewise.rewrite.reshaping.reshaper import copy_of, followable, require_freed, reshaped, result_of
 from shapewise.rewrite.reshaping.wishes import Wishes
 
 
 @working_on("Repairing")
-def repaired(general: SizedModel, choices: Choices, verify: bool | Mapping[str, object]) -> Optimization:
+def repaired(
+    general: SizedModel, exported: Mapping[str, int], choices: Choices, verify: bool | Mapping[str, object]
+) -> Optimization:
     """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
     general.source.require_onnx("repairing")
     general.source.fetch_data_files()
-    model, steps = _with_own_names(general), list[Optimization]()
+    model, steps, doubts = _with_own_names(general), list[Optimization](), Doubts(choices)
     model, notes = followable(model, has_lengths=True) if suspects(model) else (model, [])
     for _ in range(len(model.symbols) + 1):  # one pin may hide the next
-        if (suspect := next((each for each in suspects(model) if not each.limit()), None)) is None:
+        defects = (each for each in suspects(model, exported) if not each.limit() and _is_a_defect(each, doubts))
+        if (suspect := next(defects, None)) is None:
             break
-        if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
-            defect = suspect.defects()[-1]
-            raise ShapeError(
-                f"cannot repair it: {defect.problem}. At node {defect.node!r}, {defect.cause}", node=defect.node
-            )
+        _require_repairable(suspect)
         steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, choices, verify))
         model = steps[-1].after
-    limits, remarks = _limits_left(model, choices)
+    remarks = _limits_left(model, doubts)
     last = steps[-1] if steps else reshaped(model, Wishes(), {}, choices, verify)
     parts = [each.reshaping for each in steps if each.reshaping]
     notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
     reshaping = Reshaping(
         tuple(repair for each in parts for repair in each.repairs),
         (*notes, *remarks, *(note for each in parts for note in each.notes)),
-        (*(choice for each in parts for choice in each.settled), *settled(limits)),
+        (*(choice for each in parts for choice in each.settled), *settled(doubts.entries)),
     )
     result = result_of(general, last.source, reshaping)
     result.verification = last.verification
     return result
 
 
-def _limits_left(model: SizedModel, choices: Choices) -> tuple[list[Entry], list[str]]:
-    """A size that stays pinned is a doubt, unless it is a layer's width. Returns those, and a note on each size."""
-    doubts, notes, nodes = Doubts(choices), [], {each.name: each for each in model.trace.graph.nodes}
-    for suspect in suspects(model):
+def _is_a_defect(suspect: Suspect, doubts: Doubts) -> bool:
+    """A constant beside a -1 may be a window's size, and then the model is right as it is."""
+    if not suspect.may_be_meant:
+        return True
+    ((name, size),) = suspect.sizes.items()
+    is_baked = doubts.follows(
+        suspect.node, f"has the size {size} beside a -1", f"it stays {size}", f"it becomes {name}"
+    )
+    require_freed("repair it", still_open(doubts.entries), [])
+    return is_baked
+
+
+def _require_repairable(suspect: Suspect) -> None:
+    if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
+        defect = suspect.defects()[-1]
+        problem = f"{defect.problem}. At node {defect.node!r}, {defect.cause}"
+        raise ShapeError(f"cannot repair it: {problem}", node=defect.node)
+    if suspect.is_guessed:
+        example = ",".join(f"{name}={size}" for name, size in suspect.sizes.items())
+        advice = f"Give those that it was exported at, as in --at {example} (at= in Python)"
+        raise ShapeError(
+            f"cannot repair it: {suspect.problem}, which several sizes meet. {advice}", node=suspect.node.name
+        )
+
+
+def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:
+    """A size that stays pinned is a doubt, unless it is a layer's width. Returns a note on each."""
+    notes, nodes = [], {each.name: each for each in model.trace.graph.nodes}
+    for suspect in (each for each in suspects(model) if not each.may_be_meant):
         if (limit := suspect.limit()) is None:
             raise ShapeError(f"cannot repair it: {suspect.problem}", node=suspect.node.name)
         notes.append(f"{limit.problem}, and still does")
@@ -58,7 +82,7 @@ def _limits_left(model: SizedModel, choices: Choices) -> tuple[list[Entry], list
             constant = limit.cause.removeprefix("it ") or "holds a dynamic dimension to one size"
             doubts.follows(nodes.get(limit.node, suspect.node), constant, f"it is a real limit: {limit.problem}")
     require_freed("repair it", still_open(doubts.entries), [])
-    return doubts.entries, notes
+    return notes
 
 
 def _with_own_names(model: SizedModel) -> SizedModel:

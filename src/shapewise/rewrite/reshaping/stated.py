@@ -14,7 +14,7 @@ from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness, Reading
 from shapewise.rewrite.reshaping.visit import Visit, is_known
-from shapewise.rewrite.reshaping.windows import is_padding_of_windows
+from shapewise.rewrite.reshaping.windows import is_padding_of_windows, same_padding
 
 _ARITHMETIC = "Add Sub Mul Div Mod Min Max Clip Equal Less LessOrEqual Greater GreaterOrEqual"
 _THE_END = 2**31 - 1  # and any bound beyond it
@@ -110,7 +110,8 @@ def _slice(visit: Visit) -> Iterator[Stated]:
         if (own := visit.varying().get(axis)) is None:
             siblings = (each for each in visit.flow.consumers[visit.node.inputs[0]] if each is not visit.node)
             is_one_of_several = any(each.op_type == "Slice" for each in siblings)  # which share out a width
-            for at, bound in ((1, start), (2, end)) if not is_one_of_several else ():
+            is_whole = start == 0 and end == (visit.facts[0].dims or ())[axis]
+            for at, bound in ((1, start), (2, end)) if not (is_one_of_several or is_whole) else ():
                 if isinstance(bound, int) and abs(bound) > SMALL and visit.sizes.could_make(bound, Nearness.NEAR):
                     yield Stated(at, element, "bound", axis)
             continue
@@ -180,11 +181,11 @@ def _trilu(visit: Visit) -> Iterator[Stated]:
 
 
 def _split(visit: Visit) -> Iterator[Stated]:
-    """The largest part takes what the others leave, so it is no constant."""
+    """The largest part takes what the others leave, so it is no constant. One place in front is a class token."""
     axis = visit.old.attribute("axis", 0) % visit.rank()
-    if own := visit.varying().get(axis):
+    if (own := visit.varying().get(axis)) and (_largest_part(visit) is not None or not visit.is_fixed(1)):
         for element, size in _constants(visit, 1):
-            if element != _largest_part(visit) and not is_at_an_end(size, own):
+            if element != _largest_part(visit) and not (element == 0 and is_at_an_end(size, own)):
                 yield Stated(1, element, "part", axis)
 
 
@@ -199,7 +200,9 @@ def rest_of_split(visit: Visit) -> tuple[int, Size] | None:
 def _largest_part(visit: Visit) -> int | None:
     """Of a Split. None unless all its parts were constants."""
     parts = visit.old_fact(1).values if visit.is_fixed(1) else None
-    return max(range(len(parts)), key=lambda at: (parts[at], at)) if parts and None not in parts else None
+    if not parts or None in parts or (max(parts) == 1 and len(parts) > 2) or len(parts) == 1:
+        return None  # with a part for each place or for each so many, the number of parts would change
+    return max(range(len(parts)), key=lambda at: (parts[at], at))
 
 
 def _pad(visit: Visit) -> Iterator[Stated]:
@@ -211,15 +214,22 @@ def _pad(visit: Visit) -> Iterator[Stated]:
         if (own := visit.varying().get(axis)) is None:
             if abs(amount) > SMALL and visit.sizes.could_make(amount):
                 yield Stated(1, element, "padding", axis)
-        elif amount and not _is_safe_padding(visit, axis, before, after):
+        elif _is_safe_padding(visit, axis, before, after):
+            continue
+        elif same := same_padding(visit, axis, before, after):
+            yield Stated(1, element, "padding", axis, [Reading(same[element >= len(axes)])])
+        elif amount:
             yield Stated(1, element, "padding", axis, _up_to_a_length(amount, own) if before == 0 else [])
 
 
 def _is_safe_padding(visit: Visit, axis: int, before: object, after: object) -> bool:
-    """One place in front shifts a sequence. At the end alone, it may make the length even."""
+    """One place in front shifts a sequence, and one on each side is a border, unless that made the size a multiple."""
     if not isinstance(before, int) or not isinstance(after, int):
         return False
-    return (before == 1 and after in (0, 1, -1)) or is_padding_of_windows(visit, axis, before, after)
+    old, added = visit.varying()[axis].old, before + after
+    made_a_multiple = added > 0 and isinstance(old, int) and (old + added) % (2 * added) == 0
+    is_shift_or_border = before == 1 and after in (0, 1, -1) and not made_a_multiple
+    return is_shift_or_border or is_padding_of_windows(visit, axis, before, after)
 
 
 def _up_to_a_length(amount: int, axis: Factor) -> list[Reading]:

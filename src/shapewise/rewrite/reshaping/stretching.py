@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shapewise.dims import Size
 from shapewise.dims.expr.core import terms_of
 from shapewise.graph.records import Node
-from shapewise.io.source import Source
+from shapewise.infer.program import Program
 from shapewise.opkit.axes import Link, NodeAxes
 from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.writer import Writer
@@ -33,10 +33,11 @@ class Copy(NamedTuple):
 
 class Stretcher:
     def __init__(
-        self, flow: Flow, source: Source, writer: Writer, changes: list[Change], size: Callable[[Size], str]
+        self, flow: Flow, program: Program, writer: Writer, changes: list[Change], size: Callable[[Size], str]
     ) -> None:
         """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._source, self._writer, self._changes, self._size = flow, source, writer, changes, size
+        self._flow, self._source, self._writer, self._changes, self._size = flow, program.source, writer, changes, size
+        self._inputs = program.inputs  # at their new sizes
         self._made: dict[object, str] = {}
         self.copies: dict[Node, list[Copy]] = {}
         self.edited: dict[Node, Mapping[int, str]] = {}  # the inputs of nodes that the walk has passed
@@ -45,6 +46,8 @@ class Stretcher:
         """The old tensor stays, for any consumer that it still suits."""
         if (key := (name, *sorted(sizes.items()))) not in self._made:
             node = self._flow.producer.get(name)
+            if name in self._inputs and all((self._inputs[name].dims or ())[a] == x for a, x in sizes.items()):
+                raise Stuck(consumer, f"gets the old size of {name!r}, since an earlier node could not be followed")
             if name in self._flow.trace.graph.inputs:
                 raise Stuck(consumer, f"meets input {name!r}, which keeps its old size: give it the new one too")
             if depth > _DEEPEST:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 
 from shapewise.dims import Size, Substitution, exact_quotient, product, symbols_of
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.factors import Factor, Factors
+from shapewise.rewrite.reshaping.readings import Nearness, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.visit import Visit
 
@@ -56,9 +58,6 @@ class Targets:
             if self._doubts.choices.keeps(node.name):
                 return
         self._scale(visit, 1, sizes)
-        # The walk is told what the -1 comes to, which spares it a formula with cases for empty tensors.
-        told = [product(x.new for x in each) if entry == -1 else entry for entry, each in zip(visit.values(1), axes)]
-        visit.facts[1] = Tensor.vector(told)
 
     def _split(self, visit: Visit) -> None:
         """A size that varies is cut in two. The graph must compute the parts, or leave the one that varies to a -1."""
@@ -67,12 +66,12 @@ class Targets:
         if not is_computed and not (-1 in entries and len(varying) == 1 and all(x.old != 1 for x in varying.values())):
             parts = f"{visit.facts[0]!r} into {list(entries)}"
             raise Stuck(node, f"splits {parts}, and which part should vary is not clear")
-        own, values = list(visit.facts[0].dims or ()), list(entries)
-        for at, entry in enumerate(entries if -1 in entries else ()):  # the -1 would hide a wrong constant beside it
-            if entry in own:
-                own.remove(entry)
-                continue
-            readings = visit.sizes.of_count(entry) if isinstance(entry, int) and entry > 1 else []
+        values = list(entries)
+        for at in _beside_minus_one(visit.facts[0].dims or (), entries):
+            entry = int(entries[at])
+            olds = {own.new: own.old for own in varying.values() if isinstance(own.old, int)}
+            shares = [Reading(new // (old // entry), Nearness.ANY) for new, old in olds.items() if old % entry == 0]
+            readings = [*visit.sizes.of_count(entry), *shares]
             if readings and (chosen := self._doubts.pick(node, f"has the size {entry} beside a -1", entry, readings)):
                 values[at] = chosen.size
                 name = self._writer.with_element(visit.names[1], len(values), at, self._size(chosen.size))
@@ -100,6 +99,16 @@ class Targets:
             self._changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
             name, values[element] = writer.with_element(name, len(values), element, size), rest * new
             visit.replace(at, name, Tensor.vector(values))
+
+
+def _beside_minus_one(dims: Sequence[Size], entries: Sequence[Size]) -> list[int]:
+    """The places of the constants that a -1 would hide if they were wrong. Axes that stay as they are do not count."""
+    if -1 not in entries:
+        return []
+    front, back = (
+        len(list(takewhile(lambda pair: pair[1] in (pair[0], 0), zip(dims[::way], entries[::way])))) for way in (1, -1)
+    )
+    return [at for at in range(front, len(entries) - back) if isinstance(size := entries[at], int) and size > 1]
 
 
 def _may_be_windows(entries: Sequence[Size], axes: Sequence[Sequence[Factor]], baked: Mapping[int, object]) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from shapewise.dims import Size
+from shapewise.dims import Size, ceil_divide, maximum
 from shapewise.graph.records import Node
 from shapewise.opkit.axes import NodeAxes
 from shapewise.rewrite.engine.flow import Flow
@@ -58,9 +58,29 @@ def _is_plain_padding(window: Window) -> bool:
 
 def is_padding_of_windows(visit: Visit, axis: int, before: int, after: int) -> bool:
     """Whether a Pad only does for the windows after it what their own padding would."""
+    windows = _windows_after(visit, axis)
+    return bool(windows) and all(
+        x and x.stride < x.extent and _is_plain_padding(x._replace(before=before, after=after)) for x in windows
+    )
+
+
+def same_padding(visit: Visit, axis: int, before: object, after: object) -> tuple[Size, Size] | None:
+    """A Pad's amounts at the new size, where at the old one they were those of "same" for the window after it."""
+    (window, *others), own = _windows_after(visit, axis) or [None], visit.varying()[axis]
+    if window is None or others or _same(window, own.old) != (before, after):
+        return None
+    return _same(window, own.new)
+
+
+def _windows_after(visit: Visit, axis: int) -> list[Window | None]:
     readers = visit.flow.consumers[visit.node.outputs[0]]
-    windows = [windows_of(visit.flow, each).get(axis) for each in readers if each.op_type != "Shape"]
-    return bool(windows) and all(x and _is_plain_padding(x._replace(before=before, after=after)) for x in windows)
+    return list({windows_of(visit.flow, each).get(axis) for each in readers if each.op_type != "Shape"})
+
+
+def _same(window: Window, size: Size) -> tuple[Size, Size]:
+    """The padding that gives a window for each stride, with any odd place at the end."""
+    amount = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.extent - size, 0)
+    return amount // 2, amount - amount // 2
 
 
 class Windows:
@@ -74,8 +94,8 @@ class Windows:
                 self._served.setdefault((node.op_type, axis, window), set()).update(sizes)
         self._is_after_a_convolution = False
 
-    def settle(self, visit: Visit) -> dict[int, int]:
-        """Where it writes nodes in this one's place, it returns the axes of their output that keep their old sizes."""
+    def settle(self, visit: Visit) -> Mapping[int, Size]:
+        """Where it writes nodes in this one's place, it returns the sizes of their output that differ."""
         node, varying = visit.node, visit.varying() if 0 in visit.names else {}
         self._is_after_a_convolution |= "Conv" in node.op_type
         windows = {axis: x for axis, x in windows_of(self._flow, node).items() if axis in varying} if varying else {}
@@ -83,26 +103,47 @@ class Windows:
             return self._settle_pool(visit, windows)
         if windows and "output_shape" in node.signature.attributes:
             self._doubts.follows(node, f"states the size {visit.old.attribute('output_shape')}", "it stays so")
-        for problem in dict.fromkeys(_fitted_steps(visit, windows) if "Transpose" not in node.op_type else ()):
-            self._doubts.follows(node, problem, "it stays so at every size")
-        return {}
+        if "Transpose" in node.op_type:
+            return {}
+        for stride in {x.stride for x in windows.values() if x.stride > max(x.extent, 2)}:
+            if visit.sizes.could_make(stride):
+                self._doubts.follows(node, f"has the stride {stride}", f"it stays {stride}")
+        return {} if all(map(_is_plain_padding, windows.values())) else self._settle_padding(visit)
+
+    def _settle_padding(self, visit: Visit) -> dict[int, Size]:
+        node, windows = visit.node, windows_of(self._flow, visit.node)
+        olds, news = visit.old.input(0).shape, visit.facts[0].dims or ()
+        is_same = all(_same(x, olds[axis]) == (x.before, x.after) for axis, x in windows.items())
+        is_dilated = max(visit.old.attribute("dilations") or [1]) > 1  # onnxruntime has no "same" for those
+        follow = 'it pads as "same" does' if is_same and not is_dilated else None
+        constant = f"has the uneven padding {visit.old.attribute('pads')}"
+        if not self._doubts.follows(node, constant, "it stays so at every size", follow):
+            return {}
+        self._writer.copy(node, visit.names)
+        attributes = [each for each in node.proto.attribute if each.name not in ("pads", "auto_pad")]
+        del self._writer.nodes[-1].attribute[:]
+        self._writer.nodes[-1].attribute.extend([*attributes, helper.make_attribute("auto_pad", "SAME_UPPER")])
+        return {axis: ceil_divide(news[axis], each.stride) for axis, each in windows.items()}
 
     def _is_fitted_pool(self, visit: Visit, axis: int, window: Window) -> bool:
         """An adaptive pool is exported as an ordinary one, whose windows cover the old size without padding."""
         node, old = visit.node, visit.varying()[axis].old
         if window.before or window.after or visit.old.attribute("auto_pad", b"").startswith(b"SAME"):
             return window.extent > _USUAL_KERNEL and visit.sizes.could_make(window.extent, Nearness.NEAR)
+        if set(windows_of(self._flow, node).values()) == {_NO_WINDOW}:
+            return True  # it does nothing, as an adaptive pool to the old size would
         if window == _NO_WINDOW or len(self._served[node.op_type, axis, window]) > 1:
             return False
         if window.extent > SMALL or old in (window.extent, 2 * window.extent):
             return True
         readers = self._flow.consumers[node.outputs[0]]
         is_between = self._is_after_a_convolution and bool(readers) and all("Conv" in x.op_type for x in readers)
-        return node.op_type != "MaxPool" and window.extent == window.stride and not is_between
+        is_halving = node.op_type == "MaxPool" and window.extent == 2
+        return window.extent == window.stride and not is_halving and not is_between
 
     def _settle_pool(self, visit: Visit, windows: Mapping[int, Window]) -> dict[int, int]:
         node, olds = visit.node, {axis: own.old for axis, own in visit.varying().items()}
-        pooled = {axis: each for axis, each in windows_of(self._flow, node).items() if each != _NO_WINDOW}
+        pooled = {axis: each for axis, each in windows_of(self._flow, node).items() if each != _NO_WINDOW} or windows
         cells = {axis: size for axis in pooled if isinstance(size := visit.old.output()[axis], int)}
         is_tiled = all(
             axis in cells and x.before == x.after == 0 and x.extent * cells[axis] == olds.get(axis)
@@ -133,11 +174,3 @@ class Windows:
         swap = list(range(visit.rank()))
         swap[axis], swap[-1] = swap[-1], swap[axis]
         return writer.add("Transpose", writer.add("MatMul", writer.add("Transpose", x, perm=swap), weights), perm=swap)
-
-
-def _fitted_steps(visit: Visit, windows: Mapping[int, Window]) -> Iterator[str]:
-    for window in windows.values():
-        if (window.before or window.after) and not _is_plain_padding(window):
-            yield f"pads by {window.before} and {window.after}, which may suit only the old size"
-        if window.stride > max(window.extent, 2) and visit.sizes.of_count(window.stride):
-            yield f"has the stride {window.stride}"

@@ -111,7 +111,9 @@ def _free(wishes: Wishes, model: SizedModel, old: int, new: int | str, axis: tup
     if new == old:
         return
     if isinstance(new, int):  # axes that change alike are one length
-        name = fresh_name(f"{'batch' if axis[1] == 0 and old == 1 else 'length'}_{old}_to_{new}", model.symbols)
+        alike = (name for name, size in wishes.changed.items() if (wishes.freed[name].old, size) == (old, new))
+        stem = "new_batch" if axis[1] == 0 and old == 1 else "new_length"
+        name = next((x for x in alike if x.startswith(stem)), fresh_name(stem, [*model.symbols, *wishes.changed]))
         wishes.changed[name] = new
     else:
         name = new
