@@ -90,6 +90,7 @@ def test_a_doubt_is_refused_and_either_reading_can_be_had(name):
         ("y = Pad(x, c)", "int64[4] c = {0, 0, 0, 0}", "pads by nothing"),
         ("y, z = Split<num_outputs = 2>(x)", "int64 c = {0}", "2 equal parts"),
         ("y = Gemm<transA = 1, alpha = 0.0625>(x, x)", "int64 c = {0}", "0.0625 as its alpha"),
+        ("y = ThresholdedRelu<alpha = 16.0>(x)", "int64 c = {0}", "16 as its alpha"),
         ("y = Reshape(x, c)", "int64[3] c = {3, -1, 16}", "beside a -1"),
         ("y = Identity(c)", "int64 c = {16}", "gives the output 'y'"),
         ("m = ReduceSum(x, v0) g = Greater(m, m) k = Gather<axis = 1>(g, i0) y = If(k) <then_branch = a () => (float[?,?] p) { p = Div(x, c) }, else_branch = b () => (float[?,?] q) { q = Abs(x) }>", "float c = {16}", "works with the number 16"),

@@ -23,7 +23,7 @@ from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
 SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
-_ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax")
+_ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax", "BatchNormalization")
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
 

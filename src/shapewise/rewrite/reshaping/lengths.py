@@ -114,7 +114,7 @@ class Follower:
     def _follow(self, node: Node) -> None:
         names = {at: name for at, name in enumerate(node.inputs) if name}
         facts = {at: self.facts[name] for at, name in names.items()}
-        visit = Visit(node, self.flow, self._sizes, self.freed, self.numbers.stored, dict(names), dict(facts))
+        visit = Visit(node, self.flow, self._sizes, self.freed, self.numbers.stored.array, dict(names), dict(facts))
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
             return

@@ -25,15 +25,8 @@ from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.readings import FLOAT_TOLERANCE, SMALL, Nearness, OldSizes, Reading
 from shapewise.rewrite.reshaping.stated import INDEXING, is_data
+from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
 from shapewise.rewrite.reshaping.visit import Visit, is_known
-
-_LARGEST_READ = 2**22  # elements
-_SMALL_TENSOR = 64  # elements
-_FEW_VALUES = 8  # a tensor with more is a weight, unless it counts in even steps
-
-# They hand numbers on as they are, so those are judged where they are used.
-_MOVING = "Constant ConstantOfShape Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Expand Tile Transpose"
-_MOVING_SIZES = {*_MOVING.split(), "Concat", "Slice", "Gather", "Where", "Split"}
 
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
 _SAFE_ATTRIBUTES = """
@@ -45,55 +38,39 @@ _SAFE_ATTRIBUTES = """
 """
 
 
-def is_weight(flow: Flow, node: Node, at: int) -> bool:
-    """Whether a stored input is a layer's own parameter. A lone row in a product may be a range or a window."""
-    fact, name = flow.trace.facts[node.inputs[at]], node.op_type
-    if node.signature.domain == "ai.onnx.ml" or "quant" in name.lower() or name.startswith("QLinear"):
-        return True
-    if fact.dtype in (INT32, INT64) and "Integer" not in name:
-        return False
-    if name in ("LSTM", "GRU", "RNN"):
-        return at not in (5, 6)  # the first states
-    if name in ("MatMul", "Einsum"):
-        return sum(size != 1 for size in fact.dims or ()) > 1
-    return bool(flow.steps[node].contractions) or "Norm" in name or name == "PRelu"
-
-
 class Numbers:
     def __init__(self, flow: Flow, source: Source, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> None:
         """`size` writes the nodes that give a size as a scalar."""
         self._flow, self._source, self._doubts, self._writer, self._size = flow, source, doubts, writer, size
-        self.stored = cache(lambda name: stored_array(flow, source, name, _LARGEST_READ))
+        self.stored = Stored(flow, source)
         self.trusted: set[Node] = set()  # products whose head size has explained a scale
         self.distrusted: Collection[Node] = ()  # those that an earlier walk found to run along an axis that varies
-        weights = (each.inputs[1] for each in flow.nodes if flow.steps[each].contractions and each.inputs[1:])
-        self._has_weights_in_nodes = any(_is_constant_node(flow, name) for name in weights)
 
     def settle(self, visit: Visit) -> None:
         node = visit.node
         for at in self._operands(visit):
             self._settle_operand(visit, at)
-        if node.signature.domain != "ai.onnx.ml" and node.op_type not in _MOVING_SIZES:
+        if node.signature.domain != "ai.onnx.ml" and node.op_type not in MOVING:
             for name, number in _attribute_numbers(visit):
-                if _readings(visit.sizes, number):
+                if visit.sizes.of_number(number):
                     self._doubts.follows(node, f"has {number:g} as its {name}", f"it stays {number:g}")
 
     def settle_bodies(self, visit: Visit) -> None:
         """Nothing is followed inside a body, so any index, offset or stored axis there counts too."""
         node, sizes, tensors = visit.node, visit.sizes, list[TensorProto]()
-        arrays = [array for name in node.reads for array, _ in self._behind(name)]
+        arrays = [array for name in node.reads for array, _ in self.stored.behind(name)]
         for graph in graphs_inside(node):
             tensors += [*graph.initializer, *(a.t for x in graph.node for a in x.attribute if a.HasField("t"))]
             literals = (a for x in graph.node if x.op_type == "Constant" for a in x.attribute if a.name != "value")
             arrays += [np.array(helper.get_attribute_value(each), LITERALS.get(each.name)) for each in literals]
-        small = (self._source.array(each) for each in tensors if np.prod(each.dims) <= _SMALL_TENSOR)
+        small = (self._source.array(each) for each in tensors if np.prod(each.dims) <= SMALL_TENSOR)
         arrays += [each for each in small if each is not None]
         found = {length for each in tensors for length in each.dims if sizes.could_make(length, Nearness.NEAR)}
         for array in arrays:
-            for number in chain(*_values_and_steps(array, sizes)):
+            for number in chain(*values_and_steps(array, sizes)):
                 is_place = isinstance(number, int) and SMALL < abs(number) < 2**31 - 1
-                is_odd = array.ndim == 0 and not sizes.is_plain(number, _tolerance(array))
-                found.update([number] if is_place or is_odd or _readings(sizes, number, _tolerance(array)) else [])
+                is_odd = array.ndim == 0 and not sizes.is_plain(number, tolerance_of(array))
+                found.update([number] if is_place or is_odd or sizes.of_number(number, tolerance_of(array)) else [])
         for number in sorted(found):
             self._doubts.follows(node, f"works with the number {number:g}", f"it stays {number:g}")
 
@@ -102,9 +79,9 @@ class Numbers:
         flow, fact = self._flow, self._flow.trace.facts[name]
         if name in flow.fixed or is_known(fact):
             lengths = [size for size in fact.dims or () if isinstance(size, int) and name in flow.fixed]
-            values = [x for array, _ in self._behind(name) for x in _values_and_steps(array, sizes)[0]]
+            values = [x for array, _ in self.stored.behind(name) for x in values_and_steps(array, sizes)[0]]
             node = flow.producer.get(name) or Node(Signature("initializer"), (), (name,), -1, NodeProto())
-            if any(_readings(sizes, each) for each in (*lengths, *values)):
+            if any(sizes.of_number(each) for each in (*lengths, *values)):
                 self._doubts.follows(node, f"gives the output {name!r} a stored {fact!r}", "it stays so")
 
     def _operands(self, visit: Visit) -> list[int]:
@@ -112,7 +89,7 @@ class Numbers:
         flow, node = self._flow, visit.node
         is_fixed, made = flow.fixed.issuperset(node.outputs), flow.steps[node].outputs
         has_values = is_known(*made)
-        if node.op_type == "Shape" or (node.op_type in _MOVING_SIZES and (is_fixed or has_values)):
+        if node.op_type == "Shape" or (node.op_type in MOVING and (is_fixed or has_values)):
             return []
         if is_fixed and has_values and all(len(each.values or ()) == 1 for each in made):
             return []  # one known number, which is judged where it is used
@@ -129,33 +106,17 @@ class Numbers:
             places.remove(1)
         return [at for at in places if not is_weight(flow, node, at) or _may_be_made_by_hand(visit, at)]
 
-    def _behind(self, name: str) -> Iterator[tuple[NDArray[Any], str]]:
-        """The stored arrays whose numbers reach a tensor unchanged, each with its name."""
-        flow, names = self._flow, [name]
-        for each in names:
-            node, fact = flow.producer.get(each), flow.trace.facts.get(each)
-            if fact is None or (each not in flow.fixed and not is_known(fact)):
-                continue
-            if each in flow.fixed and (number := _only_number(flow, each)) is not None:
-                yield np.full([1] * len(fact.dims or ()), number, helper.tensor_dtype_to_np_dtype(fact.dtype)), each
-            elif (array := self.stored(each)) is not None:
-                yield array, each
-            elif node and node.op_type in _MOVING_SIZES:
-                moved = node.inputs if node.op_type == "Concat" else node.inputs[1:] if node.op_type == "Where" else ()
-                starts = moved or node.inputs[: node.op_type != "ConstantOfShape"]
-                names += [x for x in starts if x not in names]
-
     def _settle_operand(self, visit: Visit, at: int) -> None:
         node, seen = visit.node, set[float]()
-        for array, name in self._behind(node.inputs[at]):
-            values, steps = _values_and_steps(array, visit.sizes)
+        for array, name in self.stored.behind(node.inputs[at]):
+            values, steps = values_and_steps(array, visit.sizes)
             for number in (each for each in (*values, *steps) if each not in seen):
                 seen.add(number)
                 if abs(number) in range(SMALL + 1) and is_weight(self._flow, node, at):
                     continue  # as in a matrix that picks or mixes channels
                 readings = self._readings(visit, at, number, array)
                 is_odd = number in values and self._is_odd(visit, at, number, array, name)
-                if (not readings and not is_odd) or self._is_explained(node, at, number, _tolerance(array), readings):
+                if (not readings and not is_odd) or self._is_explained(node, at, number, tolerance_of(array), readings):
                     continue
                 writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
                 if number not in values:
@@ -163,107 +124,7 @@ class Numbers:
                 elif reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
                     self._follow(visit, at, number, reading)
 
-    def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
-        """A 1 counts only where a sum is divided by it, which does nothing, and so must have been computed."""
-        summing = self._flow.producer.get(visit.node.inputs[0])
-        counts_one = (visit.node.op_type, at) == ("Div", 1) and summing is not None and summing.op_type == "ReduceSum"
-        return _readings(visit.sizes, number, _tolerance(array), counts_one=counts_one)
-
-    def _is_odd(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
-        """Whether it was computed, from we know not what."""
-        flow, node = self._flow, visit.node
-        if is_weight(flow, node, at):
-            return False
-        if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
-            is_opaque = not (has_axis_rule(node) or node.op_type in INDEXING or node.signature.domain)
-            if is_opaque and array.ndim <= 1 and abs(number) < 2**31 - 1:
-                return True  # a count, for an operator of whose axes nothing is known
-        # Tracing makes a Python number a scalar or a Constant, and no two learnt numbers are the same.
-        is_traced = array.size == 1 and _is_constant_node(flow, name) and not self._has_weights_in_nodes
-        is_computed = array.ndim == 0 or is_traced or (array.itemsize > 2 and np.count_nonzero(array == number) > 1)
-        neighbours = [flow.producer.get(each) for each in node.inputs]
-        is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
-        return bool(is_computed) and not is_a_label and not visit.sizes.is_plain(number, _tolerance(array))
-
-    def _is_explained(self, node: Node, at: int, number: float, tolerance: float, readings: list[Reading]) -> bool:
-        products = [each for each in scaled_scores(self._flow, node, number, tolerance) if each not in self.distrusted]
-        self.trusted.update(products)
-        is_far = not readings or readings[0].nearness >= Nearness.FAR
-        return bool(products) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far)
-
-    def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
-        """Each element that holds the number takes the reading's value."""
-        writer, name, fact = self._writer, visit.names[at], visit.facts[at]
-        value = reading.written(writer, self._size, fact.dtype)
-        if fact.dims != ():
-            old = np.array(number, helper.tensor_dtype_to_np_dtype(fact.dtype))
-            value = writer.add("Where", writer.add("Equal", name, old), value, name)
-        is_known = fact.values is not None and fact.dtype not in FLOATS
-        values = [reading.size if each == number else each for each in fact.values or ()] if is_known else None
-        visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
-
-
-def _may_be_made_by_hand(visit: Visit, at: int) -> bool:
-    """A small matrix or a norm's scale, as a camera's matrix or a factor that was folded in."""
-    fact, op_type = visit.facts[at], visit.node.op_type
-    is_small = isinstance(fact, Tensor) and fact.is_small and fact.size <= _SMALL_TENSOR and fact.dtype in FLOATS
-    return is_small and (op_type in ("MatMul", "Gemm", "Einsum") or "Norm" in op_type)
-
-
-def _is_constant_node(flow: Flow, name: str) -> bool:
-    return name in flow.producer and flow.producer[name].op_type == "Constant"
-
-
-def _only_number(flow: Flow, name: str) -> float | None:
-    """Of a constant with one element, which may be quantised."""
-    node, facts = flow.producer.get(name), flow.trace.facts
-    if node and node.op_type == "DequantizeLinear":
-        stored, scale, zero, *_ = (*(getattr(facts[each], "item", None) for each in node.inputs if each), 0)
-        return None if None in (stored, scale, zero) else float((stored - zero) * scale)  # type: ignore[operator]
-    number = getattr(facts[name], "item", None)
-    return number if isinstance(number, int | float) else None
-
-
-def _tolerance(array: NDArray[Any]) -> float:
-    """The gap between 1 and the next number of its type."""
-    one = np.ones((), array.dtype)
-    return max(float(np.spacing(one)) if array.dtype.kind not in "iu" else 0, FLOAT_TOLERANCE)
-
-
-def _readings(
-    sizes: OldSizes, number: float, tolerance: float = FLOAT_TOLERANCE, *, counts_one: bool = False
-) -> list[Reading]:
-    if abs(number) == 1 and not counts_one:
-        return []
-    return sizes.of_count(number) if isinstance(number, int) else sizes.of_number(number, tolerance)
-
-
-@np.errstate(all="ignore")  # a mask may hold the lowest float
-def _values_and_steps(array: NDArray[Any], sizes: OldSizes) -> tuple[list[Any], list[Any]]:
-    """The few values of an array, or else the steps and ends of the axes along which it counts."""
-    dtype = helper.np_dtype_to_tensor_dtype(array.dtype) if array.dtype.kind not in "OSU" else None
-    if not array.size or array.itemsize < 2 or (dtype not in FLOATS and array.dtype.kind not in "iu"):
-        return [], []
-    array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)
-    # Where an axis may be an old size, so are the ends, and the axis is judged in their place.
-    has_ends = not any(length > 1 and sizes.of_count(length) for length in array.shape)
-    steps = []
-    for axis in (axis for axis, length in enumerate(array.shape) if length > 2):
-        first, second, third, last = (array.take(at, axis) for at in (0, 1, 2, -1))
-        step = (last - first) / (array.shape[axis] - 1)
-        if np.any(step) and np.allclose(second - first, step, 1e-3, 0) and np.allclose(third - second, step, 1e-3, 0):
-            parts = map(np.unique, (step, first, last) if has_ends else (step,))
-            steps += [number for part in parts if len(part) <= _FEW_VALUES for number in part.tolist()]
-    if steps or len(np.unique(array.flat[: 4 * _FEW_VALUES])) > _FEW_VALUES:
-        return [], steps
-    values = np.unique(array).tolist()
-    # Among several, as in a table of frequencies, one may match by chance.
-    others = [each for each in values if each and not 1 / SMALL <= abs(each) <= SMALL]
-    is_sizes = len(values) <= _FEW_VALUES and others and all(_readings(sizes, each) for each in others)
-    return values if is_sizes or len(values) <= 2 or (len(values) <= 4 and len(others) <= 2) else [], []
-
-
-def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
+    def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
     node, is_product = visit.node, bool(visit.flow.steps[visit.node].contractions)
     for name, proto in node.signature.attributes.items():
         is_safe = name in _SAFE_ATTRIBUTES.split() or node.op_type in ("HardSigmoid", "Selu", "LRN")
@@ -273,6 +134,6 @@ def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
             width = (visit.old_fact(0).dims or (None,))[-1] if 0 in visit.names else None
             head = round(number**-2) if isinstance(number, float) and 1e-3 < number < 1 else 0
             is_head_scale = head and np.isclose(head**-0.5, number) and isinstance(width, int) and width % head == 0
-            is_a_slope = not is_product and isinstance(number, float) and number == np.float32(round(number, 2))
+            is_a_slope = not is_product and 0 < number < 1 and number == np.float32(round(number, 2))
             if not (is_product and is_head_scale) and not is_a_slope:
                 yield name, number

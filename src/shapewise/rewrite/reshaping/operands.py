@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from shapewise.dims import symbols_of
-from shapewise.rewrite.reshaping.numbers import is_weight
 from shapewise.rewrite.reshaping.readings import Nearness
 from shapewise.rewrite.reshaping.stated import is_data
+from shapewise.rewrite.reshaping.stored import is_weight
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
 

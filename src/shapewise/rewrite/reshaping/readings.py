@@ -20,6 +20,16 @@ from shapewise.rewrite.reshaping.factors import Factor
 SMALL = 3  # numbers up to this, and their reciprocals, occur in every model
 FLOAT_TOLERANCE = 2.5e-7  # two roundings to float32
 _PIXELS = 255
+_CONSTANTS = (
+    math.pi,
+    math.pi**0.5,
+    (2 / math.pi) ** 0.5,
+    math.tau**0.5,
+    math.pi / 180,
+    math.e,
+    math.log(2),
+    math.log(10),
+)
 _FEW = 8  # a multiple that needs no width to explain it
 
 
@@ -146,8 +156,14 @@ class OldSizes:
         found = found or (self._counts[count] if own is None else [])
         return found if count > 0 else [each.negated() for each in found]
 
-    def of_number(self, number: float, tolerance: float = FLOAT_TOLERANCE) -> list[Reading]:
-        """For a float, whose type rounds by the relative `tolerance`."""
+    def of_number(
+        self, number: float, tolerance: float = FLOAT_TOLERANCE, *, counts_one: bool = False
+    ) -> list[Reading]:
+        """For an integer, or a float whose type rounds by the relative `tolerance`. 1 is in every model."""
+        if abs(number) == 1 and not counts_one:
+            return []
+        if isinstance(number, int):
+            return self.of_count(number)
         found = in_order(self._real(abs(number), tolerance)) if number and math.isfinite(number) else []
         return found if number > 0 else [each.negated() for each in found]
 
@@ -158,19 +174,22 @@ class OldSizes:
     def is_plain(self, number: float, tolerance: float) -> bool:
         """Whether a person may have typed it, or the fixed widths give it. Any other was computed from something."""
         size = abs(number)
-        if size >= 2**31 - 1 or size in (0, _PIXELS / 2) or _is_round(size, tolerance) or not math.isfinite(size):
+        if not 0 < size < 2**31 - 1 or size == _PIXELS / 2 or _is_round(size, tolerance):
             return True
-        for power in (1, -1, 2, -2, 4, -4):
-            raised = min(size, 2.0**60) ** power if size > 2**-60 else 0
-            if 1 < raised < 2**31 and math.isclose(raised, count := round(raised), rel_tol=abs(power) * tolerance):
-                is_of_bits = count & (count - 1) == 0 or count & (count + 1) == 0  # as 128 and 255 are
-                if is_of_bits or _is_round(count, 0) or count in self._widths or count + 1 in self._widths:
-                    return True
-        units = (math.pi, 1 / math.pi, math.pi**0.5, (2 / math.pi) ** 0.5, (2 * math.pi) ** 0.5, math.e, math.pi / 180)
-        is_typed = size % 1 and math.isclose(size, float(f"{size:.1e}"), rel_tol=tolerance / 2)  # two digits
-        is_typed = is_typed and not any(old > 1 and abs(size - old) < 0.1 for old in self.olds.values())  # n + eps
-        logs = (math.log(2), math.log(10))
-        return bool(is_typed) or any(_is_round(size * x**p, tolerance) for x in (*units, *logs) for p in (1, -1))
+        has_two_digits = bool(size % 1) and math.isclose(size, float(f"{size:.1e}"), rel_tol=tolerance / 2)
+        is_a_size_plus_epsilon = any(old > 1 and abs(size - old) < 0.1 for old in self.olds.values())
+        return (
+            (has_two_digits and not is_a_size_plus_epsilon)
+            or any(self._is_plain_power(size, power, tolerance) for power in (1, -1, 2, -2, 4, -4))
+            or any(_is_round(size * each**power, tolerance) for each in _CONSTANTS for power in (1, -1))
+        )
+
+    def _is_plain_power(self, number: float, power: int, tolerance: float) -> bool:
+        """Whether its power is a width, or one less, or a round number in decimal or in binary, as 128 and 255 are."""
+        raised = number**power if number > 2**-60 else 0
+        if not 1 < raised < 2**31 or not math.isclose(raised, count := round(raised), rel_tol=abs(power) * tolerance):
+            return False
+        return any(each in self._widths or each.bit_count() == 1 for each in (count, count + 1)) or _is_round(count, 0)
 
     def _whole(self, count: int, *, is_round: bool) -> Iterator[Reading]:
         """A round number is what people write by hand, so only the nearer formulas count against it."""
