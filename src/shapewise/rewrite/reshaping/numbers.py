@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,18 +11,18 @@ from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from shapewise.dims import Size
-from shapewise.graph.dtypes import FLOATS, INT32, INT64
+from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
 from shapewise.opkit.axes import has_axis_rule
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import Writer
-from shapewise.rewrite.reshaping.constants import LITERALS, stored_array
+from shapewise.rewrite.reshaping.constants import LITERALS
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
 from shapewise.rewrite.reshaping.opaque import graphs_inside
-from shapewise.rewrite.reshaping.readings import FLOAT_TOLERANCE, SMALL, Nearness, OldSizes, Reading
+from shapewise.rewrite.reshaping.readings import SMALL, Nearness, OldSizes, Reading
 from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
 from shapewise.rewrite.reshaping.visit import Visit, is_known
@@ -124,7 +123,52 @@ class Numbers:
                 elif reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
                     self._follow(visit, at, number, reading)
 
-    def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
+    def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
+        """A 1 counts only where a sum is divided by it, which does nothing, and so must have been computed."""
+        summing = self._flow.producer.get(visit.node.inputs[0])
+        counts_one = (visit.node.op_type, at) == ("Div", 1) and summing is not None and summing.op_type == "ReduceSum"
+        return visit.sizes.of_number(number, tolerance_of(array), counts_one=counts_one)
+
+    def _is_odd(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
+        """Whether it was computed, from we know not what."""
+        flow, node = self._flow, visit.node
+        if is_weight(flow, node, at):
+            return False
+        if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
+            is_opaque = not (has_axis_rule(node) or node.op_type in INDEXING or node.signature.domain)
+            if is_opaque and array.ndim <= 1 and abs(number) < 2**31 - 1:
+                return True  # a count, for an operator of whose axes nothing is known
+        neighbours = [flow.producer.get(each) for each in node.inputs]
+        is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
+        is_plain = visit.sizes.is_plain(number, tolerance_of(array))
+        return self.stored.is_traced(number, array, name) and not is_a_label and not is_plain
+
+    def _is_explained(self, node: Node, at: int, number: float, tolerance: float, readings: list[Reading]) -> bool:
+        products = [each for each in scaled_scores(self._flow, node, number, tolerance) if each not in self.distrusted]
+        self.trusted.update(products)
+        is_far = not readings or readings[0].nearness >= Nearness.FAR
+        return bool(products) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far)
+
+    def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
+        """Each element that holds the number takes the reading's value."""
+        writer, name, fact = self._writer, visit.names[at], visit.facts[at]
+        value = reading.written(writer, self._size, fact.dtype)
+        if fact.dims != ():
+            old = np.array(number, helper.tensor_dtype_to_np_dtype(fact.dtype))
+            value = writer.add("Where", writer.add("Equal", name, old), value, name)
+        is_known = fact.values is not None and fact.dtype not in FLOATS
+        values = [reading.size if each == number else each for each in fact.values or ()] if is_known else None
+        visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
+
+
+def _may_be_made_by_hand(visit: Visit, at: int) -> bool:
+    """A small matrix or a norm's scale, as a camera's matrix or a factor that was folded in."""
+    fact, op_type = visit.facts[at], visit.node.op_type
+    is_small = isinstance(fact, Tensor) and fact.is_small and fact.size <= SMALL_TENSOR and fact.dtype in FLOATS
+    return is_small and (op_type in ("MatMul", "Gemm", "Einsum") or "Norm" in op_type)
+
+
+def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
     node, is_product = visit.node, bool(visit.flow.steps[visit.node].contractions)
     for name, proto in node.signature.attributes.items():
         is_safe = name in _SAFE_ATTRIBUTES.split() or node.op_type in ("HardSigmoid", "Selu", "LRN")
