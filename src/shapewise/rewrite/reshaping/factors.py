@@ -25,7 +25,8 @@ class Factors:
         self._parts: dict[Size, tuple[Factor, ...] | None] = {}  # None where it has been merged in two orders
 
     def substitute(self, change: Substitution) -> None:
-        for size, parts in list(self._parts.items()):
+        for size in [each for each in self._parts if change(each) != each]:
+            parts = self._parts.pop(size)
             self._parts.setdefault(change(size), parts and tuple(Factor(each.old, change(each.new)) for each in parts))
 
     def regrouped(self, old: Sequence[Size], new: Sequence[Size], result: Sequence[Size]) -> list[list[Factor]] | None:

@@ -99,7 +99,7 @@ class Follower:
             old, new = self.flow.trace.facts[name], self.facts[name]
             if new.key() != old.key():
                 self._changed.add(name)
-                if any(not symbols_of(size).isdisjoint(self._probes.olds) for size in _sizes_in(new)):
+                if any(self._probes.are_in(symbols_of(size)) for size in _sizes_in(new)):
                     self._probed[name] = None
                 self._sizes.learn(list(map(Factor, old.dims or (), new.dims or ())), is_input=is_input)
                 for axis, factor in varying_axes(old, new, self.freed).items():
@@ -146,6 +146,7 @@ class Follower:
             self.facts.update({name: self.facts[name].map(change) for name in changed})
             self._note(changed)
             self._targets.substitute(change)
+            self._sizes.forget(change.sizes)
             visit.facts = {at: fact.map(change) for at, fact in visit.facts.items()}
             outputs, clauses = self._apply(visit.node, visit.facts)
         if pinning := self._pinning(clauses):
@@ -157,7 +158,7 @@ class Follower:
         return outputs
 
     def _pinning(self, clauses: Sequence[Clause]) -> list[Clause]:
-        return [each for each in clauses if names_in(each).isdisjoint(self._probes.olds) and pins(each, self.freed)]
+        return [each for each in clauses if not self._probes.are_in(names_in(each)) and pins(each, self.freed)]
 
     def _apply(self, node: Node, inputs: Mapping[int, Fact]) -> tuple[Sequence[Fact], list[Clause]]:
         try:
@@ -212,7 +213,7 @@ class Follower:
         if (rest := rest_of_split(visit)) is not None:
             self._restate(visit, 1, *rest)
         wanted: dict[int, dict[int, Size]] = {}
-        for at, axis, old in loose_axes(visit, self._probes.olds.keys() if self._is_probing else ()):
+        for at, axis, old in loose_axes(visit, self._probes.olds):
             constant = f"has the stored {visit.old_fact(at)!r}, whose axis {axis} is {old}"
             readings = self._sizes.of_count(old, (visit.rank(at), axis))
             if (size := self._settled((node, at, "axis", axis), node, old, constant, readings, None)) != old:
@@ -275,7 +276,7 @@ class Follower:
         dims = [sizes.get(*each) for each in enumerate(fact.dims or ())]
         if visit.names[at] != name:  # it has been stretched along other axes already
             sizes = {axis: each.new for axis, each in visit.varying(at).items()} | dict(sizes)
-        is_probed = any(not symbols_of(size).isdisjoint(self._probes.olds) for size in dims)
+        is_probed = any(self._probes.are_in(symbols_of(size)) for size in dims)
         made = name if is_probed else self.stretcher.stretched(visit.node, name, sizes)
         visit.replace(at, made, Tensor(fact.dtype, dims))
 

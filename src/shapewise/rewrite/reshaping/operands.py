@@ -39,7 +39,7 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
         return False
     for link in (each for each in visit.flow.links(node) if each.inputs.get(at) == axis):
         met = [(visit.facts[x].dims or ())[own] for x, own in link.inputs.items() if not _is_constant(visit, x)]
-        if any(each != 1 and symbols_of(each).isdisjoint(probes) for each in met):
+        if any(each != 1 and not any(name in probes for name in symbols_of(each)) for each in met):
             return False
     return True
 

@@ -41,7 +41,7 @@ def _grows(clause: Clause, symbols: Collection[str]) -> bool:
     def is_wide(gap: Size) -> bool:
         return isinstance(gap, int) and abs(gap) > _LARGE[0] // 2**10
 
-    far = [mapped(clause, Substitution(dict.fromkeys(symbols, size))) for size in _LARGE]
+    far = [mapped(clause, Substitution(dict.fromkeys(names_in(clause).intersection(symbols), size))) for size in _LARGE]
     gaps = [[relation.gap for relation in each] for each in far]
     return all(open_part(each) == () for each in far) and all(
         all(map(is_wide, row)) and len(set(row)) == len(row) for row in zip(*gaps)

@@ -17,7 +17,7 @@ from shapewise.rewrite.reshaping.readings import OldSizes
 
 class Probes:
     def __init__(self) -> None:
-        self.olds: dict[str, int] = {}  # by name, in the order in which they were made
+        self.olds: dict[str, int] = {}  # by name, which ends in a running number
         self._names: dict[Hashable, str] = {}
         self._solved: dict[str, Size] = {}  # in the freed symbols and earlier probes
         self._taken: dict[str, Size] = {}  # what the second walk has put in their places
@@ -27,10 +27,13 @@ class Probes:
         self.olds[name] = old
         return symbol(name)
 
+    def are_in(self, names: Iterable[str]) -> bool:
+        return any(name in self.olds for name in names)
+
     def solve(self, clauses: Iterable[Clause], sizes: OldSizes) -> Substitution | None:
         """The first probe that one of these requirements settles."""
         for clause in clauses:
-            names = [name for name in self.olds if name in names_in(clause)]
+            names = sorted((name for name in names_in(clause) if name in self.olds), key=lambda x: (len(x), x))
             if names and all(each.sign == "==" for each in clause):
                 for candidate in self._candidates(clause, names, sizes):
                     if open_part(mapped(clause, change := Substitution({names[-1]: candidate}))) is None:
@@ -51,7 +54,7 @@ class Probes:
     def shown(self, site: Hashable) -> Size | None:
         """In the second walk: what the first one proved of a size."""
         size = self._solved.get(self._names.get(site, ""))
-        while size is not None and (names := symbols_of(size) & self.olds.keys()):
+        while size is not None and (names := [name for name in symbols_of(size) if name in self.olds]):
             known = {name: self._taken.get(name, self._solved.get(name)) for name in names}
             size = None if None in known.values() else Substitution(known)(size)  # type: ignore[arg-type]
         return size

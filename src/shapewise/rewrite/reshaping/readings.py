@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import partial
 from itertools import combinations
@@ -142,6 +142,12 @@ class OldSizes:
         self._pairs.update({(a.new, b.new): None for a, b in combinations(varying, 2) if a != b})
         fixed = [x.old for x in axes if varying and not x.varies and isinstance(x.old, int) and x.old > 1]
         self._widths.update(math.prod(each) for count in (1, 2, 3, 4) for each in combinations(fixed, count))
+
+    def forget(self, names: Collection[str]) -> None:
+        """The sizes that have these symbols, which have been solved."""
+        self.olds = {size: old for size, old in self.olds.items() if symbols_of(size).isdisjoint(names)}
+        self._pairs = {pair: None for pair in self._pairs if all(each in self.olds for each in pair)}
+        self._counts.clear()
 
     def of_count(self, count: int, place: object = None, own: Size | None = None) -> list[Reading]:
         """For a size, an index or any other whole number, the likeliest first.
