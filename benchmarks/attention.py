@@ -10,7 +10,6 @@ from pathlib import Path
 
 import onnx
 import onnx_ir
-import onnxruntime
 from common import feeds_for, print_header, print_row, save_model, spelt
 from runs import memory_rise, session, times_in_turn
 
@@ -20,7 +19,6 @@ PROMPT = {"batch": 1, "seq": 2048, "past": 0, "total": 2048}
 CASES = [
     ("llama_script", PROMPT),
     ("llama_script", {"batch": 1, "seq": 1, "past": 1024, "total": 1025}),
-    ("llama_script", {"batch": 4, "seq": 16, "past": 256, "total": 272}),
     ("small_decoder", PROMPT),
     ("gpt2_script", {"batch": 1, "seq": 512, "past": 0, "total": 512}),
     ("minilm", {"batch_size": 4, "sequence_length": 512}),
@@ -57,26 +55,24 @@ def peers_models(source, feeds):
 
 
 def row(name, sizes, folder):
-    source, ours, newest, standard = (folder / f"{stem}.onnx" for stem in ("original", "ours", "newest", "standard"))
+    source, ours, standard = (folder / f"{stem}.onnx" for stem in ("original", "ours", "standard"))
     model = save_model(name, source)
     general = sw.analyze(source)
     feeds = feeds_for(model, general.at(dict.fromkeys(general.symbols, 64) | sizes))
-    sw.optimize(source, target="onnxruntime").save(ours)
-    sw.optimize(source, target=f"onnxruntime:{onnxruntime.__version__}").save(newest)
+    sw.optimize(source, target="onnxruntime:1.32").save(ours)
     sw.optimize(source, opset=23).save(standard)
     peers = list(peers_models(source, feeds))
-    paths = [source, ours, newest, standard, *peers]
+    paths = [source, ours, standard, *peers]
     times = dict(zip(paths, times_in_turn(paths, feeds)))
     best = min(peers, key=times.get, default=None)
-    cells = [f"{times[each]:,.1f} / {memory_rise(each, feeds):,.0f}" for each in (*paths[:4], best) if each]
-    peer = f"{cells[4]} ({best.stem})" if best else "fuses none"
-    return name, spelt(sizes), *cells[:4], peer, ", ".join(f"{times[source] / times[x]:.2f}" for x in (ours, newest))
+    cells = [f"{times[each]:,.1f} / {memory_rise(each, feeds):,.0f}" for each in (*paths[:3], best) if each]
+    peer = f"{cells[3]} ({best.stem})" if best else "fuses none"
+    return name, spelt(sizes), *cells[:3], peer, f"{times[source] / times[ours]:.2f}"
 
 
 if __name__ == "__main__":
     logging.disable()
-    targets = "For onnxruntime", f"For {onnxruntime.__version__}"
-    print_header("Model", "Sizes", "Original, ms / MiB", *targets, "Opset 23", "Best peer", "Speed-ups")
+    print_header("Model", "Sizes", "Original, ms / MiB", "For onnxruntime", "Opset 23", "Best peer", "Speed-up")
     for name, sizes in CASES:
         if name in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
