@@ -18,6 +18,9 @@ def graph(inputs, nodes, constants=""):
 
 
 X, XZ = "float[n,4] x", "float[n,4] x, float[n,4] z"
+FAST_GELU = """c = Pow(x, three) k = Mul(c, cubic) s = Add(x, k) a = Mul(s, slope) t = Tanh(a) p = Add(one, t)
+    h = Mul(x, half) y = Mul(h, p)"""
+GELU_NUMBERS = "float three = {3}, float cubic = {0.044715}, float slope = {0.7978846}, float half = {0.5}"
 CASES = [
     ("MaxRelu", graph(X, "y = Max(zero, x)"), ["Relu"]),
     ("MaxRelu", graph(X, "y = Max(one, x)"), None),
@@ -66,10 +69,16 @@ CASES = [
     ("BiasGelu", graph(X, "a = Add(w, x) y = Gelu(a)"), ["BiasGelu"]),
     ("BiasGelu", graph(X, 'a = Add(x, w) y = Gelu<approximate = "tanh">(a)'), ["FastGelu"]),
     ("BiasGelu", graph(XZ, "a = Add(x, z) y = Gelu(a)"), None),
+    ("BiasGelu", graph("float[n] x", FAST_GELU, GELU_NUMBERS), ["FastGelu"]),
+    ("BiasGelu", graph("float x", FAST_GELU, GELU_NUMBERS), None),
+    ("QuickGelu", graph("float x", "b = Sigmoid(x) y = Mul(x, b)"), ["QuickGelu"]),
     ("QuickGelu", graph(X, "a = Mul(x, tenth) b = Sigmoid(a) y = Mul(x, b)"), ["QuickGelu"]),
     ("QuickGelu", graph(XZ, "b = Sigmoid(z) y = Mul(x, b)"), None),
     ("FusedMatMul", graph("float[2,n,4] x", "t = Transpose<perm = [0, 2, 1]>(x) p = MatMul(x, t) y = Div(p, tenth)"), ["FusedMatMul"]),
     ("FusedMatMul", graph("float[4,4,4] x", "t = Transpose<perm = [1, 0, 2]>(x) y = MatMul(x, t)"), None),
+    ("FusedMatMul", graph("float[2,4,n] x", "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(t, m)"), ["FusedMatMul"]),
+    ("FusedMatMul", graph("float[n,4,3] x", "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(t, x)"), ["FusedMatMul"]),
+    ("FusedMatMul", graph("float[n,4,3] x", "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(t, m)"), None),
     ("SkipLayerNormalization", graph(XZ, "a = Add(x, z) y = LayerNormalization(a, w, w)"), ["SkipLayerNormalization"]),
     ("SkipLayerNormalization", graph(XZ, "a = Add(x, z) b = LayerNormalization(a, w, w) y = Add(a, b)"), None),
     ("SkipLayerNormalization", graph(X, "a = Add(x, w) y = LayerNormalization(a, w, w)"), None),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from shapewise.dims import ge
 from shapewise.graph.dtypes import FLOAT
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
@@ -33,6 +34,8 @@ def bias_gelu(edit: Edit, nodes: tuple[ir.Node, ...], x: ir.Value, form: str | N
                 return edit.add("com.microsoft.FastGelu" if is_fast else "com.microsoft.BiasGelu", source, bias)
     if form is not None:
         raise Mismatch("it is one node already, and has no bias")
+    if is_fast and not edit.fact(x).rank:
+        raise Mismatch("FastGelu takes no scalar")
     return edit.add("com.microsoft.FastGelu" if is_fast else "com.microsoft.Gelu", x)
 
 
@@ -44,6 +47,12 @@ def quick_gelu(edit: Edit, x: ir.Value, slope: ir.Value | None) -> ir.Value:
 
 
 _PRODUCT = op.MatMul(...).as_node("product")
+
+
+def _may_spread_over_empty_batch(edit: Edit, product: ir.Node) -> bool:
+    """onnxruntime 1.23 broadcasts one matrix over a batch of 0 only while the left operand is not transposed."""
+    left, right = (edit.fact(each).shape[:-2] for each in product.inputs)
+    return not edit.same(left, right) and not all(edit.holds(ge(size, 1)) for size in left)
 
 
 @rule("FusedMatMul", op("Mul", "Div")(_PRODUCT, const("factor")) | _PRODUCT, rounds=True, target=ONNXRUNTIME)
@@ -59,7 +68,8 @@ def fused_matmul(edit: Edit, node: ir.Node, product: ir.Node) -> ir.Value:
     for at, flag in enumerate(("transA", "transB")):
         if transpose := edit.producer(inputs[at], "Transpose"):
             *outer, rows, columns = permutation(edit, transpose)
-            if [*outer, columns, rows] == list(range(len(outer) + 2)):
+            is_swap = [*outer, columns, rows] == list(range(len(outer) + 2))
+            if is_swap and (flag == "transB" or not _may_spread_over_empty_batch(edit, product)):
                 inputs[at], attributes[flag] = operand(transpose), 1
     if node is not product:
         if (step := scaling(edit, node)) is None:
