@@ -80,6 +80,43 @@ def test_another_input_is_no_mask_whatever_its_name(bias):
     assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds))
 
 
+ZERO_HIDES = "gone = Equal(given, pad) bias = Where(gone, low, zero)"
+COLUMN = "two = Add(at, at) f = Cast<to = 1>(given) column = Unsqueeze(f, two)"
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        f"{ZERO_HIDES} ids = Sub(given, at) factor = Gather(table, ids)",
+        f"{ZERO_HIDES} ids = Where(gone, at, given) factor = Gather(table, ids)",
+        f"{ZERO_HIDES} ids = Clip(given, pad) factor = Gather(table, ids)",
+        f"{ZERO_HIDES} {COLUMN} wide = Constant<value = float[1,8] {{1, 2, 3, 4, 5, 6, 7, 8}}>() factor = MatMul(column, wide)",
+        f"places = Constant<value_ints = [0, 1, 2]>() kept = Less(places, given) bias = Where(kept, zero, low) {PLAIN}",
+        f"{ZERO_HIDES} {COLUMN} row = Unsqueeze(f, at) same = Equal(row, column) g = Cast<to = 1>(same) factor = ReduceSum(g, two)",
+    ],
+    ids=["shifted ids", "replaced ids", "clipped ids", "samples", "lengths", "segments"],
+)
+def test_numbers_whose_zeros_hide_keys_are_no_mask(bias):
+    proto = encoder("int64[b,n] given", bias)
+    result, feeds = sw.optimize(proto, no_padding=True, **RUNTIME), {"x": X, "given": HOLES * 2}
+    assert (result.attention.fused, result.attention.all_ones) == (1, ())
+    assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        f"{COLUMN} factor = Mul(x, column)",
+        "row = Unsqueeze(real, at) factor = MatMul(row, x)",
+        "last = Constant<value_int = 1>() count = CumSum(given, last) ids = Sub(count, at) factor = Gather(table, ids)",
+    ],
+    ids=["weights", "pooling", "positions"],
+)
+def test_a_mask_may_have_other_uses(use):
+    result = sw.optimize(encoder("int64[b,n] given", f"{hiding('given')} {use}"), no_padding=True, **RUNTIME)
+    assert result.attention.all_ones == ("given",)
+
+
 def test_the_promise_covers_one_input_and_not_its_neighbour():
     other = "f = Cast<to = 1>(special_tokens_mask) two = Add(at, at) factor = Unsqueeze(f, two)"
     proto = encoder("int64[b,n] keep, int64[b,n] special_tokens_mask", f"{hiding('keep')} {other}")
