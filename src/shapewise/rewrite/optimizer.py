@@ -35,10 +35,11 @@ from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.memory.last_token import sliced_at_the_end, sliced_early
 from shapewise.rewrite.memory.splitting import Split, Splitter, shortfall
 from shapewise.rewrite.memory.token_axis import Logits, logits_of
-from shapewise.rewrite.options import Options, has_attention_kernel
+from shapewise.rewrite.options import Options, Release, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.passes.opset_kernels import with_kernels
+from shapewise.runtime.session import installed_release
 from shapewise.runtime.verification import Verification, verifier
 
 _ATTENTION = "Attention"
@@ -167,6 +168,12 @@ class _Run:
                     judge.verify(self.split.with_pieces(dict.fromkeys(self.split.longest, _TRIAL_PIECE)).source)
                 return judge.verify(self.source)
             except VerificationError as error:
+                installed, oldest = Release(*installed_release()), self.options.oldest_release(self.opset)
+                if installed < oldest:
+                    raise UsageError(
+                        f"cannot verify: the result is for onnxruntime {oldest} and later, and fails in {installed},"
+                        " which is installed. Upgrade it, or give a lower --target or --opset"
+                    ) from None
                 if not judge.fails(as_expected(self.outcome.source)):
                     raise VerificationError(f"{error}. The rules are not at fault: {_AFTER_RULES}") from None
                 rewrite = self.attempts.first_at_fault(self.outcome, lambda source: judge.fails(as_expected(source)))

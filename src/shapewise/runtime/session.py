@@ -125,9 +125,13 @@ def _reason(error: Exception) -> str:
     return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
 
 
-def _is_sturdy_release() -> bool:
+def installed_release() -> tuple[int, int]:
     major, minor = import_extra("onnxruntime", "check").__version__.split(".")[:2]
-    return (int(major), int(minor)) >= _STURDY_FROM
+    return int(major), int(minor)
+
+
+def _is_sturdy_release() -> bool:
+    return installed_release() >= _STURDY_FROM
 
 
 @contextmanager

@@ -96,6 +96,17 @@ def test_a_target_that_cannot_be_met_is_an_error(options, message):
         sw.optimize(DECODER.model(), **options)
 
 
+def test_a_result_for_a_later_release_is_not_called_broken(monkeypatch):
+    def refuse(*_):
+        raise sw.VerificationError("the optimised model is broken")
+
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):  # an older one refuses it by itself
+        monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
+        monkeypatch.setattr("shapewise.runtime.verification.Verifier.verify", refuse)
+    with pytest.raises(sw.UsageError, match=r"cannot verify: the result is for onnxruntime 1\.32 and later"):
+        sw.optimize(DECODER.model(), target="onnxruntime:1.32", verify=True)
+
+
 def test_the_command_takes_a_release(tmp_path):
     onnx.save(Spec().model(), path := tmp_path / "m.onnx")
     report = run_json("optimize", path, "--target", "onnxruntime:1.32")
