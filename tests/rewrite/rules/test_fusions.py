@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 
 from support.rewrites import operators, rewritten
@@ -75,6 +76,27 @@ def test_a_formula_becomes_one_node(operator, nodes):
 )
 def test_a_near_miss_stays(rule, nodes):
     assert fused(nodes, rule).applied == {}
+
+
+@pytest.mark.parametrize("nodes", [LAYER_NORM, RMS_NORM])
+def test_a_norm_of_one_element_stays(nodes):
+    result = fused(nodes.replace("w4", "w1").replace("v4", "v1"), inputs="float[N,1] x")
+    assert not any(name.endswith("Normalization") for name in operators(result))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "x = Add(left, right) " + LAYER_NORM.replace("last", "both").replace("Pow(d, $2)", "Mul(d, d)"),
+        "a = Add(left, right) b = Neg(a) x = Neg(b) y = LayerNormalization<axis = 1>(x, w4x4, v4x4)",
+    ],
+    ids=["written out", "behind nodes that cancel"],
+)
+def test_a_norm_of_a_sum_over_two_axes_survives_the_runtimes_optimiser(nodes):
+    result = fused(nodes, inputs="float[N,4,4] left, float[N,4,4] right")
+    assert operators(result) != ["Add", "LayerNormalization"]
+    x = np.float32(WIDE["x"]((2, 4, 4)))
+    onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, {"left": x, "right": x})
 
 
 def test_a_scale_along_another_axis_stays_outside():

@@ -41,6 +41,7 @@ def check(rule: str, edit: Edit, replacements: Replacements, dead: Sequence[ir.N
     for old, new in pairs.items():
         _refuse_zero_divisor(edit, old, new)
         _refuse_to_skip_rounding(edit, old, new)
+        _refuse_sum_before_wide_norm(edit, old, new)
     clauses = [clause for node in added if (applied := edit.inner.nodes[node]) for clause in applied.clauses]
     _require_known_requirements(edit, pairs, [*added, *dead])
     _refuse_new_requirements(edit, clauses, dead)
@@ -164,6 +165,19 @@ def _refuse_zero_divisor(edit: Edit, old: ir.Value, new: ir.Value) -> None:
         divisor = edit.constant(new)
         if divisor is not None and not divisor.all():
             raise Refusal("it would divide by a constant 0")
+
+
+def _refuse_sum_before_wide_norm(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+    """onnxruntime 1.23 fuses an Add of rank 3 into any layer norm after it, and the kernel takes only the last axis."""
+
+    def is_sum(value: ir.Value | None) -> bool:
+        node = value.producer() if value else None
+        return node is not None and (is_sum(node.inputs[0]) if node.op_type == "Identity" else node.op_type == "Add")
+
+    norms = (node for node, at in old.uses() if node.op_type == "LayerNormalization" and at == 0)
+    is_wide = any(node.attributes.get_int("axis", -1) not in (-1, 2) for node in norms)
+    if is_wide and len(edit.fact(old).dims or ()) == 3 and is_sum(new) and not is_sum(old):
+        raise Refusal("onnxruntime 1.23 would fuse an Add into a layer norm over several axes, and fail")
 
 
 def _refuse_to_skip_rounding(edit: Edit, old: ir.Value, new: ir.Value) -> None:

@@ -110,6 +110,8 @@ def checked_norm(
         raise Mismatch("its scale or bias does not have the shape of the normalised axes")
     if not (is_fixed or scale) or not all(edit.holds(ge(size, 1)) for size in sizes):
         raise Mismatch("the normalised axes may be empty, or vary and have no scale")
+    if not any(edit.holds(ge(size, 2)) for size in sizes):
+        raise Mismatch("onnxruntime 1.23 refuses to normalise a single element")
     return Norm(x, scale, bias, axis, small)
 
 
@@ -119,7 +121,11 @@ def layer_normalization(
 ) -> ir.Value:
     """Fuse (x-mean)/sqrt(variance+epsilon), with its scale and bias, into LayerNormalization, from opset 17."""
     require_opset(edit, 17)
-    return checked_norm(edit, nodes, x, epsilon, scale, bias).fused(edit, "LayerNormalization")
+    norm = checked_norm(edit, nodes, x, epsilon, scale, bias)
+    # Any producer counts, since a later rule may leave an Add in its place.
+    if norm.axis != -1 and edit.fact(x).rank == 3 and x.producer():
+        raise Mismatch("after an Add of rank 3, onnxruntime 1.23's optimiser takes any layer norm to be over one axis")
+    return norm.fused(edit, "LayerNormalization")
 
 
 @rule("RMSNormalization", RMS_NORM.where(checked_norm), rounds=True, protects=True)
