@@ -27,22 +27,34 @@ def run_at_new_sizes(judge: Verifier, result: SizedModel, olds: Mapping[str, int
             partly = result.at(sizes)
             if not is_affordable(sized := partly.at(small_sizes(partly, 2)[-1])):
                 continue
-            _run(session, judge, sized, spelt(sizes))
-            ran.append(spelt(sizes))
+            if _run(session, judge, sized, spelt(sizes)):
+                ran.append(spelt(sizes))
     if not ran:
-        return f"the result was not run at any other {' or '.join(olds)}: none was found that is small enough"
+        return f"the result was not run at any other {' or '.join(olds)}: no small inputs were found that suit it"
     return f"at {' and at '.join(ran)}, the result runs. The original is no reference there, so no values were compared"
 
 
-def _run(session: Session, judge: Verifier, sized: SizedModel, where: str) -> None:
-    try:
-        outputs = session.run(judge.feeds_for({name: sized.fact(name) for name in sized.inputs}))
-    except RunRefused as refusal:
-        raise VerificationError(f"at {where}, the result fails: {str(refusal)[-REASON_LENGTH:]}") from None
+def _run(session: Session, judge: Verifier, sized: SizedModel, where: str) -> bool:
+    """False where it fails, but takes sizes from its inputs' values, which we may have made up badly."""
+    feeds = judge.feeds_for({name: sized.fact(name) for name in sized.inputs})
+    zeros = {name: np.zeros_like(x) for name, x in feeds.items() if x.dtype.kind in "iu"}  # indices that always fit
+    for attempt in (feeds, feeds | zeros):
+        try:
+            _check_shapes(sized, session.run(attempt), where)
+        except RunRefused as refusal:
+            reason = str(refusal)[-REASON_LENGTH:]
+        else:
+            return True
+    if zeros and sized.unknowns:
+        return False
+    raise VerificationError(f"at {where}, the result fails: {reason}")
+
+
+def _check_shapes(sized: SizedModel, outputs: Mapping[str, object], where: str) -> None:
     for name, value in outputs.items():
-        sizes = zip(sized.shape(name) or (), value.shape) if isinstance(value, np.ndarray) else ()
-        if any(isinstance(ours, int) and ours != real for ours, real in sizes):
-            raise VerificationError(f"at {where}, output {name!r} is {value.shape}, and not {sized.shape(name)}")
+        shape = value.shape if isinstance(value, np.ndarray) and value.size else ()
+        if any(isinstance(ours, int) and ours != real for ours, real in zip(sized.shape(name) or (), shape)):
+            raise VerificationError(f"at {where}, output {name!r} is {shape}, and not {sized.shape(name)}")
 
 
 def _new_sizes(result: SizedModel, olds: Mapping[str, int], changed: Mapping[str, int]) -> Iterator[dict[str, int]]:

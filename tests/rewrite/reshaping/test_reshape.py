@@ -111,6 +111,24 @@ def test_an_output_that_is_made_from_the_shape_gets_the_batch():
     assert result.reshaping.notes == ("batch is no axis of 'z', which is the same for every row",)
 
 
+def test_a_body_does_not_keep_its_declared_sizes():
+    text = """(float[4] start, float[5,4] x) => (y) { y = Scan(start, x) <num_scan_inputs = 1,
+        body = step (float[4] sum, float[4] row) => (float[4] next) { next = Add(sum, row) }> }"""
+    result = sw.reshape(model(text), {"start": ("n",), "x": (5, "n")}, verify=True)
+    assert outputs_of(result.model)({"start": np.ones(7, "f"), "x": np.ones((5, 7), "f")})[0].tolist() == [6] * 7
+
+
+def test_a_default_that_a_caller_may_replace_is_not_rewritten():
+    text = "(float[6] x, int64[2] s) => (y) <int64[2] s = {6, 1}> { y = Reshape(x, s) }"
+    with pytest.raises(sw.ShapeError, match="default of input 's'"):
+        sw.reshape(model(text), {"x": ("n",)})
+
+
+def test_verification_makes_up_indices_that_fit_the_new_size():
+    text = "(float[2] x, int64[3] i) => (y) { y = Gather(x, i) }"
+    assert "n=1 and" in sw.reshape(model(text), {"x": ("n",)}, verify=True).verification.limits[0]
+
+
 def test_rows_are_quantised_apart():
     text = "(float[1,4] x) => (y) { q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero) }"
     x, alone = np.array([[0.1, 0.2, 0.3, 0.4], [1, 2, 3, 900]], "f"), outputs_of(model(text))

@@ -37,6 +37,8 @@ def is_like_a_mask(array: NDArray[Any]) -> bool:
 
 def at_other_sizes(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
     """`sizes` has a scalar for each axis that changes. None where the tensor has no form that we know."""
+    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and array.itemsize < 2):
+        return None  # Expand takes no packed type, and no 8-bit float
     uniform = [axis for axis in sizes if (array == array.take([0], axis)).all()]
     for axis in uniform:
         array = array.take([0], axis)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from onnx import ModelProto
 
 from shapewise.analysis import SizedModel, model_of
+from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
@@ -69,7 +70,10 @@ def _lengths(freed: Mapping[str, Freed]) -> dict[str, Freed]:
 
 
 def _flow(model: SizedModel) -> Flow:
-    return Flow(model.trace, model.program.opsets.get("", 1))
+    """An input's stored default counts as a constant, since it may have been made for the old sizes too."""
+    flow = Flow(model.trace, model.program.opsets.get("", 1))
+    flow.fixed = fixed_tensors(model.trace, model.inputs)
+    return flow
 
 
 def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choices) -> None:
@@ -81,11 +85,19 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
         sizes = (size for name in node.reads for size in follower.facts[name].dims or ())
         if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
-    result.changes, result.stuck = follower.changes, follower.stuck
+    result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
     if not result.stuck:
-        result.model = model_of(with_nodes(source, flow, follower.nodes))
+        result.model = model_of(_declaring(with_nodes(source, flow, follower.nodes), lengths))
     live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}
     result.entries = list(_live_entries(follower, live | flow.outputs))
+
+
+def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
+    """A caller may pass a value in place of a stored default, and a rewritten node would ignore it."""
+    defaults = set(model.trace.graph.inputs).difference(model.inputs) if model.source.proto.ir_version > 3 else ()
+    for node, names in follower.stretcher.edited.items():
+        for name in (old for at, old in enumerate(node.inputs) if old in defaults and names[at] != old):
+            yield Stuck(node, f"has the old size in the default of input {name!r}: make it a constant with --value")
 
 
 def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
@@ -124,8 +136,9 @@ def _declaring(source: Source, freed: Mapping[str, Freed]) -> Source:
     for name, each in freed.items():
         for input_name, axis in each.axes:
             inputs[input_name].type.tensor_type.shape.dim[axis].dim_param = name
-    for graph in graphs_in(proto.graph):
+    for is_body, graph in enumerate(graphs_in(proto.graph)):
         graph.ClearField("value_info")
-        for dim in (dim for value in graph.output for dim in value.type.tensor_type.shape.dim):
+        declared = [*graph.output, *(graph.input if is_body else ())]
+        for dim in (dim for value in declared for dim in value.type.tensor_type.shape.dim):
             dim.ClearField("value")
     return replace(source, proto=proto)

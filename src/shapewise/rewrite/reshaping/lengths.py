@@ -133,8 +133,7 @@ class Follower:
         if sizes := self._windows.settle(visit):
             outputs = [Tensor(x.dtype, [sizes.get(*each) for each in enumerate(x.dims or ())]) for x in outputs]
         elif visit.names != names:
-            self.writer.copy(node, visit.names)
-            self.stretcher.edited[node] = visit.names
+            self._rewrite(visit)
         self.facts.update({name: fact for name, fact in zip(node.outputs, outputs) if name})
         self._note(node.outputs)
 
@@ -188,7 +187,11 @@ class Follower:
             refuse_sizes(visit, self.doubts)
         (self.numbers.settle_bodies if node.signature.bodies else self.numbers.settle)(visit)
         if visit.names != names:
-            self.writer.copy(node, visit.names)
+            self._rewrite(visit)
+
+    def _rewrite(self, visit: Visit) -> None:
+        self.writer.copy(visit.node, visit.names)
+        self.stretcher.edited[visit.node] = visit.names
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
         """An If that takes the same branch at every size, and only squeezes or hands on its tensor there."""

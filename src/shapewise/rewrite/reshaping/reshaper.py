@@ -59,11 +59,14 @@ def reshaped(
     start, entries = _with_known_branches(start, wishes, choices, has_values=bool(values))
     done = freeing(start, wishes.freed, choices)
     entries += done.entries
-    require_freed(f"make {' and '.join(wishes.freed)} vary", still_open(entries), done.stuck)
+    require_freed(wishes.goal, still_open(entries), done.stuck)
     dynamic = tidied(done.model, freed=wishes.freed) if wishes.freed else done.model
     final = tidied(frozen(dynamic, wishes.changed)) if wishes.changed else dynamic
     repairs = tuple(Repair(each.node.name, each.node.op_type, each.what) for each in done.changes)
-    reshaping = Reshaping(repairs, (*notes, *done.notes), settled(entries))
+    choices_made, listed = settled(entries), {each.node for each in repairs}
+    followed = (each for each in choices_made if each.choice == "follow" and each.node not in listed)
+    repairs += tuple(Repair(each.node, each.op_type, f"it {each.constant}: {each.outcome}") for each in followed)
+    reshaping = Reshaping(repairs, (*notes, *done.notes), choices_made)
     result = result_of(general, _with_shapes(_renamed(final, wishes.renamed)), reshaping)
     if verify is not False:
         checked = _with_shapes(dynamic) if wishes.changed else result.source

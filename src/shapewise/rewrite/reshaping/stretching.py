@@ -79,7 +79,7 @@ class Stretcher:
 
     def _link(self, node: Node, name: str, axis: int) -> Link | None:
         if self._flow.is_view(node):
-            length = (self._flow.shape(name) or ())[axis]
+            length = (self._flow.trace.facts[name].dims or ())[axis]
             before = self._flow.carried(Cut(axis, length), name, node.inputs[0])
             if before is None or not before.is_plain:
                 return None
@@ -90,13 +90,14 @@ class Stretcher:
 
     def _full(self, node: Node, link: Link) -> dict[int, int]:
         """The inputs that are not broadcast along the axis."""
-        return {at: axis for at, axis in link.inputs.items() if (self._flow.shape(node.inputs[at]) or ())[axis] != 1}
+        facts = self._flow.trace.facts
+        return {at: axis for at, axis in link.inputs.items() if (facts[node.inputs[at]].dims or ())[axis] != 1}
 
     def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> str:
         writer, inputs, restated = self._writer, dict(self.edited.get(node, {})), set[tuple[int, int]]()
         wanted: dict[int, dict[int, Size]] = {}
         for axis, size in sizes.items():
-            link, old = self._link(node, name, axis), (self._flow.shape(name) or ())[axis]
+            link, old = self._link(node, name, axis), (self._flow.trace.facts[name].dims or ())[axis]
             stated = link.stated if link else self._stated_size(node, axis, old)
             if link is None and stated is None:
                 is_limit = not self._flow.is_view(node) and node.op_type not in ("Range", "Slice", "Concat", "Pad")

@@ -39,6 +39,13 @@ class Wishes:
     renamed: dict[str, str] = field(default_factory=dict)
 
     @property
+    def goal(self) -> str:
+        """What a refusal says that we cannot do."""
+        varying = [name for name in self.freed if name not in self.changed]
+        changes = [f"change {self.freed[name].old} to {name} = {size}" for name, size in self.changed.items()]
+        return " and ".join([f"make {' and '.join(varying)} vary", *changes] if varying else changes)
+
+    @property
     def has_lengths(self) -> bool:
         """Whether it frees anything but batches of 1."""
         return not all(each.is_batch(name) for name, each in self.freed.items())
