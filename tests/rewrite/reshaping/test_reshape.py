@@ -120,7 +120,7 @@ def test_a_body_does_not_keep_its_declared_sizes():
 
 def test_a_default_that_a_caller_may_replace_is_not_rewritten():
     text = "(float[6] x, int64[2] s) => (y) <int64[2] s = {6, 1}> { y = Reshape(x, s) }"
-    with pytest.raises(sw.ShapeError, match="default of input 's'"):
+    with pytest.raises(sw.ShapeError, match="in 's', from an input's default"):
         sw.reshape(model(text), {"x": ("n",)})
 
 

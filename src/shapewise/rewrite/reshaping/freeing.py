@@ -94,10 +94,14 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
 
 def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
     """A caller may pass a value in place of a stored default, and a rewritten node would ignore it."""
-    defaults = set(model.trace.graph.inputs).difference(model.inputs) if model.source.proto.ir_version > 3 else ()
+    if model.source.proto.ir_version <= 3:  # which lists every weight as an input, and takes no other value for it
+        return
+    from_defaults = follower.flow.fixed - fixed_tensors(model.trace, model.trace.graph.inputs)
     for node, names in follower.stretcher.edited.items():
-        for name in (old for at, old in enumerate(node.inputs) if old in defaults and names[at] != old):
-            yield Stuck(node, f"has the old size in the default of input {name!r}: make it a constant with --value")
+        for name in (old for at, old in enumerate(node.inputs) if old in from_defaults and names[at] != old):
+            yield Stuck(
+                node, f"has the old size in {name!r}, from an input's default: make that a constant with --value"
+            )
 
 
 def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
