@@ -25,7 +25,7 @@ from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.stretching import is_layer
-from shapewise.rewrite.reshaping.wishes import Freed
+from shapewise.rewrite.reshaping.wishes import Freed, axes_with
 
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
 _SETTLE = "run lint --fix, and settle each doubt that it lists with --keep or --follow"
@@ -47,13 +47,7 @@ class Suspect:
 
     @property
     def freed(self) -> dict[str, Freed]:
-        axes = [
-            (name, axis, size) for name in self.model.inputs for axis, size in enumerate(self.model.shape(name) or ())
-        ]
-        return {
-            name: Freed(old, [(each, axis) for each, axis, size in axes if size == symbol(name)])
-            for name, old in self.sizes.items()
-        }
+        return {name: Freed(old, axes_with(self.model, name)) for name, old in self.sizes.items()}
 
     @cached_property
     def trial(self) -> Freeing | None:
@@ -85,11 +79,12 @@ class Suspect:
     def is_a_width(self) -> bool:
         """Whether only a layer's weights hold the size, as they do the channels."""
         nodes = [each.place.name for each in self.trial.stuck if each.is_limit] if self.trial else [self.node.name]
-        return not self.is_baked and any(map(self._is_layer, nodes))
+        return not self.is_baked and not self._layers.isdisjoint(nodes)
 
-    def _is_layer(self, name: str) -> bool:
+    @cached_property
+    def _layers(self) -> set[str]:
         flow = Flow(self.model.trace, self.model.program.opsets.get("", 1))
-        return any(each.name == name and is_layer(flow, each) for each in flow.nodes)
+        return {each.name for each in flow.nodes if is_layer(flow, each)}
 
     def explains(self, condition: str) -> bool:
         return any(condition == f"{symbol(name)} == {size}" for name, size in self.sizes.items())
@@ -102,7 +97,7 @@ class Suspect:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
         stuck = next((each for each in self.trial.stuck if each.is_limit), None)
-        if stuck is None or ((self.is_baked or self.trial.doubts) and not self._is_layer(stuck.place.name)):
+        if stuck is None or ((self.is_baked or self.trial.doubts) and stuck.place.name not in self._layers):
             return None
         return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
 

@@ -24,7 +24,7 @@ from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.row_by_row import row_by_row
-from shapewise.rewrite.reshaping.wishes import Freed
+from shapewise.rewrite.reshaping.wishes import Freed, lengths_of
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Freeing:
 def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> Freeing:
     """It stops at the first step that gets stuck."""
     result = Freeing(model)
-    if lengths := _lengths(freed):
+    if lengths := lengths_of(freed):
         _free_lengths(result, lengths, choices)
     for name in (each for each in freed if each not in lengths):
         try:
@@ -59,14 +59,10 @@ def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> 
 
 def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[Node], bool]:
     """Each If that the old sizes decide and the freed lengths may reach, and whether all bodies can stay."""
-    if not (lengths := _lengths(freed)):
+    if not (lengths := lengths_of(freed)):
         return [], False
     follower = followed(_flow(model), Program(_declaring(model.source, lengths)), lengths, Choices())
     return follower.branches, not follower.stuck
-
-
-def _lengths(freed: Mapping[str, Freed]) -> dict[str, Freed]:
-    return {name: each for name, each in freed.items() if not each.is_batch(name)}
 
 
 def _flow(model: SizedModel) -> Flow:

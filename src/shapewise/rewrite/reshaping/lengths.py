@@ -197,7 +197,8 @@ class Follower:
         """An If that takes the same branch at every size, and only squeezes or hands on its tensor there."""
         if node.op_type != "If" or not isinstance(getattr(self.facts[node.inputs[0]], "item", None), int):
             return False
-        graph, facts = step.bodies[0].trace.graph, {**step.bodies[0].trace.facts, **self.facts}
+        graph = step.bodies[0].trace.graph
+        facts = {**step.bodies[0].trace.facts, **{name: self.facts[name] for name in node.reads}}
         if any(each.op_type not in ("Constant", "Identity", "Squeeze", "Unsqueeze") for each in graph.nodes):
             return False
         for each in graph.nodes:

@@ -47,8 +47,12 @@ class Wishes:
 
     @property
     def has_lengths(self) -> bool:
-        """Whether it frees anything but batches of 1."""
-        return not all(each.is_batch(name) for name, each in self.freed.items())
+        return bool(lengths_of(self.freed))
+
+
+def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
+    """All but the batches of 1."""
+    return {name: each for name, each in freed.items() if not each.is_batch(name)}
 
 
 def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> Wishes:
@@ -79,17 +83,23 @@ def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[s
         for owner in owners:  # it is fixed at the old size, and then freed with the others
             wishes.fixed[owner] = freed.old
             wishes.renamed.pop(owner, None)
-            freed.axes += _axes_of(model, owner)
+            _refuse_formulas(model, owner)
+            freed.axes += axes_with(model, owner)
         if name in model.symbols and name not in owners:
             raise UsageError(f"{name} cannot be both a new dimension and one that is changed to {wanted[name]}")
     return wishes
 
 
-def _axes_of(model: SizedModel, name: str) -> list[tuple[str, int]]:
-    axes = [(each, axis, size) for each in model.inputs for axis, size in enumerate(model.shape(each) or ())]
-    if formulas := [size for *_, size in axes if name in symbols_of(size) and size != symbol(name)]:
-        raise UsageError(f"{name} is part of the dimension {formulas[0]}, so a fixed axis cannot take that name")
-    return [(each, axis) for each, axis, size in axes if size == symbol(name)]
+def axes_with(model: SizedModel, name: str) -> list[tuple[str, int]]:
+    """The inputs' axes whose size is this symbol."""
+    shapes = ((each, model.shape(each) or ()) for each in model.inputs)
+    return [(each, axis) for each, shape in shapes for axis, size in enumerate(shape) if size == symbol(name)]
+
+
+def _refuse_formulas(model: SizedModel, name: str) -> None:
+    for size in (size for each in model.inputs for size in model.shape(each) or ()):
+        if name in symbols_of(size) and size != symbol(name):
+            raise UsageError(f"{name} is part of the dimension {size}, so a fixed axis cannot take that name")
 
 
 def _own_name(model: SizedModel, name: str, axis: int) -> object:
