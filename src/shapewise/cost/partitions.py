@@ -10,9 +10,9 @@ from shapewise.dims import Dim, Size, symbols_of, total
 from shapewise.dims.expr.core import atom_of, factor_out
 from shapewise.graph.dtypes import BOOL
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import NodeAxes
 from shapewise.opkit.tensor import Undetermined
 from shapewise.opkit.trace import Trace
+from shapewise.opkit.walked import WalkedNode
 
 
 class Partition(NamedTuple):
@@ -24,7 +24,7 @@ def partitions_in(trace: Trace) -> Iterator[Partition]:
     """Each set of NonZeros that count, class by class, a OneHot of a TopK's or an ArgMax's indices."""
     counters = [each for each in trace.findings.unknowns if each.node.op_type == "NonZero"]
     nodes = zip(trace.graph.nodes, trace.steps) if counters else ()
-    made = {name: NodeAxes(node, step, 0) for node, step in nodes for name in node.outputs}
+    made = {name: WalkedNode(node, step, 0) for node, step in nodes for name in node.outputs}
     by_source: dict[Node, dict[int, Dim]] = {}
     for each in counters:
         with suppress(Undetermined, KeyError):
@@ -36,7 +36,7 @@ def partitions_in(trace: Trace) -> Iterator[Partition]:
             yield Partition(list(counts.values()), one_hot.input(0).size)
 
 
-def _class_counted(made: Mapping[str, NodeAxes], name: str) -> tuple[Node, int]:
+def _class_counted(made: Mapping[str, WalkedNode], name: str) -> tuple[Node, int]:
     while made[name].node.op_type == "Cast" and made[name].attribute("to") == BOOL:
         name = made[name].node.inputs[0]
     pick = made[name]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shapewise.dims import Dim, Size, symbols_of
 from shapewise.graph.dtypes import INTEGERS
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import links_of
+from shapewise.opkit.axes import index_map
 from shapewise.opkit.tensor import Element, Fact, Tensor
 from shapewise.opkit.trace import Step, Trace
 
@@ -83,7 +83,8 @@ class Provenance:
             if stated.at >= 0 and self.size_at(stated) == size and not is_broadcast:
                 return [stated]
         output = list(node.outputs).index(place.tensor)
-        for link in (each for each in links_of(node, step, self._opset) if each.outputs.get(output) == place.at):
+        links = known.links if (known := index_map(node, step, self._opset)) else ()
+        for link in (each for each in links if each.outputs.get(output) == place.at):
             places = (Place(node.inputs[at], axis) for at, axis in link.inputs.items())
             if same := [each for each in places if self.size_at(each) == size]:
                 return same[:1]

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import shapewise as sw
+from shapewise.analysis.flow import Flow
 from shapewise.infer.derive import certain_trace
 from shapewise.memory.budget import Budget
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Region, upstream
 from shapewise.rewrite.memory.splitting import Split, Splitter

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shapewise.opkit.axes import Link, NodeAxes, axes_of
+from shapewise.opkit.axes import NodeAxes, axes_of
+from shapewise.opkit.indexing import Link
 
 
 @axes_of("MatMul", "MatMulInteger")

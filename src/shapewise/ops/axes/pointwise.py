@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shapewise.opkit.axes import Link, NodeAxes, axes_of
+from shapewise.opkit.axes import NodeAxes, axes_of
+from shapewise.opkit.indexing import Link
 
 _BROADCASTING = """
     Add Sub Mul Div Pow Mod And Or Xor Where Equal Less Greater LessOrEqual GreaterOrEqual Max Min Sum Mean PRelu

@@ -3,34 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from shapewise.dims import Size, ceil_divide, ge, lt
+from shapewise.opkit.indexing import Window
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.tensor import Shape, Tensor
-
-
-class Window(NamedTuple):
-    """A window along one axis."""
-
-    kernel: Size
-    stride: int
-    dilation: int
-    before: Size
-    after: Size
-    same: bool  # padded to suit the input, whatever `before` and `after` say
-
-    @property
-    def extent(self) -> Size:
-        return (self.kernel - 1) * self.dilation + 1
-
-    def slack(self, size: Size) -> Size:
-        """How much longer the padded input is than the window."""
-        return size + (self.before + self.after - self.extent)
-
-    def covering(self, count: Size) -> Size:
-        """The length, without padding, that so many steps of the window cover."""
-        return (count - 1) * self.stride + self.extent - self.before - self.after
 
 
 def windows(op: Op, kernel: Sequence[Size], pads: Sequence[Size] | None = None) -> list[Window]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shapewise.dims import Size, eq, ge, lt, product
+from shapewise.opkit.indexing import Window
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Shape, Tensor, Undetermined
 from shapewise.ops.common.windows import (
-    Window,
     channels_last,
     image,
     image_shape,

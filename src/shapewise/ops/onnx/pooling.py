@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from shapewise.dims import Size, ceil_divide, eq, ge, le, lt, product
 from shapewise.graph.dtypes import INT64
+from shapewise.opkit.indexing import Window
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
@@ -14,7 +15,6 @@ from shapewise.ops.common.indices import require_in_range, require_within
 from shapewise.ops.common.shapes import sizes_from
 from shapewise.ops.common.spans import column_span
 from shapewise.ops.common.windows import (
-    Window,
     channels_last,
     image,
     image_shape,

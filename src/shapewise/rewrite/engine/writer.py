@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size
 from shapewise.dims.expr.atoms import Extreme, Quotient
 from shapewise.dims.expr.core import atom_of, from_atom, terms_of
 from shapewise.graph.build import build_graph
 from shapewise.graph.records import Node
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.names import Names
 
 FIRST_OPSET = 11  # of Range and GatherND

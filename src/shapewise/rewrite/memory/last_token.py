@@ -7,11 +7,12 @@ from dataclasses import replace
 from onnx import ModelProto, NodeProto, helper
 
 from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis.flow import Flow
 from shapewise.graph.metadata import write_entries
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.flow import Cut, Flow
+from shapewise.opkit.indexing import Part
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.writer import FIRST_OPSET, Writer, with_nodes
@@ -53,7 +54,7 @@ def sliced_early(source: Source, logits: Logits, opset: int) -> Source:
     plain = model_of(replace(source, proto=proto))
     flow = Flow(certain_trace(plain.program, set(emptying(plain.shape(whole) or ()))), opset)
     shape = flow.shape(whole)
-    while shape and (seed := flow.making(logits.name, Cut(logits.axis, shape[logits.axis]))):
+    while shape and (seed := flow.making(logits.name, Part(logits.axis, shape[logits.axis]))):
         members, inputs = upstream(flow, [seed], seed.takes, lambda _, is_all: is_all) or ([], [])
         if not inputs or members == [seed]:
             break

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.flow import Member
 from shapewise.dims.solver.conditions import names_in
-from shapewise.rewrite.engine.flow import Member
 from shapewise.rewrite.engine.requirements import enforcers
 
 

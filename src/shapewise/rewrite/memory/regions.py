@@ -6,11 +6,12 @@ import heapq
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from shapewise.analysis.flow import Flow, Member
 from shapewise.graph.records import Node
+from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Shape
-from shapewise.rewrite.engine.flow import Cut, Flow, Member
 
-Piece = tuple[str, Cut]
+Piece = tuple[str, Part]
 
 
 @dataclass(eq=False)
@@ -48,17 +49,17 @@ def upstream(
             member = flow.making(name, cut)
             if member and member.node not in outside and member.node not in barred:
                 is_all = all(_only_as(flow, needs, each) for each in member.makes)
-                if not cut.is_plain or pulls(name, is_all):
+                if not cut.is_whole or pulls(name, is_all):
                     found.append(member)
                     needs.setdefault(member.node, []).append(member)
                     made.update(member.makes)
                     for each in member.takes:
                         if each not in came_from:
-                            came_from[each] = member.node if cut.is_plain else came_from[piece]
+                            came_from[each] = member.node if cut.is_whole else came_from[piece]
                             heapq.heappush(pending, (-_made_at(flow, each[0]), len(came_from), each))
                     continue
             inputs.append(piece)
-        if not (stuck := [came_from[piece] for piece in inputs if not piece[1].is_plain]):
+        if not (stuck := [came_from[piece] for piece in inputs if not piece[1].is_whole]):
             return sorted(found, key=lambda member: flow.position[member.node]), inputs
         if None in stuck:
             return None
@@ -156,7 +157,7 @@ class Finder:
         It ends at the first consumer that cannot join, so the region can run in the place of its last node.
         """
         flow, members = self.flow, list[Member]()
-        pieces: dict[str, Cut] = {}
+        pieces: dict[str, Part] = {}
         unread: dict[str, int] = {}  # the tensors that would have to be put together, by their consumers to come
         pending: list[int] = []
         largest, best, count = 0, 1, 0
@@ -175,7 +176,7 @@ class Finder:
                     heapq.heappush(pending, flow.position[node])
             remade = (self.nbytes[name] for name, _ in member.takes if name in self.cheap)
             largest = max(largest, self._inside(member), *remade)
-            if all(pieces[name].is_plain for name in unread):
+            if all(pieces[name].is_whole for name in unread):
                 if (saved := largest - sum(self.nbytes[name] for name in unread)) >= best:
                     best, count = saved, len(members)
                 if self.large.isdisjoint(unread):

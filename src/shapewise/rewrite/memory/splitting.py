@@ -11,6 +11,7 @@ from onnx import NodeProto
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
@@ -20,12 +21,12 @@ from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
+from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Shape
 from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
-from shapewise.rewrite.engine.flow import Cut, Flow
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.writer import FIRST_OPSET, with_nodes
@@ -98,7 +99,7 @@ class Split:
 
     @property
     def report(self) -> tuple[SplitRegion, ...]:
-        def along(name: str, cut: Cut) -> Size:
+        def along(name: str, cut: Part) -> Size:
             return (self.splitter.general.shape(name) or ())[cut.axis]
 
         return tuple(

@@ -11,12 +11,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.flow import Flow, Member
 from shapewise.dims import Size
 from shapewise.errors import UsageError, not_found
 from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node
 from shapewise.memory.caches import cache_pairs
-from shapewise.rewrite.engine.flow import Cut, Flow, Member
+from shapewise.opkit.indexing import Part
 
 _SEQUENCE_WORDS = frozenset(
     ["seq", "seqlen", "sequence", "len", "length", "time", "steps", "tokens", "positions", "frames", "s", "t"]
@@ -114,13 +115,13 @@ def _is_named_as_sequence(model: SizedModel, size: Size) -> bool:
     return str(size) in model.symbols and "batch" not in words and not words.isdisjoint(_SEQUENCE_WORDS)
 
 
-def _is_sequence(model: SizedModel, flow: Flow, output: str, start: Cut) -> bool:
+def _is_sequence(model: SizedModel, flow: Flow, output: str, start: Part) -> bool:
     """Whether this axis comes from an input, and on its way is attention's queries or a sequence operator's time."""
     pending = [(output, start, False)]  # each with whether a product further on reads all of another activation
     seen, from_input, as_sequence = set(pending), str(start.length) in model.symbols, False
     while pending and not (from_input and as_sequence):
         name, cut, is_weighing = pending.pop()
-        from_input |= name in model.inputs and cut.is_plain
+        from_input |= name in model.inputs and cut.is_whole
         if (node := flow.producer.get(name)) is None or name in flow.fixed:
             continue
         if (axis := _time_axis(flow, node, name, cut)) is not None:
@@ -143,7 +144,7 @@ def _reads_an_activation_whole(flow: Flow, member: Member) -> bool:
     return bool(flow.steps[member.node].contractions) and any(name not in flow.fixed for name in whole)
 
 
-def _time_axis(flow: Flow, node: Node, output: str, cut: Cut) -> int | None:
+def _time_axis(flow: Flow, node: Node, output: str, cut: Part) -> int | None:
     """The axis of the node's first input, where the node runs along this axis of its output as along a sequence."""
     rank, operator = len(flow.shape(output) or ()), node.signature.qualified_name
     if output != node.outputs[0]:

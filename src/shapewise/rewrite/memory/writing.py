@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from shapewise.rewrite.engine.flow import Cut, Flow, Member
+from shapewise.analysis.flow import Flow, Member
+from shapewise.opkit.indexing import Part
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.memory.regions import Piece, Region
@@ -26,7 +27,7 @@ def write_piece(writer: Writer, flow: Flow, region: Region, span: Span, cut: Cal
     """Gives the pieces of the region's outputs. `cut` takes a piece of a whole tensor along an axis."""
     pieces: dict[Piece, str] = {}
 
-    def piece_of(name: str, along: Cut) -> str:
+    def piece_of(name: str, along: Part) -> str:
         if (name, along) not in pieces:
             pieces[name, along] = cut(name, along.axis)
         return pieces[name, along]
@@ -46,7 +47,7 @@ def _adjusted(writer: Writer, flow: Flow, member: Member, span: Span) -> dict[in
     if link.stated is not None:
         at, element = link.stated
         size = span.length
-        if not member.outputs[0].is_plain:
+        if not member.outputs[0].is_whole:
             size = writer.add("Mul", writer.add("Div", writer.add("Gather", inputs[at], element), span.whole), size)
         return {at: writer.with_element(inputs[at], int((flow.shape(inputs[at]) or ())[0]), element, size)}
     if link.shifted is not None:

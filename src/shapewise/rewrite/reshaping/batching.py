@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, exact_quotient, product
 from shapewise.graph.records import Node
 from shapewise.infer.provenance import Place, Provenance
-from shapewise.opkit.axes import Link, NodeAxes, has_axis_rule
+from shapewise.opkit.indexing import Link
 from shapewise.opkit.tensor import Shape
-from shapewise.rewrite.engine.flow import Flow
+from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
@@ -171,7 +172,7 @@ class Batcher:
         """The axis along which the node takes the batch, with as little moving as can be."""
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
         links = list(self._view_links(node)) if self.flow.is_view(node) else self.flow.links(node)
-        if not links and not self.flow.is_view(node) and not has_axis_rule(node):
+        if self.flow.index_map(node) is None:
             raise NoRule(node, "has no rule for a batch")
         for at, slot in batched.items():
             is_free = any(link.inputs.get(at) == slot.axis for link in links)
@@ -200,7 +201,7 @@ class Batcher:
         """Whether it is a Slice that runs forwards from the first row, as converters write for axes that stay whole."""
         if node.op_type != "Slice" or node.inputs[0] not in self.slots:
             return False
-        known, rank = NodeAxes(node, self.flow.steps[node], self.flow.opset), len(self.shape(node.inputs[0]))
+        known, rank = WalkedNode(node, self.flow.steps[node], self.flow.opset), len(self.shape(node.inputs[0]))
         starts = known.input(1).values or ()
         axes = (known.input(3).values if 3 in known.given else range(len(starts))) or ()
         steps = (known.input(4).values if 4 in known.given else [1] * len(starts)) or ()
@@ -216,7 +217,7 @@ class Batcher:
         if node.op_type == "Flatten":
             first = range(len(old))[: node.signature.attributes["axis"].i if node.signature.attributes else 1]
             yield from (Link({0: axis}, {0: int(axis not in first)}) for axis in range(len(old)))
-        elif (listed := NodeAxes(node, self.flow.steps[node], self.flow.opset).ints("axes", 1)) is not None:
+        elif (listed := WalkedNode(node, self.flow.steps[node], self.flow.opset).ints("axes", 1)) is not None:
             rank = max(len(old), len(new))
             kept = sorted(set(range(rank)) - {axis % rank for axis in listed})
             pairs = enumerate(kept) if node.op_type == "Unsqueeze" else zip(kept, range(rank))

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from shapewise.analysis.flow import Flow
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import Writer
 
 _FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line

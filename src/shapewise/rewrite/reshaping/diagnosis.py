@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.flow import Flow
 from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, product, symbol, symbols_of
 from shapewise.dims.solver.conditions import names_in
@@ -16,7 +17,6 @@ from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import binding
 from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.doubts import Choices

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from onnx import ModelProto
 
 from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis.flow import Flow
 from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.names import Names, graphs_in
 from shapewise.rewrite.engine.writer import with_nodes
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule

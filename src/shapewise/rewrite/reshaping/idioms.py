@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from shapewise.analysis.flow import Flow
 from shapewise.graph.records import Node
-from shapewise.rewrite.engine.flow import Flow
 
 _REACH = 48  # nodes that a search looks at
 _POINTS = np.linspace(-7.3, 7.3, 23)

@@ -12,6 +12,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import NodeProto
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Condition, Dim, Ratio, Relation, Size, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
@@ -22,7 +23,6 @@ from shapewise.infer.provenance import Place, Provenance
 from shapewise.infer.walk import Shared
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Step
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts

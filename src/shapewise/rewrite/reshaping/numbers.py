@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
-from shapewise.opkit.axes import has_axis_rule
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.constants import LITERALS
 from shapewise.rewrite.reshaping.doubts import Doubts
@@ -135,7 +134,7 @@ class Numbers:
         if is_weight(flow, node, at):
             return False
         if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
-            is_opaque = not (has_axis_rule(node) or node.op_type in INDEXING or node.signature.domain)
+            is_opaque = not (flow.links(node) or node.op_type in INDEXING or node.signature.domain)
             if is_opaque and array.ndim <= 1 and abs(number) < 2**31 - 1:
                 return True  # a count, for an operator of whose axes nothing is known
         neighbours = [flow.producer.get(each) for each in node.inputs]

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, total
 from shapewise.graph.dtypes import FLOATS
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness, Reading
 from shapewise.rewrite.reshaping.visit import Visit, is_known

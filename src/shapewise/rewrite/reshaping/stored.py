@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
+from shapewise.analysis.flow import Flow
 from shapewise.graph.dtypes import FLOATS, INT32, INT64
 from shapewise.graph.records import Node
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.flow import Flow
 from shapewise.rewrite.reshaping.constants import stored_array
 from shapewise.rewrite.reshaping.readings import FLOAT_TOLERANCE, SMALL, OldSizes
 from shapewise.rewrite.reshaping.visit import is_known

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size
 from shapewise.dims.expr.core import terms_of
 from shapewise.graph.records import Node
 from shapewise.infer.program import Program
-from shapewise.opkit.axes import Link, NodeAxes
-from shapewise.rewrite.engine.flow import Cut, Flow
+from shapewise.opkit.indexing import Link, Part
+from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, stored_array
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
@@ -80,8 +81,8 @@ class Stretcher:
     def _link(self, node: Node, name: str, axis: int) -> Link | None:
         if self._flow.is_view(node):
             length = (self._flow.trace.facts[name].dims or ())[axis]
-            before = self._flow.carried(Cut(axis, length), name, node.inputs[0])
-            if before is None or not before.is_plain:
+            before = self._flow.carried(Part(axis, length), name, node.inputs[0])
+            if before is None or not before.is_whole:
                 return None
             entries = self._flow.trace.facts[node.inputs[1]].values if node.op_type == "Reshape" else None
             return Link({0: before.axis}, {0: axis}, (1, axis) if entries and entries[axis] == length else None)
@@ -135,7 +136,7 @@ class Stretcher:
             return (1, 0) if counts_up else None
         if node.op_type != "Slice" or not values[1] or not values[2]:
             return None
-        known = NodeAxes(node, self._flow.steps[node], self._flow.opset)
+        known = WalkedNode(node, self._flow.steps[node], self._flow.opset)
         axes = [each % known.rank for each in known.ints("axes", 3) or range(len(values[1]))]
         at, steps = axes.index(axis), known.ints("steps", 4) or [1] * len(axes)
         return (2, at) if (values[1][at], values[2][at], steps[at]) == (0, old, 1) else None

@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import symbols_of
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import NodeAxes
 from shapewise.opkit.tensor import Element, Fact
-from shapewise.rewrite.engine.flow import Flow
+from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import OldSizes
 
@@ -42,8 +42,8 @@ class Visit:
     facts: dict[int, Fact]
 
     @property
-    def old(self) -> NodeAxes:
-        return NodeAxes(self.node, self.flow.steps[self.node], self.flow.opset)
+    def old(self) -> WalkedNode:
+        return WalkedNode(self.node, self.flow.steps[self.node], self.flow.opset)
 
     def old_fact(self, at: int) -> Fact:
         return self.flow.trace.facts[self.node.inputs[at]]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide, maximum
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import NodeAxes
-from shapewise.rewrite.engine.flow import Flow
+from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.writer import Writer
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness
@@ -34,7 +34,7 @@ _NO_WINDOW = Window(1, 1, 0, 0)
 
 def windows_of(flow: Flow, node: Node) -> dict[int, Window]:
     """By axis. Empty for a node that slides no window."""
-    known, name = NodeAxes(node, flow.steps[node], flow.opset), node.op_type
+    known, name = WalkedNode(node, flow.steps[node], flow.opset), node.op_type
     kernel = known.attribute("kernel_shape") if name.endswith("Pool") or "Conv" in name else ()
     if kernel is None and "Conv" in name:
         kernel = (flow.trace.facts[node.inputs[3 if name == "QLinearConv" else 1]].dims or ())[2:]

@@ -7,28 +7,13 @@ from functools import cache
 from typing import NamedTuple
 
 from shapewise.cost.load_time import fixed_tensors
-from shapewise.dims import Size, eq, exact_quotient, product
+from shapewise.dims import Size, eq
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import Link, links_of
+from shapewise.opkit.axes import index_map
+from shapewise.opkit.indexing import Link, Part, places_in_view
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.opkit.trace import Trace
-
-_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
-
-class Cut(NamedTuple):
-    """An axis of size `outer * length * inner`, of whose middle factor a piece takes a part."""
-
-    axis: int
-    length: Size
-    outer: Size = 1
-    inner: Size = 1
-
-    @property
-    def is_plain(self) -> bool:
-        """Only then can a piece be taken from the whole tensor, or be put into it."""
-        return self.outer == 1 and self.inner == 1
 
 
 class Member(NamedTuple):
@@ -36,15 +21,15 @@ class Member(NamedTuple):
 
     node: Node
     link: Link
-    inputs: Mapping[int, Cut]
-    outputs: Mapping[int, Cut]
+    inputs: Mapping[int, Part]
+    outputs: Mapping[int, Part]
 
     @property
-    def takes(self) -> list[tuple[str, Cut]]:
+    def takes(self) -> list[tuple[str, Part]]:
         return [(self.node.inputs[at], cut) for at, cut in self.inputs.items()]
 
     @property
-    def makes(self) -> list[tuple[str, Cut]]:
+    def makes(self) -> list[tuple[str, Part]]:
         return [(self.node.outputs[at], cut) for at, cut in self.outputs.items()]
 
 
@@ -64,20 +49,23 @@ class Flow:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
         self._inventors = {each.node for each in trace.findings.unknowns}  # a Loop would give their sizes new names
-        self.links = cache(lambda node: links_of(node, self.steps[node], opset))
+        self.index_map = cache(lambda node: index_map(node, self.steps[node], opset))
+
+    def links(self, node: Node) -> tuple[Link, ...]:
+        return known.links if (known := self.index_map(node)) else ()
 
     def shape(self, name: str) -> Shape | None:
         """None for what cannot be cut: no tensor, or one that Gather or Transpose does not take."""
         fact = self.trace.facts.get(name)
         return fact.dims if isinstance(fact, Tensor) and BITS.get(fact.dtype, 0) >= 8 else None
 
-    def cuts_of(self, name: str) -> list[Cut]:
-        return [Cut(axis, size) for axis, size in enumerate(self.shape(name) or ()) if size != 1]
+    def cuts_of(self, name: str) -> list[Part]:
+        return [Part(axis, size) for axis, size in enumerate(self.shape(name) or ()) if size != 1]
 
     def is_view(self, node: Node) -> bool:
-        return node.signature.qualified_name in _VIEWS
+        return (known := self.index_map(node)) is not None and known.is_view
 
-    def making(self, name: str, cut: Cut) -> Member | None:
+    def making(self, name: str, cut: Part) -> Member | None:
         """The producer of a tensor, as it makes a piece of it."""
         node = self.producer.get(name)
         if node is None or name in self.fixed or self._stays_whole(node):
@@ -87,7 +75,7 @@ class Flow:
         place = list(node.outputs).index(name)
         return next(self._members(node, cut, (x for x in self._links(node) if x.outputs.get(place) == cut.axis)), None)
 
-    def taking(self, node: Node, pieces: Mapping[str, Cut]) -> Member | None:
+    def taking(self, node: Node, pieces: Mapping[str, Part]) -> Member | None:
         """A node as it works on pieces of these tensors, none of which it can have whole."""
         cuts = {at: pieces[name] for at, name in enumerate(node.inputs) if name in pieces}
         if self._stays_whole(node) or not cuts:
@@ -111,7 +99,7 @@ class Flow:
         has_values = any(fact.values is not None for fact in self.steps[node].outputs)
         return node in self._inventors or has_values or node.index in self.barred or bool(node.signature.bodies)
 
-    def _members(self, node: Node, like: Cut, links: Iterator[Link]) -> Iterator[Member]:
+    def _members(self, node: Node, like: Part, links: Iterator[Link]) -> Iterator[Member]:
         size = like.outer * like.length * like.inner
         for link in links:
             inputs, outputs = (
@@ -119,26 +107,19 @@ class Flow:
             )
             member = Member(node, link, inputs, outputs)
             shapes = [(self.shape(name), cut.axis) for name, cut in (*member.takes, *member.makes)]
-            fits = all(shape and self._same(shape[axis], size) for shape, axis in shapes)
-            if fits and (like.is_plain or link.shifted is None):
+            fits = all(shape and self.same(shape[axis], size) for shape, axis in shapes)
+            if fits and (like.is_whole or link.shifted is None):
                 yield member
 
-    def _same(self, left: Size, right: Size) -> bool:
+    def same(self, left: Size, right: Size) -> bool:
         return left == right or self.trace.decide(eq(left, right)) is True
 
-    def carried(self, cut: Cut, source: str, result: str) -> Cut | None:
+    def carried(self, cut: Part, source: str, result: str) -> Part | None:
         """The same elements in a view of another shape, where they lie within one axis."""
         old, new = self.shape(source), self.shape(result)
-        if old is None or new is None:
-            return None
-        before, after = product(old[: cut.axis]) * cut.outer, cut.inner * product(old[cut.axis + 1 :])
-        for axis, size in enumerate(new if 0 not in new else ()):
-            outer, inner = exact_quotient(before, product(new[:axis])), exact_quotient(after, product(new[axis + 1 :]))
-            if outer is not None and inner is not None and self._same(outer * cut.length * inner, size):
-                return Cut(axis, cut.length, outer, inner)
-        return None
+        return None if old is None or new is None else next(places_in_view(cut, old, new, self.same), None)
 
-    def _view(self, node: Node, before: Cut | None, after: Cut | None) -> Member | None:
+    def _view(self, node: Node, before: Part | None, after: Part | None) -> Member | None:
         if before is None or after is None:
             return None
         link, attributes = Link({0: before.axis}, {0: after.axis}), node.signature.attributes
@@ -153,7 +134,7 @@ class Flow:
             if (before.axis in copied or after.axis in copied) and before.axis != after.axis:
                 return None
             if target[after.axis] != -1 and after.axis not in copied:
-                if not self._same(target[after.axis], after.outer * after.length * after.inner):
+                if not self.same(target[after.axis], after.outer * after.length * after.inner):
                     return None
                 link = link._replace(stated=(1, after.axis))
         return Member(node, link, {0: before}, {0: after})
