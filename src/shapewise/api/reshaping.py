@@ -13,8 +13,8 @@ from shapewise.graph.records import Graph
 from shapewise.results.optimization import Optimization
 from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.repairing import repaired
+from shapewise.rewrite.reshaping.request import request_of
 from shapewise.rewrite.reshaping.reshaper import followable, reshaped
-from shapewise.rewrite.reshaping.wishes import wishes_of
 
 
 def reshape(
@@ -40,9 +40,9 @@ def reshape(
     if not (inputs or rename or values):
         raise UsageError("nothing to change: give an input's shape, a new name or a value")
     general = analyze(model).inner.as_written
-    wishes = wishes_of(general, inputs or {}, rename or {})
+    request = request_of(general, inputs or {}, rename or {})
     choices = _choices(general, keep, follow)
-    return _with_idle_names(reshaped(general, wishes, values or {}, choices, verify), choices)
+    return _with_idle_names(reshaped(general, request, values or {}, choices, verify), choices)
 
 
 def repair(

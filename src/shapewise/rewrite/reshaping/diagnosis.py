@@ -24,8 +24,8 @@ from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change
+from shapewise.rewrite.reshaping.request import Freed, axes_with
 from shapewise.rewrite.reshaping.stretching import is_layer
-from shapewise.rewrite.reshaping.wishes import Freed, axes_with
 
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
 _SETTLE = "run lint --fix, and settle each doubt that it lists with --keep or --follow"

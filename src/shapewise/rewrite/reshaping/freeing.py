@@ -23,8 +23,8 @@ from shapewise.rewrite.reshaping.lengths import Follower, followed
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.request import Freed, lengths_of
 from shapewise.rewrite.reshaping.row_by_row import row_by_row
-from shapewise.rewrite.reshaping.wishes import Freed, lengths_of
 
 
 @dataclass

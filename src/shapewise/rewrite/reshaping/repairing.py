@@ -12,8 +12,8 @@ from shapewise.results.optimization import Optimization, Reshaping
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, suspects
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
+from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.rewrite.reshaping.reshaper import copy_of, followable, require_freed, reshaped, result_of
-from shapewise.rewrite.reshaping.wishes import Wishes
 
 
 @working_on("Repairing")
@@ -30,10 +30,10 @@ def repaired(
         if (suspect := next(defects, None)) is None:
             break
         _require_repairable(suspect)
-        steps.append(reshaped(frozen(model, suspect.sizes), Wishes(freed=suspect.freed), {}, choices, verify))
+        steps.append(reshaped(frozen(model, suspect.sizes), ReshapeRequest(freed=suspect.freed), {}, choices, verify))
         model = steps[-1].after
     remarks = _limits_left(model, doubts)
-    last = steps[-1] if steps else reshaped(model, Wishes(), {}, choices, verify)
+    last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, verify)
     parts = [each.reshaping for each in steps if each.reshaping]
     notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
     reshaping = Reshaping(

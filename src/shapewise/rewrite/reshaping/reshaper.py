@@ -1,4 +1,4 @@
-"""One run of `reshape`, from the user's wishes to a verified result."""
+"""One run of `reshape`, from the user's request to a verified result."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, settled, still_open
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing, open_branches
 from shapewise.rewrite.reshaping.repairs import Stuck
-from shapewise.rewrite.reshaping.wishes import Wishes
+from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.runtime.new_sizes import run_at_new_sizes
 from shapewise.runtime.rows import compare_rows
 from shapewise.runtime.verification import Verification, verifier
@@ -44,7 +44,7 @@ _OTHERWISE = "Export the model again with that size dynamic"
 @working_on("Reshaping")
 def reshaped(
     general: SizedModel,
-    wishes: Wishes,
+    request: ReshapeRequest,
     values: Mapping[str, object],
     choices: Choices,
     verify: bool | Mapping[str, object],
@@ -54,40 +54,40 @@ def reshaped(
         import_extra("onnxruntime", "check")
     general.source.fetch_data_files()
     old = _with_values(general, values) if values else general
-    old = frozen(old, fixed) if (fixed := {k: v for k, v in wishes.fixed.items() if k in old.symbols}) else old
-    start, notes = followable(old, has_lengths=wishes.has_lengths) if wishes.freed else (old, [])
-    start, entries = _with_known_branches(start, wishes, choices, has_values=bool(values))
-    done = freeing(start, wishes.freed, choices)
+    old = frozen(old, fixed) if (fixed := {k: v for k, v in request.fixed.items() if k in old.symbols}) else old
+    start, notes = followable(old, has_lengths=request.has_lengths) if request.freed else (old, [])
+    start, entries = _with_known_branches(start, request, choices, has_values=bool(values))
+    done = freeing(start, request.freed, choices)
     entries += done.entries
-    require_freed(wishes.goal, still_open(entries), done.stuck)
-    dynamic = tidied(done.model, freed=wishes.freed) if wishes.freed else done.model
-    final = tidied(frozen(dynamic, wishes.changed)) if wishes.changed else dynamic
+    require_freed(request.goal, still_open(entries), done.stuck)
+    dynamic = tidied(done.model, freed=request.freed) if request.freed else done.model
+    final = tidied(frozen(dynamic, request.changed)) if request.changed else dynamic
     repairs = tuple(Repair(each.node.name, each.node.op_type, each.what) for each in done.changes)
     choices_made, listed = settled(entries), {each.node for each in repairs}
     followed = (each for each in choices_made if each.choice == "follow" and each.node not in listed)
     repairs += tuple(Repair(each.node, each.op_type, f"it {each.constant}: {each.outcome}") for each in followed)
     reshaping = Reshaping(repairs, (*notes, *done.notes), choices_made)
-    result = result_of(general, _with_shapes(_renamed(final, wishes.renamed)), reshaping)
+    result = result_of(general, _with_shapes(_renamed(final, request.renamed)), reshaping)
     if verify is not False:
-        checked = _with_shapes(dynamic) if wishes.changed else result.source
-        result.verification = _verified(old, checked, done, wishes, {} if verify is True else verify)
+        checked = _with_shapes(dynamic) if request.changed else result.source
+        result.verification = _verified(old, checked, done, request, {} if verify is True else verify)
     return result
 
 
 def _with_known_branches(
-    model: SizedModel, wishes: Wishes, choices: Choices, *, has_values: bool
+    model: SizedModel, request: ReshapeRequest, choices: Choices, *, has_values: bool
 ) -> tuple[SizedModel, list[Entry]]:
     """Each If that is decided gives way to its branch, which can then be followed."""
     doubts = Doubts(choices)
     has_bodies = any(node.signature.bodies for node in model.trace.graph.nodes)
-    if not has_values and not (wishes.freed and has_bodies):
+    if not has_values and not (request.freed and has_bodies):
         return model, []
-    branches, can_stay = open_branches(model, wishes.freed) if has_bodies else ([], False)
+    branches, can_stay = open_branches(model, request.freed) if has_bodies else ([], False)
     if branches and can_stay:
         return model, []
     for node in branches:
         doubts.follows(node, "takes one branch at the old sizes, and may not at others", "it always takes that one")
-    return tidied(model, _RESPELLING if wishes.has_lengths else _TIDYING), doubts.entries
+    return tidied(model, _RESPELLING if request.has_lengths else _TIDYING), doubts.entries
 
 
 def followable(model: SizedModel, *, has_lengths: bool) -> tuple[SizedModel, list[str]]:
@@ -124,15 +124,15 @@ def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Opti
 
 
 def _verified(
-    old: SizedModel, after: Source, done: Freeing, wishes: Wishes, inputs: Mapping[str, object]
+    old: SizedModel, after: Source, done: Freeing, request: ReshapeRequest, inputs: Mapping[str, object]
 ) -> Verification:
     with verifier(old, {}, inputs) as judge:
         found = judge.verify(after)
         runs, limits = list(found.runs), list(found.limits)
-        runs += [compare_rows(judge, after, x, dict(wishes.freed[x].axes), axes) for x, axes in done.rows.items()]
-        if lengths := {name: each.old for name, each in wishes.freed.items() if name not in done.rows}:
-            limits.append(run_at_new_sizes(judge, model_of(after), lengths, wishes.changed))
-    olds = {name: each.old for name, each in wishes.freed.items() if name not in wishes.changed}
+        runs += [compare_rows(judge, after, x, dict(request.freed[x].axes), axes) for x, axes in done.rows.items()]
+        if lengths := {name: each.old for name, each in request.freed.items() if name not in done.rows}:
+            limits.append(run_at_new_sizes(judge, model_of(after), lengths, request.changed))
+    olds = {name: each.old for name, each in request.freed.items() if name not in request.changed}
     return Verification(tuple({**olds, **sizes} for sizes in runs), judge.error, tuple(limits))
 
 

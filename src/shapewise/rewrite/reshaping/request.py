@@ -32,7 +32,7 @@ class Freed:
 
 
 @dataclass
-class Wishes:
+class ReshapeRequest:
     fixed: dict[str, int] = field(default_factory=dict)  # symbols that get a size
     freed: dict[str, Freed] = field(default_factory=dict)
     changed: dict[str, int] = field(default_factory=dict)  # freed symbols that then get another size
@@ -55,8 +55,8 @@ def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
     return {name: each for name, each in freed.items() if not each.is_batch(name)}
 
 
-def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> Wishes:
-    wishes, wanted = Wishes(), dict[str, int | str]()
+def request_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> ReshapeRequest:
+    request, wanted = ReshapeRequest(), dict[str, int | str]()
     for old, new in rename.items():
         if old not in model.symbols:
             raise not_found("symbol", old, model.symbols)
@@ -73,21 +73,21 @@ def wishes_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[s
         for axis, (size, typed) in enumerate(zip(before, shape)):
             dim = _read_dim(typed, f"axis {axis} of {name!r}")
             if isinstance(size, int):
-                _free(wishes, model, size, dim, (name, axis))
+                _free(request, model, size, dim, (name, axis))
             elif _own_name(model, name, axis) != dim and wanted.setdefault(_symbol(name, size), dim) != dim:
                 raise UsageError(f"{size} is given twice, as {wanted[str(size)]} and as {dim}")
-    wishes.fixed = {old: new for old, new in wanted.items() if isinstance(new, int)}
-    wishes.renamed = {old: new for old, new in wanted.items() if isinstance(new, str) and new != old}
-    for name, freed in wishes.freed.items():
+    request.fixed = {old: new for old, new in wanted.items() if isinstance(new, int)}
+    request.renamed = {old: new for old, new in wanted.items() if isinstance(new, str) and new != old}
+    for name, freed in request.freed.items():
         owners = [x for x in model.symbols if wanted.get(x, x) == name]
         for owner in owners:  # it is fixed at the old size, and then freed with the others
-            wishes.fixed[owner] = freed.old
-            wishes.renamed.pop(owner, None)
+            request.fixed[owner] = freed.old
+            request.renamed.pop(owner, None)
             _refuse_formulas(model, owner)
             freed.axes += axes_with(model, owner)
         if name in model.symbols and name not in owners:
             raise UsageError(f"{name} cannot be both a new dimension and one that is changed to {wanted[name]}")
-    return wishes
+    return request
 
 
 def axes_with(model: SizedModel, name: str) -> list[tuple[str, int]]:
@@ -124,16 +124,16 @@ def _read_dim(typed: object, what: str) -> int | str:
     return text
 
 
-def _free(wishes: Wishes, model: SizedModel, old: int, new: int | str, axis: tuple[str, int]) -> None:
+def _free(request: ReshapeRequest, model: SizedModel, old: int, new: int | str, axis: tuple[str, int]) -> None:
     if new == old:
         return
     if isinstance(new, int):  # axes that change alike are one length
-        alike = (name for name, size in wishes.changed.items() if (wishes.freed[name].old, size) == (old, new))
+        alike = (name for name, size in request.changed.items() if (request.freed[name].old, size) == (old, new))
         stem = "new_batch" if axis[1] == 0 and old == 1 else "new_length"
-        name = next((x for x in alike if x.startswith(stem)), fresh_name(stem, [*model.symbols, *wishes.changed]))
-        wishes.changed[name] = new
+        name = next((x for x in alike if x.startswith(stem)), fresh_name(stem, [*model.symbols, *request.changed]))
+        request.changed[name] = new
     else:
         name = new
-    if (freed := wishes.freed.setdefault(name, Freed(old))).old != old:
+    if (freed := request.freed.setdefault(name, Freed(old))).old != old:
         raise UsageError(f"{name} cannot stand for both {freed.old} and {old}")
     freed.axes.append(axis)
