@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from shapewise.dims import Size, exact_quotient, product
+from shapewise.dims import Size, equal, exact_quotient, maximum, minimum, product
+
+Sizes: TypeAlias = Sequence[Size]
+Same: TypeAlias = Callable[[Size, Size], bool | None]  # true where it proves two sizes equal
+Span: TypeAlias = tuple[Size, Size]  # a start, and a stop that is left out
+Box: TypeAlias = Mapping[int, Span]  # a region of a tensor, by axis; the other axes are whole
 
 
 class Window(NamedTuple):
@@ -51,6 +56,17 @@ class Slide(NamedTuple):
     input_axis: int
     window: Window
 
+    def reads(self, span: Span, input_size: Size, output_size: Size) -> Span:
+        """The span of the input that this span of the output reads. It is empty if all of that is padding."""
+        window = self.window
+        least = most = window.before
+        if window.same:  # an odd amount of padding has its larger half at either end
+            padding = maximum((output_size - 1) * window.stride + window.extent - input_size, 0)
+            least, most = padding // 2, (padding + 1) // 2
+        first, last = (span[0], span[1] - 1) if window.stride > 0 else (span[1] - 1, span[0])
+        start = minimum(maximum(first * window.stride - most, 0), input_size)
+        return start, maximum(minimum(last * window.stride - least + window.extent, input_size), start)
+
 
 class Part(NamedTuple):
     """The middle factor of an axis of size `outer * length * inner`."""
@@ -73,6 +89,34 @@ class IndexMap:
     slides: tuple[Slide, ...] = ()
     is_view: bool = False  # the first output has the first input's elements in their order: see `places_in_view`
 
+    def needed(
+        self,
+        box: Box,
+        inputs: Sequence[Sizes | None],
+        outputs: Sequence[Sizes | None],
+        output: int = 0,
+        same: Same = equal,
+    ) -> list[Box]:
+        """The region of each input that this region of an output needs. It may hold more, and never holds less.
+
+        `inputs` and `outputs` are the node's shapes, with None for one that is absent or unknown.
+        """
+        boxes: list[dict[int, Span]] = [{} for _ in inputs]
+        if (shape := outputs[output]) is None:
+            return [*boxes]
+        if self.is_view and inputs[0] is not None:
+            boxes[0] = _box_in_view(box, shape, inputs[0], same)
+        for slide in self.slides:
+            if slide.output == output and slide.axis in box and (source := inputs[slide.input]) is not None:
+                span = slide.reads(box[slide.axis], source[slide.input_axis], shape[slide.axis])
+                boxes[slide.input][slide.input_axis] = span
+        for link in self.links:
+            if (axis := link.outputs.get(output)) is not None and axis in box:
+                for at, own in link.inputs.items():
+                    if (source := inputs[at]) is not None and same(source[own], shape[axis]):  # else it may broadcast
+                        boxes[at][own] = box[axis]
+        return [*boxes]
+
 
 def places_in_view(
     part: Part, source: Sequence[Size], view: Sequence[Size], same: Callable[[Size, Size], bool]
@@ -86,3 +130,34 @@ def places_in_view(
         outer, inner = exact_quotient(before, product(view[:axis])), exact_quotient(after, product(view[axis + 1 :]))
         if outer is not None and inner is not None and same(outer * part.length * inner, size):
             yield Part(axis, part.length, outer, inner)
+
+
+def view_groups(source: Sizes, view: Sizes, same: Same = equal) -> Iterator[tuple[range, range]]:
+    """The shortest runs of axes that hold the same elements in both shapes: [5,2,3] and [5,3,2] have two."""
+    old = new = 0
+    while old < len(source) or new < len(view):
+        ends = ((a, b) for a in range(old + 1, len(source) + 1) for b in range(new + 1, len(view) + 1))
+        matching = (end for end in ends if same(product(source[old : end[0]]), product(view[new : end[1]])))
+        old_end, new_end = next(matching, (len(source), len(view)))
+        yield range(old, old_end), range(new, new_end)
+        old, new = old_end, new_end
+
+
+def _box_in_view(box: Box, source: Sizes, view: Sizes, same: Same) -> dict[int, Span]:
+    """In each group of axes, what lies between the first element of the box and its last."""
+    found: dict[int, Span] = {}
+    for old, new in view_groups(source, view, same) if 0 not in (*source, *view) else ():
+        if box.keys().isdisjoint(old):
+            continue
+        first: Size = 0
+        last: Size = 0
+        for axis in old:
+            start, stop = box.get(axis, (0, source[axis]))
+            first, last = first * source[axis] + start, last * source[axis] + stop - 1
+        for axis in new:
+            stride = product(view[axis + 1 : new.stop])
+            found[axis] = (first // stride, last // stride + 1)
+            if not same(first // stride, last // stride):
+                break  # the axes after it wrap around
+            first, last = first % stride, last % stride
+    return found
