@@ -27,7 +27,6 @@ from shapewise.results.optimization import Optimization, Splitting
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.driver import Rewrite, excuse_for
-from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import REGISTERED, RewriteRule, Selection, select
 from shapewise.rewrite.engine.validity import objections
@@ -38,7 +37,9 @@ from shapewise.rewrite.memory.token_axis import Logits, logits_of
 from shapewise.rewrite.options import Options, Release, has_attention_kernel
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.passes.inlining import with_softmax_inlined
 from shapewise.rewrite.passes.opset_kernels import with_kernels
+from shapewise.rewrite.passes.opsets import at_opset
 from shapewise.runtime.session import installed_release
 from shapewise.runtime.verification import Verification, verifier
 
@@ -111,7 +112,9 @@ class _Run:
         can_fuse = has_attention_kernel(options, self.opset) and REGISTERED[_ATTENTION] in selection.rules
         selection = selection.including("ShapesFromInputs") if budget or logits else selection
         selection = selection.including("TabulateDifferences") if budget and not selection.exact else selection
-        self.attempts = Attempts(before, prepared(before, opset, inline=can_fuse), selection, Pricing(sizes), options)
+        model = before if opset is None else at_opset(before, opset)
+        model = with_softmax_inlined(model) if can_fuse else model
+        self.attempts = Attempts(before, model, selection, Pricing(sizes), options)
         options.require_loadable(own_opset, self.opset)
         self.outcome = self.attempts.best_outcome()
         if why_lower:

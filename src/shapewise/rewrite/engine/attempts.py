@@ -13,12 +13,11 @@ from onnx import helper
 from shapewise.analysis import SizedModel
 from shapewise.dims import Size
 from shapewise.errors import VerificationError
-from shapewise.infer.program import Program
 from shapewise.io.source import Source
 from shapewise.results.optimization import AttentionReport, Miss, Unfused
 from shapewise.rewrite.engine.driver import Driver, Faulty, Rewrite
 from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.engine.preparation import finished
+from shapewise.rewrite.engine.preparation import finished, prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import RewriteRule, Selection
 from shapewise.rewrite.engine.validity import INFERENCE, objections
@@ -49,14 +48,14 @@ class Attempts:
     def __init__(
         self,
         before: SizedModel,
-        program: Program,
+        model: SizedModel,
         selection: Selection,
         pricing: Pricing,
         options: Options,
         nonempty: frozenset[str] = frozenset(),
     ) -> None:
-        self._before, self._program, self._selection, self._pricing = before, program, selection, pricing
-        self._options = options
+        self._before, self._program, self._selection, self._pricing = before, prepared(model), selection, pricing
+        self._model, self._options = model, options
         self._nonempty = nonempty
         self._left_out: dict[str, str] = {}  # built-in rules that spoilt a run, each with the reason
 
@@ -77,7 +76,7 @@ class Attempts:
         reasons: dict[str, list[str]] = {}
         for name, reason in sorted(each for each in driver.refused if each[0] != _ATTENTION):
             reasons.setdefault(name, []).append(reason)
-        source = replace(self._program.source, proto=finished(workspace, self._before, corrected))
+        source = replace(self._program.source, proto=finished(workspace, self._model, corrected))
         if all_ones:
             metadata = {entry.key: entry.value for entry in source.proto.metadata_props}
             helper.set_model_props(source.proto, metadata | {_NO_PADDING: ",".join(all_ones)})

@@ -16,16 +16,22 @@ from shapewise.io.tensors import all_tensors, extent_of, is_external, location_o
 from shapewise.rewrite.engine.names import Names, defined_in, graphs_in
 from shapewise.rewrite.engine.surgery import is_read
 from shapewise.rewrite.engine.workspace import Workspace
-from shapewise.rewrite.passes.inlining import with_softmax_inlined
-from shapewise.rewrite.passes.opsets import raise_opset
 
 _STALE_KEYS = ("onnx_light.", "shapewise.")  # what they say of costs and buffers no longer holds
 _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
 
 
-def prepared(before: SizedModel, opset: int | None, *, inline: bool) -> Program:
-    """A copy to rewrite, at its new opset. With `inline`, the functions that may hold attention are opened."""
-    original, proto = before.source.proto, ModelProto()
+def prepared(model: SizedModel) -> Program:
+    """A copy that onnx_ir can hold without loss. Only the model's source is read, so a lazy analysis stays lazy."""
+    proto = plain_copy(model.source.proto)
+    _copy_captured_outputs(proto)
+    _shelter(proto)
+    return Program(replace(model.source, proto=proto))
+
+
+def plain_copy(original: ModelProto) -> ModelProto:
+    """It imports each domain once, and has no input that cannot be fed."""
+    proto = ModelProto()
     proto.CopyFrom(original)
     opsets = opsets_of(proto.opset_import)  # in which `ai.onnx` is "", and the last import of a domain counts
     del proto.opset_import[:]
@@ -33,13 +39,7 @@ def prepared(before: SizedModel, opset: int | None, *, inline: bool) -> Program:
     inputs = _true_inputs(original)
     del proto.graph.input[:]
     proto.graph.input.extend(inputs)
-    if opset is not None:
-        raise_opset(proto, before.trace, opset)
-    if inline:
-        proto = with_softmax_inlined(proto)
-    _copy_captured_outputs(proto)
-    _shelter(proto)
-    return Program(replace(before.source, proto=proto))
+    return proto
 
 
 def _true_inputs(model: ModelProto) -> list[ValueInfoProto]:

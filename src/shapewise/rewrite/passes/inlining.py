@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from onnx import ModelProto, NodeProto, inliner
+from onnx import NodeProto, inliner
 
+from shapewise.analysis import SizedModel
+from shapewise.analysis.lazy import with_proto
 from shapewise.graph.build import opsets_of, standard
 from shapewise.graph.metadata import subgraphs
+from shapewise.rewrite.engine.preparation import plain_copy
 
 
-def with_softmax_inlined(model: ModelProto) -> ModelProto:
+def with_softmax_inlined(model: SizedModel) -> SizedModel:
     """Without the functions that hold a Softmax, at any depth of calls. One of another opset than the model's stays."""
-    opsets = opsets_of(model.opset_import)
+    proto = model.source.proto
+    opsets = opsets_of(proto.opset_import)
     calls = {
         (function.domain, function.name): set(_operators(function.node))
-        for function in model.functions
+        for function in proto.functions
         if all(opsets.get(domain) == version for domain, version in opsets_of(function.opset_import).items())
     }
     holding = {("", "Softmax")}
     while callers := {name for name, called in calls.items() if name not in holding and called & holding}:
         holding |= callers
     chosen = sorted(holding & calls.keys())
-    return inliner.inline_selected_functions(model, chosen) if chosen else model
+    return with_proto(model, inliner.inline_selected_functions(plain_copy(proto), chosen)) if chosen else model
 
 
 def _operators(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:

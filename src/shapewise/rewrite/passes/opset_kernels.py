@@ -43,7 +43,7 @@ _GAPS = {
 
 def with_kernels(model: ModelProto, opset: int | None, options: Options) -> tuple[int | None, str | None]:
     """The opset that is asked for, or else the highest at which the model still runs, with the reason."""
-    if type(opset) is not int or opset > defs.onnx_opset_version():  # `raise_opset` refuses a bad one
+    if type(opset) is not int or opset > defs.onnx_opset_version():  # `at_opset` refuses a bad one
         return opset, None
     own = opsets_of(model.opset_import).get("", 1)
     tops = model.graph, *(GraphProto(node=function.node) for function in model.functions)

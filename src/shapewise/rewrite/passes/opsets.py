@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
+from onnx import FunctionProto, GraphProto, NodeProto, defs, helper
 
+from shapewise.analysis import SizedModel
 from shapewise.analysis.annotate import walked_bodies
+from shapewise.analysis.lazy import with_proto
 from shapewise.errors import UsageError
 from shapewise.graph.build import opsets_of, standard
 from shapewise.graph.dtypes import UNDEFINED, name_of
@@ -19,25 +21,28 @@ from shapewise.graph.metadata import subgraphs
 from shapewise.opkit.tensor import Fact
 from shapewise.opkit.trace import Trace
 from shapewise.rewrite.engine.names import Names
+from shapewise.rewrite.engine.preparation import plain_copy
 from shapewise.rewrite.passes.opset_adapters import ADAPTERS, Inconvertible, Upgrade
 
+FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
 
-def raise_opset(proto: ModelProto, trace: Trace, opset: int) -> None:
-    """Convert `proto`, a copy of the traced model, in place."""
-    current, newest = opsets_of(proto.opset_import).get(""), defs.onnx_opset_version()
+
+def at_opset(model: SizedModel, opset: int) -> SizedModel:
+    current, newest = opsets_of(model.source.proto.opset_import).get(""), defs.onnx_opset_version()
     if type(opset) is not int or not 1 <= opset <= newest:
         raise UsageError(f"the opset must be a whole number from 1 to {newest}, not {opset!r}")
     if current is not None and opset < current:
         raise UsageError(f"the model's opset is {current}, which can be raised but not lowered to {opset}")
     if opset == current:
-        return
+        return model
+    proto = plain_copy(model.source.proto)
     if proto.training_info:
         raise UsageError("cannot raise the opset of a model that has training graphs")
     names = Names.of(proto)
     if current is None:
         proto.opset_import.add(domain="", version=opset)
     else:
-        _Conversion(current, opset, names).convert(proto.graph, trace)
+        _Conversion(current, opset, names).convert(proto.graph, model.trace)
     for function in proto.functions:
         if (own := opsets_of(function.opset_import).get("", opset)) < opset:
             _Conversion(own, opset, names).convert(function, None)
@@ -46,6 +51,10 @@ def raise_opset(proto: ModelProto, trace: Trace, opset: int) -> None:
             entry.version = max(entry.version, opset)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)], ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed)
+    if proto.ir_version < FREE_INITIALIZERS:  # its weights must still be listed as inputs
+        del proto.graph.input[:]
+        proto.graph.input.extend(model.source.proto.graph.input)
+    return with_proto(model, proto)
 
 
 class _Conversion:

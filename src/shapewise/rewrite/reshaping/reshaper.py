@@ -20,12 +20,12 @@ from shapewise.progress import working_on
 from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
-from shapewise.rewrite.engine.preparation import prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.options import Options
 from shapewise.rewrite.passes.freezing import frozen
+from shapewise.rewrite.passes.opsets import at_opset
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, settled, still_open
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing, open_branches
 from shapewise.rewrite.reshaping.repairs import Stuck
@@ -140,11 +140,11 @@ def tidied(
     model: SizedModel, rules: str = _TIDYING, opset: int | None = None, freed: Collection[str] = ()
 ) -> SizedModel:
     """What was fixed has never been 0, so nothing is owed to that size."""
-    program, nonempty = prepared(model, opset, inline=False), frozenset(freed)
+    start, nonempty = at_opset(model, opset) if opset else model, frozenset(freed)
     try:
-        return model_of(Attempts(model, program, select(rules), Pricing({}), Options(), nonempty).best_outcome().source)
+        return model_of(Attempts(model, start, select(rules), Pricing({}), Options(), nonempty).best_outcome().source)
     except LimitError:  # it is right untidied too
-        return model_of(program.source)
+        return start
 
 
 def copy_of(model: SizedModel) -> ModelProto:
