@@ -17,7 +17,7 @@ from shapewise.graph.dtypes import FLOAT16, INTEGERS, UNDEFINED
 from shapewise.infer.one_node import Applied
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
-from shapewise.rewrite.engine.edit import Edit, Refusal, Unproved, qualified_name
+from shapewise.rewrite.engine.edit import Proposal, Refusal, Unproved, qualified_name
 from shapewise.rewrite.engine.proofs import PROVED, REFUTED, UNKNOWN, Status, Verdict, judge
 from shapewise.rewrite.engine.requirements import Enforced, only_bars_empty_inputs
 from shapewise.rewrite.engine.structure import are_computed_alike, have_one_type, matching_nodes, takes_any_shape
@@ -27,50 +27,52 @@ from shapewise.rewrite.engine.workspace import bodies_of
 _LONGEST_CLAIM = 120  # characters
 
 
-def check(rule: str, edit: Edit, replacements: Replacements, dead: Sequence[ir.Node]) -> None:
+def check(rule: str, proposal: Proposal, replacements: Replacements, dead: Sequence[ir.Node]) -> None:
     """Raises VerificationError where the rule is proved wrong, and Refusal where it must not apply here."""
-    added = _needed_nodes(edit, replacements)
+    added = _needed_nodes(proposal, replacements)
     place = next(iter(replacements)).name
     for node in added:
-        if (reason := edit.inner.failures.get(node)) is not None:
-            if any(edit.fact(old).dims is None for old in replacements):  # the old node may be as impossible
+        if (reason := proposal.failures.get(node)) is not None:
+            if any(proposal.edit.fact(old).dims is None for old in replacements):  # the old node may be as impossible
                 raise Refusal("its result cannot run")
             raise VerificationError(f"rule {rule} is wrong at {place!r}: its new {reason}")
     pairs = {old: new for old, new in replacements.items() if new is not None}
-    _require_same_facts(rule, edit, pairs)
+    rewired = {node.inputs[at]: new for node, each in proposal.rewired.items() for at, new in each.inputs.items()}
+    _require_same_facts(rule, proposal, {old: new for old, new in (rewired | pairs).items() if old is not None})
     for old, new in pairs.items():
-        _refuse_zero_divisor(edit, old, new)
-        _refuse_to_skip_rounding(edit, old, new)
-        _refuse_sum_before_wide_norm(edit, old, new)
-    clauses = [clause for node in added if (applied := edit.inner.nodes[node]) for clause in applied.clauses]
-    _require_known_requirements(edit, pairs, [*added, *dead])
-    _refuse_new_requirements(edit, clauses, dead)
+        _refuse_zero_divisor(proposal, old, new)
+        _refuse_to_skip_rounding(proposal, old, new)
+        _refuse_sum_before_wide_norm(proposal, old, new)
+    clauses = [clause for node in added if (applied := proposal.nodes[node]) for clause in applied.clauses]
+    _require_known_requirements(proposal, pairs, [*added, *dead])
+    _refuse_new_requirements(proposal, clauses, dead)
     for old, new in pairs.items():
-        _refuse_to_disarm(edit, old, new, clauses)
-    edit.inner.handed_on = _handed_on(edit, _with_captured(dead, edit.inner.inlined, replacements), added)
+        _refuse_vacuous_check(proposal, old, new, clauses)
+    proposal.handed_on = _handed_on(proposal, _with_captured(dead, proposal.inlined, replacements), added)
 
 
-def _needed_nodes(edit: Edit, replacements: Replacements) -> list[ir.Node]:
+def _needed_nodes(proposal: Proposal, replacements: Replacements) -> list[ir.Node]:
     """A rule may have tried nodes that it then did not use."""
     needed = {value for value in replacements.values() if value is not None}
+    needed.update(value for each in proposal.rewired.values() for value in each.inputs.values())
     nodes = []
-    for node in reversed(edit.inner.nodes):
+    for node in reversed(proposal.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(filter(None, node.inputs))
             nodes.append(node)
     return nodes[::-1]
 
 
-def _require_same_facts(rule: str, edit: Edit, pairs: Mapping[ir.Value, ir.Value]) -> None:
+def _require_same_facts(rule: str, proposal: Proposal, pairs: Mapping[ir.Value, ir.Value]) -> None:
     """A refutation of any pair comes before a doubt about another."""
     doubt = None
     for old, new in pairs.items():
-        was, now = map(edit.inner.workspace.fact_of, (old, new))
-        for what, verdict in (("type", _same_type(edit, old, new)), ("shape", _same_shape(edit, old, new))):
+        was, now = map(proposal.workspace.fact_of, (old, new))
+        for what, verdict in (("type", _same_type(proposal, old, new)), ("shape", _same_shape(proposal, old, new))):
             if verdict.status is Status.REFUTED:
                 where = verdict.counterexample and f", which differ at {verdict.counterexample}"
                 raise VerificationError(f"rule {rule} is wrong at {old.name!r}: it puts {now!r} for {was!r}{where}")
-            if verdict.status is Status.UNKNOWN and old not in edit.inner.evaluated:
+            if verdict.status is Status.UNKNOWN and old not in proposal.evaluated:
                 doubt = doubt or Unproved(_claim(what, was, now))
     if doubt:
         raise doubt
@@ -85,61 +87,63 @@ def _claim(what: str, was: Fact, now: Fact) -> str:
     return claim if len(claim) <= _LONGEST_CLAIM else "the shape stays the same"
 
 
-def _same_type(edit: Edit, old: ir.Value, new: ir.Value) -> Verdict:
-    was, now = facts = [edit.inner.workspace.fact_of(value) for value in (old, new)]
+def _same_type(proposal: Proposal, old: ir.Value, new: ir.Value) -> Verdict:
+    was, now = facts = [proposal.workspace.fact_of(value) for value in (old, new)]
     is_kind_known = all(fact.dtype != UNDEFINED or not isinstance(fact, Tensor) for fact in facts)
     if is_kind_known and isinstance(was, Tensor) != isinstance(now, Tensor):
         return REFUTED
     if UNDEFINED not in (was.dtype, now.dtype):
         return PROVED if was.dtype == now.dtype else REFUTED
-    return PROVED if have_one_type(edit, old, new) or are_computed_alike(old, new) else UNKNOWN
+    return PROVED if have_one_type(proposal, old, new) or are_computed_alike(old, new) else UNKNOWN
 
 
-def _same_shape(edit: Edit, old: ir.Value, new: ir.Value) -> Verdict:
-    was, now = edit.fact(old).dims, edit.fact(new).dims
+def _same_shape(proposal: Proposal, old: ir.Value, new: ir.Value) -> Verdict:
+    was, now = proposal.edit.fact(old).dims, proposal.edit.fact(new).dims
     if was is None or now is None:
         verdicts = [UNKNOWN]
     elif len(was) != len(now):
         return REFUTED
     else:
-        verdicts = [_verdict(edit, (eq(left, right),)) for left, right in zip(was, now) if left != right]
+        verdicts = [_verdict(proposal, (eq(left, right),)) for left, right in zip(was, now) if left != right]
     for verdict in verdicts:
         if verdict.status is Status.REFUTED:
             return verdict
-    return PROVED if UNKNOWN not in verdicts or matching_nodes(edit, old, new) else UNKNOWN
+    return PROVED if UNKNOWN not in verdicts or matching_nodes(proposal, old, new) else UNKNOWN
 
 
-def _verdict(edit: Edit, clause: Clause, also: Sequence[Clause] = ()) -> Verdict:
+def _verdict(proposal: Proposal, clause: Clause, also: Sequence[Clause] = ()) -> Verdict:
     """Whether the clause holds at all sizes that meet the graph's requirements, and `also`."""
-    scope = edit.inner.scope
+    scope = proposal.scope
     if (key := (clause, *also, *scope.nonempty.symbols)) not in scope.verdicts:
         premises = [*also, *scope.known, *scope.nonempty.clauses]
-        is_plain = any(map(edit.holds, clause))
-        scope.verdicts[key] = PROVED if is_plain else judge(premises, clause, edit.inner.workspace.symbols)
+        is_plain = any(map(proposal.edit.holds, clause))
+        scope.verdicts[key] = PROVED if is_plain else judge(premises, clause, proposal.workspace.symbols)
     return scope.verdicts[key]
 
 
-def _require_known_requirements(edit: Edit, pairs: Mapping[ir.Value, ir.Value], nodes: Iterable[ir.Node]) -> None:
+def _require_known_requirements(
+    proposal: Proposal, pairs: Mapping[ir.Value, ir.Value], nodes: Iterable[ir.Node]
+) -> None:
     """For the nodes that come and go. An operator's rule states all that one requires only where it knows each rank."""
 
     def has_unknown_rank(node: ir.Node) -> bool:
-        facts = (edit.inner.workspace.fact_of(each) for each in (*node.inputs, *node.outputs) if each and each.name)
+        facts = (proposal.workspace.fact_of(each) for each in (*node.inputs, *node.outputs) if each and each.name)
         return any(isinstance(fact, Tensor) and fact.dims is None for fact in facts)
 
-    doubtful = [node for node in nodes if has_unknown_rank(node) and not takes_any_shape(edit, node)]
-    if not doubtful or pairs.keys() <= edit.inner.evaluated:  # they have run, or no output needed them
+    doubtful = [node for node in nodes if has_unknown_rank(node) and not takes_any_shape(proposal.edit, node)]
+    if not doubtful or pairs.keys() <= proposal.evaluated:  # they have run, or no output needed them
         return
-    matching = {node for old, new in pairs.items() for node in matching_nodes(edit, old, new)}
+    matching = {node for old, new in pairs.items() for node in matching_nodes(proposal, old, new)}
     for node in doubtful:
         if node not in matching:
             raise Unproved(f"the same sizes run, since the {qualified_name(node)} has a tensor of unknown rank")
 
 
-def _refuse_new_requirements(edit: Edit, clauses: Sequence[Clause], dead: Sequence[ir.Node]) -> None:
+def _refuse_new_requirements(proposal: Proposal, clauses: Sequence[Clause], dead: Sequence[ir.Node]) -> None:
     for clause in dict.fromkeys(clauses):
-        verdict = _verdict(edit, clause)
-        if verdict != PROVED and (before := _clauses_of(edit, dead)):
-            verdict = _verdict(edit, clause, before)
+        verdict = _verdict(proposal, clause)
+        if verdict != PROVED and (before := _clauses_of(proposal, dead)):
+            verdict = _verdict(proposal, clause, before)
         if verdict.status is Status.REFUTED:
             raise Refusal(f"its result would need {Condition(clause)}")
         if verdict.status is Status.UNKNOWN:
@@ -147,27 +151,31 @@ def _refuse_new_requirements(edit: Edit, clauses: Sequence[Clause], dead: Sequen
             raise Unproved(claim if len(claim) <= _LONGEST_CLAIM else "its result runs wherever the model does")
 
 
-def _clauses_of(edit: Edit, nodes: Iterable[ir.Node]) -> list[Clause]:
+def _clauses_of(proposal: Proposal, nodes: Iterable[ir.Node]) -> list[Clause]:
     """In the form in which a new node would state them. The graph's own list is simplified, or absent in a loop."""
     clauses: list[Clause] = []
     for node in nodes:
         with suppress(ShapeError):
-            if node.graph is edit.graph and (applied := edit.inner.workspace.apply(edit.inner.scope, node)):
+            if node.graph is proposal.scope.graph and (applied := proposal.workspace.apply(proposal.scope, node)):
                 clauses += applied.clauses
     return clauses
 
 
-def _refuse_zero_divisor(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+def _refuse_zero_divisor(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
     """onnxruntime refuses to load one that is a constant, even in a branch that never runs."""
-    if edit.fact(new).dtype not in INTEGERS or not edit.is_constant(new) or edit.is_constant(old):
+    if (
+        proposal.edit.fact(new).dtype not in INTEGERS
+        or not proposal.edit.is_constant(new)
+        or proposal.edit.is_constant(old)
+    ):
         return
     if any(use.node.op_type in ("Div", "Mod") and use.idx == 1 for use in old.uses()):
-        divisor = edit.constant(new)
+        divisor = proposal.edit.constant(new)
         if divisor is not None and not divisor.all():
             raise Refusal("it would divide by a constant 0")
 
 
-def _refuse_sum_before_wide_norm(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+def _refuse_sum_before_wide_norm(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
     """onnxruntime 1.23 fuses an Add of rank 3 into any layer norm after it, and the kernel takes only the last axis."""
 
     def is_sum(value: ir.Value | None) -> bool:
@@ -176,24 +184,24 @@ def _refuse_sum_before_wide_norm(edit: Edit, old: ir.Value, new: ir.Value) -> No
 
     norms = (node for node, at in old.uses() if node.op_type == "LayerNormalization" and at == 0)
     is_wide = any(node.attributes.get_int("axis", -1) not in (-1, 2) for node in norms)
-    if is_wide and len(edit.fact(old).dims or ()) == 3 and is_sum(new) and not is_sum(old):
+    if is_wide and len(proposal.edit.fact(old).dims or ()) == 3 and is_sum(new) and not is_sum(old):
         raise Refusal("onnxruntime 1.23 would fuse an Add into a layer norm over several axes, and fail")
 
 
-def _refuse_to_skip_rounding(edit: Edit, old: ir.Value, new: ir.Value) -> None:
+def _refuse_to_skip_rounding(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
     """onnxruntime does float16 arithmetic in float32, and may round only at a node that copies, such as an Identity."""
-    if edit.fact(old).dtype != FLOAT16 or edit.is_constant(new) or are_computed_alike(old, new):
+    if proposal.edit.fact(old).dtype != FLOAT16 or proposal.edit.is_constant(new) or are_computed_alike(old, new):
         return
-    is_bypass = new.producer() is not None and new.producer() not in edit.inner.nodes
-    if is_bypass and (culprit := edit.inner.workspace.last_bit.culprit(old)):
+    is_bypass = new.producer() is not None and new.producer() not in proposal.nodes
+    if is_bypass and (culprit := proposal.workspace.last_bit.culprit(old)):
         raise Refusal(f"it may drop a rounding to float16, which a later {culprit} may magnify")
 
 
-def _refuse_to_disarm(edit: Edit, old: ir.Value, new: ir.Value, clauses: Sequence[Clause]) -> None:
-    """Two sizes may be equal only because a later node demands it. Given one for the other, it would demand nothing."""
-    workspace = edit.inner.workspace
-    for was, now in zip(edit.fact(old).dims or (), edit.fact(new).dims or ()):
-        if was == now or old in edit.inner.evaluated or are_computed_alike(old, new):
+def _refuse_vacuous_check(proposal: Proposal, old: ir.Value, new: ir.Value, clauses: Sequence[Clause]) -> None:
+    """Two sizes may be equal only because a later node checks it. Substituting would make that check vacuous."""
+    workspace = proposal.workspace
+    for was, now in zip(proposal.edit.fact(old).dims or (), proposal.edit.fact(new).dims or ()):
+        if was == now or old in proposal.evaluated or are_computed_alike(old, new):
             continue
         names = names_in(same := (eq(was, now),))
         earlier = workspace.required_before.get(old, ())
@@ -216,16 +224,16 @@ def _downstream(value: ir.Value) -> Iterator[ir.Node]:
             pending += node.successors()
 
 
-def _handed_on(edit: Edit, removed: Iterable[ir.Node], added: Sequence[ir.Node]) -> dict[ir.Node, list[Enforced]]:
-    """The new nodes that take over each requirement of the removed ones, so that a loud failure stays loud."""
+def _handed_on(
+    proposal: Proposal, removed: Iterable[ir.Node], added: Sequence[ir.Node]
+) -> dict[ir.Node, list[Enforced]]:
+    """The new nodes that take over each requirement of the removed ones, so that no shape check is dropped."""
     heirs: dict[ir.Node, list[Enforced]] = {}
-    applied: dict[ir.Node, Applied] = {
-        node: each for node in added if (each := edit.inner.nodes[node]) and each.clauses
-    }
+    applied: dict[ir.Node, Applied] = {node: each for node in added if (each := proposal.nodes[node]) and each.clauses}
     for node in removed:
-        for requirement in edit.inner.workspace.enforced.get(node, ()):
+        for requirement in proposal.workspace.enforced.get(node, ()):
             if not requirement.follows_from(clause for each in applied.values() for clause in each.clauses):
-                if names_in(requirement.clauses[requirement.place]) & edit.inner.workspace.symbols_of_unread_masks:
+                if names_in(requirement.clauses[requirement.place]) & proposal.workspace.symbols_of_unread_masks:
                     continue
                 raise Refusal(f"no node would be left to enforce {requirement.wording}")
             for heir in applied:

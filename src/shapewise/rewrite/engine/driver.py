@@ -13,11 +13,19 @@ from shapewise.errors import LimitError, ShapewiseError, UndecidedError, Verific
 from shapewise.opkit.tensor import Undetermined
 from shapewise.results.optimization import Miss
 from shapewise.rewrite.engine.checks import check
-from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, Unproved, qualified_name
+from shapewise.rewrite.engine.edit import Mismatch, Proposal, Refusal, Unproved, qualified_name
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.protection import Protection
 from shapewise.rewrite.engine.registry import RewriteRule, Selection, all_rules
-from shapewise.rewrite.engine.surgery import Replacements, commit, dead_after, discard, is_progress, put_in_order
+from shapewise.rewrite.engine.surgery import (
+    Replacements,
+    commit,
+    dead_after,
+    discard,
+    is_progress,
+    put_in_order,
+    remove_unread,
+)
 from shapewise.rewrite.engine.workspace import SMALL_BYTES, Scope, Workspace, bodies_of, content_of
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.pattern.matcher import Match, Matcher
@@ -116,85 +124,87 @@ class Driver:
 
     def _sweep(self, scope: Scope, rules: list[RewriteRule]) -> None:
         """Try the rules at each node, in running order, and then the passes."""
-        edit = Edit(self.workspace, scope)
+        proposal = Proposal(self.workspace, scope)
         by_operator: dict[str, list[RewriteRule]] = {}
         for node in list(scope.graph):
-            if not edit.is_live(node):
+            if not proposal.edit.is_live(node):
                 continue
             name = qualified_name(node)
             if name not in by_operator:
                 by_operator[name] = [r for r in rules if not r.whole_graph and (name in r.op_types or not r.op_types)]
-            if not any(self._try(rule, edit, node) for rule in by_operator[name]):
+            if not any(self._try(rule, proposal, node) for rule in by_operator[name]):
                 for _, body in bodies_of(node):
                     if body in self.workspace.scopes:
                         self._sweep(self.workspace.scopes[body], rules)
         self.workspace.sweep()
         for rule in rules:
-            if rule.whole_graph and self._try(rule, edit, None):
+            if rule.whole_graph and self._try(rule, proposal, None):
                 self.workspace.sweep()
 
-    def _try(self, rule: RewriteRule, edit: Edit, node: ir.Node | None) -> bool:
+    def _try(self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None) -> bool:
         if len(self.history) >= self.limit:
             return False
         place = node.outputs[0].name if node is not None and node.outputs else None
         try:
             if rule.roots and node is not None:
-                matched, reason = self._try_matches(rule, edit, node, place)
+                matched, reason = self._try_matches(rule, proposal, node, place)
             else:
-                matched, reason = int(node is not None), self._propose(rule, edit, node, place, None)
+                matched, reason = int(node is not None), self._propose(rule, proposal, node, place, None)
         except Refusal as refusal:
             self.refused.add((rule.name, str(refusal)))
             self.left[rule.name][node] = str(refusal)
-            matched, reason = edit.inner.matched, str(refusal)
+            matched, reason = proposal.matched, str(refusal)
         except Exception as error:
             if excuse := excuse_for(rule, error):  # it may have come halfway through a change to the graph
                 raise Faulty(rule, excuse) from error
             raise
         if reason is not None and rule.name in self.misses:
-            self.misses[rule.name].append(Miss(place or edit.graph.name or "", matched, reason))
+            self.misses[rule.name].append(Miss(place or proposal.scope.graph.name or "", matched, reason))
         return reason is None
 
-    def _try_matches(self, rule: RewriteRule, edit: Edit, node: ir.Node, place: str | None) -> tuple[int, str | None]:
+    def _try_matches(
+        self, rule: RewriteRule, proposal: Proposal, node: ir.Node, place: str | None
+    ) -> tuple[int, str | None]:
         """The first match that is accepted applies. Otherwise, the nodes of the nearest miss and its reason."""
-        matcher, declined = Matcher(edit), None
+        matcher, declined = Matcher(proposal.edit), None
         for match in matcher.matches(rule.roots, node):
-            if (reason := self._propose(rule, edit, node, place, match)) is None:
+            if (reason := self._propose(rule, proposal, node, place, match)) is None:
                 return len(match.nodes), None
             declined = declined or (len(match.nodes), reason)
         return declined or (matcher.nearest[0], matcher.reason if rule.name in self.misses else "")
 
     def _propose(
-        self, rule: RewriteRule, edit: Edit, node: ir.Node | None, place: str | None, match: Match | None
+        self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None, place: str | None, match: Match | None
     ) -> str | None:
         """Call the rule's function, and commit what it returns. Gives the reason if nothing came of it."""
         hint = f"{rule.name}Pattern_{place}" if place else rule.name
-        edit.inner.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=rule.name in self.selection.exact)
+        proposal.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=rule.name in self.selection.exact)
         try:
             if match is not None:
-                self._protection.guard_match(rule, edit, match)
-                result = rule.function(edit, **match.arguments(rule.parameters, node))
+                self._protection.guard_match(rule, proposal, match)
+                result = rule.function(proposal.edit, **match.arguments(rule.parameters, node))
             else:
-                result = rule.function(edit) if node is None else rule.function(edit, node)
+                result = rule.function(proposal.edit) if node is None else rule.function(proposal.edit, node)
             if result is None:
                 return "its own conditions do not hold"
-            self._accept(rule, edit, node, _as_replacements(rule, node, match, result))
+            self._accept(rule, proposal, node, _as_replacements(rule, node, match, result))
         except (Mismatch, Undetermined, UndecidedError) as reason:
             return str(reason)
         except LimitError:
             raise Unproved("its result is right, since a formula is too long") from None
         finally:
-            discard(edit)
+            discard(proposal)
         self.history.append(Rewrite(rule, place))
         return None
 
-    def _accept(self, rule: RewriteRule, edit: Edit, node: ir.Node | None, proposed: Replacements) -> None:
-        replacements = {old: new for old, new in proposed.items() if is_progress(edit, old, new)}
+    def _accept(self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None, proposed: Replacements) -> None:
+        replacements = {old: new for old, new in proposed.items() if is_progress(proposal, old, new)}
         if not replacements:
             raise Mismatch("it would change nothing")
         dead = dead_after(replacements)
-        self._protection.guard(rule, edit, node, dead)
+        self._protection.guard(rule, proposal, node, dead)
         try:
-            check(rule.name, edit, replacements, dead)
+            check(rule.name, proposal, replacements, dead)
         except VerificationError as error:
             if _is_forgiven(rule):
                 raise Refusal(_as_our_fault(error)) from None
@@ -203,24 +213,22 @@ class Driver:
             if culprit := self.workspace.last_bit.culprit(old) or self.workspace.zero_sign.culprit(old):
                 raise Refusal(f"it changes last bits, which a later {culprit} may magnify")
         if rule.trades and rule.name not in self.selection.named:
-            self.pricing.judge(edit, dead)
+            self.pricing.judge(proposal, dead)
         # New nodes go before the one in hand, which is in order only if that is the one that they replace.
-        may_be_out_of_order = bool(edit.inner.nodes) and (
-            len(rule.roots) > 1 or (node is None and not rule.is_built_in)
-        )
-        may_be_out_of_order |= not rule.is_built_in and _reads_from_afar(edit, replacements, dead)
-        commit(edit, node, replacements)
-        if may_be_out_of_order and not put_in_order(edit):
+        may_be_out_of_order = bool(proposal.nodes) and (len(rule.roots) > 1 or (node is None and not rule.is_built_in))
+        may_be_out_of_order |= not rule.is_built_in and _reads_from_afar(proposal, replacements, dead)
+        remove_unread(proposal, commit(proposal, node, replacements))
+        if may_be_out_of_order and not put_in_order(proposal):
             complaint = f"rule {rule.name} is wrong: its result has a cycle"
             raise Faulty(rule, _as_our_fault(complaint)) if _is_forgiven(rule) else VerificationError(complaint)
         self.applied[rule.name] += len(replacements) if node is None else 1
 
 
-def _reads_from_afar(edit: Edit, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:
+def _reads_from_afar(proposal: Proposal, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:
     """Whether it uses a computed value that the old nodes did not read, and which may therefore come after them."""
-    reads = {*replacements.values(), *(value for node in edit.inner.nodes for value in node.inputs)}
+    reads = {*replacements.values(), *(value for node in proposal.nodes for value in node.inputs)}
     reads -= {value for node in dead for value in node.inputs}
-    return any(node and node not in edit.inner.nodes for node in (value.producer() for value in reads if value))
+    return any(node and node not in proposal.nodes for node in (value.producer() for value in reads if value))
 
 
 def _as_replacements(rule: RewriteRule, node: ir.Node | None, match: Match | None, result: object) -> Replacements:

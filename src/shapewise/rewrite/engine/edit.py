@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx import numpy_helper
 
-from shapewise.dims import Relation, Size, eq
+from shapewise.dims import Relation, Size, eq, ge, symbols_of
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import BOOL, INTEGERS
 from shapewise.infer.one_node import Applied
+from shapewise.opkit.registry import Operator, find_operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.requirements import Enforced
 from shapewise.rewrite.engine.workspace import NO_FACT, SMALL_BYTES, Scope, Workspace, content_of
+from shapewise.rewrite.options import Options
+
+Operand: TypeAlias = ir.Value | ArrayLike | None  # data becomes a constant, and None leaves an input out
 
 MISSING_WEIGHTS = "the weights' file is missing"
 
@@ -40,26 +44,26 @@ def qualified_name(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+class Rewiring(NamedTuple):
+    """A change to a node that stays."""
+
+    inputs: Mapping[int, ir.Value]
+    attributes: Mapping[str, Any]  # None removes one
+
+
 class Proposal:
-    """What the rule in hand has added so far: the inner side of an Edit, for the engine."""
+    """What an Edit has gathered and not yet committed. Rules see only the Edit, and the engine reads this."""
 
     def __init__(self, workspace: Workspace, scope: Scope) -> None:
         self.workspace, self.scope = workspace, scope
-        self.memory: dict[Hashable, Any] = {}  # lasts for one pass over the graph
+        self.edit = Edit(self)
         self.begin("", 0)
-
-    def take_as_nonempty(self, shape: Sequence[Size]) -> None:
-        """For a kernel that refuses an empty tensor. Once that is in the graph, later rewrites count on it too."""
-        self.scope.nonempty = self.scope.nonempty.including(shape)
-
-    def take_as_all_ones(self, masks: Sequence[ir.Value]) -> None:
-        """For a rule that adds a node to enforce it."""
-        self.workspace.all_ones = self.workspace.all_ones.union(masks)
 
     def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False) -> None:
         """`hint` is the stem of new values' names, and `matched` counts the nodes of the rule's pattern."""
         self.hint, self.matched, self.keeps_every_bit = hint, matched, keeps_every_bit
         self.nodes: dict[ir.Node, Applied | None] = {}
+        self.rewired: dict[ir.Node, Rewiring] = {}
         self.failures: dict[ir.Node, str] = {}  # why a new node cannot run
         self.handed_on: dict[ir.Node, list[Enforced]] = {}  # requirements that new nodes take over
         self.stored: dict[Hashable, ir.Value] = {}
@@ -73,15 +77,32 @@ class Proposal:
 class Edit:
     """Nothing that a rule adds enters the graph unless the rule returns a replacement, and that is accepted."""
 
-    def __init__(self, workspace: Workspace, scope: Scope) -> None:
-        self._workspace, self._scope = workspace, scope
-        self.inner = Proposal(workspace, scope)
+    def __init__(self, proposal: Proposal) -> None:
+        self._proposal, self._workspace, self._scope = proposal, proposal.workspace, proposal.scope
+        self.memory: dict[Hashable, Any] = {}  # the rules' own notes, which last for one sweep over the graph
 
     # Questions
 
     @property
     def graph(self) -> ir.Graph:
         return self._scope.graph
+
+    @property
+    def main_graph(self) -> ir.Graph:
+        return self._workspace.model.graph
+
+    @property
+    def initializers(self) -> list[ir.Value]:
+        """Those of this graph, without the ones that are only waiting to be deleted."""
+        return [each for each in self.graph.initializers.values() if each not in self._workspace.orphans]
+
+    @property
+    def options(self) -> Options:
+        return self._workspace.options
+
+    @property
+    def nodes_added(self) -> int:
+        return len(self._proposal.nodes)
 
     @property
     def opset(self) -> int:
@@ -98,6 +119,29 @@ class Edit:
     def holds(self, relation: Relation) -> bool:
         """Whether it is proved."""
         return self._scope.decide(relation) is True
+
+    def decide(self, relation: Relation) -> bool | None:
+        """None where it is neither proved nor refuted."""
+        return self._scope.decide(relation)
+
+    def simplest(self, size: Size) -> Size:
+        """Without its cases for sizes of 0, where those have been ruled out."""
+        return self._scope.nonempty.simplest(size)
+
+    def is_nonempty(self, size: Size) -> bool:
+        """Whether it is at least 1. Ruling out empty inputs says nothing of a size that depends on the data."""
+        is_from_inputs = symbols_of(size) <= self._workspace.symbols
+        return (self.decide if is_from_inputs else self._scope.decide_anywhere)(ge(size, 1)) is True
+
+    def is_all_ones(self, value: ir.Value) -> bool:
+        return value in self._workspace.all_ones
+
+    def operator(self, node: ir.Node) -> Operator | None:
+        """The analysis's rule for a node. None where it has none, or calls a function of the model's."""
+        program = self._workspace.program
+        if node.op_identifier() in program.functions:
+            return None
+        return find_operator(node.domain, node.op_type, program.opsets.get(node.domain, 1))
 
     def same(self, left: Sequence[Size], right: Sequence[Size]) -> bool:
         """Whether two shapes are proved equal."""
@@ -116,12 +160,12 @@ class Edit:
     def may_round(self, value: ir.Value) -> bool:
         """Whether its last bits may change: no Floor, comparison or the like depends on them."""
         is_float = self.fact(value).dtype not in (*INTEGERS, BOOL)
-        return not is_float or not (self.inner.keeps_every_bit or self._workspace.last_bit.culprit(value))
+        return not is_float or not (self._proposal.keeps_every_bit or self._workspace.last_bit.culprit(value))
 
     def may_flip_zero(self, value: ir.Value) -> bool:
         """Whether a 0 in it may become -0, or the reverse: nothing divides by it."""
         is_float = self.fact(value).dtype not in (*INTEGERS, BOOL)
-        return not is_float or not (self.inner.keeps_every_bit or self._workspace.zero_sign.culprit(value))
+        return not is_float or not (self._proposal.keeps_every_bit or self._workspace.zero_sign.culprit(value))
 
     def is_live(self, node: ir.Node | None) -> bool:
         """Whether it is still a node of this graph."""
@@ -155,37 +199,55 @@ class Edit:
 
     def remembered(self, key: Hashable, value: Any) -> Any:
         """The first value given for this key in the current pass over the graph, which goes in running order."""
-        return self.inner.memory.setdefault(key, value)
+        return self.memory.setdefault(key, value)
 
     # Proposals
 
-    def add(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """A new node of one output. An attribute of None is left out."""
         return self.add_node(op_type, inputs, attributes).outputs[0]
 
     def add_node(
-        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: int = 1
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        name: str | None = None,
     ) -> ir.Node:
+        """Without a `name`, it is named as its first output."""
+        names, (domain, _, op_type) = self._workspace.names, op_type.rpartition(".")
+        given = {key: value for key, value in attributes.items() if value is not None}
+        operands = [None if each is None else self.value(each) for each in inputs]
+        values = [ir.Value(name=names.fresh(self._proposal.hint)) for _ in range(outputs)]
+        name = values[0].name if name is None else names.fresh(name)
+        return self._propose(ir.node(op_type, operands, given, domain=domain, outputs=values, name=name))
+
+    def _propose(self, node: ir.Node) -> ir.Node:
         workspace = self._workspace
-        domain, _, op_type = op_type.rpartition(".")
-        given = {name: value for name, value in attributes.items() if value is not None}
-        values = [ir.Value(name=workspace.names.fresh(self.inner.hint)) for _ in range(outputs)]
-        node = ir.node(op_type, inputs, given, domain=domain, outputs=values, name=values[0].name)
-        self.inner.nodes[node] = None
+        self._proposal.nodes[node] = None
         try:
-            applied = self.inner.nodes[node] = workspace.apply(self._scope, node)
+            applied = self._proposal.nodes[node] = workspace.apply(self._scope, node)
         except ShapeError as error:
-            self.inner.failures[node] = str(error)
+            self._proposal.failures[node] = str(error)
         else:
-            workspace.facts.update(zip(values, applied.step.outputs if applied else ()))
+            workspace.facts.update(zip(node.outputs, applied.step.outputs if applied else ()))
         return node
+
+    def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
+        return operand if isinstance(operand, ir.Value) else self.store(operand)
+
+    def rewire(self, node: ir.Node, inputs: Mapping[int, Operand], **attributes: Any) -> None:
+        """Give a node other inputs, by their places, or other attributes. An attribute of None is removed."""
+        values = {at: self.value(each) for at, each in inputs.items() if each is not None}
+        self._proposal.rewired[node] = Rewiring(values, attributes)
 
     def store(self, data: ArrayLike, dtype: Any = None) -> ir.Value:
         """A constant. Python integers become int64. A small one that the graph already has is used again."""
         array = np.asarray(data, np.int64 if dtype is None and isinstance(data, list | tuple) and not data else dtype)
         key = content_of(array) if array.nbytes <= SMALL_BYTES else object()
-        known = self.inner.stored.get(key) or self._scope.literals.get(key)
-        if known is not None and (key in self.inner.stored or known.is_initializer()):
+        known = self._proposal.stored.get(key) or self._scope.literals.get(key)
+        if known is not None and (key in self._proposal.stored or known.is_initializer()):
             return known
         if array.dtype.kind == "O":
             return self.store_tensor(ir.serde.TensorProtoTensor(numpy_helper.from_array(array)), key)
@@ -198,19 +260,42 @@ class Edit:
         ):  # renaming must not reach the caller's proto
             tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
         tensor.name = self._workspace.names.fresh("weight" if key is None else "constant")
-        value = self.inner.stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)
+        value = self._proposal.stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)
         return value
+
+    def store_constant(self, value: ir.Value) -> ir.Value | None:
+        """The output of a Constant node, as an initializer. A large one is not loaded."""
+        if (tensor := self._workspace.tensor_of(value)) is None:
+            return None
+        array = self._workspace.array_of(value) if tensor.size <= SMALL_BYTES else None
+        return self.store(array) if array is not None and array.nbytes <= SMALL_BYTES else self.store_tensor(tensor)
+
+    def store_result(self, value: ir.Value, data: ArrayLike) -> ir.Value:
+        """What the value's own nodes gave when they were run, so that its shape needs no proof."""
+        self._proposal.evaluated.add(value)
+        return self.store(data)
 
     def cast(self, x: ir.Value, dtype: int) -> ir.Value:
         """The value in this type, with a Cast only if it has another."""
         return x if self.fact(x).dtype == dtype else self.add("Cast", x, to=dtype)
 
-    def add_with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    def add_with_axes(self, op_type: str, x: Operand, axes: Sequence[int]) -> ir.Value:
         """A Squeeze or an Unsqueeze, in the form that the opset has."""
-        return (
-            self.add(op_type, x, self.store(list(axes))) if self.opset >= 13 else self.add(op_type, x, axes=list(axes))
-        )
+        return self.add(op_type, x, list(axes)) if self.opset >= 13 else self.add(op_type, x, axes=list(axes))
 
     def place_after(self, value: ir.Value) -> None:
         """Put the new nodes right after the one that makes this value, not before the node that is being rewritten."""
-        self.inner.after = value
+        self._proposal.after = value
+
+    def inline(self, body: ir.Graph) -> list[ir.Value]:
+        """Move a body of the node in hand out in front of it. Gives the body's outputs."""
+        self._proposal.inlined = body
+        return list(body.outputs)
+
+    def take_as_nonempty(self, shape: Sequence[Size]) -> None:
+        """For a kernel that refuses an empty tensor. Once that is in the graph, later rewrites count on it too."""
+        self._scope.nonempty = self._scope.nonempty.including(shape)
+
+    def take_as_all_ones(self, masks: Sequence[ir.Value]) -> None:
+        """For a rule that adds a node to enforce it."""
+        self._workspace.all_ones = self._workspace.all_ones.union(masks)

@@ -12,7 +12,7 @@ from shapewise.dims import Size, Substitution, at_least, ge, total
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import from_atom
 from shapewise.errors import ShapeError
-from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.engine.edit import Proposal, Refusal
 from shapewise.rewrite.engine.nonempty import NonEmpty
 
 
@@ -21,12 +21,14 @@ class Pricing:
         self._sizes = Substitution(sizes)
         self._widths = Widths()
 
-    def judge(self, edit: Edit, removed: Iterable[ir.Node]) -> None:
+    def judge(self, proposal: Proposal, removed: Iterable[ir.Node]) -> None:
         """Refuse unless flops and traffic are proved no worse for sizes from 1 up, or are better at the given ones."""
-        saved = [before - after for before, after in zip(self._cost(edit, removed), self._cost(edit, edit.inner.nodes))]
+        saved = [
+            before - after for before, after in zip(self._cost(proposal, removed), self._cost(proposal, proposal.nodes))
+        ]
         nonempty = NonEmpty({name: from_atom(atom) for name, atom in symbols_in(saved).items()})
         if all(
-            edit.holds(gain) or nonempty.decide(gain, edit.inner.scope.decide)
+            proposal.edit.holds(gain) or nonempty.decide(gain, proposal.scope.decide)
             for gain in (ge(each, 0) for each in saved)
         ):
             return
@@ -37,13 +39,13 @@ class Pricing:
             raise Refusal("it is no better at the given sizes")
         raise Refusal("it costs more at some sizes")
 
-    def _cost(self, edit: Edit, nodes: Iterable[ir.Node]) -> tuple[Size, Size]:
+    def _cost(self, proposal: Proposal, nodes: Iterable[ir.Node]) -> tuple[Size, Size]:
         flops, traffic = [], []
         for node in nodes:
-            if all(value is None or edit.is_constant(value) for value in node.inputs):
+            if all(value is None or proposal.edit.is_constant(value) for value in node.inputs):
                 continue  # done once, at load
             try:
-                applied = edit.inner.nodes.get(node) or edit.inner.workspace.apply(edit.inner.scope, node)
+                applied = proposal.nodes.get(node) or proposal.workspace.apply(proposal.scope, node)
             except ShapeError:
                 applied = None
             _, done, moved = figures_of(applied.node, applied.step, self._widths) if applied else (None, None, None)

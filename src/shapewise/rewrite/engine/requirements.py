@@ -77,7 +77,7 @@ def enforcers(trace: Trace) -> Iterator[tuple[Node, Enforced]]:
 
 
 def only_bars_empty_inputs(clause: Clause) -> bool:
-    """Nearly every view does that in passing. An input without elements has none to be mixed up."""
+    """Whether it fails only for an empty input. Most views require that, and dropping it changes no element."""
     empty = {name: each for name, each in symbols_in(sides([clause])).items() if each.low < 1}
     at_least_one = Substitution({name: symbol(name, 1, each.ceiling) for name, each in empty.items()})
     return Condition(clause).map(at_least_one).decide() is True

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx import defs
 
 from shapewise.graph.dtypes import UNDEFINED
-from shapewise.rewrite.engine.edit import Edit, qualified_name
+from shapewise.rewrite.engine.edit import Edit, Proposal, qualified_name
 from shapewise.rewrite.engine.elementwise import BROADCASTING, POINTWISE
 from shapewise.rewrite.engine.workspace import bodies_of
 from shapewise.rewrite.pattern.matcher import COMMUTATIVE
@@ -40,14 +40,15 @@ def attribute_bytes(node: ir.Node) -> dict[str, bytes]:
     return {name: ir.serde.serialize_attribute(each).SerializeToString() for name, each in node.attributes.items()}
 
 
-def matching_nodes(edit: Edit, old: ir.Value, new: ir.Value) -> set[ir.Node | None]:
+def matching_nodes(proposal: Proposal, old: ir.Value, new: ir.Value) -> set[ir.Node | None]:
     """The old and the new nodes that are proved to give one shape and to require the same. Empty without a proof.
 
     Either the two values are computed alike, or both are a broadcast of the same shapes.
     """
     if are_computed_alike(old, new):
         return {old.producer(), new.producer()}
-    after = dict(_upstream(edit, new, _shape_step, edit.inner.nodes))
+    edit = proposal.edit
+    after = dict(_upstream(edit, new, _shape_step, proposal.nodes))
     before = dict(_upstream(edit, old, _shape_step, ends={value for value, is_end in after.items() if is_end}))
 
     def shapes(way: Mapping[ir.Value, bool]) -> set[Hashable]:
@@ -70,9 +71,10 @@ def _keeps_any_shape(edit: Edit, node: ir.Node) -> bool:
     return qualified_name(node) in _KEEPING_SHAPE and all(edit.fact(each).dims is not None for each in scalars)
 
 
-def have_one_type(edit: Edit, old: ir.Value, new: ir.Value) -> bool:
+def have_one_type(proposal: Proposal, old: ir.Value, new: ir.Value) -> bool:
     """Whether the operators' definitions tie both to one value, or to one known type."""
-    reads = {value for value, _ in _upstream(edit, new, _type_step, edit.inner.nodes)}
+    edit = proposal.edit
+    reads = {value for value, _ in _upstream(edit, new, _type_step, proposal.nodes)}
     types = {edit.fact(value).dtype for value in reads} - {UNDEFINED}
     return any(value in reads or edit.fact(value).dtype in types for value, _ in _upstream(edit, old, _type_step))
 

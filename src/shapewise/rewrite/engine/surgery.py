@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.edit import Edit, qualified_name
+from shapewise.rewrite.engine.edit import Proposal, Rewiring, qualified_name
 from shapewise.rewrite.engine.workspace import bodies_of
 
 Replacements: TypeAlias = dict[ir.Value, ir.Value | None]  # None removes a value that nothing reads
@@ -36,143 +36,163 @@ def dead_after(replacements: Replacements) -> list[ir.Node]:
     return list(dead)
 
 
-def discard(edit: Edit) -> None:
+def discard(proposal: Proposal) -> None:
     """Undo a proposal: its nodes already count as consumers of their inputs."""
-    edit.inner.scope.nonempty = edit.inner.nonempty_before
-    edit.inner.workspace.all_ones = edit.inner.all_ones_before
-    if not (edit.inner.nodes or edit.inner.stored):
+    proposal.scope.nonempty = proposal.nonempty_before
+    proposal.workspace.all_ones = proposal.all_ones_before
+    if not (proposal.nodes or proposal.stored or proposal.rewired):
         return
-    workspace = edit.inner.workspace
-    for node in edit.inner.nodes:
+    workspace = proposal.workspace
+    for node in proposal.nodes:
         _detach(node)
-    for value in (*edit.inner.stored.values(), *(value for node in edit.inner.nodes for value in node.outputs)):
+    for value in (*proposal.stored.values(), *(value for node in proposal.nodes for value in node.outputs)):
         workspace.names.release(value.name)
         workspace.forget(value)
-    edit.inner.begin("", edit.inner.matched)
+    proposal.begin("", proposal.matched)
 
 
-def commit(edit: Edit, anchor: ir.Node | None, replacements: Replacements) -> None:
-    """A graph output keeps its name and its declared type."""
-    graph, facts = edit.graph, edit.inner.workspace.facts
-    if anchor is not None and edit.inner.inlined is not None:
-        _move_out(edit, edit.inner.inlined, anchor)
-    edit.inner.workspace.enforced.update(edit.inner.handed_on)
-    for key, value in edit.inner.stored.items():
+def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacements) -> list[ir.Value]:
+    """Gives the values that nothing may read any longer, for `remove_unread`. An output keeps its name and type."""
+    graph, facts = proposal.scope.graph, proposal.workspace.facts
+    if anchor is not None and proposal.inlined is not None:
+        _move_out(proposal, proposal.inlined, anchor)
+    proposal.workspace.enforced.update(proposal.handed_on)
+    for key, value in proposal.stored.items():
         graph.register_initializer(value)
-        edit.inner.scope.literals[key] = value
-    _insert(edit, anchor)
-    for reach, node in product(edit.inner.workspace.reaches, edit.inner.nodes):
+        proposal.scope.literals[key] = value
+    _insert(proposal, anchor)
+    for reach, node in product(proposal.workspace.reaches, proposal.nodes):
         reach.include(node)
-    fresh = {*edit.inner.stored.values(), *(value for node in edit.inner.nodes for value in node.outputs)}
+    loose = [value for node, rewiring in proposal.rewired.items() for value in _rewire(node, rewiring)]
+    fresh = {*proposal.stored.values(), *(value for node in proposal.nodes for value in node.outputs)}
     for old, new in replacements.items():
         if new is None:
             continue
-        if old.is_graph_output() and not _can_be_output(edit, new):
+        if old.is_graph_output() and not _can_be_output(proposal, new):
             copy = ir.node(
-                "Identity", [new], outputs=[ir.Value()], name=edit.inner.workspace.names.fresh(f"{old.name}_copy")
+                "Identity", [new], outputs=[ir.Value()], name=proposal.workspace.names.fresh(f"{old.name}_copy")
             )
             graph.insert_before(old.producer() or graph[0], copy)
             fresh.add(new := copy.outputs[0])
         if new in fresh or old.is_graph_output():
             fresh.discard(new)
-            _inherit(edit, old, new)
+            inherit(proposal, old, new)
             if old in facts and not new.is_initializer():  # whose own fact has its values too
                 facts[new] = facts[old]
-        edit.inner.workspace.hand_over(old, new)
+        proposal.workspace.hand_over(old, new)
         for consumer, index in old.uses():
-            if consumer not in edit.inner.nodes:
+            if consumer not in proposal.nodes:
                 consumer.replace_input_with(index, new)
         while old.is_graph_output():
             graph.outputs[graph.outputs.index(old)] = new
-    _remove_unread(edit, [*replacements, *(node.outputs[0] for node in edit.inner.nodes)])
-    edit.inner.begin("", edit.inner.matched)
+    loose += [*replacements, *(node.outputs[0] for node in proposal.nodes)]
+    proposal.begin("", proposal.matched)
+    return loose
 
 
-def put_in_order(edit: Edit) -> bool:
+def _rewire(node: ir.Node, rewiring: Rewiring) -> Iterator[ir.Value]:
+    """Yields the inputs that it lets go of."""
+    for at, value in rewiring.inputs.items():
+        if (old := node.inputs[at]) is not None:
+            yield old
+        node.replace_input_with(at, value)
+    for name, attribute in rewiring.attributes.items():
+        if attribute is None:
+            node.attributes.pop(name, None)
+        else:
+            node.attributes[name] = ir.convenience.convert_attribute(name, attribute)
+
+
+def put_in_order(proposal: Proposal) -> bool:
     """False where the graph has a cycle."""
-    edit.inner.workspace.sweep()
-    edit.inner.memory.clear()  # what came earlier may now come later
+    proposal.workspace.sweep()
+    proposal.edit.memory.clear()  # what came earlier may now come later
     try:
-        edit.graph.sort()
+        proposal.scope.graph.sort()
     except ValueError:
         return False
     return True
 
 
-def _move_out(edit: Edit, body: ir.Graph, owner: ir.Node) -> None:
+def _move_out(proposal: Proposal, body: ir.Graph, owner: ir.Node) -> None:
     """Move a body's nodes and weights in front of its node."""
-    edit.inner.workspace.sweep()
+    proposal.workspace.sweep()
     nodes, stored = list(body), list(body.initializers.values())
     body.outputs.clear()
     body.initializers.clear()
     body.remove(nodes)
     named: list[ir.Value | ir.Node] = [*stored, *nodes, *(value for node in nodes for value in node.outputs)]
     for each in named:
-        if each.name and edit.inner.workspace.names.is_ambiguous(each.name):  # another body has it too
-            each.name = edit.inner.workspace.names.fresh(each.name)
+        if each.name and proposal.workspace.names.is_ambiguous(each.name):  # another body has it too
+            each.name = proposal.workspace.names.fresh(each.name)
     for value in stored:
-        edit.graph.register_initializer(value)
-    edit.graph.insert_before(owner, nodes)
+        proposal.scope.graph.register_initializer(value)
+    proposal.scope.graph.insert_before(owner, nodes)
 
 
-def is_progress(edit: Edit, old: ir.Value, new: ir.Value | None) -> bool:
+def is_progress(proposal: Proposal, old: ir.Value, new: ir.Value | None) -> bool:
     """An output that cannot hand its name on stays a copy, which is no gain where it is one already."""
     if new is None or not old.is_graph_output():
         return new is not old
-    if edit.opset < _COPIES_CONTAINERS and not isinstance(edit.inner.workspace.fact_of(old), Tensor):
-        return new is not old and _can_be_output(edit, new)
-    return new is not old and (_can_be_output(edit, new) or not _is_bare_copy(edit, old, new))
+    if proposal.edit.opset < _COPIES_CONTAINERS and not isinstance(proposal.workspace.fact_of(old), Tensor):
+        return new is not old and _can_be_output(proposal, new)
+    return new is not old and (_can_be_output(proposal, new) or not _is_bare_copy(proposal, old, new))
 
 
-def _is_bare_copy(edit: Edit, output: ir.Value, new: ir.Value) -> bool:
+def _is_bare_copy(proposal: Proposal, output: ir.Value, new: ir.Value) -> bool:
     """Whether it copies a value that stays in any case, so that a copy of `new` would save nothing."""
     node = output.producer()
     if node is None:
         return True
     if qualified_name(node) != "Identity" or (source := node.inputs[0]) is None:
         return False
-    return source is new or source.producer() is None or source.is_graph_output() or edit.is_constant(source)
+    return source is new or source.producer() is None or source.is_graph_output() or proposal.edit.is_constant(source)
 
 
-def _can_be_output(edit: Edit, value: ir.Value) -> bool:
+def _can_be_output(proposal: Proposal, value: ir.Value) -> bool:
     node = value.producer()
-    return node is not None and (node in edit.inner.nodes or node.graph is edit.graph) and not value.is_graph_output()
+    return (
+        node is not None
+        and (node in proposal.nodes or node.graph is proposal.scope.graph)
+        and not value.is_graph_output()
+    )
 
 
-def _inherit(edit: Edit, old: ir.Value, new: ir.Value) -> None:
-    name, old.name = old.name, edit.inner.workspace.names.fresh(f"{old.name}_replaced")
+def inherit(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
+    name, old.name = old.name, proposal.workspace.names.fresh(f"{old.name}_replaced")
     new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
 
 
-def _insert(edit: Edit, anchor: ir.Node | None) -> None:
-    graph, nodes = edit.graph, list(edit.inner.nodes)
+def _insert(proposal: Proposal, anchor: ir.Node | None) -> None:
+    graph = proposal.scope.graph
+    nodes = [node for node in proposal.nodes if node.graph is None]  # the others are in the body of a new node
     if not nodes:
         return
-    producer = None if edit.inner.after is None else edit.inner.after.producer()
+    producer = None if proposal.after is None else proposal.after.producer()
     if producer is not None and producer.graph is graph:
         graph.insert_after(producer, nodes)
+    elif not len(graph):
+        graph.extend(nodes)
     else:
-        graph.insert_before(graph[0] if anchor is None or edit.inner.after is not None else anchor, nodes)
+        graph.insert_before(graph[0] if anchor is None or proposal.after is not None else anchor, nodes)
     for node in nodes if anchor is not None else ():  # so that cost by module still finds them
         node.metadata_props.update(anchor.metadata_props if anchor else {})
         if anchor and anchor.name and "/" in anchor.name and node.name == node.outputs[0].name:  # or a rule named it
-            node.name = edit.inner.workspace.names.fresh(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
+            node.name = proposal.workspace.names.fresh(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
 
 
-def _remove_unread(edit: Edit, values: Iterable[ir.Value]) -> None:
+def remove_unread(proposal: Proposal, values: Iterable[ir.Value]) -> None:
     pending = list(values)
     while pending:
         value = pending.pop()
         node = value.producer()
         if node is None:
             if value.is_initializer() and not value.is_graph_input() and value.graph is not None:
-                edit.inner.workspace.orphans.add(value)
-        elif (
-            node.graph is not None and node not in edit.inner.workspace.removed and not any(map(is_read, node.outputs))
-        ):
+                proposal.workspace.orphans.add(value)
+        elif node.graph is not None and node not in proposal.workspace.removed and not any(map(is_read, node.outputs)):
             pending += _detach(node)
-            edit.inner.workspace.removed.add(node)
+            proposal.workspace.removed.add(node)
 
 
 def _detach(node: ir.Node) -> list[ir.Value]:

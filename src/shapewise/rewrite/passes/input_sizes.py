@@ -15,7 +15,7 @@ from shapewise.rewrite.rules.shape_arithmetic import is_known
 @graph_pass("SizesFromInputs")
 def sizes_from_inputs(edit: Edit) -> Replacements | None:
     """Compute the remaining shape tensors once, from the graph's inputs, where that takes no more nodes."""
-    if edit.graph is not edit.inner.workspace.model.graph or edit.opset < 10:
+    if edit.graph is not edit.main_graph or edit.opset < 10:
         return None
 
     def is_sizes(value: ir.Value) -> bool:
@@ -34,13 +34,13 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
     reads_activations = any(node.op_type == "Shape" and node.inputs[0] not in inputs for node in removed)
     outputs = [new for old, new in replacements.items() if old.is_graph_output()]
     copies = len(outputs) - len(set(outputs))  # a value can be only one output
-    return replacements if len(edit.inner.nodes) + copies < len(removed) + reads_activations else None
+    return replacements if edit.nodes_added + copies < len(removed) + reads_activations else None
 
 
 @graph_pass("ShapesFromInputs", default=False)
 def shapes_from_inputs(edit: Edit) -> Replacements | None:
     """Compute an activation's Shape from the graph's inputs, so that it need not exist whole."""
-    if edit.graph is not edit.inner.workspace.model.graph or edit.opset < 10:
+    if edit.graph is not edit.main_graph or edit.opset < 10:
         return None
     builder, replacements = SizeBuilder(edit), Replacements()
     for node in edit.graph:

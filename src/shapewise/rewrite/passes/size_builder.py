@@ -19,7 +19,7 @@ class SizeBuilder:
         """The shapes of `others` serve where those of the model's inputs do not."""
         self._edit = edit
         self._made: dict[Hashable, ir.Value] = {}
-        inputs = edit.inner.workspace.model.graph.inputs
+        inputs = edit.main_graph.inputs
         self._inputs = [(value, edit.fact(value).dims or ()) for value in (*inputs, *others)]
         self._axes = {size: (value, axis) for value, dims in self._inputs[::-1] for axis, size in enumerate(dims)}
 

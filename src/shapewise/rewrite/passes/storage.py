@@ -18,16 +18,15 @@ from shapewise.rewrite.engine.workspace import content_of
 def dead_code(edit: Edit) -> Replacements:
     """Remove nodes and initializers that no output needs."""
     unread = [node.outputs[0] for node in edit.graph if node.outputs and not any(map(is_read, node.outputs))]
-    stored = (value for value in edit.graph.initializers.values() if value not in edit.inner.workspace.orphans)
-    return dict.fromkeys([*unread, *(value for value in stored if edit.is_constant(value) and not is_read(value))])
+    return dict.fromkeys([*unread, *(x for x in edit.initializers if edit.is_constant(x) and not is_read(x))])
 
 
 @graph_pass("DuplicateInitializer")
 def duplicate_initializer(edit: Edit) -> Replacements:
     """Store once the weights that are equal."""
     alike: dict[Hashable, list[ir.Value]] = {}
-    for value in edit.graph.initializers.values():
-        if edit.is_constant(value) and value not in edit.inner.workspace.orphans and not value.is_graph_output():
+    for value in edit.initializers:
+        if edit.is_constant(value) and not value.is_graph_output():
             alike.setdefault((edit.fact(value).dtype, edit.fact(value).dims), []).append(value)
     replacements: Replacements = {}
     missing = None

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from shapewise.opkit.registry import find_operator
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.structure import attribute_bytes
 from shapewise.rewrite.engine.surgery import Replacements, is_read
-from shapewise.rewrite.engine.workspace import SMALL_BYTES, bodies_of
+from shapewise.rewrite.engine.workspace import bodies_of
 from shapewise.rewrite.pattern.matcher import COMMUTATIVE
 
 
 def is_repeatable(edit: Edit, node: ir.Node) -> bool:
     """Whether we know that the same inputs give the same outputs."""
-    program = edit.inner.workspace.program
-    operator = find_operator(node.domain, node.op_type, program.opsets.get(node.domain, 1))
-    if operator is None or operator.random or node.op_identifier() in program.functions:
+    if (operator := edit.operator(node)) is None or operator.random:
         return False
     return all(is_repeatable(edit, inner) for _, body in bodies_of(node) for inner in body)
 
@@ -25,12 +22,7 @@ def is_repeatable(edit: Edit, node: ir.Node) -> bool:
 @rule("Constant", "Constant")
 def constant(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Store a Constant node's value as an initializer."""
-    value = node.outputs[0]
-    tensor = edit.inner.workspace.tensor_of(value)
-    if tensor is None or value.is_graph_output():
-        return None
-    array = edit.inner.workspace.array_of(value) if tensor.size <= SMALL_BYTES else None
-    return edit.store(array) if array is not None and array.nbytes <= SMALL_BYTES else edit.store_tensor(tensor)
+    return None if node.outputs[0].is_graph_output() else edit.store_constant(node.outputs[0])
 
 
 @rule("Identity", "Identity", "Dropout")
@@ -65,5 +57,4 @@ def known_branch(edit: Edit, node: ir.Node) -> list[ir.Value] | None:
     flag = edit.fact(node.inputs[0]).item
     if not isinstance(flag, int):
         return None
-    edit.inner.inlined = branch = node.attributes["then_branch" if flag else "else_branch"].as_graph()
-    return list(branch.outputs)
+    return edit.inline(node.attributes["then_branch" if flag else "else_branch"].as_graph())

@@ -54,7 +54,7 @@ def pad_average_pool(edit: Edit, node: ir.Node, pad: ir.Node, x: ir.Value) -> ir
     pads = _both_paddings(edit, pad, node)
     if any(amount >= size for amount, size in zip(pads, [*attributes["kernel_shape"].as_ints()] * 2)):
         raise Mismatch("onnxruntime pools no window that is all padding")
-    if len(set(pads)) > 1 and UNEVEN_AVERAGES.is_open(edit.opset, edit.inner.workspace.options):
+    if len(set(pads)) > 1 and UNEVEN_AVERAGES.is_open(edit.opset, edit.options):
         raise Mismatch("older releases of onnxruntime miscount uneven padding at this opset")
     if not all(edit.holds(ge(size, 1)) for size in edit.fact(x).shape[2:]):
         raise Mismatch("onnxruntime pools no empty image")

@@ -107,5 +107,4 @@ def _folded(edit: Edit, values: Sequence[ir.Value]) -> Replacements | None:
             edit.remembered("computable", set()).discard(node)
             return None
         arrays.update(zip(node.outputs, results))
-    edit.inner.evaluated.update(values)
-    return {value: edit.store(array) for value in values if (array := arrays[value]) is not None}
+    return {value: edit.store_result(value, array) for value in values if (array := arrays[value]) is not None}

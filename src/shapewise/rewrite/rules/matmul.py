@@ -118,13 +118,13 @@ def transpose_matmul(edit: Edit, x: ir.Value, y: ir.Value, inner: Size) -> ir.Va
 @rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), rounds=True)
 def tied_weight(edit: Edit, x: ir.Value, weight: ir.Value, inner: Size, columns: Size) -> ir.Value | None:
     """Store once an embedding that a MatMul has a transposed copy of, and let a Gemm transpose it."""
-    fact, workspace = edit.fact(weight), edit.inner.workspace
+    fact = edit.fact(weight)
     if fact.size < _SMALLEST_TIED or len(weight.uses()) > 1 or edit.opset < 11 or fact.dtype not in ANY_FLOAT:
         return None
-    if (key := "tables") not in edit.inner.memory:
-        stored = (each for graph in {workspace.model.graph, edit.graph} for each in graph.initializers.values())
-        edit.inner.memory[key] = [each for each in stored if any(node.op_type == "Gather" for node in each.consumers())]
-    for table in edit.inner.memory[key]:
+    if (key := "tables") not in edit.memory:
+        stored = (each for graph in {edit.main_graph, edit.graph} for each in graph.initializers.values())
+        edit.memory[key] = [each for each in stored if any(node.op_type == "Gather" for node in each.consumers())]
+    for table in edit.memory[key]:
         is_like = edit.is_constant(table) and edit.fact(table).key() == (fact.with_shape([columns, inner]).key())
         if is_like and edit.fact(x).rank > 1 and _is_transposed_copy(edit, weight, table):
             shape, arrange = edit.fact(x).shape, Arranger(edit, [x])

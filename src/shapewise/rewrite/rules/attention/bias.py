@@ -113,7 +113,7 @@ def scoring_of(arrange: Arranger, block: Block) -> Scoring:
         raise Refusal(f"its scale is {scale:g}")
     if bias is None:
         return Scoring(q, scale, softcap, None, ())
-    all_ones = padding_masks(edit, bias) if edit.inner.workspace.options.no_padding else ()
+    all_ones = padding_masks(edit, bias) if edit.options.no_padding else ()
     known = Bias(edit, bias, block, all_ones)
     return Scoring(q, scale, softcap, None if known.options == _ZERO else known, all_ones)
 

@@ -71,7 +71,7 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
         raise Mismatch("it does not stand between two products")
     if edit.fact(softmax.inputs[0]).dims is None:
         raise Refusal("the shape of its scores is unknown")
-    edit.inner.take_as_nonempty(rows_of(softmax, edit.fact(softmax.inputs[0]).shape, edit.opset))
+    edit.take_as_nonempty(rows_of(softmax, edit.fact(softmax.inputs[0]).shape, edit.opset))
     layout = fresh(shape_of(edit, softmax.inputs[0]))
     if (scores := scores_before(edit, softmax.inputs[0], layout)) is None:
         raise Refusal("its scores are not a product with only scales, biases, masks and a soft cap")

@@ -119,7 +119,7 @@ class Elements:
 
     def _stored(self, value: ir.Value, index: Index) -> Element | None:
         """Of a constant that is uniform, counts up, or is one triangle of one number and one of another."""
-        memory = self._edit.inner.memory
+        memory = self._edit.memory
         if ("form", value) not in memory:
             memory["form", value] = _form_of(np.asarray(self._edit.constant(value)))
         form: _Form = memory["form", value]
@@ -140,7 +140,7 @@ class Elements:
         return _any_of([lower, upper], row, column) if is_lower is None else lower if is_lower else upper
 
     def _decide(self, relation: Relation) -> bool | None:
-        return self._edit.inner.scope.decide(relation)
+        return self._edit.decide(relation)
 
     def _computed(self, node: ir.Node, operands: Sequence[Element]) -> Element:
         name, dtype = node.op_type, self._edit.fact(node.inputs[0]).dtype

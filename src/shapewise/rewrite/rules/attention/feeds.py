@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, ge, symbols_of
+from shapewise.dims import Size, ge
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT64
 from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.bias import scoring_of
@@ -18,8 +18,7 @@ from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, Laid,
 
 def _require_nonempty(edit: Edit, size: Size) -> None:
     """The result may refuse an empty input, but not a size that the data, or a short input, makes 0."""
-    is_from_inputs = symbols_of(size) <= edit.inner.workspace.symbols
-    if not (edit.holds(ge(size, 1)) if is_from_inputs else edit.inner.scope.decide_anywhere(ge(size, 1))):
+    if not edit.is_nonempty(size):
         raise Refusal(f"kernels take no empty batch or queries, and {size} may be 0 where no input is empty")
 
 
@@ -40,7 +39,7 @@ class Feeds:
         sources += (step.operand for step in block.steps if step.operand)
         self.arrange = Arranger(edit, sources)
         self.q, self.scale, self.softcap, self.bias, all_ones = scoring_of(self.arrange, block)
-        edit.inner.take_as_all_ones(all_ones)
+        edit.take_as_all_ones(all_ones)
         self._add_to_queries(all_ones_guards(edit, all_ones))
         self._keys_to_add: ir.Value | None = None
         if not edit.holds(ge(size_of(block.roles.keys), 1)):

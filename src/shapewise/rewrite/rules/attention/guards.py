@@ -22,12 +22,12 @@ def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:
     guards = []
     for mask in masks:
         key = "all ones", mask
-        if not edit.is_live(edit.inner.memory.get(key)):
+        if not edit.is_live(edit.memory.get(key)):
             is_one = edit.add("Equal", edit.cast(mask, FLOAT), edit.store(1, np.float32))
             others = edit.add("ReduceSum", edit.cast(edit.add("Not", is_one), INT32), keepdims=0)
             # A table of one number would be folded, whatever the index.
             table, index = edit.store([1, 0], np.float32), edit.add("Add", others, edit.store(1, np.int32))
-            guard = edit.inner.memory[key] = _pick(edit, table, index, f"{mask.name} must be all ones")
+            guard = edit.memory[key] = _pick(edit, table, index, f"{mask.name} must be all ones")
             guards.append(guard.outputs[0])
     return guards
 
@@ -46,9 +46,7 @@ def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], que
 
 def _pick(edit: Edit, table: ir.Value, index: ir.Value, message: str) -> ir.Node:
     """onnxruntime's error gives the name of the node that failed."""
-    node = edit.add_node("Gather", [table, index], {})
-    node.name = edit.inner.workspace.names.fresh(message)
-    return node
+    return edit.add_node("Gather", [table, index], {}, name=message)
 
 
 def _depends_on(value: ir.Value, nodes: set[ir.Node]) -> bool:

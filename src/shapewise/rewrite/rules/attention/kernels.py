@@ -27,7 +27,7 @@ _FEWEST_KEYS_TO_FOLD = 128  # with fewer, the scores are so small that copying q
 
 
 def require_kernel(edit: Edit) -> None:
-    options = edit.inner.workspace.options
+    options = edit.options
     if not has_attention_kernel(options, edit.opset):
         is_for_runtime = options.runtime == ONNXRUNTIME
         advice = f"--opset {RUNTIME_FROM}" if is_for_runtime else f"--target onnxruntime, or --opset {STANDARD_FROM}"
@@ -40,7 +40,7 @@ def attention(edit: Edit, node: ir.Node) -> Replacements:
     block = block_around(edit, node)
     require_kernel(edit)
     fusion = _Fusion(edit, block)
-    replacements = fusion.for_runtime() if edit.inner.workspace.options.runtime == ONNXRUNTIME else fusion.standard()
+    replacements = fusion.for_runtime() if edit.options.runtime == ONNXRUNTIME else fusion.standard()
     dead = dead_after(replacements)
     if node not in dead or block.products[0] not in dead:
         raise Refusal("its scores are needed elsewhere too")
@@ -51,7 +51,7 @@ def attention(edit: Edit, node: ir.Node) -> Replacements:
 class _Fusion:
     def __init__(self, edit: Edit, block: Block) -> None:
         self.edit, self.block, self.feeds = edit, block, Feeds(edit, block)
-        self.release = edit.inner.workspace.options.oldest_release(edit.opset)
+        self.release = edit.options.oldest_release(edit.opset)
         self.arrange, self.bias, self.softcap = self.feeds.arrange, self.feeds.bias, self.feeds.softcap
 
     # The standard operator

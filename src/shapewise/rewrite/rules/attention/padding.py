@@ -40,7 +40,7 @@ def padding_masks(edit: Edit, bias: ir.Value) -> list[ir.Value]:
         found = ((term, options_of(elements.at(term, (anywhere,) * len(edit.fact(term).dims or ())))) for term in terms)
         return {term for term, options in found if options and max(options) <= _HIDING}
 
-    inputs = (each for each in edit.inner.workspace.model.graph.inputs if each in sources and _holds_flags(edit, each))
+    inputs = (each for each in edit.main_graph.inputs if each in sources and _holds_flags(edit, each))
     return [each for each in inputs if hiding(each, 0) - hiding(each, 1)]
 
 
@@ -62,7 +62,7 @@ def _holds_flags(edit: Edit, value: ir.Value) -> bool:
     Token ids, lengths, segment numbers and samples can hide keys where they are 0, but nobody promises that they are
     ones. They show by another use: as an index, in a comparison with another tensor, or in a product with weights.
     """
-    if value in edit.inner.workspace.all_ones:  # an earlier block's kernel may read it by now
+    if edit.is_all_ones(value):  # an earlier block's kernel may read it by now
         return True
     found, pending = {value}, [value]
     while pending:

@@ -36,7 +36,7 @@ def rotary_embedding(
     edit: Edit, node: ir.Node, x: ir.Value, cos: ir.Value, sin: ir.Value, low: ir.Value, high: ir.Value, axis: int
 ) -> Replacements:
     """Fuse x*cos + rotate_half(x)*sin into RotaryEmbedding, from opset 23 or for onnxruntime."""
-    fact, options = edit.fact(x), edit.inner.workspace.options
+    fact, options = edit.fact(x), edit.options
     if not has_attention_kernel(options, edit.opset):
         raise Mismatch("it needs --target onnxruntime, or --opset 23")
     width = fact.shape[-1] if fact.rank > 1 and axis % fact.rank == fact.rank - 1 else None
@@ -44,7 +44,7 @@ def rotary_embedding(
         raise Mismatch("it does not swap the two halves of its input's last axis")
     if fact.dtype not in (FLOAT, FLOAT16) or not all(_has_equal_halves(edit, each, width) for each in (cos, sin)):
         raise Mismatch("its tables are not proved to repeat after half their width, or are not float or float16")
-    edit.inner.take_as_nonempty(fact.shape)
+    edit.take_as_nonempty(fact.shape)
     layout = fresh(shape_of(edit, x))
     tables = [Laid(each, found) for each in (cos, sin) if (found := broadcast_against(edit, each, layout)) is not None]
     if len(tables) < 2:

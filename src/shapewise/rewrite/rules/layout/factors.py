@@ -45,7 +45,7 @@ def size_of(axis: Axis) -> Size:
 
 
 def shape_of(edit: Edit, value: ir.Value | None) -> list[Size]:
-    return list(map(edit.inner.scope.nonempty.simplest, edit.fact(value).shape))
+    return list(map(edit.simplest, edit.fact(value).shape))
 
 
 def fresh(shape: Iterable[Size]) -> Layout:

@@ -55,11 +55,8 @@ def not_where(edit: Edit, node: ir.Node, c: ir.Value, a: ir.Value, b: ir.Value) 
 @rule("NotIf", op.If(op.Not(_C).as_node("negation")))
 def not_if(edit: Edit, node: ir.Node, negation: ir.Node) -> Replacements:
     """Swap the branches of an If instead of negating its condition."""
-    # In place, because removing the old If would take its branches apart.
-    names = ("then_branch", "else_branch")
-    for name, branch in zip(names, [node.attributes[name].as_graph() for name in names[::-1]]):
-        node.attributes[name] = ir.AttrGraph(name, branch)
-    node.replace_input_with(0, negation.inputs[0])
+    first, second = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
+    edit.rewire(node, {0: negation.inputs[0]}, then_branch=second, else_branch=first)
     return {negation.outputs[0]: None}
 
 

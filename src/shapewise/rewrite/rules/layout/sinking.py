@@ -136,4 +136,4 @@ def transpose_across_views(edit: Edit, node: ir.Node) -> ir.Value | None:
     if layout is None:
         return None
     result = Arranger(edit, [source.value])(source, *layout)
-    return result if len(edit.inner.nodes) <= 3 else None
+    return result if edit.nodes_added <= 3 else None
