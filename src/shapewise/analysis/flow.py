@@ -10,7 +10,6 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import Size, eq
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import index_map
 from shapewise.opkit.indexing import Link, Part, places_in_view
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.opkit.trace import Trace
@@ -49,7 +48,7 @@ class Flow:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
         self._inventors = {each.node for each in trace.findings.unknowns}  # a Loop would give their sizes new names
-        self.index_map = cache(lambda node: index_map(node, self.steps[node], opset))
+        self.index_map = cache(lambda node: self.steps[node].index_map)
 
     def links(self, node: Node) -> tuple[Link, ...]:
         return known.links if (known := self.index_map(node)) else ()

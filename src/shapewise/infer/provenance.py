@@ -8,7 +8,6 @@ from typing import NamedTuple
 from shapewise.dims import Dim, Size, symbols_of
 from shapewise.graph.dtypes import INTEGERS
 from shapewise.graph.records import Node
-from shapewise.opkit.axes import index_map
 from shapewise.opkit.tensor import Element, Fact, Tensor
 from shapewise.opkit.trace import Step, Trace
 
@@ -83,7 +82,7 @@ class Provenance:
             if stated.at >= 0 and self.size_at(stated) == size and not is_broadcast:
                 return [stated]
         output = list(node.outputs).index(place.tensor)
-        links = known.links if (known := index_map(node, step, self._opset)) else ()
+        links = known.links if (known := step.index_map) else ()
         for link in (each for each in links if each.outputs.get(output) == place.at):
             places = (Place(node.inputs[at], axis) for at, axis in link.inputs.items())
             if same := [each for each in places if self.size_at(each) == size]:

@@ -141,7 +141,7 @@ class Walk:
         function = self.shared.program.functions.get((signature.domain, signature.op_type, signature.overload))
         # A model's own function outranks a rule, but for the standard operators, whose meaning is fixed.
         operator = None if function and signature.domain else find_operator(signature.domain, signature.op_type, opset)
-        step = Step(operator, inputs)
+        step = Step(operator, inputs, wanted=signature.wanted)
         self._doubted = self.fallback.behind_declared.reaches(node)
         try:
             if operator:
@@ -172,6 +172,7 @@ class Walk:
 
     def _give_up(self, node: Node, step: Step, reason: str) -> Sequence[Fact]:
         self._shareable = step.costed = False
+        step.statements = None
         self.findings.provisional = True
         # An unknown rank passes from node to node, and only the node that lost it is to blame.
         inherited = any(isinstance(fact, Tensor) and fact.dims is None for fact in step.inputs)

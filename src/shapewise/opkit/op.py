@@ -1,8 +1,8 @@
-"""Op: a rule's handle on its node, through which it states requirements and costs."""
+"""Op: a rule's handle on its node, through which it states requirements, costs and its index map."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -10,6 +10,8 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
+from shapewise.opkit import stated_maps
+from shapewise.opkit.indexing import Link, Slide, Window
 from shapewise.opkit.tensor import MAX_SIZE, Fact, Shape, Tensor, Undetermined
 from shapewise.opkit.trace import Append, Body, Clause, Constraint, Factors, Findings, Step, Trace
 
@@ -266,6 +268,55 @@ class Op:
         """This node's buffer behaviour, in place of its operator's, where that depends on the attributes."""
         if operator := self._step.operator:
             self._step.operator = replace(operator, view=view, mutates=mutates, inplace=inplace)
+
+    # The index map. Inputs and outputs go by their places, and a negative axis counts from the end.
+    # An axis of an input that no statement names is read whole.
+
+    def link(
+        self,
+        axis: int | Mapping[int, int],
+        inputs: Mapping[int, int],
+        *,
+        broadcasts: bool = False,
+        stated: tuple[int, int] | None = None,
+        shifted: tuple[int, int] | None = None,
+    ) -> None:
+        """Run on a tile of each of these inputs, along its axis, the node gives that tile of `axis` of every output.
+
+        `axis` is a mapping where the outputs have it in different places. `Link` explains the options.
+        """
+        self.maps(stated_maps.link, axis, inputs, broadcasts, stated, shifted)
+
+    def link_all_but(self, *axes: int, inputs: Collection[int] | None = (0,), broadcasts: bool = True) -> None:
+        """A link for every other axis. The inputs (None: all) line up with the output from the last axis."""
+        self.maps(stated_maps.all_but, axes, inputs, broadcasts)
+
+    def slide(
+        self,
+        axis: int,
+        kernel: Size,
+        *,
+        stride: int = 1,
+        dilation: int = 1,
+        pads: tuple[Size, Size] = (0, 0),
+        input: int = 0,
+    ) -> None:
+        """Position `i` of every output reads a window of the input's same axis, from `i * stride - pads[0]` on."""
+        self.maps(stated_maps.slide, axis, Window(kernel, stride, dilation, *pads, same=False), input)
+
+    def maps(self, statement: Callable[..., Iterable[Link | Slide]], *arguments: Any) -> None:
+        """State what takes work to find. `statement(operands, *arguments)` is called only if the map is asked for."""
+        if self._step.statements is not None:
+            self._step.statements += ((statement, arguments),)
+
+    def map_is_undetermined(self) -> None:
+        """The rule knows the shapes, but the map depends on values that it does not know."""
+        self._step.statements = None
+
+    def opaque(self) -> None:
+        """This node has no index map, although its operator has."""
+        if operator := self._step.operator:
+            self._step.operator = replace(operator, index_map=None)
 
     # Subgraphs
 

@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from inspect import Parameter, signature
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+MapKind: TypeAlias = Literal[
+    "unary",  # each element comes from the same element of the first input
+    "elementwise",  # each element comes from the same element of every input, after broadcasting
+    "rowwise",  # each row, along the last axis, comes from the same row of the first input
+    "batch",  # each sample, along the first axis, comes from the same sample of the first input
+    "view",  # the first input's elements in their order, in another shape
+    "whole",  # any element may depend on all of every input
+    "stated",  # the rule's body says, with `op.link` and the like
+]
 
 ANY_OPERATOR = "*"  # its rule serves the operators of a domain that have none of their own
 
@@ -26,6 +36,7 @@ class Operator:
     mutates: bool = False  # its view is the first input after a write, which is work like any other
     takes_sequence: bool = False  # as its first input
     indices: Collection[int] = ()
+    index_map: MapKind | None = None
 
 
 _operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
@@ -40,6 +51,7 @@ def operator(
     inplace: bool | Collection[int] = False,
     random: bool = False,
     indices: Collection[int] = (),
+    index_map: MapKind | None = None,
 ) -> Callable[[Rule], Rule]:
     """Register a function as the rule for these operators, from opset `since` on.
 
@@ -52,6 +64,9 @@ def operator(
     first input's buffer. `inplace` lists the inputs that it may overwrite (True: any). `random` says that
     two runs on the same inputs may differ. `indices` lists the inputs whose elements point into a size, so that
     the bounds of constant ones are worked out for the rule.
+
+    `index_map` says which elements the operator reads, and one without it is opaque. What the body states counts only
+    under "stated", so a rule that calls another with its inputs in other places does not inherit a wrong map.
     """
 
     def register(rule: Rule) -> Rule:
@@ -61,7 +76,18 @@ def operator(
         variadic = any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
         takes_sequence = bool(parameters) and parameters[0].annotation == "TensorSequence"
         entry = Operator(
-            rule, since, flops, view, inplace, random, inputs, attributes, variadic, False, takes_sequence, indices
+            rule,
+            since,
+            flops,
+            view,
+            inplace,
+            random,
+            inputs,
+            attributes,
+            variadic,
+            takes_sequence=takes_sequence,
+            indices=indices,
+            index_map=index_map,
         )
         for op_type in op_types:
             key = "" if domain == "ai.onnx" else domain, op_type
@@ -82,3 +108,14 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
 def registered() -> Mapping[tuple[str, str], tuple[Operator, ...]]:
     """(domain, operator) to its rules, the newest first."""
     return _operators
+
+
+def elementwise_operators(*, broadcasting: bool = False) -> tuple[str, ...]:
+    """The standard operators that work element by element, or only those that broadcast their inputs together.
+
+    The others follow their first input alone: Clip's limits and CastLike's second input are not operands.
+    Broadcasting begins at opset 7, or 8 for Max, Min, Sum and Mean. ONNX lets PRelu broadcast only its slope.
+    Importing `shapewise.ops` fills the table.
+    """
+    kinds = ["elementwise"] if broadcasting else ["elementwise", "unary"]
+    return tuple(name for (domain, name), rules in _operators.items() if not domain and rules[0].index_map in kinds)

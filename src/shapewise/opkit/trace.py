@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from shapewise.dims import Dim, Relation, Size
+from shapewise.errors import LimitError
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node
+from shapewise.opkit.indexing import IndexMap
 from shapewise.opkit.registry import Operator
-from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.stated_maps import Operands, Statement, built
+from shapewise.opkit.tensor import Fact, Tensor, Undetermined
 
 Clause: TypeAlias = tuple[Relation, ...]  # holds where any one of them does
 Factors: TypeAlias = tuple[Size | Tensor, ...]  # multiplied only when asked; a tensor stands for its size
@@ -80,6 +84,23 @@ class Step:
     scores: Tensor | None = None  # what an attention kernel holds while it runs
     bodies: tuple[Body, ...] = ()
     costed: bool = True  # False where the rule is missing, or ended before it stated the cost
+    wanted: Sequence[bool] = (True,)  # for each output, whether the node names it
+    statements: tuple[Statement, ...] | None = ()  # of its index map; None where the facts do not settle that
+    _index_map: IndexMap | None = field(default=None, init=False, repr=False)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether its operator has no index map, whatever is known of its inputs."""
+        return self.operator is None or self.operator.index_map is None
+
+    @property
+    def index_map(self) -> IndexMap | None:
+        """None where it `is_opaque`, or else where the facts do not settle the map. An empty map reads everything."""
+        kind = self.operator.index_map if self.operator else None
+        if self._index_map is None and kind and self.statements is not None:
+            with suppress(Undetermined, LimitError):
+                self._index_map = built(kind, self.statements, Operands.of(self.inputs, self.outputs, self.wanted))
+        return self._index_map
 
 
 @dataclass(eq=False, slots=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from shapewise.dims import Size, ceil_divide, ge, lt
-from shapewise.opkit.indexing import Window
+from shapewise.dims import Size, ceil_divide, ge, lt, maximum
+from shapewise.opkit.indexing import Slide, Window
 from shapewise.opkit.op import CannotRun, Op
+from shapewise.opkit.stated_maps import Operands, slide
 from shapewise.opkit.tensor import Shape, Tensor
 
 
@@ -26,6 +27,20 @@ def windows(op: Op, kernel: Sequence[Size], pads: Sequence[Size] | None = None) 
     require_positive(op, *kernel)
     same = auto_pad.startswith("SAME")
     return [Window(kernel[at], strides[at], dilations[at], pads[at], pads[rank + at], same) for at in range(rank)]
+
+
+def slide_windows(op: Op, each: Sequence[Window]) -> None:
+    """State that the node reads its first input through these windows, one for each spatial axis."""
+    op.maps(_slides, each, 1 if channels_last(op) else 2, op.attribute("auto_pad") == "SAME_LOWER")
+
+
+def _slides(node: Operands, each: Sequence[Window], first_axis: int, pads_front_more: bool) -> Iterator[Slide]:
+    for axis, window in enumerate(each, first_axis):
+        if window.same:
+            padding = maximum(window.covering(node.output()[axis]) - node.input(0)[axis], 0)
+            before = (padding + pads_front_more) // 2
+            window = window._replace(before=before, after=padding - before)
+        yield from slide(node, axis, window)
 
 
 def require_positive(op: Op, *sizes: Size) -> None:

@@ -12,12 +12,14 @@ from shapewise.ops.common.shapes import add_bias
 from shapewise.ops.onnx.matmul import matrix_product
 
 
-@operator("Gelu", "FastGelu", "BiasGelu", domain="com.microsoft", flops=1, inplace=[0])
+@operator("Gelu", domain="com.microsoft", flops=1, inplace=[0], index_map="unary")
+@operator("FastGelu", "BiasGelu", domain="com.microsoft", flops=1, inplace=[0], index_map="rowwise")
 def gelu(op: Op, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return add_bias(op, x, bias)
 
 
-@operator("QuickGelu", "ScaledSiLU", domain="com.microsoft", flops=5, inplace=[0])
+@operator("QuickGelu", domain="com.microsoft", flops=5, inplace=[0], index_map="unary")
+@operator("ScaledSiLU", domain="com.microsoft", flops=5, inplace=[0])
 def sigmoid_weighted(op: Op, x: Tensor) -> Tensor:
     return x.blank()
 

@@ -64,7 +64,8 @@ def _in_shared_buffer(op: Op, new: Heads, capacity: Size, length_input: int) -> 
     return new._replace(length=filled + new.length)
 
 
-@operator("Attention", "DecoderMaskedSelfAttention", domain="com.microsoft")
+@operator("Attention", domain="com.microsoft", index_map="stated")
+@operator("DecoderMaskedSelfAttention", domain="com.microsoft")
 def projected_attention(
     op: Op,
     x: Tensor,
@@ -98,6 +99,9 @@ def projected_attention(
         op.holds_scores(x.with_shape(scores))
     if op.attribute("do_rotary"):
         op.flops(2 * ROTATION_FLOPS, *queries[:3], op.attribute("rotary_embedding_dim") or queries.width)
+    # A mask of rank 1 may hold several lists of lengths, one after the other.
+    if past is None and past_length is None and not op.wants(1) and (mask is None or mask.shape[:1] == (batch,)):
+        op.link(0, {0: 0, 3: 0, 5: 0})
     return x.with_shape(result.merged), x.with_shape((2, *present))
 
 
@@ -135,7 +139,7 @@ def _unpack(op: Op, query: Tensor, key: Tensor | None, value: Tensor | None) -> 
     return queries, keys, values
 
 
-@operator("MultiHeadAttention", domain="com.microsoft")
+@operator("MultiHeadAttention", domain="com.microsoft", index_map="stated")
 def multi_head_attention(
     op: Op,
     query: Tensor,
@@ -176,6 +180,10 @@ def multi_head_attention(
     is_plain = mask is None and score_bias is None and past_key is None and not op.attribute("unidirectional")
     if not is_plain or is_cross or any(map(op.wants, (1, 2, 3))):  # or else it works in blocks
         op.holds_scores(query.with_shape(scores))
+    if query.rank == 3 and mask is None and not any(op.inputs[8:]):
+        op.link(0, dict.fromkeys((0, 1, 2, 5, 6, 7), 0))
+        if not op.attribute("unidirectional") and not any(map(op.wants, (1, 2, 3))) and key is not None:
+            op.link(1, {0: 1, 5: 2})
     return [query.with_shape(shape) for shape in (result.merged, *present, scores)]
 
 

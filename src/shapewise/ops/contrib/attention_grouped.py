@@ -73,7 +73,7 @@ def _require_positions(op: Op, positions: Tensor, rows: Size, tokens: Size, is_p
         require_within(op, Tensor.vector(positions.values[:1]), 0, rows - tokens + 1, is_prompt.negated())
 
 
-@operator("GroupQueryAttention", domain="com.microsoft", indices=[5, 9])
+@operator("GroupQueryAttention", domain="com.microsoft", indices=[5, 9], index_map="stated")
 def group_query_attention(
     op: Op,
     query: Tensor,
@@ -141,6 +141,8 @@ def group_query_attention(
     require_score_bias(op, score_bias, scores)
     for output, cache_input in (1, 3), (2, 4):
         extend_cache(op, output, cache_input, stored, attended)
+    if not any((key_scale, value_scale, query_norm, key_norm, *op.inputs[17:])):
+        op.link(0, dict.fromkeys((0, 1, 2, 3, 4, 5, 9, 10, 16), 0))
     caches = [(past or query).with_shape(present) for past in (past_key, past_value)]
     return [query.with_shape(result.merged), *caches, query.with_shape(scores)]
 

@@ -11,7 +11,7 @@ from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.ops.common.heads import SOFTMAX_FLOPS
 from shapewise.ops.common.shapes import add_bias
-from shapewise.ops.onnx.matmul import gemm_product, matrix_product
+from shapewise.ops.onnx.matmul import gemm_product, link_product, matrix_product
 
 _ACTIVATION_FLOPS = {"": 0, "none": 0, "identity": 0, "sigmoid": 3, "silu": 4, "swiglu": 5, "geglu": 2}  # others: 1
 
@@ -34,9 +34,12 @@ def _turned(op: Op, x: Tensor, side: str) -> Shape:
     return (*shape[:-2], *reversed(shape[-2:])) if op.attribute(f"trans{side}") else shape
 
 
-@operator("FusedMatMul", "TransposeMatMul", "FusedMatMulActivation", domain="com.microsoft")
+@operator("FusedMatMul", "TransposeMatMul", domain="com.microsoft", index_map="stated")
+@operator("FusedMatMulActivation", domain="com.microsoft")
 def fused_matmul(op: Op, a: Tensor, b: Tensor, *, alpha: float = 1) -> Tensor:
     result = a.with_shape(matrix_product(op, _turned(op, a, "A"), _turned(op, b, "B")))
+    if not op.attribute("transBatchA") and not op.attribute("transBatchB"):
+        link_product(op, 0, 1)
     if alpha != 1:
         op.flops(result)
     return _activated(op, result)

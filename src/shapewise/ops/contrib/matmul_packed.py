@@ -23,7 +23,7 @@ def _times_packed(
     return add_bias(op, a.with_shape(matrix_product(op, a.shape, (rows, columns))), bias)
 
 
-@operator("MatMulNBits", domain="com.microsoft")
+@operator("MatMulNBits", domain="com.microsoft", index_map="rowwise")
 def matmul_n_bits(
     op: Op,
     a: Tensor,
@@ -65,7 +65,7 @@ def mlp_n_bits(op: Op, a: Tensor, skip: Tensor | None, scale: Tensor | None, *, 
     return [_projection(op, 6, N), a.blank()]
 
 
-@operator("MatMulBnb4", domain="com.microsoft")
+@operator("MatMulBnb4", domain="com.microsoft", index_map="rowwise")
 def matmul_bnb4(op: Op, a: Tensor, *, K: int, N: int, transB: int = 1) -> Tensor:
     return _times_packed(op, a, K, N) if transB else _times_packed(op, a, N, K)
 
@@ -83,7 +83,9 @@ def matmul_small_floats(op: Op, a: Tensor, b: Tensor, *others: Tensor | None) ->
     return _times_packed(op, a, stored * per_byte, columns, *bias)
 
 
-@operator("GatherBlockQuantized", domain="com.microsoft", flops=2, indices=[1])  # a shift and a scale
+@operator(
+    "GatherBlockQuantized", domain="com.microsoft", flops=2, indices=[1], index_map="stated"
+)  # a shift and a scale
 def gather_block_quantized(
     op: Op,
     data: Tensor,
@@ -106,4 +108,6 @@ def gather_block_quantized(
     for at, table in (0, data), (2, scales), (3, zero_points):
         if table is not None:
             op.reads(at, *replaced(table.shape, axis, *indices.shape))
+    for own in range(indices.rank):
+        op.link(axis + own, {1: own})
     return scales.with_shape(replaced(logical.shape, axis, *indices.shape))

@@ -16,10 +16,11 @@ NORM_FLOPS = 6
 RMS_FLOPS = 4
 
 
-@operator("SimplifiedLayerNormalization", flops=RMS_FLOPS, inplace=[0])
+@operator("SimplifiedLayerNormalization", flops=RMS_FLOPS, inplace=[0], index_map="stated")
 def simplified_norm(op: Op, x: Tensor, scale: Tensor, *, axis: int = -1, stash_type: int = FLOAT) -> list[Tensor]:
     axis = op.axis(axis, x.rank)
     op.require_broadcastable(scale.shape, x.shape)
+    op.link_all_but(*range(axis, x.rank), inputs=None)
     return [x.blank(scale.dtype), Tensor(stash_type, (*x.shape[:axis], *[1] * (x.rank - axis)))]
 
 
@@ -28,6 +29,7 @@ def simplified_norm(op: Op, x: Tensor, scale: Tensor, *, axis: int = -1, stash_t
     "SkipSimplifiedLayerNormalization",
     domain="com.microsoft",
     inplace=[0],
+    index_map="stated",
 )
 def skip_norm(op: Op, x: Tensor, skip: Tensor, *vectors: Tensor | None) -> list[Tensor]:
     if x.rank not in (2, 3) or not 2 <= skip.rank <= x.rank:
@@ -37,6 +39,7 @@ def skip_norm(op: Op, x: Tensor, skip: Tensor, *vectors: Tensor | None) -> list[
         op.require_same_shape(vector.shape, x.shape[-1:])
     flops, bias = (NORM_FLOPS, vectors[2:]) if op.op_type == "SkipLayerNormalization" else (RMS_FLOPS, vectors[1:])
     op.flops(flops + 1 + any(bias), x)
+    op.link_all_but(-1, inputs=(0, 1))
     statistic = Tensor(FLOAT, (*x.shape[:-1], 1))
     return [x.blank(), statistic, statistic, x.blank()]
 
@@ -48,7 +51,9 @@ def gated_norm(op: Op, x: Tensor, scale: Tensor, gate: Tensor, *, activation: st
     return x.with_shape(op.require_same_shape(x.shape, gate.shape))
 
 
-@operator("EmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1, 8])
+@operator(
+    "EmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1, 8], index_map="stated"
+)
 def embed_norm(
     op: Op,
     ids: Tensor,
@@ -80,6 +85,7 @@ def embed_norm(
     op.reads(3, position_ids or length, width)
     if segments is not None:
         op.flops(result)
+    op.link(0, {0: 0, 1: 0, 7: 0, 8: 0})
     return [result, Tensor(INT32, (batch,)), result]
 
 

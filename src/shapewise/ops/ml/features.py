@@ -29,7 +29,7 @@ def table_shape(x: Tensor) -> tuple[Size, Size]:
     return samples_and_features(x)
 
 
-@operator("ArrayFeatureExtractor", domain=ML, indices=[1])
+@operator("ArrayFeatureExtractor", domain=ML, indices=[1], index_map="stated")
 def array_feature_extractor(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     samples_and_features(x)
     *outer, features = x.shape
@@ -37,33 +37,38 @@ def array_feature_extractor(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     require_in_range(op, indices, features, from_end=False)
     result = x.with_shape((*(outer or [1]), indices.size))
     op.reads(0, result)
+    if outer:
+        op.link_all_but(-1)
+    if indices.rank and all(size == 1 for size in indices.shape[:-1]):
+        op.link(-1, {1: -1})
     return result
 
 
-@operator("Binarizer", "Imputer", domain=ML, flops=1, inplace=True)
+@operator("Binarizer", domain=ML, flops=1, inplace=True, index_map="unary")
+@operator("Imputer", domain=ML, flops=1, inplace=True, index_map="batch")
 def replace_values(op: Op, x: Tensor) -> Tensor:
     return x.blank()
 
 
-@operator("Scaler", domain=ML, flops=2, inplace=True)
+@operator("Scaler", domain=ML, flops=2, inplace=True, index_map="batch")
 def scaler(op: Op, x: Tensor, *, scale: Sequence[float] = ()) -> Tensor:
     if len(scale) > 1 and x.dims:
         op.require(eq(x.dims[min(1, x.rank - 1)], len(scale)))
     return x.blank(FLOAT)
 
 
-@operator("Normalizer", domain=ML, inplace=True)
+@operator("Normalizer", domain=ML, inplace=True, index_map="batch")
 def normalizer(op: Op, x: Tensor, *, norm: str = "MAX") -> Tensor:
     op.flops(2 if norm == "MAX" else 3, *table_shape(x))
     return x.blank(FLOAT)
 
 
-@operator("CategoryMapper", "LabelEncoder", domain=ML)
+@operator("CategoryMapper", "LabelEncoder", domain=ML, index_map="unary")
 def category_mapper(op: Op, x: Tensor) -> Tensor:
     return x.blank({STRING: INT64, INT64: STRING}.get(x.dtype, UNDEFINED))
 
 
-@operator("LabelEncoder", domain=ML, since=2)
+@operator("LabelEncoder", domain=ML, since=2, index_map="unary")
 def label_encoder(op: Op, x: Tensor, *, values_tensor: Tensor | None = None) -> Tensor:
     if values_tensor is not None:
         return x.blank(values_tensor.dtype)
@@ -73,7 +78,7 @@ def label_encoder(op: Op, x: Tensor, *, values_tensor: Tensor | None = None) -> 
     raise Undetermined("it has no values")
 
 
-@operator("OneHotEncoder", domain=ML)
+@operator("OneHotEncoder", domain=ML, index_map="batch")
 def one_hot_encoder(op: Op, x: Tensor, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = ()) -> Tensor:
     return Tensor(FLOAT, (*x.shape, len(cats_int64s or cats_strings)))
 

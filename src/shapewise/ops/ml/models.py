@@ -30,14 +30,14 @@ def _classes(op: Op) -> tuple[int, int]:
     return INT64, len(op.attribute("classlabels_ints") or op.attribute("classlabels_int64s", ()))
 
 
-@operator("LinearRegressor", domain=ML)
+@operator("LinearRegressor", domain=ML, index_map="batch")
 def linear_regressor(
     op: Op, x: Tensor, *, coefficients: Sequence[float], intercepts: Sequence[float] = (), targets: int = 1
 ) -> Tensor:
     return _scores(op, _linear(op, x, len(coefficients), targets, bool(intercepts)), targets)
 
 
-@operator("LinearClassifier", domain=ML)
+@operator("LinearClassifier", domain=ML, index_map="batch")
 def linear_classifier(
     op: Op, x: Tensor, *, coefficients: Sequence[float], intercepts: Sequence[float] = ()
 ) -> list[Tensor]:
@@ -63,7 +63,7 @@ def _kernel_products(op: Op, x: Tensor, vectors: int, stored: int) -> Size:
     return samples
 
 
-@operator("SVMRegressor", domain=ML)
+@operator("SVMRegressor", domain=ML, index_map="batch")
 def svm_regressor(
     op: Op, x: Tensor, *, coefficients: Sequence[float], support_vectors: Sequence[float] = (), n_supports: int = 0
 ) -> Tensor:
@@ -72,7 +72,7 @@ def svm_regressor(
     return _scores(op, samples, 1)
 
 
-@operator("SVMClassifier", domain=ML)
+@operator("SVMClassifier", domain=ML, index_map="batch")
 def svm_classifier(
     op: Op,
     x: Tensor,
@@ -91,19 +91,19 @@ def svm_classifier(
     return [Tensor(dtype, [samples]), _scores(op, samples, width)]
 
 
-@operator("TreeEnsembleRegressor", domain=ML)
+@operator("TreeEnsembleRegressor", domain=ML, index_map="batch")
 def tree_regressor(op: Op, x: Tensor, *, n_targets: int) -> Tensor:
     return _scores(op, _walk_numbered_trees(op, x), n_targets)
 
 
-@operator("TreeEnsembleClassifier", domain=ML)
+@operator("TreeEnsembleClassifier", domain=ML, index_map="batch")
 def tree_classifier(op: Op, x: Tensor) -> list[Tensor]:
     dtype, classes = _classes(op)
     samples = _walk_numbered_trees(op, x)
     return [Tensor(dtype, [samples]), _scores(op, samples, classes)]
 
 
-@operator("TreeEnsemble", domain=ML)
+@operator("TreeEnsemble", domain=ML, index_map="batch")
 def tree_ensemble(
     op: Op, x: Tensor, *, n_targets: int, tree_roots: Sequence[int], nodes_featureids: Sequence[int]
 ) -> Tensor:

@@ -13,7 +13,7 @@ from shapewise.ops.common.heads import Heads, after, attend, extend_cache, requi
 from shapewise.ops.common.indices import require_sequence_lengths
 
 
-@operator("Attention", since=23, indices=[6])
+@operator("Attention", since=23, indices=[6], index_map="stated")
 def attention(
     op: Op,
     q: Tensor,
@@ -50,6 +50,11 @@ def attention(
         op.require_broadcastable(mask.shape[:-1], scores[:-1])
         op.require(le(mask.shape[-1], keys.length), eq(mask.shape[-1], 1))  # a short mask is padded
     op.holds_scores(q.with_shape(scores))
+    op.link(0, {0: 0, 1: 0, 2: 0, 3: -4, 4: 0, 5: 0, 6: 0})
+    windows = [op.attribute(f"{side}_window_size", -1) for side in ("left", "right")]
+    counts_positions = op.attribute("is_causal") or windows != [-1, -1] or key_lengths is not None
+    if not counts_positions and not any(map(op.wants, (1, 2, 3))):
+        op.link(-2, {0: -2, 3: -2})
     y = q.with_shape(result if q.rank == 4 else result.merged)
     return [y, k.with_shape(keys), v.with_shape(values), q.with_shape(scores)]
 

@@ -16,6 +16,7 @@ from shapewise.ops.common.windows import (
     positions,
     require_positive,
     require_shape,
+    slide_windows,
     windows,
 )
 
@@ -30,23 +31,35 @@ def _groups(op: Op, kernel: Shape, divided: Size) -> int:
     return groups
 
 
-def convolved(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Shape:
-    """The shape of a convolution, with its requirements and its macs."""
+def _convolution(op: Op, x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[Shape, list[Window]]:
     last = channels_last(op)
     batch, channels, spatial = image(x, last)
     op.shape_of(w, x.rank)
     filters, depth, kernel = image(w, op.op_type == "NhwcConv")
     op.require_equal(channels, depth * _groups(op, kernel, filters))
     require_shape(op, bias, filters)
-    sizes = [positions(op, size, window) for size, window in zip(spatial, windows(op, kernel))]
+    each = windows(op, kernel)
+    sizes = [positions(op, size, window) for size, window in zip(spatial, each)]
     op.macs(batch, filters, *sizes, depth, *kernel)
-    return image_shape(batch, filters, sizes, last)
+    return image_shape(batch, filters, sizes, last), each
 
 
-@operator("Conv")
-@operator("FusedConv", "NhwcConv", "NhwcFusedConv", domain="com.microsoft")
+def convolved(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None, images: Sequence[int] = (0,)) -> Shape:
+    """The shape of a convolution, with its requirements, its macs and its map. `images` are the inputs with a batch."""
+    shape, each = _convolution(op, x, w, bias)
+    op.link(0, dict.fromkeys(images, 0))
+    slide_windows(op, each)
+    for axis, window in enumerate(each, 1 if channels_last(op) else 2):
+        if window.kernel == window.stride == 1 and window.before == window.after == 0:
+            op.link(axis, dict.fromkeys(images, axis))
+    return shape
+
+
+@operator("Conv", index_map="stated")
+@operator("FusedConv", domain="com.microsoft", index_map="stated")
+@operator("NhwcConv", "NhwcFusedConv", domain="com.microsoft")
 def conv(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
-    return fused_tail(op, x.with_shape(convolved(op, x, w, bias)), addend)
+    return fused_tail(op, x.with_shape(convolved(op, x, w, bias, images=(0, 3))), addend)
 
 
 def fused_tail(op: Op, result: Tensor, addend: Tensor | None) -> Tensor:
@@ -87,12 +100,12 @@ def transposed(op: Op, x: Tensor, w: Tensor, bias: Tensor | None, pads: Sequence
     return x.with_shape((batch, filters, *sizes))
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", index_map="batch")
 def conv_transpose(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     return transposed(op, x, w, bias)
 
 
-@operator("DeformConv")
+@operator("DeformConv", index_map="stated")
 def deform_conv(
     op: Op,
     x: Tensor,
@@ -103,7 +116,8 @@ def deform_conv(
     *,
     offset_group: int = 1,
 ) -> Tensor:
-    batch, filters, *sizes = convolved(op, x, w, bias)
+    (batch, filters, *sizes), _ = _convolution(op, x, w, bias)
+    op.link(0, {0: 0, 2: 0, 4: 0})
     channels, taps = x.shape[1], product(w.shape[2:])
     op.require(eq(channels % offset_group, 0))
     require_shape(op, offset, batch, offset_group * taps * len(sizes), *sizes)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from shapewise.dims import Size
+from shapewise.opkit.indexing import Link
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import Operands, link
 from shapewise.opkit.tensor import Tensor
 
 Label: TypeAlias = str | int  # a letter, or an axis of the ellipsis, counted from its end
@@ -18,7 +20,7 @@ Axes: TypeAlias = dict[Label, Size]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-@operator("Einsum")
+@operator("Einsum", index_map="stated")
 def einsum(op: Op, *operands: Tensor, equation: str) -> Tensor:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -35,7 +37,20 @@ def einsum(op: Op, *operands: Tensor, equation: str) -> Tensor:
     if len(set(output)) != len(output) or not set(output) <= sizes.keys():
         raise CannotRun(f"its output {right!r} repeats a label, or has one that no input has")
     _count_work(op, inputs, output)
+    op.maps(_links, terms, output)
     return operands[0].with_shape(sizes[label] for label in output)
+
+
+def _links(node: Operands, terms: Sequence[str], output: Sequence[Label]) -> Iterator[Link]:
+    """Each label of the output is a link, unless an operand takes a diagonal along it."""
+    operands = [_operand_labels(term, len(node.input(at))) for at, term in enumerate(terms)]
+    for axis, label in enumerate(output):
+        if all(labels.count(label) <= 1 for labels in operands):
+            yield from link(node, axis, {at: each.index(label) for at, each in enumerate(operands) if label in each})
+
+
+def _operand_labels(term: str, rank: int) -> list[Label]:
+    return labels_of(term, rank - len(term.replace(".", "")))
 
 
 def labels_of(term: str, ellipsis_rank: int) -> list[Label]:
@@ -47,7 +62,7 @@ def labels_of(term: str, ellipsis_rank: int) -> list[Label]:
 
 def _axes_of(op: Op, term: str, operand: Tensor) -> Axes:
     """An operand's sizes by label. A repeated label takes a diagonal."""
-    labels = labels_of(term, operand.rank - len(term.replace(".", "")))
+    labels = _operand_labels(term, operand.rank)
     axes: Axes = {}
     for label, size in zip(labels, op.shape_of(operand, len(labels))):
         axes[label] = op.require_equal(axes.get(label, size), size)

@@ -93,6 +93,7 @@ def _dtype_of(*inputs: Tensor) -> int:
     *("Softplus", "Softsign", "Swish", "ThresholdedRelu"),
     flops=1,
     inplace=True,
+    index_map="unary",
 )
 def unary(op: Op, x: Tensor) -> Tensor:
     result = _combined(op, x.dtype, _UNARY_VALUES.get(op.op_type), x)
@@ -101,17 +102,17 @@ def unary(op: Op, x: Tensor) -> Tensor:
     return result
 
 
-@operator("Sigmoid", flops=3, inplace=True)
+@operator("Sigmoid", flops=3, inplace=True, index_map="unary")
 def sigmoid(op: Op, x: Tensor) -> Tensor:
     return x.blank()
 
 
-@operator("IsInf", "IsNaN", flops=1, inplace=True)
+@operator("IsInf", "IsNaN", flops=1, inplace=True, index_map="unary")
 def classify(op: Op, x: Tensor) -> Tensor:
     return x.blank(BOOL)
 
 
-@operator(*_BINARY_VALUES, "BitShift", since=7, flops=1, inplace=True)
+@operator(*_BINARY_VALUES, "BitShift", since=7, flops=1, inplace=True, index_map="elementwise")
 def binary(op: Op, a: Tensor, b: Tensor) -> Tensor:
     function: ElementRule | None = _BINARY_VALUES.get(op.op_type)
     if op.op_type.startswith("Bitwise") and (a.ints is None or b.ints is None):
@@ -134,20 +135,22 @@ def _divide_sizes(op: Op, left: Size, right: Size) -> Element:
     return arithmetic.divide(left, right)
 
 
-@operator("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", flops=1, inplace=[0])
-def binary_before_broadcasting(op: Op, a: Tensor, b: Tensor) -> Tensor:
+@operator("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", flops=1, inplace=[0], index_map="elementwise")
+def binary_before_broadcasting(op: Op, a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
+    if axis is not None:  # b does not line up with a from the last axis
+        op.opaque()
     return a.blank()
 
 
-@operator("Mod", flops=1, inplace=True)
+@operator("Mod", flops=1, inplace=True, index_map="elementwise")
 def modulo(op: Op, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return _combined(op, _dtype_of(a, b), arithmetic.truncating_modulo if fmod else arithmetic.floor_modulo, a, b)
 
 
-@operator(*_COMPARISONS, flops=1, inplace=True)
+@operator(*_COMPARISONS, flops=1, inplace=True, index_map="elementwise")
 def comparison(op: Op, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Tensor:
     if broadcast:  # before opset 7, b is fitted to a
-        return a.blank(BOOL)
+        return binary_before_broadcasting(op, a, b, axis=op.attribute("axis")).blank(BOOL)
     result = _combined(op, BOOL, partial(arithmetic.compare, op, _COMPARISONS[op.op_type]), a, b)
     if result.values is None and op.op_type != "Equal" and (left := span_of(op, a)) and (right := span_of(op, b)):
         answers = {op.decide(_COMPARISONS[op.op_type](*ends)) for ends in zip(left, right[::-1])}
@@ -155,7 +158,9 @@ def comparison(op: Op, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Tensor:
     return result
 
 
-@operator(*_FOLDS, "Mean", inplace=[0, 1])  # a kernel adds up in its output, so a third input would be lost
+@operator(
+    *_FOLDS, "Mean", inplace=[0, 1], index_map="elementwise"
+)  # a kernel adds up in its output, so a third input would be lost
 def variadic(op: Op, *inputs: Tensor) -> Tensor:
     fold = _FOLDS.get(op.op_type)
     dtype = _dtype_of(*inputs)
@@ -171,13 +176,16 @@ def _fold(function: ElementRule, dtype: int, row: Sequence[Element]) -> Element:
     return reduce(lambda left, right: arithmetic.stored_as(dtype, function(left, right)), row)
 
 
-@operator("PRelu", flops=1, inplace=[0])
+@operator("PRelu", flops=1, inplace=[0], index_map="elementwise")
 def prelu(op: Op, x: Tensor, slope: Tensor) -> Tensor:
     # onnxruntime broadcasts both ways, where the text allows only the slope to grow.
-    return broadcast_all(op, x.dtype, x, slope) if op.opset >= 7 else x.blank()
+    if op.opset >= 7:
+        return broadcast_all(op, x.dtype, x, slope)
+    op.opaque()  # runtimes differ on which axis the slope follows
+    return x.blank()
 
 
-@operator("Clip", flops=1, inplace=[0])
+@operator("Clip", flops=1, inplace=[0], index_map="unary")
 def clip(op: Op, x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     for limit, function, pick in ((min, arithmetic.larger, op.maximum), (max, arithmetic.smaller, op.minimum)):
         if limit is None:
@@ -190,7 +198,7 @@ def clip(op: Op, x: Tensor, min: Tensor | None = None, max: Tensor | None = None
     return x
 
 
-@operator("Where", flops=1, inplace=True)
+@operator("Where", flops=1, inplace=True, index_map="elementwise")
 def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     result = broadcast_all(op, _dtype_of(x, y), condition, x, y)
     if condition.values is None or not all(tensor.is_small for tensor in (result, x, y)):
@@ -203,7 +211,7 @@ def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     )
 
 
-@operator("Cast", inplace=True)
+@operator("Cast", inplace=True, index_map="unary")
 def cast(op: Op, x: Tensor, *, to: int | str) -> Tensor:
     if isinstance(to, str):  # before opset 6
         to = next(number for number, name in NAMES.items() if name == to.lower())
@@ -219,13 +227,13 @@ def cast(op: Op, x: Tensor, *, to: int | str) -> Tensor:
     return Tensor(to, x.dims, values, span, columns and tuple(each and stored_span(op, to, each) for each in columns))
 
 
-@operator("CastLike", inplace=[0])
+@operator("CastLike", inplace=[0], index_map="unary")
 def cast_like(op: Op, x: Tensor, like: Tensor) -> Tensor:
     op.reads(1, 0)
     return cast(op, x, to=like.dtype)
 
 
-@operator("BitCast", inplace=True)
+@operator("BitCast", inplace=True, index_map="unary")
 def bit_cast(op: Op, x: Tensor, *, to: int) -> Tensor:
     return x.blank(to)
 

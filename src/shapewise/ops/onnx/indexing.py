@@ -29,6 +29,12 @@ def _require_elements_inside(op: Op, data: Tensor, indices: Tensor, axis: int) -
     require_in_range(op, indices, data.shape[axis])
 
 
+def _link_other_axes(op: Op, data: Tensor, indices: Tensor, axis: int) -> None:
+    """Where the indices are shorter than the data, a tile of one is no tile of the other."""
+    shorter = [at for at, size in enumerate(indices.shape) if size != data.shape[at]]
+    op.link_all_but(axis, *shorter, inputs=None, broadcasts=False)
+
+
 def _element_positions(indices: Tensor, axis: int) -> list[Position]:
     return [(*at[:axis], index, *at[axis + 1 :]) for at, index in np.ndenumerate(indices.array())]
 
@@ -85,10 +91,11 @@ def _scattered(op: Op, data: Tensor, positions: Iterable[Position], updates: Ten
     return Tensor.from_array(data.dtype, elements)
 
 
-@operator("GatherElements", indices=[1])
+@operator("GatherElements", indices=[1], index_map="stated")
 def gather_elements(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = op.axis(axis, data.rank)
     _require_elements_inside(op, data, indices, axis)
+    _link_other_axes(op, data, indices, axis)
     op.reads(0, indices)
     if _can_follow(indices, data):
         return _gathered(data, _element_positions(indices, axis), indices.shape)
@@ -111,13 +118,14 @@ def gather_nd(op: Op, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> 
     return result
 
 
-@operator("Scatter", "ScatterElements", inplace=(0,), indices=[1])
+@operator("Scatter", "ScatterElements", inplace=(0,), indices=[1], index_map="stated")
 def scatter_elements(
     op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     axis = op.axis(axis, data.rank)
     op.require_same_shape(indices.shape, updates.shape)
     _require_elements_inside(op, data, indices, axis)
+    _link_other_axes(op, data, indices, axis)
     if reduction != "none":
         op.flops(updates)
     if _can_follow(indices, data, updates):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from shapewise.dims import Dim, Size, ceil_divide, eq, ge, product, total
 from shapewise.dims.expr.extremes import without_opposites
 from shapewise.graph.dtypes import INT32, INT64
+from shapewise.opkit.indexing import Slide
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import Operands, shift
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.ops.common.shapes import replaced, sizes_from
 from shapewise.ops.common.spans import column_spans, joined_span, stacked_columns, with_bounds_of
@@ -41,10 +43,19 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
     return replaced(common, axis, without_opposites(total(lengths)))
 
 
-@operator("Concat")
+def _parts_joined(node: Operands, axis: int) -> Iterator[Slide]:
+    offset: Size = 0
+    for at in node.inputs:
+        yield from shift(node, axis, -offset, at=at)
+        offset += node.input(at)[axis]
+
+
+@operator("Concat", index_map="stated")
 def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     axis = op.axis(axis, parts[0].rank)
     result = parts[0].with_shape(joined(op, [(1, part.shape) for part in parts], axis))
+    op.link_all_but(axis, inputs=None, broadcasts=False)
+    op.maps(_parts_joined, axis)
     if len(parts) == 2 and isinstance(parts[0].shape[axis], Dim):
         op.appends(0, 0, read=(0,), written=(parts[1],))
     if all(part.values is None for part in parts) or not all(tensor.is_small for tensor in (result, *parts)):
@@ -58,7 +69,7 @@ def concat(op: Op, *parts: Tensor, axis: int = 1) -> Tensor:
     return Tensor.from_array(result.dtype, np.concatenate(arrays, axis)) if arrays else result
 
 
-@operator("Split")
+@operator("Split", index_map="stated")
 def split(op: Op, x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
     axis = op.axis(axis, x.rank)
     length, count = x.shape[axis], op.output_count
@@ -73,10 +84,19 @@ def split(op: Op, x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_
     else:
         op.require(eq(length % count, 0))
         sizes = [length // count] * count
+    op.link_all_but(axis)
+    op.maps(_parts_cut, axis, sizes)
     cuts = [size for size in sizes if isinstance(size, int)]
     if x.values is not None and len(cuts) == len(sizes):
         return [Tensor.from_array(x.dtype, piece) for piece in np.split(x.array(), list(accumulate(cuts[:-1])), axis)]
     return [x.with_shape(replaced(x.shape, axis, size)) for size in sizes]
+
+
+def _parts_cut(node: Operands, axis: int, sizes: Sequence[Size]) -> Iterator[Slide]:
+    offset: Size = 0
+    for output, size in enumerate(sizes):
+        yield from shift(node, axis, offset, output=output)
+        offset += size
 
 
 def _listed_sizes(op: Op, split: Tensor, length: Size) -> list[Size]:
@@ -93,18 +113,20 @@ def _listed_sizes(op: Op, split: Tensor, length: Size) -> list[Size]:
     return sizes
 
 
-@operator("Transpose")
+@operator("Transpose", index_map="stated")
 def transpose(op: Op, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
     order = list(perm or reversed(range(x.rank)))
     if sorted(order) != list(range(x.rank)):
         raise CannotRun(f"{order} is not an order of {x.rank} axes")
+    for axis, source in enumerate(order):
+        op.link(axis, {0: source})
     if x.values is not None:
         return Tensor.from_array(x.dtype, x.array().transpose(order))
     columns = x.columns if order[-1:] == [x.rank - 1] else None
     return Tensor(x.dtype, [x.shape[axis] for axis in order], span=x.span, columns=columns)
 
 
-@operator("Expand")
+@operator("Expand", index_map="stated")
 def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     target = list(shape.elements)
     for at, own in enumerate(_padded(x.shape, len(target))):
@@ -119,9 +141,20 @@ def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     result = x.with_shape(
         op.unknown() if at >= added and target[at - added] is None else size for at, size in enumerate(sizes)
     )
+    _link_repeats(op, result.shape, shape.elements)
     if x.values is not None and result.is_small:
         return Tensor.from_array(x.dtype, np.broadcast_to(x.array(), result.fixed_shape))
     return with_bounds_of(op, x, result)
+
+
+def _link_repeats(op: Op, shape: Shape, counts: Sequence[Size | None]) -> None:
+    """An axis is linked where it is not repeated, or where the second input gives its whole size."""
+    for axis in range(-len(shape), 0):
+        place = len(counts) + axis
+        if place < 0 or counts[place] == 1:
+            op.link(axis, {0: axis}, broadcasts=True)
+        elif counts[place] == shape[axis]:
+            op.link(axis, {0: axis}, broadcasts=True, stated=(1, place))
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
@@ -129,13 +162,15 @@ def _padded(shape: Shape, rank: int) -> Shape:
     return ((1,) * rank + shape)[len(shape) :]
 
 
-@operator("Tile", since=6)
+@operator("Tile", since=6, index_map="stated")
 def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
     op.require_same_shape(repeats.shape, [x.rank])
     if not repeats.is_small:
+        op.map_is_undetermined()
         return x.with_shape(size * op.unknown() for size in x.shape)
     shape = [size * times for size, times in zip(x.shape, sizes_from(op, 1))]
     result = x.with_shape(shape)
+    _link_repeats(op, result.shape, repeats.elements)
     if x.values is not None and repeats.ints and result.is_small:
         return Tensor.from_array(x.dtype, np.tile(x.array(), repeats.ints))
     return with_bounds_of(op, x, result)

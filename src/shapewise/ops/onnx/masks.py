@@ -12,11 +12,14 @@ from shapewise.opkit.tensor import Tensor
 from shapewise.ops.common import values as arithmetic
 
 
-@operator("Trilu", inplace=(0,))
-@operator("Trilu", domain="com.microsoft", inplace=(0,))
+@operator("Trilu", inplace=(0,), index_map="stated")
+@operator("Trilu", domain="com.microsoft", inplace=(0,), index_map="stated")
 def trilu(op: Op, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.dims is not None and x.rank < 2:
         raise CannotRun(f"it needs matrices, not rank {x.rank}")
+    op.link_all_but(-2, -1)
+    for axis, sign in (-2, 1), (-1, -1):
+        op.link(axis, {0: axis}, broadcasts=True, shifted=(1, sign))
     diagonal = 0 if k is None else k.item
     if not x.values or not isinstance(diagonal, int):
         return x.blank()
@@ -31,7 +34,7 @@ def eye_like(op: Op, x: Tensor, *, dtype: int | None = None) -> Tensor:
     return Tensor(dtype or x.dtype, op.shape_of(x, 2))
 
 
-@operator("OneHot")
+@operator("OneHot", index_map="stated")
 def one_hot(op: Op, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     op.require_equal(depth.size, 1)
     op.require_same_shape(values.shape, [2])
@@ -41,6 +44,8 @@ def one_hot(op: Op, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int
     op.require(ge(classes, 1))
     axis = op.axis(axis, indices.rank + 1)
     result = values.with_shape((*indices.shape[:axis], classes, *indices.shape[axis:]))
+    for own in range(indices.rank):
+        op.link(own + (own >= axis), {0: own})
     if indices.ints is None or values.values is None or not result.is_small:
         return result
     places = np.expand_dims(np.reshape(indices.ints, indices.fixed_shape), axis)

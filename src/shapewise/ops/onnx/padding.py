@@ -43,8 +43,8 @@ def _padded_values(x: Tensor, amounts: Sequence[tuple[int, int]], mode: Any, fil
     return [elements[place] for place in np.pad(places + 1, widths, mode).flat]
 
 
-@operator("Pad", since=2)
-@operator("Pad", domain="com.microsoft")
+@operator("Pad", since=2, index_map="stated")
+@operator("Pad", domain="com.microsoft", index_map="stated")
 def pad(
     op: Op, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor:
@@ -52,6 +52,7 @@ def pad(
         raise CannotRun(f"{mode!r} is not a way to pad")
     listed = range(x.rank) if axes is None else axes.ints
     if listed is None:
+        op.map_is_undetermined()
         return x.with_shape([op.unknown() for _ in x.shape])
     count = len(listed)
     op.require_equal(pads.size, 2 * count)
@@ -69,6 +70,11 @@ def pad(
         return op.unknown(same_as=("pad", op.simplest(x.shape[axis]), *added))  # not size_from: a pad may be negative
 
     result = x.with_shape(map(padded, range(x.rank)))
+    for axis, amount in enumerate(amounts):
+        if amount == (0, 0):
+            op.link(axis, {0: axis}, broadcasts=True)
+        elif mode == "constant" and None not in amount:
+            op.slide(axis, 1, pads=amount)
     if x.values is None or x.dtype == STRING or not pads.ints or not result.is_small or not result.size:
         return result
     filler = (0.0 if x.dtype in FLOATS else 0) if value is None else value.item if value.dtype == x.dtype else None
@@ -88,7 +94,7 @@ def _divided(op: Op, size: Size, parts: int) -> Size:
     return size // parts
 
 
-@operator("DepthToSpace", "SpaceToDepth")
+@operator("DepthToSpace", "SpaceToDepth", index_map="batch")
 def move_blocks(op: Op, x: Tensor, *, blocksize: int) -> Tensor:
     batch, channels, *spatial = op.shape_of(x, 4)
     op.require(ge(blocksize, 1))

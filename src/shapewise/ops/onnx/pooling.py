@@ -21,6 +21,7 @@ from shapewise.ops.common.windows import (
     positions,
     require_positive,
     require_shape,
+    slide_windows,
     windows,
 )
 
@@ -42,20 +43,24 @@ def _pool_input(op: Op, x: Tensor) -> tuple[Size, Size, Sequence[Size]]:
     for size in (channels, *spatial):
         if not op.decide(ge(size, 1)):
             op.require(ge(size, 1), eq(batch, 0))
+    if not op.wants(1):  # MaxPool's indices count through the whole tensor
+        for axis in 0, -1 if channels_last(op) else 1:
+            op.link(axis, {0: axis})
     return batch, channels, [op.simplest(size) for size in spatial]
 
 
-@operator("AveragePool", "LpPool")
-@operator("NhwcMaxPool", domain="com.microsoft")
+@operator("AveragePool", "LpPool", index_map="stated")
+@operator("NhwcMaxPool", domain="com.microsoft", index_map="stated")
 def pool(op: Op, x: Tensor) -> Tensor:
     batch, channels, spatial = _pool_input(op, x)
     kernel = op.attribute("kernel_shape", ())
     if len(kernel) != len(spatial):
         raise CannotRun(f"its kernel does not have {len(spatial)} axes")
-    sizes = []
-    for size, window in zip(spatial, windows(op, kernel)):
+    sizes, each = [], windows(op, kernel)
+    for size, window in zip(spatial, each):
         op.require(lt(op.maximum(window.before, window.after), window.extent))
         sizes.append(_pooled_size(op, size, window, op.attribute("ceil_mode", 0)))
+    slide_windows(op, each)
     op.flops(batch, channels, *sizes, *kernel)
     return x.with_shape(image_shape(batch, channels, sizes, channels_last(op)))
 
@@ -76,7 +81,7 @@ class _PoolIndices(Tensor):
         return _PoolIndices(map(change, self.shape), change(self.reach))
 
 
-@operator("MaxPool")
+@operator("MaxPool", index_map="stated")
 def max_pool(op: Op, x: Tensor, *, kernel_shape: Sequence[int] = (), storage_order: int = 0) -> list[Tensor]:
     result = pool(op, x)
     if not op.wants(1):
@@ -88,7 +93,7 @@ def max_pool(op: Op, x: Tensor, *, kernel_shape: Sequence[int] = (), storage_ord
     return [result, _PoolIndices(result.shape, position)]
 
 
-@operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+@operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", index_map="stated")
 def global_pool(op: Op, x: Tensor) -> Tensor:
     batch, channels, spatial = _pool_input(op, x)
     op.flops(x)

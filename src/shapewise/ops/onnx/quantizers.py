@@ -53,17 +53,30 @@ def _require_scales(op: Op, x: Tensor, scale: Tensor, zero: Tensor | None) -> No
     require_shape(op, zero, *scale.dims)
 
 
-@operator("QuantizeLinear", flops=2, inplace=(0,))
-@operator("QuantizeLinear", domain="com.microsoft", flops=2, inplace=(0,))
+def _link_scales(op: Op, scale: Tensor) -> None:
+    if scale.dims is None:
+        op.map_is_undetermined()
+    elif op.attribute("block_size"):  # the scales have the rank of the input
+        op.link_all_but(op.attribute("axis", 1), inputs=None, broadcasts=False)
+    elif all(size == 1 for size in scale.dims):
+        op.link_all_but()
+    else:
+        op.link_all_but(op.attribute("axis", 1))
+
+
+@operator("QuantizeLinear", flops=2, inplace=(0,), index_map="stated")
+@operator("QuantizeLinear", domain="com.microsoft", flops=2, inplace=(0,), index_map="stated")
 def quantize(op: Op, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_dtype: int = 0) -> Tensor:
     _require_scales(op, x, scale, zero)
+    _link_scales(op, scale)
     return x.blank(output_dtype or (UINT8 if zero is None else zero.dtype))
 
 
-@operator("DequantizeLinear", flops=2, inplace=(0,))
-@operator("DequantizeLinear", domain="com.microsoft", flops=2, inplace=(0,))
+@operator("DequantizeLinear", flops=2, inplace=(0,), index_map="stated")
+@operator("DequantizeLinear", domain="com.microsoft", flops=2, inplace=(0,), index_map="stated")
 def dequantize(op: Op, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_dtype: int = 0) -> Tensor:
     _require_scales(op, x, scale, zero)
+    _link_scales(op, scale)
     return x.blank(output_dtype or scale.dtype)
 
 

@@ -12,7 +12,7 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
 
-@operator("RNN", "GRU", "LSTM", indices=[4])
+@operator("RNN", "GRU", "LSTM", indices=[4], index_map="stated")
 @operator("DynamicQuantizeLSTM", domain="com.microsoft", indices=[4])
 def recurrent(
     op: Op,
@@ -48,5 +48,7 @@ def recurrent(
     if lengths is not None and lengths.dims is not None:
         require_sequence_lengths(op, lengths, batch, steps)
     op.macs(directions, steps, batch, op.simplest(features) + hidden, gates)
+    if not layout:
+        op.link({0: 2, 1: 1, 2: 1}, {0: 1, 4: 0, 5: 1, 6: 1})
     every_step = (batch, steps, directions, hidden) if layout else (steps, *state)
     return [x.with_shape(shape) for shape in (every_step, state, state)]

@@ -25,13 +25,17 @@ _FOLDS = {
 _EMPTY_FOLDS = {"ReduceSum": 0, "ReduceProd": 1}
 
 
-def _reduced(shape: Shape, axes: Collection[int], keepdims: int) -> list[Size]:
+def _reduced(op: Op, shape: Shape, axes: Collection[int], keepdims: int) -> list[Size]:
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    for at, axis in enumerate(kept):
+        op.link(axis if keepdims else at, {0: axis})
     return [1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes]
 
 
 @operator(
     *("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean"),
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),
+    index_map="stated",
 )
 def reduction(
     op: Op, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -39,15 +43,17 @@ def reduction(
     op.flops(x)
     listed = () if axes is None else axes.ints
     if listed is None:
+        op.map_is_undetermined()
         if not keepdims:
             raise Undetermined("its axes depend on the data")
         return x.with_shape([1 if size == 1 else op.unknown(op.maximum(size, 1)) for size in x.shape])
     if not listed and noop_with_empty_axes:
+        op.link_all_but()
         return x.blank()
     if not listed and not keepdims and x.dims is None:
         return x.with_shape(())
     folded = set(op.axes(listed, x.rank) if listed else range(x.rank))
-    result = x.with_shape(_reduced(x.shape, folded, keepdims))
+    result = x.with_shape(_reduced(op, x.shape, folded, keepdims))
     if op.op_type in _FOLDS and result.is_small and (x.dtype in INTEGERS or x.dtype == BOOL or x.dims in ((1,), (2,))):
         result.values = _folded_values(op, x, sorted(folded), int(result.size))
     return result
@@ -72,17 +78,21 @@ def _folded_values(op: Op, x: Tensor, axes: list[int], count: int) -> tuple[Elem
     return None
 
 
-@operator("ArgMax", "ArgMin")
+@operator("ArgMax", "ArgMin", index_map="stated")
 def position_of_extreme(op: Op, x: Tensor, *, axis: int = 0, keepdims: int = 1) -> Tensor:
     op.flops(x)
     axis = op.axis(axis, x.rank)
-    result = Tensor(INT64, _reduced(x.shape, [axis], keepdims))
+    result = Tensor(INT64, _reduced(op, x.shape, [axis], keepdims))
     op.require(ge(x.shape[axis], 1), *(eq(size, 0) for size in result.shape))
     return result
 
 
-@operator("CumSum", "CumProd", "LogCumSumExp", flops=1)
-def running_fold(op: Op, x: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+@operator("CumSum", "CumProd", "LogCumSumExp", flops=1, index_map="stated")
+def running_fold(op: Op, x: Tensor, axis: Tensor | None = None, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    if axis is not None and axis.ints:
+        op.link_all_but(*axis.ints)
+    else:
+        op.map_is_undetermined()
     if not x.values or x.rank != 1 or x.dtype not in INTEGERS or op.op_type not in _FOLDS:
         return x.blank()
     order = -1 if reverse else 1

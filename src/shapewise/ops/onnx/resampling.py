@@ -27,9 +27,18 @@ def _count_interpolation(op: Op, result: Tensor, mode: str, axes: int) -> Tensor
 
 def _resized(op: Op, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> Tensor:
     new = dict(zip(axes, sizes))
+    for axis in range(x.rank):
+        if axis not in new:
+            _link_unchanged(op, axis)
     result = x.with_shape(new.get(axis, size) for axis, size in enumerate(x.shape))
     # Which axes change can depend on the sizes, so the count goes by the rank: all but the batch and the channels.
     return _count_interpolation(op, result, op.attribute("mode", "nearest"), x.rank - 2 if x.rank > 2 else x.rank)
+
+
+def _link_unchanged(op: Op, axis: int, stated: tuple[int, int] | None = None) -> None:
+    """TensorFlow's ways of placing the samples move them even along an axis that keeps its size."""
+    if not op.attribute("coordinate_transformation_mode", "").startswith("tf_"):
+        op.link(axis, {0: axis}, stated=stated)
 
 
 def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
@@ -58,6 +67,9 @@ def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
     factors = scales.values or (None,) * len(axes)
     op.require_equal(scales.size, len(axes))
     sizes = [_scaled_size(op, x.shape[axis], scale, at) for at, (axis, scale) in enumerate(zip(axes, factors))]
+    for axis, scale in zip(axes, factors):
+        if scale == 1:
+            _link_unchanged(op, axis)
     return _resized(op, x, axes, sizes)
 
 
@@ -79,13 +91,13 @@ def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: 
     ]
 
 
-@operator("Upsample", since=7)
-@operator("Resize", since=10)
+@operator("Upsample", since=7, index_map="stated")
+@operator("Resize", since=10, index_map="stated")
 def upsample(op: Op, x: Tensor, scales: Tensor) -> Tensor:
     return _scaled(op, x, range(x.rank), scales)
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=11, index_map="stated")
 def resize(
     op: Op,
     x: Tensor,
@@ -112,19 +124,22 @@ def resize(
     old, new = [x.shape[axis] for axis in chosen], sizes_from(op, _SIZES)
     if keep_aspect_ratio_policy != "stretch":
         return _resized(op, x, chosen, _in_proportion(op, old, new, keep_aspect_ratio_policy))
-    for before, after in zip(old, new):  # an axis is empty before and after, or neither
-        if before != after:
+    for at, (before, after) in enumerate(zip(old, new)):
+        if before == after:
+            _link_unchanged(op, chosen[at], stated=(_SIZES, at))
+        else:  # an axis is empty before and after, or neither
             op.require(ge(before, 1), eq(after, 0))
             op.require(ge(after, 1), eq(before, 0))
     return _resized(op, x, chosen, new)
 
 
-@operator("GridSample")
-@operator("GridSample", domain="com.microsoft")
+@operator("GridSample", index_map="stated")
+@operator("GridSample", domain="com.microsoft", index_map="stated")
 def grid_sample(op: Op, x: Tensor, grid: Tensor, *, mode: str = "linear") -> Tensor:
     batch, channels, spatial = image(x)
     other, *sizes, coordinates = op.shape_of(grid, x.rank)
     op.require_equal(coordinates, len(spatial))
+    op.link(0, {0: 0, 1: 0})
     result = x.with_shape((op.require_equal(batch, other), channels, *sizes))
     return _count_interpolation(op, result, mode, len(spatial))
 

@@ -30,7 +30,7 @@ def look_up(op: Op, cos_input: int, positions: Tensor, rows_read: Size, followin
         op.reads(at, rows_read, half)
 
 
-@operator("RotaryEmbedding", since=23, inplace=[0], indices=[3])
+@operator("RotaryEmbedding", since=23, inplace=[0], indices=[3], index_map="stated")
 def rotary_embedding(op: Op, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
     batch, _, length, _ = rotate(op, x, cos, sin)
     if positions is None:
@@ -39,4 +39,7 @@ def rotary_embedding(op: Op, x: Tensor, cos: Tensor, sin: Tensor, positions: Ten
         op.require_same_shape(positions.shape, (batch, length))
         op.require(le(length, cos.shape[0]))
         look_up(op, 1, positions, batch * length)
+    by_token = [1, 2] if positions is None else [3]
+    op.link(0, {0: 0, **dict.fromkeys(by_token, 0)})
+    op.link(-2, {0: -2, **dict.fromkeys(by_token, 1)})
     return x.blank()

@@ -102,13 +102,14 @@ def _unique_values(dtype: int, slices: NDArray[np.object_], axis: int, ascending
     ]
 
 
-@operator("TopK")
+@operator("TopK", index_map="stated")
 def top_k(op: Op, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     op.flops(x)
     axis = op.axis(axis, x.rank)
     count = op.unknown(x.shape[axis]) if k.item is None else k.item
     op.require(ge(count, 0))
     op.require(le(count, x.shape[axis]))
+    op.link_all_but(axis)
     shape = replaced(x.shape, axis, count)
     if not x.values or isinstance(count, Dim) or not (sorted or count == 1):
         return [x.with_shape(shape), Tensor(INT64, shape)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from shapewise.dims import Dim, Size, ceil_divide, ge, lt, minimum, ne
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import shift
 from shapewise.opkit.tensor import Tensor
 from shapewise.ops.common.indices import require_in_range
 from shapewise.ops.common.shapes import replaced
@@ -13,18 +14,20 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)  # onnxruntime reads these as "the end" in 
 _BEYOND_ANY_SIZE = 2**31 - 1
 
 
-@operator("Slice")
+@operator("Slice", index_map="stated")
 def slice_(
     op: Op, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
     count = len(starts.elements)
     listed = range(count) if axes is None else axes.ints
     if listed is None:
+        op.map_is_undetermined()
         return _read_only_what_is_taken(op, x.with_shape([op.unknown(size) for size in x.shape]))
     strides = (1,) * count if steps is None else steps.elements
     chosen = op.axes(listed, x.rank)
     if not len(set(chosen)) == len(chosen) == len(ends.elements) == len(strides) == count:
         raise CannotRun("its starts, ends, axes and steps do not pair up")
+    op.link_all_but(*chosen)
     shape, cuts = list(x.shape), [slice(None)] * x.rank
     exact = x.values is not None
     for at, (axis, start, end, step) in enumerate(zip(chosen, starts.elements, ends.elements, strides)):
@@ -36,6 +39,8 @@ def slice_(
             shape[axis], exact = op.unknown(shape[axis], same_as=("slice", op.simplest(shape[axis]), *cut)), False
             continue
         first, shape[axis] = (_forward if forward else _backward)(op, shape[axis], start, end, step)
+        if forward and isinstance(step, int):
+            op.maps(shift, axis, first, step)
         if exact := exact and Dim not in map(type, (first, shape[axis], step)):
             stop = first + shape[axis] * step
             cuts[axis] = slice(first, None if stop < 0 else stop, step) if shape[axis] else slice(0)
@@ -75,11 +80,16 @@ def _backward(op: Op, length: Size, start: Size, end: Size, step: Size) -> tuple
     return first, op.maximum(0, ceil_divide(first - last, -step))
 
 
-@operator("Gather", indices=[1])
+@operator("Gather", indices=[1], index_map="stated")
 def gather(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = op.axis(axis, data.rank)
     require_in_range(op, indices, data.shape[axis])
     result = _read_only_what_is_taken(op, data.with_shape(replaced(data.shape, axis, *indices.shape)))
+    for at in range(result.rank):
+        if axis <= at < axis + indices.rank:
+            op.link(at, {1: at - axis})
+        else:
+            op.link(at, {0: at if at < axis else at - result.rank})
     if data.values is None or indices.ints is None or not result.is_small:
         return result
     if data.rank == 1:

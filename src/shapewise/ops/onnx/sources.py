@@ -37,10 +37,12 @@ def size_of(op: Op, x: Tensor) -> Tensor:
     return Tensor(INT64, (), None if x.dims is None else [x.size])
 
 
-@operator("ConstantOfShape")
+@operator("ConstantOfShape", index_map="stated")
 def constant_of_shape(op: Op, shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     value = value or Tensor(FLOAT, (), [0.0])
     result = Tensor(value.dtype, sizes_from(op, 0))
+    for axis in range(result.rank):
+        op.link(axis, {}, stated=(0, axis))
     if result.is_small:
         return Tensor(result.dtype, result.dims, [value.item] * int(result.size))
     result.span = uniform_span(value.item)

@@ -25,18 +25,18 @@ def known_axes(axes: Tensor) -> tuple[int, ...]:
     return axes.ints
 
 
-@operator("Identity", view=True)
+@operator("Identity", view=True, index_map="unary")
 def identity(op: Op, x: Fact) -> Fact:
     return x
 
 
-@operator("Flatten", view=True)
+@operator("Flatten", view=True, index_map="view")
 def flatten(op: Op, x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else op.axis(axis, x.rank)
     return _viewed(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
-@operator("Squeeze", view=True)
+@operator("Squeeze", view=True, index_map="view")
 def squeeze(op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
     if axes is not None and (listed := known_axes(axes)):
         dropped = op.axes(listed, x.rank)
@@ -49,7 +49,7 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return _viewed(x, [size for size, is_one in zip(x.shape, ones) if not is_one])
 
 
-@operator("Unsqueeze", view=True)
+@operator("Unsqueeze", view=True, index_map="view")
 def unsqueeze(op: Op, x: Tensor, axes: Tensor) -> Tensor:
     rank = x.rank + len(axes.elements)
     added = set(op.axes(known_axes(axes), rank))
@@ -59,7 +59,7 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor) -> Tensor:
     return _viewed(x, [1 if axis in added else next(kept) for axis in range(rank)])
 
 
-@operator("Reshape", view=True)
+@operator("Reshape", view=True, index_map="view")
 def reshape(op: Op, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     target = list(shape.elements)
     if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):

@@ -1,1 +1,0 @@
-"""For each operator, the axes along which its pieces are independent. Views need no rule: their shapes say it."""
