@@ -15,6 +15,7 @@ pytestmark = pytest.mark.parametrize(
     "release", [path.parent for path in Path(__file__).parent.glob("*/words.json")], ids=lambda path: path.name
 )
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+REMOVED = {"shapewise.Edit.maker", "shapewise.Edit.is_private"}  # on purpose: the changelog has the upgrade step
 
 
 def accepts_the_same_calls(old, new):
@@ -30,8 +31,9 @@ def accepts_the_same_calls(old, new):
 
 def test_public_names_take_the_same_calls(release):
     released, current = json.loads((release / "callables.json").read_text()), interface.callables()
-    assert released.keys() - current.keys() == set()
-    assert [name for name, old in released.items() if old and not accepts_the_same_calls(old, current[name])] == []
+    assert released.keys() - current.keys() == released.keys() & REMOVED
+    kept = {name: old for name, old in released.items() if old and name not in REMOVED}
+    assert [name for name, old in kept.items() if not accepts_the_same_calls(old, current[name])] == []
     assert not accepts_the_same_calls(released["shapewise.optimize"], current["shapewise.analyze"])
 
 

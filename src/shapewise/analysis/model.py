@@ -289,7 +289,7 @@ class SizedModel:
 
     @cached_property
     def requirements(self) -> tuple[Requirement, ...]:
-        return tuple(Requirement(str(condition), each.node.name, each.branch) for condition, each in self.needs)
+        return tuple(Requirement(condition, each.node.name, each.branch) for condition, each in self.needs)
 
     @property
     def region(self) -> tuple[str, ...]:

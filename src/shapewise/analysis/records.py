@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from shapewise.dims import Size
+from shapewise.dims import Condition, Relation, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +26,27 @@ class NodeInfo:
     load_time: bool  # it depends on no graph input, so a runtime runs it once
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, init=False)
 class Requirement:
-    """A condition on the sizes without which `node` cannot run."""
+    """A condition on the sizes without which `node` cannot run.
+
+    At least one of its `relations` must hold, and `condition` is their text. A requirement that a user makes from
+    text, to compare with another, has no relations.
+    """
 
     condition: str
     node: str
     branch: str | None = None  # set where it binds only if the data takes this branch
+
+    def __init__(self, condition: Condition | str, node: str, branch: str | None = None) -> None:
+        self.relations: tuple[Relation, ...]  # not a field, so equality, `repr` and JSON go by the text
+        relations = condition.relations if isinstance(condition, Condition) else ()
+        vars(self).update(condition=str(condition), node=node, branch=branch, relations=relations)
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names that it depends on, in alphabetical order."""
+        return Condition(self.relations).symbols
 
     def __str__(self) -> str:
         return f"{self.condition} (in {self.branch})" if self.branch else self.condition

@@ -128,4 +128,4 @@ def _is_reordered(pair: Pair, kind: str) -> bool:
 def _requirements(side: Side) -> list[str]:
     general = side.general
     found = merged([need._replace(clause=each.relations) for each, need in general.needs], side.shared)
-    return [str(Requirement(str(condition), need.node.name, need.branch)) for condition, need in found]
+    return [str(Requirement(condition, need.node.name, need.branch)) for condition, need in found]

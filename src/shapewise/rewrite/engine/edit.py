@@ -185,8 +185,6 @@ class Edit:
             return None
         return node if shared or self.has_one_use(value) else None
 
-    maker, is_private = producer, has_one_use  # their released names
-
     def ints(
         self, node: ir.Node, name: str, input_index: int, default: Sequence[int] | None = None
     ) -> tuple[int, ...] | None:
