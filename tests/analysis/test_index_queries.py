@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shapewise.dims import symbol
-from shapewise.opkit.indexing import IndexMap, Link, Slide, Window
+from shapewise.opkit.indexing import IndexMap, Link, Part, Slide, Window, overlaps, places_in_view
 
 VIEW = IndexMap(is_view=True)
 SHAPES = [shape for rank in range(4) for shape in product((0, 1, 2, 3, 4, 6), repeat=rank) if prod(shape) <= 12]
@@ -61,3 +61,41 @@ def test_a_window_is_clipped_to_its_input(stride):
 def test_same_padding_may_have_its_larger_half_at_either_end():
     slide = Slide(0, 0, 0, 0, Window(4, 1, 1, 0, 0, True))
     assert IndexMap(slides=(slide,)).needed({0: (5, 6)}, [(10,)], [(10,)]) == [{0: (3, 8)}]
+
+
+def parts_of(shape):
+    for axis, size in enumerate(shape):
+        for outer, length in product(range(1, size + 1), repeat=2):
+            if size % (outer * length) == 0:
+                yield Part(axis, length, outer, size // (outer * length))
+
+
+def steps_of(part, shape):
+    """For each element in order, how many runs of the part come before it, and its position within the part."""
+    split = (prod(shape[: part.axis]) * part.outer, part.length, part.inner * prod(shape[part.axis + 1 :]))
+    return np.indices(split)[:2].ravel().tolist()
+
+
+def test_a_part_has_every_place_in_a_view_that_holds_the_same_elements():
+    for source, view in [*VIEWS, ((2, 3, 5, 2, 3), (3, 2, 5, 3, 2)), ((2, 3, 5), (3, 10)), ((4, 6), (6, 4))]:
+        places = [(each, steps_of(each, view)) for each in parts_of(view)]
+        for part in parts_of(source):
+            steps = steps_of(part, source)
+            expected = [each for each, its_steps in places if its_steps == steps]
+            assert list(places_in_view(part, source, view)) == expected, (source, view, part)
+
+
+def test_no_part_has_a_place_among_no_elements():
+    empty = [shape for shape in SHAPES if 0 in shape and len(shape) < 3]
+    for source, view in product(empty, empty):
+        assert not any(list(places_in_view(Part(axis, size), source, view)) for axis, size in enumerate(source))
+
+
+def test_a_view_that_cuts_across_two_axes_leaves_the_others_apart():
+    assert overlaps((5, 2, 3), (5, 3, 2)) == [(range(1), 0, 5), (range(1, 3), 1, 3), (range(1, 3), 2, 2)]
+
+
+def test_a_split_into_formulas_keeps_the_axes_before_it():
+    batch, n = symbol("batch"), symbol("n")
+    assert list(places_in_view(Part(0, batch), (batch, n), (batch, n // 4, 4))) == [Part(0, batch)]
+    assert not list(places_in_view(Part(1, n), (batch, n), (batch, n // 4, 4)))

@@ -118,35 +118,82 @@ class IndexMap:
         return [*boxes]
 
 
-def places_in_view(
-    part: Part, source: Sequence[Size], view: Sequence[Size], same: Callable[[Size, Size], bool]
-) -> Iterator[Part]:
+class Overlap(NamedTuple):
+    """A factor that an axis of a view has in common with the view's source."""
+
+    source: range  # one axis, or several that the view cuts across
+    axis: int
+    size: Size
+
+
+def overlaps(source: Sizes, view: Sizes, same: Same = equal) -> list[Overlap] | None:
+    """How a view splits and merges axes: the factors of both shapes, outermost first. An axis of size 1 has none.
+
+    [6,4] as [2,12] has the factors 2, 3 and 4. [5,2,3] as [5,3,2] has 5 from axis 0, then 3 and 2 from axes 1 and 2
+    together. The shapes are taken to hold equally many elements. None where one of them runs out before the other.
+    """
+    pending = [(range(axis, axis + 1), size) for axis, size in enumerate(source) if size != 1]
+    found: list[Overlap] = []
+    for axis, size in enumerate(view):
+        later = product(view[axis + 1 :])
+        count = len(pending) if later == 1 else 1  # how many of the pending factors are tried as one
+        while size != 1:
+            run, is_last = pending[:count], count >= len(pending)
+            whole = product(each for _, each in run)
+            if later == 1 or (run and same(whole, size)):
+                unfilled: Size | None = 1
+            elif not run:
+                return None
+            else:
+                unfilled = None if is_last else exact_quotient(size, whole)
+            if unfilled is not None:  # the run lies within this axis
+                found += [Overlap(axes, axis, each) for axes, each in run]
+                pending, size, count = pending[count:], unfilled, 1
+            elif (left_over := later if is_last else exact_quotient(whole, size)) is not None:  # this axis splits it
+                axes = range(run[0][0].start, run[-1][0].stop)
+                found.append(Overlap(axes, axis, size))
+                pending, size = [(axes, left_over), *pending[count:]], 1
+            else:
+                count += 1
+    return None if pending else found
+
+
+def places_in_view(part: Part, source: Sizes, view: Sizes, same: Same = equal) -> Iterator[Part]:
     """Where a part of an axis of `source` lies in a view. Only a part of length 1 can have several places.
 
-    Axis 0 of [5,2,3] is axis 0 of [5,3,2], and its axis 1 has no place there. `same` proves two sizes equal.
+    Axis 0 of [5,2,3] is axis 0 of [5,3,2], and its axis 1 has no place there.
     """
-    before, after = product(source[: part.axis]) * part.outer, part.inner * product(source[part.axis + 1 :])
-    for axis, size in enumerate(view if 0 not in view else ()):
-        outer, inner = exact_quotient(before, product(view[:axis])), exact_quotient(after, product(view[axis + 1 :]))
-        if outer is not None and inner is not None and same(outer * part.length * inner, size):
+    split = (*source[: part.axis], part.outer, part.length, part.inner, *source[part.axis + 1 :])
+    if 0 in view or (found := overlaps(split, view, same)) is None:
+        return
+    at = part.axis + 1
+    before, after = [x for x in found if x.source.stop <= at], [x for x in found if x.source.start > at]
+    own = [each for each in found if at in each.source]
+    if len(own) > 1 or any(len(each.source) > 1 for each in own):
+        return
+    first, last = before[-1].axis if before else 0, after[0].axis if after else len(view) - 1
+    for axis in [own[0].axis] if own else range(first, last + 1):
+        outer, inner = (product(each.size for each in side if each.axis == axis) for side in (before, after))
+        if same(outer * part.length * inner, view[axis]):
             yield Part(axis, part.length, outer, inner)
 
 
-def view_groups(source: Sizes, view: Sizes, same: Same = equal) -> Iterator[tuple[range, range]]:
+def _view_groups(source: Sizes, view: Sizes, same: Same) -> list[tuple[range, range]]:
     """The shortest runs of axes that hold the same elements in both shapes: [5,2,3] and [5,3,2] have two."""
-    old = new = 0
-    while old < len(source) or new < len(view):
-        ends = ((a, b) for a in range(old + 1, len(source) + 1) for b in range(new + 1, len(view) + 1))
-        matching = (end for end in ends if same(product(source[old : end[0]]), product(view[new : end[1]])))
-        old_end, new_end = next(matching, (len(source), len(view)))
-        yield range(old, old_end), range(new, new_end)
-        old, new = old_end, new_end
+    groups: list[tuple[range, range]] = []
+    for old, axis, _ in overlaps(source, view, same) or ():
+        new = range(axis, axis + 1)
+        if groups and (old.start in groups[-1][0] or axis in groups[-1][1]):
+            earlier_old, earlier_new = groups.pop()
+            old, new = range(earlier_old.start, old.stop), range(earlier_new.start, new.stop)
+        groups.append((old, new))
+    return groups
 
 
 def _box_in_view(box: Box, source: Sizes, view: Sizes, same: Same) -> dict[int, Span]:
     """In each group of axes, what lies between the first element of the box and its last."""
     found: dict[int, Span] = {}
-    for old, new in view_groups(source, view, same) if 0 not in (*source, *view) else ():
+    for old, new in _view_groups(source, view, same) if 0 not in (*source, *view) else ():
         if box.keys().isdisjoint(old):
             continue
         first: Size = 0

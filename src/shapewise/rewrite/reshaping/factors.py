@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shapewise.dims import Size, Substitution, exact_quotient, product
+from shapewise.dims import Size, Substitution, product
+from shapewise.opkit.indexing import overlaps
 
 
 class Factor(NamedTuple):
@@ -19,7 +19,7 @@ class Factor(NamedTuple):
 
 
 class Factors:
-    """It remembers what each merged axis was made of, so that a later Reshape can take it apart again."""
+    """Remembers what each merged axis was made of, so that a later Reshape can take it apart again."""
 
     def __init__(self) -> None:
         self._parts: dict[Size, tuple[Factor, ...] | None] = {}  # None where it has been merged in two orders
@@ -31,37 +31,31 @@ class Factors:
 
     def regrouped(self, old: Sequence[Size], new: Sequence[Size], result: Sequence[Size]) -> list[list[Factor]] | None:
         """The factors of each axis of `result`, in old sizes. None where a size that varies would be split."""
-        pending = deque(
+        factors = [
             part
             for whole in map(Factor, old, new)
             for part in (self._parts.get(whole.new) if whole.varies else None) or [whole]
             if part != (1, 1)
-        )
-        if any(each.old == 1 for each in pending):  # a 1 could stand anywhere
+        ]
+        olds = [each.old for each in factors]
+        if 1 in olds or (found := overlaps(olds, result)) is None:  # a 1 could stand anywhere
             return None
-        axes: list[list[Factor]] = []
-        for size in result:
-            axes.append(parts := [])
-            while size != 1:
-                if not pending:
-                    return None
-                factor = pending.popleft()
-                while not factor.varies and pending and not pending[0].varies:
-                    factor = Factor(*[factor.old * pending.popleft().old] * 2)
-                if (rest := exact_quotient(size, factor.old)) is not None:
-                    parts.append(factor)
-                    size = rest
-                elif not factor.varies and (left := exact_quotient(factor.old, size)) is not None:
-                    parts.append(Factor(size, size))
-                    pending.appendleft(Factor(left, left))
-                    size = 1
-                else:
-                    return None
-        for parts in (each for each in axes if len(each) > 1 and any(part.varies for part in each)):
-            whole_size = product(each.new for each in parts)
-            known = self._parts.setdefault(whole_size, tuple(parts))
-            is_same = known is not None and [each for each in known if each.varies] == [
-                each for each in parts if each.varies
-            ]
-            self._parts[whole_size] = tuple(parts) if is_same else None
-        return None if pending else axes
+        axes: list[list[Factor]] = [[] for _ in result]
+        for source, axis, size in found:
+            if not any(factors[at].varies for at in source):
+                axes[axis].append(Factor(size, size))
+            elif len(source) == 1 and size == olds[source.start]:
+                axes[axis].append(factors[source.start])
+            else:
+                return None
+        for parts in axes:
+            self._remember(parts)
+        return axes
+
+    def _remember(self, parts: Sequence[Factor]) -> None:
+        varying = [each for each in parts if each.varies]
+        if len(parts) > 1 and varying:
+            size = product(each.new for each in parts)
+            known = self._parts.setdefault(size, tuple(parts))
+            is_same_order = known is not None and [each for each in known if each.varies] == varying
+            self._parts[size] = tuple(parts) if is_same_order else None

@@ -17,7 +17,15 @@ from shapewise.rewrite.rules.attention.block import Block
 from shapewise.rewrite.rules.attention.elements import Element, Elements, options_of, symbols_in
 from shapewise.rewrite.rules.attention.padding import padding_masks
 from shapewise.rewrite.rules.attention.scores import Step
-from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Laid, broadcast_against, leaves, size_of, upstream
+from shapewise.rewrite.rules.layout.factors import (
+    Arranger,
+    Axis,
+    ValueWithLayout,
+    broadcast_against,
+    leaves,
+    size_of,
+    upstream,
+)
 
 LOWEST = float(np.finfo(np.float32).min)
 ABSORBING = -1e30  # a float32 below this is unchanged when a score is added to it
@@ -80,7 +88,7 @@ class Bias:
 
 
 class Scoring(NamedTuple):
-    q: Laid  # with any scale that is no constant number in it
+    q: ValueWithLayout  # with any scale that is no constant number in it
     scale: float
     softcap: float | None
     bias: Bias | None
@@ -102,7 +110,7 @@ def scoring_of(arrange: Arranger, block: Block) -> Scoring:
         elif step.kind in ("Mul", "Div"):
             axes = roles.batch, roles.queries, roles.heads
             factor = _operand(arrange, step, FLOAT, *axes, ())
-            q = Laid(
+            q = ValueWithLayout(
                 edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), FLOAT), factor), (*axes, roles.width)
             )
         else:
@@ -152,9 +160,9 @@ def _operand(arrange: Arranger, step: Step, dtype: int, *axes: Axis) -> ir.Value
         layout = tuple(() if size == 1 else axis for size, axis in zip(wanted[::-1], step.layout[::-1]))[::-1]
         if broadcast_against(edit, value, step.layout) is None:
             raise Refusal("one of its masks or biases may be broadcast by a later one")
-    tensor = upstream(edit, Laid(value, layout))
+    tensor = upstream(edit, ValueWithLayout(value, layout))
     own = set(leaves(*tensor.layout))
     if not own <= set(leaves(*axes)):
         raise Refusal("its scores are multiplied by a factor that differs from key to key")
-    typed = Laid(edit.cast(tensor.value, dtype), tensor.layout)
+    typed = ValueWithLayout(edit.cast(tensor.value, dtype), tensor.layout)
     return arrange(typed, *(axis if own.intersection(leaves(axis)) else () for axis in axes))

@@ -23,8 +23,8 @@ from shapewise.rewrite.rules.attention.scores import (
 from shapewise.rewrite.rules.layout.factors import (
     MOVES,
     Axis,
-    Laid,
     Layout,
+    ValueWithLayout,
     after,
     fresh,
     leaves,
@@ -54,13 +54,13 @@ class Roles(NamedTuple):
 class Block:
     """`q`, `k` and `v` are taken from before the views, Transposes, repeats and scales that lead up to the products."""
 
-    q: Laid
-    k: Laid
-    v: Laid
+    q: ValueWithLayout
+    k: ValueWithLayout
+    v: ValueWithLayout
     scale: float  # of q and k together
     steps: Sequence[Step]
     is_guarded: bool  # a row of NaNs from the Softmax becomes zeros
-    result: Laid
+    result: ValueWithLayout
     roles: Roles
     products: tuple[ir.Node, ir.Node]
 
@@ -76,12 +76,12 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
     if (scores := scores_before(edit, softmax.inputs[0], layout)) is None:
         raise Refusal("its scores are not a product with only scales, biases, masks and a soft cap")
     normalised = [layout[axis] for axis in _normalised_axes(softmax, len(layout), edit.opset)]
-    weights, second, index, is_guarded = _second_product(edit, Laid(softmax.outputs[0], layout))
+    weights, second, index, is_guarded = _second_product(edit, ValueWithLayout(softmax.outputs[0], layout))
     axes = dict(zip(second.operands[index], weights))
     inputs = (*scores.product.node.inputs, second.node.inputs[1 - index], *(step.operand for step in scores.steps))
     at_hand = [each for each in inputs if each is not None]
     v = second.operand(edit, 1 - index, axes, at_hand)
-    result = Laid(second.node.outputs[0], second.layout(axes))
+    result = ValueWithLayout(second.node.outputs[0], second.layout(axes))
     if set(leaves(*(axes[label] for label in second.summed))) != set(leaves(*normalised)) or not any(normalised):
         raise Refusal("its second product does not sum over the axis of its Softmax")
     q, k = _queries_and_keys(edit, scores, leaves(*normalised), at_hand)
@@ -122,7 +122,7 @@ def _consumers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if node.op_type != "Shape"]
 
 
-def _second_product(edit: Edit, weights: Laid) -> tuple[Layout, Contraction, int, bool]:
+def _second_product(edit: Edit, weights: ValueWithLayout) -> tuple[Layout, Contraction, int, bool]:
     """The weights' layout there, the product, their place among its inputs, and whether NaNs were replaced."""
     (value, layout), is_guarded, casts = weights, False, list[int]()
     while True:
@@ -153,7 +153,9 @@ def _replaces_nan(edit: Edit, where: ir.Node, test: ir.Node, layout: Layout) -> 
     return condition is test.outputs[0] and kept is test.inputs[0] and uniform_number(edit, filled, layout) == 0
 
 
-def _queries_and_keys(edit: Edit, scores: Scores, keys: Axis, at_hand: Sequence[ir.Value]) -> tuple[Laid, Laid]:
+def _queries_and_keys(
+    edit: Edit, scores: Scores, keys: Axis, at_hand: Sequence[ir.Value]
+) -> tuple[ValueWithLayout, ValueWithLayout]:
     axes = dict(zip(scores.product.result, scores.layout))
     operands = [scores.product.operand(edit, index, axes, at_hand) for index in (0, 1)]
     for q, k in (operands, operands[::-1]):
@@ -162,18 +164,18 @@ def _queries_and_keys(edit: Edit, scores: Scores, keys: Axis, at_hand: Sequence[
     raise Refusal("its Softmax is over an axis that both operands of its first product have")
 
 
-def _unscaled(edit: Edit, tensor: Laid) -> tuple[Laid, float]:
+def _unscaled(edit: Edit, tensor: ValueWithLayout) -> tuple[ValueWithLayout, float]:
     scale = 1.0
     while node := edit.producer((tensor := upstream(edit, tensor)).value, "Mul", "Div", shared=True):
         x, factor = node.inputs[::-1] if node.op_type == "Mul" and edit.is_constant(node.inputs[0]) else node.inputs
         amount = number(edit, factor)
         if x is None or amount is None or amount <= 0 or len(edit.fact(x).dims or ()) != len(tensor.layout):
             break
-        tensor, scale = Laid(x, tensor.layout), scale * (amount if node.op_type == "Mul" else 1 / amount)
+        tensor, scale = ValueWithLayout(x, tensor.layout), scale * (amount if node.op_type == "Mul" else 1 / amount)
     return tensor, scale
 
 
-def _downstream(edit: Edit, tensor: Laid) -> Layout:
+def _downstream(edit: Edit, tensor: ValueWithLayout) -> Layout:
     """The layout in which the moves after a tensor leave it."""
     value, layout = tensor
     while len(nodes := _consumers(value)) == 1 and qualified_name(nodes[0]) in MOVES:
@@ -183,7 +185,9 @@ def _downstream(edit: Edit, tensor: Laid) -> Layout:
     return layout
 
 
-def _roles(scores: Layout, keys: Axis, operands: Sequence[Laid], sources: Sequence[Laid], last: Layout) -> Roles:
+def _roles(
+    scores: Layout, keys: Axis, operands: Sequence[ValueWithLayout], sources: Sequence[ValueWithLayout], last: Layout
+) -> Roles:
     """Any split of the outer factors into batch and heads is right. The one that needs no Transpose is looked for."""
     in_scores, keys = leaves(*scores), leaves(keys)
     in_q, in_k, in_v = (leaves(*each.layout) for each in operands)

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.rules.attention.block import Block
-from shapewise.rewrite.rules.layout.factors import Axis, Laid, fresh, leaves, shape_of, size_of, upstream
+from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, leaves, shape_of, size_of, upstream
 
 
 class Appended(NamedTuple):
     past: ir.Value
-    new: Laid
+    new: ValueWithLayout
     rows: Axis  # of `new`
     present: ir.Value
 
@@ -38,7 +38,7 @@ def caches_of(edit: Edit, block: Block) -> tuple[Appended, Appended] | None:
     return (keys, values) if are_alike and edit.holds(ge(size_of(keys.rows), 1)) else None  # a kernel needs a new key
 
 
-def _appended(edit: Edit, tensor: Laid) -> Appended | None:
+def _appended(edit: Edit, tensor: ValueWithLayout) -> Appended | None:
     """The kernel will make the joined tensor later than the Concat did, so no other node may read it."""
     concat = edit.producer(tensor.value, "Concat", shared=True)
     if concat is None or len(concat.inputs) != 2 or concat.attributes.get_int("axis", 0) % 4 != 2:
@@ -48,4 +48,4 @@ def _appended(edit: Edit, tensor: Laid) -> Appended | None:
         return None
     batch, groups, _, width = tensor.layout
     (rows,) = fresh(shape_of(edit, new)[2:3])
-    return Appended(past, upstream(edit, Laid(new, (batch, groups, rows, width))), rows, tensor.value)
+    return Appended(past, upstream(edit, ValueWithLayout(new, (batch, groups, rows, width))), rows, tensor.value)

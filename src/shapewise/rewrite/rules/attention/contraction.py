@@ -10,7 +10,7 @@ import onnx_ir as ir
 from shapewise.ops.onnx.einsum import Label, labels_of
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.passes.size_builder import SizeBuilder
-from shapewise.rewrite.rules.layout.factors import Axis, Laid, fresh, shape_of, size_of
+from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, shape_of, size_of
 
 CONTRACTIONS = ("MatMul", "Einsum")
 
@@ -24,7 +24,7 @@ class Contraction(NamedTuple):
     def summed(self) -> list[Label]:
         return [label for label in self.operands[0] if label not in self.result]
 
-    def operand(self, edit: Edit, index: int, axes: dict[Label, Axis], others: Sequence[ir.Value]) -> Laid:
+    def operand(self, edit: Edit, index: int, axes: dict[Label, Axis], others: Sequence[ir.Value]) -> ValueWithLayout:
         """With the factors that `axes` has for its labels. A label that is new there gets factors of its own.
 
         The shapes of `others` may give the sizes to which it is broadcast.
@@ -38,7 +38,7 @@ class Contraction(NamedTuple):
             repeated.append(1 if size == 1 or edit.same([size], [size_of(axes[label])]) else size_of(axes[label]))
         if any(size != 1 for size in repeated):  # it may be broadcast, which a kernel would not do
             value = edit.add("Expand", value, SizeBuilder(edit, others).vector(repeated))
-        return Laid(value, tuple(layout))
+        return ValueWithLayout(value, tuple(layout))
 
     def layout(self, axes: Mapping[Label, Axis]) -> tuple[Axis, ...]:
         return tuple(axes[label] for label in self.result)

@@ -13,7 +13,7 @@ from shapewise.rewrite.rules.attention.bias import scoring_of
 from shapewise.rewrite.rules.attention.block import Block
 from shapewise.rewrite.rules.attention.cache import caches_of, is_in_cache_layout
 from shapewise.rewrite.rules.attention.guards import all_ones_guards, nonempty_guards
-from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, Laid, leaves, shape_of, size_of
+from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, ValueWithLayout, leaves, shape_of, size_of
 
 
 def _require_nonempty(edit: Edit, size: Size) -> None:
@@ -81,7 +81,7 @@ class Feeds:
             total = zero if total is None else edit.add("Add", total, zero)
         if total is not None:
             typed = edit.cast(total, edit.fact(self.q.value).dtype)
-            self.q = Laid(edit.add("Add", self.q.value, typed), self.q.layout)
+            self.q = ValueWithLayout(edit.add("Add", self.q.value, typed), self.q.layout)
 
     # No keys
 
@@ -92,7 +92,7 @@ class Feeds:
         self._keys_to_add = edit.cast(is_empty, INT64)
         self.k, self.v = self._padded(self.k), self._padded(self.v)
 
-    def _padded(self, tensor: Laid) -> Laid:
+    def _padded(self, tensor: ValueWithLayout) -> ValueWithLayout:
         """The first call gives the keys their new size."""
         edit, keys, rank = self._edit, leaves(self._block.roles.keys), len(tensor.layout)
         if self._keys_to_add is None:
@@ -106,7 +106,7 @@ class Feeds:
         value = edit.add("Concat", x, zeros, axis=axis)
         if self.roles.keys is self._block.roles.keys:
             self.roles = self.roles._replace(keys=(Factor(edit.fact(value).shape[axis]),))
-        return Laid(value, (*tensor.layout[:axis], self.roles.keys, *tensor.layout[axis + 1 :]))
+        return ValueWithLayout(value, (*tensor.layout[:axis], self.roles.keys, *tensor.layout[axis + 1 :]))
 
     # Inputs
 
@@ -124,7 +124,7 @@ class Feeds:
     def pasts(self) -> list[ir.Value | None]:
         return [each.past for each in self.caches or ()]
 
-    def typed(self, tensor: Laid, *axes: Axis) -> ir.Value:
+    def typed(self, tensor: ValueWithLayout, *axes: Axis) -> ir.Value:
         return self._edit.cast(self.arrange(tensor, *axes), self.dtype)
 
     def by_token(self, kv_heads: Axis, *, by_head: bool = False) -> list[ir.Value | None]:
@@ -142,16 +142,16 @@ class Feeds:
         pairs = (self.k, roles.width), (self.v, roles.value_width)
         return [self.typed(tensor, roles.batch, heads, roles.keys, width) for tensor, width in pairs]
 
-    def laid_bias(self) -> Laid:
+    def laid_bias(self) -> ValueWithLayout:
         """In float, and of rank 4."""
         assert self.bias is not None
         roles, value = self._block.roles, self.bias.value
         if self._keys_to_add is not None and shape_of(self._edit, value)[3] == 1:  # the added key must not be masked
             value = self._edit.add("Expand", value, self.arrange.sizes.vector([size_of(roles.keys)]))
         axes = zip((roles.batch, roles.heads, roles.queries, roles.keys), shape_of(self._edit, value))
-        return self._padded(Laid(value, tuple(() if size == 1 else axis for axis, size in axes)))
+        return self._padded(ValueWithLayout(value, tuple(() if size == 1 else axis for axis, size in axes)))
 
-    def for_each_score(self, bias: Laid) -> ir.Value:
+    def for_each_score(self, bias: ValueWithLayout) -> ir.Value:
         """The kernels broadcast a bias only over the batch and the heads."""
         roles = self.roles
         return self.typed(bias, bias.layout[0], roles.heads if bias.layout[1] else (), roles.queries, roles.keys)

@@ -21,7 +21,7 @@ from shapewise.rewrite.rules.attention import releases
 from shapewise.rewrite.rules.attention.bias import ABSORBING, LOWEST, Bias, scalar
 from shapewise.rewrite.rules.attention.block import Block, block_around
 from shapewise.rewrite.rules.attention.feeds import Feeds
-from shapewise.rewrite.rules.layout.factors import Axis, Laid, Layout, size_of
+from shapewise.rewrite.rules.layout.factors import Axis, Layout, ValueWithLayout, size_of
 
 _FEWEST_KEYS_TO_FOLD = 128  # with fewer, the scores are so small that copying queries and keys costs more
 
@@ -87,9 +87,9 @@ class _Fusion:
             attributes |= {"q_num_heads": size_of(roles.heads), "kv_num_heads": size_of(kv_heads)}
         node = self._kernel("Attention", inputs, attributes)
         y = node.outputs[0] if mask is None or self.release >= releases.ZERO_ROWS else self._guarded(node.outputs[0])
-        return self._replacing(Laid(y, layout), node)
+        return self._replacing(ValueWithLayout(y, layout), node)
 
-    def _without_empty_rows(self, bias: Bias) -> Laid:
+    def _without_empty_rows(self, bias: Bias) -> ValueWithLayout:
         """From 1.28, onnxruntime gives zeros for a row whose mask is all -inf or all the lowest number.
 
         A Softmax gives NaNs for the first, and equal weights for the second, as it does for the next number up.
@@ -102,7 +102,7 @@ class _Fusion:
         top, zero = self._row_maxima(laid.value), scalar(edit, 0)
         otherwise = edit.add("Mul", top, zero) if gives_nan else zero
         raised = edit.add("Where", edit.add("Equal", top, scalar(edit, LOWEST)), scalar(edit, step), otherwise)
-        return Laid(edit.add("Add", laid.value, raised), laid.layout)
+        return ValueWithLayout(edit.add("Add", laid.value, raised), laid.layout)
 
     # onnxruntime's operators
 
@@ -154,24 +154,28 @@ class _Fusion:
             return self._replacing(self._with_masked_rows_filled(node, bias), node)
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
 
-    def _with_masked_rows_filled(self, node: ir.Node, bias: Bias) -> Laid:
+    def _with_masked_rows_filled(self, node: ir.Node, bias: Bias) -> ValueWithLayout:
         """A causal kernel never looks ahead. A Softmax does, where a row's past is masked as much as its future."""
         edit, roles, y = self.edit, self.feeds.roles, node.outputs[0]
         masked = max(bias.in_future or ())
         if bias.in_past is not None and min(bias.in_past) > ABSORBING:
             return self._merged(y)
         mask = self.feeds.laid_bias()
-        rows = Laid(edit.add("Equal", self._row_maxima(mask.value), scalar(edit, masked)), (*mask.layout[:3], ()))
+        rows = ValueWithLayout(
+            edit.add("Equal", self._row_maxima(mask.value), scalar(edit, masked)), (*mask.layout[:3], ())
+        )
         layout = roles.batch, roles.queries, roles.groups, roles.repeats, roles.value_width
         if masked == -math.inf:
             fill = scalar(edit, 0 if self.block.is_guarded else math.nan, self.feeds.dtype)
         else:
-            means = Laid(self._reduced("ReduceMean", node.outputs[2], 2), (roles.batch, roles.groups, (), layout[-1]))
+            means = ValueWithLayout(
+                self._reduced("ReduceMean", node.outputs[2], 2), (roles.batch, roles.groups, (), layout[-1])
+            )
             fill = self.arrange(means, roles.batch, (), roles.groups, (), roles.value_width)
         by_head = (roles.groups, roles.repeats) if mask.layout[1] else ((), ())
         condition = self.arrange(rows, mask.layout[0], mask.layout[2], *by_head, ())
         filled = edit.add("Where", condition, fill, self.arrange(self._merged(y), *layout))
-        return self._merged(self.arrange(Laid(filled, layout), *self._by_token))
+        return self._merged(self.arrange(ValueWithLayout(filled, layout), *self._by_token))
 
     def _multi_head(self) -> Replacements:
         edit, feeds, bias = self.edit, self.feeds, self.bias
@@ -202,9 +206,9 @@ class _Fusion:
         row, (batch, heads, queries, keys) = feeds.laid_bias()
         if queries:
             row = edit.add("Slice", row, edit.store([0]), edit.store([1]), edit.store([2]))
-        q = Laid(edit.add("Mul", edit.cast(feeds.q.value, FLOAT), scalar(edit, feeds.scale)), feeds.q.layout)
+        q = ValueWithLayout(edit.add("Mul", edit.cast(feeds.q.value, FLOAT), scalar(edit, feeds.scale)), feeds.q.layout)
 
-        def widened(tensor: Laid, last: Laid, rows: Axis) -> ir.Value:
+        def widened(tensor: ValueWithLayout, last: ValueWithLayout, rows: Axis) -> ir.Value:
             parts = (
                 feeds.typed(tensor, roles.batch, rows, roles.heads, roles.width),
                 arrange(last, roles.batch, rows, roles.heads, ()),
@@ -213,8 +217,8 @@ class _Fusion:
             return arrange.reshaped(edit.add("Concat", *parts, axis=3), shape)
 
         return [
-            widened(q, Laid(scalar(edit, 1), ()), roles.queries),
-            widened(feeds.k, Laid(row, (batch, heads, (), keys)), roles.keys),
+            widened(q, ValueWithLayout(scalar(edit, 1), ()), roles.queries),
+            widened(feeds.k, ValueWithLayout(row, (batch, heads, (), keys)), roles.keys),
             feeds.typed(feeds.v, roles.batch, roles.keys, roles.heads + roles.value_width),
         ]
 
@@ -244,10 +248,10 @@ class _Fusion:
         roles = self.feeds.roles
         return roles.batch, roles.queries, roles.heads + roles.value_width
 
-    def _merged(self, y: ir.Value) -> Laid:
-        return Laid(y, self._by_token)
+    def _merged(self, y: ir.Value) -> ValueWithLayout:
+        return ValueWithLayout(y, self._by_token)
 
-    def _replacing(self, y: Laid, kernel: ir.Node) -> Replacements:
+    def _replacing(self, y: ValueWithLayout, kernel: ir.Node) -> Replacements:
         old = self.block.result
         new = self.arrange(y._replace(value=self.edit.cast(y.value, self.edit.fact(old.value).dtype)), *old.layout)
         presents = zip((each.present for each in self.feeds.caches or ()), kernel.outputs[1:])

@@ -16,7 +16,7 @@ from shapewise.rewrite.pattern.terms import op, var, variables
 from shapewise.rewrite.rules.layout.factors import (
     Arranger,
     Factor,
-    Laid,
+    ValueWithLayout,
     broadcast_against,
     fresh,
     leaves,
@@ -46,12 +46,16 @@ def rotary_embedding(
         raise Mismatch("its tables are not proved to repeat after half their width, or are not float or float16")
     edit.take_as_nonempty(fact.shape)
     layout = fresh(shape_of(edit, x))
-    tables = [Laid(each, found) for each in (cos, sin) if (found := broadcast_against(edit, each, layout)) is not None]
+    tables = [
+        ValueWithLayout(each, found)
+        for each in (cos, sin)
+        if (found := broadcast_against(edit, each, layout)) is not None
+    ]
     if len(tables) < 2:
         raise Mismatch("its tables may be larger than its input")
     x, result = _whole_head(edit, x, node.outputs[0]) or (x, node.outputs[0])
     rotated, layout = layout[-1], (*layout[:-1], *fresh(shape_of(edit, x)[-1:]))
-    source, tables = upstream(edit, Laid(x, layout)), [upstream(edit, each) for each in tables]
+    source, tables = upstream(edit, ValueWithLayout(x, layout)), [upstream(edit, each) for each in tables]
     in_tables, row = leaves(*tables[0].layout, *tables[1].layout), leaves(layout[-1])
     outer = [each for each in leaves(*layout) if each not in row]
     batch = tuple(each for each in leaves(layout[0]) if fact.rank > 2)
@@ -72,7 +76,7 @@ def rotary_embedding(
         rows = tokens if set(batch).isdisjoint(in_tables) else batch + tokens
         positions = edit.store([0]) if rows == tokens else _numbered(arrange, size_of(batch), size_of(tokens))
         y = edit.add("com.microsoft.RotaryEmbedding", merged, positions, *halves(rows), **attributes)
-    return {result: arrange(Laid(y, (batch, tokens, heads + row)), *layout)}
+    return {result: arrange(ValueWithLayout(y, (batch, tokens, heads + row)), *layout)}
 
 
 def _whole_head(edit: Edit, x: ir.Value, rotated: ir.Value) -> tuple[ir.Value, ir.Value] | None:

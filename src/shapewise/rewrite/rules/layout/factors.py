@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from shapewise.dims import Size, exact_quotient, ge, product
+from shapewise.opkit.indexing import overlaps
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.passes.size_builder import SizeBuilder
 from shapewise.rewrite.rules.layout.transposes import transposed
@@ -30,7 +31,7 @@ Axis: TypeAlias = tuple[Factor, ...]  # the outermost first; an axis of size 1 h
 Layout: TypeAlias = tuple[Axis, ...]
 
 
-class Laid(NamedTuple):
+class ValueWithLayout(NamedTuple):
     value: ir.Value
     layout: Layout
 
@@ -54,39 +55,18 @@ def fresh(shape: Iterable[Size]) -> Layout:
 
 def regrouped(edit: Edit, layout: Layout, shape: Sequence[Size]) -> Layout | None:
     """The layout of a view of this shape. None where it cuts across the factors, as [2,3] to [3,2] does."""
-    pending, axes = list(leaves(*layout)), list[Axis]()
-    for at, size in enumerate(shape):
-        if size != 1 and all(later == 1 for later in shape[at + 1 :]):  # a view keeps the count of elements
-            axis, pending = pending, []
-        elif (axis := _taken(edit, pending, size, product(shape[at + 1 :]))) is None:  # type: ignore[assignment]
-            return None
-        axes.append(tuple(axis))
-    return None if pending else tuple(axes)
-
-
-def _taken(edit: Edit, pending: list[Factor], size: Size, rest: Size) -> list[Factor] | None:
-    """Remove factors from the front until they make up `size`. `rest` is the size of all the later axes."""
-    axis = []
-    while size != 1:
-        if not pending:
-            return None
-        first = pending[0]
-        if edit.same([first.size], [size]):
-            size = 1
-        elif len(pending) > 1 and (outer := _quotient(size, first.size)) is not None:
-            size = outer
-        elif (inner := rest if len(pending) == 1 else _quotient(first.size, size)) is not None:
-            pending[:1] = first.parts = Factor(size), Factor(inner)
-            size = 1
-        else:
-            return None
-        axis.append(pending.pop(0))
-    return axis
-
-
-def _quotient(whole: Size, part: Size) -> Size | None:
-    quotient = None if part == 0 else exact_quotient(whole, part)
-    return quotient if quotient is not None and quotient * part == whole else None
+    factors = leaves(*layout)
+    found = overlaps([each.size for each in factors], shape, lambda left, right: edit.same([left], [right]))
+    if found is None or any(len(each.source) > 1 for each in found):
+        return None
+    axes: list[list[Factor]] = [[] for _ in shape]
+    for at, factor in enumerate(factors):
+        own = [each for each in found if at in each.source]
+        if len(own) > 1:
+            factor.parts = tuple(Factor(each.size) for each in own)
+        for each, part in zip(own, factor.parts or [factor]):
+            axes[each.axis].append(part)
+    return tuple(map(tuple, axes))
 
 
 def before(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
@@ -104,7 +84,7 @@ def after(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
     return tuple(layout[axis] for axis in permutation(edit, move))
 
 
-def upstream(edit: Edit, tensor: Laid) -> Laid:
+def upstream(edit: Edit, tensor: ValueWithLayout) -> ValueWithLayout:
     """What the moves and repeats before a tensor start from. Its layout lacks the factors that only repeat it."""
     while node := edit.producer(tensor.value, *MOVES, "Expand", "Tile", shared=True):
         source = node.inputs[0]
@@ -114,7 +94,7 @@ def upstream(edit: Edit, tensor: Laid) -> Laid:
         layout = before(edit, node, tensor.layout) if is_move else _unrepeated(edit, node, tensor.layout)
         if layout is None:
             break
-        tensor = Laid(source, layout)
+        tensor = ValueWithLayout(source, layout)
     return tensor
 
 
@@ -125,7 +105,7 @@ def _unrepeated(edit: Edit, node: ir.Node, layout: Layout) -> Layout | None:
         if old == 1 or edit.same([old], [new]):
             axes.append(() if old == 1 else axis)
             continue
-        copies = _quotient(new, old) if node.op_type == "Tile" else None
+        copies = exact_quotient(new, old) if node.op_type == "Tile" else None
         if copies is None or (both := regrouped(edit, (axis,), [copies, old])) is None:
             return None
         axes.append(both[1])
@@ -138,7 +118,7 @@ class Arranger:
     def __init__(self, edit: Edit, sources: Sequence[ir.Value]) -> None:
         self.edit, self.sizes = edit, SizeBuilder(edit, sources)
 
-    def __call__(self, tensor: Laid, *axes: Iterable[Factor]) -> ir.Value:
+    def __call__(self, tensor: ValueWithLayout, *axes: Iterable[Factor]) -> ir.Value:
         """The tensor with these axes, which hold all its factors. It is repeated along any others."""
         edit, target = self.edit, [leaves(axis) for axis in axes]
         have, want, x = leaves(*tensor.layout), leaves(*target), tensor.value

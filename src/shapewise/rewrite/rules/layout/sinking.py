@@ -10,7 +10,7 @@ from shapewise.rewrite.engine.elementwise import BROADCASTING, POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.broadcast import with_inputs
-from shapewise.rewrite.rules.layout.factors import Arranger, Laid, Layout, after, fresh, shape_of
+from shapewise.rewrite.rules.layout.factors import Arranger, Layout, ValueWithLayout, after, fresh, shape_of
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
@@ -127,7 +127,7 @@ def transpose_across_views(edit: Edit, node: ir.Node) -> ir.Value | None:
     first = view and _sole_producer(edit, view.inputs[0], "Transpose")
     if view is None or first is None:
         return None
-    source = Laid(operand(first), fresh(shape_of(edit, first.inputs[0])))
+    source = ValueWithLayout(operand(first), fresh(shape_of(edit, first.inputs[0])))
     if not edit.holds(ge(edit.fact(source.value).size, 1)):  # an empty tensor may be viewed in any way
         return None
     layout: Layout | None = source.layout
