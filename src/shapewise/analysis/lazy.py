@@ -7,12 +7,18 @@ from dataclasses import replace
 from onnx import ModelProto
 
 from shapewise.analysis.model import SizedModel, model_of
+from shapewise.graph.build import opsets_of
 from shapewise.io.source import Source
 
 
 def with_proto(model: SizedModel, proto: ModelProto) -> SizedModel:
     """The lazy analysis of a rewritten copy, whose weights stay where `model` has them."""
     return LazyModel(replace(model.source, proto=proto))
+
+
+def opset_of(model: SizedModel) -> int:
+    """Of the standard domain. It needs no walk."""
+    return opsets_of(model.source.proto.opset_import).get("", 1)
 
 
 class LazyModel(SizedModel):

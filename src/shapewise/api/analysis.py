@@ -47,9 +47,9 @@ def analyze(model: object, inputs: object = None) -> Analysis:
 
 
 def _least_in_pieces(model: SizedModel, budget: Budget) -> int:
-    from shapewise.rewrite.optimizer import least_in_pieces  # it takes long to import, and only a "no" needs it
+    from shapewise.rewrite.optimizer import least_with_tiling  # it takes long to import, and only a "no" needs it
 
-    return least_in_pieces(model, budget)
+    return least_with_tiling(model, budget)
 
 
 class Analysis:

@@ -5,19 +5,26 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from onnx import ModelProto
 
+from shapewise.analysis import SizedModel
 from shapewise.api.analysis import Analysis, analyze
-from shapewise.errors import UsageError
+from shapewise.dims import Size
+from shapewise.errors import UsageError, import_extra
 from shapewise.io.save import save
 from shapewise.memory.budget import Budget
 from shapewise.results.documents import document
-from shapewise.results.optimization import Optimization
+from shapewise.results.optimization import Optimization, Reshaping, RulesReport
 from shapewise.rewrite.engine.registry import RewriteRule, all_rules, select
+from shapewise.rewrite.memory.token_axis import logits_of
 from shapewise.rewrite.optimizer import optimized
 from shapewise.rewrite.options import Options
+from shapewise.rewrite.passes.budget import TilingReport
+from shapewise.rewrite.passes.last_token import LastToken
+from shapewise.rewrite.request import Request
+from shapewise.rewrite.rules.attention.report import AttentionReport
 
 
 class Optimized:
@@ -31,10 +38,12 @@ class Optimized:
 
     def __init__(self, inner: Optimization) -> None:
         self.inner, self.before = inner, Analysis(inner.before)
-        self.applied, self.skipped, self.corrected = inner.applied, inner.skipped, inner.corrected
-        self.attention, self.misses, self.verification = inner.attention, inner.misses, inner.verification
-        self.splitting, self.last_token, self.token_axis = inner.splitting, inner.last_token, inner.token_axis
-        self.reshaping = inner.reshaping
+        self.applied, self.skipped, self.verification = inner.applied, inner.skipped, inner.verification
+        rules, cut = inner.report(RulesReport) or RulesReport(), inner.report(LastToken)
+        self.corrected, self.misses = dict(rules.corrected), dict(rules.misses)
+        self.attention = cast(AttentionReport, rules.own_entries.get("attention", AttentionReport()))
+        self.last_token, self.token_axis = cut.output if cut else None, cut.axis if cut else None
+        self.splitting, self.reshaping = inner.report(TilingReport), inner.report(Reshaping)
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -87,7 +96,7 @@ def optimize(
     `target="onnxruntime"` allows the fused operators of that runtime's releases from 1.23, and `"onnxruntime:1.32"`
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom` and `weights`. The
-    largest tensors are computed in pieces to meet it, and BudgetError is raised where that is not enough.
+    largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
     `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
     `explain` names rules whose nearest misses to keep.
     """
@@ -97,19 +106,31 @@ def optimize(
     if memory is None and (headroom or not weights):
         raise UsageError("headroom and leaving out the weights go with a memory budget")
     budget = None if memory is None else Budget.read(memory, headroom, weights)
-    return Optimized(
-        optimized(
-            general,
-            selection,
-            options,
-            at=at,
-            fix=fix,
-            opset=opset,
-            verify=verify,
-            budget=budget,
-            last_token=last_token,
-        )
-    )
+    general.source.require_onnx("optimising")
+    if not isinstance(verify, bool | Mapping):
+        raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
+    if verify is not False:
+        import_extra("onnxruntime", "check")
+    sizes = _judged_sizes(general, at, fix)
+    logits = logits_of(general, last_token) if last_token else None
+    request = Request(general, selection, options, sizes, fix or {}, opset, budget, logits)
+    return Optimized(optimized(request, verify))
+
+
+def _judged_sizes(
+    general: SizedModel, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
+) -> dict[str, Size]:
+    """The sizes of `at`, for the symbols that `fix` leaves."""
+    if not isinstance(at, Mapping | None) or not isinstance(fix, Mapping | None):
+        raise UsageError("at and fix are mappings, such as {'batch': 1}")
+    at, fix = at or {}, fix or {}
+    if not at:
+        return {}
+    sizes = general.at({**fix, **at}).sizes
+    for name in at.keys() & fix.keys():
+        if sizes.get(name) != general.at({**at, **fix}).sizes.get(name):
+            raise UsageError(f"{name} is fixed to {fix[name]}, so it cannot be judged at {at[name]}")
+    return {name: size for name, size in sizes.items() if name not in fix}
 
 
 class RuleList(list[RewriteRule]):

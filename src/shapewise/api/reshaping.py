@@ -10,7 +10,7 @@ from shapewise.api.analysis import analyze
 from shapewise.api.optimizing import Optimized
 from shapewise.errors import UsageError
 from shapewise.graph.records import Graph
-from shapewise.results.optimization import Optimization
+from shapewise.results.optimization import Optimization, Reshaping
 from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.repairing import repaired
 from shapewise.rewrite.reshaping.request import request_of
@@ -74,9 +74,10 @@ def _choices(model: SizedModel, keep: object, follow: object) -> Choices:
 
 
 def _with_idle_names(result: Optimization, choices: Choices) -> Optimized:
-    if result.reshaping and (idle := choices.named - {each.node for each in result.reshaping.settled}):
+    report = result.report(Reshaping)
+    if report and (idle := choices.named - {each.node for each in report.settled}):
         note = f"there is no doubt at {', '.join(map(repr, sorted(idle)))}, so naming it changed nothing"
-        result.reshaping = replace(result.reshaping, notes=(*result.reshaping.notes, note))
+        result.reports = [replace(report, notes=(*report.notes, note))]
     return Optimized(result)
 
 

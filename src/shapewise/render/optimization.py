@@ -15,12 +15,14 @@ from shapewise.render.page import Cell, Column, Page
 from shapewise.render.summary import draw_made_up
 from shapewise.render.text import wrapped
 from shapewise.results.diff.pairing import STAGES
-from shapewise.results.optimization import SAVED, Miss, Optimization, Splitting, Stages
+from shapewise.results.optimization import SAVED, Miss, Optimization, RulesReport, Stages
+from shapewise.results.pass_report import Section, grouped
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.verification import Verification
-from shapewise.units import counted, in_bytes
+from shapewise.units import counted
 
 _MISSES = 5
+_STYLES = {"aside": "dim", "formula": "cyan"}
 
 
 def draw_optimization(page: Page, result: Optimization, *, in_full: bool = False) -> None:
@@ -32,23 +34,32 @@ def draw_optimization(page: Page, result: Optimization, *, in_full: bool = False
     if result.skipped:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
-    _draw_attention(page, result)
-    if result.last_token:
-        shape = result.after.fact(result.last_token)
-        page.heading("Last token", f"{result.last_token} is now {shape!r}, with the last position alone", "bold yellow")
-        page.paragraph(f"Axis {result.token_axis} was cut. The batch and the sequence must not be empty.", "dim")
-    if result.splitting:
-        _draw_splitting(page, result.splitting)
-    if result.corrected:
+    for section in (each for report in result.reports for each in report.sections(result.after)):
+        _draw(page, section)
+    rules = result.report(RulesReport) or RulesReport()
+    if rules.corrected:
         page.heading("Corrected", "outputs whose declared shape was wrong", "bold yellow")
-        page.table(
-            [Column(path=True), Column()], [(name, partial(wrapped, how)) for name, how in result.corrected.items()]
-        )
+        rows = [(name, partial(wrapped, how)) for name, how in rules.corrected.items()]
+        page.table([Column(path=True), Column()], rows)
     _draw_totals(page, result, in_full)
     if result.verification:
         draw_verification(page, result.verification)
-    for name, misses in result.misses.items():
+    for name, misses in rules.misses.items():
         _draw_misses(page, name, result.applied.get(name, 0), misses)
+
+
+def _draw(page: Page, section: Section) -> None:
+    page.heading(section.title, section.remark, "bold yellow" if section.is_warning else "bold")
+    kinds = [kind for _, kind in section.columns]
+    columns = [
+        Column(title, _STYLES.get(kind, ""), kind == "number", kind == "name") for title, kind in section.columns
+    ]
+    rows = [[partial(wrapped, x) if kind == "prose" else x for kind, x in zip(kinds, row)] for row in section.rows]
+    page.table(columns, rows)
+    for note in section.notes:
+        page.paragraph(note, "dim")
+    for warning in section.warnings:
+        page.paragraph(warning, "yellow")
 
 
 def _draw_totals(page: Page, result: Optimization, in_full: bool) -> None:
@@ -83,54 +94,11 @@ def _pair(stages: Stages, key: str) -> list[Size]:
     return [size for stage in STAGES if (size := stages[stage][key]) is not None]
 
 
-def _draw_attention(page: Page, result: Optimization) -> None:
-    """Blocks that were left for one reason share a row."""
-    fused, left = result.attention.fused, result.attention.left
-    if not (fused or left):
-        return
-    page.heading("Attention", f"{fused:,} of {counted(fused + len(left), 'block')} fused")
-    alike: dict[str, list[str]] = {}
-    for block in left:
-        alike.setdefault(block.reason, []).append(block.node)
-    rows = [(nodes[0], _more(nodes), partial(wrapped, reason)) for reason, nodes in alike.items()]
-    page.table([Column(path=True), Column(style="dim"), Column()], rows)
-    if nonempty := result.attention.nonempty:
-        page.paragraph(f"The result needs {' and '.join(nonempty)} to be at least 1.", "dim")
-    if masks := result.attention.all_ones:
-        page.paragraph(f"It fails unless {' and '.join(masks)} {'are' if masks[1:] else 'is'} all ones.", "yellow")
-    elif result.options["no_padding"]:
-        page.paragraph("No input is a padding mask of a fused block, so --no-padding changed nothing.", "dim")
-
-
-def _draw_splitting(page: Page, splitting: Splitting) -> None:
-    """Regions that are split alike share a row."""
-    how = f"with {counted(len(splitting.regions), 'region')} in pieces" if splitting.regions else "with nothing split"
-    what = "weights and peak take" if splitting.budget.weights else "the peak takes"
-    page.heading(f"It fits in {in_bytes(splitting.budget.usable)}", f"{how}, {what} {in_bytes(splitting.needed)}")
-    alike: dict[tuple[str, int, int], list[str]] = {}
-    for region in splitting.regions:
-        alike.setdefault((str(region.along), region.pieces, region.longest), []).append(region.tensor)
-    rows = [(names[0], _more(names), along, f"{count:,}", f"{rows:,}") for (along, count, rows), names in alike.items()]
-    numbers = [Column(title, number=True) for title in ("Pieces", "Of at most")]
-    page.table([Column("Region of", path=True), Column(style="dim"), Column("Along", "cyan"), *numbers], rows)
-    if splitting.nonempty:
-        page.paragraph(f"The result needs {' and '.join(splitting.nonempty)} to be at least 1.", "dim")
-
-
-def _more(places: Sequence[str]) -> str:
-    return f"+{len(places) - 1:,}" if places[1:] else ""
-
-
 def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) -> None:
     """Misses for one reason share a row."""
     page.heading(f"Nearest misses of {rule}", f"it applied {counted(applied, 'time')}")
-    alike: dict[tuple[int, str], list[str]] = {}
-    for miss in misses:
-        alike.setdefault((miss.matched, miss.reason), []).append(miss.tensor)
-    rows = [
-        (tensors[0], _more(tensors), str(matched), partial(wrapped, reason))
-        for (matched, reason), tensors in list(alike.items())[:_MISSES]
-    ]
+    alike = list(grouped((miss.tensor, (miss.matched, miss.reason)) for miss in misses))[:_MISSES]
+    rows = [(first, more, str(matched), partial(wrapped, reason)) for first, more, (matched, reason) in alike]
     if rows:
         page.table([Column("At", path=True), Column(style="dim"), Column("Matched", number=True), Column("Why")], rows)
     else:

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis import SizedModel
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, symbols_of
 from shapewise.io.source import Source
-from shapewise.memory.budget import Budget
 from shapewise.results.diff.changes import figure_of
 from shapewise.results.documents import document, interface_of
+from shapewise.results.pass_report import Report, Section, Tally
 from shapewise.results.unknown_names import named_as
 from shapewise.runtime.verification import Verification
 
 Stages: TypeAlias = dict[str, dict[str, Size | None]]  # before, after and saved, each by figure
 
 SAVED = ("nodes", "flops", "traffic", "peak_memory", "weight_bytes")
+_Report = TypeVar("_Report", bound=Report)
+# The released keys that every document has, whichever passes ran. A new pass adds nothing here.
+_UNLESS_REPORTED = {
+    "corrected": {},
+    "attention": {"fused": 0, "left": [], "nonempty": [], "all_ones": []},
+    "target": "onnx",
+    "no_padding": False,
+    **dict.fromkeys(("last_token", "token_axis", "splitting")),
+}
 
 
 @dataclass(frozen=True)
@@ -32,41 +42,28 @@ class Miss:
 
 
 @dataclass(frozen=True)
-class Unfused:
-    node: str  # the block's Softmax
-    reason: str
+class RulesReport(Tally):
+    corrected: Mapping[str, str] = field(default_factory=dict)  # by output, how its declared shape was wrong
+    misses: Mapping[str, list[Miss]] = field(default_factory=dict)  # for the rules to explain, the nearest first
+    own_entries: Mapping[str, object] = field(default_factory=dict)  # from the rules that report for themselves
+    own_sections: Sequence[Section] = ()
 
+    def entries(self, after: SizedModel) -> dict[str, object]:
+        return {"corrected": self.corrected, **self.own_entries, **({"misses": self.misses} if self.misses else {})}
 
-@dataclass(frozen=True)
-class AttentionReport:
-    fused: int  # blocks
-    left: tuple[Unfused, ...]
-    nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
-    all_ones: tuple[str, ...] = ()  # the masks to which `no_padding` applies
+    def sections(self, after: SizedModel) -> Sequence[Section]:
+        return self.own_sections
 
 
 @dataclass(frozen=True)
 class SplitRegion:
-    """Nodes that a Loop computes piece by piece."""
+    """Nodes that a Loop computes tile by tile."""
 
     tensor: str  # its first output
     along: Size  # the length of the axis
     nodes: int
-    longest: int  # piece, at any size
-    pieces: int  # at the given sizes
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """How a memory budget was met."""
-
-    budget: Budget
-    needed: int  # bytes, at the given sizes
-    regions: tuple[SplitRegion, ...]
-    nonempty: tuple[str, ...]  # symbols that must be at least 1
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**self.budget.to_dict(), "needed": self.needed, "regions": self.regions, "nonempty": self.nonempty}
+    longest: int  # tile, at any size
+    pieces: int  # the tiles, at the given sizes
 
 
 @dataclass(frozen=True)
@@ -90,33 +87,45 @@ class Settled:
 
 
 @dataclass(frozen=True)
-class Reshaping:
+class Reshaping(Report):
     repairs: tuple[Repair, ...]
     notes: tuple[str, ...]
     settled: tuple[Settled, ...]
+
+    @cached_property
+    def applied(self) -> Mapping[str, int]:
+        return Counter(each.op_type for each in self.repairs)
+
+    def entries(self, after: SizedModel) -> dict[str, object]:
+        return {"reshaping": self, **interface_of(after)}
 
 
 @dataclass
 class Optimization:
     before: SizedModel
-    source: Source  # of the result
-    sizes: Mapping[str, Size]  # at which trades were judged
-    applied: dict[str, int]
-    skipped: dict[str, str]
-    corrected: dict[str, str]
-    misses: dict[str, list[Miss]]  # for the rules to explain, the nearest first
-    attention: AttentionReport
-    options: Mapping[str, object]
-    last_token: str | None = None  # the output that keeps only its last position
-    token_axis: int | None = None  # of that output
-    splitting: Splitting | None = None
-    reshaping: Reshaping | None = None
+    model: SizedModel  # as the last pass left it
+    reports: Sequence[Report]
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # at which trades were judged
     verification: Verification | None = None
-    analysed: SizedModel | None = None  # the result, where it has been analysed already
+
+    @property
+    def source(self) -> Source:
+        return self.model.source
 
     @cached_property
     def after(self) -> SizedModel:
-        return named_as(self.before, self.analysed or model_of(self.source))
+        return named_as(self.before, self.model)
+
+    @cached_property
+    def applied(self) -> dict[str, int]:
+        return dict(sum((Counter(each.applied) for each in self.reports), Counter[str]()))
+
+    @cached_property
+    def skipped(self) -> dict[str, str]:
+        return dict(sorted(item for each in self.reports for item in each.skipped.items()))
+
+    def report(self, kind: type[_Report]) -> _Report | None:
+        return next((each for each in self.reports if isinstance(each, kind)), None)
 
     def stages(self, *, sized: bool) -> Stages:
         """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
@@ -131,17 +140,13 @@ class Optimization:
             {
                 "model": self.before.source.name,
                 "symbols": self.before.symbols,
-                **{key: getattr(self, key) for key in ("sizes", "applied", "skipped", "corrected", "attention")},
-                **self.options,
-                "last_token": self.last_token,
-                "token_axis": self.token_axis,
-                "splitting": self.splitting and self.splitting.to_dict(),
+                **{key: getattr(self, key) for key in ("sizes", "applied", "skipped")},
+                **_UNLESS_REPORTED,
+                **{key: value for each in self.reports for key, value in each.entries(self.after).items()},
                 **self.stages(sized=False),
                 "at": self.stages(sized=True) if self.sizes else None,
                 "gaps": self.before.gaps,
                 "verification": self.verification,
-                **({"reshaping": self.reshaping, **interface_of(self.after)} if self.reshaping else {}),
-                **({"misses": self.misses} if self.misses else {}),
             }
         )
 

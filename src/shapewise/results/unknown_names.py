@@ -21,7 +21,9 @@ def named_as(before: SizedModel, after: SizedModel) -> SizedModel:
         names[name] = fresh_name(f"{name}_after", taken)
     if all(new == old for new, old in names.items()):
         return after
-    return model_of(after.source, names)
+    made_up = {shown: name for name, shown in after.program.unknown_names.items()}  # it may be renamed already
+    renamed = {made_up.get(shown, shown): name for shown, name in names.items()}
+    return model_of(after.source, {**after.program.unknown_names, **renamed})
 
 
 def _matched(before: Trace, after: Trace, olds: dict[str, Dim], news: dict[str, Dim]) -> dict[str, Dim]:

@@ -14,7 +14,7 @@ class Stage(IntEnum):
     FINISH = 3
     ATTENTION = 4  # late, since it goes by meaning, and so gains from a graph that is clean
     KERNELS = 5  # after attention, whose products they would take
-    LAST = 6  # once, on the finished model
+    LAST = 6  # not run by the driver, but by a pass of its own in pipeline.py
 
     @property
     def fuses(self) -> bool:

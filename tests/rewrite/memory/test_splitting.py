@@ -126,7 +126,9 @@ def test_verification_sees_a_fault_between_pieces(monkeypatch):
         return add(writer, op_type, *((0, 0) if op_type == "Mul" else inputs), **attributes)
 
     monkeypatch.setattr(Writer, "add", forgetting_the_start)
-    with pytest.raises(sw.VerificationError, match="computed in pieces"):  # at sizes that are too large to run
+    with pytest.raises(
+        sw.VerificationError, match="pass at fault is tile_to_budget"
+    ):  # at sizes that are too large to run
         sw.optimize(mlp(), at={"b": 1, "n": 10**8}, memory="20GiB", verify=True)
 
 
@@ -141,7 +143,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     assert not (tmp_path / "out.onnx").exists()
     assert "still free: b, n" in refusal("optimize", path, "--memory", "1MiB")
     assert "go with a memory budget" in refusal("optimize", path, "--headroom", "5%")
-    assert any(line.startswith("It fits in 128 KiB with 1 region in pieces") for line in run(*words, "128KiB").lines)
+    assert any(line.startswith("It fits in 128 KiB with 1 region tiled") for line in run(*words, "128KiB").lines)
     assert run_json("fit", tmp_path / "out.onnx", "--at", "b=1,n=1024", "--memory", "128KiB")["fits"]
 
 

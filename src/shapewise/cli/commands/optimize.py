@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--no-padding", action="store_true", help="promise that attention's masks are all ones; the result checks it"
     )
     parser.add_argument(
-        "--memory", metavar="AMOUNT", help="compute in pieces, so that it fits in this at the --at sizes"
+        "--memory", metavar="AMOUNT", help="tile the largest tensors, so that it fits in this at the --at sizes"
     )
     add_budget_options(parser)
     parser.add_argument("--last-token", action="store_true", help="keep only the last position's logits")

@@ -30,6 +30,8 @@ class RewriteRule:
     roots: tuple[Pattern, ...] = ()  # its pattern, if it has one
     protects: bool = False  # what its pattern matches stays whole even where it does not apply, for the runtime to fuse
     target: str | None = None  # the one for which it is a default, though it is none otherwise
+    hinders_tiling: bool = False  # a run that misses its memory budget is tried again without it
+    conclude: Callable[..., Any] | None = None  # after all rules, from a `RuleRun` to its `Conclusion`
 
     @property
     def is_built_in(self) -> bool:
@@ -95,28 +97,17 @@ def rewrite_pass(name: str) -> _Registering:
     return _registering(name, (), whole_graph=True)
 
 
-def rule(
-    name: str,
-    *triggers: str | Pattern,
-    trades: bool = False,
-    rounds: bool = False,
-    protects: bool = False,
-    target: str | None = None,
-    default: bool = True,
-) -> _Registering:
-    """A built-in rule, which `order.py` must list. The first line of its docstring is what `--list` shows."""
-    options = {"trades": trades, "rounds": rounds, "protects": protects, "target": target}
-    return _registering(name, triggers, default=default and target is None, stage=STAGES[name], **options)
+def rule(name: str, *triggers: str | Pattern, default: bool = True, **marks: Any) -> _Registering:
+    """A built-in rule, which `order.py` must list. `marks` are fields of `RewriteRule`, such as `rounds=True`.
+
+    The first line of its docstring is what `--list` shows.
+    """
+    return _registering(name, triggers, default=default and not marks.get("target"), stage=STAGES[name], **marks)
 
 
 def graph_pass(name: str, *, default: bool = True) -> _Registering:
     """A built-in pass."""
     return _registering(name, (), default=default, stage=STAGES[name], whole_graph=True)
-
-
-def last_pass(name: str) -> _Registering:
-    """A pass over the finished model. It takes the analysis of that, and returns a new source or None."""
-    return _registering(name, (), default=True, stage=Stage.LAST, whole_graph=True)
 
 
 @cache
@@ -138,9 +129,14 @@ class Selection(NamedTuple):
     named: frozenset[str]  # asked for by name, so they apply whatever they cost
     exact: frozenset[str]  # chosen only through `exact`, so they leave out those of their rewrites that change a bit
     explained: tuple[str, ...] = ()  # their misses are kept
+    left_out: tuple[tuple[str, str], ...] = ()  # rules that were chosen and then dropped, each with the reason
 
-    def without(self, unwanted: RewriteRule) -> Selection:
-        return self._replace(rules=[each for each in self.rules if each != unwanted])
+    def get(self, name: str) -> RewriteRule | None:
+        return next((each for each in self.rules if each.name == name), None)
+
+    def without(self, unwanted: RewriteRule, reason: str) -> Selection:
+        rules = [each for each in self.rules if each != unwanted]
+        return self._replace(rules=rules, left_out=(*self.left_out, (unwanted.name, reason)))
 
     def including(self, *names: str) -> Selection:
         wanted = {*names, *(each.name for each in self.rules)}

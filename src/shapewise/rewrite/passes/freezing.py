@@ -14,6 +14,11 @@ from shapewise.infer.derive import certain_trace
 from shapewise.infer.program import Program
 from shapewise.opkit.containers import OptionalValue
 from shapewise.opkit.tensor import Fact
+from shapewise.rewrite.request import Done, Request
+
+
+def fix_sizes(model: SizedModel, request: Request) -> Done | None:
+    return Done(frozen(model, request.fix), is_new_baseline=True) if request.fix else None
 
 
 def frozen(general: SizedModel, sizes: Mapping[str, object]) -> SizedModel:

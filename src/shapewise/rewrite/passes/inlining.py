@@ -7,14 +7,18 @@ from collections.abc import Iterable, Iterator
 from onnx import NodeProto, inliner
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.lazy import with_proto
+from shapewise.analysis.lazy import opset_of, with_proto
 from shapewise.graph.build import opsets_of, standard
 from shapewise.graph.metadata import subgraphs
 from shapewise.rewrite.engine.preparation import plain_copy
+from shapewise.rewrite.options import has_attention_kernel
+from shapewise.rewrite.request import Done, Request
 
 
-def with_softmax_inlined(model: SizedModel) -> SizedModel:
-    """Without the functions that hold a Softmax, at any depth of calls. One of another opset than the model's stays."""
+def inline_functions(model: SizedModel, request: Request) -> Done | None:
+    """Those that hold a Softmax, at any depth of calls. One of another opset than the model's stays."""
+    if not (request.selection.get("Attention") and has_attention_kernel(request.options, opset_of(model))):
+        return None
     proto = model.source.proto
     opsets = opsets_of(proto.opset_import)
     calls = {
@@ -26,7 +30,7 @@ def with_softmax_inlined(model: SizedModel) -> SizedModel:
     while callers := {name for name, called in calls.items() if name not in holding and called & holding}:
         holding |= callers
     chosen = sorted(holding & calls.keys())
-    return with_proto(model, inliner.inline_selected_functions(plain_copy(proto), chosen)) if chosen else model
+    return Done(with_proto(model, inliner.inline_selected_functions(plain_copy(proto), chosen))) if chosen else None
 
 
 def _operators(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:

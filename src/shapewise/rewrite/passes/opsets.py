@@ -13,18 +13,30 @@ from onnx import FunctionProto, GraphProto, NodeProto, defs, helper
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.annotate import walked_bodies
-from shapewise.analysis.lazy import with_proto
+from shapewise.analysis.lazy import opset_of, with_proto
 from shapewise.errors import UsageError
 from shapewise.graph.build import opsets_of, standard
 from shapewise.graph.dtypes import UNDEFINED, name_of
 from shapewise.graph.metadata import subgraphs
 from shapewise.opkit.tensor import Fact
 from shapewise.opkit.trace import Trace
+from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.preparation import plain_copy
 from shapewise.rewrite.passes.opset_adapters import ADAPTERS, Inconvertible, Upgrade
+from shapewise.rewrite.passes.opset_kernels import with_kernels
+from shapewise.rewrite.request import Done, Request
 
 FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
+
+
+def raise_opset(model: SizedModel, request: Request) -> Done | None:
+    opset, why_lower = with_kernels(model.source.proto, request.opset, request.options)
+    if opset is None:
+        return None
+    raised = at_opset(model, opset)
+    request.options.require_loadable(opset_of(model), opset)
+    return Done(raised, Tally(skipped={"opset": why_lower} if why_lower else {}))
 
 
 def at_opset(model: SizedModel, opset: int) -> SizedModel:

@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from onnx import ModelProto
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.lazy import with_proto
 from shapewise.analysis.samples import TrialSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import at_least
+from shapewise.errors import LimitError
 from shapewise.graph.records import Node
-from shapewise.io.source import Source
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.peak import Profile
-from shapewise.rewrite.engine.registry import last_pass
+from shapewise.results.pass_report import Tally
+from shapewise.rewrite.engine.driver import excuse_for
+from shapewise.rewrite.engine.registry import graph_pass
+from shapewise.rewrite.request import Done, Request
 
 _LEAST_GAIN = 0.01  # of the peak, at trial sizes
 
 
-@last_pass("Reorder")
-def reorder(model: SizedModel) -> Source | None:
+def reorder_nodes(model: SizedModel, request: Request) -> Done | None:
+    """Users choose it as they choose a rule, and it is forgiven an error as a rule is."""
+    if (rule := request.selection.get("Reorder")) is None:
+        return None
+    try:
+        reordered = rule.function(model)
+    except LimitError:  # nothing can be proved of a peak that has no formula
+        return None
+    except Exception as error:
+        if not (excuse := excuse_for(rule, error)):
+            raise
+        return Done(model, Tally(skipped={rule.name: excuse}))
+    return Done(reordered, Tally({rule.name: 1})) if reordered else None
+
+
+@graph_pass("Reorder")
+def reorder(model: SizedModel) -> SizedModel | None:
     """Run the nodes in another order, where that provably lowers the peak and raises it at no size."""
     profile, trial = model.derivation.profile, TrialSizes(model)
     if known_part(profile.peak) != profile.peak:
@@ -36,7 +54,7 @@ def reorder(model: SizedModel) -> Source | None:
             proto.CopyFrom(model.source.proto)
             del proto.graph.node[:]
             proto.graph.node.extend(node.proto for node in other.lifetimes.trace.graph.nodes)
-            return replace(model.source, proto=proto)
+            return with_proto(model, proto)
     return None
 
 

@@ -34,7 +34,7 @@ def repaired(
         model = steps[-1].after
     remarks = _limits_left(model, doubts)
     last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, verify)
-    parts = [each.reshaping for each in steps if each.reshaping]
+    parts = [part for each in steps if (part := each.report(Reshaping))]
     notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
     reshaping = Reshaping(
         tuple(repair for each in parts for repair in each.repairs),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
@@ -11,13 +10,14 @@ import numpy as np
 from onnx import ModelProto, helper, inliner, numpy_helper
 
 from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis.lazy import LazyModel
 from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Substitution, symbol, symbols_of
 from shapewise.errors import Doubt, LimitError, ShapeError, import_extra
 from shapewise.graph.metadata import SETTLED, write_entries
 from shapewise.io.source import Source
 from shapewise.progress import working_on
-from shapewise.results.optimization import AttentionReport, Optimization, Repair, Reshaping
+from shapewise.results.optimization import Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.pricing import Pricing
@@ -117,10 +117,7 @@ def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Opti
         properties = {each.key: each.value for each in general.source.proto.metadata_props}
         lines = [json.dumps(asdict(each), ensure_ascii=False) for each in reshaping.settled]
         write_entries(source.proto, {SETTLED: "\n".join([*properties.get(SETTLED, "").splitlines(), *lines])})
-    applied = dict(Counter(each.op_type for each in reshaping.repairs))
-    result = Optimization(general, source, {}, applied, {}, {}, {}, AttentionReport(0, ()), asdict(Options()))
-    result.reshaping = reshaping
-    return result
+    return Optimization(general, LazyModel(source), [reshaping])
 
 
 def _verified(

@@ -13,24 +13,24 @@ import onnx_ir as ir
 
 from shapewise.dims import Size
 from shapewise.rewrite.engine.edit import qualified_name
+from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.workspace import Workspace
 from shapewise.rewrite.rules.attention import releases
 
+_KERNEL = "GroupQueryAttention"
 _QUERY, _PAST_KEY, _LAST_KEYS, _BIAS, _QUERY_LENGTHS = 0, 3, 5, 10, 16
 
 
-def with_query_lengths(workspace: Workspace) -> list[ir.Node]:
-    nodes = (node for graph in workspace.graphs() for node in graph)
-    kernels = (node for node in nodes if qualified_name(node) == "com.microsoft.GroupQueryAttention")
-    return [node for node in kernels if any(node.inputs[_QUERY_LENGTHS:])]
-
-
 def drop_query_lengths(workspace: Workspace) -> None:
-    """For a model that had no such kernel before the Attention rule, whose lengths are the same in every row."""
+    """From the Attention rule's kernels, whose lengths are the same in every row."""
     if workspace.options.oldest_release(workspace.program.opsets.get("", 1)) >= releases.QUERY_LENGTHS:
         return
+    given = (node for graph in graphs_in(workspace.program.source.proto.graph) for node in graph.node)
+    if any(node.op_type == _KERNEL and any(node.input[_QUERY_LENGTHS:]) for node in given):
+        return  # the model needed a newer release to begin with
+    nodes = (node for graph in workspace.graphs() for node in graph)
     conditions: dict[Hashable, ir.Value] = {}
-    for kernel in with_query_lengths(workspace):
+    for kernel in [node for node in nodes if node.op_type == _KERNEL and any(node.inputs[_QUERY_LENGTHS:])]:
         _Lowering(workspace, kernel).replace(conditions)
 
 

@@ -21,6 +21,7 @@ from shapewise.rewrite.rules.attention import releases
 from shapewise.rewrite.rules.attention.bias import ABSORBING, LOWEST, Bias, scalar
 from shapewise.rewrite.rules.attention.block import Block, block_around
 from shapewise.rewrite.rules.attention.feeds import Feeds
+from shapewise.rewrite.rules.attention.report import conclude
 from shapewise.rewrite.rules.layout.factors import Axis, Layout, ValueWithLayout, size_of
 
 _FEWEST_KEYS_TO_FOLD = 128  # with fewer, the scores are so small that copying queries and keys costs more
@@ -34,7 +35,8 @@ def require_kernel(edit: Edit) -> None:
         raise Refusal(f"it needs {advice}")
 
 
-@rule("Attention", "Softmax", rounds=True)
+# A kernel's mask and scores can be tiled along fewer axes than the nodes that it stands for.
+@rule("Attention", "Softmax", rounds=True, hinders_tiling=True, conclude=conclude)
 def attention(edit: Edit, node: ir.Node) -> Replacements:
     """Fuse two products around a Softmax, with their scales, biases and masks, from opset 23 or for onnxruntime."""
     block = block_around(edit, node)

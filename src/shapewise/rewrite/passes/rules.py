@@ -1,0 +1,37 @@
+"""The pass that runs the rewrite rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.lazy import LazyModel
+from shapewise.graph.metadata import write_entries
+from shapewise.io.source import Source
+from shapewise.rewrite.engine.attempts import Attempts
+from shapewise.rewrite.engine.pricing import Pricing
+from shapewise.rewrite.request import Done, Request
+
+_NO_PADDING_KEY = "shapewise.no_padding"  # in the model's metadata: the masks that must be all ones
+
+
+def apply_rules(model: SizedModel, request: Request) -> Done:
+    selection = request.selection
+    # These two free a tensor from having to exist whole, which only the later passes gain from.
+    if request.budget or request.logits:
+        selection = selection.including("ShapesFromInputs")
+    if request.budget and not selection.exact:
+        selection = selection.including("TabulateDifferences")
+    attempts = Attempts(request.before, model, selection, Pricing(request.sizes), request.options)
+    outcome = attempts.best_outcome()
+    if outcome.all_ones:
+        write_entries(outcome.source.proto, {_NO_PADDING_KEY: ",".join(outcome.all_ones)})
+
+    def blame(fails: Callable[[Source], bool]) -> str:
+        if (rewrite := attempts.first_at_fault(outcome, fails)) is None:
+            return "No rewrite is at fault: the model differs as soon as it is written again"
+        advice = " (--rules exact keeps every bit)" if rewrite.rule.rounds else ""
+        return f"The first rewrite at fault is {rewrite}{advice}"
+
+    result = LazyModel(outcome.source)
+    return Done(result, outcome.report, blame=blame, all_ones=outcome.all_ones, excused=outcome.excused)

@@ -1,0 +1,46 @@
+"""The passes of `optimize`, in the order in which they run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shapewise.errors import BudgetError
+from shapewise.rewrite.passes.budget import tile_to_budget
+from shapewise.rewrite.passes.freezing import fix_sizes
+from shapewise.rewrite.passes.inlining import inline_functions
+from shapewise.rewrite.passes.last_token import keep_last_token
+from shapewise.rewrite.passes.opsets import raise_opset
+from shapewise.rewrite.passes.ordering import reorder_nodes
+from shapewise.rewrite.passes.rules import apply_rules
+from shapewise.rewrite.request import Done, Pass, Request
+
+PASSES: list[Pass] = [
+    fix_sizes,
+    raise_opset,
+    inline_functions,
+    apply_rules,
+    keep_last_token,
+    reorder_nodes,
+    tile_to_budget,
+]
+
+
+def run_passes(request: Request) -> tuple[Request, dict[Pass, Done]]:
+    """The request as the passes left it, and the work of each that had any."""
+    model, steps = request.before, dict[Pass, Done]()
+    try:
+        for each in PASSES:
+            if done := each(model, request):
+                model, steps[each] = done.model, done
+                if done.is_new_baseline:
+                    request = replace(request, before=model, fix={})
+    except BudgetError as shortfall:
+        applied = {name for done in steps.values() for name in done.report.applied}
+        if rule := next((x for x in request.selection.rules if x.hinders_tiling and x.name in applied), None):
+            selection = request.selection.without(rule, "its kernels would not meet the memory budget")
+            try:
+                return run_passes(replace(request, selection=selection, at=request.sizes))
+            except BudgetError as second:
+                raise min(shortfall, second, key=lambda error: error.least) from None
+        raise
+    return request, steps
