@@ -1,4 +1,4 @@
-"""The order in which the built-in rules and passes are tried."""
+"""The order in which the built-in rules are tried."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Stage(IntEnum):
         return self in (Stage.FUSE, Stage.ATTENTION, Stage.KERNELS)
 
 
-# At a node, the first rule that applies ends the search. A pass runs after each sweep over the nodes.
+# At a node, the first rule that applies ends the search. Rules for a whole graph run after each sweep.
 ORDER = {
     Stage.CLEAN: """
         DeadCode Constant Identity CommonSubexpression DuplicateInitializer KnownBranch ConstantFolding

@@ -301,7 +301,7 @@ def _in_one_type(up: Upgrade) -> None:
 
 
 @_adapter(18, "Split")
-def _count_of_pieces(up: Upgrade) -> None:
+def _count_of_parts(up: Upgrade) -> None:
     """Explicit sizes where they are known, since `num_outputs` also accepts a length that does not divide."""
     if any(up.node.input[1:]):
         return
