@@ -10,7 +10,7 @@ import shapewise as sw
 from shapewise.analysis.flow import Flow
 from shapewise.infer.derive import certain_trace
 from shapewise.memory.budget import Budget
-from shapewise.rewrite.memory.loudness import disarmed
+from shapewise.rewrite.engine.model_checks import DroppedChecks
 from shapewise.rewrite.memory.regions import Region, upstream
 from shapewise.rewrite.memory.splitting import Split, Splitter
 
@@ -34,8 +34,10 @@ def split_anywhere(model, rng):
         return None
     (region,) = rng.choices(regions, [len(each.members) for each in regions])
     split = Split(Splitter(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
-    assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
-    return None if disarmed(general, split.general, region.members) else split.source.proto
+    with suppress(DroppedChecks):
+        assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
+        return split.source.proto
+    return None
 
 
 def tightest(model, sizes):

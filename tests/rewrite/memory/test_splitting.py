@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.editor import Editor
 
 from support.attention import Spec
 from support.cli import refusal, run, run_json
@@ -120,15 +120,13 @@ def test_it_combines_with_fusion_and_verification(spec, options):
 
 
 def test_verification_sees_a_fault_between_pieces(monkeypatch):
-    add = Writer.add
+    add = Editor.add
 
-    def forgetting_the_start(writer, op_type, *inputs, **attributes):
-        return add(writer, op_type, *((0, 0) if op_type == "Mul" else inputs), **attributes)
+    def forgetting_the_start(editor, op_type, *inputs, **attributes):
+        return add(editor, op_type, *((0, 0) if op_type == "Mul" else inputs), **attributes)
 
-    monkeypatch.setattr(Writer, "add", forgetting_the_start)
-    with pytest.raises(
-        sw.VerificationError, match="pass at fault is tile_to_budget"
-    ):  # at sizes that are too large to run
+    monkeypatch.setattr(Editor, "add", forgetting_the_start)
+    with pytest.raises(sw.VerificationError, match="at fault is tile_to_budget"):  # at sizes too large to run
         sw.optimize(mlp(), at={"b": 1, "n": 10**8}, memory="20GiB", verify=True)
 
 

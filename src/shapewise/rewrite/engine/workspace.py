@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -18,7 +19,7 @@ from shapewise.dims import Relation, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import FLOAT, INT64, STRING, UNDEFINED
-from shapewise.graph.records import Graph
+from shapewise.graph.records import Graph, Node
 from shapewise.infer.derive import certain_trace
 from shapewise.infer.one_node import Applied, OneNode
 from shapewise.infer.program import Program
@@ -53,6 +54,7 @@ class Scope:
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     literals: dict[Hashable, ir.Value] = field(default_factory=dict)  # its small initializers, by content
     nonempty: NonEmpty = field(default_factory=NonEmpty)
+    named: ChainMap[str, ir.Value] = field(default_factory=ChainMap)  # for an Editor, by the names in the file
 
     def decide(self, relation: Relation) -> bool | None:
         answer = self.decide_anywhere(relation)
@@ -98,7 +100,16 @@ def _without_dead_nodes(program: Program) -> Program:
 
 
 class Workspace:
-    def __init__(self, program: Program, options: Options, nonempty: Container[str] = ()) -> None:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        nonempty: Container[str] = (),
+        *,
+        records: Graph | None = None,
+        trace: Trace | None = None,
+    ) -> None:
+        """`records` is the same graph as an earlier analysis read it, and `trace` a walk of that to take facts from."""
         self.options = options
         self.program, self._shared = program, Shared(program, {}, certain=True)
         self._stand_ins, proto = StandIns(), ModelProto()
@@ -118,7 +129,7 @@ class Workspace:
         self._literals: dict[ir.Value, ir.TensorProtocol | None] = {}
         self._unwalked: list[Scope] = []
         self._interfaces = self._named_interfaces()
-        trace = certain_trace(_without_dead_nodes(program), nonempty)
+        trace = trace or certain_trace(_without_dead_nodes(program), nonempty)
         self.symbols = {
             name
             for value in program.graph.inputs
@@ -126,6 +137,10 @@ class Workspace:
             for name in symbols_of(size)
         }
         self._enter(self.model.graph, trace.graph, trace)
+        self.loaded_nodes: dict[Node, ir.Node] = {}
+        self.loaded_graphs: dict[Graph, ir.Graph] = {}
+        if records:
+            self._match(self.model.graph, records, ChainMap())
         self.model.graph.sort()
         self._unshadow(self.model.graph, frozenset())
         for scope in self._unwalked:
@@ -180,6 +195,15 @@ class Workspace:
                     self._enter(body, source.signature.bodies[name], traces[0] if len(traces) == 1 else None)
                     if len(traces) > 1:
                         self._learn_steady_inputs(body, traces)
+
+    def _match(self, graph: ir.Graph, record: Graph, outer: ChainMap[str, ir.Value]) -> None:
+        """Pair the records with what was loaded, before anything is sorted or renamed."""
+        self.loaded_graphs[record], nodes = graph, list(graph)
+        named = self.scopes[graph].named = outer.new_child({each.name or "": each for each in _values_of(graph)})
+        for source in record.nodes:
+            self.loaded_nodes[source] = nodes[source.index]
+            for name, body in bodies_of(nodes[source.index]) if source.signature.bodies else ():
+                self._match(body, source.signature.bodies[name], named)
 
     def _learn_steady_inputs(self, body: ir.Graph, iterations: Sequence[Trace]) -> None:
         """Of a loop that was walked iteration by iteration, the inputs whose type and shape never change."""

@@ -1,4 +1,4 @@
-"""Regions that can be computed in pieces, so that no large tensor inside them exists whole."""
+"""Regions that can be tiled, so that no large tensor inside them exists whole."""
 
 from __future__ import annotations
 
@@ -11,40 +11,40 @@ from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Shape
 
-Piece = tuple[str, Part]
+Tile = tuple[str, Part]
 
 
 @dataclass(eq=False)
 class Region:
     members: list[Member]  # in running order
-    inputs: list[Piece]  # cut from whole tensors
-    outputs: list[Piece]  # put together again
+    inputs: list[Tile]  # cut from whole tensors
+    outputs: list[Tile]  # put together again
     replaced: list[Node]  # the others are copies, whose originals stay for as long as something reads them
 
 
 def upstream(
     flow: Flow,
     members: Sequence[Member],
-    wanted: Sequence[Piece],
+    wanted: Sequence[Tile],
     pulls: Callable[[str, bool], bool],
     barred: Container[Node] = (),
-) -> tuple[list[Member], list[Piece]] | None:
-    """With the producers of the wanted pieces, as far as `pulls` takes them in, and the pieces that are left to cut.
+) -> tuple[list[Member], list[Tile]] | None:
+    """With the producers of the wanted tiles, as far as `pulls` takes them in, and the tiles that are left to cut.
 
-    It is asked with a tensor's name, and whether nothing but that one piece is needed of it. A piece that cannot be
+    It is asked with a tensor's name, and whether nothing but that one tile is needed of it. A tile that cannot be
     cut from a whole tensor must be made, and where that fails, the view that led to it stays outside.
     """
     outside: set[Node] = set()
     while True:
         found, inputs = list(members), []
-        came_from: dict[Piece, Node | None] = dict.fromkeys(wanted)
+        came_from: dict[Tile, Node | None] = dict.fromkeys(wanted)
         needs: dict[Node, list[Member]] = {member.node: [member] for member in members}
         pending = [(-_made_at(flow, name), at, (name, cut)) for at, (name, cut) in enumerate(wanted)]
         heapq.heapify(pending)
-        made: set[Piece] = set()
+        made: set[Tile] = set()
         while pending:
-            name, cut = piece = heapq.heappop(pending)[2]
-            if piece in made:
+            name, cut = tile = heapq.heappop(pending)[2]
+            if tile in made:
                 continue
             member = flow.making(name, cut)
             if member and member.node not in outside and member.node not in barred:
@@ -55,11 +55,11 @@ def upstream(
                     made.update(member.makes)
                     for each in member.takes:
                         if each not in came_from:
-                            came_from[each] = member.node if cut.is_whole else came_from[piece]
+                            came_from[each] = member.node if cut.is_whole else came_from[tile]
                             heapq.heappush(pending, (-_made_at(flow, each[0]), len(came_from), each))
                     continue
-            inputs.append(piece)
-        if not (stuck := [came_from[piece] for piece in inputs if not piece[1].is_whole]):
+            inputs.append(tile)
+        if not (stuck := [came_from[tile] for tile in inputs if not tile[1].is_whole]):
             return sorted(found, key=lambda member: flow.position[member.node]), inputs
         if None in stuck:
             return None
@@ -70,8 +70,8 @@ def _made_at(flow: Flow, name: str) -> int:
     return flow.position[flow.producer[name]] if name in flow.producer else -1
 
 
-def _only_as(flow: Flow, members: Mapping[Node, list[Member]], piece: Piece) -> bool:
-    name, cut = piece
+def _only_as(flow: Flow, members: Mapping[Node, list[Member]], tile: Tile) -> bool:
+    name, cut = tile
     return name not in flow.outputs and all(
         node in members and all(each.inputs.get(at) == cut for each in members[node])
         for node in flow.consumers[name]
@@ -88,7 +88,7 @@ class Finder:
         self.large = {name for name in flow.producer if nbytes[name] > threshold and name not in flow.fixed}
         self.taken: set[Node] = set()  # a member of some region
         self.replaced: set[Node] = set()  # of those, the ones whose outputs may no longer exist whole
-        # Masks and biases come cheaply from small tensors, so each region makes its own pieces of them.
+        # Masks and biases come cheaply from small tensors, so each region makes its own tiles of them.
         self.cheap: set[str] = set()
         for node in flow.nodes:
             if not flow.steps[node].contractions and self.cheap.issuperset(self.large.intersection(node.reads)):
@@ -121,8 +121,8 @@ class Finder:
         return max(self.nbytes.get(scores_of(member.node), 0), *(self.nbytes[name] for name, _ in member.makes))
 
     def _least_bytes(self, region: Region) -> int:
-        """Roughly what it needs with the smallest pieces. An output exists twice while it is put together."""
-        made = {piece for member in region.members for piece in member.makes}
+        """Roughly what it needs with the smallest tiles. An output exists twice while it is put together."""
+        made = {tile for member in region.members for tile in member.makes}
         read = {
             name
             for member in region.members
@@ -137,8 +137,8 @@ class Finder:
         if not (members := self._downstream(seed)):
             return None
         nodes = {member.node for member in members}
-        made = dict.fromkeys(piece for member in members for piece in member.makes)
-        wanted = [piece for member in members for piece in member.takes if piece not in made]
+        made = dict.fromkeys(tile for member in members for tile in member.makes)
+        wanted = [tile for member in members for tile in member.takes if tile not in made]
 
         def pulls(name: str, is_all: bool) -> bool:
             return name in self.cheap or (is_all and name in self.large)
@@ -157,7 +157,7 @@ class Finder:
         It ends at the first consumer that cannot join, so the region can run in the place of its last node.
         """
         flow, members = self.flow, list[Member]()
-        pieces: dict[str, Part] = {}
+        tiles: dict[str, Part] = {}
         unread: dict[str, int] = {}  # the tensors that would have to be put together, by their consumers to come
         pending: list[int] = []
         largest, best, count = 0, 1, 0
@@ -169,14 +169,14 @@ class Finder:
                 if not unread[name]:
                     del unread[name]
             for name, cut in member.makes:
-                pieces[name] = cut
+                tiles[name] = cut
                 if uses := len(flow.consumers[name]) + (name in flow.outputs):
                     unread[name] = uses
                 for node in flow.consumers[name]:
                     heapq.heappush(pending, flow.position[node])
             remade = (self.nbytes[name] for name, _ in member.takes if name in self.cheap)
             largest = max(largest, self._inside(member), *remade)
-            if all(pieces[name].is_whole for name in unread):
+            if all(tiles[name].is_whole for name in unread):
                 if (saved := largest - sum(self.nbytes[name] for name in unread)) >= best:
                     best, count = saved, len(members)
                 if self.large.isdisjoint(unread):
@@ -184,7 +184,7 @@ class Finder:
             while pending and pending[0] <= flow.position[member.node]:
                 heapq.heappop(pending)
             following = flow.nodes[pending[0]] if pending else None
-            member = None if following is None or following in self.taken else flow.taking(following, pieces)
+            member = None if following is None or following in self.taken else flow.taking(following, tiles)
         return members[:count]
 
 

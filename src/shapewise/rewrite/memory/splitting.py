@@ -7,17 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx import NodeProto
-
-from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis import SizedModel
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
 from shapewise.errors import BudgetError, LimitError, UsageError
-from shapewise.graph.metadata import write_entries
-from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
@@ -27,12 +23,12 @@ from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
-from shapewise.rewrite.engine.names import Names
+from shapewise.rewrite.engine.building import FIRST_OPSET
+from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.engine.model_checks import DroppedChecks
 from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.engine.writer import FIRST_OPSET, with_nodes
-from shapewise.rewrite.memory.loudness import disarmed
 from shapewise.rewrite.memory.regions import Finder, Region, scores_of
-from shapewise.rewrite.memory.writing import loop_over
+from shapewise.rewrite.memory.tiles import add_loop
 from shapewise.units import counted, in_bytes
 
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
@@ -51,28 +47,24 @@ class Split:
     longest: Mapping[Region, int]
 
     @cached_property
-    def written(self) -> tuple[Source, dict[Region, str]]:
-        """With the name of each region's Loop."""
-        source, loops = self.splitter.general.source, {}
+    def written(self) -> tuple[SizedModel, dict[Region, str]]:
+        """With the name of each region's Loop. Raises DroppedChecks where a tile would run and the whole would not."""
+        before = self.splitter.general
         if self.flow is None or not self.longest:
-            return source, {}
-        names, changes = Names.of(source.proto), dict[Node, Sequence[NodeProto]]()
-        for region, longest in self.longest.items():
-            changes |= dict.fromkeys(region.replaced, ())
-            changes[region.replaced[-1]], loops[region] = loop_over(self.flow, region, names, longest)
-        result = with_nodes(source, self.flow, changes)
+            return before, {}
+        editor = Editor(before, self.flow.trace)
+        loops = {region: add_loop(editor, self.flow, region, longest) for region, longest in self.longest.items()}
         if self.flow.nonempty:
-            write_entries(result.proto, {_NONEMPTY_KEY: ",".join(sorted(self.flow.nonempty))})
-        return result, loops
+            editor.metadata[_NONEMPTY_KEY] = ",".join(sorted(self.flow.nonempty))
+        return named_as(before, editor.finish()), loops
+
+    @property
+    def general(self) -> SizedModel:
+        return self.written[0]
 
     @property
     def source(self) -> Source:
-        return self.written[0]
-
-    @cached_property
-    def general(self) -> SizedModel:
-        before = self.splitter.general
-        return named_as(before, model_of(self.source)) if self.longest else before
+        return self.general.source
 
     @cached_property
     def sized(self) -> SizedModel:
@@ -172,11 +164,13 @@ class Splitter:
                     break
                 tried.add(key)
                 split = Split(self, flow, dict.fromkeys(regions, 1))
-                members = (member for region in regions for member in region.members)
-                if not (silenced := disarmed(self.general, split.general, members)):
-                    yield from [split] if isinstance(split.sized.peak_memory, int) else []
+                try:
+                    peak = split.sized.peak_memory
+                except DroppedChecks as refusal:
+                    flow.barred.update(node.index for node in refusal.nodes)
+                else:
+                    yield from [split] if isinstance(peak, int) else []
                     break
-                flow.barred |= silenced
 
     def _coarsest(self, finest: Split) -> Split:
         """All that a body holds grows with its piece, so the room beside it says how many rows that may have."""

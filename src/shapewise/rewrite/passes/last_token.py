@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.lazy import LazyModel, opset_of
 from shapewise.results.pass_report import Report, Section
 from shapewise.rewrite.memory.last_token import sliced_at_the_end, sliced_early
 from shapewise.rewrite.request import Done, Request
@@ -16,9 +15,7 @@ def keep_last_token(model: SizedModel, request: Request) -> Done | None:
     if (logits := request.logits) is None:
         return None
     return Done(
-        LazyModel(sliced_early(model.source, logits, opset_of(model))),
-        LastToken(logits.name, logits.axis),
-        expected=lambda other: LazyModel(sliced_at_the_end(other.source, logits, opset_of(other))),
+        sliced_early(model, logits), LastToken(*logits), expected=lambda other: sliced_at_the_end(other, logits)
     )
 
 

@@ -10,18 +10,25 @@ import onnx_ir as ir
 from shapewise.dims import Dim, Size, at_least
 from shapewise.dims.expr.atoms import Extreme, Quotient
 from shapewise.dims.expr.core import Atom, atom_of, atoms_of, from_atom, from_terms, terms_of
-from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.tensor import Shape, Tensor
+from shapewise.rewrite.engine.building import extreme
 from shapewise.rewrite.engine.edit import Edit, Refusal
 
 
 class SizeBuilder:
-    def __init__(self, edit: Edit, others: Sequence[ir.Value] = ()) -> None:
-        """The shapes of `others` serve where those of the model's inputs do not."""
+    def __init__(self, edit: Edit, others: Sequence[ir.Value] | None = ()) -> None:
+        """It knows the shapes of the model's inputs, and then of `others`. With None it knows none yet."""
         self._edit = edit
         self._made: dict[Hashable, ir.Value] = {}
-        inputs = edit.main_graph.inputs
-        self._inputs = [(value, edit.fact(value).dims or ()) for value in (*inputs, *others)]
-        self._axes = {size: (value, axis) for value, dims in self._inputs[::-1] for axis, size in enumerate(dims)}
+        self._shapes: dict[ir.Value, Shape] = {}
+        self._axes: dict[Size, tuple[ir.Value, int]] = {}
+        for value in (*edit.main_graph.inputs, *others) if others is not None else ():
+            self.learn(value, edit.fact(value).dims or ())
+
+    def learn(self, value: ir.Value, shape: Shape) -> None:
+        """A size is read from the first tensor that has it."""
+        self._shapes[value] = shape
+        self._axes = {size: (value, axis) for axis, size in enumerate(shape)} | self._axes
 
     def can_build(self, fact: Tensor) -> bool:
         return all(map(self._can_build, fact.elements))
@@ -45,9 +52,15 @@ class SizeBuilder:
 
     def tensor(self, fact: Tensor) -> ir.Value:
         """A scalar or a vector with these values."""
-        if fact.rank == 0:
-            return self._once(("scalar", fact.item), lambda: self._scalar(fact.item))
-        return self._vector(fact.elements)
+        return self._vector(fact.elements) if fact.rank else self.scalar(fact.item)
+
+    def scalar(self, size: Size) -> ir.Value:
+        """Of any formula in the known sizes, even one that `can_build` would not think worth its nodes."""
+        return (
+            self._edit.store(size)
+            if isinstance(size, int)
+            else self._once(("scalar", size), lambda: self._scalar(size))
+        )
 
     def _once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
         if key not in self._made:
@@ -61,7 +74,7 @@ class SizeBuilder:
         return self._edit.add_with_axes("Squeeze", self._vector((size,)), [0])
 
     def _shape(self, value: ir.Value) -> ir.Value:
-        return self._once(self._edit.fact(value).shape, lambda: self._edit.add("Shape", value))
+        return self._once(self._shapes[value], lambda: self._edit.add("Shape", value))
 
     def _vector(self, sizes: tuple[Size, ...]) -> ir.Value:
         if Dim not in map(type, sizes):
@@ -70,7 +83,7 @@ class SizeBuilder:
 
     def _from_one_input(self, sizes: tuple[Size, ...]) -> ir.Value | None:
         edit = self._edit
-        for value, dims in self._inputs:
+        for value, dims in self._shapes.items():
             if all(size in dims for size in sizes):
                 axes = list(map(dims.index, sizes))
                 if sizes == dims:
@@ -90,11 +103,16 @@ class SizeBuilder:
         return self._edit.add("Concat", *pieces, axis=0)
 
     def _polynomial(self, size: Size) -> ir.Value:
-        atom = atom_of(size)
+        atom, edit = atom_of(size), self._edit
         if isinstance(atom, Quotient):
-            return self._combine("Div", *atom.operands)
+            top, bottom = (self._vector((each,)) for each in atom.operands)
+            if not (at_least(atom.operands[0], 0) and at_least(atom.operands[1], 1)):  # Div truncates, and Mod floors
+                top = edit.add("Sub", top, edit.add("Mod", top, bottom))
+            return edit.add("Div", top, bottom)
         if isinstance(atom, Extreme):
-            return self._combine("Max" if atom.sign > 0 else "Min", *atom.operands)
+            return extreme(edit, "Max" if atom.sign > 0 else "Min", *(self._vector((x,)) for x in atom.operands))
+        if atom is not None:
+            raise Refusal(f"no tensor at hand has the size {size}")
         *others, (monomial, count) = sorted(terms_of(size).items(), key=lambda term: (term[1] < 0, not term[0]))
         if others:
             return self._combine(

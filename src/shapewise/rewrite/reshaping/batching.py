@@ -6,21 +6,23 @@ an operator is independent, so the place that it is given may cost a Transpose, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto
+import onnx_ir as ir
+from onnx import TensorProto
 
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, exact_quotient, product
 from shapewise.graph.records import Node
 from shapewise.infer.provenance import Place, Provenance
-from shapewise.opkit.indexing import Link
+from shapewise.opkit.indexing import Link, Part, places_in_view
 from shapewise.opkit.tensor import Shape
 from shapewise.opkit.walked import WalkedNode
-from shapewise.rewrite.engine.names import Names
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.building import reshaped, with_element
+from shapewise.rewrite.engine.edit import Operand
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
 SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -43,36 +45,38 @@ class Slot(NamedTuple):
 class Batcher:
     """For one graph. `slots` are those of its inputs and captures, and `batch` is the batch's size as a vector."""
 
-    def __init__(self, flow: Flow, writer: Writer, slots: Mapping[str, Slot], batch: str) -> None:
-        self.flow, self.writer, self.slots, self.batch = flow, writer, dict(slots), batch
+    def __init__(self, flow: Flow, editor: Editor, slots: Mapping[str, Slot], batch: ir.Value) -> None:
+        self.flow, self.editor, self.slots, self.batch = flow, editor, dict(slots), batch
         self.changes: list[Change] = []
-        self.nodes: dict[Node, Sequence[NodeProto]] = {}
         without_rule: list[NoRule] = []
         for node in flow.nodes:
-            self.node, writer.stem = node, node.name
+            self.node = node
             try:
-                if self.slots.keys().isdisjoint(node.reads):
-                    writer.copy(node, {})
-                else:
+                if not self.slots.keys().isdisjoint(node.reads):
+                    editor.go_to(node)
                     self._batch(node)
             except NoRule as cause:  # a later node may still work along the batch axis, which is a refusal
                 without_rule.append(cause)
-            self.nodes[node], writer.nodes = writer.nodes, []
         if without_rule:
             raise without_rule[0]
 
     @staticmethod
-    def of_model(flow: Flow, names: Names, inputs: Mapping[str, int]) -> Batcher:
+    def of_model(flow: Flow, editor: Editor, inputs: Mapping[str, int]) -> Batcher:
         """`inputs` gives the batch's axis in each input that has it."""
-        writer, (name, axis) = Writer(names, flow.opset, "batch"), next(iter(inputs.items()))
-        batch = writer.add("Gather", writer.add("Shape", name), [axis])
-        batcher = Batcher(flow, writer, {name: Slot(axis, 1, True) for name, axis in inputs.items()}, batch)
-        for name in flow.trace.graph.outputs:
-            if name in batcher.slots and name in flow.producer:
+        graph, (name, axis) = flow.trace.graph, next(iter(inputs.items()))
+        editor.go_to(next(iter(graph.nodes), graph), "batch")
+        batch = editor.add("Gather", editor.add("Shape", name), [axis])
+        batcher = Batcher(flow, editor, {name: Slot(axis, 1, True) for name, axis in inputs.items()}, batch)
+        editor.go_to(graph, "batch")
+        for name in (each for each in dict.fromkeys(graph.outputs) if each in flow.producer):
+            if name in batcher.slots:
                 batcher.settle_output(name)
-            elif name in flow.producer:
+            else:
                 batcher.repeat_output(name, inputs)
         return batcher
+
+    def _rewire(self, inputs: Mapping[int, Operand]) -> None:
+        self.editor.rewire(self.editor.node(self.node), inputs)
 
     def shape(self, name: str) -> Shape:
         if (dims := self.flow.trace.facts[name].dims) is None:
@@ -88,7 +92,7 @@ class Batcher:
         elif name in ("If", "Scan"):
             self._with_bodies(node)
         elif name == "ai.onnx.ml.ZipMap" and self.slots[node.inputs[0]][:2] == (0, 1):  # a map for each row
-            self.writer.copy(node, {})
+            pass
         elif node.op_type in SHARE_A_RANGE:
             raise NoRule(node, "would quantise all rows by one range")
         elif not (name in ("Gather", "GatherND") and self._pick_within_rows(node)):
@@ -96,75 +100,72 @@ class Batcher:
 
     # Sizes
 
-    def _scale(self, rank: int, axis: int) -> str:
+    def _scale(self, rank: int, axis: int) -> ir.Value:
         """Ones, with the batch at one place."""
-        return self.writer.with_element(self.writer.constant([1] * rank), rank, axis, self.batch)
+        return with_element(self.editor, [1] * rank, rank, axis, self.batch)
 
-    def _row_shape(self, x: str, rank: int, axis: int) -> str:
-        return self.writer.add("Div", self.writer.add("Shape", x), self._scale(rank, axis))
+    def _row_shape(self, x: Operand, rank: int, axis: int) -> ir.Value:
+        return self.editor.add("Div", self.editor.add("Shape", x), self._scale(rank, axis))
 
     def _measure(self, node: Node) -> None:
         """The model goes on seeing the sizes of one row."""
-        (x,), (y,), writer = node.inputs, node.outputs, self.writer
+        (x,), (y,), editor = node.inputs, node.outputs, self.editor
         if node.op_type == "Size":
-            writer.add("Div", writer.add("Size", x), writer.add("Gather", self.batch, 0), output=y)
+            editor.replace(y, editor.add("Div", editor.add("Size", x), editor.add("Gather", self.batch, 0)))
             return
         rank, attributes = len(self.shape(x)), node.signature.attributes
         axes = range(rank)[slice(*(attributes[each].i if each in attributes else None for each in ("start", "end")))]
-        writer.add("Gather", self._row_shape(x, rank, self.slots[x].axis), list(axes), output=y)
+        editor.replace(y, editor.add("Gather", self._row_shape(x, rank, self.slots[x].axis), list(axes)))
 
     def _reshape(self, node: Node) -> None:
-        (x, target), (y,), writer = node.inputs, node.outputs, self.writer
+        (x, target), (y,), editor = node.inputs, node.outputs, self.editor
         entries, old = self.flow.trace.facts[target].values, self.shape(x)
         if target in self.slots or entries is None or None in entries:
             raise NoRule(node, "takes its shape from the data")
-        slot, new = self.slots[x], self.shape(y)
+        slot, new, data, sizes = self.slots[x], self.shape(y), editor.value(x), editor.value(target)
         if (place := _place_in(new, old, slot)) is None:
-            x, slot = self.moved(x, Slot(0)), Slot(0)
+            data, slot = self.moved(x, Slot(0)), Slot(0)
             if (place := _place_in(new, old, slot)) is None:
                 raise Stuck(node, "makes a scalar, which has no axis for the batch")
         attributes, rank = node.signature.attributes, len(new)
-        copied = np.array([each == 0 for each in entries]) & (
-            "allowzero" not in attributes or not attributes["allowzero"].i
-        )
-        if copied.any():
-            sizes = writer.add(
-                "Gather", self._row_shape(x, len(old), slot.axis), np.arange(rank).clip(max=len(old) - 1)
-            )
-            target = writer.add("Where", copied, sizes, target)
+        is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
+        if 0 in entries and not is_zero_a_size:
+            axes = np.arange(rank).clip(max=len(old) - 1)
+            copied = editor.add("Gather", self._row_shape(data, len(old), slot.axis), axes)
+            sizes = editor.add("Where", [each == 0 for each in entries], copied, sizes)
         if entries[place.axis] != -1:
-            target = writer.add("Mul", target, self._scale(rank, place.axis))
-            self.changes.append(Change(node, f"axis {place.axis} of its target", (node.inputs[1], place.axis)))
-        writer.copy(node, {0: x, 1: target})
+            sizes = editor.add("Mul", sizes, self._scale(rank, place.axis))
+            self.changes.append(Change(node, f"axis {place.axis} of its target", (target, place.axis)))
+        self._rewire({0: data, 1: sizes})
         self.slots[y] = place
 
     # Moving the batch
 
-    def _exposed(self, x: str) -> tuple[str, list[int]]:
+    def _exposed(self, x: str) -> tuple[ir.Value, list[int]]:
         """With the batch's axis as three, of which the batch is the second, and the old axis of each new one."""
-        slot, shape, writer = self.slots[x], self.shape(x), self.writer
+        slot, shape, editor = self.slots[x], self.shape(x), self.editor
         inner = exact_quotient(shape[slot.axis], slot.outer)
         axes = [*range(slot.axis), *[slot.axis] * 3, *range(slot.axis + 1, len(shape))]
-        sizes = writer.add("Gather", self._row_shape(x, len(shape), slot.axis), axes)
+        sizes = editor.add("Gather", self._row_shape(x, len(shape), slot.axis), axes)
         if not isinstance(fixed := slot.outer if isinstance(slot.outer, int) else inner, int):
             raise NoRule(self.node, "needs the batch apart from two other sizes that it is merged with")
         given, rest = (slot.axis, slot.axis + 2) if isinstance(slot.outer, int) else (slot.axis + 2, slot.axis)
-        sizes = writer.add("Div", sizes, [fixed if at == rest else 1 for at in range(len(axes))])
-        sizes = writer.with_element(sizes, len(axes), given, fixed)
-        return writer.reshaped(x, writer.with_element(sizes, len(axes), slot.axis + 1, self.batch)), axes
+        sizes = editor.add("Div", sizes, [fixed if at == rest else 1 for at in range(len(axes))])
+        sizes = with_element(editor, sizes, len(axes), given, fixed)
+        return reshaped(editor, x, with_element(editor, sizes, len(axes), slot.axis + 1, self.batch)), axes
 
-    def moved(self, x: str, to: Slot) -> str:
+    def moved(self, x: str, to: Slot) -> ir.Value:
         """`to` is the front of an axis, unless the batch is there already."""
-        slot, rank, writer = self.slots[x], len(self.shape(x)), self.writer
+        slot, rank, editor, data = self.slots[x], len(self.shape(x)), self.editor, self.editor.value(x)
         if slot[:2] == to[:2]:
-            return x
-        target = writer.add("Mul", self._row_shape(x, rank, slot.axis), self._scale(rank, to.axis))
+            return data
+        target = editor.add("Mul", self._row_shape(x, rank, slot.axis), self._scale(rank, to.axis))
         if _offset(self.shape(x), slot) != _offset(self.shape(x), to):
-            x, axes = self._exposed(x)
+            data, axes = self._exposed(x)
             order = [at for at in range(len(axes)) if at != slot.axis + 1]
             order.insert(order.index(axes.index(to.axis)), slot.axis + 1)
-            x = writer.add("Transpose", x, perm=order)
-        return writer.reshaped(x, target)
+            data = editor.add("Transpose", data, perm=order)
+        return reshaped(editor, data, target)
 
     # Operators
 
@@ -237,14 +238,14 @@ class Batcher:
             if self.shape(name)[link.inputs[at]] != (size := self._size(node, link)):
                 raise NoRule(node, "would have to broadcast within a row")
             op_type = "Expand" if size == 1 else "Tile"
-            inputs[at] = self.writer.add(op_type, name, self._scale(len(self.shape(name)), link.inputs[at]))
+            inputs[at] = self.editor.add(op_type, name, self._scale(len(self.shape(name)), link.inputs[at]))
             self.changes.append(Change(node, f"its input {name!r}, which is now repeated for each row"))
         if link.stated is not None:
             at, element = link.stated
             scale = self._scale(int(self.shape(node.inputs[at])[0]), element)
-            inputs[at] = self.writer.add("Mul", node.inputs[at], scale)
+            inputs[at] = self.editor.add("Mul", node.inputs[at], scale)
             self.changes.append(Change(node, f"element {element} of its sizes", (node.inputs[at], element)))
-        self.writer.copy(node, inputs)
+        self._rewire(inputs)
         is_sure = any(slot.is_sure and slot.axis == link.inputs[at] for at, slot in batched.items())
         if node.op_type == "Flatten":
             before = product(self.shape(node.inputs[0])[: link.inputs[0]]) * outer
@@ -254,7 +255,7 @@ class Batcher:
 
     def _pick_within_rows(self, node: Node) -> bool:
         """Indices into one row that were folded with a batch of 1, as those into a padding mask are."""
-        (x, indices), (y,), writer = node.inputs, node.outputs, self.writer
+        (x, indices), (y,), editor = node.inputs, node.outputs, self.editor
         if x not in self.slots or self.shape(indices)[:1] != (1,):
             return False
         slot, shape, attributes = self.slots[x], self.shape(x), node.signature.attributes
@@ -268,26 +269,26 @@ class Batcher:
                 or ("batch_dims" in attributes and attributes["batch_dims"].i)
             ):
                 return False
-            rows = writer.add("Range", 0, writer.add("Gather", self.batch, 0), 1)
+            rows = editor.add("Range", 0, editor.add("Gather", self.batch, 0), 1)
             columns = int(self.shape(indices)[-1])
-            offsets = writer.add(
-                "Mul", writer.add("Reshape", rows, [-1, *[1] * (rank - 1)]), np.eye(columns, dtype="i8")[0]
+            offsets = editor.add(
+                "Mul", editor.add("Reshape", rows, [-1, *[1] * (rank - 1)]), np.eye(columns, dtype="i8")[0]
             )
-            kept = writer.add("Mul", indices, 1 - np.eye(columns, dtype="i8")[0])
-            writer.copy(node, {1: writer.add("Add", kept, offsets)})
+            kept = editor.add("Mul", indices, 1 - np.eye(columns, dtype="i8")[0])
+            self._rewire({1: editor.add("Add", kept, offsets)})
         else:
             axis = (attributes["axis"].i if attributes else 0) % len(shape)
-            if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or writer.opset < 12)):
+            if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or editor.opset < 12)):
                 return False
-            sizes = writer.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
-            by_row = writer.reshaped(
-                self.moved(x, Slot(axis)), writer.with_element(sizes, len(shape) + 1, axis, self.batch)
+            sizes = editor.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
+            by_row = reshaped(
+                editor, self.moved(x, Slot(axis)), with_element(editor, sizes, len(shape) + 1, axis, self.batch)
             )
             if indices in self.slots:
-                own = writer.add("Cast", writer.unsqueezed(self.moved(indices, Slot(0)), rank), to=TensorProto.INT64)
-                writer.add("GatherND", by_row, own, output=y, batch_dims=1)
+                own = editor.add_with_axes("Unsqueeze", self.moved(indices, Slot(0)), [rank])
+                editor.replace(y, editor.add("GatherND", by_row, editor.cast(own, TensorProto.INT64), batch_dims=1))
             else:
-                writer.add("Gather", by_row, writer.add("Gather", indices, 0), output=y, axis=axis + 1)
+                editor.replace(y, editor.add("Gather", by_row, editor.add("Gather", indices, 0), axis=axis + 1))
             slot = Slot(axis)
         self.changes.append(Change(node, "its indices, which now count within each row"))
         self.slots[y] = slot
@@ -307,8 +308,7 @@ class Batcher:
         for trace in traces:
             slots = {name: self.slots[name] for name in trace.graph.captures if name in self.slots}
             slots |= {trace.graph.inputs[at]: slot for at, slot in given.items()}
-            flow, writer = Flow(trace, self.flow.opset), Writer(self.writer.names, self.flow.opset, node.name)
-            inner.append(batcher := Batcher(flow, writer, slots, self.batch))
+            inner.append(batcher := Batcher(Flow(trace, self.flow.opset), self.editor, slots, self.batch))
             self.changes += batcher.changes
         made = dict(given)
         for batcher in inner:
@@ -317,28 +317,24 @@ class Batcher:
                     if at < states:
                         raise NoRule(node, "has a state that starts the same for all rows")
                     made[at] = batcher.slots[name]
-        self.writer.copy(node, {})
-        for attribute in self.writer.nodes[-1].attribute:
-            for batcher in inner:
-                if batcher.flow.trace.graph is node.signature.bodies.get(attribute.name):
-                    batcher.write_body(attribute.g, made)
+        for batcher in inner:
+            batcher.end_body(node, made)
         stacked = node.op_type == "Scan"
         for at, slot in made.items():
             self.slots[node.outputs[at]] = slot._replace(axis=slot.axis + (stacked and at >= states))
 
-    def write_body(self, graph: GraphProto, outputs: Mapping[int, Slot]) -> None:
-        """An output that has no elements needs no batch."""
+    def end_body(self, owner: Node, outputs: Mapping[int, Slot]) -> None:
+        """Put the batch at these places in the body's outputs. One that has no elements needs no batch."""
+        self.node, graph = owner, self.flow.trace.graph
+        self.editor.go_to(graph, owner.name)
         for at, slot in outputs.items():
-            name = graph.output[at].name
-            if name in self.slots and (self.slots[name][:2] == slot[:2] or slot.outer == 1):
-                graph.output[at].name = self.moved(name, slot)
-            elif name in self.slots or 0 not in self.shape(name):
-                raise NoRule(self.node, "ends a branch with an output that has no batch, where the other's has one")
-        nodes = [*(each for listed in self.nodes.values() for each in listed), *self.writer.nodes]
-        del graph.node[:]
-        graph.node.extend(nodes)
-        for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
-            dim.ClearField("value")
+            if (name := graph.outputs[at]) not in self.slots:
+                if 0 not in self.shape(name):
+                    raise NoRule(owner, "ends a branch with an output that has no batch, where the other's has one")
+            elif self.slots[name][:2] != slot[:2]:
+                if slot.outer != 1 or graph.outputs.count(name) > 1:
+                    raise NoRule(owner, "ends its branches with the batch at different places")
+                self.editor.replace_output(at, self.moved(name, slot))
 
     def settle_output(self, name: str) -> None:
         """The batch gets an axis of its own, or else leads the first axis."""
@@ -357,17 +353,12 @@ class Batcher:
         for axis in (axis for axis, size in enumerate(shape) if size == 1):
             origins = {each.place for each in provenance.causes([Place(name, axis)])}
             if any(Place(*each) in origins for each in inputs.items()):
-                self._replace_output(name, self.writer.add("Expand", name, self._scale(len(shape), axis)), Slot(axis))
+                self._replace_output(name, self.editor.add("Expand", name, self._scale(len(shape), axis)), Slot(axis))
                 return
 
-    def _replace_output(self, name: str, new: str, slot: Slot) -> None:
-        """The tensor that the writer has just made from an output takes its name."""
-        inner = self.writer.names.fresh(f"{name}/rows")
-        self.nodes[self.flow.nodes[-1]] = [*self.nodes[self.flow.nodes[-1]], *self.writer.nodes]
-        for each in (each for nodes in self.nodes.values() for each in nodes):
-            for listed in (each.input, each.output):
-                listed[:] = [inner if old == name else name if old == new else old for old in listed]
-        self.slots[name], self.writer.nodes = slot, []
+    def _replace_output(self, name: str, new: ir.Value, slot: Slot) -> None:
+        self.editor.replace_output(self.flow.trace.graph.outputs.index(name), new)
+        self.slots[name] = slot
 
 
 def _offset(shape: Shape, slot: Slot) -> Size:
@@ -377,11 +368,9 @@ def _offset(shape: Shape, slot: Slot) -> Size:
 
 def _place_in(new: Shape, old: Shape, slot: Slot) -> Slot | None:
     """The batch's place in a view: an axis of size 1 if one is there, and not the last axis, which holds features."""
-    places = []
-    for axis, size in enumerate(new):
-        outer = exact_quotient(_offset(old, slot), product(new[:axis])) if 0 not in new else None
-        if outer is not None and exact_quotient(size, outer) is not None:
-            places.append(Slot(axis, outer))
+    inner = exact_quotient(old[slot.axis], slot.outer)
+    found = () if inner is None else places_in_view(Part(slot.axis, 1, slot.outer, inner), old, new)
+    places = [Slot(each.axis, each.outer) for each in found]
     ones = [each for each in places if new[each.axis] == 1]
     if ones:
         return ones[0]._replace(is_sure=slot.is_sure and len(ones) == 1)

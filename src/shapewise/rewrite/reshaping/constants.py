@@ -7,12 +7,14 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from shapewise.analysis.flow import Flow
 from shapewise.io.source import Source
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.building import with_element
+from shapewise.rewrite.engine.editor import Editor
 
 _FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
 _LATEST_START = 2  # a count that starts later, or runs down, may depend on the length
@@ -35,7 +37,7 @@ def is_like_a_mask(array: NDArray[Any]) -> bool:
     return (array.dtype.kind == "i" and array.itemsize >= 4) or len(np.unique(array)) <= 2
 
 
-def at_other_sizes(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+def at_other_sizes(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
     """`sizes` has a scalar for each axis that changes. None where the tensor has no form that we know."""
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and array.itemsize < 2):
         return None  # Expand takes no packed type, and no 8-bit float
@@ -46,22 +48,22 @@ def at_other_sizes(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]
     if any(array.shape[axis] < _FEWEST_TO_TELL for axis in varying):
         return None
     result = (
-        (_counting(writer, array, varying) or _triangle(writer, array, varying)) if varying else writer.constant(array)
+        (_counting(editor, array, varying) or _triangle(editor, array, varying)) if varying else editor.store(array)
     )
     if result is None or not uniform:
         return result
-    shape = writer.constant([1] * array.ndim)
+    shape = editor.store([1] * array.ndim)
     for axis in uniform:
-        shape = writer.with_element(shape, array.ndim, axis, sizes[axis])
-    return writer.add("Expand", result, shape)
+        shape = with_element(editor, shape, array.ndim, axis, sizes[axis])
+    return editor.add("Expand", result, shape)
 
 
-def _positions(writer: Writer, size: str, axis: int, rank: int) -> str:
-    return writer.add("Reshape", writer.add("Range", 0, size, 1), [-1 if at == axis else 1 for at in range(rank)])
+def _positions(editor: Editor, size: ir.Value, axis: int, rank: int) -> ir.Value:
+    return editor.add("Reshape", editor.add("Range", 0, size, 1), [-1 if at == axis else 1 for at in range(rank)])
 
 
 @np.errstate(over="ignore", invalid="ignore")  # a mask may hold the lowest float, whose multiples overflow
-def _counting(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+def _counting(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
     """first + i*step, with whole steps. Along two axes one may count down, as in the differences of positions."""
     if array.dtype.kind not in "if" or array.itemsize < 4 or not np.isfinite(array).all():
         return None
@@ -79,14 +81,14 @@ def _counting(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> 
         map(np.min, steps.values())
     ) < 1 - len(sizes):
         return None
-    result, dtype = writer.constant(first), helper.np_dtype_to_tensor_dtype(array.dtype)
+    result, dtype = editor.store(first), helper.np_dtype_to_tensor_dtype(array.dtype)
     for axis, size in sizes.items():
-        positions = writer.add("Cast", _positions(writer, size, axis, array.ndim), to=dtype)
-        result = writer.add("Add", result, writer.add("Mul", positions, steps[axis]))
+        positions = editor.add("Cast", _positions(editor, size, axis, array.ndim), to=dtype)
+        result = editor.add("Add", result, editor.add("Mul", positions, steps[axis]))
     return result
 
 
-def _triangle(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> str | None:
+def _triangle(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
     """One value below a diagonal that ends in the last corner, and another above it."""
     if len(sizes) != 2:
         return None
@@ -98,11 +100,11 @@ def _triangle(writer: Writer, array: NDArray[Any], sizes: Mapping[int, str]) -> 
     )
     for diagonal in (0, -1):
         if (values[(ahead > diagonal).astype(int)] == array).all():
-            row, column = (_positions(writer, sizes[axis], axis, array.ndim) for axis in (rows, columns))
-            last = writer.add("Add", row, writer.add("Add", writer.add("Sub", sizes[columns], sizes[rows]), diagonal))
-            picked = writer.add(
-                "Gather", values, writer.add("Cast", writer.add("Less", last, column), to=TensorProto.INT64)
+            row, column = (_positions(editor, sizes[axis], axis, array.ndim) for axis in (rows, columns))
+            last = editor.add("Add", row, editor.add("Add", editor.add("Sub", sizes[columns], sizes[rows]), diagonal))
+            picked = editor.add(
+                "Gather", values, editor.add("Cast", editor.add("Less", last, column), to=TensorProto.INT64)
             )
             others = [1 if axis in sizes else size for axis, size in enumerate(array.shape)]
-            return writer.add("Expand", picked, others) if max(others) > 1 else picked
+            return editor.add("Expand", picked, others) if max(others) > 1 else picked
     return None

@@ -17,7 +17,7 @@ from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import binding
 from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
-from shapewise.rewrite.engine.writer import FIRST_OPSET
+from shapewise.rewrite.engine.building import FIRST_OPSET
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.exported import LARGE, old_sizes

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from onnx import ModelProto
-
-from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
 from shapewise.cost.load_time import fixed_tensors
-from shapewise.dims import symbols_of
+from shapewise.dims import symbol, symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
-from shapewise.infer.program import Program
-from shapewise.io.source import Source
-from shapewise.rewrite.engine.names import Names, graphs_in
-from shapewise.rewrite.engine.writer import with_nodes
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
 from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
-from shapewise.rewrite.reshaping.lengths import Follower, followed
+from shapewise.rewrite.reshaping.lengths import Follower, editor_freeing, followed
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
@@ -61,7 +55,7 @@ def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[N
     """Each If that the old sizes decide and the freed lengths may reach, and whether all bodies can stay."""
     if not (lengths := lengths_of(freed)):
         return [], False
-    follower = followed(_flow(model), Program(_declaring(model.source, lengths)), lengths, Choices())
+    follower = followed(model, _flow(model), lengths, Choices())
     return follower.branches, not follower.stuck
 
 
@@ -73,8 +67,7 @@ def _flow(model: SizedModel) -> Flow:
 
 
 def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choices) -> None:
-    flow, source = _flow(result.model), _declaring(result.model.source, lengths)
-    follower = followed(flow, Program(source), lengths, choices)
+    follower = followed(result.model, flow := _flow(result.model), lengths, choices)
     batches = {name for name, each in lengths.items() if each.counts_rows(name)}
     for node in flow.nodes:
         inside = (each.op_type for graph in graphs_inside(node) for each in graph.node)
@@ -83,7 +76,7 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
     if not result.stuck:
-        result.model = model_of(_declaring(with_nodes(source, flow, follower.nodes), lengths))
+        result.model = follower.editor.finish()
     live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}
     result.entries = list(_live_entries(follower, live | flow.outputs))
 
@@ -104,7 +97,7 @@ def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
     """A constant is no doubt where its node has been made again without it."""
     for entry in follower.doubts.entries:
         copies = [x for x in follower.stretcher.copies.get(entry.node, ()) if entry.place not in x.restated]
-        if not live.isdisjoint([*entry.node.outputs, *(name for each in copies for name in each.outputs)]):
+        if not live.isdisjoint([*entry.node.outputs, *(value.name for each in copies for value in each.outputs)]):
             yield entry
 
 
@@ -112,33 +105,19 @@ def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
     model, inputs = result.model, dict(freed.axes)
     if len(inputs) < len(freed.axes):
         raise ShapeError(f"one input cannot have the batch {name} on two axes")
-    flow = _flow(model)
+    editor = editor_freeing(model, {name: freed})
     try:
-        batcher = Batcher.of_model(flow, Names.of(model.source.proto), inputs)
+        batcher = Batcher.of_model(_flow(model), editor, inputs)
     except NoRule as cause:
-        source, result.rows[name] = row_by_row(model, inputs, cause)
+        editor = editor_freeing(model, {name: freed})
+        result.rows[name] = row_by_row(editor, model, inputs, cause)
         result.notes.append(f"{cause}, so a Loop runs the rows of {name} one by one, which is slower than a batch")
     else:
-        source = with_nodes(model.source, flow, batcher.nodes)
         result.rows[name] = {each: batcher.slots[each].axis for each in model.outputs if each in batcher.slots}
         result.changes += batcher.changes
         maps = {each for each in model.outputs if model.shape(each) is None}
         if same := [each for each in model.outputs if each not in batcher.slots and each not in maps]:
             result.notes.append(f"{name} is no axis of {', '.join(map(repr, same))}, which is the same for every row")
-    result.model = model_of(_declaring(source, {name: freed}))
-
-
-def _declaring(source: Source, freed: Mapping[str, Freed]) -> Source:
-    """With the new inputs, and without the other shapes, which no longer hold."""
-    proto = ModelProto()
-    proto.CopyFrom(source.proto)
-    inputs = {value.name: value for value in proto.graph.input}
-    for name, each in freed.items():
-        for input_name, axis in each.axes:
-            inputs[input_name].type.tensor_type.shape.dim[axis].dim_param = name
-    for is_body, graph in enumerate(graphs_in(proto.graph)):
-        graph.ClearField("value_info")
-        declared = [*graph.output, *(graph.input if is_body else ())]
-        for dim in (dim for value in declared for dim in value.type.tensor_type.shape.dim):
-            dim.ClearField("value")
-    return replace(source, proto=proto)
+    for output in result.rows[name].keys() - inputs.keys():
+        editor.resize(output, axis := result.rows[name][output], symbol(name) * (model.shape(output) or ())[axis])
+    result.model = editor.finish()

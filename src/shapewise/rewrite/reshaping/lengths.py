@@ -10,8 +10,9 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
+from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Condition, Dim, Ratio, Relation, Size, symbols_of
 from shapewise.dims.solver.conditions import names_in
@@ -23,8 +24,8 @@ from shapewise.infer.provenance import Place, Provenance
 from shapewise.infer.walk import Shared
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Step
-from shapewise.rewrite.engine.names import Names
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.passes.size_builder import SizeBuilder
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.keep_only import keep_only_doubts
@@ -35,6 +36,7 @@ from shapewise.rewrite.reshaping.pins import pins
 from shapewise.rewrite.reshaping.probes import Probes
 from shapewise.rewrite.reshaping.readings import OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.request import Freed
 from shapewise.rewrite.reshaping.stated import STATED, Stated, is_data, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
 from shapewise.rewrite.reshaping.targets import Targets
@@ -42,12 +44,26 @@ from shapewise.rewrite.reshaping.visit import Visit, varying_axes
 from shapewise.rewrite.reshaping.windows import Windows
 
 
-def followed(flow: Flow, program: Program, freed: Collection[str], choices: Choices) -> Follower:
-    """`flow` is the old model, and `program` the same with its new inputs, which have the `freed` symbols."""
-    first = Follower(flow, program, freed, choices, probes := Probes())
+def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices: Choices) -> Follower:
+    """`flow` is of the old model."""
+    editor, probes = editor_freeing(model, freed), Probes()
+    program = Program(editor.draft())
+    first = Follower(flow, editor, program, freed, choices, probes)
     widths = {each: (first.facts[each.inputs[0]].dims or (None,))[-1] for each in first.numbers.trusted}
     distrusted = {each for each, width in widths.items() if not isinstance(width, int)}
-    return Follower(flow, program, freed, choices, probes, distrusted) if probes.olds or distrusted else first
+    if not probes.olds and not distrusted:
+        return first
+    return Follower(flow, editor_freeing(model, freed), program, freed, choices, probes, distrusted)
+
+
+def editor_freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Editor:
+    """With the new symbols in its inputs. Its facts are those at the old sizes."""
+    editor = Editor(model, model.trace)
+    editor.forget_shapes()
+    for name, each in freed.items():
+        for input_name, axis in each.axes:
+            editor.resize(input_name, axis, name)
+    return editor
 
 
 class Follower:
@@ -56,41 +72,40 @@ class Follower:
     def __init__(
         self,
         flow: Flow,
+        editor: Editor,
         program: Program,
         freed: Collection[str],
         choices: Choices,
         probes: Probes,
         distrusted: Collection[Node] | None = None,
     ) -> None:
-        """`distrusted` is for the second walk: products that look like attention's, but run along a length."""
+        """`program` is the old graph under its new inputs, which have the `freed` symbols.
+
+        `distrusted` is for the second walk: products that look like attention's, but run along a length.
+        """
         self.flow, self.freed, self._probes, self._is_probing = flow, set(freed), probes, distrusted is None
         self.facts: dict[str, Fact] = {**flow.trace.facts, **program.inputs}
-        self.writer = Writer(Names.of(program.source.proto), flow.opset, "")
+        self.editor, self._builder = editor, SizeBuilder(editor, None)
         self.changes: list[Change] = []
         self.stuck: list[Stuck] = []
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # each If that the old sizes decided, and the new ones do not
-        self.nodes: dict[Node, Sequence[NodeProto]] = {}
-        self.stretcher = Stretcher(flow, program, self.writer, self.changes, self._size)
-        self._targets = Targets(self.writer, self.changes, self.doubts, self._size)
-        self._windows = Windows(flow, self.doubts, self.writer, self._size)
-        self.numbers = Numbers(flow, program.source, self.doubts, self.writer, self._size)
+        self.stretcher = Stretcher(flow, program, self.editor, self.changes, self._size)
+        self._targets = Targets(self.editor, self.changes, self.doubts, self._size)
+        self._windows = Windows(flow, self.doubts, self.editor, self._size)
+        self.numbers = Numbers(flow, program.source, self.doubts, self.editor, self._size)
         self.numbers.distrusted = distrusted or ()
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace, flow.opset)
         self._sizes = OldSizes()
-        self._homes: dict[Size, tuple[str, int]] = {}  # the first axis to have each size
         self._changed: set[str] = set()
         self._probed: dict[str, None] = {}  # the tensors whose facts have a probe
         self._note(flow.trace.graph.inputs, is_input=True)
         for node in flow.nodes:
-            self.writer.stem = node.name
+            editor.go_to(node)
             try:
                 self._follow(node)
             except Stuck as stuck:  # with its old outputs, the walk can go on to find the others
                 self.stuck.append(stuck)
-                self.writer.copy(node, {})
-            if self.writer.nodes:
-                self.nodes[node], self.writer.nodes = self.writer.nodes, []
         for name in flow.trace.graph.outputs:
             self.numbers.settle_output(name, self._sizes)
 
@@ -102,14 +117,12 @@ class Follower:
                 if any(self._probes.are_in(symbols_of(size)) for size in _sizes_in(new)):
                     self._probed[name] = None
                 self._sizes.learn(list(map(Factor, old.dims or (), new.dims or ())), is_input=is_input)
-                for axis, factor in varying_axes(old, new, self.freed).items():
-                    self._homes.setdefault(factor.new, (name, axis))
-        for name in names if is_input else ():  # any formula can be written from these
-            sizes = enumerate(self.facts[name].dims or ())
-            self._homes |= {size: (name, axis) for axis, size in sizes if symbols_of(size) and size not in self._homes}
+            if is_input or varying_axes(old, new, self.freed):
+                self._builder.learn(self.editor.value(name), new.dims or ())
 
-    def _size(self, size: Size) -> str:
-        return "" if self._is_probing and self._probes.olds else self.writer.formula(size, self._homes)
+    def _size(self, size: Size) -> ir.Value:
+        """A walk that has opened a probe only informs the next one, so any scalar serves it."""
+        return self._builder.scalar(1 if self._is_probing and self._probes.olds else size)
 
     def _follow(self, node: Node) -> None:
         names = {at: name for at, name in enumerate(node.inputs) if name}
@@ -190,7 +203,7 @@ class Follower:
             self._rewrite(visit)
 
     def _rewrite(self, visit: Visit) -> None:
-        self.writer.copy(visit.node, visit.names)
+        self.editor.rewire(self.editor.node(visit.node), visit.names)
         self.stretcher.edited[visit.node] = visit.names
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
@@ -267,10 +280,10 @@ class Follower:
     def _restate(self, visit: Visit, at: int, element: int, size: Size) -> None:
         fact, values = visit.facts[at], list(visit.values(at))
         self.changes.append(Change(visit.node, f"{values[element]} is now {size}", (visit.node.inputs[at], element)))
-        name, values[element] = self.writer.add("Cast", self._size(size), to=fact.dtype), size
+        name, values[element] = self.editor.add("Cast", self._size(size), to=fact.dtype), size
         if fact.dims:
             chosen = (np.arange(len(values)) == element).reshape(list(map(int, fact.dims)))
-            name = self.writer.add("Where", chosen, name, visit.names[at])
+            name = self.editor.add("Where", chosen, name, visit.names[at])
         visit.replace(at, name, Tensor(fact.dtype, fact.dims, values))
 
     # Operands that were made for the old sizes

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
@@ -16,7 +17,7 @@ from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.constants import LITERALS
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
@@ -37,9 +38,11 @@ _SAFE_ATTRIBUTES = """
 
 
 class Numbers:
-    def __init__(self, flow: Flow, source: Source, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> None:
+    def __init__(
+        self, flow: Flow, source: Source, doubts: Doubts, editor: Editor, size: Callable[[Size], ir.Value]
+    ) -> None:
         """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._source, self._doubts, self._writer, self._size = flow, source, doubts, writer, size
+        self._flow, self._source, self._doubts, self._editor, self._size = flow, source, doubts, editor, size
         self.stored = Stored(flow, source)
         self.trusted: set[Node] = set()  # products whose head size has explained a scale
         self.distrusted: Collection[Node] = ()  # those that an earlier walk found to run along an axis that varies
@@ -150,11 +153,11 @@ class Numbers:
 
     def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
         """Each element that holds the number takes the reading's value."""
-        writer, name, fact = self._writer, visit.names[at], visit.facts[at]
-        value = reading.written(writer, self._size, fact.dtype)
+        editor, name, fact = self._editor, visit.names[at], visit.facts[at]
+        value = reading.written(editor, self._size, fact.dtype)
         if fact.dims != ():
             old = np.array(number, helper.tensor_dtype_to_np_dtype(fact.dtype))
-            value = writer.add("Where", writer.add("Equal", name, old), value, name)
+            value = editor.add("Where", editor.add("Equal", name, old), value, name)
         is_known = fact.values is not None and fact.dtype not in FLOATS
         values = [reading.size if each == number else each for each in fact.values or ()] if is_known else None
         visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))

@@ -11,10 +11,12 @@ from itertools import product as every_pair
 from operator import add
 from typing import Any, NamedTuple
 
+import numpy as np
+import onnx_ir as ir
 from onnx import TensorProto
 
 from shapewise.dims import Size, product, symbols_of
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.factors import Factor
 
 SMALL = 3  # numbers up to this, and their reciprocals, occur in every model
@@ -70,16 +72,16 @@ class Reading(NamedTuple):
             return f"{self.factor:g}/{text}"
         return text if self.factor == 1 else f"{self.factor:g}*{text}"
 
-    def written(self, writer: Writer, size: Callable[[Size], str], dtype: int) -> str:
+    def written(self, editor: Editor, size: Callable[[Size], ir.Value], dtype: int) -> ir.Value:
         """Nodes that give its value as a scalar. `size` writes those for a size."""
         value = size(self.size)
         if not self.is_whole:
-            value = writer.add("Cast", value, to=TensorProto.FLOAT)
-            value = writer.add(self.function, value) if self.function else value
+            value = editor.add("Cast", value, to=TensorProto.FLOAT)
+            value = editor.add(self.function, value) if self.function else value
             if self.divisor != 1:
-                value = writer.add("Div", value, writer.add("Cast", size(self.divisor), to=TensorProto.FLOAT))
-            value = writer.add("Div" if self.inverted else "Mul", writer.real(self.factor), value)
-        return writer.add("Cast", value, to=dtype)
+                value = editor.add("Div", value, editor.add("Cast", size(self.divisor), to=TensorProto.FLOAT))
+            value = editor.add("Div" if self.inverted else "Mul", np.float32(self.factor), value)
+        return editor.add("Cast", value, to=dtype)
 
 
 def _enclosed(size: Size) -> str:

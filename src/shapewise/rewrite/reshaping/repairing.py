@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis import SizedModel
 from shapewise.errors import ShapeError
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Reshaping
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, suspects
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
 from shapewise.rewrite.reshaping.request import ReshapeRequest
-from shapewise.rewrite.reshaping.reshaper import copy_of, followable, require_freed, reshaped, result_of
+from shapewise.rewrite.reshaping.reshaper import followable, require_freed, reshaped, result_of
 
 
 @working_on("Repairing")
@@ -86,8 +86,7 @@ def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:
 
 
 def _with_own_names(model: SizedModel) -> SizedModel:
-    proto = copy_of(model)
-    inputs = {value.name: value for value in proto.graph.input}
+    editor = Editor(model)
     for name, axis, _ in misnamed_inputs(model):
-        inputs[name].type.tensor_type.shape.dim[axis].dim_param = str((model.shape(name) or ())[axis])
-    return model_of(replace(model.source, proto=proto))
+        editor.resize(name, axis, str((model.shape(name) or ())[axis]))
+    return editor.finish()

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
-from onnx import ModelProto, helper, inliner, numpy_helper
+from onnx import helper, inliner
 
 from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.lazy import LazyModel
@@ -19,10 +19,10 @@ from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
-from shapewise.rewrite.engine.names import graphs_in
+from shapewise.rewrite.engine.building import FIRST_OPSET
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import select
-from shapewise.rewrite.engine.writer import FIRST_OPSET
 from shapewise.rewrite.options import Options
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.passes.opsets import at_opset
@@ -144,12 +144,6 @@ def tidied(
         return start
 
 
-def copy_of(model: SizedModel) -> ModelProto:
-    proto = ModelProto()
-    proto.CopyFrom(model.source.proto)
-    return proto
-
-
 def _with_values(model: SizedModel, values: Mapping[str, object]) -> SizedModel:
     """Each of these inputs becomes a constant."""
     arrays = {name: np.asarray(value) for name, value in values.items()}
@@ -158,35 +152,23 @@ def _with_values(model: SizedModel, values: Mapping[str, object]) -> SizedModel:
     }
     sized = model.with_inputs(arrays)
     model = frozen(model, sized.sizes) if sized.sizes else model
-    proto = copy_of(model)
-    graph, nodes = proto.graph, []
+    editor = Editor(model, model.trace)
     for name, array in arrays.items():
-        tensor = numpy_helper.from_array(array.astype(helper.tensor_dtype_to_np_dtype(model.dtype(name))))
-        nodes.append(helper.make_node("Constant", [], [name], value=tensor))
-    for at in reversed([at for at, each in enumerate(graph.input) if each.name in arrays]):
-        del graph.input[at]
-    for at in reversed([at for at, each in enumerate(graph.initializer) if each.name in arrays]):
-        del graph.initializer[at]
-    for node in nodes:
-        graph.node.insert(0, node)
-    return model_of(replace(model.source, proto=proto))
+        editor.fix_input(name, array.astype(helper.tensor_dtype_to_np_dtype(model.dtype(name))))
+    return editor.finish()
 
 
 def _renamed(model: SizedModel, names: Mapping[str, str]) -> SizedModel:
     """Two symbols that get one name are equal from then on."""
     if not names:
         return model
-    proto, change = copy_of(model), Substitution({old: symbol(new) for old, new in names.items()})
-    for value in (each for each in proto.graph.input if each.name in model.inputs):
-        for dim, size in zip(value.type.tensor_type.shape.dim, model.shape(value.name) or ()):
+    editor, change = Editor(model), Substitution({old: symbol(new) for old, new in names.items()})
+    editor.forget_shapes()
+    for name in model.inputs:
+        for axis, size in enumerate(model.shape(name) or ()):
             if symbols_of(size) & names.keys():
-                dim.dim_param = next((names[old] for old in names if size == symbol(old)), str(change(size)))
-    for graph in graphs_in(proto.graph):
-        graph.ClearField("value_info")
-        for dim in (dim for value in graph.output for dim in value.type.tensor_type.shape.dim):
-            if dim.HasField("dim_param"):
-                dim.ClearField("value")
-    return model_of(replace(model.source, proto=proto))
+                editor.resize(name, axis, next((names[old] for old in names if size == symbol(old)), change(size)))
+    return editor.finish()
 
 
 def _with_shapes(model: SizedModel) -> Source:

@@ -3,53 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from onnx import ModelProto, TensorProto, helper
+import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
 from shapewise.dims import symbols_of
-from shapewise.io.source import Source
-from shapewise.rewrite.engine.names import Names, graphs_in
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.building import axis_size
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.repairs import Stuck
 
 
-def row_by_row(model: SizedModel, inputs: Mapping[str, int], cause: Stuck) -> tuple[Source, dict[str, int]]:
-    """With the batch's axis in each output, which is its first of size 1."""
+def row_by_row(editor: Editor, model: SizedModel, inputs: Mapping[str, int], cause: Stuck) -> dict[str, int]:
+    """Gives the batch's axis in each output, which is its first of size 1."""
     axes = {name: _axis_for_batch(model, name, set(inputs.values()), cause) for name in model.outputs}
-    proto = ModelProto()
-    proto.CopyFrom(model.source.proto)
-    graph, names, opset = proto.graph, Names.of(proto), model.program.opsets[""]
-    outer, body = (Writer(names, opset, stem) for stem in ("rows", "row"))
-    number, go_on = names.fresh("row/number"), names.fresh("row/go_on")
-    row = body.unsqueezed(number, 0)
-    renamed = {name: body.add("Gather", name, row, axis=axis) for name, axis in inputs.items()}
-    renamed |= {name: names.fresh(f"{name}/row") for name in axes}
-    for inner in graphs_in(graph):
-        for listed in (each for node in inner.node for each in (node.input, node.output)):
-            listed[:] = [renamed.get(name, name) for name in listed]
-        for value in inner.output if inner is not graph else ():
-            value.name = renamed.get(value.name, value.name)
-    body.nodes += [graph.node[node.index] for node in model.trace.graph.nodes]
-    results = [helper.make_tensor_value_info(body.add("Identity", go_on), TensorProto.BOOL, [])]
-    for name, axis in axes.items():
-        results.append(
-            helper.make_tensor_value_info(body.add("Gather", renamed[name], 0, axis=axis), model.dtype(name), None)
-        )
-    state = [
-        helper.make_tensor_value_info(*each, []) for each in ((number, TensorProto.INT64), (go_on, TensorProto.BOOL))
-    ]
-    stacks = [names.fresh(f"{name}/stacked") for name in axes]
-    count = outer.size(*next(iter(inputs.items())))
-    loop = helper.make_graph(body.nodes, "row", state, results)
-    outer.nodes.append(helper.make_node("Loop", [count, ""], stacks, names.fresh("rows/Loop"), body=loop))
-    for stack, (name, axis) in zip(stacks, axes.items()):
-        order = [*range(1, axis + 1), 0, *range(axis + 1, len(model.shape(name) or ()))]
-        outer.add("Transpose", stack, output=name, perm=order)
-    del graph.node[:]
-    graph.node.extend(outer.nodes)
-    return replace(model.source, proto=proto), axes
+    ranks = {name: len(model.shape(name) or ()) for name in axes}
+
+    def body(iteration: ir.Value) -> list[ir.Value]:
+        row = editor.add_with_axes("Unsqueeze", iteration, [0])
+        editor.move_graph_here({name: editor.add("Gather", name, row, axis=axis) for name, axis in inputs.items()})
+        return [editor.add("Gather", name, 0, axis=axis) for name, axis in axes.items()]
+
+    editor.go_to(model.program.graph, "rows")
+    rows = [Tensor(model.dtype(name), [1] * (rank - 1)) for name, rank in ranks.items()]
+    loop = editor.loop(axis_size(editor, *next(iter(inputs.items()))), body, rows)
+    for stack, (name, axis) in zip(loop.outputs, axes.items()):
+        order = [*range(1, axis + 1), 0, *range(axis + 1, ranks[name])]
+        editor.replace_output(list(model.outputs).index(name), editor.add("Transpose", stack, perm=order))
+    return axes
 
 
 def _axis_for_batch(model: SizedModel, output: str, of_inputs: set[int], cause: Stuck) -> int:

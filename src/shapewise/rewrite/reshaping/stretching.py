@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size
 from shapewise.dims.expr.core import terms_of
@@ -12,7 +14,9 @@ from shapewise.graph.records import Node
 from shapewise.infer.program import Program
 from shapewise.opkit.indexing import Link, Part
 from shapewise.opkit.walked import WalkedNode
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.building import with_element
+from shapewise.rewrite.engine.edit import Operand
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, stored_array
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
@@ -28,22 +32,22 @@ def is_layer(flow: Flow, node: Node) -> bool:
 class Copy(NamedTuple):
     """A node as it was made again."""
 
-    outputs: Sequence[str]
+    outputs: Sequence[ir.Value]
     restated: set[tuple[int, int]]  # the inputs and elements that got a new size
 
 
 class Stretcher:
     def __init__(
-        self, flow: Flow, program: Program, writer: Writer, changes: list[Change], size: Callable[[Size], str]
+        self, flow: Flow, program: Program, editor: Editor, changes: list[Change], size: Callable[[Size], ir.Value]
     ) -> None:
         """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._source, self._writer, self._changes, self._size = flow, program.source, writer, changes, size
+        self._flow, self._source, self._editor, self._changes, self._size = flow, program.source, editor, changes, size
         self._inputs = program.inputs  # at their new sizes
-        self._made: dict[object, str] = {}
+        self._made: dict[object, ir.Value] = {}
         self.copies: dict[Node, list[Copy]] = {}
-        self.edited: dict[Node, Mapping[int, str]] = {}  # the inputs of nodes that the walk has passed
+        self.edited: dict[Node, Mapping[int, Operand]] = {}  # the inputs of nodes that the walk has passed
 
-    def stretched(self, consumer: Node, name: str, sizes: Mapping[int, Size], depth: int = 0) -> str:
+    def stretched(self, consumer: Node, name: str, sizes: Mapping[int, Size], depth: int = 0) -> ir.Value:
         """The old tensor stays, for any consumer that it still suits."""
         if (key := (name, *sorted(sizes.items()))) not in self._made:
             node = self._flow.producer.get(name)
@@ -59,7 +63,7 @@ class Stretcher:
             )
         return self._made[key]
 
-    def _stored(self, consumer: Node, name: str, sizes: Mapping[int, Size]) -> str:
+    def _stored(self, consumer: Node, name: str, sizes: Mapping[int, Size]) -> ir.Value:
         array, fact = stored_array(self._flow, self._source, name, _LARGEST_READ), self._flow.trace.facts[name]
         scalars = {axis: self._size(size) for axis, size in sizes.items()}
         is_state = consumer.op_type in ("LSTM", "GRU", "RNN") and name in consumer.inputs[5:7]
@@ -68,7 +72,7 @@ class Stretcher:
         # A count through the cells of a grid means other places in a grid of another shape.
         grids = [axis for axis, size in sizes.items() if any(len(monomial) > 1 for monomial in terms_of(size))]
         is_weight |= array is not None and any((array != array.take([0], axis)).any() for axis in grids)
-        if array is None or is_weight or (made := at_other_sizes(self._writer, array, scalars)) is None:
+        if array is None or is_weight or (made := at_other_sizes(self._editor, array, scalars)) is None:
             if array is None or is_weight or not is_like_a_mask(array):
                 raise Stuck(consumer, f"has the weight {name!r}, which is {fact!r}", is_limit=True)
             raise Stuck(
@@ -94,8 +98,8 @@ class Stretcher:
         facts = self._flow.trace.facts
         return {at: axis for at, axis in link.inputs.items() if (facts[node.inputs[at]].dims or ())[axis] != 1}
 
-    def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> str:
-        writer, inputs, restated = self._writer, dict(self.edited.get(node, {})), set[tuple[int, int]]()
+    def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> ir.Value:
+        editor, inputs, restated = self._editor, dict(self.edited.get(node, {})), set[tuple[int, int]]()
         wanted: dict[int, dict[int, Size]] = {}
         for axis, size in sizes.items():
             link, old = self._link(node, name, axis), (self._flow.trace.facts[name].dims or ())[axis]
@@ -109,15 +113,14 @@ class Stretcher:
                 restated.add(stated)
                 at, element = stated
                 fact, given = self._flow.trace.facts[node.inputs[at]], inputs.get(at, node.inputs[at])
-                new = writer.add("Cast", self._size(size), to=fact.dtype)
-                new = writer.add("Add", node.inputs[0], new) if node.op_type == "Range" else new
-                inputs[at] = writer.with_element(given, int(fact.dims[0]), element, new) if fact.dims else new
+                new = editor.add("Cast", self._size(size), to=fact.dtype)
+                new = editor.add("Add", node.inputs[0], new) if node.op_type == "Range" else new
+                inputs[at] = with_element(editor, given, int(fact.dims[0]), element, new) if fact.dims else new
                 self._changes.append(Change(node, f"{old} is now {size}", (node.inputs[at], element)))
         if any(inputs.get(at, node.inputs[at]) != node.inputs[at] for at in wanted):
             raise Stuck(node, f"would have to make {name!r} again from an input that has been rewritten already")
         inputs |= {at: self.stretched(node, node.inputs[at], each, depth + 1) for at, each in wanted.items()}
-        outputs = [each and writer.names.fresh(each) for each in node.outputs]
-        writer.copy(node, inputs, outputs)
+        outputs = editor.copy(node, inputs)
         self.copies.setdefault(node, []).append(Copy(outputs, restated))
         return outputs[list(node.outputs).index(name)]
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 
+import onnx_ir as ir
+
 from shapewise.dims import Size, Substitution, exact_quotient, product, symbols_of
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.building import with_element
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.factors import Factor, Factors
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
@@ -16,9 +19,9 @@ from shapewise.rewrite.reshaping.visit import Visit
 
 
 class Targets:
-    def __init__(self, writer: Writer, changes: list[Change], doubts: Doubts, size: Callable[[Size], str]) -> None:
+    def __init__(self, editor: Editor, changes: list[Change], doubts: Doubts, size: Callable[[Size], ir.Value]) -> None:
         """`size` writes the nodes that give a size as a scalar."""
-        self._writer, self._changes, self._doubts, self._size = writer, changes, doubts, size
+        self._editor, self._changes, self._doubts, self._size = editor, changes, doubts, size
         self._factors = Factors()
 
     def substitute(self, change: Substitution) -> None:
@@ -74,7 +77,7 @@ class Targets:
             readings = [*visit.sizes.of_count(entry), *shares]
             if readings and (chosen := self._doubts.pick(node, f"has the size {entry} beside a -1", entry, readings)):
                 values[at] = chosen.size
-                name = self._writer.with_element(visit.names[1], len(values), at, self._size(chosen.size))
+                name = with_element(self._editor, visit.names[1], len(values), at, self._size(chosen.size))
                 visit.replace(1, name, Tensor.vector(values))
 
     def _expand(self, visit: Visit) -> None:
@@ -85,19 +88,22 @@ class Targets:
 
     def _scale(self, visit: Visit, at: int, sizes: Mapping[int, Sequence[Factor]]) -> None:
         """Each of these elements of an input goes from the factors' old sizes to their new ones."""
-        node, writer, values = visit.node, self._writer, list(visit.values(at))
+        node, editor, values = visit.node, self._editor, list(visit.values(at))
         for element, factors in sizes.items():
             name = visit.names[at]
             old, new = (product(each[side] for each in factors) for side in (0, 1))
             rest = exact_quotient(values[element], old)
             if rest is None or not (isinstance(old, int) or isinstance(rest, int)):
                 raise Stuck(node, f"has a size of {values[element]}, and how that follows from {old} is not clear")
-            is_fixed = isinstance(rest, int)
-            size = writer.constant(rest) if is_fixed else writer.add("Div", writer.add("Gather", name, element), old)
+            size = (
+                editor.store(rest)
+                if isinstance(rest, int)
+                else editor.add("Div", editor.add("Gather", name, element), int(old))
+            )
             for factor in factors:
-                size = writer.add("Mul", size, self._size(factor.new))
+                size = editor.add("Mul", size, self._size(factor.new))
             self._changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
-            name, values[element] = writer.with_element(name, len(values), element, size), rest * new
+            name, values[element] = with_element(editor, name, len(values), element, size), rest * new
             visit.replace(at, name, Tensor.vector(values))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shapewise.analysis.flow import Flow
@@ -38,7 +39,7 @@ class Visit:
     sizes: OldSizes
     freed: Collection[str]
     stored: Callable[[str], NDArray[Any] | None]  # a tensor's array, where the file holds it
-    names: dict[int, str]
+    names: dict[int, str | ir.Value]  # a name until the input is rewritten
     facts: dict[int, Fact]
 
     @property
@@ -69,5 +70,5 @@ class Visit:
         array = self.stored(name)
         return array is not None and bool((array == array.flat[0]).all())
 
-    def replace(self, at: int, name: str, fact: Fact) -> None:
+    def replace(self, at: int, name: str | ir.Value, fact: Fact) -> None:
         self.names[at], self.facts[at] = name, fact

@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx import TensorProto
 
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide, maximum
 from shapewise.graph.records import Node
 from shapewise.opkit.walked import WalkedNode
-from shapewise.rewrite.engine.writer import Writer
+from shapewise.rewrite.engine.building import ceil_divided
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness
 from shapewise.rewrite.reshaping.visit import Visit
@@ -84,9 +86,9 @@ def _same(window: Window, size: Size) -> tuple[Size, Size]:
 
 
 class Windows:
-    def __init__(self, flow: Flow, doubts: Doubts, writer: Writer, size: Callable[[Size], str]) -> None:
+    def __init__(self, flow: Flow, doubts: Doubts, editor: Editor, size: Callable[[Size], ir.Value]) -> None:
         """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._doubts, self._writer, self._size = flow, doubts, writer, size
+        self._flow, self._doubts, self._editor, self._size = flow, doubts, editor, size
         self._served: dict[tuple[str, int, Window], set[Size]] = {}  # the old sizes that each kind of pool works on
         for node in (each for each in flow.nodes if each.op_type.endswith("Pool")):
             for axis, window in windows_of(flow, node).items():
@@ -119,10 +121,7 @@ class Windows:
         constant = f"has the uneven padding {visit.old.attribute('pads')}"
         if not self._doubts.follows(node, constant, "it stays so at every size", follow):
             return {}
-        self._writer.copy(node, visit.names)
-        attributes = [each for each in node.proto.attribute if each.name not in ("pads", "auto_pad")]
-        del self._writer.nodes[-1].attribute[:]
-        self._writer.nodes[-1].attribute.extend([*attributes, helper.make_attribute("auto_pad", "SAME_UPPER")])
+        self._editor.rewire(self._editor.node(node), visit.names, pads=None, auto_pad="SAME_UPPER")
         return {axis: ceil_divide(news[axis], each.stride) for axis, each in windows.items()}
 
     def _is_fitted_pool(self, visit: Visit, axis: int, window: Window) -> bool:
@@ -155,22 +154,24 @@ class Windows:
         extents = "x".join(str(each.extent) for each in windows.values())
         if not self._doubts.follows(node, f"pools windows of {extents}", f"the windows stay {extents}", follow):
             return {}
-        x = visit.names[0]
+        editor, x = self._editor, self._editor.value(visit.names[0])
+        if is_whole:
+            axes = list(cells)
+            x = editor.add("ReduceMax", x, axes) if editor.opset >= 18 else editor.add("ReduceMax", x, axes=axes)
         for axis, count in cells.items() if not is_whole else ():
             x = self._averaged(visit, x, axis, count)
-        x = self._writer.reduced("ReduceMax", x, list(cells)) if is_whole else x
-        self._writer.add("Identity", x, output=node.outputs[0])
+        editor.replace(node.outputs[0], x)
         return cells
 
-    def _averaged(self, visit: Visit, x: str, axis: int, count: int) -> str:
+    def _averaged(self, visit: Visit, x: ir.Value, axis: int, count: int) -> ir.Value:
         """Cell i of m takes the places from floor(i*n/m) up to ceil((i+1)*n/m), as torch's does."""
-        writer, length, cells = self._writer, self._size(visit.varying()[axis].new), np.arange(count)
-        first = writer.add("Div", writer.add("Mul", cells, length), count)
-        end = writer.ceiling(writer.add("Mul", cells + 1, length), count)
-        places = writer.unsqueezed(writer.add("Range", 0, length, 1), 1)
-        is_inside = writer.add("Xor", writer.add("Less", places, first), writer.add("Less", places, end))
-        shares = (writer.add("Cast", each, to=TensorProto.FLOAT) for each in (is_inside, writer.add("Sub", end, first)))
-        weights = writer.add("Cast", writer.add("Div", *shares), to=visit.facts[0].dtype)
+        editor, length, cells = self._editor, self._size(visit.varying()[axis].new), np.arange(count)
+        first = editor.add("Div", editor.add("Mul", cells, length), count)
+        end = ceil_divided(editor, editor.add("Mul", cells + 1, length), count)
+        places = editor.add_with_axes("Unsqueeze", editor.add("Range", 0, length, 1), [1])
+        is_inside = editor.add("Xor", editor.add("Less", places, first), editor.add("Less", places, end))
+        shares = (editor.add("Cast", each, to=TensorProto.FLOAT) for each in (is_inside, editor.add("Sub", end, first)))
+        weights = editor.add("Cast", editor.add("Div", *shares), to=visit.facts[0].dtype)
         swap = list(range(visit.rank()))
         swap[axis], swap[-1] = swap[-1], swap[axis]
-        return writer.add("Transpose", writer.add("MatMul", writer.add("Transpose", x, perm=swap), weights), perm=swap)
+        return editor.add("Transpose", editor.add("MatMul", editor.add("Transpose", x, perm=swap), weights), perm=swap)

@@ -1,0 +1,170 @@
+"""Editor: an Edit of a whole model, for a pass. Its steps are checked together, when it finishes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
+from onnx import ModelProto, numpy_helper
+
+from shapewise.analysis import SizedModel, model_of
+from shapewise.dims import Size
+from shapewise.graph.dtypes import BOOL, INT64
+from shapewise.graph.metadata import write_entries
+from shapewise.graph.records import Graph, Node
+from shapewise.io.source import Source
+from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.trace import Trace
+from shapewise.rewrite.engine.edit import Edit, Operand, Proposal
+from shapewise.rewrite.engine.interface import Interface
+from shapewise.rewrite.engine.model_checks import check_model
+from shapewise.rewrite.engine.preparation import finished, prepared
+from shapewise.rewrite.engine.surgery import Replacements, commit, inherit, remove_unread
+from shapewise.rewrite.engine.workspace import Scope, Workspace
+from shapewise.rewrite.options import Options
+
+
+class Editor(Edit):
+    """Nodes are the analysis's records, and an operand may be a tensor's name. The model itself is never changed."""
+
+    def __init__(self, model: SizedModel, trace: Trace | None = None) -> None:
+        """`fact` answers from `trace`, and by default from a walk that assumes nothing."""
+        self.memory = {}
+        self.metadata: dict[str, str] = {}  # entries for the result's file
+        self._model, self._trace, self._interface = model, trace, Interface()
+        self._anchor: ir.Node | None = None
+        self._replacements: Replacements = {}
+        self._loose: list[ir.Value] = []  # these go at the end if nothing reads them: a later step may still do so
+        self._copied: set[Node] = set()
+
+    # The graph is loaded on first use, since a pass may only resize inputs.
+
+    @cached_property
+    def _workspace(self) -> Workspace:  # type: ignore[override]
+        return Workspace(prepared(self._model), Options(), records=self._model.program.graph, trace=self._trace)
+
+    @cached_property
+    def _scope(self) -> Scope:  # type: ignore[override]
+        return self._workspace.scopes[self.main_graph]
+
+    @cached_property
+    def _proposal(self) -> Proposal:  # type: ignore[override]
+        return Proposal(self._workspace, self._scope)
+
+    # Nodes
+
+    def go_to(self, place: Node | Graph, stem: str = "") -> None:
+        """New nodes go before this node, or at the end of this graph. Their names start with `stem`."""
+        self._commit()
+        self._anchor = self._workspace.loaded_nodes[place] if isinstance(place, Node) else None
+        graph = self._workspace.loaded_graphs[place] if isinstance(place, Graph) else self.node(place).graph
+        self._scope = self._proposal.scope = self._workspace.scopes[graph or self.main_graph]
+        self._proposal.begin(stem or (f"{place.name}/new" if isinstance(place, Node) else "new"), 0)
+
+    def node(self, record: Node) -> ir.Node:
+        return self._workspace.loaded_nodes[record]
+
+    def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
+        return self._scope.named[operand] if isinstance(operand, str) else super().value(operand)
+
+    def copy(self, record: Node, inputs: Mapping[int, Operand]) -> Sequence[ir.Value]:
+        """The outputs of a second node like this one, with some of its inputs replaced."""
+        self._copied.add(record)
+        old, fresh = self.node(record), self._workspace.names.fresh
+        given = dict(enumerate(old.inputs)) | {at: self.value(x) for at, x in inputs.items() if x is not None}
+        operands = [given.get(at) for at in range(max(given, default=-1) + 1)]
+        outputs = [ir.Value(name=name and fresh(name)) for name in record.outputs]
+        new = ir.Node(old.domain, old.op_type, operands, old.attributes.values(), outputs=outputs)
+        new.name, new.overload = old.name and fresh(old.name), old.overload
+        new.metadata_props.update(old.metadata_props)
+        return self._propose(new).outputs
+
+    def loop(self, count: Operand, body: Callable[[ir.Value], Sequence[ir.Value]], like: Sequence[Tensor]) -> ir.Node:
+        """A Loop of the nodes that `body` adds, given the iteration. It stacks results of `like`'s types and ranks."""
+        hint, first = self._proposal.hint, self.nodes_added
+        state = [ir.Value(name=self._workspace.names.fresh(f"{hint}/{name}")) for name in ("iteration", "go_on")]
+        scalars = [Tensor(INT64, ()), Tensor(BOOL, ())]
+        self._workspace.facts.update(zip(state, scalars))
+        results = [self.add("Identity", state[1]), *body(state[0])]
+        for value, fact in zip((*state, *results), (*scalars, scalars[1], *like)):
+            value.type, value.shape = ir.TensorType(ir.DataType(fact.dtype)), ir.Shape([None] * fact.rank)
+        graph = ir.Graph(state, results, nodes=list(self._proposal.nodes)[first:], name=hint)
+        return self.add_node("Loop", [count, None], {"body": graph}, len(like), name=f"{hint}/Loop")
+
+    def move_graph_here(self, inputs: Mapping[str, ir.Value]) -> None:
+        """For the body of a `loop`: all the old nodes, which read these values in place of those inputs."""
+        self.graph.remove(nodes := list(self.graph))
+        for name, new in inputs.items():
+            for node, at in self.value(name).uses():
+                if node not in self._proposal.nodes:
+                    node.replace_input_with(at, new)
+        self._proposal.nodes.update(dict.fromkeys(nodes))
+
+    def replace(self, name: str, new: ir.Value) -> None:
+        """For every reader but the nodes of this step. The new value takes the name."""
+        self._replacements[self.value(name)] = new
+
+    def replace_output(self, at: int, new: ir.Value) -> None:
+        """A new value as an output of the current graph, under its name. Nodes go on reading the old one."""
+        self._commit()
+        old = self.graph.outputs[at]
+        inherit(self._proposal, old, new)
+        while old.is_graph_output():
+            self.graph.outputs[self.graph.outputs.index(old)] = new
+        self._loose.append(old)
+
+    def _commit(self) -> None:
+        proposal, hint = self._proposal, self._proposal.hint
+        if self._anchor is None and len(self.graph):
+            self.place_after(self.graph[-1].outputs[0])
+        named = {old.name or "": new for old, new in self._replacements.items() if new}
+        self._loose += commit(proposal, self._anchor, self._replacements)
+        self._scope.named.update(named)
+        self._replacements, proposal.hint = {}, hint
+
+    # What changes on purpose
+
+    def resize(self, name: str, axis: int, size: Size | str) -> None:
+        """Give an input's axis this size or name, or state that an axis of another tensor now has this size."""
+        self._interface.sizes.setdefault(name, {})[axis] = size
+
+    def forget_shapes(self) -> None:
+        """Drop the shapes that the file declares for anything but its inputs, since they no longer hold."""
+        self._interface.is_stale = True
+
+    def fix_input(self, name: str, array: NDArray[Any]) -> None:
+        """The input becomes a constant."""
+        self.go_to(next(iter(self._model.program.graph.nodes), self._model.program.graph), name)
+        self.graph.inputs.remove(self.value(name))
+        self.replace(name, self.add("Constant", value=ir.serde.TensorProtoTensor(numpy_helper.from_array(array))))
+        self._interface.removed.add(name)
+
+    # The result
+
+    def draft(self) -> Source:
+        """The old nodes under the new sizes, for a pass that analyses those before it changes any node."""
+        proto = ModelProto()
+        proto.CopyFrom(self._model.source.proto)
+        return self._written(proto)
+
+    def finish(self) -> SizedModel:
+        """Raises Refusal where a check is left open, and VerificationError where the pass is proved wrong."""
+        has_new_nodes = "_workspace" in vars(self)
+        if has_new_nodes:
+            self._commit()
+            remove_unread(self._proposal, self._loose)
+            self._workspace.sweep()
+            self.main_graph.sort()
+        source = self._written(finished(self._workspace, self._model, ())) if has_new_nodes else self.draft()
+        result = model_of(source)
+        check_model(self._model, result, self._interface, self._copied if has_new_nodes else None)
+        return result
+
+    def _written(self, proto: ModelProto) -> Source:
+        self._interface.write(proto.graph)
+        write_entries(proto, self.metadata)
+        return replace(self._model.source, proto=proto)

@@ -1,0 +1,114 @@
+"""What the result of a pass must pass: it differs from the model only as the pass has stated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from shapewise.analysis import SizedModel
+from shapewise.dims import Condition, Size, Substitution, eq, symbols_of
+from shapewise.dims.solver.conditions import names_in
+from shapewise.errors import ShapeError, VerificationError
+from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.records import Node
+from shapewise.rewrite.engine.edit import Refusal, Unproved
+from shapewise.rewrite.engine.interface import Interface
+from shapewise.rewrite.engine.proofs import Status, judge
+from shapewise.rewrite.engine.requirements import enforcers
+from shapewise.rewrite.engine.validity import objections
+
+
+class DroppedChecks(Refusal):
+    """The result would run at sizes that these nodes refuse."""
+
+    def __init__(self, nodes: Mapping[Node, str]) -> None:
+        super().__init__(f"no node would be left to enforce {next(iter(nodes.values()))}")
+        self.nodes = list(nodes)
+
+
+def check_model(before: SizedModel, after: SizedModel, stated: Interface, copied: Collection[Node] | None) -> None:
+    """`copied` are the nodes that now run on other operands, or None where no node has changed."""
+    if copied is not None and stated.removed.union(stated.sizes).isdisjoint(before.inputs):
+        _refuse_dropped_checks(before, after, copied)
+        _refuse_new_requirements(before, after)
+    _require_same_outputs(before, after, stated)
+    for name in stated.sizes.keys() - before.inputs:
+        for axis, size in stated.sizes[name].items():
+            if not isinstance(size, str) and (shape := after.shape(name)) is not None:
+                _require_equal(after, f"axis {axis} of {name!r}", size, shape[axis])
+    if copied is not None and (found := objections(after.source.proto)):
+        for checker in sorted(found.keys() - objections(before.source.proto).keys()):
+            raise Refusal(f"its result would fail {checker}: {found[checker]}")
+
+
+def _require_same_outputs(before: SizedModel, after: SizedModel, stated: Interface) -> None:
+    """Where both models run: a symbol that was fixed or renamed has its new size, and a freed one its old size."""
+    narrowed, freed = dict[str, Size](), dict[str, Size]()
+    for old, new in _resized_inputs(before, after, stated):
+        if str(old) in before.symbols:
+            narrowed[str(old)] = new
+        elif isinstance(old, int) and str(new) in after.symbols:
+            freed[str(new)] = old
+    numbers = {name: size for name, size in (narrowed | freed).items() if isinstance(size, int)}
+    old_model, renamed = _at(before, numbers), Substitution(narrowed)
+    try:
+        new_model = _at(after, freed)
+    except ShapeError as error:
+        raise _wrong(f"at the old sizes, {error}") from None
+    for name in before.outputs:
+        was, now = old_model.fact(name), new_model.fact(name)
+        if was.dtype != now.dtype and UNDEFINED not in (was.dtype, now.dtype):
+            raise _wrong(f"output {name!r} was {was!r}, and is {now!r}")
+        if was.dims is None:
+            continue
+        if now.dims is None:
+            raise Unproved(f"output {name!r} keeps its shape, since the new one is unknown")
+        if len(was.dims) != len(now.dims):
+            raise _wrong(f"output {name!r} was {was!r}, and is {now!r}")
+        for axis, (old, new) in enumerate(zip(was.dims, now.dims)):
+            if axis not in stated.sizes.get(name, ()):
+                _require_equal(new_model, f"axis {axis} of output {name!r}", renamed(old), new)
+
+
+def _resized_inputs(before: SizedModel, after: SizedModel, stated: Interface) -> Iterator[tuple[Size, Size]]:
+    for name in stated.sizes.keys() & before.inputs & set(after.inputs):
+        yield from (pair for pair in zip(before.shape(name) or (), after.shape(name) or ()) if pair[0] != pair[1])
+
+
+def _at(model: SizedModel, sizes: Mapping[str, Size]) -> SizedModel:
+    own = {name: size for name, size in sizes.items() if name in model.symbols}
+    return model.at(own) if own else model
+
+
+def _require_equal(model: SizedModel, what: str, expected: Size, found: Size) -> None:
+    """A size that depends on the data has no formula to compare: it may have another name in the new model."""
+    if expected == found or not symbols_of(expected) <= set(model.symbols):
+        return
+    verdict = judge(model.clauses, (eq(expected, found),), set(model.symbols))
+    if verdict.status is Status.REFUTED:
+        raise _wrong(f"{what} should be {expected}, and is {found}")
+    if verdict.status is Status.UNKNOWN:
+        raise Unproved(f"{what}, which is {found}, equals {expected}")
+
+
+def _refuse_dropped_checks(before: SizedModel, after: SizedModel, copied: Collection[Node]) -> None:
+    """A size that depends on the data may have another name afterwards, so only a copy must answer for one."""
+    kept, symbols = after.trace.findings.clauses, set(before.symbols)
+    dropped = {
+        node: requirement.wording
+        for node, requirement in enforcers(before.trace)
+        if node in copied or names_in(requirement.clauses[requirement.place]) <= symbols
+        if not requirement.follows_from(kept)
+    }
+    if dropped:
+        raise DroppedChecks(dropped)
+
+
+def _refuse_new_requirements(before: SizedModel, after: SizedModel) -> None:
+    symbols, known = set(before.symbols), set(before.clauses)
+    for clause in (each for each in after.clauses if each not in known and names_in(each) <= symbols):
+        if judge(before.clauses, clause, symbols).status is not Status.PROVED:
+            raise Refusal(f"its result would need {Condition(clause)}")
+
+
+def _wrong(complaint: str) -> VerificationError:
+    return VerificationError(f"a pass is wrong: {complaint}")
