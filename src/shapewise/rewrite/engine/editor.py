@@ -152,7 +152,7 @@ class Editor(Edit):
         return self._written(proto)
 
     def finish(self) -> SizedModel:
-        """Raises Refusal where a check is left open, and VerificationError where the pass is proved wrong."""
+        """Raises Rejected where a check is left open, and VerificationError where the pass is proved wrong."""
         has_new_nodes = "_workspace" in vars(self)
         if has_new_nodes:
             self._commit()

@@ -10,14 +10,21 @@ from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, VerificationError
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Node
-from shapewise.rewrite.engine.edit import Refusal, Unproved
+from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.interface import Interface
 from shapewise.rewrite.engine.proofs import Status, judge
 from shapewise.rewrite.engine.requirements import enforcers
 from shapewise.rewrite.engine.validity import objections
 
 
-class DroppedChecks(Refusal):
+class Rejected(Refusal, ShapeError):
+    """A check of the result is not proved. A pass that has another way catches this, and otherwise the user sees it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model cannot be changed safely: {reason:.200}")
+
+
+class DroppedChecks(Rejected):
     """The result would run at sizes that these nodes refuse."""
 
     def __init__(self, nodes: Mapping[Node, str]) -> None:
@@ -37,7 +44,7 @@ def check_model(before: SizedModel, after: SizedModel, stated: Interface, copied
                 _require_equal(after, f"axis {axis} of {name!r}", size, shape[axis])
     if copied is not None and (found := objections(after.source.proto)):
         for checker in sorted(found.keys() - objections(before.source.proto).keys()):
-            raise Refusal(f"its result would fail {checker}: {found[checker]}")
+            raise Rejected(f"the result would fail {checker}: {found[checker]}")
 
 
 def _require_same_outputs(before: SizedModel, after: SizedModel, stated: Interface) -> None:
@@ -61,7 +68,7 @@ def _require_same_outputs(before: SizedModel, after: SizedModel, stated: Interfa
         if was.dims is None:
             continue
         if now.dims is None:
-            raise Unproved(f"output {name!r} keeps its shape, since the new one is unknown")
+            raise Rejected(f"it is unproved that output {name!r} keeps its shape, since the new one is unknown")
         if len(was.dims) != len(now.dims):
             raise _wrong(f"output {name!r} was {was!r}, and is {now!r}")
         for axis, (old, new) in enumerate(zip(was.dims, now.dims)):
@@ -87,7 +94,7 @@ def _require_equal(model: SizedModel, what: str, expected: Size, found: Size) ->
     if verdict.status is Status.REFUTED:
         raise _wrong(f"{what} should be {expected}, and is {found}")
     if verdict.status is Status.UNKNOWN:
-        raise Unproved(f"{what}, which is {found}, equals {expected}")
+        raise Rejected(f"it is unproved that {what}, which is {found}, equals {expected}")
 
 
 def _refuse_dropped_checks(before: SizedModel, after: SizedModel, copied: Collection[Node]) -> None:
@@ -107,7 +114,7 @@ def _refuse_new_requirements(before: SizedModel, after: SizedModel) -> None:
     symbols, known = set(before.symbols), set(before.clauses)
     for clause in (each for each in after.clauses if each not in known and names_in(each) <= symbols):
         if judge(before.clauses, clause, symbols).status is not Status.PROVED:
-            raise Refusal(f"its result would need {Condition(clause)}")
+            raise Rejected(f"the result would need {Condition(clause)}")
 
 
 def _wrong(complaint: str) -> VerificationError:

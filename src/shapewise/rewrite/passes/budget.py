@@ -11,7 +11,7 @@ from shapewise.memory.budget import Budget
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.pass_report import Report, Section, grouped, nonempty_notes
 from shapewise.results.unknown_names import named_as
-from shapewise.rewrite.memory.splitting import Splitter, shortfall
+from shapewise.rewrite.memory.tiling import Tiler, shortfall
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
@@ -29,13 +29,13 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     """Raises BudgetError where tiling is not enough."""
     if (budget := request.budget) is None:
         return None
-    splitter = Splitter(named_as(request.before, model), request.sizes, budget)
-    if (split := splitter.best()) is None:
-        raise shortfall(splitter.least, budget)
-    nonempty = sorted(split.flow.nonempty) if split.flow and split.longest else []
-    report = TilingReport(budget, split.needed, split.report, tuple(nonempty))
-    small = split.with_pieces(dict.fromkeys(split.longest, _TRIAL_ROWS))
-    return Done(split.general, report, variant=(lambda: small.general) if split.longest else None)
+    tiler = Tiler(named_as(request.before, model), request.sizes, budget)
+    if (tiling := tiler.best()) is None:
+        raise shortfall(tiler.least, budget)
+    nonempty = sorted(tiling.flow.nonempty) if tiling.flow and tiling.longest else []
+    report = TilingReport(budget, tiling.needed, tiling.report, tuple(nonempty))
+    small = tiling.with_tiles(dict.fromkeys(tiling.longest, _TRIAL_ROWS))
+    return Done(tiling.general, report, variant=(lambda: small.general) if tiling.longest else None)
 
 
 @dataclass(frozen=True)

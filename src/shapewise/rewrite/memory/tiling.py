@@ -1,4 +1,4 @@
-"""Meeting a memory budget: which regions are computed in pieces, and how large those are."""
+"""Meeting a memory budget: which regions are tiled, and how large the tiles are."""
 
 from __future__ import annotations
 
@@ -25,31 +25,31 @@ from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.building import FIRST_OPSET
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.engine.model_checks import DroppedChecks
+from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.memory.regions import Finder, Region, scores_of
 from shapewise.rewrite.memory.tiles import add_loop
 from shapewise.units import counted, in_bytes
 
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
-_THRESHOLD_STEP = 1.25  # tensors that differ less in size are split together
+_THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # times smaller than the largest tensor
 _TENSORS_NAMED = 3
-_FEW_PIECES, _LONG_PIECE = 16, 32  # with more pieces and shorter ones, the Loop itself starts to cost time
+_FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
 
 
 @dataclass
-class Split:
-    """A model with some regions in pieces, each of at most so many rows."""
+class Tiling:
+    """A model with some regions in tiles, each of at most so many rows."""
 
-    splitter: Splitter
+    tiler: Tiler
     flow: Flow | None
     longest: Mapping[Region, int]
 
     @cached_property
     def written(self) -> tuple[SizedModel, dict[Region, str]]:
         """With the name of each region's Loop. Raises DroppedChecks where a tile would run and the whole would not."""
-        before = self.splitter.general
+        before = self.tiler.general
         if self.flow is None or not self.longest:
             return before, {}
         editor = Editor(before, self.flow.trace)
@@ -68,7 +68,7 @@ class Split:
 
     @cached_property
     def sized(self) -> SizedModel:
-        return self.general.at({name: size for name, size in self.splitter.sizes.items() if name in self.general.free})
+        return self.general.at({name: size for name, size in self.tiler.sizes.items() if name in self.general.free})
 
     @cached_property
     def needed(self) -> int:
@@ -77,22 +77,22 @@ class Split:
 
     @property
     def weights(self) -> Size:
-        return self.sized.weight_bytes if self.splitter.counts_weights else 0
+        return self.sized.weight_bytes if self.tiler.counts_weights else 0
 
-    def with_pieces(self, longest: Mapping[Region, int]) -> Split:
-        return Split(self.splitter, self.flow, longest)
+    def with_tiles(self, longest: Mapping[Region, int]) -> Tiling:
+        return Tiling(self.tiler, self.flow, longest)
 
     def count(self, region: Region) -> int:
-        return int(ceil_divide(self.splitter.length(region), self.longest[region]))
+        return int(ceil_divide(self.tiler.length(region), self.longest[region]))
 
     @property
-    def is_brisk(self) -> bool:
-        return all(self.count(each) <= _FEW_PIECES or rows >= _LONG_PIECE for each, rows in self.longest.items())
+    def has_low_loop_overhead(self) -> bool:
+        return all(self.count(each) <= _FEW_TILES or rows >= _LONG_TILE for each, rows in self.longest.items())
 
     @property
     def report(self) -> tuple[SplitRegion, ...]:
         def along(name: str, cut: Part) -> Size:
-            return (self.splitter.general.shape(name) or ())[cut.axis]
+            return (self.tiler.general.shape(name) or ())[cut.axis]
 
         return tuple(
             SplitRegion(each.outputs[0][0], along(*each.inputs[0]), len(each.members), rows, self.count(each))
@@ -100,36 +100,37 @@ class Split:
         )
 
 
-class Splitter:
+class Tiler:
     def __init__(self, general: SizedModel, sizes: Mapping[str, Size], budget: Budget) -> None:
         self.general, self.sizes, self.budget, self.counts_weights = general, sizes, budget.usable, budget.weights
-        self.whole = Split(self, None, {})
+        self.whole = Tiling(self, None, {})
         self.least = self.whole  # of all that were tried
 
     def length(self, region: Region) -> int:
         name, cut = region.inputs[0]
         return int((self.whole.sized.shape(name) or ())[cut.axis])
 
-    @working_on("Splitting to meet the memory budget")
-    def best(self) -> Split | None:
-        """The split with the fewest regions that meets the budget."""
+    @working_on("Tiling to meet the memory budget")
+    def best(self) -> Tiling | None:
+        """The tiling with the fewest regions that meets the budget."""
         if self.whole.needed <= self.budget:
             return self.whole
         if self.whole.weights >= self.budget:
             return None
         if (opset := self.general.program.opsets.get("", 1)) < FIRST_OPSET:
-            raise UsageError(
-                f"computing in pieces needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one"
-            )
+            raise UsageError(f"tiling needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one")
         found = []
         for flow in self._flows(opset):
-            for finest in self._finest_splits(flow):
-                self.least = min(self.least, finest, key=lambda split: split.needed)
+            for finest in self._finest_tilings(flow):
+                self.least = min(self.least, finest, key=lambda tiling: tiling.needed)
                 if finest.needed <= self.budget:
-                    found.append(split := self._coarsest(finest))
-                    if split.is_brisk:
-                        return split
-        return min(found, key=lambda split: sum(map(split.count, split.longest)), default=None)
+                    try:
+                        found.append(tiling := self._coarsest(finest))
+                    except Rejected:
+                        found.append(tiling := finest)
+                    if tiling.has_low_loop_overhead:
+                        return tiling
+        return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)), default=None)
 
     def _flows(self, opset: int) -> Iterator[Flow]:
         """Sizes that may be 0 can hide an axis behind a long formula. The second try takes no empty input."""
@@ -145,8 +146,8 @@ class Splitter:
             nonempty = {name for fact in self.general.trace.outputs for name in emptying(fact.dims or ())}
             yield from [Flow(certain_trace(program, nonempty), opset, nonempty)] if nonempty else []
 
-    def _finest_splits(self, flow: Flow) -> Iterator[Split]:
-        """In pieces of one row: first only the largest tensors, and then smaller and smaller ones too."""
+    def _finest_tilings(self, flow: Flow) -> Iterator[Tiling]:
+        """In tiles of one row: first only the largest tensors, and then smaller and smaller ones too."""
         sized, tried = self.whole.sized, set[object]()
         names = [name for name in (*flow.trace.graph.inputs, *flow.producer) if name in sized.trace.facts]
         shapes = {name: sized.shape(name) or () for name in sized.trace.facts if name}
@@ -163,17 +164,19 @@ class Splitter:
                 if key in tried:
                     break
                 tried.add(key)
-                split = Split(self, flow, dict.fromkeys(regions, 1))
+                tiling = Tiling(self, flow, dict.fromkeys(regions, 1))
                 try:
-                    peak = split.sized.peak_memory
+                    peak = tiling.sized.peak_memory
                 except DroppedChecks as refusal:
                     flow.barred.update(node.index for node in refusal.nodes)
+                except Rejected:
+                    break
                 else:
-                    yield from [split] if isinstance(peak, int) else []
+                    yield from [tiling] if isinstance(peak, int) else []
                     break
 
-    def _coarsest(self, finest: Split) -> Split:
-        """All that a body holds grows with its piece, so the room beside it says how many rows that may have."""
+    def _coarsest(self, finest: Tiling) -> Tiling:
+        """A Loop's memory grows with the rows of a tile, so the budget that is left at the Loop bounds those."""
         sized, loops = finest.sized, finest.written[1]
         profile, position = sized.derivation.profile, {node.name: at for at, node in enumerate(sized.trace.graph.nodes)}
         live, longest = profile.by_node(), {}
@@ -183,14 +186,14 @@ class Splitter:
             for_a_row = max(int(sized.figure(profile.inside[at])), 1)
             room = self.budget - int(finest.weights + sized.figure(live[at]))
             length = self.length(region)
-            longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even pieces
+            longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even tiles
         needed = {region: rows for region, rows in longest.items() if rows < self.length(region)}
-        if needed != longest and (fewer := finest.with_pieces(needed)).needed <= self.budget:
+        if needed != longest and (fewer := finest.with_tiles(needed)).needed <= self.budget:
             return fewer
-        # Filling up the last piece takes some room too.
-        while (split := finest.with_pieces(longest)).needed > self.budget and max(longest.values()) > 1:
+        # Filling up the last tile takes some room too.
+        while (tiling := finest.with_tiles(longest)).needed > self.budget and max(longest.values()) > 1:
             longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
-        return split
+        return tiling
 
 
 def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
@@ -201,7 +204,7 @@ def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
             yield limit
 
 
-def shortfall(least: Split, budget: Budget) -> BudgetError:
+def shortfall(least: Tiling, budget: Budget) -> BudgetError:
     if least.weights >= budget.usable:
         message = f"the weights alone take {in_bytes(int(least.weights))}, and the budget is {in_bytes(budget.usable)}"
         return BudgetError(message, least=int(least.weights))

@@ -10,9 +10,9 @@ import shapewise as sw
 from shapewise.analysis.flow import Flow
 from shapewise.infer.derive import certain_trace
 from shapewise.memory.budget import Budget
-from shapewise.rewrite.engine.model_checks import DroppedChecks
+from shapewise.rewrite.engine.model_checks import Rejected
 from shapewise.rewrite.memory.regions import Region, upstream
-from shapewise.rewrite.memory.splitting import Split, Splitter
+from shapewise.rewrite.memory.tiling import Tiler, Tiling
 
 from support.attention import Spec
 from support.graphs import graph_to_rewrite
@@ -21,7 +21,7 @@ from support.rewrites import assert_same, outputs_of
 
 
 def split_anywhere(model, rng):
-    """Some tensor and all before it in pieces, whether that saves memory or not. It tries the axes' rules."""
+    """Some tensor and all before it tiled, whether that saves memory or not. It tries the axes' rules."""
     general = sw.optimize(model, "CastChain").after.inner  # onnxruntime loses a pair of Casts that a body reads
     if (opset := general.program.opsets[""]) < 11:
         return None
@@ -33,8 +33,8 @@ def split_anywhere(model, rng):
     if not regions:
         return None
     (region,) = rng.choices(regions, [len(each.members) for each in regions])
-    split = Split(Splitter(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
-    with suppress(DroppedChecks):
+    split = Tiling(Tiler(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
+    with suppress(Rejected):
         assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
         return split.source.proto
     return None
