@@ -14,19 +14,27 @@ the newest. The default domain also holds a few that onnxruntime puts there. For
 [falls back](analysis.md#operators-without-a-rule), or you can [add a rule](python.md#custom-operators).
 [PyTorch programs](torch.md) have their own.
 
+An operator with an [index map](python.md#index-maps) can be tiled, and given a batch, along the axes on which it is
+independent. The others are opaque. Each map is tested against onnxruntime, or against ONNX's reference evaluator where
+onnxruntime has no kernel for the CPU.
+
 This page is generated: `python tests/test_operator_list.py` rewrites it.
 """
+
+
+def section(domain, operators):
+    mapped = [name for name, operator in operators.items() if operator.index_map]
+    lists = {"With an index map": mapped, "Opaque": [name for name in operators if name not in mapped]}
+    paragraphs = (f"**{title} ({len(names)}):** {', '.join(names)}" for title, names in lists.items() if names)
+    return f"\n## {domain} ({len(operators)})\n" + "".join(f"\n{textwrap.fill(text, 120)}\n" for text in paragraphs)
 
 
 def page():
     by_domain = {}
     for (domain, op_type), (operator, *_) in sorted(registered().items()):
         if operator.rule.__module__.startswith("shapewise.ops.") and domain != "aten":
-            by_domain.setdefault(domain or "ai.onnx", []).append(op_type)
-    sections = (
-        f"\n## {name} ({len(each)})\n\n{textwrap.fill(', '.join(each), 120)}\n" for name, each in by_domain.items()
-    )
-    return INTRODUCTION + "".join(sections)
+            by_domain.setdefault(domain or "ai.onnx", {})[op_type] = operator
+    return INTRODUCTION + "".join(section(*each) for each in by_domain.items())
 
 
 def test_the_list_is_current():

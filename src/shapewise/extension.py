@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from functools import wraps
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from shapewise.dims import Dim
 from shapewise.errors import ShapewiseError, UsageError
 from shapewise.opkit import registry
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import Rule
+from shapewise.opkit.stated_maps import MalformedMap
 from shapewise.opkit.tensor import Fact, Tensor
 
 __all__ = ["Op", "Tensor", "operator"]
+
+CommonMap: TypeAlias = Literal["elementwise", "rowwise", "batch", "whole"]
 
 
 def operator(
@@ -26,6 +29,7 @@ def operator(
     view: bool = False,
     inplace: bool | Collection[int] = False,
     random: bool = False,
+    index_map: CommonMap | None = None,
 ) -> Callable[[Rule], Rule]:
     """Register the decorated function as the rule for an operator, from opset `since` of its domain on.
 
@@ -34,9 +38,14 @@ def operator(
     without a call of `op.macs` or `op.flops`, the cost is unknown. `view` says that the first output shares the
     first input's buffer, `inplace` lists the inputs that it may overwrite, and `random` says that two runs on the
     same inputs may differ.
+
+    `index_map` names a common way to read the inputs. For any other, the rule calls `op.link`, `op.link_all_but`
+    and `op.slide`. An operator with neither is opaque: it is never tiled, and takes a batch one row at a time.
     """
     if not isinstance(op_type, str):
         raise UsageError('name the operator, as in @operator("MyOp", domain="my.domain")')
+    if index_map is not None and index_map not in get_args(CommonMap):
+        raise UsageError(f"index_map must be one of {', '.join(get_args(CommonMap))}, not {index_map!r}")
 
     def register(rule: Rule) -> Rule:
         @wraps(rule)
@@ -45,10 +54,15 @@ def operator(
             outputs = list(result) if isinstance(result, list | tuple) else [result]
             if flops is None and not view:
                 op.cost_is_unknown_unless_stated()
-            return [_checked(op_type, output) for output in outputs]
+            outputs = [_checked(op_type, output) for output in outputs]
+            try:
+                op.check_map(index_map, outputs)
+            except (MalformedMap, TypeError, AttributeError) as error:
+                raise ShapewiseError(f"the index map of {op_type} does not fit node {op.name!r}: {error}") from None
+            return outputs
 
         options: dict[str, Any] = {"flops": flops or 0, "view": view, "inplace": inplace, "random": random}
-        registry.operator(op_type, domain=domain, since=since, **options)(checked)
+        registry.operator(op_type, domain=domain, since=since, index_map=index_map or "stated", **options)(checked)
         return rule
 
     return register

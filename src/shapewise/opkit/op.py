@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
 from shapewise.opkit import stated_maps
 from shapewise.opkit.indexing import Link, Slide, Window
+from shapewise.opkit.registry import MapKind
 from shapewise.opkit.tensor import MAX_SIZE, Fact, Shape, Tensor, Undetermined
 from shapewise.opkit.trace import Append, Body, Clause, Constraint, Factors, Findings, Step, Trace
 
@@ -317,6 +319,18 @@ class Op:
         """This node has no index map, although its operator has."""
         if operator := self._step.operator:
             self._step.operator = replace(operator, index_map=None)
+
+    def check_map(self, kind: MapKind | None, outputs: Sequence[Fact]) -> None:
+        """For a user's rule: raises MalformedMap for a mistake, and makes the node opaque if nothing was stated."""
+        step = self._step
+        if kind and step.statements:
+            raise stated_maps.MalformedMap(f'it is both "{kind}" and stated in the body')
+        if not kind and not step.statements:
+            self.opaque()
+            return
+        operands = stated_maps.Operands.of(step.inputs, outputs, step.wanted, is_strict=True)
+        with suppress(Undetermined):
+            stated_maps.check(kind or "stated", step.statements or (), operands, self.decide)
 
     # Subgraphs
 

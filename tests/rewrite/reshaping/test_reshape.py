@@ -97,11 +97,19 @@ def test_a_resize_follows_the_tensor_that_it_matched():
 
 
 def test_a_node_without_a_rule_runs_row_by_row():
-    text = "(float[1,2,2] x) => (float[1,1] y) <int64[2] s = {1, 1}> { d = Det(x) y = Reshape(d, s) }"
+    text = """(float[1,2,2] x) => (float[1,1] y) <int64[2] s = {1, 1}> {
+        all = SequenceConstruct(x) back = ConcatFromSequence<axis = 0>(all) d = Det(back) y = Reshape(d, s) }"""
     result = sw.reshape(model(text), {"x": ("batch", 2, 2)}, verify=True)
     x = np.arange(12, dtype="f").reshape(3, 2, 2) ** 2
     assert_same([np.linalg.det(x)[:, None].astype("f")], outputs_of(result.model)({"x": x}), 1e-3)
     assert "one by one" in result.reshaping.notes[0]
+
+
+def test_a_scatter_that_names_row_0_runs_row_by_row():
+    text = """(float[1,3,2] x, float[1,2] u) => (float[1,3,2] y) <int64[1,2] i = {0, 1}> { y = ScatterND(x, i, u) }"""
+    result = sw.reshape(model(text), {"x": ("batch", 3, 2), "u": ("batch", 2)})
+    x, u = np.zeros((2, 3, 2), "f"), np.array([[1, 2], [3, 4]], "f")
+    assert_same([np.stack([x[:, 0], u, x[:, 2]], 1)], outputs_of(result.model)({"x": x, "u": u}))
 
 
 def test_an_output_that_is_made_from_the_shape_gets_the_batch():

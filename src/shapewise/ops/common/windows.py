@@ -37,6 +37,9 @@ def slide_windows(op: Op, each: Sequence[Window]) -> None:
 def _slides(node: Operands, each: Sequence[Window], first_axis: int, pads_front_more: bool) -> Iterator[Slide]:
     for axis, window in enumerate(each, first_axis):
         if window.same:
+            # onnxruntime departs from the text here: it leaves dilation out, and lets a long stride crop the input.
+            if window.dilation > 1 or not ge(window.kernel + 1, window.stride).decide():
+                continue
             padding = maximum(window.covering(node.output()[axis]) - node.input(0)[axis], 0)
             before = (padding + pads_front_more) // 2
             window = window._replace(before=before, after=padding - before)

@@ -19,7 +19,7 @@ def gelu(op: Op, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @operator("QuickGelu", domain="com.microsoft", flops=5, inplace=[0], index_map="unary")
-@operator("ScaledSiLU", domain="com.microsoft", flops=5, inplace=[0])
+@operator("ScaledSiLU", domain="com.microsoft", flops=5, inplace=[0], index_map="rowwise")
 def sigmoid_weighted(op: Op, x: Tensor) -> Tensor:
     return x.blank()
 
@@ -44,13 +44,14 @@ def bias_add(op: Op, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return add_bias(op, x, bias)
 
 
-@operator("GatedAdd", domain="com.microsoft", flops=2, inplace=[0, 1])
+@operator("GatedAdd", domain="com.microsoft", flops=2, inplace=[0, 1], index_map="stated")
 def gated_add(op: Op, x: Tensor, y: Tensor, gate: Tensor, gate_weight: Tensor | None = None) -> Tensor:
     per_row = gate.shape
     if gate_weight is not None:
         per_row = matrix_product(op, gate.shape, gate_weight.shape)
         op.flops(3, *per_row)
     op.require_same_shape((*x.shape[:-1], 1), per_row)
+    op.link_all_but(-1, inputs=(0, 1, 2), broadcasts=False)
     return x.with_shape(op.require_same_shape(x.shape, y.shape))
 
 

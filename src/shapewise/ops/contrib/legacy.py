@@ -8,6 +8,7 @@ from typing import TypeVar
 from shapewise.dims import Size, ge
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import shift
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.ops.onnx.slicing import slice_
 
@@ -15,7 +16,7 @@ Copied = TypeVar("Copied", bound=Fact)
 
 _FLOPS = {"Scale": 1, "Affine": 2, "ImageScaler": 2, "ScaledTanh": 3, "ParametricSoftplus": 3}
 
-operator("DynamicSlice")(slice_)
+operator("DynamicSlice", index_map="stated")(slice_)
 
 
 @operator("MemcpyFromHost", "MemcpyToHost")
@@ -23,13 +24,17 @@ def copy_between_devices(op: Op, x: Copied) -> Copied:
     return x
 
 
-@operator(*_FLOPS, inplace=True)
+@operator(*_FLOPS, inplace=True, index_map="stated")
 def scaled(op: Op, x: Tensor) -> Tensor:
     op.flops(_FLOPS[op.op_type], x)
+    if op.op_type == "ImageScaler":  # it has a bias for each channel
+        op.link_all_but(1)
+    else:
+        op.link_all_but()
     return x.blank()
 
 
-@operator("Crop")
+@operator("Crop", index_map="stated")
 def crop(op: Op, x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
     batch, channels, height, width = op.shape_of(x, 4)
     left, top, right, bottom = border
@@ -40,4 +45,7 @@ def crop(op: Op, x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ())
         op.require(ge(size, wanted))
     result = x.with_shape((batch, channels, *(scale or kept)))
     op.reads(0, result)
+    op.link_all_but(2, 3)
+    op.maps(shift, 2, top)
+    op.maps(shift, 3, left)
     return result

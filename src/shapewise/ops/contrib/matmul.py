@@ -11,7 +11,7 @@ from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.ops.common.heads import SOFTMAX_FLOPS
 from shapewise.ops.common.shapes import add_bias
-from shapewise.ops.onnx.matmul import gemm_product, link_product, matrix_product
+from shapewise.ops.onnx.matmul import gemm_product, link_gemm, link_product, matrix_product
 
 _ACTIVATION_FLOPS = {"": 0, "none": 0, "identity": 0, "sigmoid": 3, "silu": 4, "swiglu": 5, "geglu": 2}  # others: 1
 
@@ -45,11 +45,13 @@ def fused_matmul(op: Op, a: Tensor, b: Tensor, *, alpha: float = 1) -> Tensor:
     return _activated(op, result)
 
 
-@operator("FusedGemm", "GemmFloat8", domain="com.microsoft")
+@operator("FusedGemm", domain="com.microsoft", index_map="stated")
+@operator("GemmFloat8", domain="com.microsoft")
 def fused_gemm(
     op: Op, a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: int = 0, transB: int = 0, dtype: int = FLOAT
 ) -> Tensor:
     shape = gemm_product(op, a, b, c, transA, transB)
+    link_gemm(op, transA, transB)
     return _activated(op, Tensor(dtype if op.op_type == "GemmFloat8" else a.dtype, shape))
 
 

@@ -44,10 +44,11 @@ def skip_norm(op: Op, x: Tensor, skip: Tensor, *vectors: Tensor | None) -> list[
     return [x.blank(), statistic, statistic, x.blank()]
 
 
-@operator("GatedRMSNorm", domain="com.microsoft", inplace=[0])
+@operator("GatedRMSNorm", domain="com.microsoft", inplace=[0], index_map="stated")
 def gated_norm(op: Op, x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu") -> Tensor:
     evenly(op, x.shape[-1], *op.shape_of(scale, 1))
     op.flops(RMS_FLOPS + (4 if activation == "sigmoid" else 5), x)
+    op.link_all_but(-1, inputs=(0, 2), broadcasts=False)
     return x.with_shape(op.require_same_shape(x.shape, gate.shape))
 
 
@@ -85,11 +86,11 @@ def embed_norm(
     op.reads(3, position_ids or length, width)
     if segments is not None:
         op.flops(result)
-    op.link(0, {0: 0, 1: 0, 7: 0, 8: 0})
+    op.link(0, dict.fromkeys((0, 1, 7, 8) if position_ids else (0, 1, 7), 0))
     return [result, Tensor(INT32, (batch,)), result]
 
 
-@operator("QEmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1])
+@operator("QEmbedLayerNormalization", domain="com.microsoft", flops=NORM_FLOPS + 1, indices=[0, 1], index_map="stated")
 def quantised_embed_norm(op: Op, *inputs: Tensor) -> list[Tensor]:
     result, lengths, _ = embed_norm(op, *inputs[:8])
     op.flops(2, sum(table is not None for table in inputs[2:5]), result)  # each row is shifted and scaled

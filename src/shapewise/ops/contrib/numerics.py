@@ -12,13 +12,14 @@ from shapewise.ops.onnx.linear_algebra import side
 from shapewise.ops.onnx.spectral import count_fft
 
 
-@operator("Inverse", domain="com.microsoft")
+@operator("Inverse", domain="com.microsoft", index_map="stated")
 def inverse(op: Op, x: Tensor) -> Tensor:
     op.flops(2, x, side(op, x))
+    op.link_all_but(-2, -1)
     return x.blank()
 
 
-@operator("CDist", domain="com.microsoft")
+@operator("CDist", domain="com.microsoft", index_map="stated")
 def pairwise_distances(op: Op, a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
     (rows, left), (columns, right) = op.shape_of(a, 2), op.shape_of(b, 2)
     op.require(ge(left, 1))
@@ -26,6 +27,8 @@ def pairwise_distances(op: Op, a: Tensor, b: Tensor, *, metric: str = "sqeuclide
     op.macs(rows, columns, op.require_equal(left, right))
     op.flops(2, a.size + b.size)
     op.flops(3 if metric == "euclidean" else 2, rows, columns)
+    op.link(0, {0: 0})
+    op.link(1, {1: 0})
     return a.with_shape((rows, columns))
 
 

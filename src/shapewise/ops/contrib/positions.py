@@ -10,8 +10,7 @@ from shapewise.ops.common.heads import ROTATION_FLOPS
 from shapewise.ops.onnx.rotary import look_up, rotate
 
 
-@operator("RotaryEmbedding", domain="com.microsoft", inplace=[0], indices=[1], index_map="stated")
-@operator("MRotaryEmbedding", domain="com.microsoft", inplace=[0], indices=[1])
+@operator("RotaryEmbedding", "MRotaryEmbedding", domain="com.microsoft", inplace=[0], indices=[1], index_map="stated")
 def fused_rotary_embedding(
     op: Op, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, is_packed_batching: int = 0
 ) -> Tensor:
@@ -26,6 +25,7 @@ def fused_rotary_embedding(
         op.require_same_shape(positions.shape, (*streams, batch, length))
         look_up(op, 2, positions, batch * length)
         op.link(0, {0: 0, 1: -2})
+        op.link(-2, {0: -2, 1: -1})
     return x.blank()
 
 

@@ -21,16 +21,17 @@ def tokenizer(op: Op, x: Tensor) -> Tensor:
     return x.with_shape((*x.shape, op.unknown()))
 
 
-@operator("MurmurHash3", domain="com.microsoft", flops=1)
+@operator("MurmurHash3", domain="com.microsoft", flops=1, index_map="unary")
 def murmur_hash(op: Op, x: Tensor, *, positive: int = 1) -> Tensor:
     return x.blank(UINT32 if positive else INT32)
 
 
-@operator("NGramRepeatBlock", domain="com.microsoft", inplace=(1,))
+@operator("NGramRepeatBlock", domain="com.microsoft", inplace=(1,), index_map="stated")
 def ngram_repeat_block(op: Op, tokens: Tensor, scores: Tensor, *, ngram_size: int) -> Tensor:
     batch, length = op.shape_of(tokens, 2)
     op.require(eq(op.shape_of(scores, 2)[0], batch))
     op.flops(batch, op.maximum(0, length - ngram_size + 1), ngram_size - 1)
+    op.link(0, {0: 0, 1: 0})
     return scores.blank()
 
 

@@ -83,10 +83,12 @@ def one_hot_encoder(op: Op, x: Tensor, *, cats_int64s: Sequence[int] = (), cats_
     return Tensor(FLOAT, (*x.shape, len(cats_int64s or cats_strings)))
 
 
-@operator("FeatureVectorizer", domain=ML)
+@operator("FeatureVectorizer", domain=ML, index_map="stated")
 def feature_vectorizer(op: Op, *parts: Tensor, inputdimensions: Sequence[int]) -> Tensor:
     if len(parts) != len(inputdimensions):
         raise CannotRun(f"it has {len(parts)} inputs for {len(inputdimensions)} widths")
+    if all(len(part.dims or ()) > 1 for part in parts):
+        op.link(0, dict.fromkeys(range(len(parts)), 0))
     return Tensor(FLOAT, (samples_and_features(parts[0])[0], sum(inputdimensions)))
 
 

@@ -26,8 +26,8 @@ def carried_state(op: Op, past: Tensor | None, like: Tensor, shape: Shape) -> Te
     return like.with_shape(shape) if past is None else past.with_shape(op.require_same_shape(shape, past.shape))
 
 
-@operator("LinearAttention", since=27)
-@operator("LinearAttention", domain="com.microsoft")
+@operator("LinearAttention", since=27, index_map="stated")
+@operator("LinearAttention", domain="com.microsoft", index_map="stated")
 def linear_attention(
     op: Op,
     query: Tensor,
@@ -46,5 +46,7 @@ def linear_attention(
     output_heads = op.maximum(q_num_heads, heads)
     recurrence(op, batch * length, heads, output_heads, key_width, width)
     state = carried_state(op, past, query, (batch, heads, key_width, width))
+    if not op.attribute("state_window") and not any(op.inputs[6:]):
+        op.link(0, dict.fromkeys(range(6), 0))
     states = state.with_shape((batch, length, heads, key_width, width))
     return [query.with_shape((batch, length, output_heads * width)), state, states]

@@ -126,8 +126,8 @@ def deform_conv(
     return x.with_shape((batch, filters, *sizes))
 
 
-@operator("CausalConvWithState")
-@operator("CausalConvWithState", domain="com.microsoft")
+@operator("CausalConvWithState", index_map="stated")
+@operator("CausalConvWithState", domain="com.microsoft", index_map="stated")
 def causal_conv(
     op: Op,
     x: Tensor,
@@ -155,6 +155,8 @@ def causal_conv(
     if state_window:
         op.require(ge(state_window, 1))
         state = (state_window, *state)
+    else:
+        op.link(0, {0: 0, 3: 0})
     require_shape(op, bias, op.require_equal(channels, filters))
     require_shape(op, past, *state)
     op.macs(x, *kernel)

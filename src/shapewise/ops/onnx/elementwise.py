@@ -238,6 +238,7 @@ def bit_cast(op: Op, x: Tensor, *, to: int) -> Tensor:
     return x.blank(to)
 
 
-@operator("GeGLU", "SwiGLU", flops=2, inplace=True)
+@operator("GeGLU", "SwiGLU", flops=2, inplace=True, index_map="stated")
 def gated_linear_unit(op: Op, gate: Tensor, value: Tensor) -> Tensor:
+    op.link_all_but(inputs=None, broadcasts=False)
     return gate.with_shape(op.require_same_shape(gate.shape, value.shape))

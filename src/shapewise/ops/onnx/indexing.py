@@ -102,14 +102,19 @@ def gather_elements(op: Op, data: Tensor, indices: Tensor, *, axis: int = 0) -> 
     return indices.blank(data.dtype)
 
 
-@operator("GatherND", indices=[1])
-@operator("GatherND", domain="com.microsoft", indices=[1])
+@operator("GatherND", indices=[1], index_map="stated")
+@operator("GatherND", domain="com.microsoft", indices=[1], index_map="stated")
 def gather_nd(op: Op, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if not 0 <= batch_dims < min(data.rank, indices.rank):
         raise CannotRun(f"its inputs' ranks leave no room for {batch_dims} batch axes")
     each = _slice_shape(op, data.shape[batch_dims:], indices)
     result = data.with_shape((*indices.shape[:-1], *each))
     op.reads(0, result)
+    for axis in range(-len(each), 0):
+        op.link(axis, {0: axis})
+    if data.shape[:batch_dims] == indices.shape[:batch_dims]:
+        for axis in range(indices.rank - 1):
+            op.link(axis, {0: axis, 1: axis} if axis < batch_dims else {1: axis})
     if data.shape[:batch_dims] != indices.shape[:batch_dims]:
         # onnxruntime deals the rows of indices out to the batches evenly, whatever their shape.
         op.require(eq(product(indices.shape[:-1]) % op.maximum(1, product(data.shape[:batch_dims])), 0))
@@ -133,20 +138,23 @@ def scatter_elements(
     return data.blank()
 
 
-@operator("ScatterND", inplace=(0,), indices=[1])
+@operator("ScatterND", inplace=(0,), indices=[1], index_map="stated")
 def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     if reduction != "none":
         op.flops(updates)
     if None in (data.dims, indices.dims, updates.dims):
+        op.map_is_undetermined()
         return data.blank()
     each = _slice_shape(op, data.shape, indices)
     op.require_same_shape(updates.shape, (*indices.shape[:-1], *each))
+    for axis in range(-len(each), 0):
+        op.link(axis, {0: axis, 2: axis})
     if _can_follow(indices, data, updates):
         return _scattered(op, data, _slice_positions(indices, each), updates, reduction)
     return data.blank()
 
 
-@operator("TensorScatter", inplace=(0,), indices=[2])
+@operator("TensorScatter", inplace=(0,), indices=[2], index_map="stated")
 def tensor_scatter(
     op: Op, cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
@@ -162,12 +170,16 @@ def tensor_scatter(
             if mode == "linear":
                 op.require(le(start + update.shape[axis], cache.shape[axis]))
     op.appends(0, 0, read=(0,), written=(update,))
+    op.link(0, {0: 0, 1: 0, 2: 0})
+    op.link_all_but(0, axis, inputs=(0, 1), broadcasts=False)
     return cache.blank()
 
 
-@operator("ReverseSequence", indices=[1])
+@operator("ReverseSequence", indices=[1], index_map="stated")
 def reverse_sequence(op: Op, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
         raise CannotRun("its batch and time axes must be the first two")
     require_sequence_lengths(op, lengths, x.shape[batch_axis], x.shape[time_axis])
+    op.link(batch_axis, {0: batch_axis, 1: 0})
+    op.link_all_but(0, 1)
     return x.blank()

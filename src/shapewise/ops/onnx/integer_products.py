@@ -24,16 +24,18 @@ def are_scalars(op: Op, *places: int) -> bool:
 
 
 @operator("MatMulInteger", index_map="stated")
-@operator("MatMulInteger16", domain="com.microsoft")
+@operator("MatMulInteger16", domain="com.microsoft", index_map="stated")
 def integer_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     if are_scalars(op, 2):
         link_product(op, 0, 1, per_column=[3])
     return Tensor(UINT32 if a.dtype == b.dtype == UINT16 else INT32, matrix_product(op, a.shape, b.shape))
 
 
-@operator("QLinearMatMul")
+@operator("QLinearMatMul", index_map="stated")
 def linear_matmul(op: Op, *inputs: Tensor) -> Tensor:
     a, _, _, b, _, _, _, zero = inputs
+    if are_scalars(op, 1, 2, 6, 7):
+        link_product(op, 0, 3, per_column=[4, 5])
     return zero.with_shape(matrix_product(op, a.shape, b.shape))
 
 

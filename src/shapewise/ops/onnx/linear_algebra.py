@@ -15,13 +15,15 @@ def side(op: Op, matrices: Tensor) -> Size:
     return op.require_equal(*matrices.shape[-2:])
 
 
-@operator("Det")
+@operator("Det", index_map="stated")
 def determinant(op: Op, x: Tensor) -> Tensor:
     op.flops(*x.shape[:-2], 2 * side(op, x) ** 3 // 3)  # an LU factorisation
+    for axis in range(x.rank - 2):
+        op.link(axis, {0: axis})
     return x.with_shape(x.shape[:-2])
 
 
-@operator("GroupedMatMul", indices=[2])
+@operator("GroupedMatMul", indices=[2], index_map="stated")
 def grouped_matmul(
     op: Op, x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
@@ -32,6 +34,7 @@ def grouped_matmul(
     tokens, inner = op.require_same_shape(x.shape, (tokens, inner))
     require_within(op, choices, 0, groups)
     result = x.with_shape((tokens, selections, columns))
+    op.link(0, {0: 0, 2: 0})
     used = op.minimum(groups, tokens * selections)  # at most
     op.macs(result, inner)
     op.reads(1, used, inner, columns)

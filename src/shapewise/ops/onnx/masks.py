@@ -28,7 +28,7 @@ def trilu(op: Op, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tens
     return Tensor.from_array(x.dtype, np.where(kept, x.array(), np.array(arithmetic.cast(op, 0, x.dtype), object)))
 
 
-@operator("EyeLike")
+@operator("EyeLike", index_map="whole")
 def eye_like(op: Op, x: Tensor, *, dtype: int | None = None) -> Tensor:
     op.reads(0, 0)
     return Tensor(dtype or x.dtype, op.shape_of(x, 2))

@@ -35,9 +35,13 @@ def lp_normalization(op: Op, x: Tensor, *, axis: int = -1) -> Tensor:
     return _along(op, x, axis)
 
 
-@operator("MeanVarianceNormalization", flops=6, inplace=True)
+@operator("MeanVarianceNormalization", flops=6, inplace=True, index_map="stated")
 def mean_variance_normalization(op: Op, x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
-    return _along(op, x, *axes)
+    if axes:
+        return _along(op, x, *axes)
+    if op.opset >= 9 and len(x.dims or ()) == 4:  # by default it keeps an image's channels apart
+        op.link(1, {0: 1})
+    return x.blank()
 
 
 @operator("LRN", index_map="batch")

@@ -81,10 +81,11 @@ def pad(
     return Tensor(x.dtype, result.dims, _padded_values(x, amounts, mode, filler))
 
 
-@operator("CenterCropPad")
+@operator("CenterCropPad", index_map="stated")
 def center_crop_pad(op: Op, x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     chosen = op.axes(axes or range(x.rank), x.rank)
     op.require_equal(shape.size, len(chosen))
+    op.link_all_but(*chosen)
     new = dict(zip(chosen, sizes_from(op, 1)))
     return x.with_shape(new.get(axis, size) for axis, size in enumerate(x.shape))
 

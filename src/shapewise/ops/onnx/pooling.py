@@ -119,7 +119,7 @@ def max_unpool(
     return result
 
 
-@operator("Col2Im")
+@operator("Col2Im", index_map="batch")
 def columns_to_image(op: Op, x: Tensor, image_sizes: Tensor, block_sizes: Tensor) -> Tensor:
     batch, rows, columns = op.shape_of(x, 3)
     require_shape(op, block_sizes, *image_sizes.shape)
@@ -130,7 +130,7 @@ def columns_to_image(op: Op, x: Tensor, image_sizes: Tensor, block_sizes: Tensor
     return x.with_shape((batch, rows // product(block), *sizes))
 
 
-@operator("RoiAlign", indices=[2])
+@operator("RoiAlign", indices=[2], index_map="stated")
 def roi_align(
     op: Op,
     x: Tensor,
@@ -145,17 +145,21 @@ def roi_align(
     op.require_equal(rois.shape[1], 4)
     result = x.with_shape((count, op.shape_of(x, 4)[1], output_height, output_width))
     require_in_range(op, batch_indices, x.shape[0], from_end=False)
+    op.link(0, {1: 0, 2: 0})
+    op.link(1, {0: 1})
     # An adaptive ratio depends on each region's size.
     op.flops(result, 8, sampling_ratio**2 if sampling_ratio > 0 else UNKNOWN_FACTOR)
     return result
 
 
-@operator("MaxRoiPool", indices=[1])
+@operator("MaxRoiPool", indices=[1], index_map="stated")
 def max_roi_pool(op: Op, x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int]) -> Tensor:
     count, width = op.shape_of(rois, 2)
     op.require_equal(width, 5)
     batch_indices = Tensor(INT64, [count], span=column_span(op, rois, 0) if rois.shape[1] == 5 else None)
     require_in_range(op, batch_indices, op.shape_of(x, 4)[0], from_end=False)
     rows, columns = pooled_shape
+    op.link(0, {1: 0})
+    op.link(1, {0: 1})
     op.flops(UNKNOWN_FACTOR)  # it depends on each region's size
     return x.with_shape((count, op.shape_of(x, 4)[1], rows, columns))

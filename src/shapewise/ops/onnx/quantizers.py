@@ -80,7 +80,7 @@ def dequantize(op: Op, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, 
     return x.blank(output_dtype or scale.dtype)
 
 
-@operator("DynamicQuantizeLinear", flops=4)  # the least, the greatest, then as QuantizeLinear
+@operator("DynamicQuantizeLinear", flops=4, index_map="whole")  # the least, the greatest, then as QuantizeLinear
 def dynamic_quantize(op: Op, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x.blank(UINT8), Tensor(FLOAT, ()), Tensor(UINT8, ())
 

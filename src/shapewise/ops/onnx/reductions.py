@@ -89,8 +89,8 @@ def position_of_extreme(op: Op, x: Tensor, *, axis: int = 0, keepdims: int = 1) 
 
 @operator("CumSum", "CumProd", "LogCumSumExp", flops=1, index_map="stated")
 def running_fold(op: Op, x: Tensor, axis: Tensor | None = None, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    if axis is not None and axis.ints:
-        op.link_all_but(*axis.ints)
+    if along := (0,) if axis is None else axis.ints:
+        op.link_all_but(*along)
     else:
         op.map_is_undetermined()
     if not x.values or x.rank != 1 or x.dtype not in INTEGERS or op.op_type not in _FOLDS:

@@ -125,9 +125,10 @@ def resize(
     if keep_aspect_ratio_policy != "stretch":
         return _resized(op, x, chosen, _in_proportion(op, old, new, keep_aspect_ratio_policy))
     for at, (before, after) in enumerate(zip(old, new)):
-        if before == after:
+        # A height or a width that happens to keep its size is still interpolated, as at any other size.
+        if before == after and chosen[at] < 2 < x.rank:
             _link_unchanged(op, chosen[at], stated=(_SIZES, at))
-        else:  # an axis is empty before and after, or neither
+        if before != after:  # an axis is empty before and after, or neither
             op.require(ge(before, 1), eq(after, 0))
             op.require(ge(after, 1), eq(before, 0))
     return _resized(op, x, chosen, new)
@@ -144,7 +145,7 @@ def grid_sample(op: Op, x: Tensor, grid: Tensor, *, mode: str = "linear") -> Ten
     return _count_interpolation(op, result, mode, len(spatial))
 
 
-@operator("AffineGrid")
+@operator("AffineGrid", index_map="stated")
 def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
     rank = len(size.elements) - 2
     if rank not in (2, 3):
@@ -153,4 +154,5 @@ def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
     require_shape(op, theta, batch if size.elements[0] is None else size.elements[0], rank, rank + 1)
     result = theta.with_shape((batch, *(op.size_from(1, 2 + at) for at in range(rank)), rank))
     op.flops(result, 2 * rank)
+    op.link(0, {0: 0}, stated=(1, 0))
     return result

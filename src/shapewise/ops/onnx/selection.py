@@ -39,7 +39,7 @@ def _count(op: Op, truths: Sequence[Size | None]) -> Size:
     return op.unknown(known + truths.count(None), truths.count(1))
 
 
-@operator("NonZero")
+@operator("NonZero", index_map="whole")
 def non_zero(op: Op, x: Tensor) -> Tensor:
     op.flops(x)
     shape = x.shape or (1,)  # onnxruntime reads a scalar as a vector
@@ -53,8 +53,10 @@ def non_zero(op: Op, x: Tensor) -> Tensor:
     return Tensor(INT64, (len(shape), op.unknown(x.size, same_as=op.origin(0)) if everywhere is None else 0))
 
 
-@operator("Compress")
+@operator("Compress", index_map="stated")
 def compress(op: Op, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    if axis is not None:
+        op.link_all_but(axis)
     shape = (x.size,) if axis is None else x.shape
     axis = op.axis(axis or 0, len(shape))
     length = shape[axis]
@@ -75,7 +77,7 @@ def compress(op: Op, x: Tensor, condition: Tensor, *, axis: int | None = None) -
     return result
 
 
-@operator("Unique")
+@operator("Unique", index_map="whole")
 def unique(op: Op, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     op.flops(x)
     shape = (x.size,) if axis is None else x.shape
@@ -127,7 +129,7 @@ def _is_number(value: Element) -> bool:
     return type(value) in (int, float) and not math.isnan(value)
 
 
-@operator("NonMaxSuppression")
+@operator("NonMaxSuppression", index_map="whole")
 def non_max_suppression(op: Op, boxes: Tensor, scores: Tensor, limit: Tensor | None = None) -> Tensor:
     batch, classes, count = op.shape_of(scores, 3)
     op.require_same_shape(boxes.shape, (batch, count, 4))

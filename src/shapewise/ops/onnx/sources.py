@@ -12,7 +12,7 @@ from shapewise.ops.common.shapes import sizes_from
 from shapewise.ops.common.spans import uniform_span
 
 
-@operator("Constant")
+@operator("Constant", index_map="whole")
 def constant(op: Op) -> Tensor:
     for name in ("value", "sparse_value"):
         if (tensor := op.attribute(name)) is not None:
@@ -25,13 +25,13 @@ def constant(op: Op) -> Tensor:
     raise Undetermined("it has no value")
 
 
-@operator("Shape")
+@operator("Shape", index_map="whole")
 def shape_of(op: Op, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     op.reads(0, 0)
     return Tensor.vector(x.shape[start:end])
 
 
-@operator("Size")
+@operator("Size", index_map="whole")
 def size_of(op: Op, x: Tensor) -> Tensor:
     op.reads(0, 0)
     return Tensor(INT64, (), None if x.dims is None else [x.size])
@@ -49,7 +49,7 @@ def constant_of_shape(op: Op, shape: Tensor, *, value: Tensor | None = None) -> 
     return result
 
 
-@operator("Range", flops=1)
+@operator("Range", flops=1, index_map="whole")
 def range_(op: Op, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, last, step = start.item, limit.item, delta.item
     if step == 0:

@@ -32,7 +32,7 @@ def _signal_parts(op: Op, signal: Tensor) -> tuple[Shape, Size]:
     return tuple(shape), parts
 
 
-@operator("DFT")
+@operator("DFT", index_map="stated")
 def dft(
     op: Op, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
@@ -47,11 +47,12 @@ def dft(
     op.require(*(eq(parts, allowed) for allowed in ([2] if to_real else [1, 2])))
     points = _positive_size(op, 1) if length is not None else 2 * (shape[along] - 1) if to_real else shape[along]
     count_fft(op, points, *replaced(shape, along))
+    op.link_all_but(along, -1)
     bins = points // 2 + 1 if onesided and not inverse else points
     return x.with_shape((*replaced(shape, along, bins), 1 if to_real else 2))
 
 
-@operator("STFT")
+@operator("STFT", index_map="batch")
 def stft(
     op: Op,
     signal: Tensor,
@@ -74,14 +75,14 @@ def stft(
     return signal.with_shape((batch, frames, points // 2 + 1 if onesided else points, 2))
 
 
-@operator("HannWindow", "HammingWindow", "BlackmanWindow", flops=1)
+@operator("HannWindow", "HammingWindow", "BlackmanWindow", flops=1, index_map="whole")
 def window_function(op: Op, size: Tensor, *, output_datatype: int = FLOAT) -> Tensor:
     length = op.size_from(0)
     op.require(ge(length, 0))
     return Tensor(output_datatype, [length])
 
 
-@operator("MelWeightMatrix", flops=1)
+@operator("MelWeightMatrix", flops=1, index_map="whole")
 def mel_weight_matrix(
     op: Op, bands: Tensor, dft_length: Tensor, rate: Tensor, *edges: Tensor, output_datatype: int = FLOAT
 ) -> Tensor:

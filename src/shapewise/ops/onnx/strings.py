@@ -17,23 +17,23 @@ def require_rows(x: Tensor) -> None:
         raise CannotRun(f"it needs a vector or a matrix, not rank {x.rank}")
 
 
-@operator("StringConcat")
+@operator("StringConcat", index_map="elementwise")
 def string_concat(op: Op, left: Tensor, right: Tensor) -> Tensor:
     return broadcast_all(op, STRING, left, right)
 
 
-@operator("RegexFullMatch", flops=1)
+@operator("RegexFullMatch", flops=1, index_map="unary")
 def regex_full_match(op: Op, x: Tensor) -> Tensor:
     return x.blank(BOOL)
 
 
-@operator("StringSplit")
+@operator("StringSplit", index_map="whole")
 def string_split(op: Op, x: Tensor, *, maxsplit: int = -1) -> list[Tensor]:
     pieces = 0 if x.size == 0 else op.unknown(maxsplit + 1 if maxsplit > 0 else None)
     return [x.with_shape((*x.shape, pieces)), x.blank(INT64)]
 
 
-@operator("StringNormalizer")
+@operator("StringNormalizer", index_map="whole")
 def string_normalizer(op: Op, x: Tensor, *, stopwords: Sequence[str] = ()) -> Tensor:
     require_rows(x)
     *outer, count = x.shape
@@ -43,7 +43,7 @@ def string_normalizer(op: Op, x: Tensor, *, stopwords: Sequence[str] = ()) -> Te
     return x.with_shape((*(op.require_equal(1, size) for size in outer), kept))
 
 
-@operator("TfIdfVectorizer")
+@operator("TfIdfVectorizer", index_map="batch")
 def tf_idf_vectorizer(
     op: Op, x: Tensor, *, ngram_indexes: Sequence[int], min_gram_length: int, max_gram_length: int
 ) -> Tensor:

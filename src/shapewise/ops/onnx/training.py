@@ -19,13 +19,14 @@ _TRAINING = "ai.onnx.preview.training"
 _OPTIMISERS = {"Momentum": (1, 7), "Adagrad": (1, 9), "Adam": (2, 15)}
 
 
-@operator("Dropout", inplace=(0,))
+@operator("Dropout", inplace=(0,), index_map="stated")
 def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
     """Before opset 12 it has no training mode, and copies its input."""
+    op.link_all_but()
     return x, x.blank(BOOL if op.opset >= 10 else x.dtype)
 
 
-@operator("Dropout", since=12, inplace=(0,), random=True)
+@operator("Dropout", since=12, inplace=(0,), random=True, index_map="stated")
 def switched_dropout(
     op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -33,6 +34,7 @@ def switched_dropout(
     if training is None or training.item == 0:
         return dropout(op, x)
     op.flops(x, 2)  # mask and rescale
+    op.opaque()
     return x.blank(), x.blank(BOOL)
 
 
@@ -46,7 +48,7 @@ def _without(op: Op, labels: Tensor, ignored: int | None) -> Tensor:
     )
 
 
-@operator("NegativeLogLikelihoodLoss", indices=[1])
+@operator("NegativeLogLikelihoodLoss", indices=[1], index_map="stated")
 def likelihood_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     if scores.rank < 2:
         raise CannotRun("its scores have no axis of classes")
@@ -56,10 +58,12 @@ def likelihood_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | No
     require_in_range(op, _without(op, labels, op.attribute("ignore_index")), classes)
     reduced = op.attribute("reduction", "mean") != "none"
     op.flops(labels, 1 + (weights is not None) + reduced)
+    if not reduced:
+        op.link(0, {0: 0, 1: 0})
     return scores.with_shape(() if reduced else shape)
 
 
-@operator("SoftmaxCrossEntropyLoss", indices=[1])
+@operator("SoftmaxCrossEntropyLoss", indices=[1], index_map="stated")
 def cross_entropy_loss(op: Op, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     op.flops(scores, 3)
     return likelihood_loss(op, scores, labels, weights), scores.blank()

@@ -27,6 +27,8 @@ from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
 SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax", "BatchNormalization")
+# These address the batch axis, or include it by default, without meaning to mix rows. A Loop serves them.
+_WITHIN_A_ROW = ("GatherND", "ScatterND", "Compress", "RoiAlign", "MaxRoiPool", "CropAndResize", "MeanVariance")
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
 
@@ -179,6 +181,8 @@ class Batcher:
             is_free = any(link.inputs.get(at) == slot.axis for link in links)
             is_data = at == 0 or node.op_type in ("Concat", "MatMul")
             if slot.is_sure and is_data and not is_free and self.flow.steps[node].costed and not self._takes_all(node):
+                if node.op_type.startswith(_WITHIN_A_ROW):
+                    raise NoRule(node, "has no rule for a batch")
                 raise (Stuck if links or node.op_type.startswith(_ALONG_AN_AXIS) else NoRule)(node, _ACROSS)
 
         def fits(link: Link) -> bool:

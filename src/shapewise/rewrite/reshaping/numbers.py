@@ -27,6 +27,8 @@ from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
+# These have links, but a link says nothing of the counts and positions that they take for their other axes.
+_COUNTING = ("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "DynamicSlice", "ReverseSequence", "STFT", "TensorScatter")
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
 _SAFE_ATTRIBUTES = """
     axis axes perm to dtype stash_type output_dtype output_datatype precision softmax_precision qk_matmul_output_mode
@@ -138,7 +140,7 @@ class Numbers:
             return False
         if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
             is_opaque = not (flow.links(node) or node.op_type in INDEXING or node.signature.domain)
-            if is_opaque and array.ndim <= 1 and abs(number) < 2**31 - 1:
+            if (is_opaque or node.op_type in _COUNTING) and array.ndim <= 1 and abs(number) < 2**31 - 1:
                 return True  # a count, for an operator of whose axes nothing is known
         neighbours = [flow.producer.get(each) for each in node.inputs]
         is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
