@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from shapewise.opkit import registry
+from shapewise.rewrite import pipeline
 from shapewise.rewrite.engine import registry as rules
 
 from support.cli import run
@@ -27,6 +28,7 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_operators", dict(registry.registered()))
     rules.all_rules()
     monkeypatch.setattr(rules, "REGISTERED", dict(rules.REGISTERED))
+    monkeypatch.setattr(pipeline, "PASSES", list(pipeline.PASSES))
     variables = {}
     for kind, code in python_blocks(page):
         if "import torch\n" in code:

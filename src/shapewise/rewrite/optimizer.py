@@ -18,7 +18,7 @@ from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.options import Release
 from shapewise.rewrite.passes.budget import TilingReport
 from shapewise.rewrite.pipeline import run_passes
-from shapewise.rewrite.request import Done, Pass, Request
+from shapewise.rewrite.request import Done, Request
 from shapewise.runtime.session import installed_release
 from shapewise.runtime.verification import Verification, Verifier, verifier
 
@@ -31,16 +31,15 @@ _WITHOUT_WEIGHTS = """
 def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimization:
     request.before.source.fetch_data_files()
     with _blaming_damage(request.before.source), working_on("Optimising"):
-        request, steps = run_passes(request)
-    work = list(steps.values())
+        request, work = run_passes(request)
     result = Optimization(request.before, work[-1].model, [done.report for done in work], request.sizes)
     if verify is not False:
-        result.verification = _verified(request, list(steps), work, {} if verify is True else verify)
+        result.verification = _verified(request, work, {} if verify is True else verify)
     return result
 
 
 @working_on("Verifying in onnxruntime")
-def _verified(request: Request, passes: list[Pass], work: list[Done], inputs: Mapping[str, object]) -> Verification:
+def _verified(request: Request, work: list[Done], inputs: Mapping[str, object]) -> Verification:
     all_ones = [name for done in work for name in done.all_ones]
     excused = {name for done in work for name in done.excused}
     forms = [(at, _as_expected(done.variant(), work[at + 1 :])) for at, done in enumerate(work) if done.variant]
@@ -56,7 +55,7 @@ def _verified(request: Request, passes: list[Pass], work: list[Done], inputs: Ma
                         f"cannot verify: the result is for onnxruntime {oldest} and later, and fails in {installed},"
                         " which is installed. Upgrade it, or give a lower --target or --opset"
                     ) from None
-                raise VerificationError(f"{error}. {_blame(judge, passes, work, at)}") from None
+                raise VerificationError(f"{error}. {_blame(judge, work, at)}") from None
     return found
 
 
@@ -67,15 +66,19 @@ def _as_expected(model: SizedModel, later: list[Done]) -> SizedModel:
     return model
 
 
-def _blame(judge: Verifier, passes: list[Pass], work: list[Done], failing: int) -> str:
+def _blame(judge: Verifier, work: list[Done], failing: int) -> str:
     """The first pass from which the model stays wrong, up to the one at `failing`."""
 
     def fails(source: Source, after: int) -> bool:
-        return judge.fails(_as_expected(LazyModel(source), work[after + 1 :]).source)
+        try:
+            comparable = _as_expected(LazyModel(source), work[after + 1 :])
+        except ShapewiseError:  # it is too broken to be edited
+            return True
+        return judge.fails(comparable.source)
 
     while failing and fails(work[failing - 1].model.source, failing - 1):
         failing -= 1
-    verdict, blame = f"The first pass at fault is {passes[failing].__name__}", work[failing].blame
+    verdict, blame = f"The first pass at fault is {work[failing].name}", work[failing].blame
     return f"{verdict}. {blame(lambda source: fails(source, failing))}" if blame else verdict
 
 
@@ -97,7 +100,7 @@ def least_with_tiling(model: SizedModel, budget: Budget) -> int:
     opset = FIRST_OPSET if opset_of(model) < FIRST_OPSET else None
     request = Request(model.as_written, select(_WITHOUT_WEIGHTS), at=model.sizes, opset=opset, budget=budget)
     try:
-        _, steps = run_passes(request)
+        _, work = run_passes(request)
     except BudgetError as shortfall:
         return shortfall.least
-    return next(done.report.needed for done in steps.values() if isinstance(done.report, TilingReport))
+    return next(done.report.needed for done in work if isinstance(done.report, TilingReport))

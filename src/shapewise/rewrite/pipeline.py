@@ -25,17 +25,18 @@ PASSES: list[Pass] = [
 ]
 
 
-def run_passes(request: Request) -> tuple[Request, dict[Pass, Done]]:
+def run_passes(request: Request) -> tuple[Request, list[Done]]:
     """The request as the passes left it, and the work of each that had any."""
-    model, steps = request.before, dict[Pass, Done]()
+    model, work = request.before, list[Done]()
     try:
         for each in PASSES:
             if done := each(model, request):
-                model, steps[each] = done.model, done
+                work.append(replace(done, name=each.__name__))
+                model = done.model
                 if done.is_new_baseline:
                     request = replace(request, before=model, fix={})
     except BudgetError as shortfall:
-        applied = {name for done in steps.values() for name in done.report.applied}
+        applied = {name for done in work for name in done.report.applied}
         if rule := next((x for x in request.selection.rules if x.hinders_tiling and x.name in applied), None):
             selection = request.selection.without(rule, "its kernels would not meet the memory budget")
             try:
@@ -43,4 +44,4 @@ def run_passes(request: Request) -> tuple[Request, dict[Pass, Done]]:
             except BudgetError as second:
                 raise min(shortfall, second, key=lambda error: error.least) from None
         raise
-    return request, steps
+    return request, work

@@ -57,6 +57,7 @@ class Done:
     blame: Callable[[Callable[[Source], bool]], str] | None = None
     all_ones: Collection[str] = ()  # inputs for which the model takes nothing but ones
     excused: Set[str] = frozenset()  # symbols whose requirements may have gone
+    name: str = ""  # of the pass, which the pipeline fills in
 
 
 Pass: TypeAlias = Callable[[SizedModel, Request], Done | None]  # None where it has nothing to do

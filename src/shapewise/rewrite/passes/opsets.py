@@ -2,6 +2,9 @@
 
 ONNX's version converter is not used: it refuses many files that run, loses most of a model, and changes the meaning
 of several operators.
+
+This writes protos, and does not go through an Editor. An Editor checks each node at the model's one opset, and a model
+that is half converted has two. Nor does it open local functions, which must be converted too.
 """
 
 from __future__ import annotations

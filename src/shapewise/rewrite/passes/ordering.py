@@ -50,7 +50,7 @@ def reorder(model: SizedModel) -> SizedModel | None:
     others = [Profile(profile.lifetimes.in_order(order)) for order in orders if order != list(nodes)]
     for other in sorted(others, key=lambda each: trial(each.peak)):
         if trial(other.peak) < (1 - _LEAST_GAIN) * trial(profile.peak) and _is_never_above(other, profile):
-            proto = ModelProto()
+            proto = ModelProto()  # no node changes, so an Editor would have nothing to check
             proto.CopyFrom(model.source.proto)
             del proto.graph.node[:]
             proto.graph.node.extend(node.proto for node in other.lifetimes.trace.graph.nodes)
