@@ -105,16 +105,17 @@ def rule(name: str, *triggers: str | Pattern, default: bool = True, **marks: Any
     return _registering(name, triggers, default=default and not marks.get("target"), stage=STAGES[name], **marks)
 
 
-def graph_pass(name: str, *, default: bool = True) -> _Registering:
-    """A built-in pass."""
+def graph_rule(name: str, *, default: bool = True) -> _Registering:
+    """A built-in rule that looks at a whole graph, and not at one node."""
     return _registering(name, (), default=default, stage=STAGES[name], whole_graph=True)
 
 
 @cache
 def _load_built_in() -> None:
-    for package in ("shapewise.rewrite.rules", "shapewise.rewrite.passes"):
-        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-            importlib.import_module(module.name)
+    rules = importlib.import_module("shapewise.rewrite.rules")
+    for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
+        importlib.import_module(module.name)
+    importlib.import_module("shapewise.rewrite.passes.ordering")  # a pass that users choose as a rule
 
 
 def all_rules() -> list[RewriteRule]:

@@ -1,1 +1,1 @@
-"""Changes to a whole graph."""
+"""The passes that `pipeline.py` lists, each in a file with its report."""

@@ -25,7 +25,7 @@ from shapewise.infer.walk import Shared
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Step
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.keep_only import keep_only_doubts

@@ -11,7 +11,7 @@ from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
 from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.pattern.terms import const, op, var
 from shapewise.rewrite.rules.operands import filler, rebuilt
 

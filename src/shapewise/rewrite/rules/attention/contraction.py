@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from shapewise.ops.onnx.einsum import Label, labels_of
 from shapewise.rewrite.engine.edit import Edit
-from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, shape_of, size_of
 
 CONTRACTIONS = ("MatMul", "Einsum")

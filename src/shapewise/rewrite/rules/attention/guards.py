@@ -14,7 +14,7 @@ import onnx_ir as ir
 from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOAT, INT32
 from shapewise.rewrite.engine.edit import Edit
-from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 
 
 def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:

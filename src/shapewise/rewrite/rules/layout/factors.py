@@ -12,7 +12,7 @@ import onnx_ir as ir
 from shapewise.dims import Size, exact_quotient, ge, product
 from shapewise.opkit.indexing import overlaps
 from shapewise.rewrite.engine.edit import Edit
-from shapewise.rewrite.passes.size_builder import SizeBuilder
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.rules.layout.transposes import transposed
 from shapewise.rewrite.rules.layout.views import RESHAPES, permutation, view_builder
 

@@ -9,19 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Edit, Refusal
-from shapewise.rewrite.engine.registry import graph_pass
+from shapewise.rewrite.engine.registry import graph_rule
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import content_of
 
 
-@graph_pass("DeadCode")
+@graph_rule("DeadCode")
 def dead_code(edit: Edit) -> Replacements:
     """Remove nodes and initializers that no output needs."""
     unread = [node.outputs[0] for node in edit.graph if node.outputs and not any(map(is_read, node.outputs))]
     return dict.fromkeys([*unread, *(x for x in edit.initializers if edit.is_constant(x) and not is_read(x))])
 
 
-@graph_pass("DuplicateInitializer")
+@graph_rule("DuplicateInitializer")
 def duplicate_initializer(edit: Edit) -> Replacements:
     """Store once the weights that are equal."""
     alike: dict[Hashable, list[ir.Value]] = {}

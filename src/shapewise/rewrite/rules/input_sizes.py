@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from shapewise.graph.dtypes import INT64
 from shapewise.rewrite.engine.edit import Edit, qualified_name
-from shapewise.rewrite.engine.registry import graph_pass
+from shapewise.rewrite.engine.registry import graph_rule
+from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.engine.surgery import Replacements, dead_after
-from shapewise.rewrite.passes.size_builder import SizeBuilder
 from shapewise.rewrite.rules.shape_arithmetic import is_known
 
 
-@graph_pass("SizesFromInputs")
+@graph_rule("SizesFromInputs")
 def sizes_from_inputs(edit: Edit) -> Replacements | None:
     """Compute the remaining shape tensors once, from the graph's inputs, where that takes no more nodes."""
     if edit.graph is not edit.main_graph or edit.opset < 10:
@@ -37,7 +37,7 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
     return replacements if edit.nodes_added + copies < len(removed) + reads_activations else None
 
 
-@graph_pass("ShapesFromInputs", default=False)
+@graph_rule("ShapesFromInputs", default=False)
 def shapes_from_inputs(edit: Edit) -> Replacements | None:
     """Compute an activation's Shape from the graph's inputs, so that it need not exist whole."""
     if edit.graph is not edit.main_graph or edit.opset < 10:
