@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Sizes: TypeAlias = Mapping[str, int]
 _NAMES_LISTED = 20
@@ -26,6 +26,11 @@ class ShapeError(ShapewiseError):
     `node` names the first node that fails, and `condition` is what it needs of the sizes. Either is None where it is
     not known. `nearest` holds sizes that would run, each with only the symbols that must change.
     """
+
+    # The parts of a node's failure, for code that words it again.
+    reason = ""  # the message after the node's name: "cannot run on float[5]: it needs n % 2 == 0"
+    symptom = ""  # the message before what it needs: "node 'pairs' (Reshape) cannot run on float[5]"
+    needs: Sequence[Any] = ()  # the `dims.Condition`s that `condition` spells out
 
     def __init__(
         self, *message: object, node: str | None = None, condition: str | None = None, nearest: Iterable[Sizes] = ()

@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shapewise as sw
-from shapewise.dims import product, symbol, total
+from shapewise.dims import Condition, eq, ge, le, product, symbol, total
 from shapewise.dims.expr.core import terms_of
 from shapewise.dims.expr.factoring import expanded, factored
 from shapewise.render.notation import Notation
@@ -77,17 +77,22 @@ def test_a_remainder_that_is_mostly_rounding_is_not_called_near():
     assert notation.text(sw.Dim("100000*((seq+99)//100)-997*seq"), 12) == "3·S + ..."
 
 
+SEQ, PAST, ODD, WITH_OR = map(symbol, ("seq", "past", "p2o.Dim.1", "rows or columns"))
+
+
 @pytest.mark.parametrize(
-    ("condition", "text"),
+    ("relations", "text"),
     [
-        ("seq % 8 == 0", "seq is a multiple of 8"),
-        ("(p2o.Dim.1+3) % 32 <= 3 or p2o.Dim.1 <= 4", "axis 3 of x is a multiple of 32, or up to 3 less, or at most 4"),
-        ("(seq+3) % 32 <= 5", None),
-        ("seq <= 4 or past <= 4", None),
+        ([eq(SEQ % 8, 0)], "seq is a multiple of 8"),
+        ([le(SEQ % 8, 2)], "seq is a multiple of 8, or up to 2 more"),
+        ([le((ODD + 3) % 32, 3), le(ODD, 4)], "axis 3 of x is a multiple of 32, or up to 3 less, or at most 4"),
+        ([ge(WITH_OR, 4)], "rows or columns is at least 4"),
+        ([le((SEQ + 3) % 32, 5)], "(seq+3) % 32 <= 5"),
+        ([le(SEQ, 4), le(PAST, 4)], "seq <= 4 or past <= 4"),
     ],
 )
-def test_requirements(condition, text):
-    assert in_words(sw.analyze(INPUTS).inner, condition) == (text or condition)
+def test_requirements(relations, text):
+    assert in_words(sw.analyze(INPUTS).inner, Condition(relations)) == text
 
 
 def test_all_gives_exact_formulas_and_a_plain_terminal_gets_ascii():

@@ -14,12 +14,12 @@ from shapewise.infer.program import Program
 def with_zeros_named(error: ShapeError, program: Program, given: Given) -> ShapeError:
     """A walk that has the zeros fails with `it needs 1 <= 0`. One in which they only may be 0 says `n >= 1`."""
     zeros = {name: 0 for name, size in given.sizes.items() if size == 0}
-    if not zeros or error.condition is None:
+    if not zeros or not error.needs:
         return error
     may_be_zero = {**given.sizes, **{name: symbol(name, 0) for name in zeros}}
     try:
         enforce(derive(program, replace(given, sizes=may_be_zero)).findings.constraints, Substitution(zeros))
     except ShapeError as named:
-        if named.node == error.node and named.condition:
+        if named.node == error.node and named.needs:
             return named
     return error

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
-from shapewise.dims.solver.conditions import names_in
+from shapewise.dims.solver.conditions import all_of, names_in
 from shapewise.errors import ShapeError
 from shapewise.infer.provenance import Provenance
 from shapewise.infer.walk import failure
 from shapewise.opkit.trace import Clause, Constraint, Trace, binding
 
-_READABLE_LENGTH = 40  # a node's own condition gives way to the model's where it is longer
+_READABLE_LENGTH = 40  # a node's condition that is longer than this, and than the model's, is left out
 
 
 def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
@@ -57,8 +57,8 @@ def _refusal(constraint: Constraint, change: Substitution) -> ShapeError:
         inputs = [fact and fact.map(change) for fact in constraint.inputs]
     except ZeroDivisionError:
         inputs = list(constraint.inputs)
-    condition = " and ".join(str(condition) for condition, _ in simplify([constraint.clause]))
-    return failure(constraint.node, inputs, f"it needs {condition}", condition)
+    needs = [condition for condition, _ in simplify([constraint.clause])]
+    return failure(constraint.node, inputs, f"it needs {all_of(needs)}", needs)
 
 
 def blame(error: ShapeError, trace: Trace, opset: int) -> str:
@@ -81,17 +81,15 @@ def with_advice(
     ties = Substitution({name: size for name, size in sizes.items() if name not in concrete})
     clauses = [clause_at(clause, ties) for clause in required]
     broken = [
-        str(condition)
+        condition
         for condition, _ in simplify(clauses)
         if Condition(clause_at(condition.relations, Substitution(concrete))).decide() is False
     ]
-    message = str(error)
-    head, _, raw = message.rpartition(": it needs ")
-    said = raw.split(" and ")
-    if head and broken and len(raw) > max(_READABLE_LENGTH, len(" and ".join(broken))):
-        message, said = head, []
-    if unsaid := [condition for condition in broken if condition not in said]:
-        message += f". The model needs {' and '.join(f'({c})' if ' or ' in c and unsaid[1:] else c for c in unsaid)}"
+    message, said = str(error), set(map(str, error.needs))
+    if broken and len(all_of(error.needs)) > max(_READABLE_LENGTH, len(all_of(broken))):
+        message, said = error.symptom, set()
+    if unsaid := [condition for condition in broken if str(condition) not in said]:
+        message += f". The model needs {all_of(unsaid)}"
     message += blamed
     options = nearest(clauses, concrete) if concrete and clauses else ()
     changes = [{name: size for name, size in each.items() if size != concrete.get(name)} for each in options]

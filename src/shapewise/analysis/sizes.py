@@ -156,20 +156,21 @@ def sizes_from_shapes(pairs: Mapping[str, tuple[Fact, Fact]], symbols: Mapping[s
     for name, facts in pairs.items():
         declared, given = (fact.content if isinstance(fact, OptionalValue) else fact for fact in facts)
         if declared.dims is not None and given.dims is not None:
-            mismatch = f"input {name!r} is {declared!r}, so it cannot be {given!r}"
+            subject = f"input {name!r} is {declared!r}"
+            mismatch = f"{subject}, so it cannot be {given!r}"
             if len(declared.dims) != len(given.dims):
                 raise ShapeError(mismatch)
-            equations += [(left, right, mismatch) for left, right in zip(declared.dims, given.dims)]
+            equations += [(left, right, subject, mismatch) for left, right in zip(declared.dims, given.dims)]
     sizes: dict[str, Size] = {}
     # Plain symbols go first, so that a dimension such as past+seq has at most one left to solve for.
-    for left, right, mismatch in sorted(equations, key=lambda equation: len(symbols_of(equation[0]))):
+    for left, right, subject, mismatch in sorted(equations, key=lambda equation: len(symbols_of(equation[0]))):
         known = Substitution(sizes)
         gap = known(left - right)
         if equal(gap, 0):
             continue
         solved = _solve(gap, [symbols[name] for name in sorted(symbols_of(known(left)))])
         if solved is None and equal(gap, 0) is None:
-            raise UsageError(f"{mismatch.partition(', so')[0]}: give sizes for {', '.join(sorted(symbols_of(gap)))}")
+            raise UsageError(f"{subject}: give sizes for {', '.join(sorted(symbols_of(gap)))}")
         if solved is None or at_least(solved[1], 0) is False:
             where = ", ".join(f"{name}={sizes[name]}" for name in sorted(symbols_of(left)) if name in sizes)
             raise ShapeError(f"{mismatch} where {where}" if where else mismatch)

@@ -20,7 +20,7 @@ from shapewise.io.text import TEXT_SUFFIXES
 from shapewise.memory.budget import Budget
 from shapewise.memory.plan import Plan
 from shapewise.render.notebook import html_table
-from shapewise.render.wording import all_of
+from shapewise.render.wording import region_of
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.documents import summary_of
 from shapewise.results.fit import Fit
@@ -59,7 +59,7 @@ class Analysis:
         self.inner = inner
 
     def __repr__(self) -> str:
-        where = f" where {all_of(self.region)}" if self.region else ""
+        where = f" where {region_of(self.inner)}" if self.region else ""
         return f"<Analysis of {self.inner.source.name!r} in ({', '.join(self.symbols)}){where}>"
 
     def _repr_html_(self) -> str:

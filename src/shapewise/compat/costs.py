@@ -69,7 +69,8 @@ def estimate_node_flops(
 ) -> int | str | None:
     """One node's flops, from functions that give a tensor's shape and its integer values, or None."""
     inputs = {name: _described(shape_fn(name), literal_fn(name)) for name in node.input if name}
-    return flops_of(node, inputs, {name: _described(shape_fn(name), None) for name in node.output if name})
+    flops = flops_of(node, inputs, {name: _described(shape_fn(name), None) for name in node.output if name})
+    return None if flops is None else plain(flops)
 
 
 def _described(shape: Sequence[int | str] | None, values: Sequence[int] | None) -> Tensor:
@@ -79,7 +80,7 @@ def _described(shape: Sequence[int | str] | None, values: Sequence[int] | None) 
     return Tensor(INT64, [len(values)] if sizes is None else sizes, map(size_from, values))
 
 
-def flops_of(node: NodeProto, inputs: Mapping[str, Fact], outputs: Mapping[str, Fact]) -> int | str | None:
+def flops_of(node: NodeProto, inputs: Mapping[str, Fact], outputs: Mapping[str, Fact]) -> Size | None:
     """Run a lone node's rule. `outputs` supplies the shapes that it cannot work out."""
     if any(attribute.HasField("g") for attribute in node.attribute):
         return None  # its body may read tensors that we are not told about
@@ -94,4 +95,4 @@ def flops_of(node: NodeProto, inputs: Mapping[str, Fact], outputs: Mapping[str, 
     ]
     flops = _by_table(derivation.trace.graph.nodes[0], step, derivation.work.by_node[0].flops)
     invented = {str(unknown.symbol) for unknown in derivation.trace.findings.unknowns}
-    return None if flops is None or (isinstance(flops, Dim) and invented & set(flops.symbols)) else plain(flops)
+    return None if isinstance(flops, Dim) and invented & set(flops.symbols) else flops

@@ -109,7 +109,7 @@ def list_op_cost_formulas() -> dict[str, str]:
             node.attribute.extend(parser.parse_node(f"y = {op_type} <{attributes} ()").attribute)
         inputs = {name: _tensor(word) for name, word in zip(names, words.split()) if name}
         if (flops := flops_of(node, inputs, {})) is not None:
-            formulas[op_type] = _shortened(parse(str(flops)))
+            formulas[op_type] = _shortened(flops)
     return formulas
 
 

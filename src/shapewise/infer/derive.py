@@ -53,7 +53,7 @@ def certain_trace(program: Program, nonempty: Container[str] = ()) -> Trace:
     Any default may be replaced, and nothing is assumed but that the symbols in `nonempty` are at least 1.
     """
     program = program.without_formula_names()
-    inputs, symbols, _ = read_inputs(program.source.proto.graph, (), trust_formulas=False)
+    inputs, symbols, _ = read_inputs(program.source, (), trust_formulas=False)
     lows = {name: int(name in nonempty) for name in symbols}
     while True:
         sizes = {name: symbol(name, low) for name, low in lows.items()}

@@ -7,20 +7,21 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorShapeProto, TypeProto
+from onnx import NodeProto, TensorShapeProto, TypeProto
 
-from shapewise.dims import Dim, Size, ge, parse, symbol
+from shapewise.dims import Dim, Size, Substitution, ge, parse, symbol
 from shapewise.dims.expr.core import bounds
 from shapewise.dims.expr.printer import PLAIN_NAME
 from shapewise.errors import LimitError, UsageError
 from shapewise.graph.build import require_text
 from shapewise.graph.records import Node, Signature
+from shapewise.io.formulas import Formulas
+from shapewise.io.source import Source
 from shapewise.opkit.containers import OptionalValue, TensorSequence, from_type
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Constraint
 
 INPUT = Signature("input")  # of the node that stands for a graph input in a requirement
-SYMBOLS_KEY = "shapewise.symbols"  # graph metadata that lists symbols, such as the h of an input of 2*h
 # What exporters write for "some size", which says nothing of two dimensions that share it.
 _PLACEHOLDER = re.compile(
     r"[\W_]*(none|null|nil|nan|n/a|unk|unknown|undefined|unspecified|any|dyn|dynamic|variable)?[\W_]*|\s*-\d+\s*",
@@ -64,15 +65,17 @@ class Inputs(NamedTuple):
     assumptions: list[str]  # one for each name that is taken for a formula
 
 
-def read_inputs(graph: GraphProto, stored: Container[str], *, trust_formulas: bool = True) -> Inputs:
+def read_inputs(source: Source, stored: Container[str], *, trust_formulas: bool = True) -> Inputs:
     """Without `trust_formulas`, a name such as `past + 1` says only that the axes which have it are equal."""
-    declared = [(v.name, v.type, declared_dims(v.type)) for v in graph.input if v.name not in stored]
-    listed = [name for entry in graph.metadata_props if entry.key == SYMBOLS_KEY for name in str(entry.value).split()]
-    meanings = _meanings([*listed, *(dim for *_, dims in declared for dim in dims or () if isinstance(dim, str))])
-    # A graph that lists its symbols comes from an exported program, which checks its inputs against their formulas.
-    formulas = set() if listed else {name for name, size in meanings.items() if size != symbol(name)}
+    declared = [(v.name, v.type, declared_dims(v.type)) for v in source.proto.graph.input if v.name not in stored]
+    names = [dim for *_, dims in declared for dim in dims or () if isinstance(dim, str)]
+    if source.is_onnx:
+        meanings = _meanings(names)
+        formulas = {name for name, size in meanings.items() if size != symbol(name)}
+    else:  # an exported program checks its inputs against their formulas, so they are no assumptions
+        meanings, formulas = _exported_meanings(names, source.formulas), set()
     facts: dict[str, Fact] = {}
-    symbols: dict[str, Dim] = {name: symbol(name) for name in listed}
+    symbols: dict[str, Dim] = {name: symbol(name) for name in source.formulas.symbols}
     assumptions = []
     for name, proto, dims in declared:
         shape: list[Size] = []
@@ -118,6 +121,13 @@ def shaped(fact: Fact, shape: Iterable[Size]) -> Fact:
     if isinstance(fact, OptionalValue):
         return OptionalValue(shaped(fact.content, shape), fact.present)
     return Tensor(fact.dtype, shape)
+
+
+def _exported_meanings(names: Iterable[str], formulas: Formulas) -> dict[str, Size]:
+    """The translation's symbols may be 0. Those of an analysis are at least 1."""
+    symbols: dict[str, Size] = {name: symbol(name) for name in formulas.symbols}
+    put = Substitution(symbols)
+    return symbols | {name: put(formulas.sizes[name]) for name in names}
 
 
 def _meanings(names: Iterable[str]) -> dict[str, Size]:

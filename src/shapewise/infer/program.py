@@ -21,12 +21,12 @@ class Program:
         self.graph = build_graph(source.proto.graph)
         self.opsets = opsets_of(source.proto.opset_import)
         self.indices = StoredIndices(self.graph, self.opsets, source)
-        self.inputs, self.symbols, self.name_assumptions = read_inputs(source.proto.graph, self.graph.initializers)
+        self.inputs, self.symbols, self.name_assumptions = read_inputs(source, self.graph.initializers)
 
     def without_formula_names(self) -> Program:
         """The same, but an axis whose name reads as a formula has a symbol of its own."""
         other = copy(self)
-        inputs = read_inputs(self.source.proto.graph, self.graph.initializers, trust_formulas=False)
+        inputs = read_inputs(self.source, self.graph.initializers, trust_formulas=False)
         other.inputs, other.symbols, other.name_assumptions = inputs
         return other
 

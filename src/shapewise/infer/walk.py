@@ -8,9 +8,9 @@ from typing import Any
 
 from onnx import FunctionProto, SparseTensorProto, TensorProto
 
-from shapewise.dims import Condition, Dim, Relation, Size, ge, parse, symbol
-from shapewise.dims.solver.conditions import names_in
-from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError
+from shapewise.dims import Condition, Dim, Relation, Size, Substitution, ge, parse, symbol, symbols_of
+from shapewise.dims.solver.conditions import all_of, names_in
+from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError
 from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Graph, Node, Signature
@@ -57,18 +57,21 @@ class Shared:
         return self._indices[graph]
 
 
-def failure(node: Node, inputs: Sequence[Fact | None], reason: str, condition: str | None = None) -> ShapeError:
+def failure(node: Node, inputs: Sequence[Fact | None], cause: str, needs: Sequence[Condition] = ()) -> ShapeError:
+    """The error for a node that cannot run on these inputs. `needs` are the conditions that `cause` states."""
     shapes = ", ".join(shown(fact) for fact in inputs if fact is not None)
     if node.signature is INPUT:
-        message = f"input {node.name!r} cannot be {shapes}: {reason}"
+        subject, problem = f"input {node.name!r}", f"cannot be {shapes}"
     else:
-        message = f"node {node.name!r} ({node.op_type}) cannot run on {shapes or 'its attributes'}: {reason}"
-    return ShapeError(message, node=node.name, condition=condition)
+        subject, problem = f"node {node.name!r} ({node.op_type})", f"cannot run on {shapes or 'its attributes'}"
+    error = ShapeError(f"{subject} {problem}: {cause}", node=node.name, condition=all_of(needs) or None)
+    error.reason, error.symptom, error.needs = f"{problem}: {cause}", f"{subject} {problem}", tuple(needs)
+    return error
 
 
 def unmet(constraint: Constraint, remark: str = "") -> ShapeError:
-    condition = str(Condition(constraint.clause))
-    return failure(constraint.node, constraint.inputs, f"it needs {condition}{remark}", condition)
+    condition = Condition(constraint.clause)
+    return failure(constraint.node, constraint.inputs, f"it needs {condition}{remark}", [condition])
 
 
 class Walk:
@@ -93,6 +96,8 @@ class Walk:
         self._unknowns: dict[Hashable, Dim] = {}
         self._names = set(shared.symbols)
         self.meanings: dict[str, Size] = dict(parent.meanings if parent else shared.symbols)
+        self.formulas = shared.program.source.formulas
+        self._put_meanings = Substitution(self.meanings)
         self._shareable = True
         self._doubted = False  # the node in hand rests on a declared shape, which may be stale
 
@@ -284,6 +289,17 @@ class Walk:
 
     def define(self, name: str, size: Size) -> None:
         self.meanings[name] = size
+        self._put_meanings = Substitution(self.meanings)  # the old one remembers results
+
+    def resolved(self, size: Size) -> Size:
+        if not isinstance(size, Dim):
+            return size
+        if undefined := symbols_of(size) - self.meanings.keys():
+            raise Undetermined(f"no earlier node gives {min(undefined)} a size")
+        try:
+            return self._put_meanings(size)
+        except ZeroDivisionError:
+            raise UsageError(f"{size} divides by zero at these sizes") from None
 
     def uncosted(self, node: Node, step: Step, reason: str) -> None:
         self._shareable = step.costed = False

@@ -19,6 +19,7 @@ from onnx import ModelProto, TensorProto
 from shapewise.errors import ModelError, UsageError
 from shapewise.io import wire
 from shapewise.io.checkpoint import Checkpoint
+from shapewise.io.formulas import Formulas
 from shapewise.io.hub import HubAddress, is_hub_address
 from shapewise.io.parse import parse_model
 from shapewise.io.protected import ProtectedFiles
@@ -50,6 +51,7 @@ class Source:
     folders: Mapping[str | None, DataFolder] = field(default_factory=dict)
     address: HubAddress | None = None  # where it was fetched from
     is_onnx: bool = True  # False for an exported torch program, of which `proto` is only a description
+    formulas: Formulas = field(default_factory=Formulas, repr=False)  # of such a program
     checkpoint: Checkpoint | None = None
     # A rewrite replaces `proto` and keeps these two, so a result still knows the data files that it no longer names.
     as_read: ModelProto | None = field(default=None, repr=False)
@@ -68,7 +70,9 @@ class Source:
     def with_trace(self, other: Source) -> Source:
         """This source with the graph of another trace of the same module."""
         other.proto.graph.name = self.proto.graph.name
-        start = replace(self, proto=other.proto, as_read=other.proto, traced=other.traced, steps=())
+        start = replace(
+            self, proto=other.proto, as_read=other.proto, formulas=other.formulas, traced=other.traced, steps=()
+        )
         return reduce(Source.then, self.steps, start)
 
     def stamp_data_files(self) -> None:

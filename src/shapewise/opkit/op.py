@@ -11,6 +11,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
+from shapewise.io.formulas import Formulas
 from shapewise.opkit import stated_maps
 from shapewise.opkit.indexing import Link, Slide, Window
 from shapewise.opkit.registry import MapKind
@@ -26,6 +27,7 @@ class Context(Protocol):
     """The walk, as far as rules use it."""
 
     findings: Findings
+    formulas: Formulas
 
     def decide(self, relation: Relation) -> bool | None: ...
     def require(self, constraint: Constraint) -> None: ...
@@ -37,6 +39,7 @@ class Context(Protocol):
     def withdraw(self, unknowns: Collection[Size]) -> None: ...
     def formula(self, text: str) -> Size: ...
     def define(self, name: str, size: Size) -> None: ...
+    def resolved(self, size: Size) -> Size: ...
     def uncosted(self, node: Node, step: Step, reason: str) -> None: ...
     def nodes_walked(self) -> int: ...
     def counter(self, node: Node, high: Size | None) -> Dim: ...
@@ -110,6 +113,15 @@ class Op:
     def define(self, name: str, size: Size) -> None:
         """Name a size for the formulas of this node and of those after it."""
         self._context.define(name, size)
+
+    @property
+    def formulas(self) -> Formulas:
+        """For a node of a torch program: the objects that its attributes stand for."""
+        return self._context.formulas
+
+    def resolved(self, size: Size) -> Size:
+        """A size from `formulas`, with what the input symbols and the names from `define` stand for in this walk."""
+        return self._context.resolved(size)
 
     def axis(self, axis: int, rank: int) -> int:
         """An axis counted from the front."""

@@ -13,12 +13,12 @@ from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
 from shapewise.dims.expr.ranges import has_extremes
+from shapewise.dims.solver.conditions import all_of
 from shapewise.errors import ShapeError
 from shapewise.render.figures import COMPARED, Figure
 from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.render.wording import all_of
 from shapewise.results.diff.changes import Change, Total, added
 from shapewise.results.diff.gate import outcome
 from shapewise.results.diff.pairing import STAGES, Pair

@@ -6,7 +6,7 @@ from shapewise.render.memory import WHAT_COUNTS, draw_bytes, draw_footprint, dra
 from shapewise.render.notation import Notation
 from shapewise.render.page import Page
 from shapewise.render.summary import draw_title
-from shapewise.render.wording import in_words
+from shapewise.render.wording import worded
 from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
 from shapewise.units import in_bytes
@@ -16,7 +16,7 @@ def draw_fit(page: Page, fit: Fit) -> None:
     sized = fit.at_largest
     draw_title(page, fit.inner, with_region=False)
     draw_what_ifs(page, sized)
-    conditions = [in_words(fit.inner, each) for each in fit.limited_by]
+    conditions = [worded(fit.inner, each) for each in fit.limits]
     reason = f"the model's own limit: {', and '.join(conditions)}" if conditions else ""
     if sized.is_past_stated_limit and sized.source.checkpoint:
         reason = f"the model's own limit is {sized.source.checkpoint.context_limit:,} tokens"

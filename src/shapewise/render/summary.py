@@ -21,7 +21,7 @@ from shapewise.render.interface import tensor_groups
 from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.render.wording import all_of, listed, tied_in_words, worded
+from shapewise.render.wording import listed, region_of, tied_in_words, worded
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.lint import Finding
 from shapewise.results.tied import tied_copies
@@ -47,7 +47,7 @@ def draw_title(page: Page, analysis: SizedModel, *, with_region: bool = True) ->
 
 def _draw_region(page: Page, analysis: SizedModel) -> None:
     if analysis.region:
-        page.paragraph(f"The formulas hold where {all_of(analysis.region)}. Other sizes are traced anew.", "yellow")
+        page.paragraph(f"The formulas hold where {region_of(analysis)}. Other sizes are traced anew.", "yellow")
 
 
 def draw_interface(page: Page, analysis: SizedModel, notation: Notation, *, in_full: bool = False) -> None:

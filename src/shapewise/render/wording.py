@@ -7,44 +7,62 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shapewise.analysis import Requirement, SizedModel
+from shapewise.dims import Condition, Relation, Size
+from shapewise.dims.expr.atoms import Symbol
+from shapewise.dims.expr.core import atom_of
+from shapewise.dims.expr.printer import remainder_of
+from shapewise.dims.solver.conditions import all_of
 from shapewise.results.lint import NEEDS, Finding
 from shapewise.results.tied import TiedCopy
 from shapewise.units import amount
 
-_NAME = r"(?P<name>[^\W\d][\w.]*|`[^`]+`)"
-_FORMS = (
-    (rf"{_NAME} % (?P<n>\d+) == 0", "is a multiple of {n}"),
-    (rf"\({_NAME}\+(?P<k>\d+)\) % (?P<n>\d+) <= (?P=k)", "is a multiple of {n}, or up to {k} less"),
-    (rf"{_NAME} % (?P<n>\d+) <= (?P<k>\d+)", "is a multiple of {n}, or up to {k} more"),
-    (rf"{_NAME} <= (?P<n>\d+)", "is at most {n}"),
-    (rf"{_NAME} >= (?P<n>\d+)", "is at least {n}"),
-)
+
+def in_words(model: SizedModel, condition: Condition) -> str:
+    """`height is a multiple of 32, or up to 3 less, or at most 4`. Any other condition is given as its formula."""
+    phrases = [phrase for each in condition.relations if (phrase := _phrase(each))]
+    if len(condition.symbols) != 1 or len(phrases) < len(condition.relations):
+        return str(condition)
+    (name,) = condition.symbols
+    return f"{axis_behind(model, name) or name} is {', or '.join(phrases)}"
 
 
-def in_words(model: SizedModel, condition: str) -> str:
-    """`height is a multiple of 32, or up to 3 less, or at most 4`. Any other condition stays as it is."""
-    names, phrases = set(), []
-    for part in condition.split(" or "):
-        found = next(((match, words) for form, words in _FORMS if (match := re.fullmatch(form, part))), None)
-        if found is None:
-            return condition
-        names.add(found[0]["name"].strip("`"))
-        phrases.append(found[1].format(**found[0].groupdict()))
-    if len(names) > 1:
-        return condition
-    name = names.pop()
-    subject = axis_behind(model, name) or name
-    return f"{subject} {', or '.join([phrases[0], *(each.removeprefix('is ') for each in phrases[1:])])}"
+def _phrase(relation: Relation) -> str | None:
+    """What the relation says of a symbol, if it is a bound or about a multiple."""
+    match relation:
+        case (size, "<=", int(most)) if _is_symbol(size):
+            return f"at most {most}"
+        case (int(least), "<=", size) if _is_symbol(size):
+            return f"at least {least}"
+        case (size, "<=", int(slack)):
+            return _near_a_multiple(size, slack)
+        case (size, "==", 0) | (0, "==", size):
+            return _near_a_multiple(size, 0)
+    return None
+
+
+def _near_a_multiple(remainder: Size, slack: int) -> str | None:
+    """For `x % n <= slack` and `(x+slack) % n <= slack`."""
+    division = remainder_of(remainder)
+    if division is None or not isinstance(division.denominator, int):
+        return None
+    multiple = f"a multiple of {division.denominator}"
+    if _is_symbol(division.numerator):
+        return f"{multiple}, or up to {slack} more" if slack else multiple
+    return f"{multiple}, or up to {slack} less" if _is_symbol(division.numerator - slack) else None
+
+
+def _is_symbol(size: Size) -> bool:
+    return isinstance(atom_of(size), Symbol)
 
 
 def worded(model: SizedModel, requirement: Requirement) -> str:
-    return str(replace(requirement, condition=in_words(model, requirement.condition)))
+    return str(replace(requirement, condition=in_words(model, Condition(requirement.relations))))
 
 
 def note_in_words(model: SizedModel, note: Finding) -> Finding:
-    condition = note.problem.removeprefix(NEEDS)
-    words = in_words(model, condition)
-    return note if words == condition else replace(note, problem=f"{NEEDS}that {words}")
+    if note.requirement is None or (words := worded(model, note.requirement)) == str(note.requirement):
+        return note
+    return replace(note, problem=f"{NEEDS}that {words}")
 
 
 def axis_behind(model: SizedModel, name: str) -> str | None:
@@ -73,5 +91,6 @@ def tied_in_words(model: SizedModel, copy: TiedCopy) -> str:
     return f"{copy.name} has the shape of {copy.table}. If it is a tied copy, the model itself has {rest}."
 
 
-def all_of(conditions: Sequence[str]) -> str:
-    return " and ".join(f"({each})" if " or " in each and conditions[1:] else each for each in conditions)
+def region_of(model: SizedModel) -> str:
+    """The sizes at which a module's trace holds."""
+    return all_of([condition for condition, _ in model.borders])

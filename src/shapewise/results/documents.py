@@ -22,7 +22,8 @@ def document(entries: Mapping[str, object]) -> dict[str, Any]:
 
 
 def attributes_of(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record)}
+    """The fields that its `repr` shows."""
+    return {field.name: getattr(record, field.name) for field in fields(record) if field.repr}
 
 
 def _plain(value: object) -> Any:

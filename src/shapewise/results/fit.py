@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.followers import followers
@@ -85,13 +85,18 @@ class Fit:
     @property
     def limited_by(self) -> list[str]:
         """The requirements on the symbol, where they and not the memory keep larger sizes out."""
+        return list(map(str, self.limits))
+
+    @property
+    def limits(self) -> list[Requirement]:
+        """`limited_by` as objects. A limit that a checkpoint states has no node."""
         if self.solve is None or self.largest is None:
             return []
         one_more = Substitution({self.solve: self.largest + 1})
         for condition, _ in simplify(self.inner.stated_limits):
             if condition.map(one_more).decide() is False:
-                return [str(condition)]
-        conditions = [str(each) for each in self.inner.requirements if self.solve in each.condition]
+                return [Requirement(condition, "")]
+        conditions = [each for each in self.inner.requirements if self.solve in each.symbols]
         if self.inner.traced_region:  # a search with ample memory could trace a loop over the size without end
             larger = (gt(self.inner.free[self.solve], self.largest),)
             needs = [each for each, need in self.inner.needs if not need.branch and self.solve in each.symbols]

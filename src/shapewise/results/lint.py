@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Requirement, SizedModel
 from shapewise.results.documents import document
 
 NEEDS = "the model needs "  # how a note on a requirement starts
@@ -21,6 +21,7 @@ class Finding:
     cause: str = ""
     remedy: str = ""
     fixable: bool = False  # by `lint --fix`
+    requirement: Requirement | None = field(default=None, repr=False, compare=False)  # the one that a note states
 
 
 class Lint:

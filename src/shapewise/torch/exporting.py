@@ -88,6 +88,14 @@ def empty_inputs(inputs: Mapping[str, Input], sizes: Mapping[str, int], device: 
     return [torch.empty(shape, dtype=each.dtype, device=device) for shape, each in zip(shapes, inputs.values())]
 
 
+class ModuleError(ModelError):
+    """A module's code raised. `place` is the file and line, and `detail` the message after what was being done."""
+
+    def __init__(self, message: str, *, place: str = "", detail: str = "") -> None:
+        super().__init__(message)
+        self.place, self.detail = place, detail
+
+
 @contextmanager
 def blaming_its_line(what: str) -> Iterator[None]:
     """One message, with the innermost line outside torch. torch itself would print whole graphs."""
@@ -104,10 +112,11 @@ def blaming_its_line(what: str) -> Iterator[None]:
         # On its way to `Calling.forward`, an export passes through code that torch generates, which has no file.
         start = max((at for at, each in enumerate(stack) if each.filename == __file__), default=0)
         frames = [each for each in stack[start:] if not any(map(Path(each.filename).is_relative_to, homes))]
-        place = f", at {Path(frames[-1].filename).name}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
+        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
         reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         if branches_on_data(error):
             reason = "what it does there depends on a tensor's values, and not on sizes alone"
-        raise ModelError(f"{what}{place}: {reason}") from error
+        detail = f", at {place} ({frames[-1].line}): {reason}" if frames else f": {reason}"
+        raise ModuleError(what + detail, place=place, detail=detail) from error
     finally:
         logging.disable(level)

@@ -22,7 +22,8 @@ def read_program(model: object, axes: Sequence[Mapping[int, str]] = ()) -> Sourc
     title = str(path or ("the data" if isinstance(model, bytes) else "the program"))
     try:
         described = describe_archive(model, title) if isinstance(model, Path | bytes) else describe_program(model)
-        return Source(translate(replace(described, axes=axes), "ExportedProgram"), path, is_onnx=False)
+        proto, formulas = translate(replace(described, axes=axes), "ExportedProgram")
+        return Source(proto, path, is_onnx=False, formulas=formulas)
     except _MALFORMED as error:
         detail = f"{type(error).__name__}: {error!s:.200}"
         raise ModelError(f"{title} is damaged, or is a kind of exported program that is not read ({detail})") from error

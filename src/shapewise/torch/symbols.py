@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from shapewise.dims import Dim, Size, Substitution, eq, ge, le, symbol, symbols_of
 from shapewise.infer.inputs import fresh_name
+from shapewise.io.formulas import DataSize
 from shapewise.opkit.tensor import Shape
 from shapewise.opkit.trace import Clause
 from shapewise.torch.expressions import Expressions, axis_key
@@ -24,7 +25,7 @@ class Symbols:
         self._described, self._graph = described, described.module["graph"]
         self._meanings: dict[str, Size] = {}
         self._sizes: dict[str, Size] = {}
-        self._invented: list[tuple[str, int, str]] = []
+        self._invented: list[DataSize] = []
         self.expressions = Expressions(self._meanings)
         self.holders: dict[str, str] = {}  # for each input symbol, the first input that has it
         self.inputs: dict[str, Shape] = {}
@@ -122,10 +123,10 @@ class Symbols:
 
     def _invent(self, hint: str, low: int, high: int | None) -> Dim:
         size = self._new_symbol(hint)
-        self._invented.append((str(size), low, "" if high is None else str(high)))
+        self._invented.append(DataSize(str(size), low, high))
         return size
 
-    def take_invented(self) -> list[tuple[str, int, str]]:
+    def take_invented(self) -> list[DataSize]:
         """The unknowns since the last call, each with its bounds."""
         invented, self._invented = self._invented, []
         return invented

@@ -24,7 +24,7 @@ from shapewise.io.traced import TESTS_NODE, Traced
 from shapewise.opkit.trace import Clause
 from shapewise.torch.arguments import Input
 from shapewise.torch.dry_runs import dry_run
-from shapewise.torch.exporting import Calling, blaming_its_line, empty_inputs, exported
+from shapewise.torch.exporting import Calling, ModuleError, blaming_its_line, empty_inputs, exported
 from shapewise.torch.patches import torch_export_patches
 from shapewise.torch.patches.internals import needs_data
 from shapewise.torch.patches.python import sizes_as_integers
@@ -54,7 +54,7 @@ _RUNS_KEPT = 256
 @dataclass(frozen=True)
 class _Path:
     traced: Traced
-    proto: ModelProto
+    source: Source
     region: Sequence[Clause]
     calls: Calls
     fixed: Collection[str]
@@ -98,9 +98,9 @@ class ModuleTracer:
                         path = other if _special_cases(other, sizes) < special else path
                     break
         proto = ModelProto()
-        proto.CopyFrom(path.proto)
+        proto.CopyFrom(path.source.proto)
         rename_outputs(proto.graph, outputs)
-        return Source(proto, is_onnx=False, traced=path.traced)
+        return Source(proto, is_onnx=False, formulas=path.source.formulas, traced=path.traced)
 
     def runs(self, point: Point) -> bool:
         run = self._run(point)
@@ -144,7 +144,7 @@ class ModuleTracer:
         given = ", ".join(f"{name}={size}" for name, size in sizes.items())
         tried = ", ".join(f"{name}={size}" for name, size in failed[0].items() if name not in sizes)
         start = f"{self._title} cannot run at {given}" + f" (tried with {tried})" * bool(tried)
-        raise ShapeError(str(error).replace(f"cannot export {self._title}", start, 1)) from error.__cause__
+        raise ShapeError(start + error.detail if isinstance(error, ModuleError) else str(error)) from error.__cause__
 
     def _wishes(self, sizes: Mapping[str, Size], near: Point, failed: Sequence[Point]) -> Iterator[Point]:
         """Sizes for the free symbols, the likeliest first. The caller adds to `failed` as it goes."""
@@ -284,11 +284,11 @@ class ModuleTracer:
         if recording.used_floats:
             source.proto.graph.node.append(assumptions_node("float_sizes", [EXACT_FLOATS]))
         if tests:
-            source.proto.graph.node.insert(0, guard_node(TESTS_NODE, tests))
+            source.proto.graph.node.insert(0, guard_node(TESTS_NODE, tests, source.formulas))
         numbers = frozenset(x for x in fixed if point[x] > 1).union(*map(names_in, conversions))
         traced = Traced(self, point, tuple(branches), numbers)
         self._is_slow |= recording.remainders > _MANY_REMAINDERS
-        return _Path(traced, source.proto, list(dict.fromkeys([*tests, *region])), calls, fixed)
+        return _Path(traced, source, list(dict.fromkeys([*tests, *region])), calls, fixed)
 
     def _tests_of_one(self, calls: Calls, region: list[Clause], point: Point, free: Sequence[str]) -> Iterator[Clause]:
         """What keeps a size of 1 out of the region, where the trace is not that of the dry run."""
@@ -351,4 +351,4 @@ def _special_cases(path: _Path, sizes: Mapping[str, Size]) -> int:
 
 def _place_of(error: object) -> tuple[type, str]:
     """The kind of an error from `blaming_its_line`, and its line."""
-    return type(getattr(error, "__cause__", None)), str(error).partition(", at ")[2].partition(" ")[0]
+    return type(getattr(error, "__cause__", None)), error.place if isinstance(error, ModuleError) else ""

@@ -1,4 +1,4 @@
-"""From a described program to a ModelProto of `aten` nodes, whose attributes `ops/aten_call.py` reads."""
+"""From a described program to a ModelProto of `aten` nodes, whose attributes `ops/aten/call.py` reads."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from shapewise.cost.modules import SCOPES_KEY
 from shapewise.cost.weights import LEARNT_KEY
 from shapewise.dims import Dim, Size, product, symbols_of
 from shapewise.graph.dtypes import INT64
-from shapewise.infer.inputs import SYMBOLS_KEY
+from shapewise.io.formulas import Formulas, ResultType
 from shapewise.opkit.trace import Clause
-from shapewise.ops.aten.call import DOMAIN, MUTATION, VIEW, clause_text, words
+from shapewise.ops.aten.call import DOMAIN, MUTATION, VIEW, words
 from shapewise.torch.aliasing import ONE_FOR_EACH, REARRANGING, Layout, is_mutation, is_view
 from shapewise.torch.edges import constraints_of
 from shapewise.torch.schema import (
@@ -65,9 +65,10 @@ class Scope:
     names: Mapping[str, str] = field(default_factory=dict)  # ours for its tensors, where they are settled
 
 
-def translate(described: Described, name: str) -> ModelProto:
-    graph = _Translation(described).graph(name)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid(DOMAIN, 1)])
+def translate(described: Described, name: str) -> tuple[ModelProto, Formulas]:
+    translation = _Translation(described)
+    graph = translation.graph(name)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid(DOMAIN, 1)]), translation.formulas
 
 
 class _Translation:
@@ -76,6 +77,7 @@ class _Translation:
         self._main = main = described.module["graph"]
         self._taken = {*main["tensor_values"], *self._symbols.inputs}
         self._assumptions: list[str] = []
+        self.formulas = Formulas(list(self._symbols.holders))
 
     def graph(self, title: str) -> GraphProto:
         symbols, metas = self._symbols, self._main["tensor_values"]
@@ -84,9 +86,8 @@ class _Translation:
         for name, shape in symbols.inputs.items():
             scope.values[name] = Value(name, Memory(varying=True))
             dtype = element_type(metas[name]) if name in metas else INT64
-            dims = [str(size) if isinstance(size, Dim) else size for size in shape]
+            dims = [self._attribute(size) for size in shape]
             graph.input.append(helper.make_tensor_value_info(name, dtype, dims))
-        graph.metadata_props.add(key=SYMBOLS_KEY, value=" ".join(symbols.holders))
         graph.initializer.extend(self._weights(scope))
         self._limit_inputs(scope)
         for name in dict.fromkeys(value.name for value in self._run(scope)):
@@ -140,8 +141,8 @@ class _Translation:
         return clauses or []
 
     def _guard(self, scope: Scope, name: str, clauses: Iterable[Clause], inputs: Sequence[str] = ()) -> None:
-        if texts := [clause_text(clause) for clause in clauses if not any(each.decide() for each in clause)]:
-            scope.nodes.append(_node("guard", name, inputs, [], {"clauses": texts}))
+        if undecided := [clause for clause in clauses if not any(each.decide() for each in clause)]:
+            scope.nodes.append(guard_node(name, undecided, self.formulas, inputs))
 
     def _run(self, scope: Scope) -> list[Value]:
         for node in scope.graph["nodes"]:
@@ -180,7 +181,7 @@ class _Translation:
             self._symbols.forget_since(checkpoint)
         for text in scalars_in(predicate, scope.graph):
             if clauses := self._symbols.expressions.condition(str(text)):
-                arguments["clauses"] = list(map(clause_text, clauses))
+                arguments["clauses"] = list(map(self.formulas.add_clause, clauses))
         flag = [("pred", scope.values[name]) for name in flags]
         self._emit(scope, node, flag, _results(node["outputs"]), arguments, sized=True)
 
@@ -254,15 +255,14 @@ class _Translation:
         else:
             scope.values.update({own: Value(name, Memory(varying)) for own, name in zip(results, names)})
         invented = symbols.take_invented()
-        typed = {
-            "results": [" ".join(map(str, (element_type(meta), *shape))) for meta, shape in zip(metas, shapes)],
-        }
+        types = map(ResultType, map(element_type, metas), shapes)
+        typed = {"results": list(map(self.formulas.add_result, types))}
         attributes = {
-            **{name: _attribute(value) for name, value in arguments.items() if name},
+            **{name: self._attribute(value) for name, value in arguments.items() if name},
             **typed,
             "operands": [role for role, _ in operands],
             "rearranged": [at for at, value in enumerate(values) if value.rearranged],
-            "unknowns": [f"{name} {low} {high}" for name, low, high in invented],
+            "unknowns": list(map(self.formulas.add_unknown, invented)),
             "buffer": buffer,
         }
         title = names[0] if len(names) == 1 else node.get("name") or operator
@@ -278,6 +278,14 @@ class _Translation:
             scope.nodes.append(_node(operator, title, inputs, names, attributes, module))
         for name in () if buffer else results:
             scope.values[name].memory.producer = scope.nodes[-1]
+
+    def _attribute(self, value: Json) -> Json:
+        """A formula becomes its label. A list has one type, so there the numbers beside it become text too."""
+        if isinstance(value, list) and any(isinstance(item, Dim) for item in value):
+            return list(map(self.formulas.add_size, value))
+        if isinstance(value, list) and any(isinstance(item, str) for item in value):  # JSON has "Infinity" among floats
+            return list(map(str, value))
+        return self.formulas.add_size(value) if isinstance(value, Dim) else value
 
     def _make_anew(self, memory: Memory) -> None:
         """A tensor such as zeros(4) that the run then writes to is made in each run, and not at load time."""
@@ -299,8 +307,8 @@ class _Translation:
         return name
 
 
-def guard_node(name: str, clauses: Iterable[Clause]) -> NodeProto:
-    return _node("guard", name, [], [], {"clauses": list(map(clause_text, clauses))})
+def guard_node(name: str, clauses: Iterable[Clause], formulas: Formulas, inputs: Sequence[str] = ()) -> NodeProto:
+    return _node("guard", name, inputs, [], {"clauses": list(map(formulas.add_clause, clauses))})
 
 
 def assumptions_node(name: str, assumptions: Sequence[str]) -> NodeProto:
@@ -318,13 +326,6 @@ def _results(arguments: Iterable[Json]) -> list[str]:
 
 def _bodies(node: Json) -> list[Json]:
     return [each["arg"]["as_graph"]["graph"] for each in node["inputs"] if "as_graph" in each["arg"]]
-
-
-def _attribute(value: Json) -> Json:
-    """Formulas become text, as do the infinities among floats in JSON."""
-    if isinstance(value, list) and any(isinstance(item, Dim | str) for item in value):
-        return list(map(str, value))
-    return str(value) if isinstance(value, Dim) else value
 
 
 def _node(

@@ -50,12 +50,18 @@ def _term(monomial: Monomial, count: int, enclose: bool = False) -> str:
     return "*".join(factors if count == 1 and factors else [_digits(count), *factors])
 
 
-def as_remainder(size: Size) -> str | None:
-    """`n % d`, where the size is n - d*(n//d)."""
+def remainder_of(size: Size) -> atoms.Quotient | None:
+    """The division n//d, where the size is its remainder, n - d*(n//d)."""
     for atom in atoms_of(size):
         if isinstance(atom, atoms.Quotient) and size == atom.numerator - atom.denominator * from_atom(atom):
-            return quotient(atom.numerator, atom.denominator, " % ")
+            return atom
     return None
+
+
+def as_remainder(size: Size) -> str | None:
+    """`n % d`, where the size is a remainder."""
+    division = remainder_of(size)
+    return None if division is None else quotient(division.numerator, division.denominator, " % ")
 
 
 def quotient(numerator: Size, denominator: Size, sign: str = "//") -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -43,6 +43,13 @@ class Condition:
 
     def __str__(self) -> str:
         return " or ".join(map(str, self.relations)) or "False"
+
+
+def all_of(conditions: Sequence[Condition]) -> str:
+    """As text: `n <= 8 and (m == 1 or m == n)`."""
+    if len(conditions) == 1:
+        return str(conditions[0])
+    return " and ".join(f"({each})" if len(each.relations) > 1 else str(each) for each in conditions)
 
 
 def sides(clauses: Iterable[Clause]) -> list[Size]:

@@ -23,7 +23,7 @@ def is_empty(region: Sequence[Clause]) -> bool:
 
 def is_pinning(clause: Clause) -> bool:
     """It holds only at single sizes, as `n == 64 or n == m` does. A test of divisibility holds at many."""
-    return bool(names_in(clause)) and all(each.sign == "==" and "%" not in str(each) for each in clause)
+    return bool(names_in(clause)) and all(each.sign == "==" and not each.tests_remainder for each in clause)
 
 
 def points_near(region: Sequence[Clause], point: Mapping[str, int]) -> list[dict[str, int]]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from shapewise.dims.expr.core import Dim, Size
 from shapewise.dims.expr.extremes import maximum, minimum
 from shapewise.dims.expr.order import at_least, equal
-from shapewise.dims.expr.printer import as_remainder, formula
+from shapewise.dims.expr.printer import as_remainder, formula, remainder_of
 
 
 class Relation(NamedTuple):
@@ -20,6 +20,11 @@ class Relation(NamedTuple):
     def gap(self) -> Size:
         """right - left: the relation says that this is 0, is not 0, or is at least 0."""
         return self.right - self.left
+
+    @property
+    def tests_remainder(self) -> bool:
+        """Whether a side is a remainder, as in `n % 8 == 0`."""
+        return remainder_of(self.left) is not None or remainder_of(self.right) is not None
 
     def decide(self) -> bool | None:
         left, sign, right = self

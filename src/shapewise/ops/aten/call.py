@@ -9,6 +9,8 @@
 | `buffer` | Whether the output is a view of the first input, or that input after a mutation |
 | `rearranged` | The inputs that show their memory in part or in another order |
 | `clauses` | Conditions, all of which hold |
+
+The text of a size, a result, an unknown or a clause is a label, under which `op.formulas` holds the object.
 """
 
 from __future__ import annotations
@@ -16,9 +18,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from shapewise.dims import Relation, Size, product
+from shapewise.dims import Size, product
+from shapewise.dims.expr.atoms import Symbol
+from shapewise.dims.expr.core import atom_of
 from shapewise.graph.dtypes import BOOL
 from shapewise.graph.records import Graph
+from shapewise.io.formulas import ResultType
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import ANY_OPERATOR, operator
 from shapewise.opkit.tensor import Tensor, Undetermined
@@ -43,16 +48,16 @@ class Call:
         """`known` gives sizes for some of the unknowns that the node declares."""
         self.op = op
         self._roles: tuple[str, ...] = op.attribute("operands", ())
-        for declared in op.attribute("unknowns", ()):
-            name, low, high = declared.split(" ")
-            op.define(name, known[name] if known and name in known else op.unknown(self._bound(high), int(low)))
-        self.results = [Tensor(dtype, map(op.formula, sizes)) for dtype, sizes in _declared(op)]
+        for label in op.attribute("unknowns", ()):
+            name, low, high = op.formulas.unknowns[label]
+            op.define(name, known[name] if known and name in known else op.unknown(self._bound(high), low))
+        self.results = [Tensor(dtype, map(op.resolved, sizes)) for dtype, sizes in _declared(op)]
         if op.attribute("sized"):
             op.reads(len(op.inputs) - 1, 0)
 
-    def _bound(self, written: str) -> Size | None:
+    def _bound(self, stated: int | None) -> Size | None:
         """What torch says, or what the operator does: it selects no more than there is."""
-        op, bounds = self.op, [self.op.formula(written)] if written else []
+        op, bounds = self.op, list[Size]([] if stated is None else [stated])
         if op.op_type in _SELECTING:
             bounds.append(self.first.size)
         elif op.op_type == "masked_select":
@@ -93,7 +98,7 @@ class Call:
         if value is None:
             raise Undetermined(f"its argument {name!r} has no formula")
         items = value if isinstance(value, tuple) else (value,)
-        return [self.op.formula(item) if isinstance(item, str) else item for item in items]
+        return [self.op.resolved(self.op.formulas.sizes[item]) if isinstance(item, str) else item for item in items]
 
 
 Cost: TypeAlias = Callable[[Op, Call], None]
@@ -132,8 +137,8 @@ def any_other(op: Op, call: Call) -> None:
 
 @operator("guard", domain=DOMAIN)
 def guard(op: Op, *inputs: Tensor, clauses: tuple[str, ...] = (), assumptions: tuple[str, ...] = ()) -> list[Tensor]:
-    for text in clauses:
-        op.require(*clause_from(text, op.formula))
+    for label in clauses:
+        op.require(*_clause(op, label))
     for assumption in assumptions:
         op.assume(assumption)
     for at in range(len(inputs)):
@@ -145,23 +150,21 @@ def guard(op: Op, *inputs: Tensor, clauses: tuple[str, ...] = (), assumptions: t
 def cond(
     op: Op, *inputs: Tensor, then_branch: Graph, else_branch: Graph, clauses: tuple[str, ...] = ()
 ) -> list[Tensor]:
-    fails = [product(relation.negated().indicator() for relation in clause_from(text, op.formula)) for text in clauses]
+    fails = [product(relation.negated().indicator() for relation in _clause(op, label)) for label in clauses]
     flag = Tensor(BOOL, (), [product(1 - each for each in fails)] if clauses else None)
     merged = if_(op, flag, then_branch=then_branch, else_branch=else_branch)
     known = {
-        text: size for (_, texts), fact in zip(_declared(op), merged) for text, size in zip(texts, fact.dims or ())
+        atom.name: size
+        for declared, fact in zip(_declared(op), merged)
+        for atom, size in zip(map(atom_of, declared.shape), fact.dims or ())
+        if isinstance(atom, Symbol)
     }
     return Call(op, known).results
 
 
-def clause_text(clause: Clause) -> str:
-    return " or ".join(f"{left} {sign} {right}" for left, sign, right in clause)
+def _clause(op: Op, label: str) -> Clause:
+    return tuple(relation.map(op.resolved) for relation in op.formulas.clauses[label])
 
 
-def clause_from(text: str, formula: Callable[[str], Size]) -> Clause:
-    relations: list[Any] = [part.split(" ") for part in text.split(" or ")]
-    return tuple(Relation(formula(left), sign, formula(right)) for left, sign, right in relations)
-
-
-def _declared(op: Op) -> list[tuple[int, list[str]]]:
-    return [(int(dtype), sizes) for dtype, *sizes in map(str.split, op.attribute("results", ()))]
+def _declared(op: Op) -> list[ResultType]:
+    return [op.formulas.results[label] for label in op.attribute("results", ())]

@@ -175,7 +175,7 @@ class _Writer:
         for condition, constraint in (*analysis.needs, *analysis.borders):
             yield {
                 "region": (condition, constraint) in analysis.borders,
-                "text": safe(in_words(analysis, str(condition))),
+                "text": safe(in_words(analysis, condition)),
                 "names": condition.symbols,
                 "node": safe(constraint.node.name),
                 "branch": constraint.branch and safe(constraint.branch),

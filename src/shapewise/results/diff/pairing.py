@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from shapewise.analysis import SizedModel
-from shapewise.dims import Size, Substitution, symbol
+from shapewise.dims import Condition, Size, Substitution, symbol
 from shapewise.infer.inputs import fresh_name
 
 STAGES = ("before", "after")
@@ -48,9 +48,9 @@ class Side:
         return replace(self, sized=sized, general=sized.general if sized.traced_region else self.general)
 
     @property
-    def region(self) -> list[str]:
+    def region(self) -> list[Condition]:
         """Where its general formulas hold, in the shared names."""
-        return [str(condition.map(self.shared)) for condition, _ in self.general.borders]
+        return [condition.map(self.shared) for condition, _ in self.general.borders]
 
 
 class Pair(NamedTuple):

@@ -75,7 +75,7 @@ class Diff:
 
         pair, sides = self.inner, dict(zip(STAGES, self.inner))
         is_sized = any(side.sized is not side.general for side in pair)
-        regions = {stage: side.region for stage, side in sides.items()}
+        regions = {stage: list(map(str, side.region)) for stage, side in sides.items()}
         return document(
             {
                 "models": {stage: side.title for stage, side in sides.items()},

@@ -243,7 +243,7 @@ class Batcher:
                 raise NoRule(node, "would have to broadcast within a row")
             op_type = "Expand" if size == 1 else "Tile"
             inputs[at] = self.editor.add(op_type, name, self._scale(len(self.shape(name)), link.inputs[at]))
-            self.changes.append(Change(node, f"its input {name!r}, which is now repeated for each row"))
+            self.changes.append(Change(node, f"its input {name!r}", outcome=", which is now repeated for each row"))
         if link.stated is not None:
             at, element = link.stated
             scale = self._scale(int(self.shape(node.inputs[at])[0]), element)
@@ -294,7 +294,7 @@ class Batcher:
             else:
                 editor.replace(y, editor.add("Gather", by_row, editor.add("Gather", indices, 0), axis=axis + 1))
             slot = Slot(axis)
-        self.changes.append(Change(node, "its indices, which now count within each row"))
+        self.changes.append(Change(node, "its indices", outcome=", which now count within each row"))
         self.slots[y] = slot
         return True
 

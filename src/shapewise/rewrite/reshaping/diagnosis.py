@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.flow import Flow
 from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, product, symbol, symbols_of
+from shapewise.dims.expr.atoms import Symbol
+from shapewise.dims.expr.core import atom_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
@@ -23,7 +25,7 @@ from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
-from shapewise.rewrite.reshaping.repairs import Change
+from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.request import Freed, axes_with
 from shapewise.rewrite.reshaping.stretching import is_layer
 
@@ -53,9 +55,8 @@ class Suspect:
     def trial(self) -> Freeing | None:
         """None where it cannot be tried."""
         dims = [size for name in self.model.inputs for size in self.model.shape(name) or ()]
-        in_formulas = any(
-            symbols_of(size) & self.sizes.keys() and str(size).strip("`") not in self.sizes for size in dims
-        )
+        formulas = [size for size in dims if not isinstance(atom_of(size), Symbol)]
+        in_formulas = any(symbols_of(size) & self.sizes.keys() for size in formulas)
         if not self.sizes or in_formulas or not self.model.source.is_onnx:
             return None
         if self.model.program.opsets.get("", 1) < FIRST_OPSET:
@@ -86,8 +87,17 @@ class Suspect:
         flow = Flow(self.model.trace, self.model.program.opsets.get("", 1))
         return {each.name for each in flow.nodes if is_layer(flow, each)}
 
-    def explains(self, condition: str) -> bool:
-        return any(condition == f"{symbol(name)} == {size}" for name, size in self.sizes.items())
+    def explains(self, requirement: Requirement) -> bool:
+        """Whether it is `symbol == size`, for one of these sizes."""
+        match requirement.relations:
+            case [(pinned, "==", int(size))] | [(int(size), "==", pinned)]:
+                return isinstance(atom := atom_of(pinned), Symbol) and self.sizes.get(atom.name) == size
+        return False
+
+    @property
+    def obstacle(self) -> Stuck | None:
+        """The first node whose weight or attribute keeps the symbols from being freed."""
+        return next((each for each in self.trial.stuck if each.is_limit), None) if self.trial else None
 
     def limit(self) -> Finding | None:
         """A pin that a weight or an attribute is the reason for."""
@@ -96,7 +106,7 @@ class Suspect:
         if self.trial is None:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
-        stuck = next((each for each in self.trial.stuck if each.is_limit), None)
+        stuck = self.obstacle
         if stuck is None or ((self.is_baked or self.trial.doubts) and stuck.place.name not in self._layers):
             return None
         return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
@@ -121,7 +131,7 @@ class Suspect:
         """None where the graph computes that size, which only looks fixed at the one size that was tried."""
         facts = self.model.trace.facts
         if change.constant is None or change.constant[0] not in facts:
-            return f"it holds the old size in {change.what.partition(',')[0]}"
+            return f"it holds the old size in {change.what}"
         name, at = change.constant
         if name not in change.node.inputs or facts[name].values is None or len(facts[name].dims or ()) > 1:
             return f"its operand {name!r} was stored as {facts[name]!r}"
@@ -252,7 +262,7 @@ def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
 def misnamed_inputs(model: SizedModel) -> list[tuple[str, int, str]]:
     """Axes whose names read as formulas that the graph does not bear out."""
     graph = model.source.proto.graph
-    trusting = read_inputs(graph, model.program.graph.initializers)
+    trusting = read_inputs(model.source, model.program.graph.initializers)
     if model.program.name_assumptions or not trusting.assumptions:
         return []
     named = {value.name: declared_dims(value.type) or [] for value in graph.input}
@@ -268,7 +278,7 @@ def _names(model: SizedModel) -> Iterator[Finding]:
     remedy = "run lint --fix, which declares what the graph does"
     for name, axis, text in misnamed_inputs(model):
         own = (model.shape(name) or ())[axis]
-        needs = [each for each in model.requirements if str(own) in each.condition]
+        needs = [each for each in model.requirements if not symbols_of(own).isdisjoint(each.symbols)]
         cause = f"the graph needs {needs[0].condition}" if needs else "taken at its word, it would pin a symbol"
         yield Finding(
             "name",
@@ -298,7 +308,7 @@ def _names(model: SizedModel) -> Iterator[Finding]:
 def lint_of(model: SizedModel) -> Lint:
     defects, notes, explained = list[Finding](), list[Finding](), set[str]()
     for suspect in suspects(model):
-        explained.update([suspect.node.name], (x.node for x in model.requirements if suspect.explains(x.condition)))
+        explained.update([suspect.node.name], (x.node for x in model.requirements if suspect.explains(x)))
         if limit := suspect.limit():
             notes.append(limit)
         else:
@@ -306,6 +316,7 @@ def lint_of(model: SizedModel) -> Lint:
     for finding in _names(model):
         is_echo = finding.kind == "name" and any(each.kind == "mixes" for each in defects)
         (notes if finding.kind == "stale" else defects).extend([] if is_echo else [finding])
-    notes += [Finding("limit", f"{NEEDS}{x}", x.node) for x in model.requirements if x.node not in explained]
+    unexplained = (each for each in model.requirements if each.node not in explained)
+    notes += [Finding("limit", f"{NEEDS}{each}", each.node, requirement=each) for each in unexplained]
     notes += other_notes(model)
     return Lint(model, defects, notes)

@@ -177,7 +177,7 @@ class Follower:
             one = OneNode(self._shared, node.proto, self._decide)
             applied = one.apply([inputs.get(at) for at in range(len(node.inputs))])
         except ShapeError as error:
-            raise Stuck(node, str(error).partition(") ")[2], is_limit=True) from None
+            raise Stuck(node, error.reason, is_limit=True) from None
         if applied is None:
             raise Stuck(node, "has sizes whose formulas would be too long")
         return applied.step.outputs, applied.clauses

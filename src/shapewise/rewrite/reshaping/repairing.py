@@ -79,7 +79,7 @@ def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:
             raise ShapeError(f"cannot repair it: {suspect.problem}", node=suspect.node.name)
         notes.append(f"{limit.problem}, and still does")
         if not suspect.is_a_width:
-            constant = limit.cause.removeprefix("it ") or "holds a dynamic dimension to one size"
+            constant = suspect.obstacle.reason if suspect.obstacle else "holds a dynamic dimension to one size"
             doubts.follows(nodes.get(limit.node, suspect.node), constant, f"it is a real limit: {limit.problem}")
     require_freed("repair it", still_open(doubts.entries), [])
     return notes

@@ -12,6 +12,7 @@ class Change(NamedTuple):
     node: Node
     what: str
     constant: tuple[str, int] | None = None  # the tensor and the element that held the old size
+    outcome: str = ""  # a clause that follows `what` in the report
 
 
 class Stuck(ShapeError):

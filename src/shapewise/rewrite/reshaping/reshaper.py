@@ -62,7 +62,7 @@ def reshaped(
     require_freed(request.goal, still_open(entries), done.stuck)
     dynamic = tidied(done.model, freed=request.freed) if request.freed else done.model
     final = tidied(frozen(dynamic, request.changed)) if request.changed else dynamic
-    repairs = tuple(Repair(each.node.name, each.node.op_type, each.what) for each in done.changes)
+    repairs = tuple(Repair(each.node.name, each.node.op_type, each.what + each.outcome) for each in done.changes)
     choices_made, listed = settled(entries), {each.node for each in repairs}
     followed = (each for each in choices_made if each.choice == "follow" and each.node not in listed)
     repairs += tuple(Repair(each.node, each.op_type, f"it {each.constant}: {each.outcome}") for each in followed)

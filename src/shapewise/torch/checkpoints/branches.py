@@ -6,19 +6,19 @@ after a harmless test it makes the products and the cache that the trace's formu
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from itertools import product
 from math import prod
 from typing import Any
 
-from onnx import GraphProto, helper
+from onnx import helper
 from torch.overrides import TorchFunctionMode
 
-from shapewise.dims import Substitution, parse, symbol
-from shapewise.dims.solver.conditions import Condition
-from shapewise.errors import UsageError
-from shapewise.ops.aten.call import DOMAIN, clause_from, words
+from shapewise.dims import Substitution, symbol
+from shapewise.dims.expr.core import all_atoms, terms_of
+from shapewise.dims.solver.conditions import Condition, sides
+from shapewise.io.source import Source
+from shapewise.ops.aten.call import DOMAIN, words
 from shapewise.torch.checkpoints.trees import tensors_in
 
 Point = Mapping[str, int]
@@ -50,21 +50,19 @@ class Products(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def drop_harmless_guards(
-    graph: GraphProto, names: Collection[str], agrees: Callable[[Point], bool | None]
-) -> list[Point]:
+def drop_harmless_guards(source: Source, names: Collection[str], agrees: Callable[[Point], bool | None]) -> list[Point]:
     """`agrees` runs the model, and gives None if that fails. The result is where it runs, but not as traced."""
-    symbols = {name: symbol(name) for name in names}
+    graph, at_least_one = source.proto.graph, Substitution({name: symbol(name) for name in names})
     guards = [
         each for node in graph.node if node.op_type == "guard" for each in node.attribute if each.name == "clauses"
     ]
     harmless: list[bytes] = []
     different: list[Point] = []
     for text in dict.fromkeys(text for each in guards for text in each.strings):
-        try:
-            condition = Condition(clause_from(text.decode(), lambda side: parse(side, symbols)))
-        except UsageError:  # it is about a size that depends on the data
+        condition = Condition(source.formulas.clauses[text.decode()])
+        if not set(condition.symbols) <= set(names):  # it is about a size that depends on the data
             continue
+        condition = condition.map(at_least_one)
         points = _breaking(condition, names)
         if points and agrees(points[0]) and False not in map(agrees, points):
             harmless.append(text)
@@ -78,7 +76,7 @@ def drop_harmless_guards(
 
 def _breaking(condition: Condition, names: Collection[str]) -> list[Point]:
     """The least sizes at which it is false, and those with the longest past and the largest batch."""
-    numbers = (int(each) for each in re.findall(r"\d+", str(condition)))
+    numbers = _numbers_in(condition)
     near = {size for number in numbers for size in (number - 1, number, number + 1) if 0 < size < _SAMPLES["past"][-1]}
     choices = [sorted({*_SAMPLES[name], *near}) if name in condition.symbols else [1] for name in names]
     points = (dict(zip(names, sizes)) for sizes in product(*choices))
@@ -87,3 +85,10 @@ def _breaking(condition: Condition, names: Collection[str]) -> list[Point]:
         return []
     least = min(false, key=lambda point: (point.get("seq"), point.get("past"), point["batch"]))
     return [least, max(false, key=lambda point: (point.get("past"), point["batch"], -point.get("seq", 1)))]
+
+
+def _numbers_in(condition: Condition) -> set[int]:
+    """Its constants and coefficients at every depth, without their signs."""
+    outer = sides([condition.relations])
+    inner = [operand for side in outer for atom in all_atoms(side) for operand in atom.operands]
+    return {abs(count) for size in (*outer, *inner) for count in terms_of(size).values()}

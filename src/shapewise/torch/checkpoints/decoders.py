@@ -14,9 +14,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from onnx import GraphProto, helper
+from onnx import helper
 
-from shapewise.dims import Size, Substitution, le, parse, symbol
+from shapewise.dims import Size, Substitution, le, symbol
 from shapewise.errors import ModelError, import_extra
 from shapewise.io.source import Source
 from shapewise.torch.arguments import Input
@@ -137,10 +137,10 @@ class _Step(Calling):
         if self._layers:
             self._layers.fill_in(graph)
         with blaming_its_line(self._title):
-            _expose_cache(graph, self._states)
+            _expose_cache(source, self._states)
         if limit:
             tokens = symbol("past", 0) + (symbol("seq", 0) if "seq" in example else 1)
-            graph.node.append(guard_node("positions", [(le(tokens, limit),)]))
+            graph.node.append(guard_node("positions", [(le(tokens, limit),)], source.formulas))
         return source
 
     def _end_of_positions(self) -> int | None:
@@ -186,7 +186,7 @@ class _Step(Calling):
             values = [(traced.sizes[name], size) for name, size in point.items()]
             return [[size_at(size, values) for size in shape] for shape in traced.products] == run.products
 
-        return source, drop_harmless_guards(source.proto.graph, example, lambda point: agrees(*point.values()))
+        return source, drop_harmless_guards(source, example, lambda point: agrees(*point.values()))
 
     def call(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         ids, past = tensors[0], tensors[1].shape[0] if len(tensors) > 1 else _SIZES["past"]
@@ -205,21 +205,22 @@ class _Step(Calling):
         return [logits, *(torch.ops.aten.alias(each) if each is given else each for each, given in zip(new, old))]
 
 
-def _expose_cache(graph: GraphProto, states: list[State]) -> None:
+def _expose_cache(source: Source, states: list[State]) -> None:
     """The tensors that stood for the cache become inputs."""
+    graph = source.proto.graph
     start = dict(marks_in(graph))["cache"]
     old = list(graph.node[start].input)
     new = [value.name for value in graph.output[1:]]
     if len(new) != len(old):
         raise ModelError("its layers share a cache in a way that is not understood")
-    types = _types_of(graph, {*old, *new})
+    types = _types_of(source, {*old, *new})
     tokens = [dim.dim_param or dim.dim_value for dim in graph.input[0].type.tensor_type.shape.dim]
     names = {graph.output[0].name: "logits"} | {value.name: graph.input[0].name for value in graph.input[1:]}
     del graph.input[1:]
     for state, before, after in zip(states, old, new):
         dtype, shape = types[before]
         _require_growth(state, shape, types[after][1], takes_several="seq" in tokens)
-        dims = [size if isinstance(size, int) else str(size) for size in shape]
+        dims = [size if isinstance(size, int) else source.formulas.add_size(size) for size in shape]
         graph.input.append(helper.make_tensor_value_info(before, dtype, dims))
         names |= {before: f"past.{state.name}", after: f"present.{state.name}"}
     guards = [node for node in graph.node[:start] if not node.output]
@@ -227,12 +228,13 @@ def _expose_cache(graph: GraphProto, states: list[State]) -> None:
     rename_tensors(graph, names)
 
 
-def _types_of(graph: GraphProto, wanted: set[str]) -> dict[str, tuple[int, list[Size]]]:
-    symbols, types = {name: symbol(name) for name in _SIZES}, {}
-    for node in (node for node in graph.node if not wanted.isdisjoint(node.output)):
-        results = next(each.strings for each in node.attribute if each.name == "results")
-        for name, (dtype, *dims) in zip(node.output, (text.decode().split() for text in results)):
-            types[name] = int(dtype), [parse(dim, symbols) for dim in dims]
+def _types_of(source: Source, wanted: set[str]) -> dict[str, tuple[int, list[Size]]]:
+    at_least_one, types = Substitution({name: symbol(name) for name in _SIZES}), {}
+    for node in (node for node in source.proto.graph.node if not wanted.isdisjoint(node.output)):
+        labels = next(each.strings for each in node.attribute if each.name == "results")
+        for name, label in zip(node.output, labels):
+            dtype, shape = source.formulas.results[label.decode()]
+            types[name] = dtype, list(map(at_least_one, shape))
     return types
 
 
