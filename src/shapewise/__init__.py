@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from shapewise.api.plotting import plot
     from shapewise.api.report import Report
     from shapewise.api.reshaping import repair, reshape
-    from shapewise.dims import Dim
+    from shapewise.dims import Dim, unpickle_dim
     from shapewise.extension import Op, Tensor, operator
     from shapewise.memory.plan import Plan
     from shapewise.results.breakdown import Breakdown
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from shapewise.results.why import Why
     from shapewise.rewrite.engine.edit import Edit
     from shapewise.rewrite.engine.registry import rewrite_pass, rewrite_rule
+
+__version__ = "0.3.0"  # the build reads it here
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
@@ -55,7 +57,7 @@ _HOMES = {
     "shapewise.results.lint": ("Lint",),
     "shapewise.results.llm.sizing": ("Llm",),
     "shapewise.results.why": ("Why",),
-    "shapewise.dims": ("Dim",),
+    "shapewise.dims": ("Dim", "unpickle_dim"),
     "shapewise.extension": ("Op", "Tensor", "operator"),
     "shapewise.memory.plan": ("Plan",),
     "shapewise.results.breakdown": ("Breakdown",),
@@ -113,6 +115,7 @@ __all__ = [
     "reshape",
     "rewrite_pass",
     "rewrite_rule",
+    "unpickle_dim",
 ]
 
 
@@ -124,4 +127,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

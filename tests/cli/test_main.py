@@ -3,7 +3,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from pathlib import Path
 
 import onnx
 import pytest
@@ -82,8 +82,10 @@ def test_a_file_that_is_no_model(tmp_path):
     assert "HTML" in refusal(tmp_path / "page.onnx", "--json")
 
 
-def test_version():
-    assert run("--version") == (0, f"shapewise {version('shapewise')}\n", "")
+def test_the_command_and_the_changelog_have_the_version():
+    assert run("--version") == (0, f"shapewise {shapewise.__version__}\n", "")
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
+    assert re.findall(r"^## (\S+)", changelog, re.MULTILINE)[0] == shapewise.__version__
 
 
 def test_help_imports_nothing_heavy():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import pickletools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,6 +134,18 @@ def test_a_long_chain_of_ceilings_needs_no_recursion():
         size = symbol(f"u{n}", 0, size)
     assert pickle.loads(pickle.dumps(size)) is size
     assert size.at(x=7) <= 7
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_pickle_names_one_public_function_and_holds_plain_data(protocol):
+    size = maximum(x, 2 * y) * ((symbol("found", 0, x * y) + 3) // 4) - minimum(x, symbol("none", 0, 0) + y) + 7
+    pickled = pickle.dumps(size, protocol)
+    assert pickle.loads(pickled) is size
+    codes = [(code.name, argument) for code, argument, _ in pickletools.genops(pickled)]
+    calls = {"GLOBAL", "STACK_GLOBAL", "REDUCE", "BUILD", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX"}
+    assert [name for name, _ in codes if name in calls] == ["STACK_GLOBAL" if protocol >= 4 else "GLOBAL", "REDUCE"]
+    words = [word for _, argument in codes if isinstance(argument, str) for word in argument.split()]
+    assert words[:2] == ["shapewise", "unpickle_dim"]
 
 
 def test_other_limits():

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -55,3 +57,17 @@ def test_a_plan_opens_whole(release):
 
 def test_a_pickled_dim_opens_whole(release):
     assert pickle.loads((release / "dim.pickle").read_bytes()) is sw.Dim(interface.FORMULA)
+
+
+def test_a_pickled_unknown_keeps_its_bounds(release):
+    count = pickle.loads((release / "unknown.pickle").read_bytes())
+    assert 0 <= count <= 3 * sw.Dim("n")
+    with pytest.raises(sw.UndecidedError):
+        assert count >= 1
+
+
+def test_a_pickle_opens_before_shapewise_is_imported(release):
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).at(a=3, b=1, c=5))"
+    pickled = (release / "dim.pickle").read_bytes()
+    printed = subprocess.run([sys.executable, "-c", program], input=pickled, capture_output=True, check=True).stdout
+    assert int(printed) == 3 * 2 - 3 + 7

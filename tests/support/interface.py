@@ -15,12 +15,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import onnx.parser
+
 import shapewise as sw
 from shapewise.cli import main
 
 DECODER = str(Path(__file__).parents[2] / "examples" / "decoder.onnx")
 AT = "--at=batch=1,seq=4,past=2"
 FORMULA = "max(a,2*b)*((c+3)//4)-min(a,c)+7"
+# The NonZero gives a symbol that may be 0, and that has a ceiling.
+COUNTING = '<ir_version: 10, opset_import: ["": 18]> g (float[n,3] x) => (int64[2,?] y) { y = NonZero(x) }'
 MADE_BY_US = {"Analysis", "Edit", "Op", "Optimized"}  # their constructors take private types
 COMMANDS = {
     "summary": [DECODER, AT, "--device=t4"],
@@ -109,6 +113,11 @@ def record(folder):
     (folder / "annotated.txt").write_text(listed(folder / "annotated.onnx"))
     analysis.at(batch=1, seq=4, past=2).plan().save(folder / "plan.json")
     (folder / "dim.pickle").write_bytes(pickle.dumps(sw.Dim(FORMULA)))
+    (folder / "unknown.pickle").write_bytes(pickle.dumps(unknown_size()))
+
+
+def unknown_size():
+    return sw.analyze(onnx.parser.parse_model(COUNTING)).shape("y")[1]
 
 
 def listed(model):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn, Protocol, cast
 
+from shapewise import __version__
 from shapewise.cli.options import add_shared_options
 from shapewise.cli.words import join_assignments
 from shapewise.errors import UsageError, suggestion
@@ -52,16 +53,6 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
-class _Version(argparse.Action):
-    """Looks the version up only when asked, since importlib.metadata is slow to import."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"shapewise {version('shapewise')}")
-        parser.exit()
-
-
 def parse_command(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
     words = join_assignments(argv)
     name = next((word for word in words if not word.startswith("-")), None)
@@ -79,7 +70,9 @@ def parse_command(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
     command = cast(Command, importlib.import_module(f"shapewise.cli.commands.{name}"))
     command.add_options(parser)
     add_shared_options(parser)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"shapewise {__version__}", help="show the version and exit"
+    )
     return command, parser.parse_args(words)
 
 

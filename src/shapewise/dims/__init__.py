@@ -11,6 +11,7 @@ from shapewise.dims.expr.order import at_least, equal
 from shapewise.dims.expr.parser import parse
 from shapewise.dims.expr.ratio import Ratio
 from shapewise.dims.expr.substitution import Substitution
+from shapewise.dims.pickles import unpickle_dim
 from shapewise.dims.solver.conditions import Condition
 from shapewise.dims.solver.relations import Relation, eq, ge, gt, le, lt, ne
 from shapewise.dims.solver.search import examples, nearest
@@ -45,4 +46,5 @@ __all__ = [
     "symbol",
     "symbols_of",
     "total",
+    "unpickle_dim",
 ]

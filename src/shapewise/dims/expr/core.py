@@ -144,7 +144,9 @@ class Dim:
         return format(repr(self), spec.replace(",", ""))  # one format string then serves ints and Dims
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (all_atoms(self), self.terms)
+        from shapewise.dims.pickles import plain_data, unpickle_dim
+
+        return unpickle_dim, plain_data(self)
 
     def __deepcopy__(self, memo: object) -> Dim:
         return self
@@ -187,11 +189,6 @@ def from_terms(terms: Terms) -> Size:
             dim.terms = terms if len(terms) == 1 else {m: terms[m] for m in sorted(terms, key=monomial_key)}
             dim.known_bounds = dim.known_samples = dim.known_text = None
     return dim
-
-
-def _unpickled(inner: list[Atom], terms: Terms) -> Size:
-    """`inner` comes first in the pickle, innermost first, so that pickling never recurses deeply."""
-    return from_terms(terms)
 
 
 def from_atom(atom: Atom) -> Dim:
