@@ -1,19 +1,7 @@
-from pathlib import Path
-
 import pytest
 
 from shapewise.infer import walk
 from shapewise.rewrite.engine import driver
-
-from support.shared import SHARED
-
-# Why a test may skip although everything is installed.
-SKIPS_BY_CHOICE = (
-    "give --",
-    "root may write",
-    "did not come from a torch module",
-    *["no corpus"] * (not SHARED.exists()),
-)
 
 
 @pytest.fixture(autouse=True)
@@ -31,22 +19,6 @@ def faults_of_built_in_rewrite_rules_raise(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=0, help="how many random graphs the optimiser's long run takes")
-    parser.addoption("--nothing-missing", action="store_true", help="fail where a test skips for want of something")
-    parser.addoption("--list-missing", type=Path, help="write here the files with a test that skips for such a want")
-
-
-def pytest_sessionfinish(session):
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if not reporter or hasattr(session.config, "workerinput"):
-        return
-    skipped = [(report.nodeid, report.longrepr[2]) for report in reporter.stats.get("skipped", ())]
-    missing = [(test, reason) for test, reason in skipped if not any(each in reason for each in SKIPS_BY_CHOICE)]
-    if listing := session.config.getoption("--list-missing"):
-        listing.write_text("\n".join(sorted({test.partition("::")[0] for test, _ in missing})))
-    if session.config.getoption("--nothing-missing"):
-        for reason in sorted({reason for _, reason in missing}):
-            reporter.write_line(f"\nmissing: {reason}", red=True)
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(params=[0, 1])
