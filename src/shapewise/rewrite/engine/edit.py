@@ -222,14 +222,11 @@ class Edit:
         return self._propose(ir.node(op_type, operands, given, domain=domain, outputs=values, name=name))
 
     def _propose(self, node: ir.Node) -> ir.Node:
-        workspace = self._workspace
         self._proposal.nodes[node] = None
         try:
-            applied = self._proposal.nodes[node] = workspace.apply(self._scope, node)
+            self._proposal.nodes[node] = self._workspace.derive(self._scope, node)
         except ShapeError as error:
             self._proposal.failures[node] = str(error)
-        else:
-            workspace.facts.update(zip(node.outputs, applied.step.outputs if applied else ()))
         return node
 
     def value(self, operand: ir.Value | ArrayLike) -> ir.Value:

@@ -40,6 +40,7 @@ class Editor(Edit):
         self._replacements: Replacements = {}
         self._loose: list[ir.Value] = []  # these go at the end if nothing reads them: a later step may still do so
         self._copied: set[Node] = set()
+        self._underived: set[ir.Node] = set()
 
     # The graph is loaded on first use, since a pass may only resize inputs.
 
@@ -70,6 +71,20 @@ class Editor(Edit):
 
     def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
         return self._scope.named[operand] if isinstance(operand, str) else super().value(operand)
+
+    def fact(self, value: ir.Value | None) -> Tensor:
+        """A new value's is derived only when it is asked for, since `finish` walks the whole result anyway."""
+        if value and (node := value.producer()) and node in self._underived:
+            self._underived.remove(node)
+            for each in node.inputs:
+                self.fact(each)
+            self._workspace.derive(self._scope, node)
+        return super().fact(value)
+
+    def _propose(self, node: ir.Node) -> ir.Node:
+        self._proposal.nodes[node] = None
+        self._underived.add(node)
+        return node
 
     def copy(self, record: Node, inputs: Mapping[int, Operand]) -> Sequence[ir.Value]:
         """The outputs of a second node like this one, with some of its inputs replaced."""

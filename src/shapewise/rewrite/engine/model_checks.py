@@ -61,6 +61,9 @@ def _require_same_outputs(before: SizedModel, after: SizedModel, stated: Interfa
         new_model = _at(after, freed)
     except ShapeError as error:
         raise _wrong(f"at the old sizes, {error}") from None
+    gaps = [{node.op_type for node, _ in each.trace.findings.gaps} for each in (old_model, new_model)]
+    for op_type in sorted(gaps[1] - gaps[0]):  # behind a gap, the shapes are only those that the file declares
+        raise Rejected(f"it is unproved that the shapes stay, since a new {op_type} is not understood")
     for name in before.outputs:
         was, now = old_model.fact(name), new_model.fact(name)
         if was.dtype != now.dtype and UNDEFINED not in (was.dtype, now.dtype):

@@ -151,8 +151,7 @@ class Workspace:
         required: list[Clause] = []
         for node in scope.graph:
             with suppress(ShapeError):
-                if applied := self.apply(scope, node):
-                    self.facts.update(zip(node.outputs, applied.step.outputs))
+                if applied := self.derive(scope, node):
                     for clause in applied.clauses:
                         if clause not in required and not only_bars_empty_inputs(clause):
                             self.enforced.setdefault(node, []).append(Enforced(required, len(required)))
@@ -171,6 +170,12 @@ class Workspace:
             return None
         inputs = [None if value is None else self.fact_of(value) for value in node.inputs]
         return OneNode(self._shared, ir.serde.serialize_node(node), scope.decide).apply(inputs)
+
+    def derive(self, scope: Scope, node: ir.Node) -> Applied | None:
+        """As `apply`, and its outputs get their facts."""
+        applied = self.apply(scope, node)
+        self.facts.update(zip(node.outputs, applied.step.outputs if applied else ()))
+        return applied
 
     def _enter(self, graph: ir.Graph, record: Graph, trace: Trace | None) -> None:
         """`trace` is None for a body that was not walked exactly once, whose inputs are then unknown."""

@@ -290,7 +290,9 @@ class Batcher:
             )
             if indices in self.slots:
                 own = editor.add_with_axes("Unsqueeze", self.moved(indices, Slot(0)), [rank])
-                editor.replace(y, editor.add("GatherND", by_row, editor.cast(own, TensorProto.INT64), batch_dims=1))
+                editor.replace(
+                    y, editor.add("GatherND", by_row, editor.add("Cast", own, to=TensorProto.INT64), batch_dims=1)
+                )
             else:
                 editor.replace(y, editor.add("Gather", by_row, editor.add("Gather", indices, 0), axis=axis + 1))
             slot = Slot(axis)
