@@ -6,6 +6,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.opkit import registry
+from shapewise.opkit.node_map import NodeMap
 
 from support.models import model
 from support.rewrites import assert_same, operators, outputs_of
@@ -101,8 +102,8 @@ def test_the_common_maps(kind, links):
 
 
 def test_a_window():
-    index_map = analysed(stating(lambda op: op.slide(-1, 3, pads=(2, 0)))).index_map
-    assert index_map.needed({2: (4, 6)}, [(2, 3, 8), (3, 1)], [(2, 3, 8)] * 2) == [{2: (2, 6)}, {}]
+    step = analysed(stating(lambda op: op.slide(-1, 3, pads=(2, 0))))
+    assert NodeMap.of(step).needed({2: (4, 6)}) == [{2: (2, 6)}, {}]
 
 
 def test_a_rule_that_states_nothing_is_opaque():

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import shapewise as sw
+from shapewise.opkit.node_map import NodeMap
 
 from support.runtime import is_refusal, session
 
@@ -40,7 +41,7 @@ class Sample:
         outputs, trials = self.outputs(), 0
         shapes = [[None if x is None else x.shape for x in each] for each in (self.inputs, outputs)]
         for output, box in _boxes(shapes[1]):
-            needed = index_map.needed(box, *shapes, output)
+            needed = NodeMap(index_map, *shapes).needed(box, output)
             outside = [None if x is None else _outside(x, region) for x, region in zip(self.inputs, needed)]
             for sign in (1, -1) if any(mask is not None and mask.any() for mask in outside) else ():
                 inputs = [
@@ -59,6 +60,8 @@ class Sample:
             inputs, outputs = self.inputs, self.outputs()
             assert set(link.outputs) == {at for at, name in enumerate(self._made) if name}, f"{link} omits an output"
             (size,) = {outputs[at].shape[axis] for at, axis in link.outputs.items()}
+            if index_map.is_view and inputs[0].shape[link.inputs[0]] != size:
+                continue  # merged with other axes, so a tile of it is no run of the output's
             allowed = {size, 1} if link.broadcasts else {size}
             assert {inputs[at].shape[axis] for at, axis in link.inputs.items()} <= allowed, f"{link} joins other sizes"
             if size == 1:

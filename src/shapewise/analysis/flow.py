@@ -1,8 +1,8 @@
-"""The main graph as tensors that can be cut along an axis, and the nodes that pass a cut on."""
+"""The main graph as tensors that can be cut into tiles along an axis, and the nodes that work tile by tile."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -10,13 +10,14 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import Size, eq
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.opkit.indexing import Link, Part, places_in_view
+from shapewise.opkit.indexing import IndexMap, Link, Part, places_in_view
+from shapewise.opkit.node_map import NodeMap, Route
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.opkit.trace import Trace
 
 
 class Member(NamedTuple):
-    """A node as it computes one piece."""
+    """A node as it computes one tile."""
 
     node: Node
     link: Link
@@ -48,10 +49,13 @@ class Flow:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
         self._inventors = {each.node for each in trace.findings.unknowns}  # a Loop would give their sizes new names
-        self.index_map = cache(lambda node: self.steps[node].index_map)
+        self.node_map = cache(lambda node: NodeMap.of(self.steps[node], self.same))
+
+    def index_map(self, node: Node) -> IndexMap | None:
+        return self.steps[node].index_map
 
     def links(self, node: Node) -> tuple[Link, ...]:
-        return known.links if (known := self.index_map(node)) else ()
+        return self.node_map(node).links
 
     def shape(self, name: str) -> Shape | None:
         """None for what cannot be cut: no tensor, or one that Gather or Transpose does not take."""
@@ -62,53 +66,45 @@ class Flow:
         return [Part(axis, size) for axis, size in enumerate(self.shape(name) or ()) if size != 1]
 
     def is_view(self, node: Node) -> bool:
-        return (known := self.index_map(node)) is not None and known.is_view
+        return self.node_map(node).is_view
 
     def making(self, name: str, cut: Part) -> Member | None:
-        """The producer of a tensor, as it makes a piece of it."""
+        """The producer of a tensor, as it makes a tile of it."""
         node = self.producer.get(name)
         if node is None or name in self.fixed or self._stays_whole(node):
             return None
-        if self.is_view(node):
-            return self._view(node, self.carried(cut, name, node.inputs[0]), cut)
-        place = list(node.outputs).index(name)
-        return next(self._members(node, cut, (x for x in self._links(node) if x.outputs.get(place) == cut.axis)), None)
+        return self._member(node, self.node_map(node).backward(cut, list(node.outputs).index(name)))
 
-    def taking(self, node: Node, pieces: Mapping[str, Part]) -> Member | None:
-        """A node as it works on pieces of these tensors, none of which it can have whole."""
-        cuts = {at: pieces[name] for at, name in enumerate(node.inputs) if name in pieces}
+    def taking(self, node: Node, tiles: Mapping[str, Part]) -> Member | None:
+        """A node as it works on tiles of these tensors, none of which it can have whole."""
+        cuts = {at: tiles[name] for at, name in enumerate(node.inputs) if name in tiles}
         if self._stays_whole(node) or not cuts:
             return None
-        first = next(iter(cuts.values()))
-        if self.is_view(node):
-            after = self.carried(first, node.inputs[0], node.outputs[0])
-            return self._view(node, first, after) if list(cuts) == [0] else None
-        members = self._members(node, first, self._links(node))
-        return next((each for each in members if cuts.items() <= each.inputs.items()), None)
-
-    def _links(self, node: Node) -> Iterator[Link]:
-        """An input of size 1 is the same for every piece."""
-        for link in self.links(node):
-            shapes = {at: self.shape(node.inputs[at]) for at in link.inputs}
-            varying = {at: axis for at, axis in link.inputs.items() if not (x := shapes[at]) or x[axis] != 1}
-            yield link._replace(inputs=varying)
+        first = min(cuts)
+        member = self._member(node, self.node_map(node).forward(cuts[first], first))
+        return member if member and cuts.items() <= member.inputs.items() else None
 
     def _stays_whole(self, node: Node) -> bool:
         """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
         has_values = any(fact.values is not None for fact in self.steps[node].outputs)
         return node in self._inventors or has_values or node.index in self.barred or bool(node.signature.bodies)
 
-    def _members(self, node: Node, like: Part, links: Iterator[Link]) -> Iterator[Member]:
-        size = like.outer * like.length * like.inner
-        for link in links:
-            inputs, outputs = (
-                {at: like._replace(axis=axis) for at, axis in each.items()} for each in (link.inputs, link.outputs)
-            )
-            member = Member(node, link, inputs, outputs)
-            shapes = [(self.shape(name), cut.axis) for name, cut in (*member.takes, *member.makes)]
-            fits = all(shape and self.same(shape[axis], size) for shape, axis in shapes)
-            if fits and (like.is_whole or link.shifted is None):
-                yield member
+    def _member(self, node: Node, route: Route) -> Member | None:
+        """Every tensor that has the axis must be cut along it, but an input of size 1 is the same for every tile."""
+        link = route.link
+        if link is None or link.outputs.keys() != route.outputs.keys():
+            return None
+        if link.shifted and not all(cut.is_whole for cut in route.outputs.values()):
+            return None
+        shapes = {at: self.shape(node.inputs[at]) for at in link.inputs}
+        if None in shapes.values() or any(self.shape(node.outputs[at]) is None for at in link.outputs):
+            return None
+        if self.is_view(node):
+            return self._view(Member(node, link, route.inputs, route.outputs))
+        varying = {at: axis for at, axis in link.inputs.items() if (shapes[at] or ())[axis] != 1}
+        if not varying.keys() <= route.inputs.keys():
+            return None
+        return Member(node, link._replace(inputs=varying), {at: route.inputs[at] for at in varying}, route.outputs)
 
     def same(self, left: Size, right: Size) -> bool:
         return left == right or self.trace.decide(eq(left, right)) is True
@@ -118,22 +114,21 @@ class Flow:
         old, new = self.shape(source), self.shape(result)
         return None if old is None or new is None else next(places_in_view(cut, old, new, self.same), None)
 
-    def _view(self, node: Node, before: Part | None, after: Part | None) -> Member | None:
-        if before is None or after is None:
+    def _view(self, member: Member) -> Member | None:
+        """With the entry of a Reshape's target that must change for a tile. None where no one entry would do."""
+        node, before, after = member.node, member.inputs[0], member.outputs[0]
+        if node.op_type == "Squeeze" and not self.links(node):
+            return None  # it lists no axes, so it would drop that of a tile of length 1
+        if node.op_type != "Reshape":
+            return member
+        target, attributes = self.trace.facts[node.inputs[1]].values, node.signature.attributes
+        if target is None or None in target:
             return None
-        link, attributes = Link({0: before.axis}, {0: after.axis}), node.signature.attributes
-        if node.op_type == "Squeeze" and "axes" not in attributes and not any(node.inputs[1:]):
-            return None  # it would drop the axis of a piece of one
-        if node.op_type == "Reshape":
-            target = self.trace.facts[node.inputs[1]].values
-            if target is None or None in target:
-                return None
-            is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
-            copied = [] if is_zero_a_size else [axis for axis, entry in enumerate(target) if entry == 0]
-            if (before.axis in copied or after.axis in copied) and before.axis != after.axis:
-                return None
-            if target[after.axis] != -1 and after.axis not in copied:
-                if not self.same(target[after.axis], after.outer * after.length * after.inner):
-                    return None
-                link = link._replace(stated=(1, after.axis))
-        return Member(node, link, {0: before}, {0: after})
+        is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
+        copied = [] if is_zero_a_size else [axis for axis, entry in enumerate(target) if entry == 0]
+        if before.axis in copied or after.axis in copied:
+            return member if before.axis == after.axis else None
+        if target[after.axis] == -1:
+            return member
+        is_stated = self.same(target[after.axis], after.axis_size)
+        return member._replace(link=member.link._replace(stated=(1, after.axis))) if is_stated else None

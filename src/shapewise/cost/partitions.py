@@ -10,6 +10,7 @@ from shapewise.dims import Dim, Size, symbols_of, total
 from shapewise.dims.expr.core import atom_of, factor_out
 from shapewise.graph.dtypes import BOOL
 from shapewise.graph.records import Node
+from shapewise.opkit.node_map import NodeMap
 from shapewise.opkit.tensor import Undetermined
 from shapewise.opkit.trace import Trace
 from shapewise.opkit.walked import WalkedNode
@@ -43,8 +44,8 @@ def _class_counted(made: Mapping[str, WalkedNode], name: str) -> tuple[Node, int
     if pick.node.op_type != "Gather" or not isinstance(index := pick.input(1).item, int):
         raise Undetermined("it counts no single class")
     axis, one_hot = pick.attribute("axis", 0) % pick.input(0).rank, made[pick.node.inputs[0]]
-    while one_hot.node.op_type == "Transpose":
-        axis, one_hot = (one_hot.attribute("perm") or range(one_hot.rank)[::-1])[axis], made[one_hot.node.inputs[0]]
+    while one_hot.node.op_type == "Transpose" and (source := NodeMap.of(one_hot.step).source_axis(axis)) is not None:
+        axis, one_hot = source, made[one_hot.node.inputs[0]]
     if one_hot.node.op_type != "OneHot" or axis != one_hot.attribute("axis", -1) % one_hot.rank:
         raise Undetermined("it picks no class of a OneHot")
     chooser, classes = made[one_hot.node.inputs[0]], one_hot.output()[axis]

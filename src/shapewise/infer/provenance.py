@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shapewise.dims import Dim, Size, symbols_of
 from shapewise.graph.dtypes import INTEGERS
 from shapewise.graph.records import Node
+from shapewise.opkit.node_map import NodeMap
 from shapewise.opkit.tensor import Element, Fact, Tensor
 from shapewise.opkit.trace import Step, Trace
 
-_SIZES_AT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3}  # the input that holds the output's sizes
+# The input that holds the output's sizes. Index maps name it only for an axis along which the node can be tiled.
+_SIZES_AT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _MOST_VALUES_SHOWN = 8
 
 
@@ -81,22 +83,23 @@ class Provenance:
             is_broadcast = node.op_type == "Expand" and size in ((step.inputs[0] or target).dims or ())
             if stated.at >= 0 and self.size_at(stated) == size and not is_broadcast:
                 return [stated]
-        output = list(node.outputs).index(place.tensor)
-        links = known.links if (known := step.index_map) else ()
-        for link in (each for each in links if each.outputs.get(output) == place.at):
-            places = (Place(node.inputs[at], axis) for at, axis in link.inputs.items())
-            if same := [each for each in places if self.size_at(each) == size]:
-                return same[:1]
-        return self._resembling(node, size, Place(node.inputs[0], place.at) if node.inputs else place)
+        known, output = NodeMap.of(step), list(node.outputs).index(place.tensor)
+        axes = [Place(node.inputs[at], axis) for at, axis in known.axes_behind(place.at, output)]
+        stating = [link.stated for link in known.links if link.stated and link.outputs.get(output) == place.at]
+        mapped = [*axes, *(Place(node.inputs[at], element, True) for at, element in stating)]
+        others = list(self.places_in(node.reads))
+        if mapped:  # no other axis has a part in it, but a value may: the end of a Slice, for example
+            return self._resembling(size, mapped, [each for each in others if each.is_element])
+        return self._resembling(size, [Place(name, place.at) for name in node.inputs[:1]], others)
 
-    def _resembling(self, node: Node, size: Element, likeliest: Place) -> list[Place]:
-        """An input that has this very size, or else all that have a part in it."""
-        places = [likeliest] * (likeliest.tensor in node.inputs) + list(self.places_in(node.reads))
+    def _resembling(self, size: Element, likeliest: Sequence[Place], others: Iterable[Place]) -> list[Place]:
+        """The first place that has this very size, or else all that have a part in it."""
+        places = [*likeliest, *others]
         if size is None or (same := [each for each in places if self.size_at(each) == size]):
             return [] if size is None else same[:1]
         names, parts = _symbols(size), dict[Element, Place]()
         for each in places:
-            if not _symbols(self.size_at(each)).isdisjoint(names) or (each == likeliest and not names):
+            if not _symbols(self.size_at(each)).isdisjoint(names) or (each in likeliest and not names):
                 parts.setdefault(self.size_at(each), each)
         return list(parts.values())
 
@@ -122,7 +125,8 @@ class Provenance:
             return [Place(name, min(place.at, len(values) - 1), True)]
         if node.op_type in ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max"):
             return [Place(name, min(place.at, len(values) - 1), True) for name, values in inputs if values]
-        return self._resembling(node, size, Place(node.inputs[0], place.at, True) if node.inputs else place)
+        likeliest = [Place(name, place.at, True) for name in node.inputs[:1]]
+        return self._resembling(size, likeliest, self.places_in(node.reads))
 
     def constant_behind(self, node: Node, numbers: Iterable[Size]) -> Cause | None:
         """Where one of these numbers enters, on its way to this node's inputs."""

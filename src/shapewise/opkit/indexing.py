@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from shapewise.dims import Size, equal, exact_quotient, maximum, minimum, product
+from shapewise.dims import Size, equal, exact_quotient, product
 
 Sizes: TypeAlias = Sequence[Size]
 Same: TypeAlias = Callable[[Size, Size], bool | None]  # true where it proves two sizes equal
@@ -36,6 +36,11 @@ class Window(NamedTuple):
         """The length, without padding, that so many steps of the window cover."""
         return (count - 1) * self.stride + self.extent - self.before - self.after
 
+    def reads(self, span: Span) -> Span:
+        """What these steps of the window read. Positions outside the input are padding."""
+        first, last = (span[0], span[1] - 1) if self.stride > 0 else (span[1] - 1, span[0])
+        return first * self.stride - self.before, last * self.stride - self.before + self.extent
+
 
 class Link(NamedTuple):
     """An axis along which the node is independent: run on a tile of these inputs, it gives that tile of its outputs."""
@@ -56,17 +61,6 @@ class Slide(NamedTuple):
     input_axis: int
     window: Window
 
-    def reads(self, span: Span, input_size: Size, output_size: Size) -> Span:
-        """The span of the input that this span of the output reads. It is empty if all of that is padding."""
-        window = self.window
-        least = most = window.before
-        if window.same:  # an odd amount of padding has its larger half at either end
-            padding = maximum((output_size - 1) * window.stride + window.extent - input_size, 0)
-            least, most = padding // 2, (padding + 1) // 2
-        first, last = (span[0], span[1] - 1) if window.stride > 0 else (span[1] - 1, span[0])
-        start = minimum(maximum(first * window.stride - most, 0), input_size)
-        return start, maximum(minimum(last * window.stride - least + window.extent, input_size), start)
-
 
 class Part(NamedTuple):
     """The middle factor of an axis of size `outer * length * inner`."""
@@ -77,45 +71,24 @@ class Part(NamedTuple):
     inner: Size = 1
 
     @property
+    def axis_size(self) -> Size:
+        return self.outer * self.length * self.inner
+
+    @property
     def is_whole(self) -> bool:
         return self.outer == 1 and self.inner == 1
 
 
 @dataclass(frozen=True)
 class IndexMap:
-    """An axis of an input that no link or slide names is read whole, as in a reduction."""
+    """An axis of an input that no link or slide names is read whole, as in a reduction. `NodeMap` answers questions.
+
+    A view needs no links. Where it has some, they say which axis holds each of the input's, alone or merged.
+    """
 
     links: tuple[Link, ...] = ()
     slides: tuple[Slide, ...] = ()
-    is_view: bool = False  # the first output has the first input's elements in their order: see `places_in_view`
-
-    def needed(
-        self,
-        box: Box,
-        inputs: Sequence[Sizes | None],
-        outputs: Sequence[Sizes | None],
-        output: int = 0,
-        same: Same = equal,
-    ) -> list[Box]:
-        """The region of each input that this region of an output needs. It may hold more, and never holds less.
-
-        `inputs` and `outputs` are the node's shapes, with None for one that is absent or unknown.
-        """
-        boxes: list[dict[int, Span]] = [{} for _ in inputs]
-        if (shape := outputs[output]) is None:
-            return [*boxes]
-        if self.is_view and inputs[0] is not None:
-            boxes[0] = _box_in_view(box, shape, inputs[0], same)
-        for slide in self.slides:
-            if slide.output == output and slide.axis in box and (source := inputs[slide.input]) is not None:
-                span = slide.reads(box[slide.axis], source[slide.input_axis], shape[slide.axis])
-                boxes[slide.input][slide.input_axis] = span
-        for link in self.links:
-            if (axis := link.outputs.get(output)) is not None and axis in box:
-                for at, own in link.inputs.items():
-                    if (source := inputs[at]) is not None and same(source[own], shape[axis]):  # else it may broadcast
-                        boxes[at][own] = box[axis]
-        return [*boxes]
+    is_view: bool = False  # the first output has the first input's elements in their order: see `overlaps`
 
 
 class Overlap(NamedTuple):
@@ -190,8 +163,8 @@ def _view_groups(source: Sizes, view: Sizes, same: Same) -> list[tuple[range, ra
     return groups
 
 
-def _box_in_view(box: Box, source: Sizes, view: Sizes, same: Same) -> dict[int, Span]:
-    """In each group of axes, what lies between the first element of the box and its last."""
+def box_in_view(box: Box, source: Sizes, view: Sizes, same: Same) -> dict[int, Span]:
+    """A region of `view` that holds this region of `source`: in each group of axes, its first element to its last."""
     found: dict[int, Span] = {}
     for old, new in _view_groups(source, view, same) if 0 not in (*source, *view) else ():
         if box.keys().isdisjoint(old):

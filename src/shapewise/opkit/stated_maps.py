@@ -158,6 +158,5 @@ _KINDS: dict[MapKind, Sequence[Statement]] = {
     "elementwise": [(all_but, ((), None))],
     "rowwise": [(all_but, ([-1],))],
     "batch": [(_batch, ())],
-    "view": [],
     "whole": [],
 }

@@ -7,7 +7,7 @@ from functools import partial
 from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
-from shapewise.results.why import Step, Why
+from shapewise.results.why import Why, WhyStep
 
 _FIRST, _LAST = 6, 8  # steps, of a long chain
 
@@ -23,7 +23,7 @@ def draw_why(page: Page, why: Why, *, every_row: bool) -> None:
     notation.draw_legend(page)
 
 
-def _row(step: Step, notation: Notation) -> list[Cell]:
+def _row(step: WhyStep, notation: Notation) -> list[Cell]:
     taken = ", ".join(step.inputs)
     if step.size is None:
         text = f"on {taken}: {step.note}"

@@ -17,7 +17,7 @@ from shapewise.results.documents import document
 
 
 @dataclass(frozen=True)
-class Step:
+class WhyStep:
     """A node that changes the size, or takes it from a shape to a value or back; or the place where it starts."""
 
     node: str | None  # None for an input or a weight
@@ -32,7 +32,7 @@ class Step:
 @dataclass(frozen=True)
 class Explanation:
     question: str
-    steps: tuple[Step, ...]  # in running order
+    steps: tuple[WhyStep, ...]  # in running order
 
 
 class Why:
@@ -105,10 +105,12 @@ class Why:
             size = provenance.size_at(place)
             if (isinstance(size, Dim) and symbols_of(size) & names) or (size in listed and size not in (0, 1)):
                 starts.setdefault(size, place)
-        last = Step(node.name, node.op_type, next(iter(node.outputs), ""), None, None, self._inputs(trace, node), note)
+        last = WhyStep(
+            node.name, node.op_type, next(iter(node.outputs), ""), None, None, self._inputs(trace, node), note
+        )
         return Explanation(question, (*self._steps(trace, list(starts.values())), last))
 
-    def _steps(self, trace: Trace, starts: list[Place]) -> tuple[Step, ...]:
+    def _steps(self, trace: Trace, starts: list[Place]) -> tuple[WhyStep, ...]:
         """A body's captures lead on into the graph around it."""
         causes = Provenance(trace, self._opset).causes(starts)
         captured = [each.place for each in causes if each.place.tensor in trace.graph.captures]
@@ -121,7 +123,7 @@ class Why:
     def _inputs(self, trace: Trace, node: Node) -> tuple[str, ...]:
         return tuple(shown(self.inner.sized_fact(trace.facts[name])) for name in node.inputs if name in trace.facts)
 
-    def _step(self, trace: Trace, cause: Cause) -> Step:
+    def _step(self, trace: Trace, cause: Cause) -> WhyStep:
         (tensor, at, is_element), node = cause.place, cause.node
         size = self.inner.figure(cause.size) if isinstance(cause.size, int | Dim) else None
         op_type = node.op_type if node else "input" if tensor in trace.graph.inputs else "weight"
@@ -130,7 +132,7 @@ class Why:
         inputs = (
             self._inputs(trace, node) if node and node.inputs else (shown(self.inner.sized_fact(trace.facts[tensor])),)
         )
-        return Step(node.name if node else None, op_type, tensor, None if is_element else at, size, inputs, note)
+        return WhyStep(node.name if node else None, op_type, tensor, None if is_element else at, size, inputs, note)
 
 
 def _traces_in(trace: Trace) -> Iterator[Trace]:

@@ -98,9 +98,15 @@ APPLIES = [
     ("SequenceSplit", X, "s = SplitToSequence(x, #2) y = SequenceAt(s, #0)", "Slice"),
     ("SequenceSplit", X, "s = SplitToSequence<keepdims = 0>(x) y = SequenceAt(s, #-1)", "Gather"),
     ("SequenceSplit", "float[N] x", "n = Shape(x) m = Sub(n, #[1]) k = Concat<axis = 0>(m, #[1]) s = SplitToSequence(x, k) y = SequenceAt(s, #0) z = SequenceAt(s, #1)", "Shape Sub Concat Split"),
+    ("ExpandBroadcast", "float[2,3] x, float[3] w", "a = Expand(w, #[2, 3]) y = PRelu(x, a)", "PRelu"),
+    ("ExpandLast", "float[3] x, double[2] w", "a = Expand(x, #[2, 3]) y = CastLike(a, w)", "CastLike Expand"),
+    ("TransposeAcrossElementwise", OPEN, "a = Transpose(x) b = Atan(a) c = PRelu(b, #0.5) y = Transpose(c)", "Atan PRelu"),
 ]
 
 MUST_NOT = [
+    ("ExpandBroadcast", "float[3] x, float[2,3] w", "a = Expand(x, #[2, 3]) y = PRelu(a, w)"),
+    ("ExpandLast", "float[3] x, float[2,1] w", "a = Expand(x, #[4, 2, 3]) y = PRelu(a, w)"),
+    ("ExpandLast", "float[3] x, double[3] w", "a = Expand(w, #[2, 3]) y = CastLike(x, a)"),
     ("ViewChain", X, "a = Transpose(x) y = Reshape(a, #[-1])"),
     ("ViewChain", "float[N,M,K] x", "a = Flatten<axis = 2>(x) y = Reshape(a, #[0, 0, 1])"),
     ("PlainView", PAIR, "y = Gather<axis = 1>(x, #[1, 0])"),

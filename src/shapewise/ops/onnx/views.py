@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from shapewise.dims import Dim, Size, eq, exact_quotient, ge, minimum, product
+from shapewise.opkit.indexing import Link
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import Operands
 from shapewise.opkit.tensor import Element, Fact, Tensor, Undetermined
 
 
@@ -17,6 +19,11 @@ def _viewed(x: Tensor, shape: Iterable[Size]) -> Tensor:
     if x.columns and x.shape[-1:] == view.shape[-1:]:
         view.columns = x.columns
     return view
+
+
+def _axes_kept(_: Operands, pairs: Iterable[tuple[int, int]]) -> list[Link]:
+    """Which axis of the input goes where, which the shapes cannot say among axes of size 1."""
+    return [Link({0: source}, {0: axis}) for source, axis in pairs]
 
 
 def known_axes(axes: Tensor) -> tuple[int, ...]:
@@ -33,6 +40,7 @@ def identity(op: Op, x: Fact) -> Fact:
 @operator("Flatten", view=True, index_map="view")
 def flatten(op: Op, x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else op.axis(axis, x.rank)
+    op.maps(_axes_kept, [(source, int(source >= axis)) for source in range(x.rank)])
     return _viewed(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
@@ -42,7 +50,9 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
         dropped = op.axes(listed, x.rank)
         for axis in dropped:
             op.require_equal(x.shape[axis], 1)
-        return _viewed(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+        kept = [axis for axis in range(x.rank) if axis not in dropped]
+        op.maps(_axes_kept, [(source, axis) for axis, source in enumerate(kept)])
+        return _viewed(x, [x.shape[axis] for axis in kept])
     ones = [op.decide(eq(size, 1)) for size in x.shape]
     if None in ones:
         raise Undetermined(f"the rank depends on whether {x.shape[ones.index(None)]} is 1")
@@ -55,6 +65,7 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor) -> Tensor:
     added = set(op.axes(known_axes(axes), rank))
     if len(added) + x.rank != rank:
         raise CannotRun("an axis is listed twice")
+    op.maps(_axes_kept, list(enumerate(axis for axis in range(rank) if axis not in added)))
     kept = iter(x.shape)
     return _viewed(x, [1 if axis in added else next(kept) for axis in range(rank)])
 

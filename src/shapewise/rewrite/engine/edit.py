@@ -14,6 +14,7 @@ from shapewise.dims import Relation, Size, eq, ge, symbols_of
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import BOOL, INTEGERS
 from shapewise.infer.one_node import Applied
+from shapewise.opkit.node_map import NodeMap
 from shapewise.opkit.registry import Operator, find_operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.requirements import Enforced
@@ -142,6 +143,15 @@ class Edit:
         if node.op_identifier() in program.functions:
             return None
         return find_operator(node.domain, node.op_type, program.opsets.get(node.domain, 1))
+
+    def index_map(self, node: ir.Node) -> NodeMap:
+        """Which elements of its inputs a node reads. Where that is not known, the answers say that it is opaque."""
+        try:
+            applied = self._workspace.apply(self._scope, node)
+        except ShapeError:
+            applied = None
+        inputs, outputs = ([self.fact(each).dims for each in values] for values in (node.inputs, node.outputs))
+        return NodeMap(applied.step.index_map if applied else None, inputs, outputs, lambda a, b: self.same([a], [b]))
 
     def same(self, left: Sequence[Size], right: Sequence[Size]) -> bool:
         """Whether two shapes are proved equal."""

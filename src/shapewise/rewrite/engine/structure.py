@@ -12,12 +12,13 @@ import onnx_ir as ir
 from onnx import defs
 
 from shapewise.graph.dtypes import UNDEFINED
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Proposal, qualified_name
-from shapewise.rewrite.engine.elementwise import BROADCASTING, POINTWISE
 from shapewise.rewrite.engine.workspace import bodies_of
 from shapewise.rewrite.pattern.matcher import COMMUTATIVE
 
-_KEEPING_SHAPE = frozenset([*POINTWISE, "Identity", "Dropout", "CastLike"]) - frozenset(BROADCASTING)
+_BROADCASTING = frozenset(elementwise_operators(broadcasting=True))
+_KEEPING_SHAPE = frozenset([*elementwise_operators(), "Dropout"]) - _BROADCASTING
 _BROADCASTS_FROM = 7  # opset
 
 _Step: TypeAlias = Callable[[Edit, ir.Value], Sequence[ir.Value]]  # gives none where it cannot go further back
@@ -99,7 +100,7 @@ def _shape_step(edit: Edit, value: ir.Value) -> Sequence[ir.Value]:
         return ()
     if _keeps_any_shape(edit, node):
         return list(filter(None, node.inputs[:1]))
-    if qualified_name(node) in BROADCASTING and edit.opset >= _BROADCASTS_FROM:
+    if qualified_name(node) in _BROADCASTING and edit.opset >= _BROADCASTS_FROM:
         return list(filter(None, node.inputs))
     return _from_known_branch(edit, node, value)
 

@@ -12,7 +12,6 @@ from onnx import TensorProto
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide, maximum
 from shapewise.graph.records import Node
-from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.building import ceil_divided
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.doubts import Doubts
@@ -35,20 +34,17 @@ _NO_WINDOW = Window(1, 1, 0, 0)
 
 
 def windows_of(flow: Flow, node: Node) -> dict[int, Window]:
-    """By axis. Empty for a node that slides no window."""
-    known, name = WalkedNode(node, flow.steps[node], flow.opset), node.op_type
-    kernel = known.attribute("kernel_shape") if name.endswith("Pool") or "Conv" in name else ()
-    if kernel is None and "Conv" in name:
-        kernel = (flow.trace.facts[node.inputs[3 if name == "QLinearConv" else 1]].dims or ())[2:]
-    if not kernel or not all(isinstance(size, int) for size in kernel):
+    """Those of a convolution or a pool, by axis, with only the padding that is written in as numbers."""
+    if not node.op_type.endswith("Pool") and "Conv" not in node.op_type:
         return {}
-    count = len(kernel)
-    strides, dilations = (known.attribute(each) or [1] * count for each in ("strides", "dilations"))
-    pads = known.attribute("pads") or [0] * 2 * count
-    return {
-        at + 2: Window((size - 1) * dilations[at] + 1, strides[at], pads[at], pads[at + count])
-        for at, size in enumerate(kernel)
-    }
+    windows = {}
+    for slide in flow.node_map(node).slides:
+        window = slide.window
+        if not isinstance(window.extent, int):
+            return {}
+        before, after = (0, 0) if window.same else (int(window.before), int(window.after))
+        windows[slide.axis] = Window(window.extent, window.stride, before, after)
+    return windows
 
 
 def _is_plain_padding(window: Window) -> bool:
@@ -103,10 +99,8 @@ class Windows:
         windows = {axis: x for axis, x in windows_of(self._flow, node).items() if axis in varying} if varying else {}
         if node.op_type.endswith("Pool") and any(self._is_fitted_pool(visit, *each) for each in windows.items()):
             return self._settle_pool(visit, windows)
-        if windows and "output_shape" in node.signature.attributes:
+        if max(varying, default=0) >= 2 and "Conv" in node.op_type and "output_shape" in node.signature.attributes:
             self._doubts.follows(node, f"states the size {visit.old.attribute('output_shape')}", "it stays so")
-        if "Transpose" in node.op_type:
-            return {}
         for stride in {x.stride for x in windows.values() if x.stride > max(x.extent, 2)}:
             if visit.sizes.could_make(stride):
                 self._doubts.follows(node, f"has the stride {stride}", f"it stays {stride}")

@@ -7,14 +7,16 @@ import onnx_ir as ir
 
 from shapewise.dims import Dim
 from shapewise.graph.dtypes import INT64
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
-from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.pattern.terms import const, op, var
-from shapewise.rewrite.rules.operands import filler, rebuilt
+from shapewise.rewrite.rules.layout.broadcast import with_inputs
+from shapewise.rewrite.rules.operands import filler
 
+_ELEMENTWISE = elementwise_operators()
 _LONGEST_CHAIN = 64
 _VIEWS = ("Unsqueeze", "Reshape")
 
@@ -36,7 +38,7 @@ def tabulate_differences(edit: Edit, table: ir.Value, indices: ir.Value) -> ir.V
     tabulated = {difference: edit.add("Range", low, stop, edit.store(1))}
     for node in chain:
         inputs = (each and (tabulated.get(each) or _as_scalar(edit, each)) for each in node.inputs)
-        tabulated[node.outputs[0]] = rebuilt(edit, node, *inputs)
+        tabulated[node.outputs[0]] = with_inputs(edit, node, list(inputs))
     # The offset goes into one of the two rows of positions, which are small.
     later, earlier = (difference.producer() or ir.node("Sub", [])).inputs
     places = edit.add("Sub", edit.add("Sub", later, low), earlier)
@@ -48,7 +50,7 @@ def _sources(edit: Edit, value: ir.Value, chain: dict[ir.Node, None], depth: int
     node = value.producer()
     if _is_uniform(edit, value) or node in chain:
         return []
-    if node is None or node.graph is not edit.graph or qualified_name(node) not in POINTWISE:
+    if node is None or node.graph is not edit.graph or qualified_name(node) not in _ELEMENTWISE:
         raise Mismatch("its indices depend on more than positions")
     if node.op_type == "Sub" and all(_counts(edit, each) for each in node.inputs):
         return [value]

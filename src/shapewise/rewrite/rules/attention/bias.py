@@ -16,7 +16,7 @@ from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.block import Block
 from shapewise.rewrite.rules.attention.elements import Element, Elements, options_of, symbols_in
 from shapewise.rewrite.rules.attention.padding import padding_masks
-from shapewise.rewrite.rules.attention.scores import Step
+from shapewise.rewrite.rules.attention.scores import ScoreOp
 from shapewise.rewrite.rules.layout.factors import (
     Arranger,
     Axis,
@@ -127,9 +127,9 @@ def scoring_of(arrange: Arranger, block: Block) -> Scoring:
 
 
 def _with_step(
-    arrange: Arranger, block: Block, bias: ir.Value | None, step: Step, *, is_alone: bool
+    arrange: Arranger, block: Block, bias: ir.Value | None, step: ScoreOp, *, is_alone: bool
 ) -> ir.Value | None:
-    """Setting a score to a number is adding that number only where it absorbs the score."""
+    """A mask that overwrites scores becomes a bias only if its number is so low that adding a score leaves it."""
     edit, roles = arrange.edit, block.roles
     axes = roles.batch, roles.heads, roles.queries, roles.keys
     if step.kind in ("Add", "Sub"):
@@ -149,11 +149,11 @@ def _with_step(
     return edit.add("Where", _operand(arrange, step, BOOL, *axes), *(choices if step.kind == "keep" else choices[::-1]))
 
 
-def _operand(arrange: Arranger, step: Step, dtype: int, *axes: Axis) -> ir.Value:
-    """With these axes, of which those that it does not vary along have size 1."""
+def _operand(arrange: Arranger, step: ScoreOp, dtype: int, *axes: Axis) -> ir.Value:
+    """The operand laid out on these axes, with size 1 on those along which it does not vary."""
     edit, value = arrange.edit, step.operand or ir.Value()
     if (layout := broadcast_against(edit, value, step.layout)) is None:
-        # An Expand to the scores' shape requires of it just what the original node did.
+        # An Expand to the scores' shape makes the same broadcast check as the original node.
         sizes = step.before[len(step.before) - edit.fact(value).rank :]
         wanted = [1 if own == 1 else size for own, size in zip(edit.fact(value).shape, sizes)]
         value = edit.add("Expand", value, arrange.sizes.vector(wanted))

@@ -13,8 +13,8 @@ from shapewise.graph.dtypes import FLOATS
 from shapewise.rewrite.engine.edit import Edit, Mismatch, Refusal, qualified_name
 from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
 from shapewise.rewrite.rules.attention.scores import (
+    ScoreOp,
     Scores,
-    Step,
     arithmetic_of,
     require_no_rounding,
     scores_before,
@@ -33,7 +33,7 @@ from shapewise.rewrite.rules.layout.factors import (
 )
 from shapewise.rewrite.rules.operands import number
 
-_NEAR = 8  # nodes, within which a Softmax between two products is taken for attention that we failed to read
+_NEAR = 8  # a Softmax within this many nodes of two products is reported as attention that was not fused
 
 
 class Roles(NamedTuple):
@@ -58,7 +58,7 @@ class Block:
     k: ValueWithLayout
     v: ValueWithLayout
     scale: float  # of q and k together
-    steps: Sequence[Step]
+    steps: Sequence[ScoreOp]
     is_guarded: bool  # a row of NaNs from the Softmax becomes zeros
     result: ValueWithLayout
     roles: Roles
@@ -99,7 +99,7 @@ def _normalised_axes(softmax: ir.Node, rank: int, opset: int) -> range:
 
 
 def rows_of(softmax: ir.Node, shape: Sequence[Size], opset: int) -> list[Size]:
-    """The sizes of its scores other than the keys. Where one is 0 the block's result is empty, but not so for a key."""
+    """The sizes of the scores' axes other than the keys'. If one is 0 the result is empty; with 0 keys it is not."""
     return [size for axis, size in enumerate(shape) if axis not in _normalised_axes(softmax, len(shape), opset)]
 
 
@@ -123,7 +123,7 @@ def _consumers(value: ir.Value) -> list[ir.Node]:
 
 
 def _second_product(edit: Edit, weights: ValueWithLayout) -> tuple[Layout, Contraction, int, bool]:
-    """The weights' layout there, the product, their place among its inputs, and whether NaNs were replaced."""
+    """The weights' layout at the product, the product, which input they are, and whether NaNs were replaced."""
     (value, layout), is_guarded, casts = weights, False, list[int]()
     while True:
         nodes = {qualified_name(node): node for node in _consumers(value)}
@@ -188,7 +188,7 @@ def _downstream(edit: Edit, tensor: ValueWithLayout) -> Layout:
 def _roles(
     scores: Layout, keys: Axis, operands: Sequence[ValueWithLayout], sources: Sequence[ValueWithLayout], last: Layout
 ) -> Roles:
-    """Any split of the outer factors into batch and heads is right. The one that needs no Transpose is looked for."""
+    """Any split of the outer factors into batch and heads is correct, so prefer one that needs no Transpose."""
     in_scores, keys = leaves(*scores), leaves(keys)
     in_q, in_k, in_v = (leaves(*each.layout) for each in operands)
     width, value_width = (tuple(each for each in side if each not in in_scores) for side in (in_q, in_v))

@@ -22,7 +22,7 @@ _QUERY, _PAST_KEY, _LAST_KEYS, _BIAS, _QUERY_LENGTHS = 0, 3, 5, 10, 16
 
 
 def drop_query_lengths(workspace: Workspace) -> None:
-    """From the Attention rule's kernels, whose lengths are the same in every row."""
+    """Remove `query_seqlens` from the kernels that the Attention rule made, where every row has the same length."""
     if workspace.options.oldest_release(workspace.program.opsets.get("", 1)) >= releases.QUERY_LENGTHS:
         return
     given = (node for graph in graphs_in(workspace.program.source.proto.graph) for node in graph.node)
@@ -86,7 +86,7 @@ class _Lowering:
         return self._add(qualified_name(self._kernel), inputs, len(self._kernel.outputs), **self._kernel.attributes)
 
     def _body(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
-        """Of the nodes that were added since the last body."""
+        """A graph of the nodes that were added since the last one."""
         nodes, self._nodes = self._nodes, []
         outputs = list(map(self._declared, outputs, self._kernel.outputs))
         return ir.Graph(inputs, outputs, nodes=nodes, name=outputs[0].name)

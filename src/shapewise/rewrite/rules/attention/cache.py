@@ -1,4 +1,4 @@
-"""Keys and values that are a cache with new rows after it, which a kernel can join itself."""
+"""Keys and values that are a KV cache with new rows appended, which a kernel can do itself."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, product
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,12 +12,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import helper
 
-from shapewise.dims import Dim, Relation, Size, eq, ge, gt, le, lt, maximum, symbols_of
+from shapewise.dims import Dim, Relation, Size, eq, ge, gt, le, lt, symbols_of
 from shapewise.errors import UndecidedError
 from shapewise.graph.dtypes import BOOL, INT32, INT64
 from shapewise.opkit.tensor import Undetermined
 from shapewise.rewrite.engine.edit import Edit, Refusal
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand
 from shapewise.rewrite.rules.operands import filler, input_at
 
 
@@ -55,7 +55,8 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "Max": max,
     "Min": min,
 }
-_PICKING = ("Gather", "GatherND", "GatherElements", "Tile", "Split")  # each element is one of the first input's
+# Each element is one of the first input's, or of any input's for Concat.
+_PICKING = (*RESHAPES, "Transpose", "Slice", "Split", "Concat", "Tile", "Gather", "GatherND", "GatherElements")
 
 
 def options_of(element: Element) -> frozenset[float] | None:
@@ -115,7 +116,9 @@ class Elements:
             return None
         if node.op_type in _NUMERIC:
             return self._computed(node, [self.at(each, index) for each in node.inputs if each])
-        return self._chosen(node, index) if node.op_type in ("Where", "Cast", "Trilu") else self._moved(node, index)
+        if node.op_type in _PICKING:
+            return self._picked(node, value.index() or 0, index)
+        return self._chosen(node, index) if node.op_type in ("Where", "Cast", "Trilu") else self._made(node, index)
 
     def _stored(self, value: ir.Value, index: Index) -> Element | None:
         """Of a constant that is uniform, counts up, or is one triangle of one number and one of another."""
@@ -183,7 +186,7 @@ class Elements:
             [self.at(operand(node, 1), index), 0 if is_own_test else self.at(operand(node, 2), index)], first
         )
 
-    def _moved(self, node: ir.Node, index: Index) -> Element | None:
+    def _made(self, node: ir.Node, index: Index) -> Element | None:
         edit, name = self._edit, node.op_type
         if name == "ConstantOfShape":
             return _one_of(_as_options(filler(node)))
@@ -194,46 +197,26 @@ class Elements:
             start, step = (edit.fact(node.inputs[at]).item for at in (0, 2))
             is_whole = all(isinstance(each, int | Dim) for each in (start, step, index[0]))
             return start + step * index[0] if is_whole and edit.fact(x).dtype == INT64 else None
-        if name in ("Expand", "Identity"):
-            return self.at(x, index)
-        if name == "Transpose":
-            order = permutation(edit, node)
-            return self.at(x, tuple(index[order.index(axis)] for axis in range(len(order))))
-        if name == "Concat":
-            return self._joined(node, index)
-        if name == "Slice" and (shifted := self._before_slice(node, index)) is not None:
-            return self.at(x, shifted)
-        source, result = edit.fact(x).shape, edit.fact(node.outputs[0]).shape
-        kept = [(size, at) for size, at in zip(result, index) if size != 1]
-        if name in RESHAPES and edit.same([size for size in source if size != 1], [size for size, _ in kept]):
-            return self.at(x, tuple(0 if size == 1 else kept.pop(0)[1] for size in source))
-        if name in (*RESHAPES, "Slice", *_PICKING):
-            return self.at(x, (Open(symbols_in(*index)),) * len(source))
-        return None
+        return self.at(x, index) if name in ("Expand", "Identity") else None
 
-    def _joined(self, node: ir.Node, index: Index) -> Element:
-        axis, parts = node.attributes.get_int("axis", 0) % len(index), [each for each in node.inputs if each]
-        ends, at, found = list(accumulate(self._edit.fact(each).shape[axis] for each in parts)), index[axis], []
-        for part, start, end in zip(parts, [0, *ends], ends):
-            if not isinstance(at, int | Dim):
-                found.append(self.at(part, index))
-            elif not (self._decide(lt(at, start)) or self._decide(ge(at, end))):
-                found.append(self.at(part, (*index[:axis], at - start, *index[axis + 1 :])))
-        return _any_of(found, at) if found else Open(symbols_in(*index))
+    def _picked(self, node: ir.Node, output: int, index: Index) -> Element:
+        """The element of an input that the node's index map names, or any of those that it may be."""
+        known, unknown = self._edit.index_map(node), Open(symbols_in(*index))
+        point = {axis: (at, at + 1) for axis, at in enumerate(index) if isinstance(at, int | Dim)}
+        boxes, found = known.needed(point, output, clipped=False), []
+        is_joined = node.op_type == "Concat"
+        for at in range(len(node.inputs) if is_joined else 1):
+            shape = self._edit.fact(node.inputs[at]).shape
+            places = {axis: start for axis, (start, stop) in boxes[at].items() if stop - start == 1}
+            shifted = [each.input_axis for each in known.slides if each.input == at and each.input_axis in places]
+            if not is_joined or not any(self._is_outside(places[axis], shape[axis]) for axis in shifted):
+                found.append(self.at(operand(node, at), tuple(places.get(axis, unknown) for axis in range(len(shape)))))
+        if len(found) > 1:
+            return _any_of(found, *([index[each.axis] for each in known.slides] or index))
+        return found[0] if found else unknown
 
-    def _before_slice(self, node: ir.Node, index: Index) -> Index | None:
-        edit = self._edit
-        starts, shape = edit.fact(input_at(node, 1)).elements, edit.fact(node.inputs[0]).shape
-        axes, steps = edit.ints(node, "axes", 3, range(len(starts))), edit.ints(node, "steps", 4, ())
-        if axes is None or steps is None or set(steps) - {1} or None in starts:
-            return None
-        shifted = list(index)
-        for axis, start in zip(axes, starts):
-            if (from_end := self._decide(lt(start, 0))) is None:
-                return None
-            if isinstance(at := index[axis], int | Dim):
-                shifted[axis] = at + (maximum(shape[axis] + start, 0) if from_end else start)
-        return tuple(shifted)
+    def _is_outside(self, position: Size, size: Size) -> bool:
+        return self._edit.holds(lt(position, 0)) or self._edit.holds(ge(position, size))
 
 
 def _before_casts(edit: Edit, value: ir.Value) -> ir.Value:

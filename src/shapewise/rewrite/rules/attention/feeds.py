@@ -17,7 +17,7 @@ from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, Value
 
 
 def _require_nonempty(edit: Edit, size: Size) -> None:
-    """The result may refuse an empty input, but not a size that the data, or a short input, makes 0."""
+    """The fused model may fail on an empty input, but not where the data or a short input makes a size 0."""
     if not edit.is_nonempty(size):
         raise Refusal(f"kernels take no empty batch or queries, and {size} may be 0 where no input is empty")
 
@@ -142,7 +142,7 @@ class Feeds:
         pairs = (self.k, roles.width), (self.v, roles.value_width)
         return [self.typed(tensor, roles.batch, heads, roles.keys, width) for tensor, width in pairs]
 
-    def laid_bias(self) -> ValueWithLayout:
+    def arranged_bias(self) -> ValueWithLayout:
         """In float, and of rank 4."""
         assert self.bias is not None
         roles, value = self._block.roles, self.bias.value

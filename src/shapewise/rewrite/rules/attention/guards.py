@@ -25,7 +25,7 @@ def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:
         if not edit.is_live(edit.memory.get(key)):
             is_one = edit.add("Equal", edit.cast(mask, FLOAT), edit.store(1, np.float32))
             others = edit.add("ReduceSum", edit.cast(edit.add("Not", is_one), INT32), keepdims=0)
-            # A table of one number would be folded, whatever the index.
+            # With only one number in the table, the Gather would be folded away.
             table, index = edit.store([1, 0], np.float32), edit.add("Add", others, edit.store(1, np.int32))
             guard = edit.memory[key] = _pick(edit, table, index, f"{mask.name} must be all ones")
             guards.append(guard.outputs[0])
@@ -50,7 +50,7 @@ def _pick(edit: Edit, table: ir.Value, index: ir.Value, message: str) -> ir.Node
 
 
 def _depends_on(value: ir.Value, nodes: set[ir.Node]) -> bool:
-    """Through its elements. A later rule may take a Shape from another tensor."""
+    """Whether its elements do. A path through a Shape does not count, since a later rule may reroute it."""
     pending, seen = [value.producer()], set()
     while nodes and pending:
         node = pending.pop()

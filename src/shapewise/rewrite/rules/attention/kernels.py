@@ -35,7 +35,7 @@ def require_kernel(edit: Edit) -> None:
         raise Refusal(f"it needs {advice}")
 
 
-# A kernel's mask and scores can be tiled along fewer axes than the nodes that it stands for.
+# A kernel's mask and scores can be tiled along fewer axes than the nodes that it replaces.
 @rule("Attention", "Softmax", rounds=True, hinders_tiling=True, conclude=conclude)
 def attention(edit: Edit, node: ir.Node) -> Replacements:
     """Fuse two products around a Softmax, with their scales, biases and masks, from opset 23 or for onnxruntime."""
@@ -68,7 +68,7 @@ class _Fusion:
             )
         feeds.use_type(FLOAT)
         # 1.23.0 is right for one head of keys with a KV cache too, though it refuses a bias for each head there.
-        has_bias_by_head = bias is not None and bool(feeds.laid_bias().layout[1])
+        has_bias_by_head = bias is not None and bool(feeds.arranged_bias().layout[1])
         is_safe_anywhere = bool(feeds.caches) and not feeds.roles.groups and not has_bias_by_head
         shares_heads = self.release >= releases.SHARED_HEADS or is_safe_anywhere
         is_folded = not shares_heads and feeds.unshare_heads()
@@ -96,7 +96,7 @@ class _Fusion:
 
         A Softmax gives NaNs for the first, and equal weights for the second, as it does for the next number up.
         """
-        edit, laid = self.edit, self.feeds.laid_bias()
+        edit, laid = self.edit, self.feeds.arranged_bias()
         gives_nan = bias.may_hold(-math.inf) and not self.block.is_guarded
         if not (gives_nan or bias.may_hold(LOWEST)):
             return laid
@@ -118,7 +118,7 @@ class _Fusion:
         fits_grouped = feeds.has_a_key_for_each_query and width == value_width and width % 8 == 0
         if fits_grouped and is_causal:
             return self._grouped(is_causal=True)
-        # Without a causal mask it takes no lengths of queries.
+        # Without a causal mask it does not accept `query_seqlens`.
         fits_grouped = fits_grouped and not self._needs_query_lengths()
         if fits_grouped and self.release >= releases.NOT_CAUSAL and (self.softcap or feeds.roles.repeats):
             return self._grouped(is_causal=False)
@@ -129,12 +129,12 @@ class _Fusion:
         return self._multi_head()
 
     def _needs_query_lengths(self) -> bool:
-        """Without them, GroupQueryAttention takes a batch only whole, or one token at a time."""
+        """Without `query_seqlens`, GroupQueryAttention can append only one token to the KV cache of a batch."""
         roles = self.feeds.roles
         return bool(self.feeds.caches and roles.queries) and not self.edit.holds(le(size_of(roles.batch), 1))
 
     def _grouped(self, *, is_causal: bool) -> Replacements:
-        """For a release that lacks the lengths of queries, `by_row.py` takes them out again once all rules are done."""
+        """For a release that lacks `query_seqlens`, `by_row.py` removes that input once all rules are done."""
         edit, feeds, bias, sizes, roles = self.edit, self.feeds, self.bias, self.arrange.sizes, self.feeds.roles
         batch, keys = size_of(roles.batch), size_of(roles.keys)
 
@@ -144,7 +144,9 @@ class _Fusion:
         # The kernel crashes on an empty batch. A Gather of the first row reports one.
         last_key = edit.add("Gather", for_each_row(keys - 1), edit.store([0]))
         last_keys = edit.add("Expand", last_key, sizes.vector([batch]))
-        mask = None if bias is None or (is_causal and bias.is_only_causal) else feeds.for_each_score(feeds.laid_bias())
+        mask = (
+            None if bias is None or (is_causal and bias.is_only_causal) else feeds.for_each_score(feeds.arranged_bias())
+        )
         inputs = [*feeds.by_token(roles.groups), *(feeds.pasts or [None, None])]
         inputs += [last_keys, edit.cast(sizes.vector([keys]), INT32), None, None, None, mask]
         if self._needs_query_lengths():
@@ -162,7 +164,7 @@ class _Fusion:
         masked = max(bias.in_future or ())
         if bias.in_past is not None and min(bias.in_past) > ABSORBING:
             return self._merged(y)
-        mask = self.feeds.laid_bias()
+        mask = self.feeds.arranged_bias()
         rows = ValueWithLayout(
             edit.add("Equal", self._row_maxima(mask.value), scalar(edit, masked)), (*mask.layout[:3], ())
         )
@@ -195,7 +197,7 @@ class _Fusion:
             inputs, attributes["scale"] = self._with_bias_in_keys(), 1.0
         else:
             inputs = feeds.by_token(roles.heads, by_head=is_by_head)
-            inputs += [None, None, feeds.for_each_score(feeds.laid_bias()) if bias else None, *feeds.pasts]
+            inputs += [None, None, feeds.for_each_score(feeds.arranged_bias()) if bias else None, *feeds.pasts]
         node = self._kernel("com.microsoft.MultiHeadAttention", inputs, attributes)
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
 
@@ -205,7 +207,7 @@ class _Fusion:
         Only without a bias does the kernel work in blocks, which is faster and makes no tensor of scores.
         """
         edit, feeds, roles, arrange = self.edit, self.feeds, self.feeds.roles, self.arrange
-        row, (batch, heads, queries, keys) = feeds.laid_bias()
+        row, (batch, heads, queries, keys) = feeds.arranged_bias()
         if queries:
             row = edit.add("Slice", row, edit.store([0]), edit.store([1]), edit.store([2]))
         q = ValueWithLayout(edit.add("Mul", edit.cast(feeds.q.value, FLOAT), scalar(edit, feeds.scale)), feeds.q.layout)

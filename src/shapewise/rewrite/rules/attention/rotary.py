@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from shapewise.dims import Size, total
+from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOAT, FLOAT16
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Mismatch
-from shapewise.rewrite.engine.elementwise import POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.options import ONNXRUNTIME, has_attention_kernel
@@ -25,8 +25,9 @@ from shapewise.rewrite.rules.layout.factors import (
     upstream,
 )
 from shapewise.rewrite.rules.layout.pieces import piece_of
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation
+from shapewise.rewrite.rules.layout.views import RESHAPES, operand
 
+_ELEMENTWISE = elementwise_operators()
 _X, _COS, _SIN, _LOW, _HIGH = variables("x cos sin low high")
 _TURNED = op.Concat(op.Neg(_HIGH), _LOW, axis=var("axis"))
 
@@ -113,14 +114,10 @@ def _origin(edit: Edit, value: ir.Value) -> tuple[ir.Value, Size]:
     """The tensor out of whose last axis it is cut, and from where."""
     start: Size = 0
     while node := edit.producer(value, "Slice", "Split", shared=True):
-        last = edit.fact(value).rank - 1
-        if node.op_type == "Split" and node.attributes.get_int("axis", 0) % (last + 1) == last:
-            start += total(edit.fact(each).shape[-1] for each in node.outputs[: value.index()])
-        elif (piece := piece_of(edit, node)) is not None and piece.axis == last:
-            start += piece.start
-        else:
+        piece = piece_of(edit, node, value.index() or 0)
+        if piece is None or piece.axis != edit.fact(value).rank - 1:
             break
-        value = operand(node)
+        value, start = operand(node), start + piece.start
     return value, start
 
 
@@ -138,15 +135,12 @@ def _has_equal_halves(edit: Edit, value: ir.Value | None, width: int) -> bool:
         is_doubled = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
         if node.attributes.get_int("axis", 0) % len(shape) == last:
             return is_doubled
-    if node.op_type in (*POINTWISE, "Concat"):
+    if node.op_type in (*_ELEMENTWISE, "Concat"):
         wide = [each for each in node.inputs if each and edit.fact(each).shape[-1:] not in ((), (1,))]
         return all(_has_equal_halves(edit, each, width) for each in wide)
-    if node.op_type == "Gather":
-        keeps_rows = node.attributes.get_int("axis", 0) % (rank := edit.fact(node.inputs[0]).rank) != rank - 1
-    elif node.op_type == "Transpose":
-        keeps_rows = permutation(edit, node)[-1] == last
-    elif node.op_type == "Slice":
-        keeps_rows = (steps := edit.ints(node, "steps", 4, ())) is not None and set(steps) <= {1}
-    else:
-        keeps_rows = node.op_type in (*RESHAPES, "Expand")
+    if node.op_type not in (*RESHAPES, "Transpose", "Slice", "Gather", "Expand"):
+        return False
+    known = edit.index_map(node)
+    is_uncut = any(each.axis == last and each.window.stride == 1 for each in known.slides)  # if the width stays
+    keeps_rows = is_uncut or known.source_axis(last) == edit.fact(node.inputs[0]).rank - 1
     return keeps_rows and _has_equal_halves(edit, node.inputs[0], width)

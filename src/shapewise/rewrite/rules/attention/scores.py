@@ -19,7 +19,7 @@ _MOST_STEPS = 24
 _WIDENINGS = ((FLOAT16, FLOAT), (FLOAT16, DOUBLE), (FLOAT, DOUBLE))
 
 
-class Step(NamedTuple):
+class ScoreOp(NamedTuple):
     """One thing that is done to the scores. `layout` is theirs at that point, and `operand` broadcasts to it."""
 
     kind: Literal["Add", "Sub", "Mul", "Div", "Tanh", "keep", "drop", "floor", "copy"]  # a Cast or a move is a copy
@@ -33,9 +33,9 @@ class Step(NamedTuple):
 class Scores(NamedTuple):
     product: Contraction
     layout: Layout  # of the product
-    steps: tuple[Step, ...]  # in running order
+    steps: tuple[ScoreOp, ...]  # in running order
 
-    def then(self, edit: Edit, node: ir.Node, step: Step) -> Scores:
+    def then(self, edit: Edit, node: ir.Node, step: ScoreOp) -> Scores:
         return self._replace(steps=(*self.steps, step._replace(dtype=edit.fact(node.outputs[0]).dtype)))
 
 
@@ -51,7 +51,7 @@ def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: in
         is_whole = edit.same(shape_of(edit, value), list(map(size_of, layout)))
         earlier = before(edit, node, layout) if is_whole or node.op_type == "Transpose" else None
         found = None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
-        return found and found.then(edit, node, Step("copy", layout))
+        return found and found.then(edit, node, ScoreOp("copy", layout))
     for source, step in _readings(edit, node, layout):
         sizes = () if source is None else shape_of(edit, source)
         is_spread = len(sizes) != len(layout) or any(axis and size == 1 for size, axis in zip(sizes, layout))
@@ -60,7 +60,7 @@ def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: in
     return None
 
 
-def arithmetic_of(edit: Edit, scores: Scores) -> list[Step]:
+def arithmetic_of(edit: Edit, scores: Scores) -> list[ScoreOp]:
     """The steps without the copies. A kernel keeps its scores in float, so no copy may round more than the product did.
 
     onnxruntime adds a float16 bias in float too, and rounds the sum only if a Cast or a move follows.
@@ -81,30 +81,33 @@ def require_no_rounding(needed: int, dtype: int, what: str) -> None:
         raise Refusal(f"its {what} are rounded to {name_of(dtype)}, which a kernel would not do")
 
 
-def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, Step]]:
+def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, ScoreOp]]:
     """Each input that could be the scores, with what the node then does to them."""
     inputs = node.inputs
     match node.op_type:
         case "Cast" if edit.fact(inputs[0]).dtype in FLOATS:
-            yield inputs[0], Step("copy", layout)
+            yield inputs[0], ScoreOp("copy", layout)
         case "Tanh":
-            yield inputs[0], Step("Tanh", layout)
+            yield inputs[0], ScoreOp("Tanh", layout)
         case "Sub" | "Div":
-            yield inputs[0], Step("Sub" if node.op_type == "Sub" else "Div", layout, inputs[1], number(edit, inputs[1]))
+            yield (
+                inputs[0],
+                ScoreOp("Sub" if node.op_type == "Sub" else "Div", layout, inputs[1], number(edit, inputs[1])),
+            )
         case "Add" | "Sum" | "Mul" if len(inputs) == 2:
             for scores, other in (inputs, inputs[::-1]):
-                yield scores, Step("Mul" if node.op_type == "Mul" else "Add", layout, other, number(edit, other))
+                yield scores, ScoreOp("Mul" if node.op_type == "Mul" else "Add", layout, other, number(edit, other))
         case "Where":
             if (fill := uniform_number(edit, inputs[2], layout)) is not None:
-                yield inputs[1], Step("keep", layout, inputs[0], fill)
+                yield inputs[1], ScoreOp("keep", layout, inputs[0], fill)
             if (fill := uniform_number(edit, inputs[1], layout)) is not None:
-                yield inputs[2], Step("drop", layout, inputs[0], fill)
+                yield inputs[2], ScoreOp("drop", layout, inputs[0], fill)
         case "Max" if len(inputs) == 2:
             for scores, other in (inputs, inputs[::-1]):
                 if (floor := number(edit, other)) is not None:
-                    yield scores, Step("floor", layout, None, floor)
+                    yield scores, ScoreOp("floor", layout, None, floor)
         case "Clip" if (bounds := clip_bounds(edit, node)) and bounds[1] == float("inf"):
-            yield inputs[0], Step("floor", layout, None, bounds[0])
+            yield inputs[0], ScoreOp("floor", layout, None, bounds[0])
 
 
 def uniform_number(edit: Edit, value: ir.Value | None, layout: Layout) -> float | None:

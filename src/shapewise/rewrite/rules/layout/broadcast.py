@@ -8,19 +8,24 @@ import onnx_ir as ir
 
 from shapewise.dims import ge
 from shapewise.graph.dtypes import INTEGERS
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
-from shapewise.rewrite.engine.elementwise import BROADCASTING, VARIADIC
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.views import operand
 from shapewise.rewrite.rules.operands import filler, number
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
+_VARIADIC = ("Max", "Min", "Sum", "Mean")  # these broadcast from opset 8, and the others from 7
+
 
 def with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
     """A copy of a node of one output that reads other values."""
-    return edit.add_node(qualified_name(node), inputs, dict(node.attributes)).outputs[0]
+    result = edit.add_node(qualified_name(node), inputs, dict(node.attributes)).outputs[0]
+    if node.op_type == "PRelu" and not edit.same(edit.fact(inputs[0]).shape, edit.fact(result).shape):
+        raise Mismatch("a PRelu broadcasts only its slope")
+    return result
 
 
 def _reach(edit: Edit, shapes: Sequence[Shape], result: Shape) -> bool:
@@ -45,10 +50,10 @@ def _may_hide_zero_divisor(edit: Edit, node: ir.Node, repeat: ir.Node) -> bool:
     return not known and not edit.holds(ge(divisor.size, 1))
 
 
-@rule("ExpandBroadcast", *BROADCASTING)
+@rule("ExpandBroadcast", *elementwise_operators(broadcasting=True))
 def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove an Expand or ConstantOfShape before an operator that broadcasts to the same shape without it."""
-    if edit.opset < (8 if node.op_type in VARIADIC else 7):
+    if edit.opset < (8 if node.op_type in _VARIADIC else 7):
         return None
     for at, value in enumerate(node.inputs):
         repeat = edit.producer(value, "Expand", "ConstantOfShape", shared=True)

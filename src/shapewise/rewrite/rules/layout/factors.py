@@ -85,7 +85,7 @@ def after(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
 
 
 def upstream(edit: Edit, tensor: ValueWithLayout) -> ValueWithLayout:
-    """What the moves and repeats before a tensor start from. Its layout lacks the factors that only repeat it."""
+    """The tensor before any views, Transposes, Expands and Tiles. Its layout lacks the factors that only repeat it."""
     while node := edit.producer(tensor.value, *MOVES, "Expand", "Tile", shared=True):
         source = node.inputs[0]
         if source is None or edit.fact(source).dims is None:

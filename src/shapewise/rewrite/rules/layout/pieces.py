@@ -1,4 +1,4 @@
-"""Cutting an axis into pieces, and joining them: Split, Concat, and the Slices and Gathers that do the like."""
+"""Split and Concat, and the Slices and Gathers that take a run of positions along one axis."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, ge, lt, maximum, minimum
+from shapewise.dims import Size, ge, minimum
 from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
@@ -29,30 +29,24 @@ def _axis(edit: Edit, node: ir.Node) -> int:
     return axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis
 
 
-def piece_of(edit: Edit, node: ir.Node) -> _Piece | None:
-    """What a Slice, or a Gather of one index, takes from its input."""
-    value = node.outputs[0]
+def piece_of(edit: Edit, node: ir.Node, output: int = 0) -> _Piece | None:
+    """What a Slice, a Split or a Gather of one index takes from its input."""
+    value = node.outputs[output]
     source, result = edit.fact(node.inputs[0]).dims, edit.fact(value).dims
-    if source is None or result is None or qualified_name(node) not in ("Slice", "Gather"):
+    if source is None or result is None or qualified_name(node) not in ("Slice", "Split", "Gather"):
         return None
     if node.op_type == "Gather":
         axis, index = _axis(edit, node), edit.fact(node.inputs[1]).item
         return _Piece(value, axis, index + source[axis] * (index < 0), 1) if isinstance(index, int) else None
-    starts = edit.ints(node, "starts", 1) or edit.fact(operand(node, 1)).values or ()
-    axes, steps = edit.ints(node, "axes", 3, range(len(starts))), edit.ints(node, "steps", 4, ())
-    if axes is None or steps is None or set(steps) - {1}:
+    known = edit.index_map(node)
+    shifts = [each for each in known.slides if each.output == output and each.window.stride == 1]
+    cuts = [each for each in shifts if not edit.same([source[each.axis]], [result[each.axis]])]
+    if len(cuts) != 1 or len(shifts) + len(known.links) != len(source):
         return None
-    cut = [(axis, start) for axis, start in zip(axes, starts) if not edit.same([source[axis]], [result[axis]])]
-    if len(cut) != 1 or cut[0][1] is None:
-        return None
-    ((axis, start),) = cut
-    if edit.holds(lt(start, 0)):
-        start = source[axis] + start if edit.holds(ge(source[axis] + start, 0)) else maximum(source[axis] + start, 0)
-    elif not edit.holds(ge(start, 0)):
-        return None
-    elif not edit.holds(ge(source[axis], start)):
+    axis, start = cuts[0].axis, -cuts[0].window.before
+    if not edit.holds(ge(source[axis], start)):
         start = minimum(start, source[axis])
-    return _Piece(value, axis % len(source), start, result[axis])
+    return _Piece(value, axis, start, result[axis])
 
 
 def _laid_end_to_end(edit: Edit, values: Sequence[ir.Value | None], axis: int) -> list[_Piece]:
@@ -116,7 +110,8 @@ def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
     if head is None or head.start != 0 or edit.is_constant(x) or edit.fact(x).values is not None:
         return None
     siblings = [other for other in x.consumers() if other.graph is edit.graph and other.inputs[0] is x]
-    pieces = [piece for other in siblings if other is not node and (piece := piece_of(edit, other))]
+    picks = [other for other in siblings if other is not node and other.op_type != "Split"]
+    pieces = [piece for other in picks if (piece := piece_of(edit, other))]
     run = _run_of(edit, _Piece(x, head.axis, 0, edit.fact(x).shape[head.axis]), [head, *pieces])
     if run is None or 1 + sum(_needs_own_view(edit, x, piece) for piece in run) >= len(run):
         return None

@@ -1,12 +1,12 @@
-"""Views, Transposes and repeats, moved past the work that they only make larger or more scattered."""
+"""Views, Transposes and repeats, moved after the next operator where that saves work or nodes."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from shapewise.dims import ge
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Mismatch
-from shapewise.rewrite.engine.elementwise import BROADCASTING, POINTWISE
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.layout.broadcast import with_inputs
@@ -14,25 +14,23 @@ from shapewise.rewrite.rules.layout.factors import Arranger, Layout, ValueWithLa
 from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
+_BROADCASTING = elementwise_operators(broadcasting=True)
 _MAY_FAIL = ("Div", "Mod")  # on an integer 0, which an Expand to nothing would have hidden
 
 
 def _sole_producer(edit: Edit, value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """One that goes with its consumer, and whose input has a known shape."""
+    """The producer, if nothing else reads the value and its input has a known shape."""
     node = edit.producer(value, *op_types)
     return node if node is not None and edit.fact(node.inputs[0]).dims is not None else None
 
 
-@rule("ExpandLast", *POINTWISE, trades=True)
+@rule("ExpandLast", *elementwise_operators(), trades=True)
 def expand_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Run an element-wise operator before the Expands of its inputs, and expand its result."""
     expands = {each: found for each in node.inputs if (found := _sole_producer(edit, each, "Expand"))}
-    if (
-        not expands
-        or edit.opset < 8
-        or node.op_type in _MAY_FAIL
-        or (node.op_type == "Clip" and [*expands] != [node.inputs[0]])
-    ):
+    if not expands or edit.opset < 8 or node.op_type in _MAY_FAIL:
+        return None
+    if node.op_type not in _BROADCASTING and [*expands] != [node.inputs[0]]:  # Clip's bounds do not broadcast
         return None
     small = with_inputs(edit, node, [expands[each].inputs[0] if each in expands else each for each in node.inputs])
     result = edit.fact(node.outputs[0]).shape
@@ -53,7 +51,7 @@ def expand_unsqueeze_expand(edit: Edit, node: ir.Node, view: ir.Node, x: ir.Valu
     return expanded
 
 
-@rule("RepeatLast", *POINTWISE, trades=True)
+@rule("RepeatLast", *elementwise_operators(), trades=True)
 def repeat_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Run a unary operator once, before a tensor is joined to itself."""
     concat = edit.producer(node.inputs[0], "Concat") if len(node.inputs) == 1 else None
@@ -62,7 +60,7 @@ def repeat_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     return with_inputs(edit, concat, [with_inputs(edit, node, concat.inputs[:1])] * len(concat.inputs))
 
 
-@rule("ViewLast", *BROADCASTING)
+@rule("ViewLast", *_BROADCASTING)
 def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Take a view once, after an element-wise operator, instead of the same view of each input."""
     views = [_sole_producer(edit, each, *RESHAPES) for each in dict.fromkeys(node.inputs)]
@@ -78,7 +76,7 @@ def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     return builder(with_inputs(edit, node, [each and sources[each] for each in node.inputs]))
 
 
-@rule("ViewOtherOperand", op(*RESHAPES)(op(*BROADCASTING)(...).as_node("inner"), ...))
+@rule("ViewOtherOperand", op(*RESHAPES)(op(*_BROADCASTING)(...).as_node("inner"), ...))
 def view_other_operand(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value | None:
     """Where a view after a binary operator undoes that of one input, take a view of the other input instead."""
     middle, result = edit.fact(inner.outputs[0]).shape, edit.fact(node.outputs[0]).shape

@@ -25,14 +25,12 @@ def transpose_chain(edit: Edit, node: ir.Node, first: ir.Node, x: ir.Value) -> i
 
 def _origins(edit: Edit, node: ir.Node) -> dict[int, int] | None:
     """For each output axis whose size is not 1, in order, its input axis. None where axes are merged or split."""
-    source, result = edit.fact(node.inputs[0]).dims, edit.fact(node.outputs[0]).dims
-    if source is None or result is None:
+    known = edit.index_map(node)
+    if known.inputs[0] is None or known.outputs[0] is None:
         return None
-    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (source, result))
-    if node.op_type == "Transpose":
-        order = permutation(edit, node)
-        return {axis: order[axis] for axis in new}
-    return dict(zip(new, old)) if edit.same([source[at] for at in old], [result[at] for at in new]) else None
+    axes = [axis for axis, size in enumerate(known.outputs[0]) if size != 1]
+    origins = {axis: source for axis in axes if (source := known.source_axis(axis)) is not None}
+    return origins if len(origins) == len(axes) == sum(size != 1 for size in known.inputs[0]) else None
 
 
 @rule("TransposeUnitAxes", "Transpose", *RESHAPES)

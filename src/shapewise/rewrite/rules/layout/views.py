@@ -59,7 +59,7 @@ def is_view(edit: Edit, node: ir.Node) -> bool:
 
 
 def view_producer(edit: Edit, value: ir.Value | None) -> ir.Node | None:
-    """A view costs nothing, so it is worth reading past one that has other consumers."""
+    """The view that makes a value. It may have other consumers, since keeping a view costs nothing."""
     node = edit.producer(value, *VIEWS, shared=True)
     return node if node is not None and is_view(edit, node) else None
 
