@@ -76,7 +76,7 @@ class Narrowing(NamedTuple):
             narrowed = Narrowing(derivation, given, put, self.general if given.sizes else derivation)
             enforce(narrowed.constraints, put)
         except ShapeError as error:
-            blamed = blame(error, self.general.trace, self.general.program.opsets.get("", 1))
+            blamed = blame(error, self.general.trace)
             raise with_advice(error, self.general.trace.findings.clauses, given.sizes, blamed) from None
         return narrowed
 

@@ -61,13 +61,13 @@ def _refusal(constraint: Constraint, change: Substitution) -> ShapeError:
     return failure(constraint.node, inputs, f"it needs {all_of(needs)}", needs)
 
 
-def blame(error: ShapeError, trace: Trace, opset: int) -> str:
+def blame(error: ShapeError, trace: Trace) -> str:
     """A sentence on where the number that the node insists on comes from, if that is somewhere else."""
     for clause, node, *_ in trace.findings.constraints:
         if node.name == error.node:
             relations = (each for condition, _ in simplify([clause]) for each in condition.relations)
             numbers = [side for each in relations if each.sign == "==" for side in (each.left, each.right)]
-            if (cause := Provenance(trace, opset).constant_behind(node, numbers)) and cause.node is not node:
+            if (cause := Provenance(trace).constant_behind(node, numbers)) and cause.node is not node:
                 where = f"node {cause.node.name!r} ({cause.node.op_type})" if cause.node else repr(cause.place.tensor)
                 return f". The {cause.size} comes from {where}"
     return ""

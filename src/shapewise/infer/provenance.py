@@ -41,8 +41,8 @@ def shown(fact: Fact) -> str:
 
 
 class Provenance:
-    def __init__(self, trace: Trace, opset: int) -> None:
-        self._trace, self._opset = trace, opset
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
         self._made = {
             name: each for each in enumerate(zip(trace.graph.nodes, trace.steps)) for name in each[1][0].outputs
         }

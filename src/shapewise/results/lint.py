@@ -10,7 +10,7 @@ from shapewise.analysis import Requirement, SizedModel
 from shapewise.results.documents import document
 
 NEEDS = "the model needs "  # how a note on a requirement starts
-_HANDING_ON = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
+_HANDING_ON = ("Identity", "Cast", "Expand")  # as views do
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ def value_limits(model: SizedModel) -> dict[str, tuple[str, int]]:
     """For each input whose values pick rows of a stored table, the node and the number of rows."""
     trace, fixed, limits = model.trace, model.derivation.work.fixed, dict[str, tuple[str, int]]()
     sources = {name: name for name in model.inputs}
-    for node in trace.graph.nodes:
-        if node.op_type in _HANDING_ON and node.inputs[0] in sources:
+    for node, step in zip(trace.graph.nodes, trace.steps):
+        is_on_input = bool(node.inputs) and node.inputs[0] in sources
+        if is_on_input and (node.op_type in _HANDING_ON or (step.operator and step.operator.index_map == "view")):
             sources[node.outputs[0]] = sources[node.inputs[0]]
         elif node.op_type == "Gather" and node.inputs[0] in fixed and node.inputs[1] in sources:
             axis, dims = node.signature.attributes.get("axis"), trace.facts[node.inputs[0]].dims

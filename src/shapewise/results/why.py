@@ -40,7 +40,6 @@ class Why:
 
     def __init__(self, model: SizedModel, subject: str, axis: int | None) -> None:
         self.inner = model
-        self._opset = model.program.opsets.get("", 1)
         self._traces = list(_traces_in(model.trace))
         self.explanations = tuple(self._explain(subject, axis))
         self.steps = tuple(dict.fromkeys(step for each in self.explanations for step in each.steps))
@@ -99,7 +98,7 @@ class Why:
         """The node, after the sources of those of its inputs' sizes that have a part in these."""
         trace = next((each for each in self._traces if node in each.graph.nodes), self.inner.trace)
         listed = sizes if isinstance(sizes, list) else [] if sizes is None else [sizes]
-        names, provenance = frozenset[str]().union(*map(symbols_of, listed)), Provenance(trace, self._opset)
+        names, provenance = frozenset[str]().union(*map(symbols_of, listed)), Provenance(trace)
         starts: dict[object, Place] = {}
         for place in provenance.places_in(node.reads):
             size = provenance.size_at(place)
@@ -112,7 +111,7 @@ class Why:
 
     def _steps(self, trace: Trace, starts: list[Place]) -> tuple[WhyStep, ...]:
         """A body's captures lead on into the graph around it."""
-        causes = Provenance(trace, self._opset).causes(starts)
+        causes = Provenance(trace).causes(starts)
         captured = [each.place for each in causes if each.place.tensor in trace.graph.captures]
         outer = next(
             (each for each in self._traces if any(body.trace is trace for x in each.steps for body in x.bodies)), None

@@ -355,7 +355,7 @@ class Batcher:
 
     def repeat_output(self, name: str, inputs: Mapping[str, int]) -> None:
         """An output that no data reaches gets the batch where its shape was read off the batch axis."""
-        shape, provenance = self.flow.shape(name) or (), Provenance(self.flow.trace, self.flow.opset)
+        shape, provenance = self.flow.shape(name) or (), Provenance(self.flow.trace)
         for axis in (axis for axis, size in enumerate(shape) if size == 1):
             origins = {each.place for each in provenance.causes([Place(name, axis)])}
             if any(Place(*each) in origins for each in inputs.items()):

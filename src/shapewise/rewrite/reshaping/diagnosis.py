@@ -135,7 +135,7 @@ class Suspect:
         name, at = change.constant
         if name not in change.node.inputs or facts[name].values is None or len(facts[name].dims or ()) > 1:
             return f"its operand {name!r} was stored as {facts[name]!r}"
-        causes = Provenance(self.model.trace, self.model.program.opsets[""]).causes([Place(name, at, True)])
+        causes = Provenance(self.model.trace).causes([Place(name, at, True)])
         if any(each.node and each.node.op_type in ("Shape", "Size") for each in causes):
             return None
         origin = causes[0].node.name if causes[0].node else causes[0].place.tensor

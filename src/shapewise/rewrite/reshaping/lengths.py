@@ -95,7 +95,7 @@ class Follower:
         self._windows = Windows(flow, self.doubts, self.editor, self._size)
         self.numbers = Numbers(flow, program.source, self.doubts, self.editor, self._size)
         self.numbers.distrusted = distrusted or ()
-        self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace, flow.opset)
+        self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace)
         self._sizes = OldSizes()
         self._changed: set[str] = set()
         self._probed: dict[str, None] = {}  # the tensors whose facts have a probe
