@@ -104,6 +104,7 @@ APPLIES = [
 ]
 
 MUST_NOT = [
+    ("ExpandLast", "float[3] x", "a = Expand(x, #[2, 3]) b = Cast<to = 16>(a) y = Cast<to = 1>(b)"),
     ("ExpandBroadcast", "float[3] x, float[2,3] w", "a = Expand(x, #[2, 3]) y = PRelu(a, w)"),
     ("ExpandLast", "float[3] x, float[2,1] w", "a = Expand(x, #[4, 2, 3]) y = PRelu(a, w)"),
     ("ExpandLast", "float[3] x, double[3] w", "a = Expand(w, #[2, 3]) y = CastLike(x, a)"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from shapewise.dims import ge
+from shapewise.graph.dtypes import BFLOAT16
 from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
@@ -32,6 +33,9 @@ def expand_last(edit: Edit, node: ir.Node) -> ir.Value | None:
         return None
     if node.op_type not in _BROADCASTING and [*expands] != [node.inputs[0]]:  # Clip's bounds do not broadcast
         return None
+    dtype = edit.fact(node.outputs[0]).dtype
+    if dtype >= BFLOAT16 and all(edit.fact(each).dtype != dtype for each in expands):
+        return None  # onnxruntime has no Expand for bfloat16 or the narrower types
     small = with_inputs(edit, node, [expands[each].inputs[0] if each in expands else each for each in node.inputs])
     result = edit.fact(node.outputs[0]).shape
     expanded = constant_expand(edit, small, result) or edit.add("Expand", small, next(iter(expands.values())).inputs[1])
