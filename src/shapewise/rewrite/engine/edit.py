@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -238,6 +238,19 @@ class Edit:
         except ShapeError as error:
             self._proposal.failures[node] = str(error)
         return node
+
+    def add_body(
+        self, build: Callable[..., Sequence[ir.Value]], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> ir.Graph:
+        """A subgraph of the nodes that `build` adds, given its inputs. Only types and ranks are declared."""
+        hint, first = self._proposal.hint, self.nodes_added
+        given = [ir.Value(name=self._workspace.names.fresh(hint)) for _ in inputs]
+        self._workspace.facts.update(zip(given, inputs))
+        results = build(*given)
+        for value, fact in zip((*given, *results), (*inputs, *outputs)):
+            value.type, value.shape = ir.TensorType(ir.DataType(fact.dtype)), ir.Shape([None] * fact.rank)
+        nodes = [node for node in list(self._proposal.nodes)[first:] if node.graph is None]  # not in an inner body
+        return ir.Graph(given, results, nodes=nodes, name=results[0].name)
 
     def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
         return operand if isinstance(operand, ir.Value) else self.store(operand)

@@ -100,15 +100,9 @@ class Editor(Edit):
 
     def loop(self, count: Operand, body: Callable[[ir.Value], Sequence[ir.Value]], like: Sequence[Tensor]) -> ir.Node:
         """A Loop of the nodes that `body` adds, given the iteration. It stacks results of `like`'s types and ranks."""
-        hint, first = self._proposal.hint, self.nodes_added
-        state = [ir.Value(name=self._workspace.names.fresh(f"{hint}/{name}")) for name in ("iteration", "go_on")]
-        scalars = [Tensor(INT64, ()), Tensor(BOOL, ())]
-        self._workspace.facts.update(zip(state, scalars))
-        results = [self.add("Identity", state[1]), *body(state[0])]
-        for value, fact in zip((*state, *results), (*scalars, scalars[1], *like)):
-            value.type, value.shape = ir.TensorType(ir.DataType(fact.dtype)), ir.Shape([None] * fact.rank)
-        graph = ir.Graph(state, results, nodes=list(self._proposal.nodes)[first:], name=hint)
-        return self.add_node("Loop", [count, None], {"body": graph}, len(like), name=f"{hint}/Loop")
+        iteration, go_on = Tensor(INT64, ()), Tensor(BOOL, ())
+        graph = self.add_body(lambda at, on: [self.add("Identity", on), *body(at)], [iteration, go_on], [go_on, *like])
+        return self.add_node("Loop", [count, None], {"body": graph}, len(like), name=f"{self._proposal.hint}/Loop")
 
     def move_graph_here(self, inputs: Mapping[str, ir.Value]) -> None:
         """For the body of a `loop`: all the old nodes, which read these values in place of those inputs."""

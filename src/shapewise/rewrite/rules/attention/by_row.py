@@ -6,16 +6,16 @@ in those cases, and once for each row in the one that remains: a batch that adds
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from shapewise.dims import Size
-from shapewise.rewrite.engine.edit import qualified_name
+from shapewise.rewrite.engine.edit import Edit, Proposal, qualified_name
 from shapewise.rewrite.engine.names import graphs_in
+from shapewise.rewrite.engine.surgery import Replacements, commit, remove_unread
 from shapewise.rewrite.engine.workspace import Workspace
 from shapewise.rewrite.rules.attention import releases
+from shapewise.rewrite.rules.layout.factors import shape_of
 
 _KERNEL = "GroupQueryAttention"
 _QUERY, _PAST_KEY, _LAST_KEYS, _BIAS, _QUERY_LENGTHS = 0, 3, 5, 10, 16
@@ -28,100 +28,46 @@ def drop_query_lengths(workspace: Workspace) -> None:
     given = (node for graph in graphs_in(workspace.program.source.proto.graph) for node in graph.node)
     if any(node.op_type == _KERNEL and any(node.input[_QUERY_LENGTHS:]) for node in given):
         return  # the model needed a newer release to begin with
-    nodes = (node for graph in workspace.graphs() for node in graph)
-    conditions: dict[Hashable, ir.Value] = {}
-    for kernel in [node for node in nodes if node.op_type == _KERNEL and any(node.inputs[_QUERY_LENGTHS:])]:
-        _Lowering(workspace, kernel).replace(conditions)
+    for scope in workspace.scopes.values():
+        proposal = Proposal(workspace, scope)
+        for kernel in [node for node in scope.graph if node.op_type == _KERNEL and any(node.inputs[_QUERY_LENGTHS:])]:
+            proposal.begin(f"{kernel.outputs[0].name}_part", 1)
+            replacements = Replacements(zip(kernel.outputs, _without_lengths(proposal.edit, kernel)))
+            remove_unread(proposal, commit(proposal, kernel, replacements))
+    workspace.sweep()
 
 
-class _Lowering:
-    def __init__(self, workspace: Workspace, kernel: ir.Node) -> None:
-        assert kernel.graph is not None
-        self._workspace, self._kernel, self._graph = workspace, kernel, kernel.graph
-        self._nonempty = workspace.scopes[kernel.graph].nonempty
-        self._inputs = list(kernel.inputs[: _BIAS + 1])
-        while self._inputs[-1] is None:
-            self._inputs.pop()
-        self._nodes: list[ir.Node] = []  # of the graph that is being written
+def _without_lengths(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
+    inputs, results = list(kernel.inputs[: _BIAS + 1]), list(map(edit.fact, kernel.outputs))
+    while inputs[-1] is None:
+        inputs.pop()
 
-    def replace(self, conditions: dict[Hashable, ir.Value]) -> None:
-        """Layers with the same sizes share one of the `conditions`."""
-        kernel, graph = self._kernel, self._graph
-        branches = {"then_branch": self._body([], self._call(self._inputs)), "else_branch": self._row_by_row()}
-        key = graph, self._dims(self._inputs[_QUERY])[:2], self._dims(self._inputs[_PAST_KEY])[2]
-        if key not in conditions:
-            conditions[key] = self._takes_whole_batch()
-        outputs = self._add("If", [conditions[key]], len(kernel.outputs), **branches)
-        self._nodes[-1].metadata_props.update(kernel.metadata_props)
-        unread = [kernel.inputs[_QUERY_LENGTHS]]
-        ir.convenience.replace_nodes_and_values(graph, kernel, [kernel], self._nodes, kernel.outputs, outputs)
-        self._workspace.facts.update(zip(outputs, map(self._workspace.fact_of, kernel.outputs)))
-        while unread:
-            node = value.producer() if (value := unread.pop()) else None
-            if node and node.graph and not any(each.uses() or each.is_graph_output() for each in node.outputs):
-                unread += node.inputs
-                node.graph.remove(node, safe=True)
+    def call(operands: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        return edit.add_node(qualified_name(kernel), operands, kernel.attributes, len(results)).outputs
 
-    def _takes_whole_batch(self) -> ir.Value:
-        """(batch - 1) * (seq - 1) * past == 0"""
-        shapes = self._one("Concat", *(self._one("Shape", self._inputs[at]) for at in (_QUERY, _PAST_KEY)), axis=0)
-        sizes = self._one("Gather", shapes, self._constant([0, 1, 5]))  # of [batch, seq, _] and [_, _, past, _]
-        product = self._one("ReduceProd", self._one("Sub", sizes, self._constant([1, 1, 0])), keepdims=0)
-        return self._one("Equal", product, self._constant(0))
-
-    def _row_by_row(self) -> ir.Graph:
+    def row_by_row() -> list[ir.Value]:
         """Scan takes the first axis off, so each tensor first gets a second one, as its batch of one."""
-        inputs = list(self._inputs)
-        repeat = last_keys.producer() if (last_keys := inputs[_LAST_KEYS]) else None
-        if repeat and repeat.op_type == "Expand" and self._dims(repeat.inputs[0]) == (1,):
-            inputs[_LAST_KEYS] = repeat.inputs[0]
-        places = [at for at, x in enumerate(inputs) if x is not None and self._dims(x)[:1] not in ((), (1,))]
-        rows = {at: self._declared(self._value(), inputs[at]) for at in places}
-        body = self._body(list(rows.values()), self._call([rows.get(at, x) for at, x in enumerate(inputs)]))
-        scanned = [self._on_second_axis("Unsqueeze", inputs[at]) for at in places]
-        stacks = self._add("Scan", scanned, len(self._kernel.outputs), body=body, num_scan_inputs=len(scanned))
-        return self._body([], [self._on_second_axis("Squeeze", each) for each in stacks])
+        operands = dict(enumerate(inputs))
+        repeat = edit.producer(inputs[_LAST_KEYS], "Expand", shared=True)
+        if repeat and shape_of(edit, repeat.inputs[0]) == [1]:
+            operands[_LAST_KEYS] = repeat.inputs[0]
+        batched = {at: x for at, x in operands.items() if x and shape_of(edit, x)[:1] not in ([], [1])}
+        rows = [fact.with_shape([1, *fact.shape[1:]]) for fact in map(edit.fact, batched.values())]
+        body = edit.add_body(lambda *row: call(list((operands | dict(zip(batched, row))).values())), rows, results)
+        scanned = [edit.add_with_axes("Unsqueeze", x, [1]) for x in batched.values()]
+        scan = edit.add_node("Scan", scanned, {"body": body, "num_scan_inputs": len(scanned)}, len(results))
+        return [edit.add_with_axes("Squeeze", each, [1]) for each in scan.outputs]
 
-    def _call(self, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
-        return self._add(qualified_name(self._kernel), inputs, len(self._kernel.outputs), **self._kernel.attributes)
+    condition = _takes_whole_batch(edit, inputs[_QUERY], inputs[_PAST_KEY])
+    whole, by_row = edit.add_body(lambda: call(inputs), [], results), edit.add_body(row_by_row, [], results)
+    return edit.add_node("If", [condition], {"then_branch": whole, "else_branch": by_row}, len(results)).outputs
 
-    def _body(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
-        """A graph of the nodes that were added since the last one."""
-        nodes, self._nodes = self._nodes, []
-        outputs = list(map(self._declared, outputs, self._kernel.outputs))
-        return ir.Graph(inputs, outputs, nodes=nodes, name=outputs[0].name)
 
-    def _declared(self, value: ir.Value, like: ir.Value | None) -> ir.Value:
-        """With the type and the rank of `like`, which a Scan needs."""
-        assert like is not None
-        value.dtype = ir.DataType(self._workspace.fact_of(like).dtype)
-        value.shape = ir.Shape([None] * len(self._dims(like)))
-        return value
-
-    def _dims(self, value: ir.Value | None) -> tuple[Size, ...]:
-        assert value is not None
-        return tuple(map(self._nonempty.simplest, self._workspace.fact_of(value).dims or ()))
-
-    def _on_second_axis(self, op_type: str, x: ir.Value | None) -> ir.Value:
-        if self._workspace.program.opsets[""] < 13:
-            return self._one(op_type, x, axes=[1])
-        return self._one(op_type, x, self._constant([1]))
-
-    def _constant(self, data: int | list[int]) -> ir.Value:
-        return self._one("Constant", value=ir.tensor(data, ir.DataType.INT64))
-
-    def _one(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self._add(op_type, inputs, 1, **attributes)[0]
-
-    def _add(
-        self, operator: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
-    ) -> Sequence[ir.Value]:
-        domain, _, op_type = operator.rpartition(".")
-        module, slash, _ = (self._kernel.name or "").rpartition("/")
-        name = self._workspace.names.fresh(f"{module}{slash}{op_type}")
-        values = [self._value() for _ in range(outputs)]
-        self._nodes.append(ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name))
-        return values
-
-    def _value(self) -> ir.Value:
-        return ir.Value(name=self._workspace.names.fresh(f"{self._kernel.outputs[0].name}_part"))
+def _takes_whole_batch(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
+    """(batch - 1) * (seq - 1) * past == 0, which layers with the same sizes share."""
+    if (key := (*shape_of(edit, query)[:2], shape_of(edit, past)[2])) not in edit.memory:
+        shapes = edit.add("Concat", edit.add("Shape", query), edit.add("Shape", past), axis=0)
+        sizes = edit.add("Gather", shapes, [0, 1, 5])  # of [batch, seq, _] and [_, _, past, _]
+        edit.memory[key] = edit.add("Equal", edit.add("ReduceProd", edit.add("Sub", sizes, [1, 1, 0]), keepdims=0), 0)
+    condition: ir.Value = edit.memory[key]
+    return condition
