@@ -12,7 +12,10 @@ from shapewise.infer.program import Program
 
 
 def with_zeros_named(error: ShapeError, program: Program, given: Given) -> ShapeError:
-    """A walk that has the zeros fails with `it needs 1 <= 0`. One in which they only may be 0 says `n >= 1`."""
+    """The error with a condition that names the symbol.
+
+    A walk with the zeros put in fails with `it needs 1 <= 0`. One with symbols that may be 0 says `n >= 1`.
+    """
     zeros = {name: 0 for name, size in given.sizes.items() if size == 0}
     if not zeros or not error.needs:
         return error

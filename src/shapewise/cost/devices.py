@@ -25,7 +25,7 @@ class Device(NamedTuple):
     rates: Mapping[str, float] = MappingProxyType({})  # by "float32", "float8", "int8" and "float4"
 
     def rate_for(self, kind: str) -> float:
-        """float32 may run as tf32, so its rate is that one."""
+        """The flops a second for this type. The rate for float32 is that of tf32, where the device has it."""
         return self.rates.get(kind, self.flops_per_second)
 
     def to_dict(self) -> dict[str, object]:

@@ -23,5 +23,5 @@ def has_quantized_bytes(figure: Size) -> bool:
 
 
 def known_part(figure: Size) -> Size:
-    """What a figure is at least: itself, unless it holds placeholders."""
+    """A lower bound on a figure: the part of it that has no placeholder."""
     return Substitution(dict.fromkeys(filter(_NAME.fullmatch, symbols_of(figure)), 0))(figure)

@@ -120,7 +120,7 @@ def is_constant(node: Node) -> bool:
 
 
 def _logical_counts(trace: Trace) -> Iterator[tuple[str, Size]]:
-    """Parameter counts that only a tensor's consumer knows: of packed weights, and of int32 biases."""
+    """Parameter counts that only a tensor's consumer knows, as for packed weights and int32 biases."""
     for node, step in zip(trace.graph.nodes, trace.steps):
         if node.signature.op_type.startswith(_QUANTISED_READERS):
             for name, fact in zip(node.inputs, step.inputs):
@@ -147,7 +147,7 @@ def _measure(proto: TensorProto | SparseTensorProto, widths: Widths) -> Weights:
 @lru_cache(1024)
 def _measure_shape(dtype: int, shape: tuple[int, ...]) -> Weights:
     tensor = Tensor(dtype, shape)
-    # Indices, shapes, masks and scalars are stored too, but nobody learnt them.
+    # Indices, shapes, masks and scalars are stored too, but they are not learnt parameters.
     learnt = tensor.dtype not in (INT64, BOOL, STRING) and not (tensor.dtype == INT32 and tensor.size <= MAX_VALUES)
     nbytes = tensor.nbytes
     return Weights(tensor.size if learnt and tensor.rank else 0, 0 if nbytes is None else nbytes)

@@ -85,9 +85,9 @@ class WorkSheet:
 
     @cached_property
     def _densities(self) -> dict[str, Fraction]:
-        """The bytes for each element of a checkpoint's quantised weights, and of their views.
+        """The bytes per element of a checkpoint's quantised weights, and of their views.
 
-        It is 0 where the quantisation is not understood, so that a bound on time stays a lower one.
+        It is 0 where the quantisation is not understood, so that the estimated time stays a lower bound.
         """
         widths, facts, densities = self._widths, self.trace.facts, {}
         for name, stored in widths.stored.items():
@@ -116,7 +116,7 @@ class WorkSheet:
 
 
 def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
-    """The dearest of several branches, or the sum of several iterations."""
+    """The costliest of several branches, or the sum of several iterations."""
     known = [figure for figure in figures if figure is not None]
     if len(known) < len(figures):
         return None
@@ -124,7 +124,7 @@ def _joined(figures: tuple[Size | None, ...], is_choice: bool) -> Size | None:
 
 
 def _written_in_place(trace: Trace, shared: Mapping[str, str]) -> set[tuple[Node, int]]:
-    """Each node's output that is a cache in its old buffer. Views on either side of the node change nothing."""
+    """Each (node, output) that appends to a KV cache inside the old cache's buffer. It looks through views."""
     buffers: dict[str, str] = {}
     appended: dict[tuple[str, str], tuple[Node, int]] = {}
     for node, step in zip(trace.graph.nodes, trace.steps):

@@ -24,7 +24,7 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 def require_text(names: Iterable[object]) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Refuse names that are not valid UTF-8, which protobuf hands over as bytes."""
     if bytes in map(type, names):
         raise ModelError("the model is damaged: a name in it is not valid UTF-8")
 
@@ -66,7 +66,8 @@ class _Builder:
         nodes: list[Node] = []
         made = 0
         for index, source in enumerate(proto.node):
-            inputs, outputs = tuple(source.input[:]), tuple(source.output[:])  # the collector skips tuples of text
+            # The garbage collector skips tuples of strings.
+            inputs, outputs = tuple(source.input[:]), tuple(source.output[:])
             node = Node(self._signature(source, outputs), inputs, outputs, index, source)
             if node.signature.captures or not defined.issuperset(inputs):
                 early += [name for name in node.reads if name not in defined]
@@ -148,7 +149,7 @@ def _in_running_order(nodes: list[Node]) -> list[Node]:
                 heapq.heappush(ready, consumer)
     if len(ordered) == len(nodes):
         return ordered
-    # Going back through unmet needs must come round to a node that is on the cycle itself.
+    # Following unmet inputs backwards must reach some node twice, and that node is on the cycle.
     index, visited = next(index for index, producers in enumerate(waiting) if producers), set()
     while index not in visited:
         visited.add(index)

@@ -65,7 +65,10 @@ class Graph:
     _ranks: dict[Node, int] = field(default_factory=dict, init=False, repr=False)
 
     def label_of(self, node: Node) -> str:
-        """`nonzero2` for the second NonZero in the order of their outputs' names, which reordering does not change."""
+        """A label such as `nonzero2`, for the second NonZero.
+
+        Nodes are counted in the order of their outputs' names, so reordering the graph changes no label.
+        """
         if node not in self._ranks:
             alike = [each for each in self.nodes if each.op_type == node.op_type]
             alike.sort(key=lambda each: _in_natural_order("".join(each.outputs)))
@@ -73,7 +76,7 @@ class Graph:
         return f"{node.op_type.lower()}{self._ranks[node]}"
 
     def live_nodes(self) -> list[Node]:
-        """Those that an output needs."""
+        """The nodes that some graph output depends on."""
         needed, live = set(self.outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):

@@ -1,4 +1,4 @@
-"""Inputs whose few elements are sizes, as a grid of time, height and width is."""
+"""Small integer inputs whose elements are sizes, such as a grid of (time, height, width)."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def with_element_symbols(
             other = walk({name: _holding(name, fact, symbols) for name, fact in inputs.items()})
         except (ShapeError, LimitError):
             break
-        # An element that is no size stays unknown, and so may be negative.
+        # Keep only the elements that end up as a dimension. Any other may be negative, so it stays unknown.
         olds = {
             new: old
             for name, fact in other.facts.items()

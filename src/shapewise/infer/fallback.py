@@ -75,8 +75,8 @@ class Fallback:
     def __init__(self, graph: Graph, opsets: Mapping[str, int], symbols: Mapping[str, Size], walk: Inventor) -> None:
         self._graph, self._opsets, self._symbols, self._walk = graph, opsets, symbols, walk
         self._tags = count(1000)  # clear of the tags that a rule used before it gave up
-        # Behind an unknown operator the file is all there is. Elsewhere, a rank that we cannot settle may
-        # really vary, and the file shows only the one that the exporter saw.
+        # After an unknown operator, the file's declared shapes are all that we have. Elsewhere they are not used: a
+        # rank that we cannot settle may really vary, and the file shows only the one that the exporter saw.
         self.behind_gap = Lineage(graph)
         self.behind_declared = Lineage(graph)  # what follows from a size that only the file gives
 

@@ -24,11 +24,11 @@ from shapewise.opkit.registry import find_operator
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.ops.common.spans import has_columns
 
-# The rules of these carry bounds from their inputs to their output. Only the first kind does so for floats.
+# These operators' rules pass bounds from inputs to output. For floats, only those in _MOVING do.
 _MOVING = frozenset(["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Cast"])
 _ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Concat", "Slice"])
 _MAX_CHAIN = 200
-# The elements that may be computed for one graph: so many, and so many more for each one that is stored.
+# The budget of elements to compute for one graph: a fixed part, and a part for each stored element.
 _FREE_ELEMENTS, _ELEMENTS_PER_STORED = 1 << 24, 16
 _ELEMENTS_AT_SIZES = 1 << 22  # for one index that depends on sizes, which each walk computes again
 
@@ -39,7 +39,7 @@ class _Allowance:
 
 
 def index_sources(graph: Graph, opsets: Mapping[str, int]) -> dict[str, bool]:
-    """The tensors that lead to an index, each with whether it is only moved on the way."""
+    """The tensors that an index is computed from. True for one that reaches it through no arithmetic."""
     places: dict[Signature, Collection[int]] = {}
     for signature in {node.signature for node in graph.nodes}:
         operator = find_operator(signature.domain, signature.op_type, opsets.get(signature.domain, 1))
@@ -76,8 +76,10 @@ class StoredIndices:
         return {name: node for node in self._graph.nodes for name in node.outputs}
 
     def refined(self, name: str, facts: Mapping[str, Fact], given: Container[str]) -> Fact | None:
-        """The fact about one of `sources`, with its bounds if the data does not bear on it. What is `given` is data,
-        unless its values are known. None where the bounds can be computed once the symbols have sizes.
+        """The fact about one of `sources`, with bounds added if it does not depend on the data.
+
+        The inputs in `given` count as data, unless their values are known. Returns None where the bounds can be
+        computed only once the symbols have sizes.
         """
         fact = facts[name]
         if not isinstance(fact, Tensor) or _has_bounds(fact) or (fact.dtype in FLOATS and not self.sources[name]):
@@ -180,7 +182,7 @@ def _tensors(names: Iterable[str], facts: Mapping[str, Fact]) -> list[Tensor]:
 
 
 def _has_whole_values(fact: Fact) -> bool:
-    """As numbers or as formulas."""
+    """Whether its elements are known integers, as numbers or as formulas."""
     return fact.dtype in (INT32, INT64, BOOL) and fact.values is not None and None not in fact.values
 
 

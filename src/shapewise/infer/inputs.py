@@ -111,7 +111,7 @@ def input_constraints(inputs: Mapping[str, Fact]) -> Iterator[Constraint]:
 
 
 def _fixed_dims(proto: TypeProto) -> list[int] | None:
-    """The tensors of a sequence may each have their own size on an open axis, which no one formula gives."""
+    """The shape that all tensors of a sequence share. None if an axis is dynamic, since they may differ on it."""
     dims = declared_dims(proto)
     fixed = [dim for dim in dims or () if isinstance(dim, int)]
     return fixed if fixed == dims else None

@@ -46,7 +46,8 @@ _ON_ANY_TYPE = frozenset(
         *("ReduceSum", "ReduceProd", "MatMul"),
     ]
 )
-_APPROXIMATE = frozenset(["Pow", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf"])  # libraries differ in a digit
+# Libraries differ in the last bit.
+_APPROXIMATE = frozenset(["Pow", "Exp", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Erf"])
 _ON_FLOATS = _APPROXIMATE | {
     *("Sqrt", "Reciprocal", "Floor", "Ceil", "Round"),
     *("Sum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Gemm", "Einsum"),
@@ -78,7 +79,7 @@ def has_kernel(op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 
 
 def may_round(op_type: str, result: Tensor) -> bool:
-    """Whether onnxruntime's last bits may be others. It carries float32 from one float16 node to the next."""
+    """Whether onnxruntime's result may differ in its last bits. It keeps float32 between float16 nodes."""
     return op_type in _APPROXIMATE or op_type in _SUMS or (result.dtype == FLOAT16 and op_type not in _MOVING)
 
 

@@ -127,7 +127,7 @@ class Knowledge:
         """The size that two others broadcast to, and what that requires. None where it needs a name of its own."""
         if self.decide(eq(left, right)):
             return min(self.simplest(left), self.simplest(right), key=_complexity), []
-        # Sizes broadcast together where each pair does, which is shorter to say than anything about their max.
+        # Several sizes broadcast together if each pair does. Those clauses are shorter than one about their max.
         mine, theirs = self._members.get(left, (left,)), self._members.get(right, (right,))
         pairs = [sorted((a, b), key=_complexity) for a in mine for b in theirs if a not in theirs and b not in mine]
         clauses: list[Clause] = [(eq(b, a), eq(a, 1), eq(b, 1)) for a, b in pairs]
@@ -144,7 +144,7 @@ class Knowledge:
 
 
 def _first_that_may_hold(relation: Relation, name: str, low: int) -> int:
-    """A value of the relation's only symbol, such that it fails from `low` up to just below that."""
+    """A new lower bound for the relation's only symbol: the relation fails at every value from `low` up to it."""
 
     def may_hold(size: Size) -> bool:
         try:

@@ -44,7 +44,7 @@ class OneNode(Walk):
             return None
 
     def require(self, constraint: Constraint) -> None:
-        """A trial node teaches nothing: its rewrite may yet be dropped."""
+        """Records the clause without learning from it, since the proposed node may yet be dropped."""
         if (still_open := open_part(constraint.clause)) == ():
             raise unmet(constraint)
         if still_open:

@@ -15,7 +15,7 @@ _KEEPING_ELEMENTS = _RESHAPING | {"Transpose", "Cast"}
 
 
 class Origins:
-    """Value numbering. Few models ask, so nothing is worked out before one does."""
+    """Value numbering, as in a compiler. It is lazy, since few models need it."""
 
     def __init__(self, graph: Graph, facts: Mapping[str, Fact], opsets: Mapping[str, int]) -> None:
         self._graph, self._facts, self._opsets = graph, facts, opsets
@@ -63,7 +63,7 @@ class Origins:
         return name, element
 
     def of_count(self, name: str) -> Hashable:
-        """The same for two tensors that have the same number of elements that are not zero."""
+        """A key that is equal for two tensors with the same count of nonzero elements."""
         while (node := self._producers.get(name)) and node.signature.qualified_name in _KEEPING_ELEMENTS:
             if node.op_type == "Cast" and BOOL not in (self._facts[name].dtype, self._facts[node.inputs[0]].dtype):
                 break

@@ -16,7 +16,8 @@ from shapewise.io.source import Source
 from shapewise.opkit.tensor import MAX_VALUES, Span, Tensor
 from shapewise.ops.common.spans import has_columns
 
-_MAX_FLOAT_VALUES = 16  # scales and bounds; more would be weights, which only keep like nodes from sharing a result
+# Enough for scales and bounds; keeping weights' values would stop like nodes from sharing a step.
+_MAX_FLOAT_VALUES = 16
 _MAX_SPANNED = 1 << 20  # integers that are read for their least and greatest, since they may be indices
 _FORMATS = {INT64: "q", INT32: "i", FLOAT: "f"}
 _LISTS = {INT64: "int64_data", INT32: "int32_data", FLOAT: "float_data"}

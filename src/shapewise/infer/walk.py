@@ -44,7 +44,7 @@ class Shared:
     symbols: Mapping[str, Size]  # what each input symbol stands for
     interned: dict[Hashable, Fact] = field(default_factory=dict)
     functions: dict[Signature, Graph] = field(default_factory=dict)
-    walked: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)  # bodies, and if each holds a gap
+    walked: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)  # each body, and if it has a gap
     certain: bool = False  # a node that would need an assumption is a gap instead, and declared shapes are ignored
     nested_nodes: int = 0
     _indices: dict[Graph, StoredIndices] = field(default_factory=dict)
@@ -99,7 +99,7 @@ class Walk:
         self.formulas = shared.program.source.formulas
         self._put_meanings = Substitution(self.meanings)
         self._shareable = True
-        self._doubted = False  # the node in hand rests on a declared shape, which may be stale
+        self._doubted = False  # the current node depends on a declared shape, which may be stale
 
     def trace(self, inputs: Mapping[str, Fact]) -> Trace:
         facts, intern = self.facts, self._intern
@@ -144,7 +144,7 @@ class Walk:
         signature = node.signature
         opset = self.opsets.get(signature.domain, 1)
         function = self.shared.program.functions.get((signature.domain, signature.op_type, signature.overload))
-        # A model's own function outranks a rule, but for the standard operators, whose meaning is fixed.
+        # A model's own function takes precedence over a rule, except for standard operators, whose meaning is fixed.
         operator = None if function and signature.domain else find_operator(signature.domain, signature.op_type, opset)
         step = Step(operator, inputs, wanted=signature.wanted)
         self._doubted = self.fallback.behind_declared.reaches(node)
@@ -244,7 +244,7 @@ class Walk:
             raise unmet(constraint)
         constraint = constraint._replace(clause=tuple(still_open))
         if self._doubted and names_in(constraint.clause) <= self.shared.symbols.keys():
-            # It is neither enforced nor learnt, or a stale shape would limit the inputs.
+            # Report it without enforcing or learning it: a stale declared shape must not limit the inputs.
             self._shareable, constraint = False, constraint._replace(branch=_ON_DECLARED)
         else:
             self.knowledge.learn(constraint.clause)

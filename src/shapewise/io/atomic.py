@@ -31,7 +31,7 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             with target.open("ab") as stream:
                 yield stream
             return
-        if target.exists() and not os.access(target, os.W_OK):  # a rename would not ask
+        if target.exists() and not os.access(target, os.W_OK):  # a rename would replace a read-only file
             raise UsageError(f"cannot write {target}: Permission denied")
         with temporary_beside(target) as temporary:
             with temporary.open("xb") as stream:
@@ -39,7 +39,7 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 yield stream
                 flush_to_disk(stream)
             temporary.replace(target)
-    except BrokenPipeError:  # the reader has had enough, which is no fault of the path
+    except BrokenPipeError:  # the reader closed the pipe, which is not an error in the path
         raise
     except OSError as error:
         raise UsageError(f"cannot write {target}: {error.strerror or error}") from error
@@ -67,7 +67,7 @@ def temporary_beside(target: Path) -> Iterator[Path]:
 
 
 def flush_to_disk(stream: BinaryIO) -> None:
-    """Without this, a crash just after the rename can leave neither the old file nor the new."""
+    """Sync a file before its rename. Otherwise a crash could leave neither the old file nor the new."""
     stream.flush()
     os.fsync(stream.fileno())
 

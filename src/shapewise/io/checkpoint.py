@@ -49,7 +49,7 @@ class Storage:
     cache_type: str | None = None  # None for that of the activations
     weights_refusal: str | None = None  # why some weights are None
     cache_refusal: str | None = None  # why the cache's type is not known
-    notes: tuple[str, ...] = ()  # what was taken where the checkpoint does not say, and what is left out
+    notes: tuple[str, ...] = ()  # the defaults that were assumed, and what is not counted
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ def moved_to_data_file(
 ) -> Iterator[None]:
     """Stream the tensors to a file beside `model_file` and point them at it; an error in the block undoes it.
 
-    There is no telling which models need an existing file, so none is ever overwritten: one with the same
-    bytes is shared, and otherwise the name gets a number. The source's data files are never shared,
-    since the next export would change them under the result.
+    Another model may need an existing data file, so none is ever overwritten. One with the same bytes is shared, and
+    otherwise the name gets a number. The source's data files are never shared, since the next export would overwrite
+    them.
     """
     earlier_model = _identity(model_file)
     with temporary_beside(model_file) as temporary:
@@ -50,14 +50,14 @@ def moved_to_data_file(
                 point_to(tensor, file.name, offset, length)
             yield
         except BaseException:
-            # A signal may come during the model's rename, and is then raised once the new model needs this file.
+            # A signal during the model's rename is raised after it. The new model then needs this file, so keep it.
             if is_new and _identity(model_file) == earlier_model:
                 file.unlink()
             raise
 
 
 def _identity(file: Path) -> int | None:
-    """What differs once another file has been renamed to this name."""
+    """A key that changes when another file is renamed to this name."""
     return file.lstat().st_ino if os.path.lexists(file) else None
 
 
@@ -111,6 +111,6 @@ def _claim_name(contents: Path, model_file: Path, protected: ProtectedFiles) -> 
 
 
 def _is_plain_file(file: Path) -> bool:
-    """A link of either kind could be changed through its other name."""
+    """False for a symbolic or hard link, whose data could be changed through its other name."""
     status = file.lstat()
     return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and os.access(file, os.R_OK)

@@ -36,7 +36,7 @@ def deserialized(data: bytes, kind: str, label: str) -> ModelProto:
 
 
 def serialized(model: ModelProto, kind: str) -> bytes:
-    """It is read back, since these forms cannot spell text that is not UTF-8, nor fields that they do not know."""
+    """The model in that format, checked by parsing it again: bad UTF-8 and unknown fields cannot be written."""
     try:
         data: bytes = serialization.registry.get(kind).serialize_proto(model)
         if deserialized(data, kind, "it").SerializeToString() == model.SerializeToString():

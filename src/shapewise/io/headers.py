@@ -34,7 +34,11 @@ def read_headers(folder: Path, address: HubAddress | None) -> dict[str, Header]:
 
 
 def _in_folder(folder: Path, *, is_whole: bool) -> list[Any]:
-    """Where the usual names are missing, any but an adapter's. The hub's cache holds only what has been fetched."""
+    """The headers of the folder's safetensors files.
+
+    Without the standard file names, every file but an adapter's is read. That needs `is_whole`: the hub's local cache
+    holds only the files that have been fetched.
+    """
     hub, errors = (import_extra(name, "hub") for name in ("huggingface_hub", "huggingface_hub.errors"))
     try:
         with suppress(errors.NotASafetensorsRepoError):

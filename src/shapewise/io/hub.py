@@ -56,7 +56,7 @@ class HubAddress:
 
     @cached_property
     def is_folder(self) -> bool:
-        """A name with another ending than a model's may be either, as `v1.5` is, so then the hub is asked."""
+        """Whether it names a folder. For a suffix that we do not know, as in `v1.5`, the hub is asked."""
         suffix = posixpath.splitext(self.path)[1].lower()
         return not suffix or (suffix not in (*_MODEL_SUFFIXES, ".pt2", ".json") and bool(self._files()))
 
@@ -66,7 +66,7 @@ class HubAddress:
         return [file for file in files if file.startswith(f"{self.path}/".lstrip("/"))]
 
     def configuration(self) -> HubAddress | None:
-        """That of the checkpoint which this address names, or holds."""
+        """The address of the config.json that this address names, or that its folder holds."""
         if posixpath.basename(self.path) == CONFIG:
             return self
         path = posixpath.join(self.path, CONFIG)

@@ -35,14 +35,14 @@ def parse_model(data: wire.Buffer, label: str, lighten: Callable[[wire.Buffer], 
     except (wire.WireError, DecodeError, UnicodeDecodeError) as error:
         if "alloc" in str(error):  # how protobuf runs out of memory
             raise MemoryError from None
-        # Signatures come second because a model can contain one: "ORTM" as the producer's name.
+        # Parse before looking for another format's signature, since a model can contain one: "ORTM" as its producer.
         if not other_format(head) and wire.nests_too_deeply(data):
             raise too_deep(label) from None
         raise ModelError(f"{label} {other_format(head) or _damage(data)}") from None
     if not proto.HasField("graph"):
         no_graph = "is a protobuf message with no graph: not an ONNX model, or one cut near its start"
         raise ModelError(f"{label} {other_format(head) or no_graph}")
-    if proto.ir_version >= 3 and not proto.opset_import:  # they follow the graph, so a cut can fall between
+    if proto.ir_version >= 3 and not proto.opset_import:  # opsets follow the graph in the file
         raise ModelError(f"{label} imports no operator set: it is cut short, or was written without one")
     return proto
 

@@ -22,7 +22,7 @@ class ProtectedFiles:
     missing: tuple[str, ...] = ()
 
     def is_data_file(self, path: str | os.PathLike[str]) -> bool:
-        """Under any name: through links, symbolic or hard."""
+        """Whether the path leads to one of the data files, through symbolic and hard links too."""
         parts = PurePath(os.path.abspath(path)).parts
         tails = (PurePath(location).parts for location in self.missing)
         if any(parts[-len(tail) :] == tail for tail in tails):
@@ -30,7 +30,7 @@ class ProtectedFiles:
         return any(is_same_file(path, file) for file in self.data)
 
     def check_model_output(self, output: str | os.PathLike[str]) -> None:
-        """A model may take the place of the one that it was made from."""
+        """Refuse to write a model over a data file. It may replace the model that it was made from."""
         if self.is_data_file(output):
             raise UsageError(f"cannot write {os.fspath(output)}: it is the model's own data file: name another file")
 

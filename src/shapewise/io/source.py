@@ -76,7 +76,7 @@ class Source:
         return reduce(Source.then, self.steps, start)
 
     def stamp_data_files(self) -> None:
-        """After this, a later export into the same data file cannot pass for this model's weights."""
+        """Record the data files' state, so that one that a later export overwrites is noticed."""
         for location in self._data_locations(self.proto):
             with suppress(OSError):
                 if file := self.data_file(location):
@@ -125,7 +125,7 @@ class Source:
         return sorted({location_of(tensor) for tensor in external if self.skipped_span(tensor) is None})
 
     def fetch_data_files(self) -> None:
-        """A model from the hub comes without them, until something needs its weights."""
+        """Download the data files of a model from the hub, which is first fetched without them."""
         if self.address and self.path:
             self.address.download_beside(self.path, self.missing_files())
 
@@ -235,7 +235,10 @@ def _from_file(path: Path) -> Source:
 
 
 def _may_name_data_files(proto: ModelProto) -> bool:
-    """Far quicker than a visit to every attribute. Each reference holds this key, and so does each skipped tensor."""
+    """A quick test for external tensors, by searching the bytes for the key that each reference holds.
+
+    It is far quicker than visiting every attribute. Each skipped tensor holds the key too.
+    """
     data = proto.SerializeToString()
     return data.count(b"location") > data.count(SKIPPED_PREFIX.encode())
 

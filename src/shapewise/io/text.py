@@ -51,7 +51,7 @@ def parse_text(data: bytes, label: str) -> onnx.ModelProto:
 
 
 def _brackets_too_deep(text: str) -> bool:
-    """The C++ parser recurses once a bracket, and overflows the stack if it is let to."""
+    """Whether brackets nest so deep that onnx's recursive C++ parser would overflow the stack."""
     depth = 0
     for match in _BRACKET_STRING_OR_COMMENT.finditer(text):
         first = text[match.start()]

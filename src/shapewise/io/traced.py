@@ -28,7 +28,7 @@ class Tracer(Protocol):
         """
 
     def runs(self, point: Mapping[str, int]) -> bool:
-        """False only where it is seen to raise."""
+        """False only if a run at the point raises."""
 
     def does_as_much(self, point: Mapping[str, int], other: Mapping[str, int]) -> bool:
         """Whether a run at the point makes every call that one at the other makes, on tensors at least as large."""

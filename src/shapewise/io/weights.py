@@ -25,7 +25,7 @@ Stamp = tuple[int, int, int]
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    """What differs once a file has been rewritten or replaced."""
+    """A key that changes when a file is rewritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -64,8 +64,8 @@ class Span:
 class SkippedWeights:
     """The large tensors left in a model's own file.
 
-    Each stands as external data, the one form that other tools carry along untouched. Its location holds a
-    random token, so that no model can be written to contain such a reference.
+    Each is marked as external data, since other tools copy such references unchanged. Its location holds a random
+    token, so that a crafted model cannot contain such a reference.
     """
 
     file: Path

@@ -120,7 +120,7 @@ def replace_tensors(
 
 
 def nests_too_deeply(data: Buffer) -> bool:
-    """Whether depth is why protobuf refused a model, which not all of its versions tell."""
+    """Whether messages nest past the limit. Some versions of protobuf refuse such a model without saying why."""
     pending: list[tuple[Any, int, int, int]] = [(ModelProto.DESCRIPTOR, 0, len(data), 0)]
     try:
         while pending:

@@ -34,7 +34,7 @@ class Buffer:
     last: int
     pinned: bool = False  # an input of the graph, which nothing may overwrite
     borrowed: bool = False  # an enclosing graph owns it, and counts it
-    overwrites: Buffer | None = field(default=None, repr=False)  # it takes that one's place, at `start`
+    overwrites: Buffer | None = field(default=None, repr=False)  # the buffer that this one replaces at `start`
     scores: Tensor | None = None  # set where it holds a kernel's scores, and no tensor of the graph
 
 
@@ -51,9 +51,9 @@ class Lifetimes:
         shared: Mapping[str, str] | None = None,
         allows: Callable[[Node, Step, Node], bool] = lambda *_: True,
     ) -> None:
-        """`varying` are the inputs and captures that are no weights. `shared` maps an input to an output.
+        """`varying` are the inputs and captures that are not weights. `shared` maps an input to an output.
 
-        `allows` says whether a node that could overwrite what another has written does so.
+        `allows(node, step, producer)` says whether a node may overwrite what the producer wrote.
         """
         self.trace, self.widths, self._varying, self._allows = trace, widths, varying, allows
         self.end = len(trace.steps)
@@ -142,7 +142,10 @@ class Lifetimes:
 
     @cached_property
     def reuses(self) -> list[Reuse | None]:
-        """For each node. A view writes nothing, and takes its buffer over where no other name for it is read later."""
+        """For each node, the input whose buffer its output takes over, if any.
+
+        A view counts as taking its buffer over when no earlier name for that buffer is read afterwards.
+        """
         reuses = [self._overwrites.get(at) for at in range(self.end)]
         made_at = {name: at for at, node in enumerate(self.trace.graph.nodes) for name in node.outputs}
         for buffer in self.buffers:
@@ -174,7 +177,7 @@ class Lifetimes:
         return tensor.rank == other.rank and all(map(self.trace.decide, map(eq, tensor.dims, other.dims)))
 
     def _only_safe_consumers(self, buffer: Buffer, node: Node, step: Step) -> bool:
-        """The node may read the same buffer through a second input, which it cannot overwrite."""
+        """False where the node also reads this buffer through an input that it may not overwrite."""
         return all(
             _may_overwrite(step, at) for at, name in enumerate(node.inputs) if self.buffer_of.get(name) is buffer
         )

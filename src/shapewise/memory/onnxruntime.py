@@ -24,7 +24,10 @@ _COPIES_IN_ATTENTION = 4  # queries, keys, values and the result, each by head
 
 
 def run_profiles(trace: Trace, inputs: Collection[str], widths: Widths, proto: ModelProto) -> tuple[Profile, Profile]:
-    """For the first run, and for the block that it plans for later ones. The caller owns the inputs."""
+    """Two profiles: the first run, and the one block that onnxruntime plans for later runs.
+
+    Neither counts the inputs, which the caller owns.
+    """
     known = _shapes_it_knows(proto)
 
     def profile(*, with_outputs: bool) -> Profile:
@@ -42,13 +45,13 @@ def run_profiles(trace: Trace, inputs: Collection[str], widths: Widths, proto: M
 
 
 def _writes_in_place(node: Node, step: Step, producer: Node) -> bool:
-    """Its activations do. Scalar arithmetic and the Add after a Conv are fused into a neighbour."""
+    """True for activation functions, and for scalar arithmetic and an Add after a Conv, which it fuses away."""
     has_scalar = any(isinstance(fact, Tensor) and fact.dims in ((), (1,)) for fact in step.inputs)
     return node.op_type in _IN_PLACE or has_scalar or (node.op_type, producer.op_type) == ("Add", "Conv")
 
 
 def _running_order(graph: Graph) -> list[Node]:
-    """Depth first from the last nodes, whatever the order in the file."""
+    """onnxruntime's order: depth first from the last nodes, whatever the order in the file."""
     producer = {name: node for node in graph.nodes for name in node.outputs if name}
     read = {name for node in graph.nodes for name in node.reads}
     stack = [(node, False) for node in graph.nodes if read.isdisjoint(node.outputs)]
@@ -65,7 +68,7 @@ def _running_order(graph: Graph) -> list[Node]:
 
 
 def _shapes_it_knows(proto: ModelProto) -> dict[str, Hashable]:
-    """Those that onnx's own inference gives in numbers and in the model's names."""
+    """The shapes that onnx's own inference gives, in numbers and in the model's dimension names."""
     graph = proto.graph
     values = (*graph.input, *graph.output, *graph.value_info)
     names = {dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim} - {""}
@@ -80,7 +83,7 @@ def _shapes_it_knows(proto: ModelProto) -> dict[str, Hashable]:
 
 
 def _hold_for_reuse(lifetimes: Lifetimes, known: dict[str, Hashable]) -> None:
-    """It keeps a dead buffer for the next tensor of the same shape, however much later that comes."""
+    """onnxruntime keeps a dead buffer for the next tensor of the same shape, however much later that comes."""
     overwritten = {buffer.overwrites for buffer in lifetimes.buffers}
     free: dict[Hashable, list[Buffer]] = {}
     for buffer in list(lifetimes.buffers):

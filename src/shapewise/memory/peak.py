@@ -45,11 +45,11 @@ class Profile:
 
     @property
     def moments(self) -> list[Moment]:
-        """Those at which the peak may fall."""
+        """The nodes at which the peak may fall."""
         return self._rivals[0]
 
     def peak_at(self, figure: Callable[[Size], Size]) -> Size:
-        """The peak with sizes put in. They make it exact where too many nodes vie for it to have a formula."""
+        """The peak with sizes put in. It is then exact, even where there were too many candidates for a formula."""
         if not self._rivals[1] and (live := self._live_at(figure)) is not None:
             return max(live) + _UNKNOWN * self._incomplete
         return figure(self.peak)
@@ -61,9 +61,9 @@ class Profile:
 
     @cached_property
     def _rivals(self) -> tuple[list[Moment], bool]:
-        """The moments that no other one covers term by term, and whether they were few enough to find all."""
+        """The moments that no other is at least as large as in every term, and whether the list is complete."""
         monomials, live = self._table
-        # A monomial that may be negative says nothing about order, unless both moments have as much of it.
+        # Where a monomial may be negative, two moments are comparable only if its coefficient is the same in both.
         signed = [at for at, monomial in enumerate(monomials) if any(atom.low < 0 for atom in monomial)]
         left, kept = np.argsort(-live.sum(axis=1), kind="stable"), list[int]()
         rest = live[left]
@@ -100,7 +100,7 @@ class Profile:
         return max(moments, key=lambda moment: weigh(moment.nbytes)).position
 
     def live_at(self, position: int) -> list[Buffer]:
-        """A buffer that takes another's place at this very node is counted as that other."""
+        """The buffers that are live there. An overwritten buffer and its successor count once, as the former."""
         return [b for b in self._owned if b.start + (b.overwrites is not None) <= position <= b.last]
 
     @cached_property

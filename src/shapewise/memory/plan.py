@@ -171,7 +171,7 @@ class Timeline:
                 f".{iteration}" if len(step.bodies) > 1 and not body.is_choice else ""
             )
             runs.append((inner, f"{prefix}{node.name}/{title}/", partial(_at_most, body, sized)))
-        # The outputs keep their place while any other branch has its ticks, so the largest goes first.
+        # The node's outputs are live from the end of the first branch, so the largest branch goes first.
         runs.sort(key=lambda run: -run[2](Profile(run[0]).peak))
         begin, first_end = self.now, None
         for run in runs:

@@ -29,7 +29,7 @@ _BY_POSITION = {
     ("com.microsoft", "Pad"): {1: _SHAPE},
 }
 _MEASURING = frozenset({"Shape", "Size"})
-# A size that these make is a fact about their input, which stays data, and so does the network before it.
+# These summarise data. Where their result is used as a shape, their input is still tagged as data.
 _SUMMARISING = _MEASURING | {"ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "SequenceLength", "TopK", "Unique"}
 _SUMMARISING |= {"ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare"}
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
@@ -39,8 +39,8 @@ _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 class _Value:
     role: int = 0  # what it is made as, or used as
     inherited: int = 0
-    sources: list[_Value] = field(default_factory=list)  # what its role passes back to
-    heirs: list[_Value] = field(default_factory=list)  # what takes its tag, for want of a role
+    sources: list[_Value] = field(default_factory=list)  # values that its role propagates back to
+    heirs: list[_Value] = field(default_factory=list)  # values that take its tag if they have no role
 
     @property
     def bits(self) -> int:

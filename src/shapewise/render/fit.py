@@ -49,10 +49,10 @@ def _draw_figures(page: Page, fit: Fit) -> None:
 
 def _advice(fit: Fit, reached: int) -> tuple[str, str]:
     if reached <= fit.budget.usable:
-        return "Computing it in pieces would help", f"optimize --memory gets it to {in_bytes(reached)}"
+        return "Tiling would help", f"optimize --memory gets it to {in_bytes(reached)}"
     if fit.budget.weights and reached == fit.inner.weight_bytes:
-        return "Computing it in pieces would not help", "the weights alone are too large"
-    return "Computing it in pieces would not be enough", f"it would still need {in_bytes(reached)}"
+        return "Tiling would not help", "the weights alone are too large"
+    return "Tiling would not be enough", f"it would still need {in_bytes(reached)}"
 
 
 def _verdict(fit: Fit) -> str:

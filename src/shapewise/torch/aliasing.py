@@ -56,7 +56,7 @@ def is_mutation(operator: str) -> bool:
 
 
 def _can_view(source: Layout, shape: Shape) -> bool:
-    """No new axis may span two old ones that do not follow each other in memory."""
+    """Whether a reshape needs no copy: no new axis may span two old ones that are not adjacent in memory."""
     ends = set(accumulate(reversed(shape), mul))
     count: Size = 1
     for (size, stride), (_, outer) in zip(source.axes, source.axes[1:]):

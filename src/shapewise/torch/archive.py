@@ -68,7 +68,7 @@ def _json(archive: zipfile.ZipFile, member: str) -> Json:
 
 
 def _identities(config: Json) -> Iterator[tuple[str, Hashable]]:
-    """Tied weights share a file. So do all those on the meta device, of which it therefore says nothing."""
+    """Tied weights share a file. So do all weights on the meta device, so their ties are unknown."""
     for path, entry in config.items():
         meta = entry["tensor_meta"]
         if meta and meta["device"]["type"] != "meta":

@@ -57,7 +57,7 @@ class Arguments:
         return module(*(build(tensors) for build in self._in_order), **keywords)
 
     def _read_named(self, given: Mapping[Any, object], parameters: Sequence[inspect.Parameter]) -> None:
-        """By keyword from the last name that `forward` lacks. Up to that one, tensors go in order."""
+        """Tensors are passed by position up to the last name that `forward` lacks, and the rest by keyword."""
         kinds = {each.kind for each in parameters}
         keywords = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds

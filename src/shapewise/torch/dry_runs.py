@@ -47,7 +47,7 @@ class _Shortcuts(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _once(self, key: Hashable, call: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Like layers have like results."""
+        """Reuses the result of an earlier call with the same layouts, as repeated layers make."""
         if key in self._results:
             shape, strides, dtype, device = self._results[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)

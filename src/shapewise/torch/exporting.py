@@ -31,7 +31,7 @@ from shapewise.torch.renaming import move_module, rename_tensors
 
 
 class Calling(torch.nn.Module):
-    """One signature for any module, and nothing but tensors in its result."""
+    """Wraps any module, so that it takes one list of tensors and returns only tensors."""
 
     def __init__(self, module: torch.nn.Module, arguments: Arguments | None = None) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ def exported(
 
 
 def _drop_failed_calls(graph: Any) -> None:
-    """A call whose error the module caught stays in the graph, without a result."""
+    """Remove the calls whose error the module caught. torch leaves them in the graph, without a result."""
     for node in list(graph.nodes):
         returns = getattr(getattr(node.target, "_schema", None), "returns", ())
         result = node.meta.get("val")
@@ -98,7 +98,7 @@ class ModuleError(ModelError):
 
 @contextmanager
 def blaming_its_line(what: str) -> Iterator[None]:
-    """One message, with the innermost line outside torch. torch itself would print whole graphs."""
+    """Turn any error into one short message with the innermost line outside torch, which prints whole graphs."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

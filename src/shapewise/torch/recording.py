@@ -43,7 +43,7 @@ class Calls:
             return False
 
     def cover(self, other: Calls) -> bool:
-        """Of two dry runs: whether each call of the other has its own here, to that function and on as many bytes."""
+        """For two dry runs: whether each call in `other` is matched here by one to that function, on no fewer bytes."""
         if None in self.sizes or None in other.sizes:
             return False
         pairs = [(self._bytes.get(name, []), theirs) for name, theirs in other._bytes.items()]
@@ -117,7 +117,7 @@ class Recording(TorchFunctionMode):
         self._measured |= formulas
 
     def _note_test(self, shape_env: Any, expression: Any, outcome: Any) -> None:
-        """An operator's own tests are mostly of layout, and torch's guards have those that matter."""
+        """Record a test of a size, unless an operator made it: those are mostly of layout, or else leave a guard."""
         if shape_env is not self._shape_env:
             return
         self.remainders += any("Mod" in type(each).__name__ for each in expression.atoms(sympy.Function))

@@ -12,7 +12,7 @@ from shapewise.graph.metadata import subgraphs
 
 
 def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
-    """A tensor that has one of the new names already gives way."""
+    """Rename tensors. One that already has a wanted name gets the suffix `_inner`."""
     taken = {name for node in graph.node for name in node.output} - names.keys()
     _rename(graph, {**{name: f"{name}_inner" for name in taken.intersection(names.values())}, **names})
 

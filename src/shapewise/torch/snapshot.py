@@ -23,8 +23,8 @@ _one_at_a_time = threading.RLock()  # torch's exporter has global state, and so 
 class Snapshot:
     """It holds the attributes of each submodule, in evaluation mode. Weights share their memory with the module's.
 
-    The objects themselves are kept and lent those attributes. A deep copy would miss closures and hooks that refer to
-    them, and fails on whatever cannot be pickled.
+    A run swaps these attributes into the original objects. A deep copy would miss closures and hooks that refer to
+    those objects, and fails on whatever cannot be pickled.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -86,7 +86,7 @@ def copied(value: Any, leaf: Callable[[Any], Any] = lambda each: each) -> Any:
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """`half` and `to` change a parameter in place, but not another tensor on its memory."""
+    """A second tensor on the same memory, which `half` and `to` on the module's parameter leave unchanged."""
     if type(tensor) is torch.nn.Parameter:
         alias: torch.Tensor = torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
     elif type(tensor) is torch.Tensor:

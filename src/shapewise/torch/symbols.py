@@ -14,7 +14,7 @@ from shapewise.torch.expressions import Expressions, axis_key
 from shapewise.torch.schema import Described, Json, scalars_in, tensors_in, written
 
 _SYMBOL = re.compile(r"Symbol\('(\w+)'")
-_TRACED_FROM = 2  # torch reasons as though each size were at least this, and lets 0 and 1 through all the same
+_TRACED_FROM = 2  # torch assumes that each size is at least this, but accepts 0 and 1 at run time
 _UNBOUNDED = 2**62
 
 

@@ -36,7 +36,7 @@ from shapewise.torch.translate import EXACT_FLOATS, assumptions_node, guard_node
 Point = Mapping[str, int]
 
 _BATCH = 2
-# Lengths to trace at. The first rows give each name its own, so that no test of equality ties two.
+# Lengths to trace at. The first rows give each symbol a different one, so that no equality holds by chance.
 _EXAMPLES = (
     (64, 96, 128, 160),
     (224, 256, 288, 320),
@@ -47,7 +47,7 @@ _UNUSUAL = (3, (67, 101, 131, 163)), (5, (192, 352, 416, 480))  # a batch and le
 _LARGE = 4099
 _MOST_FAILURES = 6  # paths to an error that are ruled out in the search for sizes that run
 _LONG_LOOP = 24  # calls
-_MANY_REMAINDERS = 400  # tests of them in one trace
+_MANY_REMAINDERS = 400  # tests of a remainder in one trace
 _RUNS_KEPT = 256
 
 
@@ -133,8 +133,9 @@ class ModuleTracer:
 
     def _running_point(self, sizes: Mapping[str, Size], near: Point) -> Point:
         failed: list[Point] = []
-        for wish in self._wishes(sizes, {name: near[name] for name in self._names if name not in sizes}, failed):
-            if (point := _completed(sizes, wish)) is not None and point not in failed:
+        free = {name: near[name] for name in self._names if name not in sizes}
+        for candidate in self._candidates(sizes, free, failed):
+            if (point := _completed(sizes, candidate)) is not None and point not in failed:
                 if self.runs(point):
                     return point
                 failed.append(point)
@@ -143,10 +144,10 @@ class ModuleTracer:
         error = self._failure(failed[0])
         given = ", ".join(f"{name}={size}" for name, size in sizes.items())
         tried = ", ".join(f"{name}={size}" for name, size in failed[0].items() if name not in sizes)
-        start = f"{self._title} cannot run at {given}" + f" (tried with {tried})" * bool(tried)
+        start = f"{self._title} cannot run at {given}" + (f" (tried with {tried})" if tried else "")
         raise ShapeError(start + error.detail if isinstance(error, ModuleError) else str(error)) from error.__cause__
 
-    def _wishes(self, sizes: Mapping[str, Size], near: Point, failed: Sequence[Point]) -> Iterator[Point]:
+    def _candidates(self, sizes: Mapping[str, Size], near: Point, failed: Sequence[Point]) -> Iterator[Point]:
         """Sizes for the free symbols, the likeliest first. The caller adds to `failed` as it goes."""
         yield _away_from_one(sizes, near)
         if not near:
@@ -165,7 +166,7 @@ class ModuleTracer:
         yield from (self._point(1, row) for row in _EXAMPLES)
 
     def _past_failures(self, put: Substitution, near: Point, failed: Sequence[Point]) -> Iterator[Point]:
-        """Each is off the paths on which those before it have failed."""
+        """Points that avoid the code paths on which earlier points failed."""
         untried: list[Clause] = []
         for point in failed[:1]:
             for _ in range(_MOST_FAILURES):
@@ -244,7 +245,7 @@ class ModuleTracer:
         return ()
 
     def _require_unchanged(self) -> None:
-        """The snapshot misses what is outside the module, such as a global, a class or torch's default type."""
+        """Refuse if something outside the snapshot has changed the run: a global, a class or torch's default type."""
         for path in self._paths[:1]:
             example = path.traced.example
             run = self._run_at(tuple(example[name] for name in self._names))
@@ -252,7 +253,7 @@ class ModuleTracer:
                 raise ModelError(f"{self._title} no longer runs as it did when it was analysed: analyse it again")
 
     def _new_path(self, point: Point, least: set[str]) -> _Path:
-        """With as few symbols fixed as it takes for the trace to be that of the dry run."""
+        """A trace that matches the dry run at the point, with as few symbols fixed as that takes."""
         run = self._run(point)
         free = sorted((name for name in self._names if name not in least), key=lambda name: name not in self._lengths)
         choices = [(), *((name,) for name in free), self._lengths] if isinstance(run, Calls) else []
@@ -291,7 +292,7 @@ class ModuleTracer:
         return _Path(traced, source, list(dict.fromkeys([*tests, *region])), calls, fixed)
 
     def _tests_of_one(self, calls: Calls, region: list[Clause], point: Point, free: Sequence[str]) -> Iterator[Clause]:
-        """What keeps a size of 1 out of the region, where the trace is not that of the dry run."""
+        """Clauses that exclude a size of 1 from the region, where a dry run at 1 differs from the trace."""
         for name in free:
             several, alone = ge(symbol(name), 2), {**point, name: 1}
             is_inside = contains(region, alone)
@@ -310,33 +311,33 @@ class ModuleTracer:
                 yield (several,)
 
     def _is_faithful(self, path: _Path) -> bool:
-        """At its example, and at a large size, behind which a test without a guard may lie."""
+        """Whether dry runs match the trace at its example, and at a large size, where an unguarded test may differ."""
         example = path.traced.example
-        wish = {
+        candidate = {
             x: size if x in path.fixed or x in path.traced.numbers else size + _LARGE for x, size in example.items()
         }
-        large = [each for each in points_near(path.region, wish)[-1:] if isinstance(self._run(each), Calls)]
+        large = [each for each in points_near(path.region, candidate)[-1:] if isinstance(self._run(each), Calls)]
         return all(self._agrees(path.calls, point) for point in chain([example], large))
 
 
-def _completed(sizes: Mapping[str, Size], wish: Point) -> Point | None:
-    """The wish with the given sizes in it, which may be formulas in the others. None if one of those has no size."""
-    put = Substitution({name: size for name, size in wish.items() if name not in sizes})
+def _completed(sizes: Mapping[str, Size], candidate: Point) -> Point | None:
+    """The candidate with the given sizes, which may be formulas in the others. None if one is negative or undefined."""
+    put = Substitution({name: size for name, size in candidate.items() if name not in sizes})
     try:
-        point = {**wish, **{name: int(put(size)) for name, size in sizes.items()}}
+        point = {**candidate, **{name: int(put(size)) for name, size in sizes.items()}}
     except ZeroDivisionError:
         return None
     return None if any(size < 0 for size in point.values()) else point
 
 
-def _away_from_one(sizes: Mapping[str, Size], wish: Point) -> Point:
-    """The wish, moved to where no given formula is 0 or 1 if it can be. A trace there holds at that size alone."""
+def _away_from_one(sizes: Mapping[str, Size], candidate: Point) -> Point:
+    """The nearest point at which no given formula is 0 or 1, if any. A trace at 0 or 1 holds at that size alone."""
     formulas = [size for size in sizes.values() if not isinstance(size, int)]
     for least in (2, 1):
         with suppress(ZeroDivisionError):
-            if found := points_near([(ge(size, least),) for size in formulas], wish):
+            if found := points_near([(ge(size, least),) for size in formulas], candidate):
                 return found[-1]
-    return wish
+    return candidate
 
 
 def _pinned(point: Point, names: Collection[str]) -> list[Clause]:

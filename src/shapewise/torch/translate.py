@@ -43,7 +43,7 @@ class Memory:
     """What a tensor shares with its views."""
 
     varying: bool  # the graph shows that it depends on an input
-    written: bool = False  # it does not, but the run writes to it
+    written: bool = False  # it depends on no input, but the run writes to it
     producer: NodeProto | None = None  # None for a weight or an input
 
 
@@ -100,7 +100,7 @@ class _Translation:
         return graph
 
     def _weights(self, scope: Scope) -> Iterator[TensorProto]:
-        """Initializers whose data is nowhere. Of tied weights, the graph reads one, which gives the name."""
+        """Initializers without data. The graph reads one of each set of tied weights, and that one gives the name."""
         graph, identities = self._main, self._described.identities
         arguments = [*(each["arg"] for node in graph["nodes"] for each in node["inputs"]), *graph["outputs"]]
         read = {name for argument in arguments for name in tensors_in(argument)}
@@ -210,7 +210,7 @@ class _Translation:
         return Layout((meta["dtype"], meta["device"]), self._symbols.shape(meta), self._symbols.strides(meta))
 
     def _arguments(self, scope: Scope, node: Json) -> tuple[dict[str, Json], bool]:
-        """Those that are no tensors, with None for one that has no formula, and whether any is symbolic."""
+        """The arguments that are not tensors, with None for one that has no formula; and whether any is symbolic."""
         arguments, sized = {}, False
         for each in node["inputs"]:
             tag, value = tagged(each["arg"])
@@ -245,7 +245,7 @@ class _Translation:
         sized = sized or any(value.sized or value.memory.written for value in values)
         sized = sized or any(isinstance(product(shape), Dim) for shape in shapes)
         if sized and not varying and buffer != VIEW and (holder := self._holder(shapes)):
-            # Sizes are no tensors here, so without this input the node would pass for work done at load time.
+            # The node depends on sizes but reads no input. Give it one, or it would count as work at load time.
             inputs, arguments, varying = [*inputs, holder], {**arguments, "sized": True}, True
         names = [self._name(scope, name) for name in results]
         if buffer:
@@ -270,7 +270,7 @@ class _Translation:
         if buffer == MUTATION and varying:
             self._make_anew(values[0].memory)
         if buffer == MUTATION and varying and not values[0].memory.varying:
-            # What is written into a stored tensor, such as a cache, takes no memory of its own.
+            # What is written into a stored tensor, such as a KV cache, takes no memory of its own.
             values[0].memory.written = True
             scope.nodes.append(_node(operator, title, inputs, [""], attributes, module))
             scope.nodes.append(_node("alias", f"{title}_result", inputs[:1], names, {**typed, "buffer": VIEW}, module))

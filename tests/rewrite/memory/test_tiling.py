@@ -151,7 +151,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
 def test_fit_says_whether_pieces_would_help(tmp_path, memory, advice):
     onnx.save(mlp(9), path := tmp_path / "m.onnx")
     result = run("fit", path, "--at", "b=1,n=1024", "--memory", memory)
-    assert result.status == 1 and f"Computing it in pieces {advice}" in result.out
+    assert result.status == 1 and f"Tiling {advice}" in result.out
 
 
 def test_an_old_opset_must_be_raised():

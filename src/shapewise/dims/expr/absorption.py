@@ -16,7 +16,7 @@ def absorbs(terms: Terms) -> bool:
     owed = [(monomial, -count) for monomial, count in terms.items() if count < 0]
     if len(spare) * len(owed) > _MAX_PAIRS or any(atom.low < 0 for monomial in terms for atom in monomial):
         return False
-    # Terms of high degree have the fewest that can outweigh them, so they choose first.
+    # Fewer positive terms can outweigh a term of high degree, so such terms are matched first.
     for monomial, debt in sorted(owed, key=lambda term: -len(term[0])):
         for other in sorted((m for m in spare if _ratio_of_terms(monomial, m)), key=len):
             cost, gain = _ratio_of_terms(monomial, other).as_integer_ratio()
@@ -50,7 +50,7 @@ def _ratio_of_terms(small: Monomial, large: Monomial) -> int | Fraction:
 
 
 def _ratio(small: Atom, large: Atom) -> int | Fraction:
-    """A k such that small <= k*large, or 0. It knows the sizes of an image at two strides."""
+    """A k such that small <= k*large, or 0. It can relate one size at two strides, such as h//4 and h//2."""
     if small is large:
         return 1
     (x, c, small_rounds_up), (y, d, large_rounds_up) = _as_quotient(small), _as_quotient(large)

@@ -1,4 +1,4 @@
-"""The three kinds of atom. `of` interns one as it stands; `division` and `extremes` simplify first."""
+"""The three kinds of atom. `of` interns one without simplifying it; `division` and `extremes` simplify first."""
 
 from __future__ import annotations
 

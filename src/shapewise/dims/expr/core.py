@@ -20,7 +20,7 @@ SAMPLE_COUNT = 5
 
 
 class Atom:
-    """A factor that polynomial arithmetic cannot open: a symbol, a floor division, a min or a max."""
+    """A factor that is not itself a polynomial: a symbol, a floor division, a min or a max."""
 
     __slots__ = ("__weakref__", "depth", "high", "key", "low", "names", "operands", "samples", "text")
     text: str
@@ -30,7 +30,7 @@ class Atom:
     operands: tuple[Size, ...]  # the sizes inside it; for a symbol, its ceiling
     low: float  # an int, or -inf
     high: float
-    samples: tuple[int, ...]  # its values at fixed trial sizes, which refute false claims cheaply
+    samples: tuple[int, ...]  # its values at fixed sample sizes, which refute false claims cheaply
 
 
 Monomial: TypeAlias = tuple[Atom, ...]

@@ -20,7 +20,7 @@ from shapewise.dims.expr.core import (
 )
 
 _MAX_DIVISION_STEPS = 500
-_MAX_OPENED_DEPTH = 16  # deeper extremes stay whole, which bounds the recursion
+_MAX_OPENED_DEPTH = 16  # a min or max that nests deeper is not divided operand by operand, which bounds the recursion
 
 
 def ceil_divide(numerator: Size, denominator: Size) -> Size:

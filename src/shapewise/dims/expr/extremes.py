@@ -46,7 +46,7 @@ def ceil_log2(size: Size) -> Size:
 
 
 def without_opposites(size: Size) -> Size:
-    """A sum without the mins and maxes that make up for each other: min(2,n) + max(0,n-2) is n."""
+    """A sum without the mins and maxes that cancel: min(2,n) + max(0,n-2) is n."""
     # With d = a-b, max(a,b) is b + max(0,d) and min(a,b) is a - max(0,d). Swapping a and b swaps d for -d.
     groups: dict[Size, list[tuple[int, Size]]] = {}
     for atom in atoms_of(size):
@@ -67,7 +67,7 @@ def _beats(sign: int, size: Size, other: Size) -> bool:
     if not all(map(ge, samples(high), samples(low))):
         return False
     terms = difference(high, low)
-    # A search for a proof about whole tensors' sizes is long and mostly fails. An operand too many does no harm.
+    # Proving one tensor's size larger than another's is slow and mostly fails. Keeping a redundant operand is safe.
     if sum(map(len, terms)) > _FACTORS_WORTH_A_SEARCH and max(map(len, terms)) > 1:
         return absorbs(terms)
     return order.never_negative(high - low)

@@ -22,7 +22,10 @@ class Term(NamedTuple):
 
 
 def factored(terms: Polynomial) -> tuple[Term, ...]:
-    """`B*S*(24576 + 128*(P + S))` for `128*B*P*S + 24576*B*S + 128*B*S*S`. The atom that most terms have goes first."""
+    """The terms with common factors taken out, starting with the atom that most of them have.
+
+    `128*B*P*S + 24576*B*S + 128*B*S*S` becomes `B*S*(24576 + 128*(P + S))`.
+    """
     rest, found = dict(terms), []
     while (uses := Counter(atom for monomial in rest for atom in dict.fromkeys(monomial))) and max(uses.values()) > 1:
         ((common, _),) = uses.most_common(1)

@@ -28,7 +28,7 @@ def equal(left: Size, right: Size) -> bool | None:
     gap = left - right
     if not isinstance(gap, Dim):
         return gap == 0
-    seen = samples(gap)  # they tell which of the three proofs is worth a try
+    seen = samples(gap)  # the sample values show which of the three proofs can succeed
     if (min(seen) > 0 and never_negative(gap - 1)) or (max(seen) < 0 and never_negative(-gap - 1)):
         return False
     return True if not any(seen) and never_negative(gap) and never_negative(-gap) else None
@@ -70,7 +70,7 @@ class _Proof:
     def _shows_by_parts(self, size: Size) -> bool:
         candidates = sorted(atoms_of(size), key=lambda atom: -atom.depth)
         splits = [(atom, *factor_out(size, atom)) for atom in candidates]
-        # Where every operand must pass, splitting into cases loses nothing, so that goes first.
+        # -max(a,b) + r >= 0 holds exactly where it holds for both a and b. That split is exact, so try it first.
         for atom, count, rest in splits:
             if isinstance(atom, atoms.Extreme) and bounds(count * atom.sign)[1] <= 0:
                 if all(self.shows(count * operand + rest) for operand in atom.operands):

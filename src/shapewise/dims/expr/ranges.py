@@ -17,7 +17,7 @@ def has_extremes(size: Size) -> bool:
 
 
 def within(size: Size, narrower: Mapping[str, Size]) -> Size:
-    """The size without the mins and maxes that cannot bind. `narrower` gives a symbol with tighter bounds."""
+    """The size without the operands of min and max that cannot win. `narrower` gives a symbol tighter bounds."""
     if not narrower or not has_extremes(size):
         return size
     own = {name: from_atom(atom) for name, atom in atoms.symbols_in([size]).items()}

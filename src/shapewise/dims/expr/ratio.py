@@ -21,7 +21,10 @@ class Ratio:
 
     @property
     def is_rounded(self) -> bool:
-        """Even at small sizes. A quotient by a constant is too, but the assumption about floats covers that."""
+        """Whether the float may be inexact even at small sizes.
+
+        A quotient by a constant may be too, but the stated assumption that float arithmetic is exact covers that.
+        """
         return self.drifts or not isinstance(self.denominator, int)
 
     @staticmethod

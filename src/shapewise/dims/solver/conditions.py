@@ -83,5 +83,5 @@ def open_part(clause: Clause) -> Clause | None:
 
 
 def length(clauses: Iterable[Clause]) -> int:
-    """How much there is to read."""
+    """The number of characters in their text, by which the simplifier picks the shortest form."""
     return sum(len(str(relation)) + len(" or ") for clause in clauses for relation in clause)

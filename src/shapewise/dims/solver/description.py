@@ -35,9 +35,10 @@ def describe(variable: Symbol, allowed: IntegerSet) -> list[Clause] | None:
 
 
 def _around(pattern: Pattern, variable: Symbol, allowed: IntegerSet, generous: bool) -> list[Clause]:
-    """A rule about remainders with its exceptions, then the bounds and the gaps that the rule leaves.
+    """Clauses for `allowed`: a rule about remainders, with its exceptions, and then bounds and gaps.
 
-    The exception `x <= k` takes in the first run of values or, if `generous`, all up to the last exception.
+    One example is `x % 32 == 0 or x <= 4`, with `x <= 512`. The exception `x <= k` covers the first run of allowed
+    values. If `generous`, it covers everything up to the last value that breaks the rule.
     """
     x, (low, high) = from_atom(variable), allowed.span()
     start = variable.low

@@ -1,7 +1,7 @@
 """Solves a clause over one symbol exactly.
 
-Sums, floor divisions by constants, min and max are a line plus a periodic wobble in each of a few
-stretches. One period of values then settles a whole stretch, however large its constants are.
+A formula of sums, floor divisions by constants, min and max splits into a few intervals. In each, it is a linear
+function plus a periodic one. So one period of values settles a whole interval, however large the constants are.
 """
 
 from __future__ import annotations

@@ -34,7 +34,7 @@ MAX_PAIRS = 1500
 
 
 def cancelled(relation: Relation, positive: Callable[[Size], bool]) -> Relation:
-    """The relation without the factors that are at least 1, nor the terms that its sides share."""
+    """The relation without the terms that both sides have, and without common factors that are at least 1."""
     gap = relation.gap
     if not isinstance(gap, Dim):
         return relation
@@ -73,7 +73,10 @@ def _without_a_factor(gap: Size, positive: Callable[[Size], bool]) -> Size | Non
 
 @lru_cache(CACHE_SIZE)
 def tie(relation: Relation) -> tuple[Symbol, Size] | None:
-    """A symbol and what an equality says that it is. One that is then sure to be in range comes first."""
+    """Solves an equality for one symbol: `a == b + 1` gives (a, b+1).
+
+    It prefers a symbol whose solution provably meets that symbol's lower bound.
+    """
     if relation.sign != "==":
         return None
     ties = []
@@ -147,7 +150,7 @@ def narrowed(allowed: Mapping[str, IntegerSet]) -> Substitution:
 
 @dataclass
 class Consequences:
-    """Values that the symbols cannot leave, and the symbols that follow from the others."""
+    """What the clauses imply: the values that each symbol can still take, and the symbols that others determine."""
 
     allowed: dict[str, IntegerSet] = field(default_factory=dict)
     tied: set[str] = field(default_factory=set)

@@ -11,18 +11,18 @@ from shapewise.dims.solver.simplification import first_contradiction, simplify
 
 
 def contains(region: Iterable[Clause], point: Mapping[str, int]) -> bool:
-    """No clause is false there. One on a symbol that the point lacks does not count."""
+    """Whether no clause is false at the point. A clause on a symbol that the point lacks is ignored."""
     put = Substitution(point)
     return all(Condition(clause).map(put).decide() is not False for clause in region)
 
 
 def is_empty(region: Sequence[Clause]) -> bool:
-    """Provably."""
+    """Whether the clauses provably contradict each other."""
     return () in region or first_contradiction(region) is not None
 
 
 def is_pinning(clause: Clause) -> bool:
-    """It holds only at single sizes, as `n == 64 or n == m` does. A test of divisibility holds at many."""
+    """Whether it holds only at single sizes, as `n == 64 or n == m` does, and `n % 8 == 0` does not."""
     return bool(names_in(clause)) and all(each.sign == "==" and not each.tests_remainder for each in clause)
 
 
@@ -38,7 +38,10 @@ def negated(clause: Clause) -> list[Clause]:
 
 
 def outside(region: Sequence[Clause], point: Mapping[str, int]) -> Clause:
-    """The sizes outside a region, as one clause. Of alternatives, only one that holds at the point is ruled out."""
+    """The negation of a region, as one clause.
+
+    Where a clause of the region has alternatives, only the first that holds at the point is negated.
+    """
     clauses = (condition.relations for condition, _ in simplify(region))
     held = (next((each for each in clause if contains([(each,)], point)), None) for clause in clauses)
     return tuple(each.negated() for each in held if each is not None)

@@ -19,7 +19,7 @@ from shapewise.dims.solver.simplification import first_contradiction, simplify
 
 _MAX_STEPS = 1500  # partial assignments tried for one answer
 _MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
-_MAX_BRANCHES = 480  # values tried in a row for the last symbol but one; a tenth of that for earlier ones
+_MAX_BRANCHES = 480  # values tried for the second last symbol; earlier ones get a tenth of that
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
 _Sizes: TypeAlias = dict[str, int]
@@ -105,7 +105,7 @@ def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Siz
         for changed in islice(combinations(sizes, count), _MAX_SUBSETS):
             fixed = {name: size for name, size in sizes.items() if name not in changed}
             for downward in (True, False):
-                # A hopeless choice of symbols leaves most of the budget to the others.
+                # Each choice of symbols gets a part of the budget, so that a hopeless one cannot use it all.
                 search = _Search(clauses, variables, share := budget // 3)
                 found = search.complete(fixed, changed, partial(_near, sizes, downward)) if share else None
                 budget -= share - search.steps_left
@@ -113,7 +113,7 @@ def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Siz
                     moves = [found[name] - sizes[name] for name in changed]
                     repairs.append(_Repair(found, sum(map(abs, moves)), sum(moves)))
         if repairs:
-            # One that trades a size against another is a last resort.
+            # A repair that raises one size and lowers another is a last resort.
             plain = [repair for repair in repairs if repair.distance == abs(repair.growth)] or repairs
             ways = ([repair for repair in plain if (repair.growth > 0) == up] for up in (False, True))
             return [min(way, key=lambda repair: repair.distance).sizes for way in ways if way]
@@ -132,7 +132,7 @@ def _near(sizes: _Sizes, downward: bool, name: str, allowed: IntegerSet, chosen:
 
 
 def _varied(skip: int, name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterator[int]:
-    """Past the first `skip` values, an unused one; an odd one as well, every other time."""
+    """Prefers values after the first `skip` that no other symbol has, and odd ones where `skip` is odd."""
     values = allowed.upward()
     skipped, ahead = list(islice(values, skip)), list(islice(values, 2 * len(chosen) + 2))
     ranked = sorted([*ahead, *skipped[::-1]], key=lambda n: (n in chosen.values(), n in skipped, skip % 2 > n % 2))

@@ -42,7 +42,7 @@ def overlaps(left: Sequence[_S], right: Sequence[_S], end: float = inf) -> Itera
 
 
 def fitted(period: float, start: int, stop: float) -> int:
-    """A period, cut to its stretch: anything repeats with a period as long as the stretch itself."""
+    """The period, or the length of the stretch if that is shorter."""
     if stop != inf:
         period = min(period, stop - start)
     if period > MAX_PERIOD:

@@ -34,7 +34,7 @@ from shapewise.dims.solver.sets import IntegerSet, Irregular
 from shapewise.errors import LimitError
 
 _Blamed: TypeAlias = tuple[Clause, int]
-_TRIAL_SIZES = (256, 1, 224)
+_SAMPLE_SIZES = (256, 1, 224)
 
 
 def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
@@ -44,7 +44,7 @@ def simplify(clauses: Sequence[Clause]) -> list[tuple[Condition, int]]:
 
 @lru_cache(16)  # one analysis asks several questions of the same clauses
 def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]], bool]:
-    """Also whether some clause was found to be false."""
+    """The result of `simplify`, and whether some clause was found to be false."""
     first: dict[Clause, int] = {}
     for index, clause in enumerate(clauses):
         first.setdefault(clause, index)
@@ -72,7 +72,7 @@ def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]
                 mixed.append((rest, index))
     mixed.sort(key=operator.itemgetter(1))
     kept = [(Condition(_reworded(clause)), index) for clause, index in _independent(mixed)]
-    # past <= 511 says nothing beside past+seq <= 512.
+    # Drop a bound that another condition implies, such as past <= 511 beside past+seq <= 512.
     bounds = [
         (bound, index)
         for bound, index in _worded(single)
@@ -102,9 +102,9 @@ def _met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
             case [(Dim() as size, "==", int(value))] | [(int(value), "==", Dim() as size)]:
                 if (variable := variables.get(str(size))) and variable.ceiling is None and value >= variable.low:
                     pinned[variable.name] = value
-    for trial in _TRIAL_SIZES:
+    for sample in _SAMPLE_SIZES:
         sizes: dict[str, Size] = {
-            name: max(variable.low, trial) if variable.ceiling is None else variable.low
+            name: max(variable.low, sample) if variable.ceiling is None else variable.low
             for name, variable in variables.items()
         }
         put = Substitution(sizes | pinned)

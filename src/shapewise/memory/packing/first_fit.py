@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from shapewise.memory.packing.spans import Span
 
-# Passing gaps that are too small is quadratic in a fragmented arena, so it is rationed. With no passes left, the
-# order is given up. A few hundred spans never run out.
+# Skipping gaps that are too small takes quadratic time in a fragmented arena, so the skips have a budget. An order that
+# uses it up is abandoned. A few hundred spans never do.
 _FIRST_PASSES = 20_000
 _PASSES_PER_SPAN = 6
 
@@ -41,8 +41,8 @@ class _Arena:
 
     def __init__(self, sections: int) -> None:
         self._first_leaf = 1 << (sections - 1).bit_length()
-        self._throughout: defaultdict[int, _Ranges] = defaultdict(list)  # of the spans that this node helps to tile
-        self._within: defaultdict[int, _Ranges] = defaultdict(list)  # of those, and the same for all nodes below
+        self._throughout: defaultdict[int, _Ranges] = defaultdict(list)  # of spans that `tiles` assigns to this node
+        self._within: defaultdict[int, _Ranges] = defaultdict(list)  # of spans assigned to it or below it
         self._passes = _FIRST_PASSES
 
     def occupy(self, tiles: list[int], low: int, high: int) -> None:

@@ -9,7 +9,7 @@ from shapewise.memory.packing.search import Search, step_cost
 from shapewise.memory.packing.spans import Span, height, lower_bound, on_sections
 from shapewise.memory.packing.sweep import sweep
 
-_NEGLIGIBLE = 1000  # one part in this many of the bound is not worth any work
+_NEGLIGIBLE = 1000  # an excess below 1/1000 of the lower bound is not worth any search
 _FULL_BUDGET = 600_000_000  # in the units of `step_cost`: two or three seconds
 _FULL_BUDGET_GAP = 10  # percent above the bound; a smaller gap earns that much less of the budget
 _ATTEMPTS_PER_SPAN = 10  # ends the search early on a small problem whose bound cannot be reached
@@ -61,14 +61,14 @@ class _Best:
 
     @property
     def budget(self) -> int:
-        """The work that the gap is worth, counting what has been spent already."""
+        """The search work that the excess over the lower bound justifies, including what has been spent."""
         return min(_FULL_BUDGET, _FULL_BUDGET * 100 * (self.height - self.bound) // (_FULL_BUDGET_GAP * self.bound))
 
 
 def _greedy_orders(spans: list[Span]) -> Iterator[list[int]]:
     end = max(span.stop for span in spans)
     for keys in (
-        # What lives to the end (inputs, outputs, caches) stacks without a hole, the earliest lowest.
+        # What lives to the end (inputs, outputs, KV caches) stacks without a hole, the earliest lowest.
         ((start if stop == end else end, -size) for start, stop, size in spans),
         ((-size, start) for start, _, size in spans),
         ((start if stop == end else end, (start - stop) * size) for start, stop, size in spans),

@@ -16,7 +16,7 @@ from shapewise.memory.packing.spans import Span
 
 _DEAD_ENDS = 100  # in one attempt
 _STEP_OVERHEAD = 8_000  # numpy's fixed cost for a step, in array elements
-_PLACED = 1 << 61  # the floor of a span that is out of the game
+_PLACED = 1 << 61  # the floor given to a placed span, so that it is never chosen again
 _SIZE_BITS = 59  # sizes are scaled until their sum has at most this many, so that int64 never overflows
 
 _Integers = NDArray[np.int64]
@@ -61,7 +61,7 @@ class Search:
             if constraints[fullest] == 0:
                 return [int(offset) * self._unit for offset in offsets]
             if constraints[fullest] <= capacity:
-                # The 2% keeps full sections comparable, so that blame decides between them.
+                # The extra 2% keeps the tightness of a full section finite, so that earlier overflows break the tie.
                 tightness = np.where(loads, self._blame / (1.02 * capacity - constraints), 0)
                 span = self._in_valley(int(tightness.argmax()), skyline, floors, preference)
                 choices.append((span, floors.copy(), loads.copy()))

@@ -31,7 +31,10 @@ def height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
 
 
 def on_sections(spans: Sequence[Span]) -> list[Span]:
-    """The same overlaps on the shortest clock: one tick, a section, for each maximal set of spans live together."""
+    """The spans with their times compressed, keeping which ones overlap.
+
+    Each unit of the new time is a section: one maximal set of spans that are live together.
+    """
     starts = sorted({span.start for span in spans})
     last_starts = sorted({starts[bisect_left(starts, span.stop) - 1] for span in spans})
     return [Span(bisect_left(last_starts, start), bisect_left(last_starts, stop), size) for start, stop, size in spans]

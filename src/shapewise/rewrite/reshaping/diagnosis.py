@@ -52,8 +52,8 @@ class Suspect:
         return {name: Freed(old, axes_with(self.model, name)) for name, old in self.sizes.items()}
 
     @cached_property
-    def trial(self) -> Freeing | None:
-        """None where it cannot be tried."""
+    def attempt(self) -> Freeing | None:
+        """What freezing the model at `sizes` and freeing the symbols again gives. None where that cannot be tried."""
         dims = [size for name in self.model.inputs for size in self.model.shape(name) or ()]
         formulas = [size for size in dims if not isinstance(atom_of(size), Symbol)]
         in_formulas = any(symbols_of(size) & self.sizes.keys() for size in formulas)
@@ -68,18 +68,18 @@ class Suspect:
 
     @property
     def can_be_freed(self) -> bool:
-        """Perhaps only once the user has settled some doubts."""
-        return self.trial is not None and not self.trial.stuck
+        """Whether no node is stuck. The user may still have to settle some doubts."""
+        return self.attempt is not None and not self.attempt.stuck
 
     @property
     def is_baked(self) -> bool:
-        """Whether some constant that is no weight holds the size."""
-        return any(map(self._cause, self.trial.changes if self.trial else ()))
+        """Whether a constant other than a weight holds the size."""
+        return any(map(self._cause, self.attempt.changes if self.attempt else ()))
 
     @property
     def is_a_width(self) -> bool:
         """Whether only a layer's weights hold the size, as they do the channels."""
-        nodes = [each.place.name for each in self.trial.stuck if each.is_limit] if self.trial else [self.node.name]
+        nodes = [each.place.name for each in self.attempt.stuck if each.is_limit] if self.attempt else [self.node.name]
         return not self.is_baked and not self._layers.isdisjoint(nodes)
 
     @cached_property
@@ -97,28 +97,28 @@ class Suspect:
     @property
     def obstacle(self) -> Stuck | None:
         """The first node whose weight or attribute keeps the symbols from being freed."""
-        return next((each for each in self.trial.stuck if each.is_limit), None) if self.trial else None
+        return next((each for each in self.attempt.stuck if each.is_limit), None) if self.attempt else None
 
     def limit(self) -> Finding | None:
-        """A pin that a weight or an attribute is the reason for."""
+        """The note for a size that a weight or an attribute really fixes. None where it is a defect."""
         if self.kind != "pinned":
             return None
-        if self.trial is None:
+        if self.attempt is None:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
         stuck = self.obstacle
-        if stuck is None or ((self.is_baked or self.trial.doubts) and stuck.place.name not in self._layers):
+        if stuck is None or ((self.is_baked or self.attempt.doubts) and stuck.place.name not in self._layers):
             return None
         return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
 
     def defects(self) -> list[Finding]:
-        changes, stuck = (self.trial.changes, self.trial.stuck) if self.trial else ((), ())
+        changes, stuck = (self.attempt.changes, self.attempt.stuck) if self.attempt else ((), ())
         causes = {each.node.name: cause for each in changes if (cause := self._cause(each))}
         causes |= {each.place.name: f"it {each.reason}" for each in stuck}
         inputs = ", ".join(
             shown(self.model.trace.facts[name]) for name in self.node.inputs if name in self.model.trace.facts
         )
-        doubts = self.trial.doubts if self.trial else []
+        doubts = self.attempt.doubts if self.attempt else []
         causes |= {x.node: f"it {x.constant}, which may or may not stand for the old size" for x in doubts}
         if not self.can_be_freed or self.is_guessed:
             remedy = _GIVE_SIZES if self.can_be_freed else _EXPORT
@@ -128,7 +128,7 @@ class Suspect:
         return [Finding(self.kind, self.problem, node, cause, remedy, remedy is _FIX) for node, cause in causes.items()]
 
     def _cause(self, change: Change) -> str | None:
-        """None where the graph computes that size, which only looks fixed at the one size that was tried."""
+        """Where the old size came from. None where the graph computes it, so that it only looked like a constant."""
         facts = self.model.trace.facts
         if change.constant is None or change.constant[0] not in facts:
             return f"it holds the old size in {change.what}"
@@ -161,7 +161,7 @@ def _pinned(model: SizedModel, exported: Mapping[str, int]) -> Iterator[Suspect]
 
 
 def _mixing(model: SizedModel) -> Iterator[Suspect]:
-    """A Reshape's -1 takes whatever is left, and so hides a wrong constant beside it."""
+    """Reshapes that mix the rows of a batch. A -1 takes whatever is left, and so hides a wrong constant beside it."""
     shapes = [model.shape(name) or () for name in model.inputs]
     batches = {str(shape[0]) for shape in shapes if len(shape) > 1} & set(model.symbols)
     batches = {name for name in batches if Freed(1, [("", 0)]).is_batch(name)} | {
@@ -215,7 +215,7 @@ def _needs_other_rows(model: SizedModel, node: Node, batch: str) -> bool:
 def _with_baked_length(
     model: SizedModel, problem: str, node: Node, names: list[str], entries: Sequence[Size]
 ) -> Suspect:
-    """The length is the one constant in the target which, taken for it, frees the model."""
+    """Finds the baked length: the one constant in the target that frees the model when it is made dynamic."""
     tried = (
         Suspect(model, "mixes", problem, node, {name: size})
         for name in names
@@ -229,9 +229,10 @@ def _with_baked_length(
 
 
 def _may_cut_windows(model: SizedModel, node: Node, length: str) -> bool:
-    """With the length in it, the target would change nothing. Or the length was at hand, and was not used here.
+    """Whether the constant may be a window's size, and not a baked length.
 
-    Another layer that gives the same shape its length in that place shows what was meant.
+    It may be where the Reshape would change nothing with the length in its place. It may also be where other Reshapes
+    read the length from a shape, unless one of them does so for these same shapes.
     """
     before, after = (model.shape(name) or () for name in (node.inputs[0], node.outputs[0]))
     if len(after) <= len(before) and before[len(before) - len(after) + 2 :] == after[2:]:
@@ -243,11 +244,11 @@ def _may_cut_windows(model: SizedModel, node: Node, length: str) -> bool:
 
 
 def _changes_its_node(suspect: Suspect) -> bool:
-    return any(each.node.name == suspect.node.name for each in (suspect.trial.changes if suspect.trial else ()))
+    return any(each.node.name == suspect.node.name for each in (suspect.attempt.changes if suspect.attempt else ()))
 
 
 def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
-    """Rows that are laid end to end do no harm until a node works along them, or an output lacks its batch."""
+    """Merging the batch with another axis is harmless until a node works along it, or an output lacks its batch."""
     flow = Flow(model.trace, model.program.opsets.get("", 1))
     for node in flow.nodes:
         if is_layer(flow, node) or node.op_type.startswith(("Softmax", "LogSoftmax", "Reduce", "Arg", "CumSum")):

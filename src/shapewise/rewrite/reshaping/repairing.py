@@ -59,7 +59,7 @@ def _is_a_defect(suspect: Suspect, doubts: Doubts) -> bool:
 
 
 def _require_repairable(suspect: Suspect) -> None:
-    if suspect.trial is None or (suspect.trial.stuck and not suspect.trial.doubts):
+    if suspect.attempt is None or (suspect.attempt.stuck and not suspect.attempt.doubts):
         defect = suspect.defects()[-1]
         problem = f"{defect.problem}. At node {defect.node!r}, {defect.cause}"
         raise ShapeError(f"cannot repair it: {problem}", node=defect.node)

@@ -51,7 +51,10 @@ class Products(TorchFunctionMode):
 
 
 def drop_harmless_guards(source: Source, names: Collection[str], agrees: Callable[[Point], bool | None]) -> list[Point]:
-    """`agrees` runs the model, and gives None if that fails. The result is where it runs, but not as traced."""
+    """Remove the guards beyond which the model does the same work. Returns the points at which it runs differently.
+
+    `agrees` runs the model at a point, and says whether that matches the trace. It gives None if the run fails.
+    """
     graph, at_least_one = source.proto.graph, Substitution({name: symbol(name) for name in names})
     guards = [
         each for node in graph.node if node.op_type == "guard" for each in node.attribute if each.name == "clauses"
@@ -75,7 +78,7 @@ def drop_harmless_guards(source: Source, names: Collection[str], agrees: Callabl
 
 
 def _breaking(condition: Condition, names: Collection[str]) -> list[Point]:
-    """The least sizes at which it is false, and those with the longest past and the largest batch."""
+    """Two points at which it is false: the smallest, and the one with the longest past and largest batch."""
     numbers = _numbers_in(condition)
     near = {size for number in numbers for size in (number - 1, number, number + 1) if 0 < size < _SAMPLES["past"][-1]}
     choices = [sorted({*_SAMPLES[name], *near}) if name in condition.symbols else [1] for name in names]

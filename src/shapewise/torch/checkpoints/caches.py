@@ -1,4 +1,4 @@
-"""A decoder's cache as a list of tensors, each with its shape after any number of tokens."""
+"""A decoder's KV cache or recurrent state as a list of tensors, each with its shape after any number of tokens."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One call of a transformers model without a cache, and without data."""
+"""One call of a transformers model without a KV cache, and without data."""
 
 from __future__ import annotations
 

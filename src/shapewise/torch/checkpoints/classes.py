@@ -52,7 +52,7 @@ def _tasks() -> list[dict[str, Any]]:
 
 
 def _twin_of(found: Any, config: Any, entries: dict[str, Any]) -> Any:
-    """For another type's class, as LlamaForCausalLM is to mistral: this type's own, if its weights are the same."""
+    """This model type's own class, where another type's is named (LlamaForCausalLM for mistral) and has its weights."""
     transformers = import_extra("transformers", "transformers")
 
     def weights(model_class: Any, settings: Any) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def _twin_of(found: Any, config: Any, entries: dict[str, Any]) -> Any:
 
 
 def _spelled(name: str, config: Any) -> Iterator[Any]:
-    """Older configurations have LLaMAForCausalLM, MPTForCausalLM and T5WithLMHeadModel."""
+    """The class for a name, allowing for old spellings: LLaMAForCausalLM, MPTForCausalLM, T5WithLMHeadModel."""
     transformers = import_extra("transformers", "transformers")
     for each in dir(transformers):
         if each.lower() == name.lower() and not each.islower():

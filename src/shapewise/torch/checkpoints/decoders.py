@@ -1,4 +1,4 @@
-"""A model that generates text with a cache, traced for one step: transformers' own code, on the meta device.
+"""A model that generates text with a KV cache, traced for one step: transformers' own code, on the meta device.
 
 A probe, which is one run on a short prompt, shows what the cache holds and which layers are alike. The trace then
 starts from such a cache at any length. Towers for images or sound do not run, so their weights stay unread.
@@ -57,7 +57,7 @@ _SAMPLES = ((1, 1, 1), (2, 3, 6), (3, 2, 1001), (5, 1003, 2), (1, 7, 2**24))
 
 
 def trace_decoder(model: Any) -> Source:
-    """Its inputs are the tokens and the cache, and its outputs the logits and the new cache."""
+    """A graph whose inputs are the tokens and the KV cache, and whose outputs are the logits and the new cache."""
     with (
         transformers_patches(),
         experts_in_any_type(),
@@ -68,11 +68,11 @@ def trace_decoder(model: Any) -> Source:
         _fixed_rotary_tables(model),
     ):
         try:
-            return _Step(model, Layers(model)).trace()
+            return _DecodingStep(model, Layers(model)).trace()
         except (ModelError, NotRepeatableError) as error:
             if not isinstance(error.__cause__ or error, NotRepeatableError):
                 raise
-        return _Step(model, None).trace()
+        return _DecodingStep(model, None).trace()
 
 
 class _Work(NamedTuple):
@@ -83,7 +83,7 @@ class _Work(NamedTuple):
     cache: list[list[Any]]
 
 
-class _Step(Calling):
+class _DecodingStep(Calling):
     """The model, with a cache that is made within the trace, where a length can be any formula in `past`."""
 
     def __init__(self, module: Any, layers: Layers | None) -> None:
@@ -99,7 +99,7 @@ class _Step(Calling):
             self._states = states_of(kept, _SIZES["batch"], _SIZES["past"])
             if not self._states:
                 raise ModelError("it gives no cache that could be passed to its next step")
-        # Behind functions, since torch.export searches a module's attributes for constants, and undoes changes to them.
+        # Held in closures, since torch.export searches a module's attributes for constants and undoes changes to them.
         self._probed: Callable[[], Any] = lambda: kept
         work: list[_Work] = []
         self._record, self._last_work = work.append, work.pop
@@ -144,7 +144,10 @@ class _Step(Calling):
         return source
 
     def _end_of_positions(self) -> int | None:
-        """The stated limit, if the next position is outside a table. A trace has no values, and so no guard for it."""
+        """The stated limit, if the position after it is outside a table of positions.
+
+        A trace has no values, so it records no guard for that.
+        """
 
         def runs(past: int) -> bool:
             try:
@@ -164,10 +167,10 @@ class _Step(Calling):
         return self._last_work()
 
     def _export(self, example: Point) -> tuple[Source, list[Point]]:
-        """With the sizes at which it runs, but not as traced."""
+        """The trace, and the points at which the model runs differently from it."""
         inputs = {"input_ids": Input(("batch", "seq" if "seq" in example else 1), torch.int64)}
         if "past" in example:
-            inputs["past"] = Input(("past",), torch.int64)  # it only lends its length
+            inputs["past"] = Input(("past",), torch.int64)  # a dummy, which brings `past` into the trace
         source = exported(self, inputs, example, "meta")
         traced = self._last_work()
 
@@ -239,7 +242,7 @@ def _types_of(source: Source, wanted: set[str]) -> dict[str, tuple[int, list[Siz
 
 
 def _require_growth(state: State, old: list[Size], new: list[Size], *, takes_several: bool) -> None:
-    """The step of an induction, whose base is the probe: the new cache has the shape that the next step expects."""
+    """Check that the new cache has the shape that the next step expects. By induction, every step then does."""
     for batch, seq, past in _SAMPLES:
         put = Substitution({"batch": batch, "seq": seq, "past": past})
         expected = state.shape(batch, past), state.shape(batch, past + (seq if takes_several else 1))

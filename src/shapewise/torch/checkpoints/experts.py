@@ -65,7 +65,7 @@ class Experts(TorchFunctionMode):
         return result
 
     def _find_loop(self, hits: torch.Tensor) -> None:
-        """It starts by asking which experts have tokens. One more than the experts stands for none of them."""
+        """Detect a loop over experts, which starts by asking which have tokens. An extra index may mean "no expert"."""
         choice, callers = self._choice, _running_modules()
         if choice and choice.block in callers and hits.shape in ((choice.experts,), (choice.experts + 1,)):
             if any(isinstance(each, torch.nn.ModuleList | torch.nn.ModuleDict) for each in choice.block.modules()):
@@ -143,7 +143,7 @@ def _restore_weights(module: torch.nn.Module, *_: Any) -> None:
 
 
 def _running_modules() -> list[torch.nn.Module]:
-    """From the innermost."""
+    """The modules whose `forward` is on the call stack, the innermost first."""
     frame, modules = inspect.currentframe(), []
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):

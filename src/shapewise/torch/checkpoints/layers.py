@@ -25,7 +25,7 @@ class _Call(NamedTuple):
     path: str
     layer: torch.nn.Module
     indices: Sequence[int]
-    given: Any  # its arguments, but for the cache
+    given: Any  # its arguments, except the KV cache
     run: Callable[[], Any]
 
 
@@ -91,7 +91,7 @@ class Layers:
                 del layer.forward
 
     def _slots(self, call: _Call) -> dict[int, Any]:
-        """By which of its indices leads to each. A block that layers share has the index -1."""
+        """The layer's entries in the KV cache, keyed by place in `call.indices`. A shared block's index is -1."""
         slots = getattr(self._cache, "layers", ())
         return {which: slots[index] for which, index in enumerate(call.indices) if 0 <= index < len(slots)}
 

@@ -22,7 +22,7 @@ Answers = Callable[[Sequence[int]], list[object]]
 
 
 def indices_of(layer: torch.nn.Module, position: int) -> list[int]:
-    """The numbers by which it finds its parts of the cache. One with two attentions has two."""
+    """The indices by which a layer finds its entries in the KV cache. A layer with two attentions has two."""
     own = (value for module in layer.modules() for key, value in vars(module).items() if _is_index(key, value))
     return list(dict.fromkeys(own)) or [position]
 
@@ -67,7 +67,7 @@ def watching_indices(layer: torch.nn.Module, indices: Sequence[int]) -> Iterator
 
     The function gives the answers that the indices of another layer would get.
     """
-    questions: list[tuple[int, Callable[[int], object]]] = []  # each after which index it is about
+    questions: list[tuple[int, Callable[[int], object]]] = []  # each with the index that it is about
 
     def recording(name: str) -> Callable[..., object]:
         def method(number: int, *arguments: object) -> object:

@@ -44,7 +44,7 @@ def find_signature(call: Call) -> Signature:
     shapes = probe.with_own_batches(shapes)
     usual, sizes = _examples(shapes), _examples(shapes)
     free = [name for name in sizes if "batch" in name and sizes[name] > 1]
-    # The sizes move off the configuration's own, for which a model may have a shorter way.
+    # Avoid the configuration's own sizes, for which a model may take a shortcut.
     for names in dict.fromkeys(("height", "width") if name in ("height", "width") else (name,) for name in sizes):
         if "batch" in names[0]:
             continue
@@ -82,7 +82,10 @@ def _replaced(shape: tuple[int | Axis, ...], old: Axis, new: Axis) -> tuple[int 
 
 
 def has_table_for(model: Any, length: int) -> bool:
-    """Without a table of positions, a long run shows nothing, and a recurrent model would loop over all its tokens."""
+    """Whether it may have a table of positions for this length.
+
+    Without one, a long run shows nothing, and a recurrent model would loop over all its tokens.
+    """
     lookups = (each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding))
     named = (each for path, each in model.named_parameters() if "pos" in path)
     sizes = {len(each) for each in lookups} | {size for each in (*named, *model.buffers()) for size in each.shape}
@@ -119,7 +122,7 @@ class _Probe:
         raise furthest[0].error
 
     def _runs_somehow(self, shapes: Shapes) -> bool:
-        """Without reading values if it can, since formulas then hold at more sizes."""
+        """Tries a run that reads no tensor's values first, since its formulas hold at more sizes."""
         self.reads_values = has_grid(shapes)
         if self.runs(shapes, _examples(shapes)):
             return True

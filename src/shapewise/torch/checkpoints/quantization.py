@@ -195,7 +195,7 @@ def _compressed_tensors(settings: Settings) -> Quantization:
     ignoring = [re.compile(each[3:]) for each in ignored if each.startswith("re:")]
 
     def packing_of(matrix: Matrix) -> Packing | None:
-        """A name goes before a pattern, and that before a class."""
+        """An exact name takes precedence over a pattern, and a pattern over a class."""
         names = matrix.names
         if not ignored.isdisjoint({*names, *matrix.classes}) or any(x.match(n) for x in ignoring for n in names):
             return None

@@ -1,4 +1,4 @@
-"""Which way a model is traced: a decoder with its cache, and any other model as one call of `forward`."""
+"""How a model is traced: a decoder with its KV cache, and any other model as one call of `forward`."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class _Forward(Calling):
 
     def trace(self) -> Source:
         source = ModuleTracer(self, self._signature.inputs, "meta", [self._signature.examples]).first()
-        if self._layers_differ.is_set():  # the tracer has got round that by fixing sizes
+        if self._layers_differ.is_set():  # the tracer hid the error by fixing sizes
             raise NotRepeatableError
         return source.then(self._finished)
 

@@ -1,4 +1,4 @@
-"""What a cache or a layer's arguments hold, whichever classes hold it."""
+"""The tensors and values in a KV cache or in a layer's arguments, whichever classes hold them."""
 
 from __future__ import annotations
 

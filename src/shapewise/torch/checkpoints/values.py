@@ -23,10 +23,10 @@ _SMALL = 1 << 18  # more elements than a table of positions has rows
 
 
 class TooLargeError(Exception):
-    """It says nothing of whether the model would run."""
+    """A value is too large to compute. That does not show whether the model would run."""
 
 
-class _Step(NamedTuple):
+class _RecordedCall(NamedTuple):
     function: Any
     arguments: Any
     named: dict[str, Any]
@@ -39,7 +39,7 @@ class Values(DispatchMode):
     def __init__(self, *, answers: bool = False, checks_indices: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._answers, self._checks_indices = answers, checks_indices
-        self._steps: list[_Step] = []
+        self._steps: list[_RecordedCall] = []
         self._makers: dict[int, int] = {}  # for a tensor, by its identity: the step that made it
         self._writers: dict[int, list[int]] = {}  # for a storage: the steps that changed it
         self._spoilt: dict[int, torch.Tensor] = {}  # storages into which something unknown was written
@@ -47,7 +47,7 @@ class Values(DispatchMode):
         self.was_asked = False  # whether the run wanted a value that is known
 
     def give(self, tensor: torch.Tensor, make: Callable[[], torch.Tensor]) -> None:
-        self._record(_Step(make, (), {}, [tensor]))
+        self._record(_RecordedCall(make, (), {}, [tensor]))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -57,7 +57,7 @@ class Values(DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         if operator.namespace == "prim":  # a question, such as for the device
             return operator(*arguments, **named or {})
-        step = _Step(operator, arguments, named or {}, [])
+        step = _RecordedCall(operator, arguments, named or {}, [])
         self.count += 1
         known = list(map(self.knows, _tensors_in(step[1:3])))
         is_known = all(known)
@@ -73,7 +73,7 @@ class Values(DispatchMode):
                 return self.computed(step)
         result = self._result(step, is_known)
         step.results.extend(_tensors_in(result))
-        # A check that all is well needs no answer, and would fix sizes for nothing.
+        # An assertion needs no answer, and computing one would fix sizes needlessly.
         is_left_out = any(word in operator.__name__ for word in ("empty", "_is_all_true"))
         if torch.Tag.nondeterministic_seeded in operator.tags:
             is_known = False
@@ -86,7 +86,7 @@ class Values(DispatchMode):
             self._record(step)
         return result
 
-    def _result(self, step: _Step, is_known: bool) -> Any:
+    def _result(self, step: _RecordedCall, is_known: bool) -> Any:
         operator, arguments, named, _ = step
         if self._answers and operator is _ATEN.index.Tensor:
             return operator(arguments[0], [each for index in arguments[1] for each in self._as_positions(index)])
@@ -98,7 +98,7 @@ class Values(DispatchMode):
         """A mask that is known selects a known number of elements."""
         if index is None or index.dtype != torch.bool or not self.knows(index):
             return [index]
-        return list(map(_without_data, self.computed(_Step(torch.where, (index,), {}, []))))
+        return list(map(_without_data, self.computed(_RecordedCall(torch.where, (index,), {}, []))))
 
     def _check_indices(self, operator: Any, arguments: Any) -> None:
         if operator is _ATEN.embedding.default:
@@ -113,19 +113,19 @@ class Values(DispatchMode):
             return
         rows, count = arguments[0].shape[axis], index.numel()
         if type(rows) is int and type(count) is int and 0 < count <= _SMALL:
-            most = self.computed(_Step(lambda each: int(each.max()), (index,), {}, []))
+            most = self.computed(_RecordedCall(lambda each: int(each.max()), (index,), {}, []))
             if most >= rows:
                 raise IndexError(f"index {most} is past the end of a table of {rows}")
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._makers and storage_identity(tensor) not in self._spoilt
 
-    def _record(self, step: _Step) -> None:
+    def _record(self, step: _RecordedCall) -> None:
         for each in step.results:
             self._makers.setdefault(id(each), len(self._steps))
         self._steps.append(step)
 
-    def computed(self, last: _Step) -> Any:
+    def computed(self, last: _RecordedCall) -> Any:
         """Its result, after the steps that lead to it have run again in their order, on real tensors."""
         needed: set[int] = set()
         waiting = [last]
@@ -147,13 +147,13 @@ class Values(DispatchMode):
 
     def listed(self, tensor: torch.Tensor) -> Any:
         if self._answers and self.knows(tensor):
-            return self.computed(_Step(torch.Tensor.tolist, (tensor,), {}, []))
+            return self.computed(_RecordedCall(torch.Tensor.tolist, (tensor,), {}, []))
         return tensor.tolist()
 
     def note_literal(self, tensor: torch.Tensor, data: Any) -> None:
         if all(map(self.knows, _tensors_in(data))):
             self._makers.pop(id(tensor), None)
-            self._record(_Step(partial(torch.tensor, dtype=tensor.dtype), (data,), {}, [tensor]))
+            self._record(_RecordedCall(partial(torch.tensor, dtype=tensor.dtype), (data,), {}, [tensor]))
 
 
 class _Literals(TorchFunctionMode):
@@ -219,7 +219,7 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
     return [each for each in leaves_of(tree) if isinstance(each, torch.Tensor)]
 
 
-def _changed_by(step: _Step) -> list[torch.Tensor]:
+def _changed_by(step: _RecordedCall) -> list[torch.Tensor]:
     formals = step.function._schema.arguments  # noqa: SLF001
     given = dict(zip((each.name for each in formals), step.arguments)) | step.named
     return _tensors_in([given.get(each.name) for each in formals if each.alias_info and each.alias_info.is_write])

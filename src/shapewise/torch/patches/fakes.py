@@ -56,7 +56,7 @@ def expand_meta(original: Function, tensor: Any, shape: Shape, **options: Any) -
 
 
 def cache_key(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """Results from inside the context and from outside it never answer for each other."""
+    """Keeps results from inside the context apart from those outside it, in torch's fake-tensor cache."""
     return _DispatchCacheKey((*original(*args, **kwargs).key, __name__))
 
 

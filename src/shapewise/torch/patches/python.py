@@ -88,7 +88,7 @@ def _square_root(value: Any, /) -> Any:
 
 
 def _length(value: Any) -> Any:
-    """The built-in must return a real integer, which would fix the size."""
+    """`len` for a tensor. The built-in must return a real integer, which would fix the size."""
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
