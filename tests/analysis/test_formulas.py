@@ -1,5 +1,6 @@
 """Formulas and refusals that a person can read."""
 
+import onnx.parser
 import pytest
 
 import shapewise as sw
@@ -81,3 +82,13 @@ def test_the_largest_integer_is_no_bound():
     text = """(float[1,N,4] boxes, float[1,1,N] scores) => (y) <int64 most = {9223372036854775807}>
     { y = NonMaxSuppression(boxes, scores, most) }"""
     assert [str(each.bound) for each in sw.analyze(model(text)).unknowns] == ["N"]
+
+
+def test_a_custom_rule_reads_a_formula_from_an_attribute():
+    @sw.operator("Stretch", domain="formulas.test")
+    def stretch(op, x, *, length):
+        return sw.Tensor(x.dtype, [op.formula(length)])
+
+    text = """<ir_version: 10, opset_import: ["formulas.test": 1]>
+        g (float[n] x) => (float[] y) { y = formulas.test.Stretch<length = "2*n+1">(x) }"""
+    assert sw.analyze(onnx.parser.parse_model(text)).at(n=3).shape("y") == (7,)

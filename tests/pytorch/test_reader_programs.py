@@ -114,7 +114,7 @@ def test_wrappers_are_inlined():
     assert (a.parameters, a.gaps) == (20, ())
 
 
-def test_cond_costs_its_dearer_branch_unless_the_sizes_choose():
+def test_cond_costs_its_costlier_branch_unless_the_sizes_choose():
     def forward(m, x):
         branches = (lambda t: t @ m.weight), (lambda t: t[:, :2] + 1)
         return torch.cond(x.sum() > 0, *branches, (x,)), torch.cond(x.shape[0] > 4, *branches, (x,))

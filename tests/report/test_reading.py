@@ -46,9 +46,9 @@ def test_a_total_says_that_it_rests_on_a_made_up_size(opened, tmp_path):
     assert field(page, "range1").is_visible() and not field(page, "nonzero1").is_visible()
 
 
-def test_the_dearer_branch_is_named_and_no_branch_is_not_valid(opened, tmp_path):
+def test_the_costlier_branch_is_named_and_no_branch_is_not_valid(opened, tmp_path):
     page = opened(saved(tmp_path, BRANCHES))
-    assert page.text_content("#total-flops .caveat") == "Counts the dearer branch of choice."
+    assert page.text_content("#total-flops .caveat") == "Counts the costlier branch of choice."
     resize(page, n=5)
     assert not is_marked_invalid(page)
     resize(page, n=4)

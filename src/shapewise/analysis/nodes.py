@@ -38,7 +38,7 @@ def with_bodies_opened(
     for at, info in enumerate(infos):
         step = sheet.trace.steps[at]
         bodies = [_body_nodes(sheet, at, which, info, figure) for which in range(len(step.bodies))]
-        if bodies and step.bodies[0].is_choice:  # only the dearer branch counts, and that may be open
+        if bodies and step.bodies[0].is_choice:  # only the costlier branch counts, and that may be open
             bodies = [nodes for nodes in bodies if nodes and _adds_up(nodes, info)][:1]
         inner = [node for nodes in bodies for node in nodes]
         if inner and _adds_up(inner, info):

@@ -123,7 +123,7 @@ def _batches(model: SizedModel) -> set[str]:
 
 
 def _typical(model: SizedModel) -> dict[str, int]:
-    """They suit every branch where they can, since a total counts the dearer one."""
+    """They suit every branch where they can, since a total counts the costlier one."""
     batches, following = _batches(model), followers(model)
 
     def with_followers(sizes: dict[str, int]) -> dict[str, int]:

@@ -104,9 +104,8 @@ class Why:
             size = provenance.size_at(place)
             if (isinstance(size, Dim) and symbols_of(size) & names) or (size in listed and size not in (0, 1)):
                 starts.setdefault(size, place)
-        last = WhyStep(
-            node.name, node.op_type, next(iter(node.outputs), ""), None, None, self._inputs(trace, node), note
-        )
+        output = next(iter(node.outputs), "")
+        last = WhyStep(node.name, node.op_type, output, None, None, self._inputs(trace, node), note)
         return Explanation(question, (*self._steps(trace, list(starts.values())), last))
 
     def _steps(self, trace: Trace, starts: list[Place]) -> tuple[WhyStep, ...]:

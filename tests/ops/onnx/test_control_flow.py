@@ -31,7 +31,7 @@ def test_a_condition_on_sizes_gives_a_formula_and_guards_requirements():
     assert analysis.at(N=4, M=4).macs == 64
 
 
-def test_a_condition_on_the_data_merges_the_branches_and_costs_the_dearer():
+def test_a_condition_on_the_data_merges_the_branches_and_costs_the_costlier():
     text = graph(branch("flag", "t = MatMul(x, x)", "e = Concat<axis = 1>(x, x)"), ", bool flag")
     analysis = agrees(text, values={"flag": False}, unknowns=1)
     assert analysis.macs.at(N=3, M=3) == 27

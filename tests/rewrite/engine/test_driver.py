@@ -54,14 +54,14 @@ def test_a_users_rule_runs_when_it_is_chosen_and_cost_may_decide():
 
 
 def test_a_refused_proposal_leaves_no_trace():
-    dearer = sw.rewrite_rule("Dearer", "Abs", trades=True)(
+    costlier = sw.rewrite_rule("Costlier", "Abs", trades=True)(
         lambda edit, node: edit.add("Max", node.inputs[0], edit.add("Mul", node.inputs[0], edit.store(-1, "float32")))
     )
     text = "(float[N] x) => (y) { a = Neg(x) y = Abs(a) }"
-    result = rewritten(text, [dearer])
+    result = rewritten(text, [costlier])
     assert (operators(result), len(result.model.graph.initializer)) == (["Neg", "Abs"], 0)
-    assert "costs more" in result.skipped["Dearer"]
-    assert operators(rewritten(text, "Dearer")) == ["Neg", "Mul", "Max"]
+    assert "costs more" in result.skipped["Costlier"]
+    assert operators(rewritten(text, "Costlier")) == ["Neg", "Mul", "Max"]
 
 
 def test_rules_that_never_settle_are_reported():

@@ -81,5 +81,5 @@ def forks_in(trace: Trace, within: str | None = None) -> Iterator[Fork]:
 
 
 def has_open_choice(bodies: Sequence[Body]) -> bool:
-    """Whether the cost of some If among these is that of its dearer branch."""
+    """Whether the cost of some If among these is that of its costlier branch."""
     return any(body.is_choice or any(has_open_choice(step.bodies) for step in body.trace.steps) for body in bodies)

@@ -100,7 +100,7 @@ class _Writer:
                 {"node": safe(node), "branches": list(map(safe, branches)), "within": within and safe(within)}
                 for node, branches, within in forks_in(analysis.trace)
             ],
-            "dearer": [at for at, step in enumerate(steps) if step.bodies and has_open_choice(step.bodies)],
+            "costlier": [at for at, step in enumerate(steps) if step.bodies and has_open_choice(step.bodies)],
             "provisional": analysis.trace.findings.provisional and bool(analysis.symbols),
         }
 

@@ -11,10 +11,10 @@ function madeUpIn(point, figure) {
 }
 
 // The nodes with an open If that make up more than a hundredth of the figure, or at which the peak falls.
-function dearerIn(point, figure) {
+function costlierIn(point, figure) {
   const whole = point.total(figure).value ?? 0n;
   if (["parameters", "weight_bytes"].includes(figure.key)) return []; // those of both branches are stored
-  return point.variant.dearer.filter((node) => {
+  return point.variant.costlier.filter((node) => {
     const own = point.value(point.placeAt(node, figure)) ?? 0n;
     return figure.key === "peak_memory" ? own >= whole : 100n * own > whole;
   });
@@ -26,10 +26,10 @@ function firstFew(texts) {
 
 function caveats(point, figure) {
   const sizes = madeUpIn(point, figure).map(({ name, label }) => `${label} = ${exact(point.sizes.get(name))}`);
-  const nodes = dearerIn(point, figure).map((node) => nodeTitle(point.model.nodes[node]));
+  const nodes = costlierIn(point, figure).map((node) => nodeTitle(point.model.nodes[node]));
   const texts = [
     sizes.length && `Assumes ${firstFew(sizes)}, which the data decides.`,
-    nodes.length && `Counts the dearer branch of ${firstFew(nodes)}.`,
+    nodes.length && `Counts the costlier branch of ${firstFew(nodes)}.`,
   ];
   return texts.filter(Boolean).map((text) => html("dd", { class: "caveat" }, ...breakable(text)));
 }
