@@ -10,7 +10,7 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import Size, eq
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.opkit.indexing import IndexMap, Link, Part, places_in_view
+from shapewise.opkit.indexing import IndexMap, Link, Part
 from shapewise.opkit.node_map import NodeMap, Route
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.opkit.trace import Trace
@@ -108,11 +108,6 @@ class Flow:
 
     def same(self, left: Size, right: Size) -> bool:
         return left == right or self.trace.decide(eq(left, right)) is True
-
-    def carried(self, cut: Part, source: str, result: str) -> Part | None:
-        """The same elements in a view of another shape, where they lie within one axis."""
-        old, new = self.shape(source), self.shape(result)
-        return None if old is None or new is None else next(places_in_view(cut, old, new, self.same), None)
 
     def _view(self, member: Member) -> Member | None:
         """With the entry of a Reshape's target that must change for a tile. None where no one entry would do."""

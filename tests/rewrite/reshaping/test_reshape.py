@@ -227,7 +227,7 @@ def test_a_length_of_1_is_no_batch():
 
 
 def test_verification_sees_rows_that_are_mixed(monkeypatch):
-    monkeypatch.setattr(batching, "_place_in", lambda *_: batching.Slot(1))
+    monkeypatch.setattr(batching.Batcher, "_best_place", lambda *_: batching.Slot(1))
     text = "(float[1,4] x) => (y) <int64[3] s = {4, 1, 1}> { y = Reshape(x, s) }"
     with pytest.raises(sw.VerificationError, match="batch=3"):
         sw.reshape(model(text), {"x": ("batch", 4)}, verify=True)

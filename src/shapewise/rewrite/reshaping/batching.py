@@ -6,7 +6,7 @@ an operator is independent, so the place that it is given may cost a Transpose, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -125,9 +125,9 @@ class Batcher:
         if target in self.slots or entries is None or None in entries:
             raise NoRule(node, "takes its shape from the data")
         slot, new, data, sizes = self.slots[x], self.shape(y), editor.value(x), editor.value(target)
-        if (place := _place_in(new, old, slot)) is None:
+        if (place := self._best_place(node, slot)) is None:
             data, slot = self.moved(x, Slot(0)), Slot(0)
-            if (place := _place_in(new, old, slot)) is None:
+            if (place := self._best_place(node, slot)) is None:
                 raise Stuck(node, "makes a scalar, which has no axis for the batch")
         attributes, rank = node.signature.attributes, len(new)
         is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
@@ -140,6 +140,20 @@ class Batcher:
             self.changes.append(Change(node, f"axis {place.axis} of its target", (target, place.axis)))
         self._rewire({0: data, 1: sizes})
         self.slots[y] = place
+
+    def _places(self, view: Node, slot: Slot) -> list[Slot]:
+        """Each place that the batch can have in a view's output without being moved."""
+        old, new = self.shape(view.inputs[0]), self.shape(view.outputs[0])
+        inner = exact_quotient(old[slot.axis], slot.outer)
+        found = () if inner is None else places_in_view(Part(slot.axis, 1, slot.outer, inner), old, new)
+        return [Slot(each.axis, each.outer) for each in found]
+
+    def _best_place(self, view: Node, slot: Slot) -> Slot | None:
+        """An axis of size 1 if one is there, and not the last axis, which holds features."""
+        places, new = self._places(view, slot), self.shape(view.outputs[0])
+        if ones := [each for each in places if new[each.axis] == 1]:
+            return ones[0]._replace(is_sure=slot.is_sure and len(ones) == 1)
+        return min(places, key=lambda each: (each.axis == len(new) - 1, each.outer != 1), default=None)
 
     # Moving the batch
 
@@ -174,7 +188,9 @@ class Batcher:
     def _link(self, node: Node) -> Link:
         """The axis along which the node takes the batch, with as little moving as can be."""
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
-        links = list(self._view_links(node)) if self.flow.is_view(node) else self.flow.links(node)
+        links = self.flow.links(node)
+        if node.op_type == "Squeeze" and not WalkedNode(node, self.flow.steps[node], self.flow.opset).ints("axes", 1):
+            raise Stuck(node, "drops every axis of size 1, and so the batch axis too")
         if self.flow.index_map(node) is None:
             raise NoRule(node, "has no rule for a batch")
         for at, slot in batched.items():
@@ -217,19 +233,6 @@ class Batcher:
         at, axis = next(iter(link.outputs.items()))
         return self.shape(node.outputs[at])[axis]
 
-    def _view_links(self, node: Node) -> Iterator[Link]:
-        old, new = self.shape(node.inputs[0]), self.shape(node.outputs[0])
-        if node.op_type == "Flatten":
-            first = range(len(old))[: node.signature.attributes["axis"].i if node.signature.attributes else 1]
-            yield from (Link({0: axis}, {0: int(axis not in first)}) for axis in range(len(old)))
-        elif (listed := WalkedNode(node, self.flow.steps[node], self.flow.opset).ints("axes", 1)) is not None:
-            rank = max(len(old), len(new))
-            kept = sorted(set(range(rank)) - {axis % rank for axis in listed})
-            pairs = enumerate(kept) if node.op_type == "Unsqueeze" else zip(kept, range(rank))
-            yield from (Link({0: source}, {0: axis}) for source, axis in pairs)
-        else:
-            raise Stuck(node, "drops every axis of size 1, and so the batch axis too")
-
     def _along(self, node: Node, link: Link) -> None:
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
         others = [at for at in link.inputs if at not in batched]
@@ -251,9 +254,9 @@ class Batcher:
             self.changes.append(Change(node, f"element {element} of its sizes", (node.inputs[at], element)))
         self._rewire(inputs)
         is_sure = any(slot.is_sure and slot.axis == link.inputs[at] for at, slot in batched.items())
-        if node.op_type == "Flatten":
-            before = product(self.shape(node.inputs[0])[: link.inputs[0]]) * outer
-            outer = exact_quotient(before, product(self.shape(node.outputs[0])[: link.outputs[0]])) or 1
+        if node.op_type == "Flatten":  # which merges the batch's axis with others
+            places = self._places(node, Slot(link.inputs[0], outer))
+            outer = next((each.outer for each in places if each.axis == link.outputs[0]), 1)
             is_sure &= self._size(node, link) == 1
         self.slots.update({node.outputs[at]: Slot(axis, outer, is_sure) for at, axis in link.outputs.items()})
 
@@ -370,14 +373,3 @@ class Batcher:
 def _offset(shape: Shape, slot: Slot) -> Size:
     """How many runs of rows come before the batch in memory. Two slots that agree in it differ only by a view."""
     return product(shape[: slot.axis]) * slot.outer
-
-
-def _place_in(new: Shape, old: Shape, slot: Slot) -> Slot | None:
-    """The batch's place in a view: an axis of size 1 if one is there, and not the last axis, which holds features."""
-    inner = exact_quotient(old[slot.axis], slot.outer)
-    found = () if inner is None else places_in_view(Part(slot.axis, 1, slot.outer, inner), old, new)
-    places = [Slot(each.axis, each.outer) for each in found]
-    ones = [each for each in places if new[each.axis] == 1]
-    if ones:
-        return ones[0]._replace(is_sure=slot.is_sure and len(ones) == 1)
-    return min(places, key=lambda each: (each.axis == len(new) - 1, each.outer != 1), default=None)

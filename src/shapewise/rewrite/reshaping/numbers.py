@@ -16,6 +16,7 @@ from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.constants import LITERALS
@@ -27,8 +28,6 @@ from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
-# These have links, but a link says nothing of the counts and positions that they take for their other axes.
-_COUNTING = ("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "DynamicSlice", "ReverseSequence", "STFT", "TensorScatter")
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
 _SAFE_ATTRIBUTES = """
     axis axes perm to dtype stash_type output_dtype output_datatype precision softmax_precision qk_matmul_output_mode
@@ -139,9 +138,9 @@ class Numbers:
         if is_weight(flow, node, at):
             return False
         if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
-            is_opaque = not (flow.links(node) or node.op_type in INDEXING or node.signature.domain)
-            if (is_opaque or node.op_type in _COUNTING) and array.ndim <= 1 and abs(number) < 2**31 - 1:
-                return True  # a count, for an operator of whose axes nothing is known
+            is_data_only = node.op_type in (*elementwise_operators(), *MOVING, *INDEXING) or node.signature.domain
+            if not is_data_only and array.ndim <= 1 and abs(number) < 2**31 - 1:
+                return True  # it may be a count or a position
         neighbours = [flow.producer.get(each) for each in node.inputs]
         is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
         is_plain = visit.sizes.is_plain(number, tolerance_of(array))

@@ -13,6 +13,7 @@ from shapewise.dims.expr.core import terms_of
 from shapewise.graph.records import Node
 from shapewise.infer.program import Program
 from shapewise.opkit.indexing import Link, Part
+from shapewise.opkit.node_map import Action
 from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.building import with_element
 from shapewise.rewrite.engine.edit import Operand
@@ -82,33 +83,20 @@ class Stretcher:
         self._changes.append(Change(consumer, f"the stored {fact!r} is now made for {lengths}", (name, 0)))
         return made
 
-    def _link(self, node: Node, name: str, axis: int) -> Link | None:
-        if self._flow.is_view(node):
-            length = (self._flow.trace.facts[name].dims or ())[axis]
-            before = self._flow.carried(Part(axis, length), name, node.inputs[0])
-            if before is None or not before.is_whole:
-                return None
-            entries = self._flow.trace.facts[node.inputs[1]].values if node.op_type == "Reshape" else None
-            return Link({0: before.axis}, {0: axis}, (1, axis) if entries and entries[axis] == length else None)
-        place = list(node.outputs).index(name)
-        return next((link for link in self._flow.links(node) if link.outputs.get(place) == axis), None)
-
-    def _full(self, node: Node, link: Link) -> dict[int, int]:
-        """The inputs that are not broadcast along the axis."""
-        facts = self._flow.trace.facts
-        return {at: axis for at, axis in link.inputs.items() if (facts[node.inputs[at]].dims or ())[axis] != 1}
-
     def _remade(self, node: Node, name: str, sizes: Mapping[int, Size], depth: int) -> ir.Value:
         editor, inputs, restated = self._editor, dict(self.edited.get(node, {})), set[tuple[int, int]]()
         wanted: dict[int, dict[int, Size]] = {}
         for axis, size in sizes.items():
-            link, old = self._link(node, name, axis), (self._flow.trace.facts[name].dims or ())[axis]
-            stated = link.stated if link else self._stated_size(node, axis, old)
+            old = (self._flow.trace.facts[name].dims or ())[axis]
+            route = self._flow.node_map(node).backward(Part(axis, old), list(node.outputs).index(name))
+            link = route.link if route.action is Action.SAME else None
+            stated = link.stated if link and node.op_type != "Reshape" else self._stated_size(node, axis, old, link)
             if link is None and stated is None:
                 is_limit = not self._flow.is_view(node) and node.op_type not in ("Range", "Slice", "Concat", "Pad")
                 raise Stuck(node, f"gives {name!r} a size of {old}, where {size} is needed", is_limit=is_limit)
-            for at, own in self._full(node, link).items() if link else ():
-                wanted.setdefault(at, {})[own] = size
+            for at, own in link.inputs.items() if link else ():
+                if (self._flow.trace.facts[node.inputs[at]].dims or ())[own] != 1:  # else it is broadcast
+                    wanted.setdefault(at, {})[own] = size
             if stated:
                 restated.add(stated)
                 at, element = stated
@@ -124,9 +112,11 @@ class Stretcher:
         self.copies.setdefault(node, []).append(Copy(outputs, restated))
         return outputs[list(node.outputs).index(name)]
 
-    def _stated_size(self, node: Node, axis: int, old: Size) -> tuple[int, int] | None:
-        """A size of a Resize, or the end of a Range or a Slice that counts up in steps of 1."""
+    def _stated_size(self, node: Node, axis: int, old: Size, link: Link | None) -> tuple[int, int] | None:
+        """A size of a Reshape or a Resize, or the end of a Range or a Slice that counts up in steps of 1."""
         values = [self._flow.trace.facts[name].values if name else None for name in node.inputs]
+        if node.op_type == "Reshape":
+            return (1, axis) if link and values[1] and values[1][axis] == old else None
         if node.op_type == "Resize" and any(node.inputs[3:]) and "axes" not in node.signature.attributes:
             return 3, axis
         if node.op_type == "Range":
