@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
+from shapewise.analysis.roles.inference import infer_roles
+from shapewise.analysis.roles.record import Roles
 from shapewise.cost.partitions import Partition, partitions_in, with_sums
 from shapewise.cost.weights import WeightSheet
 from shapewise.cost.widths import Widths
@@ -85,6 +87,10 @@ class Derivation:
     def _ranges(self) -> dict[str, Size]:
         spans = {name: values.span() for name, values in self._allowed.items()}
         return {name: symbol(name, low, None if high == inf else int(high)) for name, (low, high) in spans.items()}
+
+    @cached_property
+    def roles(self) -> Roles:
+        return infer_roles(self.program, self.trace, self.inputs)
 
     @cached_property
     def work(self) -> WorkSheet:

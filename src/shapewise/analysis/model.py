@@ -22,6 +22,7 @@ from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unk
 from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.regions import Region
 from shapewise.analysis.requirements import clause_at, merged
+from shapewise.analysis.roles.record import PAST, SEQUENCE, Roles
 from shapewise.analysis.sizes import (
     Aliased,
     new_symbols,
@@ -124,6 +125,11 @@ class SizedModel:
         """For a symbol, the first input and axis that has it as its size."""
         axes = [(str(size), (name, axis)) for name in self.inputs for axis, size in enumerate(self.shape(name) or ())]
         return dict(reversed(axes))
+
+    @property
+    def roles(self) -> Roles:
+        """From the walk with every symbol free, since given sizes hide how a KV cache grows."""
+        return self.narrowing.general.roles
 
     # Cost
 

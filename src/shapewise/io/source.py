@@ -53,6 +53,7 @@ class Source:
     is_onnx: bool = True  # False for an exported torch program, of which `proto` is only a description
     formulas: Formulas = field(default_factory=Formulas, repr=False)  # of such a program
     checkpoint: Checkpoint | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)  # of symbols, inputs and outputs, as the user states them
     # A rewrite replaces `proto` and keeps these two, so a result still knows the data files that it no longer names.
     as_read: ModelProto | None = field(default=None, repr=False)
     stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)  # of each data file, when first seen
