@@ -6,7 +6,6 @@ python benchmarks/reshaping.py [--only batch|length|image] [--keep FOLDER] [NAME
 import argparse
 import contextlib
 import io
-import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -26,16 +25,8 @@ _REMARK = 240  # characters
 
 
 def varied_symbols(analysis, kind):
-    shapes = [analysis.shape(name) or () for name in analysis.inputs]
-    batches = {str(shape[0]) for shape in shapes if len(shape) > 1} | {x for x in analysis.symbols if "batch" in x}
-    if kind == "batch":
-        return [name for name in analysis.symbols if name in batches or name == "state_1"]
-    if kind == "image":
-        images = [x for name, x in zip(analysis.inputs, shapes) if len(x) == 4 and not re.search("past|cache", name)]
-        return [name for name in analysis.symbols if any(name in map(str, shape[2:]) for shape in images)]
-    return [
-        name for name in analysis.symbols if re.fullmatch("seq|src|tgt|phonemes|(en|de)?(coder_)?sequence_length", name)
-    ]
+    roles = {"batch": ["batch"], "image": ["height", "width"], "length": ["sequence"]}[kind]
+    return [name for name in analysis.symbols if analysis.roles.symbols.get(name) in roles]
 
 
 def sizes_in(analysis, run):

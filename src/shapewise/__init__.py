@@ -17,7 +17,7 @@ from shapewise.errors import (
 )
 
 if TYPE_CHECKING:
-    from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Unknown
+    from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Roles, Unknown
     from shapewise.api.analysis import Analysis, analyze
     from shapewise.api.comparing import diff
     from shapewise.api.figures import evaluate
@@ -45,7 +45,7 @@ __version__ = "0.3.0"  # the build reads it here
 
 # Loaded on first use, so that `shapewise --help` does not wait for onnx.
 _HOMES = {
-    "shapewise.analysis": ("Conflict", "Gap", "NodeInfo", "Requirement", "Unknown"),
+    "shapewise.analysis": ("Conflict", "Gap", "NodeInfo", "Requirement", "Roles", "Unknown"),
     "shapewise.api.analysis": ("Analysis", "analyze"),
     "shapewise.api.comparing": ("diff",),
     "shapewise.api.figures": ("evaluate",),
@@ -94,6 +94,7 @@ __all__ = [
     "Plan",
     "Report",
     "Requirement",
+    "Roles",
     "ShapeError",
     "ShapewiseError",
     "Tensor",

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapewise.analysis.model import SizedModel
-from shapewise.dims import Dim, Size, Substitution, eq, symbols_of
+from shapewise.analysis.roles.record import PAST, SEQUENCE, TOTAL
+from shapewise.dims import Size, Substitution, eq, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.dims.solver.reasoning import tie
-from shapewise.memory.caches import cache_pairs
 
 
 def followers(model: SizedModel) -> dict[str, Size]:
@@ -37,27 +37,16 @@ def completed(model: SizedModel) -> SizedModel:
     return model.at(following) if following and following.keys() == set(model.symbols) else model
 
 
-def batch_symbols(model: SizedModel) -> list[str]:
-    facts = model.narrowing.general.trace.facts
-    leading = {str(dims[0]) for name in model.narrowing.general.inputs if len(dims := facts[name].dims or ()) > 1}
-    return [name for name in model.narrowing.symbols if name in leading or "batch" in name.lower()]
-
-
 def _total_length(model: SizedModel) -> Iterator[tuple[str, Size]]:
-    """In a decoder, the length of a mask that no other input has is that of the past and the new tokens together."""
-    general = model.narrowing.general
-    facts, pairs = general.trace.facts, cache_pairs(general.trace, general.inputs)
-    pasts = [old for pair in pairs.items() for old, new in zip(*(facts[x].dims or () for x in pair)) if old != new]
-    rows = {name: dims[1] for name in general.inputs if len(dims := facts[name].dims or ()) == 2}
-    news = [size for name, size in rows.items() if "mask" not in name]
-    owns = [size for name, size in rows.items() if "mask" in name and size not in (*news, *pasts)]
-    if pasts and news and owns and isinstance(owns[0], Dim):
-        yield str(owns[0]), pasts[0] + news[0]
+    """A decoder's mask is as long as the KV cache and the new tokens together."""
+    roles, symbols = model.roles, model.narrowing.symbols
+    if (pasts := roles.symbols_for(PAST)) and (sequences := roles.symbols_for(SEQUENCE)):
+        yield from ((name, symbols[pasts[0]] + symbols[sequences[0]]) for name in roles.symbols_for(TOTAL))
 
 
 def _with_the_batch(model: SizedModel) -> Iterator[tuple[str, Size]]:
     """A size that must equal the batch unless one of the two is 1, as the batch axis of a recurrent state must."""
-    symbols, batches = model.narrowing.symbols, {name: at for at, name in enumerate(batch_symbols(model))}
+    symbols, batches = model.narrowing.symbols, {name: at for at, name in enumerate(model.possible_batches)}
     for clause in dict.fromkeys(each.clause for each in model.narrowing.general.trace.findings.constraints):
         names = names_in(clause) if len(clause) > 1 else frozenset()
         batch = min(names & batches.keys(), key=batches.__getitem__, default=None)

@@ -22,7 +22,9 @@ from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unk
 from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.regions import Region
 from shapewise.analysis.requirements import clause_at, merged
+from shapewise.analysis.roles.inference import check_stated
 from shapewise.analysis.roles.record import PAST, SEQUENCE, Roles
+from shapewise.analysis.roles.symbols import possible_batches
 from shapewise.analysis.sizes import (
     Aliased,
     new_symbols,
@@ -39,7 +41,7 @@ from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
-from shapewise.memory.caches import cache_pairs, one_to_one, pairs_by_pattern
+from shapewise.memory.caches import one_to_one, pairs_by_pattern
 from shapewise.memory.plan import Plan, make_plan
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Constraint
@@ -130,6 +132,20 @@ class SizedModel:
     def roles(self) -> Roles:
         """From the walk with every symbol free, since given sizes hide how a KV cache grows."""
         return self.narrowing.general.roles
+
+    @property
+    def possible_batches(self) -> list[str]:
+        """For choosing sample sizes and for looking for defects, where a symbol too many does no harm."""
+        general = self.narrowing.general
+        shapes = (general.trace.facts[name].dims or () for name in general.inputs)
+        return possible_batches(self.roles, shapes, self.source.roles)
+
+    def with_roles(self, roles: Mapping[str, str]) -> SizedModel:
+        """The roles go into the source, so that every rewritten form of the model has them too."""
+        general, roles = self.narrowing.general, {**self.source.roles, **roles}
+        check_stated(general.trace, general.inputs, roles)
+        model = model_of(replace(self.source, roles=roles), self.program.unknown_names)
+        return model.supposing(self.derivation.what_if).with_given(self.given)
 
     # Cost
 
@@ -222,7 +238,7 @@ class SizedModel:
             bounds = [each.bound for each in self.unknowns if each.name == symbol and each.bound is not None]
             clauses = [*self.clauses, *self.stated_limits, *((le(self.free[symbol], bound),) for bound in bounds)]
             size = largest_size(symbol, needed, limit, clauses, lambda each: self.fits({symbol: each}, limit, count))
-        # An empty cache is an answer, but an empty batch is not.
+        # An empty KV cache is an answer, but an empty batch is not.
         if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
             raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")
         return size
@@ -235,23 +251,23 @@ class SizedModel:
         return not sized.is_past_stated_limit and at_least(limit, count(sized)) is True
 
     def with_dtype(self, dtype: object) -> SizedModel:
-        return self._supposing(replace(self.derivation.what_if, float_type=read_float_type(dtype)))
+        return self.supposing(replace(self.derivation.what_if, float_type=read_float_type(dtype)))
 
     def with_shared_cache(self, pairs: Mapping[str, str] | None = None) -> SizedModel:
         is_named = isinstance(pairs, Mapping) and all(isinstance(name, str) for name in (*pairs, *pairs.values()))
         if not (pairs is None or is_named):
             raise UsageError("pairs come as a mapping, such as {'past.*': 'present.*'}")
-        trace = self.narrowing.general.trace  # a cache is told by its growth, which given sizes hide
-        found = cache_pairs(trace, self.inputs) if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
+        trace = self.narrowing.general.trace
+        found = self.roles.cache if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
         if not found:
             raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
         what_if = self.derivation.what_if
-        return self._supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
+        return self.supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
 
     def without_overwriting(self) -> SizedModel:
-        return self._supposing(replace(self.derivation.what_if, overwrites=False))
+        return self.supposing(replace(self.derivation.what_if, overwrites=False))
 
-    def _supposing(self, what_if: WhatIf) -> SizedModel:
+    def supposing(self, what_if: WhatIf) -> SizedModel:
         derivation = Derivation(self.program, self.given, what_if, self.trace)
         return SizedModel(self.narrowing._replace(derivation=derivation), self.traced_region)
 
@@ -266,9 +282,10 @@ class SizedModel:
     def stated_limits(self) -> tuple[Clause, ...]:
         """The context that a decoder's configuration allows. Its graph may run past that, but an engine does not."""
         symbols, checkpoint = self.narrowing.symbols, self.source.checkpoint
-        if checkpoint is None or checkpoint.context_limit is None or "past" not in symbols:
+        if checkpoint is None or checkpoint.context_limit is None or not (pasts := self.roles.symbols_for(PAST)):
             return ()
-        tokens = symbols["past"] + symbols.get("seq", 1)
+        sequences = self.roles.symbols_for(SEQUENCE)
+        tokens = symbols[pasts[0]] + (symbols[sequences[0]] if sequences else 1)
         return ((le(self._all_given(tokens), checkpoint.context_limit),),)
 
     @property
@@ -340,6 +357,9 @@ class SizedModel:
             return SizedModel(self.narrowing.further(sizes, {}, {}), self.traced_region)
         return sized
 
+    def with_given(self, given: Given) -> SizedModel:
+        return self._further(given.sizes, given.inputs, given.symbols) if given.sizes or given.inputs else self
+
     def _further(self, sizes: Mapping[str, Size], inputs: Mapping[str, Fact], added: Mapping[str, Dim]) -> SizedModel:
         if self.traced_region is None or sizes.keys().isdisjoint(self.symbols):
             return SizedModel(self.narrowing.further(sizes, inputs, added), self.traced_region)
@@ -373,13 +393,13 @@ class SizedModel:
         return SizedModel(Narrowing.of(general).further(given.sizes, given.inputs, given.symbols))
 
     def with_declared_inputs(self, inputs: Mapping[str, object]) -> SizedModel:
-        """As `with_inputs`, but a name that reads as a formula does not give way."""
+        """As `with_inputs`, but an axis whose name reads as a formula must have that size."""
         declared = {}
         for name in inputs:
             if name not in self.program.graph.inputs:
                 raise not_found("input", name, self.inputs)
             known = self.fact(name)
-            # A stored default gives way to any shape.
+            # An input with a stored default takes any shape.
             declared[name] = known if name in self.inputs else Tensor(known.dtype, None)
         rankless = (inputs[name] for name, known in declared.items() if known.dims is None)
         added = new_symbols(rankless, {*self.free, *self.sizes, *self.pending.sizes})

@@ -1,4 +1,4 @@
-"""Sizes for a model that has not been given any: typical ones to rank formulas by, and small ones to run it at."""
+"""Sample sizes for a model that has been given none: typical ones to rank formulas by, and small ones to run it at."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 
-from shapewise.analysis.followers import batch_symbols, followers
+from shapewise.analysis.followers import followers
 from shapewise.analysis.model import SizedModel
 from shapewise.analysis.records import Unknown
 from shapewise.analysis.requirements import clause_at
+from shapewise.analysis.roles.record import BATCH
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Condition, Size, Substitution, examples, nearest, symbols_of
 from shapewise.dims.solver.conditions import names_in
@@ -114,16 +115,19 @@ def _searched(clauses: tuple[Clause, ...], wished: tuple[tuple[str, int], ...]) 
 
 
 def _batches(model: SizedModel) -> set[str]:
-    """A leading axis that cannot be 1 is a length, unless its name says otherwise."""
+    """Of the symbols that only may be a batch, one that cannot be 1 is a length."""
     clauses_on = defaultdict(list)
     for clause in model.clauses:
         for name in names_in(clause):
             clauses_on[name].append(clause)
-    return {x for x in batch_symbols(model) if "batch" in x.lower() or not _broken(clauses_on[x], {x: 1})}
+    known = model.roles.symbols_for(BATCH)
+    return {x for x in model.possible_batches if x in known or not _broken(clauses_on[x], {x: 1})}
 
 
 def _typical(model: SizedModel) -> dict[str, int]:
     """They suit every branch where they can, since a total counts the costlier one."""
+    if not model.symbols:
+        return {}
     batches, following = _batches(model), followers(model)
 
     def with_followers(sizes: dict[str, int]) -> dict[str, int]:

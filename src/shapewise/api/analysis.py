@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
-from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, SizedModel, Unknown, model_of
+from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Roles, SizedModel, Unknown, model_of
 from shapewise.analysis.branches import branches_of
 from shapewise.analysis.followers import completed
 from shapewise.analysis.loading import load_any
+from shapewise.analysis.roles.stated import require_texts
 from shapewise.cost.devices import read_device
 from shapewise.dims import Size
 from shapewise.errors import UsageError
@@ -37,13 +38,16 @@ if TYPE_CHECKING:  # these take long to import
     from shapewise.results.check import Check
 
 
-def analyze(model: object, inputs: object = None) -> Analysis:
+def analyze(model: object, inputs: object = None, *, roles: Mapping[str, str] | None = None) -> Analysis:
     """Analyse a path, bytes, a ModelProto, an onnx_ir.Model, a checkpoint, or torch's ExportedProgram or nn.Module.
 
     The model is never changed. A module needs `inputs`: by name, a shape such as `("batch", 3, "height", "width")`,
     a shape and a dtype, or an example tensor; dicts, lists and tuples of those; and plain values.
+    `roles` corrects what `Analysis.roles` infers: `{"n": "batch", "x": "mask:1", "state": "cache:new_state"}`.
     """
-    return model if isinstance(model, Analysis) and inputs is None else Analysis(model_of(load_any(model, inputs)))
+    stated = {} if roles is None else require_texts(roles)
+    analysis = model if isinstance(model, Analysis) and inputs is None else Analysis(model_of(load_any(model, inputs)))
+    return Analysis(analysis.inner.with_roles(stated)) if stated else analysis
 
 
 def _least_in_pieces(model: SizedModel, budget: Budget) -> int:
@@ -92,6 +96,11 @@ class Analysis:
     def dtype(self, tensor: str) -> int:
         """The element type, as its number in `onnx.TensorProto`: 0 where it is unknown."""
         return self.inner.dtype(tensor)
+
+    @property
+    def roles(self) -> Roles:
+        """What each symbol, input and output is for, as the graph uses it. `analyze` takes corrections."""
+        return self.inner.roles
 
     # Figures
 
@@ -197,7 +206,7 @@ class Analysis:
         return Analysis(self.inner.with_dtype(dtype))
 
     def with_shared_cache(self, pairs: Mapping[str, str] | None = None) -> Analysis:
-        """The analysis with each cache output in its input's buffer.
+        """The analysis with each KV cache output in its input's buffer.
 
         `pairs` maps inputs to outputs, by name or by pattern: `{"past.*": "present.*"}`. Without it, they are found.
         """

@@ -12,6 +12,7 @@ SIZE_OPTIONS = {
 ASSIGNING_OPTIONS = {
     **SIZE_OPTIONS,
     "--fix": ("SYMBOL=SIZE", "freeze these dimensions in the written model"),
+    "--role": ("NAME=ROLE", "correct what a symbol, an input or an output is for: n=batch or x=mask"),
     "--rename": ("OLD=NEW", "give a symbol another name"),
 }
 ANY_MODEL = (
@@ -25,6 +26,8 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="run this Python file first, to register rules"
     )
+    form, about = ASSIGNING_OPTIONS["--role"]
+    parser.add_argument("--role", action="append", default=[], metavar=form, help=about)
     sizes = parser.add_argument_group("sizes (each may be repeated)")
     for option, (form, about) in SIZE_OPTIONS.items():
         sizes.add_argument(option, action="append", default=[], metavar=form, help=about)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -82,6 +81,9 @@ def draw_summary(
     notation = Notation(analysis if analysis.symbols else general, page.signs, in_full=in_full, near=analysis.sizes)
     trial = TrialSizes(analysis)
     draw_interface(page, analysis, notation, in_full=in_full)
+    if roles := str(analysis.roles):
+        page.heading("Roles", "--role corrects them")
+        page.paragraph(roles)
     _draw_totals(page, analysis, general, notation, trial)
     for branch in branches_of(analysis):
         _draw_branch(page, branch, trial)
@@ -169,7 +171,7 @@ def _draw_findings(page: Page, analysis: SizedModel, trial: TrialSizes, most: in
     """Findings about unknowns that hardly move the totals go last."""
     weighty = trial.made_up([analysis.flops, analysis.peak_memory])
     minor = {each.name for each in analysis.unknowns}.difference(weighty)
-    requirements = sorted(analysis.requirements, key=lambda x: not minor.isdisjoint(re.findall(r"\w+", x.condition)))
+    requirements = sorted(analysis.requirements, key=lambda x: not minor.isdisjoint(x.symbols))
     unknowns = [
         (str(x) if most is None or len(str(x)) <= _LONGEST else x.name, x.node)
         for x in sorted(analysis.unknowns, key=lambda x: x.name in minor)

@@ -63,6 +63,7 @@ def summary_of(model: SizedModel) -> dict[str, Any]:
         {
             **totals_of(model),
             **interface_of(model),
+            "roles": model.roles,
             **{key: getattr(model, key) for key in FINDINGS},
             **branches_in(model, _figures_and_needs),
         }

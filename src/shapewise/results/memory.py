@@ -9,7 +9,6 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import TrialSizes
 from shapewise.cost.placeholders import placeholder
 from shapewise.dims import Size, total
-from shapewise.memory.caches import cache_pairs, logits_among
 from shapewise.memory.lifetimes import Buffer
 from shapewise.memory.plan import Plan
 from shapewise.results.documents import document, totals_of, what_ifs_of
@@ -31,7 +30,7 @@ class LiveRow:
 
 
 class MemoryUse:
-    """`live` lists the buffers at the peak, the largest first. While symbols are free, trial sizes place the peak.
+    """`live` lists the buffers at the peak, the largest first. While symbols are free, sample sizes place the peak.
 
     `groups` has one row for each kind, and one for other buffers that are alike.
     """
@@ -84,8 +83,8 @@ class MemoryUse:
 
 
 def cache_bytes(model: SizedModel) -> tuple[Size, Size]:
-    """Of the cache that goes in, and of the one that comes out in buffers of its own. Both are live at the end."""
-    pairs, buffer_of = cache_pairs(model.narrowing.general.trace, model.inputs), model.derivation.lifetimes.buffer_of
+    """Of the KV cache that goes in, and of the one that comes out in buffers of its own. Both are live at the end."""
+    pairs, buffer_of = model.roles.cache, model.derivation.lifetimes.buffer_of
     old, new = ({buffer_of[name] for name in names if name in buffer_of} for names in (pairs, pairs.values()))
     return _bytes_of(model, *old), _bytes_of(model, *new - old)
 
@@ -96,7 +95,7 @@ def _bytes_of(model: SizedModel, *buffers: Buffer) -> Size:
 
 def _kinds_in(model: SizedModel) -> dict[str, str]:
     """Scores are what a Softmax between two products works on, under each name that it has had in that shape."""
-    trace, kinds = model.narrowing.general.trace, {name: "logits" for name in model.outputs if "logit" in name.lower()}
+    trace, kinds = model.narrowing.general.trace, dict[str, str]()
     producers = {name: (node, step) for node, step in zip(trace.graph.nodes, trace.steps) for name in node.outputs}
     softmaxes = (node for node in trace.graph.nodes if node.op_type == "Softmax")
     pending = [node.outputs[0] for node in softmaxes if len(trace.facts[node.outputs[0]].dims or ()) > 2]
@@ -106,9 +105,9 @@ def _kinds_in(model: SizedModel) -> dict[str, str]:
             kinds[name], (node, step) = "scores", producers[name]
             same = (each for each in node.inputs if each and trace.facts[each].dims == trace.facts[name].dims)
             pending += [] if step.contractions else same
-    if caches := cache_pairs(trace, model.inputs):  # a decoder's logits need no name
-        kinds |= dict.fromkeys(logits_among(trace, model.inputs)[:1], "logits")
-    return kinds | {name: "cache" for pair in caches.items() for name in pair}
+    if model.roles.logits is not None:
+        kinds[model.roles.logits] = "logits"
+    return kinds | {name: "cache" for pair in model.roles.cache.items() for name in pair}
 
 
 def _merged(rows: list[LiveRow]) -> LiveRow:

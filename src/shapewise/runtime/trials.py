@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import clause_at
+from shapewise.analysis.roles.record import PAST
 from shapewise.analysis.samples import small_sizes, small_sizes_where
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution, at_least, examples, ge, ne
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, UsageError
-from shapewise.memory.caches import cache_pairs
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
 
@@ -64,9 +64,9 @@ def _trial(sized: SizedModel, expectation: Expectation = Expectation.RUNS) -> Tr
 def _ordinary(
     general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str]
 ) -> Iterator[SizedModel]:
-    """A few small sizes, an empty cache, and the sizes of `at`."""
+    """A few small sizes, an empty KV cache, and the sizes of `at`."""
     yield from map(analysis.at, small_sizes(analysis, _SAMPLES))
-    for wanted in (dict.fromkeys(_cache_lengths(general), 0), at):
+    for wanted in (dict.fromkeys(general.roles.symbols_for(PAST), 0), at):
         if sizes := {name: size for name, size in wanted.items() if name in analysis.symbols}:
             with suppress(ShapeError, UsageError):  # the model does not run there, or not with the given inputs
                 partly = analysis.at(sizes)
@@ -77,21 +77,15 @@ def _ordinary(
                     yield sized
 
 
-def _cache_lengths(analysis: SizedModel) -> Iterator[str]:
-    for past, present in cache_pairs(analysis.trace, analysis.inputs).items():
-        sizes = zip(analysis.shape(past) or (), analysis.shape(present) or ())
-        yield from (str(old) for old, new in sizes if old != new and at_least(new, old))
-
-
 def is_affordable(sized: SizedModel) -> bool:
     figures = ((sized.flops, _AFFORDABLE_FLOPS), (sized.peak_memory, _AFFORDABLE_BYTES))
     return not any(at_least(known_part(figure), limit) for figure, limit in figures)
 
 
-def _where(analysis: SizedModel, wishes: Iterable[Sequence[Clause]], expectation: Expectation) -> Iterator[Trial]:
-    """For each wish, sizes that meet it and the requirements."""
-    for wish in islice(wishes, _MOST_OF_A_KIND):
-        for sizes in small_sizes_where(analysis, [*analysis.clauses, *wish], 2)[-1:]:
+def _where(analysis: SizedModel, goals: Iterable[Sequence[Clause]], expectation: Expectation) -> Iterator[Trial]:
+    """For each goal, sizes that meet it and the requirements."""
+    for goal in islice(goals, _MOST_OF_A_KIND):
+        for sizes in small_sizes_where(analysis, [*analysis.clauses, *goal], 2)[-1:]:
             if is_affordable(sized := analysis.at(sizes)):
                 yield _trial(sized, expectation)
 

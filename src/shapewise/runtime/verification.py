@@ -84,7 +84,7 @@ class Verifier:
         limits: list[str],
         all_ones: Collection[str],
     ) -> None:
-        self._outputs, self._limits = analysis.outputs, limits
+        self._outputs, self._masks, self._limits = analysis.outputs, analysis.roles.masks, limits
         self._original, self._given, self._all_ones = original, given, all_ones
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
@@ -194,14 +194,14 @@ class Verifier:
         return feeds, outputs
 
     def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator, seed: int) -> list[dict[str, Any]]:
-        if "mask" not in name.lower() or plain.ndim == 0:
+        if name not in self._masks or plain.ndim == 0:
             if plain.dtype.kind == "b" and plain.size == 1:  # a flag, which may pick a branch
                 return [{name: np.full(plain.shape, seed % 2)}]
             ranges = _INTEGER_RANGES[plain.dtype.kind == "b" :]
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
         # A row that is masked whole gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
-        return [{name: ~holes}] if self._masks_have_holes else []
+        return [{name: holes if self._masks[name] == "1" else ~holes}] if self._masks_have_holes else []
 
     def _compare(
         self,

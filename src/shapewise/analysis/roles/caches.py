@@ -11,6 +11,7 @@ from shapewise.graph.dtypes import FLOATS
 from shapewise.opkit.tensor import Fact
 
 _COPIES = ("Identity", "Cast", "Slice")  # a Slice keeps a sliding window
+_ONLY_MOVING = (*_COPIES, "Concat", "cat", "Shape", "Size")
 
 
 def cache_pairs(paths: Paths) -> dict[str, str]:
@@ -29,12 +30,13 @@ def growing_axes(past: Fact, present: Fact) -> list[tuple[Size, Size]]:
 
 
 def _extended(paths: Paths) -> Iterator[tuple[str, str]]:
-    """Each input that comes out again with new elements after its own."""
+    """Each input that comes out again with new elements after its own, and that the graph computes with."""
     for name in paths.inputs:
-        outputs = [output for output, is_extended in paths.follow(name, False, _extending).outputs if is_extended]
-        for output in sorted(outputs, key=lambda each: each != present_by_name(name)):
-            if _can_replace(paths.facts[name], paths.facts[output]):
-                yield name, output
+        reached = paths.follow(name, False, _extending)
+        if any(use.node.op_type not in _ONLY_MOVING for use, _ in reached.uses):  # else it only joins two inputs
+            outputs = [output for output, is_extended in reached.outputs if is_extended]
+            outputs.sort(key=lambda output: output != present_by_name(name))
+            yield from ((name, output) for output in outputs if _can_replace(paths.facts[name], paths.facts[output]))
 
 
 def _extending(use: Use, is_extended: bool) -> Iterator[tuple[str, bool]]:
@@ -53,7 +55,7 @@ def _can_replace(past: Fact, present: Fact) -> bool:
     """It has the same shape, but for a length that is free."""
     if past.dtype != present.dtype or past.dims is None or present.dims is None or len(past.dims) != len(present.dims):
         return False
-    return not any(isinstance(old, int) or isinstance(new, int) for old, new in growing_axes(past, present))
+    return not any(isinstance(old, int) for old, _ in growing_axes(past, present))
 
 
 def _named_alike(paths: Paths) -> Iterator[tuple[str, str]]:

@@ -21,14 +21,15 @@ from shapewise.opkit.trace import Trace
 def infer_roles(program: Program, trace: Trace, names: Collection[str]) -> Roles:
     """`names` are the inputs that the caller feeds."""
     paths = Paths(trace, names, program.opsets.get("", 1))
-    sizes = (size for name in names for size in trace.facts[name].dims or ())
-    symbols = list(dict.fromkeys(name for size in sizes for name in sorted(symbols_of(size))))
+    symbols = _symbols_in(trace, names)
     stated, axes = _stated(program, trace, names, symbols), Axes(paths)
 
     cache = _cache(paths, stated)
     inputs = Inputs(paths, [name for name in names if name not in cache], axes.sequences)
     of_inputs = inputs.roles | stated.tensors
-    tokens, positions, masks = (tuple(x for x in names if of_inputs.get(x) == role) for role in (TOKENS, POSITIONS, MASK))
+    tokens, positions, masks = (
+        tuple(x for x in names if of_inputs.get(x) == role) for role in (TOKENS, POSITIONS, MASK)
+    )
 
     of_symbols = axes.roles(symbols, dict(_of_a_decoder(paths, cache, masks)) | stated.symbols, tokens)
     logits = stated.logits
@@ -41,6 +42,18 @@ def infer_roles(program: Program, trace: Trace, names: Collection[str]) -> Roles
         axis = candidates[0] if len(candidates) == 1 else None
     paddings = {name: stated.paddings.get(name, inputs.paddings.get(name)) for name in masks}
     return Roles(of_symbols, tokens, positions, paddings, cache, logits, axis)
+
+
+def check_stated(trace: Trace, names: Collection[str], roles: Mapping[str, str]) -> None:
+    """Raises UsageError for the first role that this model cannot take."""
+    reader = Reader(trace, names, _symbols_in(trace, names))
+    for name, role in roles.items():
+        reader.read(name, role)
+
+
+def _symbols_in(trace: Trace, inputs: Collection[str]) -> list[str]:
+    sizes = (size for name in inputs for size in trace.facts[name].dims or ())
+    return list(dict.fromkeys(name for size in sizes for name in sorted(symbols_of(size))))
 
 
 def _stated(program: Program, trace: Trace, inputs: Collection[str], symbols: Collection[str]) -> Stated:
@@ -58,14 +71,12 @@ def _cache(paths: Paths, stated: Stated) -> dict[str, str]:
     return {name: pairs[name] for name in paths.inputs if name in pairs}
 
 
-def _of_a_decoder(
-    paths: Paths, cache: Mapping[str, str], masks: Collection[str]
-) -> Iterator[tuple[str, str]]:
+def _of_a_decoder(paths: Paths, cache: Mapping[str, str], masks: Collection[str]) -> Iterator[tuple[str, str]]:
     """The past is the length of the KV cache, which grows by the sequence. A mask's own length covers both."""
     facts = paths.facts
     others = {size for name in paths.inputs if name not in (*masks, *cache) for size in facts[name].dims or ()}
     grown = [pair for past, present in cache.items() for pair in growing_axes(facts[past], facts[present])]
-    grown = [(old, new) for old, new in dict.fromkeys(grown) if old not in others and new != 0]
+    grown = [(old, new) for old, new in dict.fromkeys(grown) if old not in others and not isinstance(new, int)]
     for old, new in grown:
         yield from ((name, PAST) for name in symbols_of(old))
         if new - old in others:

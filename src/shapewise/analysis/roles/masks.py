@@ -17,10 +17,28 @@ from shapewise.graph.dtypes import BOOL, FLOATS
 HIDING = -1e4  # the mildest number that exporters add to the score of a padded key
 # Operators whose results hold the numbers of their first input.
 CARRYING = frozenset(
-    """Reshape Flatten Squeeze Unsqueeze Transpose Cast CastLike Identity Expand Tile Slice Split Pad Trilu Gather
-    GatherND""".split()
+    [
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Cast",
+        "CastLike",
+        "Identity",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Split",
+        "Pad",
+        "Trilu",
+        "Gather",
+        "GatherND",
+    ]
 )
-COUNTING = frozenset("Shape Size CumSum ReduceSum ReduceMean ReduceMax ReduceMin ArgMax ArgMin NonZero".split())
+COUNTING = frozenset(
+    ["Shape", "Size", "CumSum", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "NonZero"]
+)
 COMPARISONS: dict[str, Callable[[float, float], float]] = {
     "Equal": operator.eq,
     "Less": operator.lt,
@@ -59,9 +77,11 @@ def paddings_at_attention(paths: Paths, name: str) -> set[str | None]:
     fact, paddings = paths.facts[name], set[str | None]()
     for use, pair in paths.follow(name, _Pair(0, 1), _onward).uses:
         is_score = use.node.op_type == "Softmax" and pair.is_bias and weighing(use.flow, use.node) is not None
-        if is_score or use.parameter == "score_bias":
-            paddings.add(_hidden_by_bias(pair, fact.dtype))
-        elif use.parameter == "mask" and use.fact(use.node.inputs[use.at]).dtype in FLOATS:
+        if (
+            is_score
+            or use.parameter == "score_bias"
+            or (use.parameter == "mask" and use.fact(use.node.inputs[use.at]).dtype in FLOATS)
+        ):
             paddings.add(_hidden_by_bias(pair, fact.dtype))
         elif use.parameter in ("mask", "last_positions") and len(fact.dims or ()) > 1:  # else it holds lengths
             paddings.add("0" if pair.zero < pair.one else "1" if pair.one < pair.zero else None)

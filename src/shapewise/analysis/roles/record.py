@@ -25,6 +25,17 @@ class Roles:
     logits: str | None
     token_axis: int | None  # of the logits
 
+    def __str__(self) -> str:
+        parts = [f"{role}: {', '.join(names)}" for role in OF_SYMBOLS if (names := self.symbols_for(role))]
+        masks = [name if value is None else f"{name} ({value} is padding)" for name, value in self.masks.items()]
+        inputs = {TOKENS: self.tokens, POSITIONS: self.positions, MASK: masks}
+        parts += [f"{role}: {', '.join(each)}" for role, each in inputs.items() if each]
+        if self.cache:
+            parts.append(f"{CACHE}: {next(iter(self.cache)) if len(self.cache) == 1 else f'{len(self.cache)} inputs'}")
+        if self.logits is not None:
+            parts.append(f"{LOGITS}: {self.logits}")
+        return "; ".join(parts)
+
     def symbols_for(self, role: str) -> list[str]:
         """The symbols that have this role. An encoder-decoder has two sequences, and CLIP has two batches."""
         return [name for name, own in self.symbols.items() if own == role]

@@ -13,7 +13,7 @@ from shapewise.analysis.flow import Flow
 from shapewise.analysis.roles.attention import KERNELS, weighing
 from shapewise.analysis.roles.names import symbol_role_by_name
 from shapewise.analysis.roles.paths import Paths, Use
-from shapewise.analysis.roles.record import BATCH, HEIGHT, SEQUENCE, WIDTH
+from shapewise.analysis.roles.record import BATCH, HEIGHT, SEQUENCE, WIDTH, Roles
 from shapewise.dims import Size, exact_quotient, symbol, symbols_of
 from shapewise.graph.records import Node
 from shapewise.opkit.indexing import IndexMap
@@ -110,6 +110,24 @@ class Axes:
         return is_kept
 
 
+def possible_batches(roles: Roles, shapes: Iterable[Shape], stated: Collection[str]) -> list[str]:
+    """The batches, and what may be one: an input's first axis that has no role, and a symbol that is named as a batch.
+
+    The graph may run along the latter, as along a sequence, only because its export is broken.
+    """
+    shapes = list(shapes)
+    leading = {str(shape[0]) for shape in shapes if len(shape) > 1}
+
+    def may_be_batch(name: str) -> bool:
+        role = roles.symbols.get(name)
+        return role == BATCH or (
+            name not in stated and (symbol_role_by_name(name) == BATCH or (role is None and name in leading))
+        )
+
+    names = dict.fromkeys(name for shape in shapes for size in shape for name in sorted(symbols_of(size)))
+    return list(filter(may_be_batch, names))
+
+
 def time_axis(flow: Flow, node: Node) -> int | None:
     """The axis of its first input along which a kernel runs as along a sequence."""
     if node.signature.qualified_name in KERNELS:
@@ -134,9 +152,10 @@ def _shape(flow: Flow, name: str) -> Shape:
 
 
 def _sole(size: Size) -> frozenset[str]:
-    """The symbol of a size that has only one, as `(height+1)//2` does."""
+    """The symbol of a size that has only one, as `(height+1)//2` does. Not `49*n`, which is `n` merged with an axis."""
     names = symbols_of(size)
-    return names if len(names) == 1 else frozenset()
+    is_merged = str(size) not in names and bool(_factors(size))
+    return names if len(names) == 1 and not is_merged else frozenset()
 
 
 def _factors(size: Size) -> set[str]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-import shapewise
 from shapewise.cli.files import check_output
 from shapewise.cli.options import add_onnx_model
 from shapewise.cli.output import note, print_json
+from shapewise.cli.roles import analysed
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.units import counted
 
     check_output(options.output, options.plugin)
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    analysis = at_given_sizes(analysed(options.model, options), options)
     missing = analysis.inner.source.missing_files()
     document = analysis.to_dict() if options.json else None  # what may fail comes before the writing
     analysis.save(options.output, tags=options.tags, reuse=options.reuse, cost=options.cost)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-import shapewise
 from shapewise.cli.options import add_onnx_model, positive
 from shapewise.cli.output import note, print_json, printed_page
+from shapewise.cli.roles import analysed
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.check import draw_check
 
-    analysis = shapewise.analyze(options.model)
+    analysis = analysed(options.model, options)
     check = at_given_sizes(analysis, options).check(options.runs, memory=options.memory)
     if missing := check.inner.source.missing_files():
         note(f"the weights' file is missing ({', '.join(missing)}), so the model ran with made-up weights")

@@ -8,6 +8,7 @@ import shapewise
 from shapewise.cli.options import add_device, add_model, positive
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
+from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
@@ -57,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
     if options.csv and (options.json or options.device is not None):
         raise UsageError("--csv goes with neither --json nor --device")
     check_plot(options, options.model)
-    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    analysis = with_what_ifs(at_given_sizes(analysed(options.model, options), options), options)
     breakdown = analysis.breakdown(options.by, sort=options.sort, depth=options.depth)
     latency = None if options.device is None else analysis.latency(options.device, options.by, depth=breakdown.depth)
 

@@ -8,6 +8,7 @@ import shapewise
 from shapewise.cli.options import ANY_MODEL
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
+from shapewise.cli.roles import analysed
 from shapewise.errors import UndecidedError
 
 
@@ -33,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.results.diff.sizes import input_names, shared_symbols
 
     check_plot(options, options.before, options.after)
-    diff = shapewise.diff(options.before, options.after, fail_above=options.fail_above)
+    models = (analysed(each, options) if options.role else each for each in (options.before, options.after))
+    diff = shapewise.diff(*models, fail_above=options.fail_above)
     pair = diff.inner
     diff = diff.narrowed(typed_sizes(options, shared_symbols(pair)), typed_inputs(options, input_names(pair)))
     if options.plot:

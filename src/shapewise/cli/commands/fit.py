@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-import shapewise
 from shapewise.cli.options import add_budget_options, add_model
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_runtime_option, add_what_if_options, with_what_ifs
 from shapewise.units import read_bytes
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.render.fit import draw_fit
 
     limit, headroom = read_bytes(options.memory), options.headroom
-    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    analysis = with_what_ifs(at_given_sizes(analysed(options.model, options), options), options)
     fit = analysis.fit(limit, options.solve, headroom=headroom, weights=not options.no_weights, runtime=options.runtime)
     if options.json:
         print_json(fit.to_dict())

@@ -9,6 +9,7 @@ from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.reshaped import add_output_options, report_and_save
+from shapewise.cli.roles import analysed
 from shapewise.errors import UsageError
 
 
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("-o, --keep, --follow and --verify go with --fix")
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
-    analysis = shapewise.analyze(options.model)
+    analysis = analysed(options.model, options)
     if options.repair:
         verify = (given_inputs(analysis, options) or True) if options.verify else False
         exported = given_sizes(analysis, options)

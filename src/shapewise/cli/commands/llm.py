@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-import shapewise
 from shapewise.cli.options import positive
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.roles import analysed
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.llm import draw_llm
 
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    analysis = at_given_sizes(analysed(options.model, options), options)
     names = "batch context memory device devices headroom weights cache dtype chunk as_written"
     llm = analysis.llm(**{name: getattr(options, name) for name in names.split()})
     if options.json:

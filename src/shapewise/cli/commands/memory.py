@@ -9,6 +9,7 @@ from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
+from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_runtime_option, add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.alignment and not plan:
         raise UsageError("--alignment goes with --plan")
     check_plot(options, options.model, options.header)
-    analysis = with_what_ifs(at_given_sizes(shapewise.analyze(options.model), options), options)
+    analysis = with_what_ifs(at_given_sizes(analysed(options.model, options), options), options)
     use = analysis.memory(plan=plan, alignment=options.alignment or _ALIGNMENT, runtime=options.runtime)
     if use.plan and options.header is not None:
         check_output(options.header, options.plugin, "--header")

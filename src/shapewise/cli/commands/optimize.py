@@ -10,6 +10,7 @@ from shapewise.cli.files import check_output
 from shapewise.cli.options import ASSIGNING_OPTIONS, add_budget_options, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
+from shapewise.cli.roles import analysed
 from shapewise.errors import UsageError
 
 
@@ -87,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
 def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
     from shapewise.cli.sizes import at_given_sizes, given_inputs, given_sizes
 
-    general = shapewise.analyze(options.model)
+    general = analysed(options.model, options)
     sized, fix = at_given_sizes(general, options).inner, given_sizes(general, options, "--fix")
     # A shape has served as sizes. Verification takes the inputs that say more.
     inputs = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-import shapewise
 from shapewise.cli.files import check_output
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
+from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
 
     check_output(options.output, options.plugin)
-    general = with_what_ifs(shapewise.analyze(options.model), options)
+    general = with_what_ifs(analysed(options.model, options), options)
     sized = at_given_sizes(general, options)
     adjustable = _with_what_is_held(general, sized, options)
     free = adjustable.inner.free

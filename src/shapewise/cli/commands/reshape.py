@@ -9,6 +9,7 @@ from shapewise.cli.assignments import assignments
 from shapewise.cli.files import check_output
 from shapewise.cli.options import ASSIGNING_OPTIONS, add_onnx_model
 from shapewise.cli.reshaped import add_output_options, report_and_save
+from shapewise.cli.roles import analysed
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
 
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
-    analysis = shapewise.analyze(options.model)
+    analysis = analysed(options.model, options)
     given, form = given_inputs(analysis, options), f"--rename {ASSIGNING_OPTIONS['--rename'][0]}"
     shapes = {name: each for name, each in given.items() if isinstance(each, tuple)}
     names = dict(pair for text in options.rename for pair in assignments(text, analysis.symbols, form))

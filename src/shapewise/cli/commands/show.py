@@ -12,6 +12,7 @@ from typing import Any
 import shapewise
 from shapewise.cli.options import add_model
 from shapewise.cli.output import note, print_json
+from shapewise.cli.roles import analysed
 from shapewise.errors import ModelError, ShapeError, ShapewiseError, UsageError
 from shapewise.units import counted
 
@@ -71,7 +72,7 @@ def _list_up_to(node: str, options: argparse.Namespace, layers: dict[str, Any]) 
     from shapewise.cli.sizes import at_given_sizes
 
     with suppress(ShapewiseError):
-        if (start := before_node(shapewise.analyze(options.model).inner, node)) is not None:
+        if (start := before_node(analysed(options.model, options).inner, node)) is not None:
             listing = shapewise.listing(at_given_sizes(shapewise.Analysis(start), options), shapes=True, **layers)
             print(listing.layers.text(listing.proto, styled=False), flush=True)
 
@@ -90,7 +91,7 @@ def _mermaid(listing: shapewise.Listing) -> str:
 def _analysed(options: argparse.Namespace) -> shapewise.Analysis:
     from shapewise.cli.sizes import at_given_sizes
 
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    analysis = at_given_sizes(analysed(options.model, options), options)
     if analysis.gaps:
         note(f"warning: {counted(len(analysis.gaps), 'node')} not understood: some shapes may be unknown")
     return analysis

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-import shapewise
 from shapewise.cli.options import add_device, add_model
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.render.text import safe
 
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
         if address.holds_models() or address.configuration() is None:
             return _list_models(address.models(), options)
         listed = {"models": []}
-    general = with_what_ifs(shapewise.analyze(options.model), options)
+    general = with_what_ifs(analysed(options.model, options), options)
     analysis = at_given_sizes(general, options)
     latency = None if options.device is None else analysis.latency(options.device)
     if options.json:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 
-import shapewise
 from shapewise.cli.options import add_model
 from shapewise.cli.output import print_json, printed_page
+from shapewise.cli.roles import analysed
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.render.why import draw_why
 
-    analysis = at_given_sizes(shapewise.analyze(options.model), options)
+    analysis = at_given_sizes(analysed(options.model, options), options)
     # TensorFlow's tensors end in :0 themselves.
     found = (
         None if options.subject in analysis.inner.trace.facts else re.fullmatch(r"(.+):\s*(-?\d{1,4})", options.subject)

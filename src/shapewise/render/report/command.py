@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from shapewise.analysis import SizedModel
-from shapewise.memory.caches import cache_pairs
 from shapewise.opkit.tensor import Fact
 from shapewise.render.text import safe
 from shapewise.results.documents import what_ifs_of
@@ -22,6 +21,8 @@ def command_for(model: SizedModel) -> str | None:
     words = ["shapewise", "report", name, "-o", "report.html"]
     for tensor, fact in model.given.inputs.items():
         words += _input_option(tensor, fact)
+    for subject, role in model.source.roles.items():
+        words += "--role", f"{subject}={role}"
     return shlex.join(map(safe, [*words, *_what_if_options(model)]))
 
 
@@ -45,7 +46,7 @@ def _what_if_options(model: SizedModel) -> Iterator[str]:
     dtype, shared, overwrites = what_ifs_of(model).values()
     if dtype:
         yield from ("--dtype", dtype)
-    if shared and shared == cache_pairs(model.narrowing.general.trace, model.inputs):
+    if shared and shared == model.roles.cache:
         yield "--shared-cache"
     else:
         yield from (word for old, new in shared.items() for word in ("--share", f"{old}={new}"))

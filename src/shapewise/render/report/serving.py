@@ -9,7 +9,6 @@ from typing import Any
 from shapewise.analysis import SizedModel
 from shapewise.cost.devices import PRESETS
 from shapewise.errors import ShapewiseError
-from shapewise.memory.caches import cache_pairs
 from shapewise.render.llm import as_served_in_words, as_written_in_words, cache_remark, weights_remark
 from shapewise.render.report.command import model_argument
 from shapewise.render.report.tables import Formulas
@@ -23,7 +22,7 @@ from shapewise.units import amount
 def serving_view(model: SizedModel, given: Mapping[str, int]) -> tuple[dict[str, Any] | None, str | None]:
     """Its data, or else why a checkpoint's decoder has none. `given` are the starting sizes that the user chose."""
     is_checkpoint, dtype = model.source.checkpoint is not None, what_ifs_of(model)["dtype"]
-    if not cache_pairs(model.narrowing.general.trace, model.inputs):
+    if not model.roles.cache:
         return None, (reason := why_no_cache(model)) and safe(reason)
     try:
         # An engine has buffers of its own, so of the sizes and what-ifs only the type bears on it.

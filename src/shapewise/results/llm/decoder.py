@@ -1,4 +1,4 @@
-"""What a decoder's graph says of serving it: its dimensions, its cache, and its work for each token."""
+"""What a decoder's graph says of serving it: its dimensions, its KV cache, and its work for each token."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import branches_of
 from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.roles import record
 from shapewise.analysis.samples import TrialSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Dim, Size, Substitution, product, symbol, symbols_of, total
@@ -21,7 +22,6 @@ from shapewise.dims.expr.core import terms_of
 from shapewise.errors import ShapeError, UsageError
 from shapewise.graph.dtypes import INTEGERS
 from shapewise.io.checkpoint import NO_CACHE_KEY
-from shapewise.memory.caches import cache_pairs, logits_among
 from shapewise.opkit.tensor import Tensor
 from shapewise.results.lint import position_limits
 from shapewise.results.llm.products import Product, Products, is_attention
@@ -54,31 +54,27 @@ class Decoder:
 
     def __init__(self, model: SizedModel) -> None:
         model = next((each.model for each in branches_of(model) if each.model and each.name == "then"), model)
-        pairs = cache_pairs(model.trace, model.inputs)
-        tokens = [name for name in model.inputs if name not in pairs and len(model.shape(name) or ()) in (2, 3)]
-        tokens.sort(key=lambda name: ("mask" in name or "pos" in name, model.dtype(name) not in INTEGERS))
+        roles, pairs, tokens = model.roles, model.roles.cache, _inputs_for_each_token(model)
         if not pairs or not tokens:
             raise UsageError(f"{model.source.name} is no decoder with a cache: {_what_it_is(model)}")
-        rows, columns = (model.shape(tokens[0]) or ())[:2]
+        rows, columns = _batch_and_length(model, tokens[0])
         self.batch, self.seq = (str(each) if isinstance(each, Dim) else None for each in (rows, columns))
         # An encoder-decoder's step gives empty outputs for the encoder's keys, and its inputs hold them.
         pairs = {old: old if 0 in (model.shape(new) or ()) else new for old, new in pairs.items()}
-        axes = (axis for pair in pairs.items() for axis in zip(*(model.shape(x) or () for x in pair)))
-        growing = [old for old, new in axes if old != new]
-        names = dict.fromkeys(name for size in growing for name in sorted(symbols_of(size)))
-        pasts = [name for name in names if name in model.symbols]
-        if (growing and not pasts) or any(isinstance(size, int) and size != 1 for size in (rows, columns)):
+        grows = any(model.shape(old) != model.shape(new) for old, new in pairs.items())
+        pasts = [name for name in roles.symbols_for(record.PAST) if name in model.symbols]
+        if (grows and not pasts) or any(isinstance(size, int) and size != 1 for size in (rows, columns)):
             raise UsageError("the batch, the new tokens and the past must be free: --batch and --context set them")
         self.past = pasts[0] if pasts else None
-        length = (model.free[self.past] if self.past else 0) + (model.free[self.seq] if self.seq else 1)
+        new_tokens = model.free[self.seq] if self.seq else 1
+        length = (model.free[self.past] if self.past else 0) + new_tokens
         ties: dict[str, Size] = {name: model.free[self.past] for name in pasts[1:] if self.past}
         for name in tokens[1:]:
-            batch, size = (str(each) for each in (model.shape(name) or ())[:2])
+            batch, size = map(str, _batch_and_length(model, name))
             if size in model.symbols and size not in (self.seq, self.past) and len(model.shape(name) or ()) == 2:
-                ties[size] = length if "mask" in name else length - (model.free[self.past] if self.past else 0)
-            ties |= (
-                {batch: model.free[self.batch]} if self.batch and batch in model.symbols and batch != self.batch else {}
-            )
+                ties[size] = length if name in roles.masks else new_tokens
+            if self.batch and batch in model.symbols and batch != self.batch:
+                ties[batch] = model.free[self.batch]
         ties |= {name: TrialSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
         self.model, self.outputs = model.at(ties) if ties else model, list(pairs.values())
         self._for_one_token = cache(lambda figure: self._put(figure, 1, 1, 0))
@@ -174,8 +170,7 @@ class Decoder:
     def _activations(self) -> tuple[int, int]:
         """The bytes for each token, and for each sequence: its row of logits, and the updates of its state."""
         model, lifetimes = self.model, self.model.derivation.lifetimes
-        names = logits_among(model.trace, model.inputs)[:1]
-        shape = model.walked(names[0]).dims if names else None
+        shape = model.walked(model.roles.logits).dims if model.roles.logits else None
         kept = {lifetimes.buffer_of.get(name) for name in (*self.outputs, *model.inputs)}
         states = {each.token_size for each in self.caches if not each.grows}
         (changes, updates), logits = np.zeros((2, lifetimes.end + 2), object), 0
@@ -202,11 +197,28 @@ class Decoder:
         checkpoint = self.model.source.checkpoint
         limits = [checkpoint.context_limit] if checkpoint and checkpoint.context_limit else []
         limits += [rows for _, rows in position_limits(self.model)]
-        if self.past and any(self.past in each.condition for each in self.model.requirements):
+        if self.past and any(self.past in each.symbols for each in self.model.requirements):
             with suppress(ShapeError, UsageError):
                 one = self.model.at({name: 1 for name in (self.batch, self.seq) if name})
                 limits += [] if (most := one.largest(self.past, _ENDLESS, lambda _: 0)) is None else [most + 1]
         return min(limits, default=None)
+
+
+def _inputs_for_each_token(model: SizedModel) -> list[str]:
+    """The first is the one that counts the new tokens: their ids, or else their embeddings."""
+    roles = model.roles
+
+    def rank(name: str) -> tuple[bool, ...]:
+        return name not in roles.tokens, name in roles.masks, name in roles.positions, model.dtype(name) not in INTEGERS
+
+    return sorted((x for x in model.inputs if x not in roles.cache and len(model.shape(x) or ()) in (2, 3)), key=rank)
+
+
+def _batch_and_length(model: SizedModel, name: str) -> tuple[Size, Size]:
+    first, second = (model.shape(name) or ())[:2]
+    roles = [model.roles.symbols.get(str(size)) for size in (first, second)]
+    is_time_major = roles[0] in (record.SEQUENCE, record.TOTAL) or (roles[1] == record.BATCH != roles[0])
+    return (second, first) if is_time_major else (first, second)
 
 
 def why_no_cache(model: SizedModel) -> str | None:

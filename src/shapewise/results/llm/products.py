@@ -10,7 +10,6 @@ from shapewise.analysis import SizedModel
 from shapewise.cost.weights import is_constant
 from shapewise.dims import Size, product
 from shapewise.graph.records import Node
-from shapewise.memory.caches import logits_among
 from shapewise.opkit.tensor import Tensor
 
 _SIZES_ONLY = ("Shape", "Size")
@@ -34,7 +33,7 @@ class Products:
         nodes = model.trace.graph.nodes
         self._makers = {name: node for node in nodes for name in node.outputs}
         self._macs = {node: info.macs for node, info in zip(nodes, model.nodes_without_memory) if not info.load_time}
-        self.head = next(self._nearest(logits_among(model.trace, model.inputs)[:1]), None)
+        self.head = next(self._nearest([model.roles.logits] if model.roles.logits else []), None)
         self.by_node = {each.node: each for each in self._weighted()}
 
     def __iter__(self) -> Iterator[Product]:

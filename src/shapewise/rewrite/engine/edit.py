@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx import numpy_helper
 
+from shapewise.analysis import Roles
 from shapewise.dims import Relation, Size, eq, ge, symbols_of
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import BOOL, INTEGERS
@@ -102,6 +103,11 @@ class Edit:
         return self._workspace.options
 
     @property
+    def roles(self) -> Roles:
+        """Of the model before any rule. A role may choose what to try, but proves nothing."""
+        return self._workspace.roles
+
+    @property
     def nodes_added(self) -> int:
         return len(self._proposal.nodes)
 
@@ -133,9 +139,6 @@ class Edit:
         """Whether it is at least 1. Ruling out empty inputs says nothing of a size that depends on the data."""
         is_from_inputs = symbols_of(size) <= self._workspace.symbols
         return (self.decide if is_from_inputs else self._scope.decide_anywhere)(ge(size, 1)) is True
-
-    def is_all_ones(self, value: ir.Value) -> bool:
-        return value in self._workspace.all_ones
 
     def operator(self, node: ir.Node) -> Operator | None:
         """The analysis's rule for a node. None where it has none, or calls a function of the model's."""

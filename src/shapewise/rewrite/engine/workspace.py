@@ -15,6 +15,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import ModelProto, helper
 
+from shapewise.analysis import Roles
+from shapewise.analysis.derivation import first_derivation
 from shapewise.dims import Relation, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
@@ -145,6 +147,10 @@ class Workspace:
         self._unshadow(self.model.graph, frozenset())
         for scope in self._unwalked:
             self._walk_node_by_node(scope)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return first_derivation(self.program).roles
 
     def _walk_node_by_node(self, scope: Scope) -> None:
         """For a body without a trace. As in a trace, the first node that has a requirement is the one to enforce it."""

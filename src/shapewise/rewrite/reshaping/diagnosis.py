@@ -26,7 +26,7 @@ from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
-from shapewise.rewrite.reshaping.request import Freed, axes_with
+from shapewise.rewrite.reshaping.request import Freed, axes_with, role_of
 from shapewise.rewrite.reshaping.stretching import is_layer
 
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
@@ -49,7 +49,9 @@ class Suspect:
 
     @property
     def freed(self) -> dict[str, Freed]:
-        return {name: Freed(old, axes_with(self.model, name)) for name, old in self.sizes.items()}
+        return {
+            name: Freed(old, axes_with(self.model, name), role_of(self.model, name)) for name, old in self.sizes.items()
+        }
 
     @cached_property
     def attempt(self) -> Freeing | None:
@@ -162,11 +164,7 @@ def _pinned(model: SizedModel, exported: Mapping[str, int]) -> Iterator[Suspect]
 
 def _mixing(model: SizedModel) -> Iterator[Suspect]:
     """Reshapes that mix the rows of a batch. A -1 takes whatever is left, and so hides a wrong constant beside it."""
-    shapes = [model.shape(name) or () for name in model.inputs]
-    batches = {str(shape[0]) for shape in shapes if len(shape) > 1} & set(model.symbols)
-    batches = {name for name in batches if Freed(1, [("", 0)]).is_batch(name)} | {
-        x for x in model.symbols if "batch" in x
-    }
+    batches = set(model.possible_batches) & set(model.symbols)
     seen, from_data = set(), _from_data(model)
     for node, step in zip(model.trace.graph.nodes, model.trace.steps):
         entries = step.inputs[1].values if node.op_type == "Reshape" and step.inputs[1:] and step.inputs[1] else None

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.roles.names import symbol_role_by_name
+from shapewise.analysis.roles.record import BATCH
 from shapewise.dims import Dim, symbol, symbols_of
 from shapewise.errors import UsageError, not_found
 from shapewise.infer.inputs import declared_dims, fresh_name, is_placeholder
-
-_NOT_A_BATCH = re.compile("seq|len|time|token|frame|height|width|step", re.IGNORECASE)
 
 
 @dataclass
@@ -21,10 +20,11 @@ class Freed:
 
     old: int
     axes: list[tuple[str, int]] = field(default_factory=list)
+    role: str | None = None  # where the model has this symbol already. The user states a new one's role by its name
 
     def counts_rows(self, name: str) -> bool:
-        leads = any(axis == 0 for _, axis in self.axes) and not _NOT_A_BATCH.search(name)
-        return leads or "batch" in name.lower()
+        role = self.role or symbol_role_by_name(name)
+        return role == BATCH if role else any(axis == 0 for _, axis in self.axes)
 
     def is_batch(self, name: str) -> bool:
         """A batch of 1, whose rows each give what the model gave for one."""
@@ -85,9 +85,14 @@ def request_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[
             request.renamed.pop(owner, None)
             _refuse_formulas(model, owner)
             freed.axes += axes_with(model, owner)
+            freed.role = role_of(model, owner)
         if name in model.symbols and name not in owners:
             raise UsageError(f"{name} cannot be both a new dimension and one that is changed to {wanted[name]}")
     return request
+
+
+def role_of(model: SizedModel, name: str) -> str | None:
+    return BATCH if name in model.possible_batches else model.roles.symbols.get(name)
 
 
 def axes_with(model: SizedModel, name: str) -> list[tuple[str, int]]:

@@ -1,0 +1,21 @@
+"""Reads --role."""
+
+from __future__ import annotations
+
+import argparse
+
+import shapewise
+from shapewise.cli.assignments import assignments
+from shapewise.cli.options import ASSIGNING_OPTIONS
+from shapewise.errors import UsageError
+
+
+def analysed(model: str, options: argparse.Namespace) -> shapewise.Analysis:
+    """The model's analysis, with the roles that the command line states."""
+    analysis, roles = shapewise.analyze(model), dict[str, str]()
+    names = *analysis.symbols, *analysis.inputs, *analysis.outputs
+    for text in options.role:
+        for name, role in assignments(text, names, f"--role {ASSIGNING_OPTIONS['--role'][0]}"):
+            if roles.setdefault(name, role) != role:
+                raise UsageError(f"{name} is given two roles, {roles[name]} and {role}")
+    return shapewise.analyze(analysis, roles=roles)
