@@ -16,6 +16,7 @@ import onnxruntime
 from common import SHARED, corpus, print_header, print_row
 
 import shapewise as sw
+from shapewise.analysis.followers import followers
 from shapewise.runtime.comparison import compare
 
 KINDS = ("batch", "length", "image")
@@ -26,7 +27,9 @@ _REMARK = 240  # characters
 
 def varied_symbols(analysis, kind):
     roles = {"batch": ["batch"], "image": ["height", "width"], "length": ["sequence"]}[kind]
-    return [name for name in analysis.symbols if analysis.roles.symbols.get(name) in roles]
+    chosen = {name for name, role in analysis.roles.symbols.items() if role in roles}
+    chosen |= {name for name, size in followers(analysis.inner).items() if str(size) in chosen}
+    return [name for name in analysis.symbols if name in chosen]
 
 
 def sizes_in(analysis, run):

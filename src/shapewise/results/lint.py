@@ -55,12 +55,12 @@ def value_limits(model: SizedModel) -> dict[str, tuple[str, int]]:
 
 def position_limits(model: SizedModel) -> Iterator[tuple[str, int]]:
     """Inputs of positions, which limit a sequence although no shape says so."""
-    return ((name, rows) for name, (_, rows) in value_limits(model).items() if "pos" in name.lower())
+    return ((name, rows) for name, (_, rows) in value_limits(model).items() if name in model.roles.positions)
 
 
 def other_notes(model: SizedModel) -> Iterator[Finding]:
     for name, (node, rows) in value_limits(model).items():
-        so = f", so a sequence has at most {rows:,} places, whatever memory allows" * ("pos" in name.lower())
+        so = f", so a sequence has at most {rows:,} places, whatever memory allows" * (name in model.roles.positions)
         yield Finding(
             "values", f"the values of {name} must be below {rows:,}{so}", node, f"its table has {rows:,} rows"
         )

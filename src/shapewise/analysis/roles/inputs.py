@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from shapewise.analysis.flow import Flow
 from shapewise.analysis.roles.masks import CARRYING, COMPARISONS, COUNTING, paddings_at_attention
 from shapewise.analysis.roles.names import input_role_by_name
 from shapewise.analysis.roles.paths import Paths, Use
 from shapewise.analysis.roles.record import MASK, POSITIONS, TOKENS
 from shapewise.dims import Size
 from shapewise.graph.dtypes import BOOL, FLOATS, INTEGERS
+from shapewise.graph.records import Node
+from shapewise.opkit.tensor import Shape
 
 _ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Clip", "Where", "Concat")
 # For each operator that picks rows of a table: the place of the indices, and that of the table.
@@ -29,6 +32,7 @@ class Inputs:
 
     def __init__(self, paths: Paths, names: Collection[str], sequences: Collection[str]) -> None:
         self._paths, self._names, self._sequences = paths, names, sequences
+        self._is_decoder = len(names) < len(paths.inputs)  # the others are its KV cache
         self._uses = {name: [use for use, _ in paths.follow(name, None, _passing_numbers).uses] for name in names}
         self.tables = {name: rows for name in names if (rows := self._rows_looked_up(name)) is not None}
         self.paddings: dict[str, str | None] = {}
@@ -65,7 +69,17 @@ class Inputs:
             return None
         if vocabularies == [name] and not self._has_embeddings_beside(name):
             return TOKENS
+        if len(vocabularies) == 1 and name not in vocabularies and self._is_the_only_order(name):
+            return POSITIONS
         return named if named == POSITIONS or (named == TOKENS and name in vocabularies) else None
+
+    def _is_the_only_order(self, name: str) -> bool:
+        """A decoder must know its tokens' order, and nothing tells it but this one table beside the vocabulary."""
+        if not self._is_decoder or self.tables[name] == _SEGMENTS:
+            return False
+        nodes = [(flow, node) for flow in self._paths.flows for node in flow.nodes]
+        rotates = any(node.op_type in ("Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention") for _, node in nodes)
+        return not rotates and sum(len(_table_of(*each) or ()) == 2 for each in nodes) == 2
 
     def _has_shape_of(self, name: str, other: str) -> bool:
         return self._paths.facts[name].dims == self._paths.facts[other].dims
@@ -84,15 +98,21 @@ class Inputs:
 
     def _rows_looked_up(self, name: str) -> Size | None:
         for use in self._uses[name]:
-            indices, table = _LOOKUPS.get(use.node.op_type, (None, 0))
-            if use.at == indices and use.node.inputs[table] in use.flow.fixed:
-                if dims := use.fact(use.node.inputs[table]).dims:
-                    return dims[0]
+            if use.at == _LOOKUPS.get(use.node.op_type, (None,))[0] and (table := _table_of(use.flow, use.node)):
+                return table[0]
         return None
 
     def _turns_into_angles(self, name: str) -> bool:
         uses = (use for use, _ in self._paths.follow(name, None, _scaling).uses)
         return any(use.node.op_type in ("Sin", "Cos") or _takes_positions(use) for use in uses)
+
+
+def _table_of(flow: Flow, node: Node) -> Shape | None:
+    """The shape of the stored table in which a node looks up what depends on the inputs."""
+    if node.op_type not in _LOOKUPS:
+        return None
+    indices, table = (node.inputs[at] for at in _LOOKUPS[node.op_type])
+    return flow.trace.facts[table].dims if table in flow.fixed and indices not in flow.fixed else None
 
 
 def _takes_positions(use: Use) -> bool:

@@ -31,7 +31,8 @@ class Roles:
         inputs = {TOKENS: self.tokens, POSITIONS: self.positions, MASK: masks}
         parts += [f"{role}: {', '.join(each)}" for role, each in inputs.items() if each]
         if self.cache:
-            parts.append(f"{CACHE}: {next(iter(self.cache)) if len(self.cache) == 1 else f'{len(self.cache)} inputs'}")
+            title = "KV cache" if self.symbols_for(PAST) else CACHE
+            parts.append(f"{title}: {next(iter(self.cache)) if len(self.cache) == 1 else f'{len(self.cache)} inputs'}")
         if self.logits is not None:
             parts.append(f"{LOGITS}: {self.logits}")
         return "; ".join(parts)

@@ -31,7 +31,8 @@ class Axes:
         self._images: dict[str, str] = {}  # both axes of a 2-D window
         self._sides: dict[str, str] = {}  # one of them, where the other has a fixed size, as in a spectrogram
         self.sequences: set[str] = set()
-        self._batches: set[str] = set()  # the rows of attention, a convolution or a recurrence
+        self._batches: set[str] = set()  # the rows of attention, a convolution, a recurrence or a classifier
+        self._attended: set[str] = set()  # no batch, though a convolution may take patches as its rows
         self._distinct = [(flow, node) for flow in paths.flows for node in _one_for_each_step(flow)]
         for flow, node in self._distinct:
             self._look_at(flow, node)
@@ -45,11 +46,13 @@ class Axes:
                 self._rows(flow, node)
             elif node.signature.qualified_name in KERNELS and len(shape) > 2:
                 self._batches |= _factors(shape[0])
+        elif node.op_type.endswith(("Classifier", "Regressor")):
+            self._rows(flow, node)
         elif flow.steps[node].contractions and (known := flow.index_map(node)) and known.slides:
             self._convolution(_shape(flow, node.inputs[0]), known)
 
     def _attention(self, use: Use) -> None:
-        """Along the batch, the weights and the values go together. Queries each read all values, and keys are summed."""
+        """Along the batch, weights and values go together. A query reads all values, and keys are summed over."""
         links = use.flow.links(use.node)
         shared = {link.inputs.get(use.at) for link in links if 1 - use.at in link.inputs}
         for axis, size in enumerate(_shape(use.flow, use.node.inputs[use.at]) if links else ()):
@@ -57,6 +60,7 @@ class Axes:
                 self._batches |= _factors(size)
             else:
                 self.sequences |= _sole(size)
+                self._attended |= symbols_of(size)
 
     def _rows(self, flow: Flow, node: Node) -> None:
         for link in flow.links(node):
@@ -65,7 +69,7 @@ class Axes:
 
     def _convolution(self, shape: Shape, known: IndexMap) -> None:
         sizes = [shape[axis] for axis in sorted({each.input_axis for each in known.slides if each.input == 0})]
-        self._batches |= _factors(shape[0])
+        self._batches |= _factors(shape[0]) | _sole(shape[0])
         if len(shape) == 3 and sizes:
             self.sequences |= _sole(sizes[0])
         elif len(shape) == 4 and len(sizes) == 2:
@@ -76,8 +80,8 @@ class Axes:
 
     def roles(self, symbols: Iterable[str], known: Mapping[str, str | None], tokens: Collection[str]) -> dict[str, str]:
         """`known` has those that are settled already, and `tokens` are the inputs that hold token ids."""
-        shown = dict.fromkeys(self._batches, BATCH) | self._sides | dict.fromkeys(self.sequences, SEQUENCE)
-        shown |= self._images
+        shown = dict.fromkeys(self._batches - self._attended, BATCH)
+        shown |= self._sides | dict.fromkeys(self.sequences, SEQUENCE) | self._images
         roles = {name: known.get(name, shown.get(name) or symbol_role_by_name(name)) for name in symbols}
         if unsettled := {name for name, role in roles.items() if role is None and name not in known}:
             roles |= self._by_elimination(unsettled, roles, tokens)
