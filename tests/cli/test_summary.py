@@ -51,13 +51,13 @@ def test_repeated_inputs_fold_into_one_line(tmp_path):
 
 
 def test_a_long_formula_keeps_its_heaviest_terms(tmp_path):
-    inputs = ", ".join(f"float[length_{n},{n}] x{n}" for n in range(2, 30))
+    inputs = ", ".join(f"float[number_{n},{n}] x{n}" for n in range(2, 30))
     nodes = " ".join(f"y{n} = Add(x{n}, x{n})" for n in range(2, 30))
     path = saved(tmp_path, f"({inputs}) => (y2) {{ {nodes} }}")
-    assert {"FLOPs 434 29·B28 + ...", "where B28 = length_29 (axis 0 of x29)"} <= set(
+    assert {"FLOPs 434 29·B28 + ...", "where B28 = number_29 (axis 0 of x29)"} <= set(
         run(path).lines
     )  # 2 + 3 + ... + 29
-    assert set(run_json(path)["flops"].split("+")) == {f"{n}*length_{n}" for n in range(2, 30)}
+    assert set(run_json(path)["flops"].split("+")) == {f"{n}*number_{n}" for n in range(2, 30)}
 
 
 def test_a_gap_makes_each_figure_a_lower_bound(tmp_path):

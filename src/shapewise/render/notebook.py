@@ -35,7 +35,7 @@ def html_table(analysis: SizedModel) -> str:
         "region": [("", each) for each in analysis.region],
         "inputs": tensors(analysis.inputs),
         "outputs": tensors(analysis.outputs),
-        "roles": [("", roles)] if (roles := str(analysis.roles)) else [],
+        "roles": [("", line) for line in analysis.roles.lines()],
         "totals": totals + [("", text) for text in remarks if text],
         "where": [("", ", ".join(notation.legend))] if notation.legend else [],
         **{key: [("", str(each)) for each in getattr(analysis, key)] for key in FINDINGS},

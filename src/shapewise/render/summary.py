@@ -81,15 +81,20 @@ def draw_summary(
     notation = Notation(analysis if analysis.symbols else general, page.signs, in_full=in_full, near=analysis.sizes)
     trial = TrialSizes(analysis)
     draw_interface(page, analysis, notation, in_full=in_full)
-    if roles := str(analysis.roles):
-        page.heading("Roles", "--role corrects them")
-        page.paragraph(roles)
+    _draw_roles(page, analysis)
     _draw_totals(page, analysis, general, notation, trial)
     for branch in branches_of(analysis):
         _draw_branch(page, branch, trial)
     _draw_operators(page, analysis, notation)
     notation.draw_legend(page)
     _draw_findings(page, analysis, trial, None if in_full else _FINDINGS)
+
+
+def _draw_roles(page: Page, analysis: SizedModel) -> None:
+    if lines := analysis.roles.lines():
+        page.heading("Roles", "--role corrects them")
+        for line in lines:
+            page.paragraph(line)
 
 
 def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, trial: TrialSizes) -> None:

@@ -65,13 +65,15 @@ class Inputs:
             or [other for other, rows in rivals.items() if rows != _SEGMENTS]
             or list(rivals)
         )
+        if named == POSITIONS and self.tables[name] not in scored:
+            return POSITIONS
         if not self._is_one_integer_a_token(name):
             return None
         if vocabularies == [name] and not self._has_embeddings_beside(name):
             return TOKENS
         if len(vocabularies) == 1 and name not in vocabularies and self._is_the_only_order(name):
             return POSITIONS
-        return named if named == POSITIONS or (named == TOKENS and name in vocabularies) else None
+        return TOKENS if named == TOKENS and name in vocabularies else None
 
     def _is_the_only_order(self, name: str) -> bool:
         """A decoder must know its tokens' order, and nothing tells it but this one table beside the vocabulary."""

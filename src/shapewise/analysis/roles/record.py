@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 BATCH, SEQUENCE, PAST, TOTAL, HEIGHT, WIDTH = OF_SYMBOLS = "batch", "sequence", "past", "total", "height", "width"
@@ -11,6 +11,8 @@ CACHE, LOGITS = "cache", "logits"
 
 ADDITIVE = "-inf"  # the padding of a mask that is added to the scores as it is
 PADDINGS = "0", "1", ADDITIVE
+
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,29 @@ class Roles:
     token_axis: int | None  # of the logits
 
     def __str__(self) -> str:
-        parts = [f"{role}: {', '.join(names)}" for role in OF_SYMBOLS if (names := self.symbols_for(role))]
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        """One for the symbols and one for the tensors, where any has a role."""
         masks = [name if value is None else f"{name} ({value} is padding)" for name, value in self.masks.items()]
-        inputs = {TOKENS: self.tokens, POSITIONS: self.positions, MASK: masks}
-        parts += [f"{role}: {', '.join(each)}" for role, each in inputs.items() if each]
-        if self.cache:
-            title = "KV cache" if self.symbols_for(PAST) else CACHE
-            parts.append(f"{title}: {next(iter(self.cache)) if len(self.cache) == 1 else f'{len(self.cache)} inputs'}")
-        if self.logits is not None:
-            parts.append(f"{LOGITS}: {self.logits}")
-        return "; ".join(parts)
+        caches = list(self.cache) if len(self.cache) < 2 else [f"{len(self.cache)} inputs"]
+        of_symbols = {role: self.symbols_for(role) for role in OF_SYMBOLS}
+        of_tensors: dict[str, Sequence[str]] = {
+            TOKENS: self.tokens,
+            POSITIONS: self.positions,
+            MASK: masks,
+            "KV cache" if of_symbols[PAST] else CACHE: caches,
+            LOGITS: [] if self.logits is None else [self.logits],
+        }
+        return list(filter(None, map(_line, (of_symbols, of_tensors))))
 
     def symbols_for(self, role: str) -> list[str]:
         """The symbols that have this role. An encoder-decoder has two sequences, and CLIP has two batches."""
         return [name for name, own in self.symbols.items() if own == role]
+
+
+def _line(names: Mapping[str, Sequence[str]]) -> str:
+    def listed(each: Sequence[str]) -> str:
+        return ", ".join(each[:_MOST_NAMED]) + (f" and {len(each) - _MOST_NAMED} more" if each[_MOST_NAMED:] else "")
+
+    return "; ".join(f"{role}: {listed(each)}" for role, each in names.items() if each)
