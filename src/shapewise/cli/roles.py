@@ -18,4 +18,4 @@ def analysed(model: str, options: argparse.Namespace) -> shapewise.Analysis:
         for name, role in assignments(text, names, f"--role {ASSIGNING_OPTIONS['--role'][0]}"):
             if roles.setdefault(name, role) != role:
                 raise UsageError(f"{name} is given two roles, {roles[name]} and {role}")
-    return shapewise.analyze(analysis, roles=roles)
+    return shapewise.analyze(analysis, roles=roles) if roles else analysis
