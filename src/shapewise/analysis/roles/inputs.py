@@ -32,6 +32,9 @@ class Inputs:
 
     def __init__(self, paths: Paths, names: Collection[str], sequences: Collection[str]) -> None:
         self._paths, self._names, self._sequences = paths, names, sequences
+        operators = {node.op_type for flow in paths.flows for node in flow.nodes}
+        self._may_attend = any(each == "Softmax" or each.endswith("Attention") for each in operators)
+        self._rotates = not operators.isdisjoint(("Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention"))
         self._is_decoder = len(names) < len(paths.inputs)  # the others are its KV cache
         self._uses = {name: [use for use, _ in paths.follow(name, None, _passing_numbers).uses] for name in names}
         self.tables = {name: rows for name in names if (rows := self._rows_looked_up(name)) is not None}
@@ -47,7 +50,7 @@ class Inputs:
         if self._paths.facts[name].dims == ():
             return None
         is_flags = self._paths.facts[name].dtype == BOOL or all(map(_may_take_flags, uses))
-        if is_flags and (paddings := paddings_at_attention(self._paths, name)):
+        if is_flags and self._may_attend and (paddings := paddings_at_attention(self._paths, name)):
             hiding = paddings - {None}
             self.paddings[name] = hiding.pop() if len(hiding) == 1 else None
             return MASK
@@ -77,11 +80,10 @@ class Inputs:
 
     def _is_the_only_order(self, name: str) -> bool:
         """A decoder must know its tokens' order, and nothing tells it but this one table beside the vocabulary."""
-        if not self._is_decoder or self.tables[name] == _SEGMENTS:
+        if not self._is_decoder or self._rotates or self.tables[name] == _SEGMENTS:
             return False
-        nodes = [(flow, node) for flow in self._paths.flows for node in flow.nodes]
-        rotates = any(node.op_type in ("Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention") for _, node in nodes)
-        return not rotates and sum(len(_table_of(*each) or ()) == 2 for each in nodes) == 2
+        tables = (_table_of(flow, node) or () for flow in self._paths.flows for node in flow.nodes)
+        return sum(len(shape) == 2 for shape in tables) == 2
 
     def _has_shape_of(self, name: str, other: str) -> bool:
         return self._paths.facts[name].dims == self._paths.facts[other].dims

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from shapewise.opkit.trace import Body, Step, Trace
 State = TypeVar("State", bound=Hashable)
 
 _MOST_STATES = 4  # of one tensor, since paths that part and meet again could multiply them without end
+_LONGEST = 64  # nodes on a path. An input shows its role early, and each of many inputs could cross the whole graph
 
 
 class Use(NamedTuple):
@@ -77,28 +79,28 @@ class Paths:
     ) -> Reached[State]:
         """Where an input goes. `onward` gives the outputs through which a path goes on, each with its new state."""
         reached = Reached[State]([], [])
-        pending: list[tuple[_Callers, Flow, str, State]] = [((), self.main, name, state)]
+        pending = deque[tuple[int, _Callers, Flow, str, State]]([(0, (), self.main, name, state)])
         seen: dict[tuple[_Callers, Flow, str], set[State]] = {}
         while pending:
-            callers, flow, name, state = pending.pop()
+            length, callers, flow, name, state = pending.popleft()
             states = seen.setdefault((callers, flow, name), set())
-            if not name or state in states or len(states) == _MOST_STATES:
+            if not name or state in states or len(states) == _MOST_STATES or length > _LONGEST:
                 continue
             states.add(state)
             if name in flow.outputs and callers:
                 outer, caller = callers[-1]
-                pending += [(callers[:-1], outer, each, state) for each in _outside(outer, caller, flow, name)]
+                pending += [(length, callers[:-1], outer, x, state) for x in _outside(outer, caller, flow, name)]
             elif name in flow.outputs:
                 reached.outputs.append((name, state))
             for node in flow.consumers.get(name, ()):
                 bodies = flow.steps[node].bodies
                 for body in bodies:
                     inner = (*callers, (flow, node)), self._flows[body.trace]
-                    pending += [(*inner, each, state) for each in _inside(body, node, name)]
+                    pending += [(length, *inner, each, state) for each in _inside(body, node, name)]
                 if not any(body.is_call for body in bodies):
                     for use in (Use(flow, node, at) for at, each in enumerate(node.inputs) if each == name):
                         reached.uses.append((use, state))
-                        pending += [(callers, flow, *each) for each in onward(use, state)]
+                        pending += [(length + 1, callers, flow, *each) for each in onward(use, state)]
         return reached
 
 

@@ -42,7 +42,7 @@ class Roles:
             "KV cache" if of_symbols[PAST] else CACHE: caches,
             LOGITS: [] if self.logits is None else [self.logits],
         }
-        return list(filter(None, map(_line, (of_symbols, of_tensors))))
+        return [line for line in (_line(of_symbols), _line(of_tensors)) if line]
 
     def symbols_for(self, role: str) -> list[str]:
         """The symbols that have this role. An encoder-decoder has two sequences, and CLIP has two batches."""
