@@ -247,3 +247,9 @@ def test_a_repair_has_the_same_doubts(tmp_path):
     assert run("lint", path, "--fix").status == 1 and run("lint", path, "--fix", "--follow", "y").status == 0
     x, outputs = result_of(sw.repair(path, follow="all"), 5, 3)
     assert_same([x[..., None] / 5], outputs)
+
+
+def test_windows_that_no_index_map_states_are_a_doubt():
+    body = 'y = AveragePool<kernel_shape = [1], strides = [8], auto_pad = "SAME_UPPER">(x)'
+    with pytest.raises(sw.DoubtError, match="windows that cannot be followed"):
+        sw.reshape(model(f"(float[1,3,16] x) => (y) {{ {body} }}"), {"x": (1, 3, "length")})

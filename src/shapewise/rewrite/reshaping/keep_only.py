@@ -19,7 +19,7 @@ def keep_only_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
 
 def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
     """A scale that was worked out from a target size is seldom a small whole number, or one over that."""
-    at = max(visit.names.keys() & {1, 2}, default=0)
+    at = max(visit.inputs.keys() & {1, 2}, default=0)
     if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
         return
     if visit.varying() and set(visit.values(at)) == {1}:
@@ -42,7 +42,7 @@ def _idle_padding(visit: Visit) -> Iterator[tuple[str, str]]:
 def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
     """`chunk` and `split` are exported alike, and only the first keeps its number of parts."""
     node = visit.node
-    is_even = node.op_type == "Split" and 1 not in visit.names and "split" not in node.signature.attributes
+    is_even = node.op_type == "Split" and 1 not in visit.inputs and "split" not in node.signature.attributes
     if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
         yield f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
 
@@ -60,7 +60,7 @@ def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
 
 def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
     """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
-    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.names)) else ():
+    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.inputs)) else ():
         owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
         if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
             for at in filter(visit.is_fixed, link.inputs):

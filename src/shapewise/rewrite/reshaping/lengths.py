@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
@@ -91,10 +90,8 @@ class Follower:
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # each If that the old sizes decided, and the new ones do not
         self.stretcher = Stretcher(flow, program, self.editor, self.changes, self._size)
-        self._targets = Targets(self.editor, self.changes, self.doubts, self._size)
-        self._windows = Windows(flow, self.doubts, self.editor, self._size)
-        self.numbers = Numbers(flow, program.source, self.doubts, self.editor, self._size)
-        self.numbers.distrusted = distrusted or ()
+        self._targets, self._windows = Targets(), Windows(flow)
+        self.numbers = Numbers(flow, program.source, distrusted or ())
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace)
         self._sizes = OldSizes()
         self._changed: set[str] = set()
@@ -107,7 +104,7 @@ class Follower:
             except Stuck as stuck:  # with its old outputs, the walk can go on to find the others
                 self.stuck.append(stuck)
         for name in flow.trace.graph.outputs:
-            self.numbers.settle_output(name, self._sizes)
+            self.numbers.settle_output(name, self._sizes, self.doubts)
 
     def _note(self, names: Collection[str], *, is_input: bool = False) -> None:
         for name in filter(None, names):
@@ -127,12 +124,13 @@ class Follower:
     def _follow(self, node: Node) -> None:
         names = {at: name for at, name in enumerate(node.inputs) if name}
         facts = {at: self.facts[name] for at, name in names.items()}
-        visit = Visit(node, self.flow, self._sizes, self.freed, self.numbers.stored.array, dict(names), dict(facts))
+        shared = self.flow, self.editor, self._size, self.doubts, self.changes, self._sizes, self.freed
+        visit = Visit(node, *shared, self.numbers.stored.array, dict(names), dict(facts))
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
             return
         if any(body.is_call for body in self.flow.steps[node].bodies):
-            self.doubts.follows(node, "calls a function, whose constants are not followed", "they stay so")
+            visit.follows("calls a function, whose constants are not followed", "they stay so")
         if not self.flow.fixed.issuperset(node.outputs):  # a fixed tensor is judged where it meets the data
             self._targets.follow(visit)
             self._settle_sizes(visit)
@@ -141,11 +139,11 @@ class Follower:
         facts = dict(visit.facts)
         self.numbers.settle(visit)
         for constant, keep in keep_only_doubts(visit):
-            self.doubts.follows(node, constant, keep)
+            visit.follows(constant, keep)
         outputs = outputs if visit.facts == facts else self._outputs(visit)
         if sizes := self._windows.settle(visit):
             outputs = [Tensor(x.dtype, [sizes.get(*each) for each in enumerate(x.dims or ())]) for x in outputs]
-        elif visit.names != names:
+        elif visit.inputs != names:
             self._rewrite(visit)
         self.facts.update({name: fact for name, fact in zip(node.outputs, outputs) if name})
         self._note(node.outputs)
@@ -157,7 +155,7 @@ class Follower:
             changed, self._probed = list(self._probed), {}
             self.facts.update({name: self.facts[name].map(change) for name in changed})
             self._note(changed)
-            self._targets.substitute(change)
+            self._targets.factors.substitute(change)
             self._sizes.forget(change.sizes)
             visit.facts = {at: fact.map(change) for at, fact in visit.facts.items()}
             outputs, clauses = self._apply(visit.node, visit.facts)
@@ -192,19 +190,19 @@ class Follower:
 
     def _pass_over(self, visit: Visit) -> None:
         """No node may hold a size here."""
-        node, step, names = visit.node, self.flow.steps[visit.node], dict(visit.names)
+        node, step, names = visit.node, self.flow.steps[visit.node], dict(visit.inputs)
         if not self._changed.isdisjoint(node.reads) and not self._follow_branch(node, step):
             self.branches += decided_branches(node, step)
             self.facts.update({name: Tensor(self.facts[name].dtype, None) for name in node.outputs if name})
             self._changed.update(node.outputs)
-            refuse_sizes(visit, self.doubts)
+            refuse_sizes(visit)
         (self.numbers.settle_bodies if node.signature.bodies else self.numbers.settle)(visit)
-        if visit.names != names:
+        if visit.inputs != names:
             self._rewrite(visit)
 
     def _rewrite(self, visit: Visit) -> None:
-        self.editor.rewire(self.editor.node(visit.node), visit.names)
-        self.stretcher.edited[visit.node] = visit.names
+        self.editor.rewire(self.editor.node(visit.node), visit.inputs)
+        self.stretcher.edited[visit.node] = visit.inputs
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
         """An If that takes the same branch at every size, and only squeezes or hands on its tensor there."""
@@ -228,7 +226,7 @@ class Follower:
         for stated in list(rule(visit)) if rule else ():
             self._settle_stated(visit, stated)
         if (rest := rest_of_split(visit)) is not None:
-            self._restate(visit, 1, *rest)
+            visit.restate(1, *rest)
         wanted: dict[int, dict[int, Size]] = {}
         for at, axis, old in loose_axes(visit, self._probes.olds):
             constant = f"has the stored {visit.old_fact(at)!r}, whose axis {axis} is {old}"
@@ -249,7 +247,7 @@ class Follower:
         constant = f"has the {noun} {old}" + (f" on axis {axis}" if axis is not None else "")
         size = self._settled((node, at, element), node, old, constant, readings, (at, element))
         if size != old:
-            self._restate(visit, at, element, size)
+            visit.restate(at, element, size)
 
     def _is_measured(self, place: Place) -> bool:
         """Whether the graph reads a number off an axis of the data, which has been followed already."""
@@ -277,21 +275,12 @@ class Follower:
         self._probes.take(site, size)
         return sign * size
 
-    def _restate(self, visit: Visit, at: int, element: int, size: Size) -> None:
-        fact, values = visit.facts[at], list(visit.values(at))
-        self.changes.append(Change(visit.node, f"{values[element]} is now {size}", (visit.node.inputs[at], element)))
-        name, values[element] = self.editor.add("Cast", self._size(size), to=fact.dtype), size
-        if fact.dims:
-            chosen = (np.arange(len(values)) == element).reshape(list(map(int, fact.dims)))
-            name = self.editor.add("Where", chosen, name, visit.names[at])
-        visit.replace(at, name, Tensor(fact.dtype, fact.dims, values))
-
     # Operands that were made for the old sizes
 
     def _stretch(self, visit: Visit, at: int, sizes: Mapping[int, Size]) -> None:
         fact, name = visit.facts[at], visit.node.inputs[at]
         dims = [sizes.get(*each) for each in enumerate(fact.dims or ())]
-        if visit.names[at] != name:  # it has been stretched along other axes already
+        if visit.inputs[at] != name:  # it has been stretched along other axes already
             sizes = {axis: each.new for axis, each in visit.varying(at).items()} | dict(sizes)
         is_probed = any(self._probes.are_in(symbols_of(size)) for size in dims)
         made = name if is_probed else self.stretcher.stretched(visit.node, name, sizes)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from shapewise.analysis.flow import Flow
-from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node, Signature
 from shapewise.io.source import Source
 from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.constants import LITERALS
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
@@ -39,14 +36,11 @@ _SAFE_ATTRIBUTES = """
 
 
 class Numbers:
-    def __init__(
-        self, flow: Flow, source: Source, doubts: Doubts, editor: Editor, size: Callable[[Size], ir.Value]
-    ) -> None:
-        """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._source, self._doubts, self._editor, self._size = flow, source, doubts, editor, size
+    def __init__(self, flow: Flow, source: Source, distrusted: Collection[Node]) -> None:
+        """`distrusted` are products that an earlier walk found to run along an axis that varies."""
+        self._flow, self._source, self._distrusted = flow, source, distrusted
         self.stored = Stored(flow, source)
         self.trusted: set[Node] = set()  # products whose head size has explained a scale
-        self.distrusted: Collection[Node] = ()  # those that an earlier walk found to run along an axis that varies
 
     def settle(self, visit: Visit) -> None:
         node = visit.node
@@ -55,7 +49,7 @@ class Numbers:
         if node.signature.domain != "ai.onnx.ml" and node.op_type not in MOVING:
             for name, number in _attribute_numbers(visit):
                 if visit.sizes.of_number(number):
-                    self._doubts.follows(node, f"has {number:g} as its {name}", f"it stays {number:g}")
+                    visit.follows(f"has {number:g} as its {name}", f"it stays {number:g}")
 
     def settle_bodies(self, visit: Visit) -> None:
         """Nothing is followed inside a body, so any index, offset or stored axis there counts too."""
@@ -74,9 +68,9 @@ class Numbers:
                 is_odd = array.ndim == 0 and not sizes.is_plain(number, tolerance_of(array))
                 found.update([number] if is_place or is_odd or sizes.of_number(number, tolerance_of(array)) else [])
         for number in sorted(found):
-            self._doubts.follows(node, f"works with the number {number:g}", f"it stays {number:g}")
+            visit.follows(f"works with the number {number:g}", f"it stays {number:g}")
 
-    def settle_output(self, name: str, sizes: OldSizes) -> None:
+    def settle_output(self, name: str, sizes: OldSizes, doubts: Doubts) -> None:
         """An output that is a constant, as a length or a grid that the model returns may be."""
         flow, fact = self._flow, self._flow.trace.facts[name]
         if name in flow.fixed or is_known(fact):
@@ -84,7 +78,7 @@ class Numbers:
             values = [x for array, _ in self.stored.behind(name) for x in values_and_steps(array, sizes)[0]]
             node = flow.producer.get(name) or Node(Signature("initializer"), (), (name,), -1, NodeProto())
             if any(sizes.of_number(each) for each in (*lengths, *values)):
-                self._doubts.follows(node, f"gives the output {name!r} a stored {fact!r}", "it stays so")
+                doubts.follows(node, f"gives the output {name!r} a stored {fact!r}", "it stays so")
 
     def _operands(self, visit: Visit) -> list[int]:
         """The places of the inputs whose numbers count at this node."""
@@ -99,7 +93,7 @@ class Numbers:
             return []  # arithmetic on sizes, whose constants are stated sizes
         if node.op_type == "Equal" and has_values and set(visit.values(1)) == {-1}:
             return []  # it looks for a -1 in a shape
-        places = [at for at in visit.names if is_data(node.op_type, at) or node.op_type == "OneHot"]
+        places = [at for at in visit.inputs if is_data(node.op_type, at) or node.op_type == "OneHot"]
         if node.op_type in INDEXING:
             places = [at for at in places if at != 1]
         if node.op_type == "Range" and is_fixed:
@@ -122,8 +116,8 @@ class Numbers:
                     continue
                 writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
                 if number not in values:
-                    self._doubts.follows(node, f"has a stored tensor that counts by or to {number:g}", "it stays so")
-                elif reading := self._doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
+                    visit.follows(f"has a stored tensor that counts by or to {number:g}", "it stays so")
+                elif reading := visit.doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
                     self._follow(visit, at, number, reading)
 
     def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
@@ -137,7 +131,7 @@ class Numbers:
         flow, node = self._flow, visit.node
         if is_weight(flow, node, at):
             return False
-        if isinstance(number, int) and abs(number) > SMALL and 0 in visit.names and visit.varying():
+        if isinstance(number, int) and abs(number) > SMALL and 0 in visit.inputs and visit.varying():
             is_data_only = node.op_type in (*elementwise_operators(), *MOVING, *INDEXING) or node.signature.domain
             if not is_data_only and array.ndim <= 1 and abs(number) < 2**31 - 1:
                 return True  # it may be a count or a position
@@ -147,15 +141,15 @@ class Numbers:
         return self.stored.is_traced(number, array, name) and not is_a_label and not is_plain
 
     def _is_explained(self, node: Node, at: int, number: float, tolerance: float, readings: list[Reading]) -> bool:
-        products = [each for each in scaled_scores(self._flow, node, number, tolerance) if each not in self.distrusted]
+        products = [each for each in scaled_scores(self._flow, node, number, tolerance) if each not in self._distrusted]
         self.trusted.update(products)
         is_far = not readings or readings[0].nearness >= Nearness.FAR
         return bool(products) or is_explained(self._flow, node, at, number, tolerance, is_far=is_far)
 
     def _follow(self, visit: Visit, at: int, number: float, reading: Reading) -> None:
         """Each element that holds the number takes the reading's value."""
-        editor, name, fact = self._editor, visit.names[at], visit.facts[at]
-        value = reading.written(editor, self._size, fact.dtype)
+        editor, name, fact = visit.editor, visit.inputs[at], visit.facts[at]
+        value = reading.written(editor, visit.scalar, fact.dtype)
         if fact.dims != ():
             old = np.array(number, helper.tensor_dtype_to_np_dtype(fact.dtype))
             value = editor.add("Where", editor.add("Equal", name, old), value, name)
@@ -178,7 +172,7 @@ def _attribute_numbers(visit: Visit) -> Iterator[tuple[str, float]]:
         if is_safe or proto.type not in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT):
             continue
         for number in np.ravel(helper.get_attribute_value(proto)).tolist():
-            width = (visit.old_fact(0).dims or (None,))[-1] if 0 in visit.names else None
+            width = (visit.old_fact(0).dims or (None,))[-1] if 0 in visit.inputs else None
             head = round(number**-2) if isinstance(number, float) and 1e-3 < number < 1 else 0
             is_head_scale = head and np.isclose(head**-0.5, number) and isinstance(width, int) and width % head == 0
             is_a_slope = not is_product and 0 < number < 1 and number == np.float32(round(number, 2))

@@ -9,7 +9,6 @@ from onnx import GraphProto
 from shapewise.graph.records import Node
 from shapewise.opkit.trace import Step
 from shapewise.rewrite.engine.names import graphs_in
-from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.stated import INDEXING
 from shapewise.rewrite.reshaping.visit import Visit
@@ -25,7 +24,7 @@ def graphs_inside(node: Node) -> list[GraphProto]:
     return [graph for body in protos if isinstance(body, GraphProto) for graph in graphs_in(body)]
 
 
-def refuse_sizes(visit: Visit, doubts: Doubts) -> None:
+def refuse_sizes(visit: Visit) -> None:
     """No axis is known here, so any constant size or place may lie on one that varies."""
     node, stating = visit.node, HOLD_SIZES.get(visit.node.op_type, ())
     inside = [each for graph in graphs_inside(node) for each in graph.node]
@@ -37,7 +36,7 @@ def refuse_sizes(visit: Visit, doubts: Doubts) -> None:
     has_counts = any(visit.sizes.could_make(x) for at in stating for x in visit.values(at) if isinstance(x, int))
     has_windows = any(x.op_type.endswith("Pool") and "Global" not in x.op_type for x in (node.proto, *inside))
     if has_places or has_counts or has_windows:
-        doubts.follows(node, "has constants for axes that cannot be followed", "they stay so")
+        visit.follows("has constants for axes that cannot be followed", "they stay so")
 
 
 def decided_branches(node: Node, step: Step) -> Iterator[Node]:

@@ -16,7 +16,7 @@ def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int
     node, flow = visit.node, visit.flow
     if is_known(*flow.steps[node].outputs) or node.op_type == "Slice":
         return  # sizes are judged where they are used, and a table may be cut to the new length
-    for at in visit.names:
+    for at in visit.inputs:
         if _is_constant(visit, at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
             for axis, size in enumerate(visit.facts[at].dims or ()):
                 if isinstance(size, int) and size > 1 and _is_loose(visit, at, axis, size, probes):
@@ -33,7 +33,7 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
     if node.op_type == "Gather" and at == 0:
         return _is_table_of_places(visit, axis) and any(each.nearness == Nearness.SAME for each in readings)
     if node.op_type == "Concat" and axis == visit.old.attribute("axis") % visit.rank():
-        is_on_varying = any(axis in visit.varying(each) for each in visit.names)
+        is_on_varying = any(axis in visit.varying(each) for each in visit.inputs)
         return bool(readings) or (is_on_varying and visit.is_uniform(at))
     if not readings:
         return False

@@ -51,8 +51,8 @@ def _arithmetic(visit: Visit) -> Iterator[Stated]:
     flow, (made,) = visit.flow, visit.node.outputs
     if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS:
         return
-    is_on_widths = all(visit.values(at) == visit.old_fact(at).values for at in visit.names)
-    for at in filter(visit.is_fixed, visit.names):
+    is_on_widths = all(visit.values(at) == visit.old_fact(at).values for at in visit.inputs)
+    for at in filter(visit.is_fixed, visit.inputs):
         for element, number in _constants(visit, at):
             is_small = abs(number) <= SMALL
             nearness = Nearness.SAME if is_on_widths or is_small else Nearness.NEAR
@@ -104,7 +104,7 @@ def _resize(visit: Visit) -> Iterator[Stated]:
 
 def _slice(visit: Visit) -> Iterator[Stated]:
     starts, ends = visit.values(1), visit.values(2)
-    axes = visit.values(3) if 3 in visit.names else range(len(starts))
+    axes = visit.values(3) if 3 in visit.inputs else range(len(starts))
     for element, (listed, start, end) in enumerate(zip(axes, starts, ends)):
         axis, step = listed % visit.rank(), (visit.values(4) or [1] * len(starts))[element]
         if (own := visit.varying().get(axis)) is None:

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
-import onnx_ir as ir
-
-from shapewise.dims import Size, Substitution, exact_quotient, product, symbols_of
-from shapewise.opkit.tensor import Tensor
-from shapewise.rewrite.engine.building import with_element
-from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.reshaping.doubts import Doubts
+from shapewise.dims import Size, exact_quotient, product, symbols_of
 from shapewise.rewrite.reshaping.factors import Factor, Factors
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
-from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.visit import Visit
 
 
 class Targets:
-    def __init__(self, editor: Editor, changes: list[Change], doubts: Doubts, size: Callable[[Size], ir.Value]) -> None:
-        """`size` writes the nodes that give a size as a scalar."""
-        self._editor, self._changes, self._doubts, self._size = editor, changes, doubts, size
-        self._factors = Factors()
-
-    def substitute(self, change: Substitution) -> None:
-        self._factors.substitute(change)
+    def __init__(self) -> None:
+        self.factors = Factors()
 
     def follow(self, visit: Visit) -> None:
         name = visit.node.signature.qualified_name
@@ -42,7 +31,7 @@ class Targets:
         if not varying or not entries or None in entries:
             return
         new, result = visit.facts[0].dims or (), visit.flow.shape(node.outputs[0]) or ()
-        axes = self._factors.regrouped(visit.old_fact(0).dims or (), new, result)
+        axes = self.factors.regrouped(visit.old_fact(0).dims or (), new, result)
         if axes is None:
             self._split(visit)
             return
@@ -57,8 +46,8 @@ class Targets:
                 sizes[axis] = baked
         if _may_be_windows(entries, axes, sizes):
             keep, follow = "it cuts windows of that size", "it takes the whole axis"
-            self._doubts.follows(node, f"has the target {list(entries)}", keep, follow)
-            if self._doubts.choices.keeps(node.name):
+            visit.follows(f"has the target {list(entries)}", keep, follow)
+            if visit.doubts.choices.keeps(node.name):
                 return
         self._scale(visit, 1, sizes)
 
@@ -69,16 +58,13 @@ class Targets:
         if not is_computed and not (-1 in entries and len(varying) == 1 and all(x.old != 1 for x in varying.values())):
             parts = f"{visit.facts[0]!r} into {list(entries)}"
             raise Stuck(node, f"splits {parts}, and which part should vary is not clear")
-        values = list(entries)
         for at in _beside_minus_one(visit.facts[0].dims or (), entries):
             entry = int(entries[at])
             olds = {own.new: own.old for own in varying.values() if isinstance(own.old, int)}
             shares = [Reading(new // (old // entry), Nearness.ANY) for new, old in olds.items() if old % entry == 0]
             readings = [*visit.sizes.of_count(entry), *shares]
-            if readings and (chosen := self._doubts.pick(node, f"has the size {entry} beside a -1", entry, readings)):
-                values[at] = chosen.size
-                name = with_element(self._editor, visit.names[1], len(values), at, self._size(chosen.size))
-                visit.replace(1, name, Tensor.vector(values))
+            if readings and (chosen := visit.doubts.pick(node, f"has the size {entry} beside a -1", entry, readings)):
+                visit.restate(1, at, chosen.size)
 
     def _expand(self, visit: Visit) -> None:
         entries = visit.values(1)
@@ -88,23 +74,19 @@ class Targets:
 
     def _scale(self, visit: Visit, at: int, sizes: Mapping[int, Sequence[Factor]]) -> None:
         """Each of these elements of an input goes from the factors' old sizes to their new ones."""
-        node, editor, values = visit.node, self._editor, list(visit.values(at))
+        editor = visit.editor
         for element, factors in sizes.items():
-            name = visit.names[at]
-            old, new = (product(each[side] for each in factors) for side in (0, 1))
-            rest = exact_quotient(values[element], old)
+            old, new = product(each.old for each in factors), product(each.new for each in factors)
+            rest = exact_quotient(entry := visit.values(at)[element], old)
             if rest is None or not (isinstance(old, int) or isinstance(rest, int)):
-                raise Stuck(node, f"has a size of {values[element]}, and how that follows from {old} is not clear")
-            size = (
-                editor.store(rest)
-                if isinstance(rest, int)
-                else editor.add("Div", editor.add("Gather", name, element), int(old))
-            )
+                raise Stuck(visit.node, f"has a size of {entry}, and how that follows from {old} is not clear")
+            if isinstance(rest, int):
+                size = editor.store(rest)
+            else:
+                size = editor.add("Div", editor.add("Gather", visit.inputs[at], element), int(old))
             for factor in factors:
-                size = editor.add("Mul", size, self._size(factor.new))
-            self._changes.append(Change(node, f"{values[element]} is now {rest * new}", (node.inputs[at], element)))
-            name, values[element] = with_element(editor, name, len(values), element, size), rest * new
-            visit.replace(at, name, Tensor.vector(values))
+                size = editor.add("Mul", size, visit.scalar(factor.new))
+            visit.restate(at, element, rest * new, size)
 
 
 def _beside_minus_one(dims: Sequence[Size], entries: Sequence[Size]) -> list[int]:

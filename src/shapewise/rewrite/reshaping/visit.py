@@ -6,16 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shapewise.analysis.flow import Flow
-from shapewise.dims import symbols_of
+from shapewise.dims import Size, symbols_of
 from shapewise.graph.records import Node
-from shapewise.opkit.tensor import Element, Fact
+from shapewise.opkit.tensor import Element, Fact, Tensor
 from shapewise.opkit.walked import WalkedNode
+from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import OldSizes
+from shapewise.rewrite.reshaping.repairs import Change
 
 _REPEATING = ("Cast", "CastLike", "Expand", "Identity", "Tile")
 
@@ -32,14 +36,18 @@ def varying_axes(old: Fact, new: Fact, freed: Collection[str]) -> dict[int, Fact
 
 @dataclass
 class Visit:
-    """A rule that rewrites an input changes `names` and `facts`, which are by the input's place."""
+    """A rule that rewrites an input changes `inputs` and `facts`, which are by the input's place."""
 
     node: Node
     flow: Flow  # of the old model
+    editor: Editor
+    scalar: Callable[[Size], ir.Value]  # adds the nodes that compute a size
+    doubts: Doubts
+    changes: list[Change]
     sizes: OldSizes
     freed: Collection[str]
     stored: Callable[[str], NDArray[Any] | None]  # a tensor's array, where the file holds it
-    names: dict[int, str | ir.Value]  # a name until the input is rewritten
+    inputs: dict[int, str | ir.Value]  # a name until the input is rewritten
     facts: dict[int, Fact]
 
     @property
@@ -60,7 +68,7 @@ class Visit:
         return (self.facts[at].values or ()) if at in self.facts else ()
 
     def is_fixed(self, at: int) -> bool:
-        return at in self.names and self.node.inputs[at] in self.flow.fixed
+        return at in self.inputs and self.node.inputs[at] in self.flow.fixed
 
     def is_uniform(self, at: int) -> bool:
         """Whether a stored input holds one value, as zeros do."""
@@ -70,5 +78,19 @@ class Visit:
         array = self.stored(name)
         return array is not None and bool((array == array.flat[0]).all())
 
-    def replace(self, at: int, name: str | ir.Value, fact: Fact) -> None:
-        self.names[at], self.facts[at] = name, fact
+    def follows(self, constant: str, keep: str, follow: str | None = None) -> bool:
+        """Raise a doubt about this node. True where the user has chosen to follow the new size."""
+        return self.doubts.follows(self.node, constant, keep, follow)
+
+    def replace(self, at: int, value: str | ir.Value, fact: Fact) -> None:
+        self.inputs[at], self.facts[at] = value, fact
+
+    def restate(self, at: int, element: int, size: Size, value: ir.Value | None = None) -> None:
+        """One element of an input becomes this size. `value` computes it, where its formula alone would not do."""
+        fact, values = self.facts[at], list(self.values(at))
+        self.changes.append(Change(self.node, f"{values[element]} is now {size}", (self.node.inputs[at], element)))
+        value, values[element] = self.editor.add("Cast", value or self.scalar(size), to=fact.dtype), size
+        if fact.dims:
+            chosen = (np.arange(len(values)) == element).reshape(list(map(int, fact.dims)))
+            value = self.editor.add("Where", chosen, value, self.inputs[at])
+        self.replace(at, value, Tensor(fact.dtype, fact.dims, values))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from onnx import TensorProto
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, ceil_divide, maximum
 from shapewise.graph.records import Node
+from shapewise.opkit.indexing import Part
+from shapewise.opkit.node_map import Action
 from shapewise.rewrite.engine.building import ceil_divided
-from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness
 from shapewise.rewrite.reshaping.visit import Visit
 
@@ -82,9 +82,8 @@ def _same(window: Window, size: Size) -> tuple[Size, Size]:
 
 
 class Windows:
-    def __init__(self, flow: Flow, doubts: Doubts, editor: Editor, size: Callable[[Size], ir.Value]) -> None:
-        """`size` writes the nodes that give a size as a scalar."""
-        self._flow, self._doubts, self._editor, self._size = flow, doubts, editor, size
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
         self._served: dict[tuple[str, int, Window], set[Size]] = {}  # the old sizes that each kind of pool works on
         for node in (each for each in flow.nodes if each.op_type.endswith("Pool")):
             for axis, window in windows_of(flow, node).items():
@@ -94,16 +93,21 @@ class Windows:
 
     def settle(self, visit: Visit) -> Mapping[int, Size]:
         """Where it writes nodes in this one's place, it returns the sizes of their output that differ."""
-        node, varying = visit.node, visit.varying() if 0 in visit.names else {}
+        node, varying = visit.node, visit.varying() if 0 in visit.inputs else {}
         self._is_after_a_convolution |= "Conv" in node.op_type
         windows = {axis: x for axis, x in windows_of(self._flow, node).items() if axis in varying} if varying else {}
         if node.op_type.endswith("Pool") and any(self._is_fitted_pool(visit, *each) for each in windows.items()):
             return self._settle_pool(visit, windows)
         if max(varying, default=0) >= 2 and "Conv" in node.op_type and "output_shape" in node.signature.attributes:
-            self._doubts.follows(node, f"states the size {visit.old.attribute('output_shape')}", "it stays so")
+            visit.follows(f"states the size {visit.old.attribute('output_shape')}", "it stays so")
+        is_sliding = not node.signature.attributes.keys().isdisjoint(("kernel_shape", "strides", "pads"))
+        if is_sliding and not node.op_type.endswith(("Transpose", "Unpool", "Pad")):
+            actions = {self._flow.node_map(node).forward(Part(axis, x.old)).action for axis, x in varying.items()}
+            if actions & {Action.OPAQUE, Action.REDUCED}:
+                visit.follows("has windows that cannot be followed", "they stay so")
         for stride in {x.stride for x in windows.values() if x.stride > max(x.extent, 2)}:
             if visit.sizes.could_make(stride):
-                self._doubts.follows(node, f"has the stride {stride}", f"it stays {stride}")
+                visit.follows(f"has the stride {stride}", f"it stays {stride}")
         return {} if all(map(_is_plain_padding, windows.values())) else self._settle_padding(visit)
 
     def _settle_padding(self, visit: Visit) -> dict[int, Size]:
@@ -113,9 +117,9 @@ class Windows:
         is_dilated = max(visit.old.attribute("dilations") or [1]) > 1  # onnxruntime has no "same" for those
         follow = 'it pads as "same" does' if is_same and not is_dilated else None
         constant = f"has the uneven padding {visit.old.attribute('pads')}"
-        if not self._doubts.follows(node, constant, "it stays so at every size", follow):
+        if not visit.follows(constant, "it stays so at every size", follow):
             return {}
-        self._editor.rewire(self._editor.node(node), visit.names, pads=None, auto_pad="SAME_UPPER")
+        visit.editor.rewire(visit.editor.node(node), visit.inputs, pads=None, auto_pad="SAME_UPPER")
         return {axis: ceil_divide(news[axis], each.stride) for axis, each in windows.items()}
 
     def _is_fitted_pool(self, visit: Visit, axis: int, window: Window) -> bool:
@@ -146,9 +150,9 @@ class Windows:
         can_follow = is_tiled and (is_whole or node.op_type == "AveragePool")
         follow = f"it is an adaptive pool to {'x'.join(map(str, cells.values()))}" if can_follow else None
         extents = "x".join(str(each.extent) for each in windows.values())
-        if not self._doubts.follows(node, f"pools windows of {extents}", f"the windows stay {extents}", follow):
+        if not visit.follows(f"pools windows of {extents}", f"the windows stay {extents}", follow):
             return {}
-        editor, x = self._editor, self._editor.value(visit.names[0])
+        editor, x = visit.editor, visit.editor.value(visit.inputs[0])
         if is_whole:
             axes = list(cells)
             x = editor.add("ReduceMax", x, axes) if editor.opset >= 18 else editor.add("ReduceMax", x, axes=axes)
@@ -159,7 +163,7 @@ class Windows:
 
     def _averaged(self, visit: Visit, x: ir.Value, axis: int, count: int) -> ir.Value:
         """Cell i of m takes the places from floor(i*n/m) up to ceil((i+1)*n/m), as torch's does."""
-        editor, length, cells = self._editor, self._size(visit.varying()[axis].new), np.arange(count)
+        editor, length, cells = visit.editor, visit.scalar(visit.varying()[axis].new), np.arange(count)
         first = editor.add("Div", editor.add("Mul", cells, length), count)
         end = ceil_divided(editor, editor.add("Mul", cells + 1, length), count)
         places = editor.add_with_axes("Unsqueeze", editor.add("Range", 0, length, 1), [1])
