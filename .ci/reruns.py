@@ -9,6 +9,8 @@
 | `fused` | All of the rewriter's tests that give it a fused kernel, whose faults depend on the inputs too |
 """
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -17,7 +19,9 @@ import pytest
 from google.protobuf.message import DecodeError
 
 # Why a test may skip although everything is installed.
-SKIPS_BY_CHOICE = ("give --", "root may write", "did not come from a torch module", "no corpus")
+SKIPS_BY_CHOICE = ["give --", "root may write", "did not come from a torch module"]
+if not Path(os.environ["SHAPEWISE_SHARED"]).exists():
+    SKIPS_BY_CHOICE.append("no corpus")
 FUSED_IN_ONNX = ("Attention", "RotaryEmbedding")  # all of com.microsoft counts too
 # These hold the analysis to the newest kernels, at sizes where older ones crash or err.
 NEWEST_KERNELS_ONLY = ("random_graphs", "unpool_odd_size")
@@ -26,6 +30,16 @@ NEWEST_KERNELS_ONLY = ("random_graphs", "unpool_odd_size")
 def pytest_addoption(parser):
     parser.addoption("--list-reruns", type=Path, help="write the lists of tests to run elsewhere into this folder")
     parser.addoption("--forbid-skips", action="store_true", help="fail where a test skips for want of something")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Adds a skipped file's name to its reason. xdist passes on only the first of several equal reasons."""
+    report = yield
+    if report.skipped:
+        path, line, reason = report.longrepr
+        report.longrepr = path, line, f"{reason} ({collector.nodeid})"
+    return report
 
 
 def forms_in(model):
@@ -48,12 +62,9 @@ def pytest_runtest_call(item):
 
     def open_and_record(session, model, *arguments, **named):
         really_open(session, model, *arguments, **named)
-        try:
-            forms.update(
-                forms_in(onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes()))
-            )
-        except DecodeError:  # onnxruntime's own format
-            return
+        data = model if isinstance(model, bytes) else Path(model).read_bytes()
+        with suppress(DecodeError):  # it is in onnxruntime's own format
+            forms.update(forms_in(onnx.load_from_string(data)))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxruntime.InferenceSession, "__init__", open_and_record)
