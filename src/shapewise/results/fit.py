@@ -34,13 +34,13 @@ class Fit:
         budget: Budget,
         solve: str | None,
         runtime: str | None,
-        least_when_tiled: Callable[[SizedModel, Budget], int | None],
+        least_in_pieces: Callable[[SizedModel, Budget], int | None],
     ) -> None:
-        self.budget, self.memory, self._runtime, self._least_when_tiled = (
+        self.budget, self.memory, self._runtime, self._least_in_pieces = (
             budget,
             budget.memory,
             runtime,
-            least_when_tiled,
+            least_in_pieces,
         )
         if len(model.symbols) > 1 and symbols_of(self.needed_by(model)) - {solve}:
             following = {name: size for name, size in followers(model).items() if name != solve}
@@ -81,7 +81,7 @@ class Fit:
         if self.fits or self._runtime or self.inner.derivation.what_if != WhatIf() or not self.inner.source.is_onnx:
             return None
         with suppress(ShapeError, UsageError):
-            return self._least_when_tiled(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
+            return self._least_in_pieces(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
         return None
 
     def __repr__(self) -> str:
