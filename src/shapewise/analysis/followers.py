@@ -40,7 +40,10 @@ def completed(model: SizedModel) -> SizedModel:
 def _total_length(model: SizedModel) -> Iterator[tuple[str, Size]]:
     """A decoder's mask is as long as the KV cache and the new tokens together."""
     roles, symbols = model.roles, model.narrowing.symbols
-    if (pasts := roles.symbols_for(PAST)) and (sequences := roles.symbols_for(SEQUENCE)):
+    facts, pasts = model.narrowing.general.trace.facts, roles.symbols_for(PAST)
+    of_tokens = {str(size) for name in roles.tokens for size in facts[name].dims or ()}
+    sequences = sorted(roles.symbols_for(SEQUENCE), key=lambda name: name not in of_tokens)  # not an encoder's
+    if pasts and sequences:
         yield from ((name, symbols[pasts[0]] + symbols[sequences[0]]) for name in roles.symbols_for(TOTAL))
 
 
