@@ -131,9 +131,13 @@ class Edit:
         """None where it is neither proved nor refuted."""
         return self._scope.decide(relation)
 
-    def simplest(self, size: Size) -> Size:
+    def at_least_one(self, *sizes: Size) -> bool:
+        """Whether that is proved of each."""
+        return all(self.holds(ge(size, 1)) for size in sizes)
+
+    def simplest_shape(self, value: ir.Value | None) -> list[Size]:
         """Without its cases for sizes of 0, where those have been ruled out."""
-        return self._scope.nonempty.simplest(size)
+        return list(map(self._scope.nonempty.simplest, self.fact(value).shape))
 
     def is_nonempty(self, size: Size) -> bool:
         """Whether it is at least 1. Ruling out empty inputs says nothing of a size that depends on the data."""
@@ -159,6 +163,9 @@ class Edit:
     def same(self, left: Sequence[Size], right: Sequence[Size]) -> bool:
         """Whether two shapes are proved equal."""
         return len(left) == len(right) and all(a == b or self.holds(eq(a, b)) for a, b in zip(left, right))
+
+    def same_shape(self, left: ir.Value | None, right: ir.Value | None) -> bool:
+        return self.same(self.fact(left).shape, self.fact(right).shape)
 
     def is_constant(self, value: ir.Value | None) -> bool:
         return value is not None and self._workspace.tensor_of(value) is not None
@@ -301,8 +308,9 @@ class Edit:
         return x if self.fact(x).dtype == dtype else self.add("Cast", x, to=dtype)
 
     def add_with_axes(self, op_type: str, x: Operand, axes: Sequence[int]) -> ir.Value:
-        """A Squeeze or an Unsqueeze, in the form that the opset has."""
-        return self.add(op_type, x, list(axes)) if self.opset >= 13 else self.add(op_type, x, axes=list(axes))
+        """A Squeeze, an Unsqueeze or a reduction, in the form that the opset has."""
+        first = 13 if op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18  # that takes the axes as an input
+        return self.add(op_type, x, list(axes)) if self.opset >= first else self.add(op_type, x, axes=list(axes))
 
     def place_after(self, value: ir.Value) -> None:
         """Put the new nodes right after the one that makes this value, not before the node that is being rewritten."""

@@ -23,14 +23,11 @@ class Pricing:
 
     def judge(self, proposal: Proposal, removed: Iterable[ir.Node]) -> None:
         """Refuse unless flops and traffic are proved no worse for sizes from 1 up, or are better at the given ones."""
-        saved = [
-            before - after for before, after in zip(self._cost(proposal, removed), self._cost(proposal, proposal.nodes))
-        ]
+        old, new = self._cost(proposal, removed), self._cost(proposal, proposal.nodes)
+        saved = [before - after for before, after in zip(old, new)]
         nonempty = NonEmpty({name: from_atom(atom) for name, atom in symbols_in(saved).items()})
-        if all(
-            proposal.edit.holds(gain) or nonempty.decide(gain, proposal.scope.decide)
-            for gain in (ge(each, 0) for each in saved)
-        ):
+        gains = (ge(each, 0) for each in saved)
+        if all(proposal.edit.holds(gain) or nonempty.decide(gain, proposal.scope.decide) for gain in gains):
             return
         if self._sizes.sizes:
             there = [self._sizes(figure) for figure in saved]

@@ -11,7 +11,7 @@ from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.pattern.matcher import Match, Matcher
 
-_LONGEST_TAIL = 2  # the nodes by which one form of a pattern may outlast another, such as a norm's scale and bias
+_LONGEST_TAIL = 2  # optional nodes at the end of a pattern, such as a norm's scale and bias
 
 
 class Protection:
@@ -19,7 +19,7 @@ class Protection:
         self._rules = [rule for rule in rules if rule.protects]
 
     def guard_match(self, rule: RewriteRule, proposal: Proposal, match: Match) -> None:
-        """Raises Mismatch, before any weight is read, where a match takes in the end of a region and goes on."""
+        """Raises Mismatch, before any weight is read, where a match holds a region's last node and nodes after it."""
         for last in match.nodes[1:] if rule.stage != Stage.CLEAN and not rule.stage.fuses else ():
             for owner, _ in self._regions(proposal, last) if last not in match.shared else ():
                 raise _broken_up(owner, last)

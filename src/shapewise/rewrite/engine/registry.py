@@ -28,8 +28,8 @@ class RewriteRule:
     whole_graph: bool = False
     rounds: bool = False  # it may change the last bits of a float
     roots: tuple[Pattern, ...] = ()  # its pattern, if it has one
-    protects: bool = False  # what its pattern matches stays whole even where it does not apply, for the runtime to fuse
-    target: str | None = None  # the one for which it is a default, though it is none otherwise
+    protects: bool = False  # other rules leave its pattern whole even where it does not apply, for the runtime to fuse
+    target: str | None = None  # it is a default rule for this target only
     hinders_tiling: bool = False  # a run that misses its memory budget is tried again without it
     conclude: Callable[..., Any] | None = None  # after all rules, from a `RuleRun` to its `Conclusion`
 
@@ -98,16 +98,11 @@ def rewrite_pass(name: str) -> _Registering:
 
 
 def rule(name: str, *triggers: str | Pattern, default: bool = True, **marks: Any) -> _Registering:
-    """A built-in rule, which `order.py` must list. `marks` are fields of `RewriteRule`, such as `rounds=True`.
+    """A built-in rule, which `order.py` must list. `marks` are fields of `RewriteRule`, such as `whole_graph=True`.
 
     The first line of its docstring is what `--list` shows.
     """
     return _registering(name, triggers, default=default and not marks.get("target"), stage=STAGES[name], **marks)
-
-
-def graph_rule(name: str, *, default: bool = True) -> _Registering:
-    """A built-in rule that looks at a whole graph, and not at one node."""
-    return _registering(name, (), default=default, stage=STAGES[name], whole_graph=True)
 
 
 @cache
@@ -162,7 +157,7 @@ def select(choice: str | RewriteRule | Iterable[str | RewriteRule], target: str 
     }
     chosen: dict[str, RewriteRule] = {}
     named: set[str] = set()
-    free: set[str] = set()  # to change last bits
+    free: set[str] = set()  # those that may change last bits
     for item in choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]:
         if isinstance(item, RewriteRule):
             if chosen.get(item.name, item) != item:

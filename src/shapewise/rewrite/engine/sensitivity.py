@@ -35,7 +35,7 @@ _MOST_WRITTEN_BY_HAND = 1 << 16
 
 
 class Reach:
-    """The values from which a difference can travel to a node that magnifies it."""
+    """The values from which a difference can travel to a node that magnifies it, without being absorbed on the way."""
 
     def __init__(
         self, workspace: Workspace, magnifies: Callable[[ir.Node, int], bool], absorbs: Callable[[ir.Node], bool]
@@ -56,7 +56,7 @@ class Reach:
                 self.mark(value, culprits[0].op_type)
 
     def _called(self, node: ir.Node) -> list[ir.Node]:
-        """The nodes of the local function that it calls, and of those that that calls."""
+        """The nodes of the local function that it calls, at any depth of calls."""
         functions, nodes, seen = self._workspace.model.functions, [node], set()
         for each in nodes:
             if (key := each.op_identifier()) in functions and key not in seen:

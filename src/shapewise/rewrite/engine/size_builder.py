@@ -56,11 +56,9 @@ class SizeBuilder:
 
     def scalar(self, size: Size) -> ir.Value:
         """Of any formula in the known sizes, even one that `can_build` would not think worth its nodes."""
-        return (
-            self._edit.store(size)
-            if isinstance(size, int)
-            else self._once(("scalar", size), lambda: self._scalar(size))
-        )
+        if isinstance(size, int):
+            return self._edit.store(size)
+        return self._once(("scalar", size), lambda: self._scalar(size))
 
     def _once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
         if key not in self._made:
@@ -70,7 +68,7 @@ class SizeBuilder:
     def _scalar(self, size: Size) -> ir.Value:
         if size in self._axes and (size,) not in self._made and self._edit.opset < 15:
             value, axis = self._axes[size]
-            return self._edit.add("Gather", self._shape(value), self._edit.store(axis))
+            return self._edit.add("Gather", self._shape(value), axis)
         return self._edit.add_with_axes("Squeeze", self._vector((size,)), [0])
 
     def _shape(self, value: ir.Value) -> ir.Value:
@@ -90,7 +88,7 @@ class SizeBuilder:
                     return self._shape(value)
                 if edit.opset >= 15 and axes == list(range(axes[0], axes[-1] + 1)):
                     return edit.add("Shape", value, start=axes[0], end=axes[-1] + 1)
-                return edit.add("Gather", self._shape(value), edit.store(axes))
+                return edit.add("Gather", self._shape(value), axes)
         return None
 
     def _computed(self, sizes: tuple[Size, ...]) -> ir.Value:

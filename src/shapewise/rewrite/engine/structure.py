@@ -21,7 +21,7 @@ _BROADCASTING = frozenset(elementwise_operators(broadcasting=True))
 _KEEPING_SHAPE = frozenset([*elementwise_operators(), "Dropout"]) - _BROADCASTING
 _BROADCASTS_FROM = 7  # opset
 
-_Step: TypeAlias = Callable[[Edit, ir.Value], Sequence[ir.Value]]  # gives none where it cannot go further back
+_Step: TypeAlias = Callable[[Edit, ir.Value], Sequence[ir.Value]]  # one step towards the inputs; empty at an end
 
 
 def are_computed_alike(left: ir.Value, right: ir.Value) -> bool:
@@ -83,7 +83,7 @@ def have_one_type(proposal: Proposal, old: ir.Value, new: ir.Value) -> bool:
 def _upstream(
     edit: Edit, start: ir.Value, step: _Step, within: Container[ir.Node] | None = None, ends: Container[ir.Value] = ()
 ) -> Iterator[tuple[ir.Value, bool]]:
-    """The values that steps back lead to, the nearest first, each with whether the way ends there."""
+    """The values that repeated `step`s reach from `start`, the nearest first, each with whether the walk ends there."""
     pending, seen = [start], {start}
     for value in pending:
         goes_on = value not in ends and (within is None or value.producer() in within)

@@ -1,4 +1,4 @@
-"""The operators that onnxruntime runs rightly at one opset, and not at a later one."""
+"""The operators that onnxruntime runs correctly at one opset, and not at a later one."""
 
 from __future__ import annotations
 
@@ -48,14 +48,9 @@ def with_kernels(model: ModelProto, opset: int | None, options: Options) -> tupl
     own = opsets_of(model.opset_import).get("", 1)
     tops = model.graph, *(GraphProto(node=function.node) for function in model.functions)
     nodes = (node for top in tops for graph in graphs_in(top) for node in graph.node if not standard(node.domain))
-    limits = [
-        (gap.last_opset, node.op_type)
-        for node in nodes
-        if (gap := _GAPS.get(node.op_type))
-        and own <= gap.last_opset
-        and gap.is_open(opset, options)
-        and gap.affects(node)
-    ]
+    gaps = ((_GAPS[node.op_type], node) for node in nodes if node.op_type in _GAPS)
+    met = ((gap, node.op_type) for gap, node in gaps if gap.is_open(opset, options) and gap.affects(node))
+    limits = [(gap.last_opset, name) for gap, name in met if own <= gap.last_opset]
     if not limits:
         return opset, None
     last, name = min(limits)

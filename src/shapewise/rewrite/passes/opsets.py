@@ -10,7 +10,6 @@ that is half converted has two. Nor does it open local functions, which must be 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 
 from onnx import FunctionProto, GraphProto, NodeProto, defs, helper
 
@@ -28,6 +27,7 @@ from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.preparation import plain_copy
 from shapewise.rewrite.passes.opset_adapters import ADAPTERS, Inconvertible, Upgrade
 from shapewise.rewrite.passes.opset_kernels import with_kernels
+from shapewise.rewrite.pattern.schemas import schema_at
 from shapewise.rewrite.request import Done, Request
 
 FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
@@ -120,17 +120,9 @@ def _body_traces(graph: GraphProto | FunctionProto, trace: Trace | None) -> dict
     }
 
 
-@cache
-def _schema(op_type: str, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(op_type, opset)
-    except defs.SchemaError:
-        return None
-
-
 def _require_fit(node: NodeProto, old_opset: int, new_opset: int, facts: Mapping[str, Fact]) -> None:
     """Carry a node over versions that need no adapter, and refuse a change that no adapter knows."""
-    old, new = _schema(node.op_type, old_opset), _schema(node.op_type, new_opset)
+    old, new = schema_at(node.op_type, old_opset), schema_at(node.op_type, new_opset)
     if new is None or (old is not None and old.since_version == new.since_version):
         return
     given = {attribute.name: attribute for attribute in node.attribute}

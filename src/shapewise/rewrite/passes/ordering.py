@@ -17,7 +17,7 @@ from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.peak import Profile
 from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.driver import excuse_for
-from shapewise.rewrite.engine.registry import graph_rule
+from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.request import Done, Request
 
 _LEAST_GAIN = 0.01  # of the peak, at trial sizes
@@ -38,7 +38,7 @@ def reorder_nodes(model: SizedModel, request: Request) -> Done | None:
     return Done(reordered, Tally({rule.name: 1})) if reordered else None
 
 
-@graph_rule("Reorder")
+@rule("Reorder", whole_graph=True)
 def reorder(model: SizedModel) -> SizedModel | None:
     """Run the nodes in another order, where that provably lowers the peak and raises it at no size."""
     profile, trial = model.derivation.profile, TrialSizes(model)

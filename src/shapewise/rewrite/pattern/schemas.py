@@ -12,11 +12,17 @@ from shapewise.opkit.registry import registered
 
 
 @cache
+def schema_at(op_type: str, opset: int) -> defs.OpSchema | None:
+    opset = min(opset, defs.onnx_opset_version())
+    return defs.get_schema(op_type, opset) if defs.has(op_type, opset) else None
+
+
+@cache
 def _versions(op_type: str) -> list[defs.OpSchema]:
     """The newest first."""
     found: list[defs.OpSchema] = []
-    while defs.has(op_type, opset := found[-1].since_version - 1 if found else defs.onnx_opset_version()):
-        found.append(defs.get_schema(op_type, opset))
+    while schema := schema_at(op_type, found[-1].since_version - 1 if found else defs.onnx_opset_version()):
+        found.append(schema)
     return found
 
 
@@ -38,7 +44,7 @@ def check_call(op_types: Sequence[str], inputs: int, is_open_ended: bool, attrib
 @cache
 def default_of(op_type: str, attribute: str, opset: int) -> object:
     """None where it has none."""
-    schema = next((each for each in _versions(op_type) if each.since_version <= opset), None)
+    schema = schema_at(op_type, opset)
     default = schema.attributes[attribute].default_value if schema and attribute in schema.attributes else None
     value = helper.get_attribute_value(default) if default and default.type else None
     return value.decode() if isinstance(value, bytes) else value

@@ -10,6 +10,7 @@ from shapewise.rewrite.engine.structure import attribute_bytes
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import bodies_of
 from shapewise.rewrite.pattern.matcher import COMMUTATIVE
+from shapewise.rewrite.rules.operands import input_at
 
 
 def is_repeatable(edit: Edit, node: ir.Node) -> bool:
@@ -29,7 +30,7 @@ def constant(edit: Edit, node: ir.Node) -> ir.Value | None:
 def identity(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove Identity, and Dropout outside training."""
     if node.op_type == "Dropout":
-        training = node.inputs[2] if len(node.inputs) > 2 else None
+        training = input_at(node, 2)
         if edit.opset < 7 or any(map(is_read, node.outputs[1:])) or (training and edit.fact(training).item != 0):
             return None
     return node.inputs[0]

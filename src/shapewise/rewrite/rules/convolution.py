@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.passes.opset_kernels import UNEVEN_AVERAGES
@@ -56,6 +55,6 @@ def pad_average_pool(edit: Edit, node: ir.Node, pad: ir.Node, x: ir.Value) -> ir
         raise Mismatch("onnxruntime pools no window that is all padding")
     if len(set(pads)) > 1 and UNEVEN_AVERAGES.is_open(edit.opset, edit.options):
         raise Mismatch("older releases of onnxruntime miscount uneven padding at this opset")
-    if not all(edit.holds(ge(size, 1)) for size in edit.fact(x).shape[2:]):
+    if not edit.at_least_one(*edit.fact(x).shape[2:]):
         raise Mismatch("onnxruntime pools no empty image")
     return rebuilt(edit, node, x, pads=pads, auto_pad=None, count_include_pad=1)

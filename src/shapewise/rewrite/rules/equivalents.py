@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
@@ -15,9 +14,8 @@ from shapewise.rewrite.rules.layout.views import RESHAPES
 from shapewise.rewrite.rules.operands import ANY_FLOAT, data, number, rebuilt
 
 _X = var("x")
-_REDUCTIONS = [
-    f"Reduce{kind}" for kind in ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
-]
+_KINDS = ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+_REDUCTIONS = [f"Reduce{kind}" for kind in _KINDS]
 
 
 def _require_any_zero(edit: Edit, node: ir.Node) -> None:
@@ -35,12 +33,10 @@ def max_relu(edit: Edit, node: ir.Node, x: ir.Value) -> ir.Value:
 
 
 _SLOPED = _X * const("slope")
-_LEAKY = op.Where(op("Greater", "GreaterOrEqual")(_X, 0), _X, _SLOPED) | op.Where(
-    op("Less", "LessOrEqual")(_X, 0), _SLOPED, _X
-)
+_ABOVE, _BELOW = op("Greater", "GreaterOrEqual")(_X, 0), op("Less", "LessOrEqual")(_X, 0)
 
 
-@rule("LeakyRelu", _LEAKY)
+@rule("LeakyRelu", op.Where(_ABOVE, _X, _SLOPED) | op.Where(_BELOW, _SLOPED, _X))
 def leaky_relu(edit: Edit, node: ir.Node, x: ir.Value, slope: ir.Value) -> ir.Value:
     """Fuse Where(x > 0, x, a*x) into LeakyRelu."""
     _require_any_zero(edit, node)
@@ -63,26 +59,13 @@ _STATISTICS = map(const, ("gain", "bias", "mean", "variance"))
 
 
 @rule("NeutralBatchNormalization", op.BatchNormalization(_X, *_STATISTICS, epsilon=var("epsilon")), rounds=True)
-def neutral_batch_normalization(
-    edit: Edit,
-    node: ir.Node,
-    x: ir.Value,
-    gain: ir.Value,
-    bias: ir.Value,
-    mean: ir.Value,
-    variance: ir.Value,
-    epsilon: float,
-) -> ir.Value | None:
+def neutral_batch_normalization(edit: Edit, node: ir.Node, x: ir.Value, epsilon: float) -> ir.Value | None:
     """Remove a BatchNormalization that changes nothing."""
     if len(node.outputs) > 1 or node.attributes.get_int("training_mode") or edit.opset < 7:
         return None
-    if (
-        data(edit, bias).any()
-        or data(edit, mean).any()
-        or (data(edit, gain) ** 2 != data(edit, variance) + epsilon).any()
-    ):
-        return None
-    return x if (data(edit, gain) > 0).all() else None
+    gain, bias, mean, variance = (data(edit, each) for each in node.inputs[1:5])
+    keeps_scale = (gain > 0).all() and (gain**2 == variance + epsilon).all()
+    return x if keeps_scale and not bias.any() and not mean.any() else None
 
 
 @rule("ReduceSqueeze", op(*RESHAPES)(op(*_REDUCTIONS)(_X, ..., keepdims=1).as_node("reduction"), ...))
@@ -91,7 +74,7 @@ def reduce_squeeze(edit: Edit, node: ir.Node, reduction: ir.Node, x: ir.Value) -
     shape, axes = edit.fact(x).shape, edit.ints(reduction, "axes", 1)
     kept = [size for axis, size in enumerate(shape) if axes and axis not in axes and axis - len(shape) not in axes]
     # onnxruntime keeps the axes of an empty input, whatever it is told.
-    if not axes or not edit.same(kept, edit.fact(node.outputs[0]).shape) or not edit.holds(ge(edit.fact(x).size, 1)):
+    if not axes or not edit.same(kept, edit.fact(node.outputs[0]).shape) or not edit.at_least_one(edit.fact(x).size):
         raise Mismatch("its view does not drop just the reduced axes, or its input may be empty")
     return rebuilt(edit, reduction, *reduction.inputs, keepdims=0)
 
@@ -113,9 +96,7 @@ def padded_sum(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node, axis:
     """Join the parts themselves, where two tensors that are padded with zeros in turn are added."""
     _require_any_zero(edit, node)
     pairs = list(zip(first.inputs, second.inputs))
-    if len(first.inputs) != len(second.inputs) or not all(
-        edit.same(*(edit.fact(x).shape for x in two)) for two in pairs
-    ):
+    if len(first.inputs) != len(second.inputs) or not all(edit.same_shape(*pair) for pair in pairs):
         raise Mismatch("their parts do not line up")
     parts = [left if is_zero(edit, right) else right if is_zero(edit, left) else None for left, right in pairs]
     if None in parts:

@@ -18,15 +18,12 @@ _KEEP_ELEMENTS = ("Expand", "Tile", "Slice", "Split", "Gather", "Reshape", "Sque
 
 
 def _with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Replacements:
-    replacements: Replacements = {}
-    for old, new in zip(
-        node.outputs, edit.add_node(qualified_name(node), inputs, node.attributes, len(node.outputs)).outputs
-    ):
-        if old.name:
-            replacements[old] = new
-        else:
+    """As `rebuilt`, for a node of several outputs."""
+    outputs = edit.add_node(qualified_name(node), inputs, node.attributes, len(node.outputs)).outputs
+    for old, new in zip(node.outputs, outputs):
+        if not old.name:
             new.name = ""  # an output that is left out stays so
-    return replacements
+    return {old: new for old, new in zip(node.outputs, outputs) if old.name}
 
 
 def is_zero(edit: Edit, value: ir.Value | None) -> bool:

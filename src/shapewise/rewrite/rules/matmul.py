@@ -5,19 +5,28 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from shapewise.dims import Size, ge
+from shapewise.dims import Size
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import const, op, optional, var
 from shapewise.rewrite.rules.layout.factors import Arranger
 from shapewise.rewrite.rules.layout.views import permutation
-from shapewise.rewrite.rules.operands import ANY_FLOAT, as_scaling, input_at, is_own_weight, rebuilt, store_factor
+from shapewise.rewrite.rules.operands import (
+    ANY_FLOAT,
+    as_scaling,
+    input_at,
+    is_own_weight,
+    is_quantised,
+    operand,
+    rebuilt,
+    store_factor,
+)
 
 _SMALLEST_TIED = 1024  # elements: a smaller copy is not worth two more nodes
 _SCALING = op("Mul", "Div")(...)
 _BOTH_SCALED = op.MatMul(_SCALING.as_node("first"), _SCALING.as_node("second"))
 _FLATTENED = op("Reshape", "Flatten")(var("x"), ...).named("rows")
-_PLAIN_GEMM = op.Gemm(_FLATTENED, var("weight"), optional(var("bias")), transA=0, transB=var("trans"), alpha=1, beta=1)
+_PLAIN_GEMM = op.Gemm(_FLATTENED, var("weight"), optional(var("bias")), transA=0, alpha=1, beta=1).as_node("gemm")
 
 
 @rule("MulMulMatMul", _BOTH_SCALED, trades=True, rounds=True)
@@ -41,14 +50,13 @@ def matmul_scales(edit: Edit, first: ir.Node, second: ir.Node) -> ir.Value:
 def _takes_bias(edit: Edit, product: ir.Node, bias: ir.Value | None) -> bool:
     """Whether a Gemm could compute this product and add this to it."""
     facts = [edit.fact(value) for value in product.inputs[:2]]
-    if facts[0].dtype not in ANY_FLOAT or any(fact.rank != 2 for fact in facts) or input_at(product, 2) is not None:
+    are_matrices = facts[0].dtype in ANY_FLOAT and all(fact.rank == 2 for fact in facts)
+    if not are_matrices or input_at(product, 2) is not None or is_quantised(edit, *product.inputs):
         return False
-    if any(edit.producer(value, "DequantizeLinear", shared=True) for value in product.inputs):
-        return False  # runtimes look for a quantised MatMul in the form that it has
     inner = facts[0].shape[0 if product.attributes.get_int("transA") else 1]
     sizes, result = edit.fact(bias).shape, edit.fact(product.outputs[0]).shape
     fits = len(sizes) <= 2 and all(a == 1 or edit.same([a], [b]) for a, b in zip(sizes[::-1], result[::-1]))
-    return fits and edit.holds(ge(inner, 1))  # not every runtime adds the bias to an empty sum
+    return fits and edit.at_least_one(inner)  # not every runtime adds the bias to an empty sum
 
 
 @rule("MatMulAdd", op("MatMul", "Gemm")(...).as_node("product") + var("bias"), rounds=True)
@@ -70,25 +78,18 @@ def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
     return rebuilt(edit, node, *inputs, **flags) if flags else None
 
 
-@rule("ReshapeGemmReshape", op.Reshape(_PLAIN_GEMM.named("flat"), ...), trades=True, rounds=True)
+@rule("ReshapeGemmReshape", op.Reshape(_PLAIN_GEMM, ...), trades=True, rounds=True)
 def reshape_gemm_reshape(
-    edit: Edit,
-    node: ir.Node,
-    x: ir.Value,
-    rows: ir.Value,
-    weight: ir.Value,
-    bias: ir.Value | None,
-    trans: int,
-    flat: ir.Value,
+    edit: Edit, node: ir.Node, gemm: ir.Node, x: ir.Value, rows: ir.Value, weight: ir.Value, bias: ir.Value | None
 ) -> ir.Value:
     """Use MatMul and Add where a batch is flattened for a Gemm and then restored."""
     source, restored = edit.fact(x).shape, edit.fact(node.outputs[0]).shape
-    keeps_rows = edit.same(source[-1:], edit.fact(rows).shape[1:])
-    if len(source) < 3 or not keeps_rows or not edit.same((*source[:-1], edit.fact(flat).shape[1]), restored):
+    keeps_rows, columns = edit.same(source[-1:], edit.fact(rows).shape[1:]), edit.fact(gemm.outputs[0]).shape[1:]
+    if len(source) < 3 or not keeps_rows or not edit.same(source[:-1] + columns, restored):
         raise Mismatch("its views do not flatten and restore the same batch")
-    if (bias is not None and edit.fact(bias).shape[:-1] not in ((), (1,))) or not edit.holds(ge(source[-1], 1)):
+    if (bias is not None and edit.fact(bias).shape[:-1] not in ((), (1,))) or not edit.at_least_one(source[-1]):
         raise Mismatch("its bias varies by row, or its sums may be empty")
-    if trans:
+    if gemm.attributes.get_int("transB"):
         if not is_own_weight(edit, weight):
             raise Mismatch("its weight would have to be stored a second time, transposed")
         weight = edit.store(np.asarray(edit.constant(weight)).T)
@@ -99,20 +100,13 @@ def reshape_gemm_reshape(
 @rule("TransposeMatMul", op.MatMul(var("x", ["rows", "inner"]), var("y", ["inner", "columns"])), rounds=True)
 def transpose_matmul(edit: Edit, x: ir.Value, y: ir.Value, inner: Size) -> ir.Value | None:
     """Use a Gemm, which transposes by itself, for the product of two matrices after a Transpose."""
-    has_transpose = any(edit.producer(each, "Transpose") for each in (x, y))
-    is_quantised = any(edit.producer(each, "DequantizeLinear", shared=True) for each in (x, y))
-    if not has_transpose or is_quantised or edit.opset < 11 or edit.fact(x).dtype not in ANY_FLOAT:
+    if is_quantised(edit, x, y) or edit.opset < 11 or edit.fact(x).dtype not in ANY_FLOAT:
         return None
     flags, inputs = {}, [x, y]
     for at, flag in enumerate(("transA", "transB")):
-        transpose = edit.producer(inputs[at], "Transpose")
-        if (
-            transpose
-            and transpose.inputs[0]
-            and not edit.producer(transpose.inputs[0], "DequantizeLinear", shared=True)
-        ):
-            inputs[at], flags[flag] = transpose.inputs[0], int(permutation(edit, transpose) == [1, 0])
-    return edit.add("Gemm", *inputs, **flags) if flags and edit.holds(ge(inner, 1)) else None
+        if (transpose := edit.producer(inputs[at], "Transpose")) and not is_quantised(edit, operand(transpose)):
+            inputs[at], flags[flag] = operand(transpose), int(permutation(edit, transpose) == [1, 0])
+    return edit.add("Gemm", *inputs, **flags) if flags and edit.at_least_one(inner) else None
 
 
 @rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), rounds=True)
@@ -125,12 +119,12 @@ def tied_weight(edit: Edit, x: ir.Value, weight: ir.Value, inner: Size, columns:
         stored = (each for graph in {edit.main_graph, edit.graph} for each in graph.initializers.values())
         edit.memory[key] = [each for each in stored if any(node.op_type == "Gather" for node in each.consumers())]
     for table in edit.memory[key]:
-        is_like = edit.is_constant(table) and edit.fact(table).key() == (fact.with_shape([columns, inner]).key())
+        is_like = edit.is_constant(table) and edit.fact(table).key() == fact.with_shape([columns, inner]).key()
         if is_like and edit.fact(x).rank > 1 and _is_transposed_copy(edit, weight, table):
             shape, arrange = edit.fact(x).shape, Arranger(edit, [x])
             rows = x if len(shape) == 2 else edit.add("Flatten", x, axis=len(shape) - 1)
             product, result = edit.add("Gemm", rows, table, transB=1), [*shape[:-1], columns]
-            if all(edit.holds(ge(size, 1)) for size in shape[1:-1]):
+            if edit.at_least_one(*shape[1:-1]):
                 return arrange.reshaped(product, result)
             if edit.opset >= 14:  # before that, a 0 in the target copies a size
                 return edit.add("Reshape", product, arrange.sizes.vector(result), allowzero=1)

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from shapewise.dims import le
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.rules.layout.parts import joined
+from shapewise.rewrite.rules.layout.views import RESHAPES, is_view
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
 
 
-def keeps_shape(edit: Edit, node: ir.Node, input_index: int = 0) -> bool:
-    return edit.same(edit.fact(node.inputs[input_index]).shape, edit.fact(node.outputs[0]).shape)
+def _input_if_shape_stays(edit: Edit, node: ir.Node, index: int = 0) -> ir.Value | None:
+    return node.inputs[index] if edit.same_shape(node.inputs[index], node.outputs[0]) else None
 
 
-def _input_if_shape_stays(edit: Edit, node: ir.Node) -> ir.Value | None:
-    return node.inputs[0] if keeps_shape(edit, node) else None
-
-
-@rule("Reshape", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@rule("Reshape", *RESHAPES)
 def reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Reshape, Flatten or Squeeze that keeps the shape."""
     return _input_if_shape_stays(edit, node)
@@ -34,7 +31,7 @@ def expand(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("Slice", "Slice", "Split")
 def slice_(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Remove a Slice that takes everything in order, and a Split into one piece."""
+    """Remove a Slice that takes everything in order, and a Split into one part."""
     if node.op_type == "Split":
         return node.inputs[0] if len(node.outputs) == 1 else None
     steps = edit.ints(node, "steps", 4, ())
@@ -67,18 +64,15 @@ def concat(edit: Edit, node: ir.Node) -> ir.Value | None:
     parts = [part for part in node.inputs if edit.fact(part).shape[axis] != 0]
     if len(parts) in (0, len(node.inputs)):
         return None
-    joined = edit.add("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+    result = joined(edit, parts, axis)
     # Where every part is empty, onnxruntime takes the other sizes from the first.
-    return joined if edit.same(edit.fact(joined).shape, edit.fact(node.outputs[0]).shape) else None
+    return result if edit.same_shape(result, node.outputs[0]) else None
 
 
 @rule("Transpose", "Transpose")
 def transpose(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Transpose that moves no element."""
-    shape = edit.fact(node.inputs[0]).shape
-    order = node.attributes.get_ints("perm") or range(len(shape))[::-1]
-    moved = [axis for axis in order if not edit.holds(le(shape[axis], 1))]
-    return _input_if_shape_stays(edit, node) if moved == sorted(moved) else None
+    return _input_if_shape_stays(edit, node) if is_view(edit, node) else None
 
 
 @rule("Neutral", *_NEUTRAL)
@@ -86,14 +80,9 @@ def neutral(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove arithmetic that changes nothing, such as x*1."""
     for at in (1, 0) if node.op_type in ("Add", "Mul", "And", "Or") else (1,):
         fact = edit.fact(node.inputs[at])
-        elements = fact.values or fact.span
-        if (
-            elements
-            and all(element == _NEUTRAL[node.op_type] for element in elements)
-            and keeps_shape(edit, node, 1 - at)
-            and (node.op_type not in ("Add", "Sub") or edit.may_flip_zero(node.outputs[0]))  # -0+0 is 0
-        ):
-            return node.inputs[1 - at]
+        is_neutral = set(fact.values or fact.span or ()) == {_NEUTRAL[node.op_type]}
+        if is_neutral and (x := _input_if_shape_stays(edit, node, 1 - at)):
+            return x if node.op_type not in ("Add", "Sub") or edit.may_flip_zero(node.outputs[0]) else None  # -0+0 is 0
     return None
 
 
@@ -104,4 +93,4 @@ def where(edit: Edit, node: ir.Node) -> ir.Value | None:
     flags = set(condition.values or condition.span or ())
     at = 1 if flags == {1} or node.inputs[1] is node.inputs[2] else 2 if flags == {0} else None
     # onnxruntime's kernel turns a -0 of the first choice into 0.
-    return node.inputs[at] if at and keeps_shape(edit, node, at) and edit.may_flip_zero(node.outputs[0]) else None
+    return _input_if_shape_stays(edit, node, at) if at and edit.may_flip_zero(node.outputs[0]) else None

@@ -1,4 +1,4 @@
-"""The constant operands of arithmetic, as the rules that move them about see them."""
+"""A node's operands, above all the constant ones, and copies of a node with other operands."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import helper
 
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT32, INT64
-from shapewise.opkit.tensor import Undetermined
-from shapewise.rewrite.engine.edit import Edit, Mismatch
+from shapewise.opkit.registry import elementwise_operators
+from shapewise.opkit.tensor import Shape, Undetermined
+from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
 
 # In float16, another order of operations overflows or rounds visibly.
 WIDE_FLOATS = (FLOAT, DOUBLE)
 ANY_FLOAT = (FLOAT16, *WIDE_FLOATS)
+ELEMENTWISE, BROADCASTING = elementwise_operators(), elementwise_operators(broadcasting=True)
 FREE_BYTES = 512  # what may be stored for each node that goes, whose name and inputs take room too
 
 
@@ -100,6 +102,21 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires. Where a broken node lacks it, a value of which nothing is known."""
+    return input_at(node, index) or ir.Value()
+
+
+def is_quantised(edit: Edit, *values: ir.Value | None) -> bool:
+    """Whether any comes from a DequantizeLinear. Runtimes recognise a quantised product only in its original form."""
+    return any(edit.producer(each, "DequantizeLinear", shared=True) for each in values)
+
+
+def at_rank(shape: Shape, rank: int) -> Shape:
+    """With the leading axes of size 1 that broadcasting adds."""
+    return (1,) * (rank - len(shape)) + shape
+
+
 def clip_bounds(edit: Edit, node: ir.Node) -> tuple[float, float] | None:
     """Those of a Clip or a Relu, if they are fixed and in order. An infinite one stands for one left out."""
     if node.op_type == "Relu":
@@ -108,10 +125,9 @@ def clip_bounds(edit: Edit, node: ir.Node) -> tuple[float, float] | None:
         node.attributes.get_float(name, default) if input_at(node, at) is None else number(edit, node.inputs[at])
         for at, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
-    if any(math.isinf(number(edit, bound) or 0) for bound in node.inputs[1:]) or any(
-        math.isinf(node.attributes.get_float(name, 0.0)) for name in ("min", "max")
-    ):
-        return None  # it lets an infinity through, where one that is left out gives the largest finite number
+    given = [number(edit, each) for each in node.inputs[1:]] + list(map(node.attributes.get_float, ("min", "max")))
+    if any(math.isinf(bound or 0) for bound in given):
+        return None  # an infinite bound lets an infinity through, but a missing one clips to the largest finite number
     return (low, high) if low is not None and high is not None and low <= high else None
 
 
@@ -144,11 +160,14 @@ def varies_only_along(edit: Edit, constant: ir.Value, axis: int, x: ir.Value) ->
     shape, target = edit.fact(constant).shape, edit.fact(x).shape
     if len(shape) > len(target):
         return False
-    padded = (1,) * (len(target) - len(shape)) + shape
-    return all(size == 1 or (at == axis % len(target) and size == target[at]) for at, size in enumerate(padded))
+    sizes = enumerate(at_rank(shape, len(target)))
+    return all(size == 1 or (at == axis % len(target) and size == target[at]) for at, size in sizes)
 
 
 def rebuilt(edit: Edit, node: ir.Node, *inputs: ir.Value | None, **changes: Any) -> ir.Value:
     """A node like this one, with other inputs and some other attributes."""
     given = inputs[:-1] if inputs[-1] is None else inputs
-    return edit.add(node.op_type, *given, **{**node.attributes, **changes})
+    result = edit.add(qualified_name(node), *given, **{**node.attributes, **changes})
+    if node.op_type == "PRelu" and not edit.same_shape(inputs[0], result):
+        raise Mismatch("a PRelu broadcasts only its slope")
+    return result

@@ -19,6 +19,7 @@ from shapewise.rewrite.rules.operands import (
     Operation,
     as_operation,
     as_scaling,
+    at_rank,
     clip_bounds,
     data,
     is_own_weight,
@@ -35,7 +36,7 @@ def _twice(*op_types: str) -> Pattern:
 
 
 def _pair(edit: Edit, inner: ir.Node, outer: ir.Node) -> tuple[Operation, Operation]:
-    """Two operations in a row, whose constants combine into one no larger than what then goes."""
+    """Two operations in a row, if the combined constant is no larger than one that it replaces."""
     first, second = as_operation(edit, inner), as_operation(edit, outer)
     constants = (first.constant, second.constant)
     size = math.prod(np.broadcast_shapes(*(edit.fact(each).fixed_shape for each in constants)))
@@ -48,7 +49,7 @@ def _pair(edit: Edit, inner: ir.Node, outer: ir.Node) -> tuple[Operation, Operat
 def neutral_weight(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Mul by a weight of ones, and an Add of a weight of zeros."""
     step = operation(edit, node)
-    if step is None or not edit.same(edit.fact(step.x).shape, edit.fact(node.outputs[0]).shape):
+    if step is None or not edit.same_shape(step.x, node.outputs[0]):
         return None
     is_neutral = (np.asarray(edit.constant(step.constant)) == int(step.scales)).all()
     is_safe = is_neutral and (step.scales or edit.may_flip_zero(node.outputs[0]))  # -0+0 is 0
@@ -65,21 +66,18 @@ def mul_mul(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value:
     return edit.add("Mul", first.x, store_factor(edit, first.amount(edit) * second.amount(edit), first.constant))
 
 
-_SCALING = op("Mul", "Div")(...)
+_SCALE = op("Mul", "Div")
 
 
-@rule(
-    "GatherScales", op("Mul", "Div")(_SCALING.as_node("first"), _SCALING.as_node("second")), rounds=True, default=False
-)
+@rule("GatherScales", _SCALE(_SCALE(...).as_node("first"), _SCALE(...).as_node("second")), rounds=True, default=False)
 def gather_scales(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node) -> ir.Value:
     """Scale a product or a quotient once, instead of both of its operands, which may overflow sooner."""
     left, right = as_scaling(edit, first), as_scaling(edit, second)
     if first is second or edit.fact(left.x).dtype not in WIDE_FLOATS or not right.amount(edit).all():
         raise Mismatch("it is a square, in neither float nor double, or scaled by 0")
     factor = left.amount(edit) * (right.amount(edit) if node.op_type == "Mul" else 1 / right.amount(edit))
-    return edit.add(
-        "Mul", edit.add(node.op_type, left.x, right.x), store_factor(edit, factor.reshape(()), left.constant)
-    )
+    unscaled = edit.add(node.op_type, left.x, right.x)
+    return edit.add("Mul", unscaled, store_factor(edit, factor.reshape(()), left.constant))
 
 
 @rule("SmallOperandsFirst", "Add", "Mul", trades=True, rounds=True, default=False)
@@ -95,7 +93,8 @@ def small_operands_first(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 
 def _leave_an_axis_out(edit: Edit, whole: Shape, *operands: ir.Value | None) -> bool:
-    padded = [(1,) * (len(whole) - edit.fact(each).rank) + edit.fact(each).shape for each in operands]
+    """Whether they all have size 1 on some axis that `whole` has, so that their result is smaller."""
+    padded = [at_rank(edit.fact(each).shape, len(whole)) for each in operands]
     return any(size != 1 and all(each == 1 for each in own) for size, *own in zip(whole, *padded))
 
 

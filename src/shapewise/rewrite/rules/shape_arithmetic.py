@@ -12,6 +12,7 @@ from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements, is_read
+from shapewise.rewrite.rules.operands import at_rank
 
 
 def is_known(fact: Tensor) -> bool:
@@ -28,9 +29,8 @@ def known_value(edit: Edit, node: ir.Node) -> Replacements | None:
         if not is_known(fact) or node.op_type == "Constant" or not is_read(value):
             continue
         if fact.ints is not None:
-            replacements[value] = edit.store(
-                np.reshape(fact.ints, fact.fixed_shape), helper.tensor_dtype_to_np_dtype(fact.dtype)
-            )
+            dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)
+            replacements[value] = edit.store(np.reshape(fact.ints, fact.fixed_shape), dtype)
             continue
         earlier = edit.remembered(("values", fact.dtype, fact.dims, fact.values), [])
         if earlier and edit.is_live(earlier[0].producer()):
@@ -48,9 +48,9 @@ def constant_target(edit: Edit, source: tuple[Size, ...], result: tuple[Size, ..
             target.append(size)
         else:
             target.append(0 if edit.same(source[axis : axis + 1], [size]) else -1)
-    # Beside a 0, a -1 could be anything.
+    # A -1 is ambiguous where another size is 0.
     beside = [size for size, entry in zip(result, target) if entry != -1]
-    sound = -1 not in target or (target.count(-1) == 1 and all(edit.holds(ge(size, 1)) for size in beside))
+    sound = -1 not in target or (target.count(-1) == 1 and edit.at_least_one(*beside))
     return target if sound else None
 
 
@@ -60,7 +60,7 @@ def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
     if len(node.inputs) < 2 or edit.is_constant(node.inputs[1]):
         return None
     target = constant_target(edit, edit.fact(node.inputs[0]).shape, edit.fact(node.outputs[0]).shape)
-    return None if target is None else edit.add("Reshape", node.inputs[0], edit.store(target))
+    return None if target is None else edit.add("Reshape", node.inputs[0], target)
 
 
 @rule("ExpandTarget", "Expand")
@@ -73,10 +73,9 @@ def expand_target(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 def constant_expand(edit: Edit, x: ir.Value | None, result: tuple[Size, ...]) -> ir.Value | None:
     """An Expand of x to this shape with a target of constants, if there is one."""
-    source = edit.fact(x).shape
-    padded = (1,) * (len(result) - len(source)) + source
+    padded = at_rank(edit.fact(x).shape, len(result))
     target = [1 if edit.same([before], [after]) else after for before, after in zip(padded, result)]
-    return None if Dim in map(type, target) else edit.add("Expand", x, edit.store(np.array(target, np.int64)))
+    return None if Dim in map(type, target) else edit.add("Expand", x, np.array(target, np.int64))
 
 
 @rule("SliceBounds", "Slice")
@@ -100,4 +99,4 @@ def slice_bounds(edit: Edit, node: ir.Node) -> ir.Value | None:
     bounds = [list(map(fixed, fact.elements, axes)) for fact in (starts, ends)]
     if any(None in each for each in bounds):
         return None
-    return edit.add("Slice", node.inputs[0], *(edit.store(np.array(each, dtype)) for each in bounds), *node.inputs[3:])
+    return edit.add("Slice", node.inputs[0], *(np.array(each, dtype) for each in bounds), *node.inputs[3:])

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable
+from hashlib import sha256
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Edit, Refusal
-from shapewise.rewrite.engine.registry import graph_rule
+from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import content_of
 
 
-@graph_rule("DeadCode")
+@rule("DeadCode", whole_graph=True)
 def dead_code(edit: Edit) -> Replacements:
     """Remove nodes and initializers that no output needs."""
     unread = [node.outputs[0] for node in edit.graph if node.outputs and not any(map(is_read, node.outputs))]
     return dict.fromkeys([*unread, *(x for x in edit.initializers if edit.is_constant(x) and not is_read(x))])
 
 
-@graph_rule("DuplicateInitializer")
+@rule("DuplicateInitializer", whole_graph=True)
 def duplicate_initializer(edit: Edit) -> Replacements:
     """Store once the weights that are equal."""
     alike: dict[Hashable, list[ir.Value]] = {}
@@ -49,9 +50,6 @@ def _digest(edit: Edit, value: ir.Value) -> Hashable:
     """Kept with the value, so that a weight is read once and not in every pass."""
     if "digest" not in value.meta:
         array = np.asarray(edit.constant(value))
-        plain = array.dtype.kind != "O"
-        value.meta["digest"] = (
-            hashlib.sha256(array.reshape(-1).view("u1").data).digest() if plain else content_of(array)
-        )
-    digest: Hashable = value.meta["digest"]
-    return digest
+        is_text = array.dtype.kind == "O"
+        value.meta["digest"] = content_of(array) if is_text else sha256(array.reshape(-1).view("u1").data).digest()
+    return cast(Hashable, value.meta["digest"])

@@ -7,18 +7,14 @@ import onnx_ir as ir
 
 from shapewise.dims import Dim
 from shapewise.graph.dtypes import INT64
-from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.pattern.terms import const, op, var
-from shapewise.rewrite.rules.layout.broadcast import with_inputs
-from shapewise.rewrite.rules.operands import filler
+from shapewise.rewrite.rules.operands import ELEMENTWISE, filler, rebuilt
 
-_ELEMENTWISE = elementwise_operators()
 _LONGEST_CHAIN = 64
-_VIEWS = ("Unsqueeze", "Reshape")
 
 
 @rule("TabulateDifferences", op.Gather(const("table"), var("indices"), axis=0), default=False)
@@ -34,11 +30,11 @@ def tabulate_differences(edit: Edit, table: ir.Value, indices: ir.Value) -> ir.V
         raise Mismatch("the range of its differences is not known")
     if not isinstance(fact.size, Dim) or not sizes.can_build(Tensor.vector(fact.span)):
         raise Mismatch("its range is fixed, or no input's shape gives it")
-    low, stop = (sizes.tensor(Tensor(INT64, (), [each])) for each in (fact.span[0], fact.span[1] + 1))
-    tabulated = {difference: edit.add("Range", low, stop, edit.store(1))}
+    low, stop = (sizes.scalar(each) for each in (fact.span[0], fact.span[1] + 1))
+    tabulated = {difference: edit.add("Range", low, stop, 1)}
     for node in chain:
         inputs = (each and (tabulated.get(each) or _as_scalar(edit, each)) for each in node.inputs)
-        tabulated[node.outputs[0]] = with_inputs(edit, node, list(inputs))
+        tabulated[node.outputs[0]] = rebuilt(edit, node, *inputs)
     # The offset goes into one of the two rows of positions, which are small.
     later, earlier = (difference.producer() or ir.node("Sub", [])).inputs
     places = edit.add("Sub", edit.add("Sub", later, low), earlier)
@@ -50,9 +46,9 @@ def _sources(edit: Edit, value: ir.Value, chain: dict[ir.Node, None], depth: int
     node = value.producer()
     if _is_uniform(edit, value) or node in chain:
         return []
-    if node is None or node.graph is not edit.graph or qualified_name(node) not in _ELEMENTWISE:
+    if node is None or node.graph is not edit.graph or qualified_name(node) not in ELEMENTWISE:
         raise Mismatch("its indices depend on more than positions")
-    if node.op_type == "Sub" and all(_counts(edit, each) for each in node.inputs):
+    if node.op_type == "Sub" and all(_is_range(edit, each) for each in node.inputs):
         return [value]
     if depth > _LONGEST_CHAIN:
         raise Mismatch("its indices take too many steps")
@@ -61,9 +57,9 @@ def _sources(edit: Edit, value: ir.Value, chain: dict[ir.Node, None], depth: int
     return found
 
 
-def _counts(edit: Edit, value: ir.Value | None) -> bool:
+def _is_range(edit: Edit, value: ir.Value | None) -> bool:
     """Whether it is a view of a Range with no gaps, so that every difference in the span occurs."""
-    while view := edit.producer(value, *_VIEWS, shared=True):
+    while view := edit.producer(value, "Unsqueeze", "Reshape", shared=True):
         value = view.inputs[0]
     counter = edit.producer(value, "Range", shared=True)
     return counter is not None and edit.fact(counter.inputs[2]).item == 1

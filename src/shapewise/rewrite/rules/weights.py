@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import Pattern, const, op, optional, var
+from shapewise.rewrite.rules.layout.views import MOVES
 from shapewise.rewrite.rules.operands import (
     WIDE_FLOATS,
     as_operation,
     as_scaling,
+    at_rank,
     data,
     input_at,
     is_own_weight,
@@ -27,14 +29,6 @@ from shapewise.rewrite.rules.operands import (
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _MAX_SHIFT = 16  # a larger one, such as the mean of an image, may cancel most digits of the sum
-_MOVES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
-
-
-class _Affine(NamedTuple):
-    """x*scale+shift. Each holds one number, or one for each channel, and is None where it changes nothing."""
-
-    scale: NDArray[Any] | None
-    shift: NDArray[Any] | None
 
 
 def _is_fixed_norm(edit: Edit, node: ir.Node) -> bool:
@@ -73,17 +67,17 @@ def _scaled_weight(edit: Edit, layer: ir.Node, scale: NDArray[Any]) -> ir.Value:
     return store_as(edit, weight * scale, layer.inputs[1])
 
 
-def _absorbed(edit: Edit, layer: ir.Node, step: _Affine) -> ir.Value:
-    """The layer with the step that follows it built in."""
+def _absorbed(edit: Edit, layer: ir.Node, scale: NDArray[Any] | None, shift: NDArray[Any] | None) -> ir.Value:
+    """A layer that gives this one's result times `scale` plus `shift`. Each is one number, or one for each channel."""
     weight, bias = layer.inputs[1], input_at(layer, 2)
     with np.errstate(all="ignore"):  # what is not finite is refused when it is stored
-        if bias is not None or step.shift is not None:
+        if bias is not None or shift is not None:
             terms = np.zeros(_channels(edit, layer))
             terms += 0 if bias is None else data(edit, bias).ravel() * layer.attributes.get_float("beta", 1.0)
-            terms = terms * (1 if step.scale is None else step.scale) + (0 if step.shift is None else step.shift)
+            terms = terms * (1 if scale is None else scale) + (0 if shift is None else shift)
             bias = store_as(edit, terms, weight)
-        if step.scale is not None:
-            weight = _scaled_weight(edit, layer, step.scale)
+        if scale is not None:
+            weight = _scaled_weight(edit, layer, scale)
     return rebuilt(edit, layer, layer.inputs[0], weight, bias, *layer.inputs[3:], beta=None)
 
 
@@ -99,7 +93,7 @@ def _fold_norm(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     gain, bias, mean, variance = (data(edit, value) for value in node.inputs[1:])
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return _absorbed(edit, layer, _Affine(scale, bias - mean * scale))
+        return _absorbed(edit, layer, scale, bias - mean * scale)
 
 
 def _fold_arithmetic(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
@@ -108,7 +102,7 @@ def _fold_arithmetic(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     if edit.fact(step.x).rank < 2 or not varies_only_along(edit, step.constant, 1, step.x):
         raise Mismatch("its constant does not go by channel")
     amount = step.amount(edit).ravel()
-    return _absorbed(edit, layer, _Affine(amount, None) if step.scales else _Affine(None, amount))
+    return _absorbed(edit, layer, amount, None) if step.scales else _absorbed(edit, layer, None, amount)
 
 
 def _layer(*op_types: str) -> Pattern:
@@ -158,7 +152,7 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     if step is None:
         return None
     x, moves = step.x, []
-    while scaling(edit, node) and (move := edit.producer(x, *_MOVES)) and move.inputs[0] is not None:
+    while scaling(edit, node) and (move := edit.producer(x, *MOVES)) and move.inputs[0] is not None:
         x = move.inputs[0]
         moves.append(move)
     bias = operation(edit, edit.producer(x, "Add"))
@@ -171,7 +165,7 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     if bias and not varies_only_along(edit, bias.constant, -1, product):
         return None
     scale = step.amount(edit).ravel()
-    result = _absorbed(edit, layer, _Affine(scale, None))
+    result = _absorbed(edit, layer, scale, None)
     if bias:
         result = edit.add("Add", result, store_as(edit, bias.amount(edit) * scale, bias.constant))
     for move in reversed(moves):
@@ -221,7 +215,7 @@ def norm_mul_add(
     if not step.scales and norm.op_type != "LayerNormalization":
         raise Mismatch("an RMSNormalization has no bias")
     own = edit.fact(step.constant).shape
-    padded = (1,) * (edit.fact(x).rank - len(sizes)) + sizes
+    padded = at_rank(sizes, edit.fact(x).rank)
     fits = len(own) <= len(padded) and all(size in (1, wanted) for size, wanted in zip(own[::-1], padded[::-1]))
     if not fits or not all(edit.fact(each).shape == sizes for each in (scale, bias) if each is not None):
         raise Mismatch("its constant or the norm's weights do not go by the normalised axes")

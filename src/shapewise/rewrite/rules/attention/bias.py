@@ -88,7 +88,7 @@ class Bias:
 
 
 class Scoring(NamedTuple):
-    q: ValueWithLayout  # with any scale that is no constant number in it
+    q: ValueWithLayout  # already multiplied by any scale that is not one constant number
     scale: float
     softcap: float | None
     bias: Bias | None
@@ -110,9 +110,8 @@ def scoring_of(arrange: Arranger, block: Block) -> Scoring:
         elif step.kind in ("Mul", "Div"):
             axes = roles.batch, roles.queries, roles.heads
             factor = _operand(arrange, step, FLOAT, *axes, ())
-            q = ValueWithLayout(
-                edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), FLOAT), factor), (*axes, roles.width)
-            )
+            scaled = edit.add(step.kind, edit.cast(arrange(q, *axes, roles.width), FLOAT), factor)
+            q = ValueWithLayout(scaled, (*axes, roles.width))
         else:
             is_alone = bias is None and at + 1 == len(block.steps)
             bias = _with_step(arrange, block, bias, step, is_alone=is_alone)
@@ -139,7 +138,7 @@ def _with_step(
         return edit.add(step.kind, bias, term)
     fill = step.amount or 0.0
     if not fill <= ABSORBING:
-        # With nothing else in the bias, a row that is masked whole gets equal weights from any such number.
+        # With nothing else in the bias, a fully masked row gets equal weights from any such number.
         if not (fill <= _MASKING and is_alone):
             raise Refusal(f"it sets scores to {fill:g}, which is not the same as adding that")
         fill = LOWEST

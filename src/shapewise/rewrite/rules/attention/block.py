@@ -20,17 +20,8 @@ from shapewise.rewrite.rules.attention.scores import (
     scores_before,
     uniform_number,
 )
-from shapewise.rewrite.rules.layout.factors import (
-    MOVES,
-    Axis,
-    Layout,
-    ValueWithLayout,
-    after,
-    fresh,
-    leaves,
-    shape_of,
-    upstream,
-)
+from shapewise.rewrite.rules.layout.factors import Axis, Layout, ValueWithLayout, after, fresh, leaves, upstream
+from shapewise.rewrite.rules.layout.views import MOVES
 from shapewise.rewrite.rules.operands import number
 
 _NEAR = 8  # a Softmax within this many nodes of two products is reported as attention that was not fused
@@ -72,7 +63,7 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
     if edit.fact(softmax.inputs[0]).dims is None:
         raise Refusal("the shape of its scores is unknown")
     edit.take_as_nonempty(rows_of(softmax, edit.fact(softmax.inputs[0]).shape, edit.opset))
-    layout = fresh(shape_of(edit, softmax.inputs[0]))
+    layout = fresh(edit.simplest_shape(softmax.inputs[0]))
     if (scores := scores_before(edit, softmax.inputs[0], layout)) is None:
         raise Refusal("its scores are not a product with only scales, biases, masks and a soft cap")
     normalised = [layout[axis] for axis in _normalised_axes(softmax, len(layout), edit.opset)]
@@ -108,9 +99,7 @@ def _product_near(softmax: ir.Node, *, upwards: bool) -> bool:
     nodes = [softmax]
     for _ in range(_NEAR * (1 + upwards)):
         neighbours = (node.predecessors() if upwards else node.successors() for node in nodes)
-        found = dict.fromkeys(
-            each for group in neighbours for each in group if each.op_type not in ("Shape", "Softmax")
-        )
+        found = dict.fromkeys(x for group in neighbours for x in group if x.op_type not in ("Shape", "Softmax"))
         products = [node for node in found if node.op_type in (*CONTRACTIONS, "Gemm", "Conv")]
         if any(node.inputs[-1] and not node.inputs[-1].is_initializer() for node in products):
             return True
@@ -127,13 +116,12 @@ def _second_product(edit: Edit, weights: ValueWithLayout) -> tuple[Layout, Contr
     (value, layout), is_guarded, casts = weights, False, list[int]()
     while True:
         nodes = {qualified_name(node): node for node in _consumers(value)}
-        if value.is_graph_output() or len(nodes) != len(_consumers(value)):
+        has_guard = nodes.keys() == {"IsNaN", "Where"} and _replaces_nan(edit, nodes["Where"], nodes["IsNaN"], layout)
+        if value.is_graph_output() or len(_consumers(value)) != (2 if has_guard else 1):
             raise Refusal("its attention weights are needed elsewhere too")
-        if nodes.keys() == {"IsNaN", "Where"} and _replaces_nan(edit, nodes["Where"], nodes["IsNaN"], layout):
+        if has_guard:
             value, is_guarded = nodes["Where"].outputs[0], True
             continue
-        if len(nodes) != 1:
-            raise Refusal("its attention weights are needed elsewhere too")
         ((name, node),) = nodes.items()
         if name in CONTRACTIONS and node.graph is edit.graph and (product := contraction(edit, node)):
             for dtype in casts:
@@ -196,11 +184,8 @@ def _roles(
         raise Refusal("its heads are one element wide")
     rows = [each for each in in_scores if each not in in_k and each not in in_v]
     outer = [each for each in in_scores if each not in keys and each not in rows[-1:] and isinstance(each.size, int)]
-    guesses = (
-        _beside(value_width, last),
-        _beside(width, sources[0].layout),
-        [each for each in in_scores[1:] if each not in rows],
-    )
+    not_rows = [each for each in in_scores[1:] if each not in rows]
+    guesses = _beside(value_width, last), _beside(width, sources[0].layout), not_rows
     heads = next(filter(None, ([each for each in guess if each in outer] for guess in guesses)), [])
     stored = leaves(*sources[1].layout, *sources[2].layout)
     rest = [each for each in in_scores if each not in heads and each not in keys]

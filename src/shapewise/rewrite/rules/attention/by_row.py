@@ -15,7 +15,6 @@ from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.surgery import Replacements, commit, remove_unread
 from shapewise.rewrite.engine.workspace import Workspace
 from shapewise.rewrite.rules.attention import releases
-from shapewise.rewrite.rules.layout.factors import shape_of
 
 _KERNEL = "GroupQueryAttention"
 _QUERY, _PAST_KEY, _LAST_KEYS, _BIAS, _QUERY_LENGTHS = 0, 3, 5, 10, 16
@@ -49,9 +48,9 @@ def _without_lengths(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
         """Scan takes the first axis off, so each tensor first gets a second one, as its batch of one."""
         operands = dict(enumerate(inputs))
         repeat = edit.producer(inputs[_LAST_KEYS], "Expand", shared=True)
-        if repeat and shape_of(edit, repeat.inputs[0]) == [1]:
+        if repeat and edit.simplest_shape(repeat.inputs[0]) == [1]:
             operands[_LAST_KEYS] = repeat.inputs[0]
-        batched = {at: x for at, x in operands.items() if x and shape_of(edit, x)[:1] not in ([], [1])}
+        batched = {at: x for at, x in operands.items() if x and edit.simplest_shape(x)[:1] not in ([], [1])}
         rows = [fact.with_shape([1, *fact.shape[1:]]) for fact in map(edit.fact, batched.values())]
         body = edit.add_body(lambda *row: call(list((operands | dict(zip(batched, row))).values())), rows, results)
         scanned = [edit.add_with_axes("Unsqueeze", x, [1]) for x in batched.values()]
@@ -65,7 +64,7 @@ def _without_lengths(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
 
 def _takes_whole_batch(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
     """(batch - 1) * (seq - 1) * past == 0, which layers with the same sizes share."""
-    if (key := (*shape_of(edit, query)[:2], shape_of(edit, past)[2])) not in edit.memory:
+    if (key := (*edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])) not in edit.memory:
         shapes = edit.add("Concat", edit.add("Shape", query), edit.add("Shape", past), axis=0)
         sizes = edit.add("Gather", shapes, [0, 1, 5])  # of [batch, seq, _] and [_, _, past, _]
         edit.memory[key] = edit.add("Equal", edit.add("ReduceProd", edit.add("Sub", sizes, [1, 1, 0]), keepdims=0), 0)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.rules.attention.block import Block
-from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, leaves, shape_of, size_of, upstream
+from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, leaves, size_of, upstream
 
 
 class Appended(NamedTuple):
@@ -35,7 +34,7 @@ def caches_of(edit: Edit, block: Block) -> tuple[Appended, Appended] | None:
     if keys is None or values is None or keys.present is values.present:
         return None
     are_alike = edit.same(*(edit.fact(each.past).shape[2:3] for each in (keys, values)))
-    return (keys, values) if are_alike and edit.holds(ge(size_of(keys.rows), 1)) else None  # a kernel needs a new key
+    return (keys, values) if are_alike and edit.at_least_one(size_of(keys.rows)) else None  # a kernel needs a new key
 
 
 def _appended(edit: Edit, tensor: ValueWithLayout) -> Appended | None:
@@ -47,5 +46,5 @@ def _appended(edit: Edit, tensor: ValueWithLayout) -> Appended | None:
     if past is None or new is None or len(tensor.value.uses()) != 1:
         return None
     batch, groups, _, width = tensor.layout
-    (rows,) = fresh(shape_of(edit, new)[2:3])
+    (rows,) = fresh(edit.simplest_shape(new)[2:3])
     return Appended(past, upstream(edit, ValueWithLayout(new, (batch, groups, rows, width))), rows, tensor.value)

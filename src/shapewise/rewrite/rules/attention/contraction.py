@@ -10,7 +10,8 @@ import onnx_ir as ir
 from shapewise.ops.onnx.einsum import Label, labels_of
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.size_builder import SizeBuilder
-from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, shape_of, size_of
+from shapewise.rewrite.rules.layout.factors import Axis, ValueWithLayout, fresh, size_of
+from shapewise.rewrite.rules.operands import operand
 
 CONTRACTIONS = ("MatMul", "Einsum")
 
@@ -29,9 +30,9 @@ class Contraction(NamedTuple):
 
         The shapes of `others` may give the sizes to which it is broadcast.
         """
-        value = self.node.inputs[index] or ir.Value()
+        value = operand(self.node, index)
         layout, repeated = [], []
-        for label, size in zip(self.operands[index], shape_of(edit, value)):
+        for label, size in zip(self.operands[index], edit.simplest_shape(value)):
             if label not in axes or (not axes[label] and size != 1 and label in self.result):
                 (axes[label],) = fresh([size])
             layout.append(() if size == 1 else axes[label])

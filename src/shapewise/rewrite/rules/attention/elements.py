@@ -17,14 +17,14 @@ from shapewise.errors import UndecidedError
 from shapewise.graph.dtypes import BOOL, INT32, INT64
 from shapewise.opkit.tensor import Undetermined
 from shapewise.rewrite.engine.edit import Edit, Refusal
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand
-from shapewise.rewrite.rules.operands import filler, input_at
+from shapewise.rewrite.rules.layout.views import MOVES
+from shapewise.rewrite.rules.operands import filler, input_at, operand
 
 
 class Open(NamedTuple):
-    """An element that the indices do not settle."""
+    """An element whose value does not follow from its indices."""
 
-    symbols: frozenset[str]  # it is the same wherever these are
+    symbols: frozenset[str]  # it depends only on these
     options: frozenset[float] | None = None  # all that it may be, where that is known
 
 
@@ -56,7 +56,7 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "Min": min,
 }
 # Each element is one of the first input's, or of any input's for Concat.
-_PICKING = (*RESHAPES, "Transpose", "Slice", "Split", "Concat", "Tile", "Gather", "GatherND", "GatherElements")
+_PICKING = (*MOVES, "Slice", "Split", "Concat", "Tile", "Gather", "GatherND", "GatherElements")
 
 
 def options_of(element: Element) -> frozenset[float] | None:
@@ -130,20 +130,16 @@ class Elements:
         if form.steps is not None and isinstance(varying[0], int | Dim):
             return form.steps[0] + form.steps[1] * varying[0]
         if form.triangle is not None:
-            diagonal, lower, upper = form.triangle
-            return self._by_diagonal(varying, diagonal, lower, upper)
+            return self._by_diagonal(varying, *form.triangle)
         return _one_of(form.options, *varying)
 
     def _by_diagonal(self, index: Sequence[Element], diagonal: Size, lower: Element, upper: Element) -> Element:
-        """`lower` up to and on that diagonal."""
+        """`lower` on and below that diagonal, and `upper` above it."""
         row, column = index[-2:]
         is_lower = None
         if isinstance(row, int | Dim) and isinstance(column, int | Dim):
-            is_lower = self._decide(le(column - row, diagonal))
+            is_lower = self._edit.decide(le(column - row, diagonal))
         return _any_of([lower, upper], row, column) if is_lower is None else lower if is_lower else upper
-
-    def _decide(self, relation: Relation) -> bool | None:
-        return self._edit.decide(relation)
 
     def _computed(self, node: ir.Node, operands: Sequence[Element]) -> Element:
         name, dtype = node.op_type, self._edit.fact(node.inputs[0]).dtype
@@ -151,7 +147,7 @@ class Elements:
         if dtype == INT64 and len(sizes) == len(operands):
             if name in _ARITHMETIC:
                 return _ARITHMETIC[name](*sizes)  # type: ignore[no-any-return]
-            if name in _RELATIONS and (answer := self._decide(_RELATIONS[name][0](*sizes))) is not None:
+            if name in _RELATIONS and (answer := self._edit.decide(_RELATIONS[name][0](*sizes))) is not None:
                 return int(answer)
         known = [each for each in map(options_of, operands) if each is not None]
         if len(known) < len(operands) or (len(operands) == 1 and name in ("Max", "Min")):
@@ -175,23 +171,19 @@ class Elements:
             if options is None:
                 return _one_of(_EITHER if dtype == BOOL else None, first)
             with np.errstate(all="ignore"):
-                return _one_of(
-                    _as_options(np.array(list(options)).astype(helper.tensor_dtype_to_np_dtype(dtype))), first
-                )
+                converted = np.array(list(options)).astype(helper.tensor_dtype_to_np_dtype(dtype))
+            return _one_of(_as_options(converted), first)
         if not isinstance(first, Open | Dim):
             return self.at(operand(node, 1 if first else 2), index)
         # masked_fill(x.bool(), c) leaves only the zeros of x.
         is_own_test = _before_casts(edit, operand(node)) is _before_casts(edit, operand(node, 2))
-        return _any_of(
-            [self.at(operand(node, 1), index), 0 if is_own_test else self.at(operand(node, 2), index)], first
-        )
+        chosen = self.at(operand(node, 1), index)
+        return _any_of([chosen, 0 if is_own_test else self.at(operand(node, 2), index)], first)
 
     def _made(self, node: ir.Node, index: Index) -> Element | None:
         edit, name = self._edit, node.op_type
         if name == "ConstantOfShape":
             return _one_of(_as_options(filler(node)))
-        if not node.inputs:
-            return None
         x = operand(node)
         if name == "Range":
             start, step = (edit.fact(node.inputs[at]).item for at in (0, 2))

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial, reduce
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, ge
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, INT64
+from shapewise.rewrite.engine.building import with_element
 from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.bias import scoring_of
 from shapewise.rewrite.rules.attention.block import Block
 from shapewise.rewrite.rules.attention.cache import caches_of, is_in_cache_layout
 from shapewise.rewrite.rules.attention.guards import all_ones_guards, nonempty_guards
-from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, ValueWithLayout, leaves, shape_of, size_of
-
-
-def _require_nonempty(edit: Edit, size: Size) -> None:
-    """The fused model may fail on an empty input, but not where the data or a short input makes a size 0."""
-    if not edit.is_nonempty(size):
-        raise Refusal(f"kernels take no empty batch or queries, and {size} may be 0 where no input is empty")
+from shapewise.rewrite.rules.layout.factors import Arranger, Axis, Factor, ValueWithLayout, leaves, size_of
 
 
 class Feeds:
@@ -28,8 +23,10 @@ class Feeds:
         types = {edit.fact(node.outputs[0]).dtype for node in block.products}
         if not types <= {FLOAT, FLOAT16}:
             raise Refusal(f"onnxruntime has no attention in {'double' if DOUBLE in types else 'its type'}")
-        for axis in block.roles.batch, block.roles.queries:
-            _require_nonempty(edit, size_of(axis))
+        # The fused model may fail on an empty input, but not where the data or a short input makes a size 0.
+        for size in size_of(block.roles.batch), size_of(block.roles.queries):
+            if not edit.is_nonempty(size):
+                raise Refusal(f"kernels take no empty batch or queries, and {size} may be 0 where no input is empty")
         self.dtype = FLOAT
         self.caches = caches_of(edit, block) if len(types) == 1 else None
         self.cache_type = types.pop() if self.caches else None
@@ -42,7 +39,7 @@ class Feeds:
         edit.take_as_all_ones(all_ones)
         self._add_to_queries(all_ones_guards(edit, all_ones))
         self._keys_to_add: ir.Value | None = None
-        if not edit.holds(ge(size_of(block.roles.keys), 1)):
+        if not edit.at_least_one(size_of(block.roles.keys)):
             self._pad_keys()
             self.arrange = Arranger(edit, [*sources, self.k.value])
 
@@ -75,20 +72,18 @@ class Feeds:
             axes.append(roles.keys)
         self._add_to_queries(nonempty_guards(self._edit, self.arrange.sizes, list(map(size_of, axes)), self.q.value))
 
-    def _add_to_queries(self, zeros: Iterable[ir.Value]) -> None:
-        edit, total = self._edit, None
-        for zero in zeros:
-            total = zero if total is None else edit.add("Add", total, zero)
-        if total is not None:
-            typed = edit.cast(total, edit.fact(self.q.value).dtype)
-            self.q = ValueWithLayout(edit.add("Add", self.q.value, typed), self.q.layout)
+    def _add_to_queries(self, zeros: Sequence[ir.Value]) -> None:
+        if zeros:
+            edit, (q, layout) = self._edit, self.q
+            total = reduce(partial(edit.add, "Add"), zeros)
+            self.q = ValueWithLayout(edit.add("Add", q, edit.cast(total, edit.fact(q).dtype)), layout)
 
     # No keys
 
     def _pad_keys(self) -> None:
         """Attention over no keys gives zeros, and kernels fail there. One key whose value is 0 gives the same."""
         edit, keys = self._edit, self._block.roles.keys
-        is_empty = edit.add("Equal", self.arrange.sizes.vector([size_of(keys)]), edit.store([0]))
+        is_empty = edit.add("Equal", self.arrange.sizes.vector([size_of(keys)]), [0])
         self._keys_to_add = edit.cast(is_empty, INT64)
         self.k, self.v = self._padded(self.k), self._padded(self.v)
 
@@ -101,8 +96,8 @@ class Feeds:
             raise Refusal("it may have no keys, and they have no axis of their own")
         axis = axes.index(keys)
         # After a Pad by a computed amount, onnx's shape inference would know none of the other sizes.
-        is_keys, x = edit.store([at == axis for at in range(rank)]), edit.cast(tensor.value, FLOAT)
-        zeros = edit.add("ConstantOfShape", edit.add("Where", is_keys, self._keys_to_add, edit.add("Shape", x)))
+        x = edit.cast(tensor.value, FLOAT)
+        zeros = edit.add("ConstantOfShape", with_element(edit, edit.add("Shape", x), rank, axis, self._keys_to_add))
         value = edit.add("Concat", x, zeros, axis=axis)
         if self.roles.keys is self._block.roles.keys:
             self.roles = self.roles._replace(keys=(Factor(edit.fact(value).shape[axis]),))
@@ -146,9 +141,10 @@ class Feeds:
         """In float, and of rank 4."""
         assert self.bias is not None
         roles, value = self._block.roles, self.bias.value
-        if self._keys_to_add is not None and shape_of(self._edit, value)[3] == 1:  # the added key must not be masked
+        # The added key must not be masked.
+        if self._keys_to_add is not None and self._edit.simplest_shape(value)[3] == 1:
             value = self._edit.add("Expand", value, self.arrange.sizes.vector([size_of(roles.keys)]))
-        axes = zip((roles.batch, roles.heads, roles.queries, roles.keys), shape_of(self._edit, value))
+        axes = zip((roles.batch, roles.heads, roles.queries, roles.keys), self._edit.simplest_shape(value))
         return self._padded(ValueWithLayout(value, tuple(() if size == 1 else axis for axis, size in axes)))
 
     def for_each_score(self, bias: ValueWithLayout) -> ir.Value:

@@ -1,7 +1,7 @@
 """Cheap nodes that make a run fail where a kernel would crash, or would give wrong values.
 
 Each guard is a Gather whose index is out of range in the bad case. In the good case it gives a 0, which is added to the
-queries, so no optimiser can take it for dead code.
+queries, so no optimiser can take it for dead code. Its name is its message, since onnxruntime's error names the node.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:
     for mask in masks:
         key = "all ones", mask
         if not edit.is_live(edit.memory.get(key)):
-            is_one = edit.add("Equal", edit.cast(mask, FLOAT), edit.store(1, np.float32))
+            is_one = edit.add("Equal", edit.cast(mask, FLOAT), np.float32(1))
             others = edit.add("ReduceSum", edit.cast(edit.add("Not", is_one), INT32), keepdims=0)
             # With only one number in the table, the Gather would be folded away.
-            table, index = edit.store([1, 0], np.float32), edit.add("Add", others, edit.store(1, np.int32))
-            guard = edit.memory[key] = _pick(edit, table, index, f"{mask.name} must be all ones")
+            table, index = edit.store([1, 0], np.float32), edit.add("Add", others, np.int32(1))
+            guard = edit.memory[key] = edit.add_node("Gather", [table, index], {}, name=f"{mask.name} must be all ones")
             guards.append(guard.outputs[0])
     return guards
 
@@ -39,14 +39,10 @@ def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], que
         earlier: set[ir.Node] = edit.remembered(("nonempty", size), set())
         if not isinstance(size, int) and not _depends_on(queries, earlier):
             zeros = edit.add("Expand", edit.store([0], np.float32), builder.vector([size]))
-            earlier.add(guard := _pick(edit, zeros, edit.store(0), f"attention needs {size} to be at least 1"))
+            guard = edit.add_node("Gather", [zeros, 0], {}, name=f"attention needs {size} to be at least 1")
+            earlier.add(guard)
             guards.append(guard.outputs[0])
     return guards
-
-
-def _pick(edit: Edit, table: ir.Value, index: ir.Value, message: str) -> ir.Node:
-    """onnxruntime's error gives the name of the node that failed."""
-    return edit.add_node("Gather", [table, index], {}, name=message)
 
 
 def _depends_on(value: ir.Value, nodes: set[ir.Node]) -> bool:

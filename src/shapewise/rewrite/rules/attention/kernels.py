@@ -1,6 +1,6 @@
 """The choice of a kernel for an attention block, and the nodes that feed it.
 
-docs/attention.md has the reasons for the choice, and what each kernel does with a row that is masked whole.
+docs/attention.md has the reasons for the choice, and what each kernel does with a fully masked row.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from shapewise.dims import Size, le
 from shapewise.graph.dtypes import FLOAT, FLOAT16, INT32
-from shapewise.rewrite.engine.edit import Edit, Refusal
+from shapewise.rewrite.engine.edit import Edit, Operand, Refusal
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements, dead_after
 from shapewise.rewrite.options import ONNXRUNTIME, RUNTIME_FROM, STANDARD_FROM, has_attention_kernel
@@ -24,15 +24,8 @@ from shapewise.rewrite.rules.attention.feeds import Feeds
 from shapewise.rewrite.rules.attention.report import conclude
 from shapewise.rewrite.rules.layout.factors import Axis, Layout, ValueWithLayout, size_of
 
+_Attributes = dict[str, Size | float | None]
 _FEWEST_KEYS_TO_FOLD = 128  # with fewer, the scores are so small that copying queries and keys costs more
-
-
-def require_kernel(edit: Edit) -> None:
-    options = edit.options
-    if not has_attention_kernel(options, edit.opset):
-        is_for_runtime = options.runtime == ONNXRUNTIME
-        advice = f"--opset {RUNTIME_FROM}" if is_for_runtime else f"--target onnxruntime, or --opset {STANDARD_FROM}"
-        raise Refusal(f"it needs {advice}")
 
 
 # A kernel's mask and scores can be tiled along fewer axes than the nodes that it replaces.
@@ -40,9 +33,12 @@ def require_kernel(edit: Edit) -> None:
 def attention(edit: Edit, node: ir.Node) -> Replacements:
     """Fuse two products around a Softmax, with their scales, biases and masks, from opset 23 or for onnxruntime."""
     block = block_around(edit, node)
-    require_kernel(edit)
+    is_for_runtime = edit.options.runtime == ONNXRUNTIME
+    if not has_attention_kernel(edit.options, edit.opset):
+        advice = f"--opset {RUNTIME_FROM}" if is_for_runtime else f"--target onnxruntime, or --opset {STANDARD_FROM}"
+        raise Refusal(f"it needs {advice}")
     fusion = _Fusion(edit, block)
-    replacements = fusion.for_runtime() if edit.options.runtime == ONNXRUNTIME else fusion.standard()
+    replacements = fusion.for_runtime() if is_for_runtime else fusion.standard()
     dead = dead_after(replacements)
     if node not in dead or block.products[0] not in dead:
         raise Refusal("its scores are needed elsewhere too")
@@ -76,11 +72,7 @@ class _Fusion:
         kv_heads = roles.groups if shares_heads else roles.heads
         is_causal = bias is not None and bias.is_only_causal and feeds.has_a_key_for_each_query and not is_folded
         mask = None if bias is None or is_causal else feeds.for_each_score(self._without_empty_rows(bias))
-        attributes: dict[str, object] = {
-            "scale": feeds.scale,
-            "softcap": self.softcap,
-            "is_causal": 1 if is_causal else None,
-        }
+        attributes: _Attributes = {"scale": feeds.scale, "softcap": self.softcap, "is_causal": 1 if is_causal else None}
         if feeds.is_by_head:
             layout: Layout = roles.batch, roles.heads, roles.queries, roles.value_width
             inputs = [feeds.typed(feeds.q, *layout[:3], roles.width), *feeds.keys_and_values_by_head(kv_heads), mask]
@@ -96,15 +88,15 @@ class _Fusion:
 
         A Softmax gives NaNs for the first, and equal weights for the second, as it does for the next number up.
         """
-        edit, laid = self.edit, self.feeds.arranged_bias()
+        edit, mask = self.edit, self.feeds.arranged_bias()
         gives_nan = bias.may_hold(-math.inf) and not self.block.is_guarded
         if not (gives_nan or bias.may_hold(LOWEST)):
-            return laid
+            return mask
         step = float(np.nextafter(np.float32(LOWEST), np.float32(0))) - LOWEST
-        top, zero = self._row_maxima(laid.value), scalar(edit, 0)
+        top, zero = edit.add_with_axes("ReduceMax", mask.value, [3]), scalar(edit, 0)
         otherwise = edit.add("Mul", top, zero) if gives_nan else zero
         raised = edit.add("Where", edit.add("Equal", top, scalar(edit, LOWEST)), scalar(edit, step), otherwise)
-        return ValueWithLayout(edit.add("Add", laid.value, raised), laid.layout)
+        return ValueWithLayout(edit.add("Add", mask.value, raised), mask.layout)
 
     # onnxruntime's operators
 
@@ -142,16 +134,15 @@ class _Fusion:
             return edit.add("Expand", edit.cast(sizes.vector([size]), INT32), sizes.vector([batch]))
 
         # The kernel crashes on an empty batch. A Gather of the first row reports one.
-        last_key = edit.add("Gather", for_each_row(keys - 1), edit.store([0]))
+        last_key = edit.add("Gather", for_each_row(keys - 1), [0])
         last_keys = edit.add("Expand", last_key, sizes.vector([batch]))
-        mask = (
-            None if bias is None or (is_causal and bias.is_only_causal) else feeds.for_each_score(feeds.arranged_bias())
-        )
+        needs_mask = bias is not None and not (is_causal and bias.is_only_causal)
+        mask = feeds.for_each_score(feeds.arranged_bias()) if needs_mask else None
         inputs = [*feeds.by_token(roles.groups), *(feeds.pasts or [None, None])]
         inputs += [last_keys, edit.cast(sizes.vector([keys]), INT32), None, None, None, mask]
         if self._needs_query_lengths():
             inputs += [*[None] * 5, for_each_row(size_of(roles.queries))]
-        attributes: dict[str, object] = {"num_heads": size_of(roles.heads), "kv_num_heads": size_of(roles.groups)}
+        attributes: _Attributes = {"num_heads": size_of(roles.heads), "kv_num_heads": size_of(roles.groups)}
         attributes |= {"scale": feeds.scale, "softcap": self.softcap, "causal": None if is_causal else 0}
         node = self._kernel("com.microsoft.GroupQueryAttention", inputs, attributes, outputs=3)
         if is_causal and bias is not None and mask is not None:
@@ -165,16 +156,14 @@ class _Fusion:
         if bias.in_past is not None and min(bias.in_past) > ABSORBING:
             return self._merged(y)
         mask = self.feeds.arranged_bias()
-        rows = ValueWithLayout(
-            edit.add("Equal", self._row_maxima(mask.value), scalar(edit, masked)), (*mask.layout[:3], ())
-        )
+        is_masked = edit.add("Equal", edit.add_with_axes("ReduceMax", mask.value, [3]), scalar(edit, masked))
+        rows = ValueWithLayout(is_masked, (*mask.layout[:3], ()))
         layout = roles.batch, roles.queries, roles.groups, roles.repeats, roles.value_width
         if masked == -math.inf:
             fill = scalar(edit, 0 if self.block.is_guarded else math.nan, self.feeds.dtype)
         else:
-            means = ValueWithLayout(
-                self._reduced("ReduceMean", node.outputs[2], 2), (roles.batch, roles.groups, (), layout[-1])
-            )
+            mean = edit.add_with_axes("ReduceMean", node.outputs[2], [2])
+            means = ValueWithLayout(mean, (roles.batch, roles.groups, (), roles.value_width))
             fill = self.arrange(means, roles.batch, (), roles.groups, (), roles.value_width)
         by_head = (roles.groups, roles.repeats) if mask.layout[1] else ((), ())
         condition = self.arrange(rows, mask.layout[0], mask.layout[2], *by_head, ())
@@ -191,7 +180,7 @@ class _Fusion:
         if self.release < releases.EMPTY_INPUTS:
             feeds.guard_against_empty_inputs()
         roles, is_by_head = feeds.roles, feeds.is_by_head and has_one_width
-        attributes: dict[str, object] = {"num_heads": size_of(roles.heads), "scale": feeds.scale}
+        attributes: _Attributes = {"num_heads": size_of(roles.heads), "scale": feeds.scale}
         has_many_keys = not edit.holds(le(size_of(roles.keys), _FEWEST_KEYS_TO_FOLD))
         if bias is not None and bias.is_by_key and has_many_keys and not (feeds.caches or is_by_head):
             inputs, attributes["scale"] = self._with_bias_in_keys(), 1.0
@@ -209,14 +198,12 @@ class _Fusion:
         edit, feeds, roles, arrange = self.edit, self.feeds, self.feeds.roles, self.arrange
         row, (batch, heads, queries, keys) = feeds.arranged_bias()
         if queries:
-            row = edit.add("Slice", row, edit.store([0]), edit.store([1]), edit.store([2]))
+            row = edit.add("Slice", row, [0], [1], [2])
         q = ValueWithLayout(edit.add("Mul", edit.cast(feeds.q.value, FLOAT), scalar(edit, feeds.scale)), feeds.q.layout)
 
         def widened(tensor: ValueWithLayout, last: ValueWithLayout, rows: Axis) -> ir.Value:
-            parts = (
-                feeds.typed(tensor, roles.batch, rows, roles.heads, roles.width),
-                arrange(last, roles.batch, rows, roles.heads, ()),
-            )
+            axes = roles.batch, rows, roles.heads
+            parts = feeds.typed(tensor, *axes, roles.width), arrange(last, *axes, ())
             shape = [size_of(roles.batch), size_of(rows), size_of(roles.heads) * (size_of(roles.width) + 1)]
             return arrange.reshaped(edit.add("Concat", *parts, axis=3), shape)
 
@@ -234,16 +221,7 @@ class _Fusion:
 
     # The kernel and its outputs
 
-    def _row_maxima(self, bias: ir.Value) -> ir.Value:
-        return self._reduced("ReduceMax", bias, 3)
-
-    def _reduced(self, op_type: str, x: ir.Value, axis: int) -> ir.Value:
-        edit = self.edit
-        return edit.add(op_type, x, edit.store([axis])) if edit.opset >= 18 else edit.add(op_type, x, axes=[axis])
-
-    def _kernel(
-        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, object], outputs: int = 1
-    ) -> ir.Node:
+    def _kernel(self, op_type: str, inputs: Sequence[Operand], attributes: _Attributes, outputs: int = 1) -> ir.Node:
         last = max(at for at, value in enumerate(inputs) if value is not None)
         return self.edit.add_node(op_type, inputs[: last + 1], attributes, 3 if self.feeds.caches else outputs)
 
@@ -263,7 +241,7 @@ class _Fusion:
 
 
 def _is_causal_in_effect(bias: Bias) -> bool:
-    """Whether a kernel that never looks ahead gives the same, once the rows that are masked whole are filled in."""
+    """Whether a kernel that never looks ahead gives the same, once the fully masked rows are filled in."""
     if bias.is_only_causal:
         return True
     future, past = bias.in_future, bias.in_past

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOAT, FLOAT16
-from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
@@ -15,19 +14,18 @@ from shapewise.rewrite.options import ONNXRUNTIME, has_attention_kernel
 from shapewise.rewrite.pattern.terms import op, var, variables
 from shapewise.rewrite.rules.layout.factors import (
     Arranger,
-    Factor,
+    Axis,
     ValueWithLayout,
     broadcast_against,
     fresh,
     leaves,
-    shape_of,
     size_of,
     upstream,
 )
-from shapewise.rewrite.rules.layout.pieces import piece_of
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand
+from shapewise.rewrite.rules.layout.parts import part_of
+from shapewise.rewrite.rules.layout.views import MOVES
+from shapewise.rewrite.rules.operands import ELEMENTWISE, operand
 
-_ELEMENTWISE = elementwise_operators()
 _X, _COS, _SIN, _LOW, _HIGH = variables("x cos sin low high")
 _TURNED = op.Concat(op.Neg(_HIGH), _LOW, axis=var("axis"))
 
@@ -46,16 +44,13 @@ def rotary_embedding(
     if fact.dtype not in (FLOAT, FLOAT16) or not all(_has_equal_halves(edit, each, width) for each in (cos, sin)):
         raise Mismatch("its tables are not proved to repeat after half their width, or are not float or float16")
     edit.take_as_nonempty(fact.shape)
-    layout = fresh(shape_of(edit, x))
-    tables = [
-        ValueWithLayout(each, found)
-        for each in (cos, sin)
-        if (found := broadcast_against(edit, each, layout)) is not None
-    ]
+    layout = fresh(edit.simplest_shape(x))
+    layouts = [(each, broadcast_against(edit, each, layout)) for each in (cos, sin)]
+    tables = [ValueWithLayout(each, own) for each, own in layouts if own is not None]
     if len(tables) < 2:
         raise Mismatch("its tables may be larger than its input")
     x, result = _whole_head(edit, x, node.outputs[0]) or (x, node.outputs[0])
-    rotated, layout = layout[-1], (*layout[:-1], *fresh(shape_of(edit, x)[-1:]))
+    rotated, layout = layout[-1], (*layout[:-1], *fresh(edit.simplest_shape(x)[-1:]))
     source, tables = upstream(edit, ValueWithLayout(x, layout)), [upstream(edit, each) for each in tables]
     in_tables, row = leaves(*tables[0].layout, *tables[1].layout), leaves(layout[-1])
     outer = [each for each in leaves(*layout) if each not in row]
@@ -65,7 +60,7 @@ def rotary_embedding(
     arrange = Arranger(edit, [source.value])
     merged = arrange(source, batch, tokens, heads + row)
 
-    def halves(*axes: tuple[Factor, ...]) -> list[ir.Value]:
+    def halves(*axes: Axis) -> list[ir.Value]:
         bounds = edit.store([0]), edit.store([width // 2]), edit.store([-1])
         return [edit.add("Slice", arrange(table, *axes, rotated), *bounds) for table in tables]
 
@@ -81,7 +76,7 @@ def rotary_embedding(
 
 
 def _whole_head(edit: Edit, x: ir.Value, rotated: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    """Where only the start of each head is rotated: the heads before it is cut off, and after it is put back."""
+    """Where only the start of each head is rotated: the whole heads, before the cut and after the Concat."""
     concat, shape = rotated.consumers()[0] if edit.has_one_use(rotated) else None, edit.fact(x).shape
     if concat is None or concat.op_type != "Concat" or concat.graph is not edit.graph or len(concat.inputs) != 2:
         return None
@@ -91,16 +86,14 @@ def _whole_head(edit: Edit, x: ir.Value, rotated: ir.Value) -> tuple[ir.Value, i
     origins = [_origin(edit, whole), _origin(edit, operand(concat, 1))]
     is_restored = concat.inputs[0] is rotated and origins == [(root, start), (root, start + shape[-1])]
     is_on_last_axis = concat.attributes.get_int("axis", 0) % len(shape) == len(shape) - 1
-    is_whole = edit.same(edit.fact(whole).shape, edit.fact(result).shape) and isinstance(
-        edit.fact(whole).shape[-1], int
-    )
+    is_whole = edit.same_shape(whole, result) and isinstance(edit.fact(whole).shape[-1], int)
     return (whole, result) if is_restored and is_on_last_axis and is_whole else None
 
 
 def _numbered(arrange: Arranger, batch: Size, tokens: Size) -> ir.Value:
     edit = arrange.edit
     count = edit.add_with_axes("Squeeze", arrange.sizes.vector([batch * tokens]), [0])
-    return arrange.reshaped(edit.add("Range", edit.store(0), count, edit.store(1)), [batch, tokens])
+    return arrange.reshaped(edit.add("Range", 0, count, 1), [batch, tokens])
 
 
 def _are_halves(edit: Edit, x: ir.Value, low: ir.Value, high: ir.Value, half: int) -> bool:
@@ -114,10 +107,10 @@ def _origin(edit: Edit, value: ir.Value) -> tuple[ir.Value, Size]:
     """The tensor out of whose last axis it is cut, and from where."""
     start: Size = 0
     while node := edit.producer(value, "Slice", "Split", shared=True):
-        piece = piece_of(edit, node, value.index() or 0)
-        if piece is None or piece.axis != edit.fact(value).rank - 1:
+        part = part_of(edit, node, value.index() or 0)
+        if part is None or part.axis != edit.fact(value).rank - 1:
             break
-        value, start = operand(node), start + piece.start
+        value, start = operand(node), start + part.start
     return value, start
 
 
@@ -131,14 +124,12 @@ def _has_equal_halves(edit: Edit, value: ir.Value | None, width: int) -> bool:
     if node is None or node.domain or not node.inputs:
         return False
     last = len(shape) - 1
-    if node.op_type == "Concat":
-        is_doubled = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
-        if node.attributes.get_int("axis", 0) % len(shape) == last:
-            return is_doubled
-    if node.op_type in (*_ELEMENTWISE, "Concat"):
+    if node.op_type == "Concat" and node.attributes.get_int("axis", 0) % len(shape) == last:
+        return len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+    if node.op_type in (*ELEMENTWISE, "Concat"):
         wide = [each for each in node.inputs if each and edit.fact(each).shape[-1:] not in ((), (1,))]
         return all(_has_equal_halves(edit, each, width) for each in wide)
-    if node.op_type not in (*RESHAPES, "Transpose", "Slice", "Gather", "Expand"):
+    if node.op_type not in (*MOVES, "Slice", "Gather", "Expand"):
         return False
     known = edit.index_map(node)
     is_uncut = any(each.axis == last and each.window.stride == 1 for each in known.slides)  # if the width stays

@@ -11,7 +11,8 @@ from shapewise.dims import Size
 from shapewise.graph.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, UNDEFINED, name_of
 from shapewise.rewrite.engine.edit import Edit, Refusal
 from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS, Contraction, contraction
-from shapewise.rewrite.rules.layout.factors import MOVES, Layout, before, broadcast_against, shape_of, size_of
+from shapewise.rewrite.rules.layout.factors import Layout, before, broadcast_against, size_of
+from shapewise.rewrite.rules.layout.views import MOVES
 from shapewise.rewrite.rules.operands import clip_bounds, filler, number
 
 _STEPS = ("Cast", "Add", "Sum", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh")
@@ -48,12 +49,12 @@ def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: in
         return product and Scores(product, layout, ())
     if node.op_type in MOVES:
         # Scores that a later bias may have enlarged can be followed through a Transpose, but not through a view.
-        is_whole = edit.same(shape_of(edit, value), list(map(size_of, layout)))
+        is_whole = edit.same(edit.simplest_shape(value), list(map(size_of, layout)))
         earlier = before(edit, node, layout) if is_whole or node.op_type == "Transpose" else None
         found = None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
         return found and found.then(edit, node, ScoreOp("copy", layout))
     for source, step in _readings(edit, node, layout):
-        sizes = () if source is None else shape_of(edit, source)
+        sizes = () if source is None else edit.simplest_shape(source)
         is_spread = len(sizes) != len(layout) or any(axis and size == 1 for size, axis in zip(sizes, layout))
         if not is_spread and (found := scores_before(edit, source, layout, budget - 1)):
             return found.then(edit, node, step._replace(before=sizes))
@@ -89,11 +90,8 @@ def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Va
             yield inputs[0], ScoreOp("copy", layout)
         case "Tanh":
             yield inputs[0], ScoreOp("Tanh", layout)
-        case "Sub" | "Div":
-            yield (
-                inputs[0],
-                ScoreOp("Sub" if node.op_type == "Sub" else "Div", layout, inputs[1], number(edit, inputs[1])),
-            )
+        case "Sub" | "Div" as kind:
+            yield inputs[0], ScoreOp(kind, layout, inputs[1], number(edit, inputs[1]))
         case "Add" | "Sum" | "Mul" if len(inputs) == 2:
             for scores, other in (inputs, inputs[::-1]):
                 yield scores, ScoreOp("Mul" if node.op_type == "Mul" else "Add", layout, other, number(edit, other))

@@ -1,4 +1,4 @@
-"""Pieces of arithmetic that exporters spell in several ways."""
+"""Small formulas that exporters spell in several ways."""
 
 from __future__ import annotations
 

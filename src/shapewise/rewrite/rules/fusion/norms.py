@@ -108,7 +108,7 @@ def checked_norm(
 
     if not all(map(fits, filter(None, (scale, bias)))):
         raise Mismatch("its scale or bias does not have the shape of the normalised axes")
-    if not (is_fixed or scale) or not all(edit.holds(ge(size, 1)) for size in sizes):
+    if not (is_fixed or scale) or not edit.at_least_one(*sizes):
         raise Mismatch("the normalised axes may be empty, or vary and have no scale")
     if not any(edit.holds(ge(size, 2)) for size in sizes):
         raise Mismatch("onnxruntime 1.23 refuses to normalise a single element")

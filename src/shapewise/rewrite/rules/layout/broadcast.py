@@ -6,51 +6,35 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.graph.dtypes import INTEGERS
-from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Shape
-from shapewise.rewrite.engine.edit import Edit, Mismatch, qualified_name
+from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
-from shapewise.rewrite.rules.layout.views import operand
-from shapewise.rewrite.rules.operands import filler, number
+from shapewise.rewrite.rules.operands import BROADCASTING, filler, number, operand, rebuilt
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
 _VARIADIC = ("Max", "Min", "Sum", "Mean")  # these broadcast from opset 8, and the others from 7
 
 
-def with_inputs(edit: Edit, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
-    """A copy of a node of one output that reads other values."""
-    result = edit.add_node(qualified_name(node), inputs, dict(node.attributes)).outputs[0]
-    if node.op_type == "PRelu" and not edit.same(edit.fact(inputs[0]).shape, edit.fact(result).shape):
-        raise Mismatch("a PRelu broadcasts only its slope")
-    return result
-
-
 def _reach(edit: Edit, shapes: Sequence[Shape], result: Shape) -> bool:
-    """Whether shapes that each broadcast to `result` make all of it together."""
+    """Whether broadcasting these shapes together gives `result`. Each of them must broadcast to it."""
     return max(map(len, shapes)) == len(result) and all(
         size == 1 or any(edit.same(shape[::-1][back : back + 1], [size]) for shape in shapes)
         for back, size in enumerate(result[::-1])
     )
 
 
-def _unrepeated(edit: Edit, node: ir.Node) -> ir.Value:
-    """What an Expand or a ConstantOfShape repeats."""
-    return operand(node) if node.op_type == "Expand" else edit.store(filler(node))
-
-
 def _may_hide_zero_divisor(edit: Edit, node: ir.Node, repeat: ir.Node) -> bool:
-    """An integer 0 that is repeated no times divides nothing, but on its own it is an error."""
+    """An integer divisor of 0 is harmless once expanded to an empty tensor, but an error without the Expand."""
     divisor = edit.fact(repeat.outputs[0])
     if node.op_type not in ("Div", "Mod") or node.inputs[1] is not repeat.outputs[0] or divisor.dtype not in INTEGERS:
         return False
     known = number(edit, repeat.inputs[0]) if repeat.op_type == "Expand" else filler(repeat)
-    return not known and not edit.holds(ge(divisor.size, 1))
+    return not known and not edit.at_least_one(divisor.size)
 
 
-@rule("ExpandBroadcast", *elementwise_operators(broadcasting=True))
+@rule("ExpandBroadcast", *BROADCASTING)
 def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove an Expand or ConstantOfShape before an operator that broadcasts to the same shape without it."""
     if edit.opset < (8 if node.op_type in _VARIADIC else 7):
@@ -59,10 +43,11 @@ def expand_broadcast(edit: Edit, node: ir.Node) -> ir.Value | None:
         repeat = edit.producer(value, "Expand", "ConstantOfShape", shared=True)
         if repeat is None or _may_hide_zero_divisor(edit, node, repeat):
             continue
-        others = [edit.fact(other).shape for other in (*node.inputs[:at], *node.inputs[at + 1 :])]
-        small = edit.fact(repeat.inputs[0]).shape if repeat.op_type == "Expand" else ()
+        before, after, is_expand = node.inputs[:at], node.inputs[at + 1 :], repeat.op_type == "Expand"
+        others = [edit.fact(other).shape for other in (*before, *after)]
+        small = edit.fact(repeat.inputs[0]).shape if is_expand else ()
         if _reach(edit, [small, *others], edit.fact(node.outputs[0]).shape):
-            return with_inputs(edit, node, [*node.inputs[:at], _unrepeated(edit, repeat), *node.inputs[at + 1 :]])
+            return rebuilt(edit, node, *before, operand(repeat) if is_expand else edit.store(filler(repeat)), *after)
     return None
 
 

@@ -9,14 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, exact_quotient, ge, product
+from shapewise.dims import Size, exact_quotient, product
 from shapewise.opkit.indexing import overlaps
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.rules.layout.transposes import transposed
-from shapewise.rewrite.rules.layout.views import RESHAPES, permutation, view_builder
-
-MOVES = ("Transpose", *RESHAPES)
+from shapewise.rewrite.rules.layout.views import MOVES, permutation, view_builder
 
 
 @dataclass(eq=False)
@@ -45,10 +43,6 @@ def size_of(axis: Axis) -> Size:
     return product(factor.size for factor in axis)
 
 
-def shape_of(edit: Edit, value: ir.Value | None) -> list[Size]:
-    return list(map(edit.simplest, edit.fact(value).shape))
-
-
 def fresh(shape: Iterable[Size]) -> Layout:
     return tuple(() if size == 1 else (Factor(size),) for size in shape)
 
@@ -72,7 +66,7 @@ def regrouped(edit: Edit, layout: Layout, shape: Sequence[Size]) -> Layout | Non
 def before(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
     """The layout of a move's input, given that of its output."""
     if move.op_type != "Transpose":
-        return regrouped(edit, layout, shape_of(edit, move.inputs[0]))
+        return regrouped(edit, layout, edit.simplest_shape(move.inputs[0]))
     order = permutation(edit, move)
     return tuple(layout[order.index(axis)] for axis in range(len(order)))
 
@@ -80,7 +74,7 @@ def before(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
 def after(edit: Edit, move: ir.Node, layout: Layout) -> Layout | None:
     """The layout of a move's output, given that of its input."""
     if move.op_type != "Transpose":
-        return regrouped(edit, layout, shape_of(edit, move.outputs[0]))
+        return regrouped(edit, layout, edit.simplest_shape(move.outputs[0]))
     return tuple(layout[axis] for axis in permutation(edit, move))
 
 
@@ -99,7 +93,7 @@ def upstream(edit: Edit, tensor: ValueWithLayout) -> ValueWithLayout:
 
 
 def _unrepeated(edit: Edit, node: ir.Node, layout: Layout) -> Layout | None:
-    source, result = shape_of(edit, node.inputs[0]), shape_of(edit, node.outputs[0])
+    source, result = edit.simplest_shape(node.inputs[0]), edit.simplest_shape(node.outputs[0])
     axes = []
     for old, new, axis in zip(source[::-1], result[::-1], layout[::-1]):
         if old == 1 or edit.same([old], [new]):
@@ -140,9 +134,9 @@ class Arranger:
 
     def reshaped(self, x: ir.Value, shape: Sequence[Size]) -> ir.Value:
         edit = self.edit
-        if builder := view_builder(edit, tuple(shape_of(edit, x)), tuple(shape)):
+        if builder := view_builder(edit, tuple(edit.simplest_shape(x)), tuple(shape)):
             return builder(x)
-        needs_zero = edit.opset >= 14 and not all(edit.holds(ge(size, 1)) for size in shape)
+        needs_zero = edit.opset >= 14 and not edit.at_least_one(*shape)
         return edit.add("Reshape", x, self.sizes.vector(shape), allowzero=1 if needs_zero else None)
 
 
@@ -150,19 +144,13 @@ def _runs(target: Sequence[Axis], source: Sequence[Axis]) -> Iterator[Axis]:
     """The target's factors, in the longest runs that are also neighbours within one axis of the source."""
     neighbours = {pair for axis in source for pair in pairwise(axis)}
     for axis in target:
-        run: list[Factor] = []
-        for factor in axis:
-            if run and (run[-1], factor) not in neighbours:
-                yield tuple(run)
-                run = []
-            run.append(factor)
-        if run:
-            yield tuple(run)
+        cuts = [at for at in range(1, len(axis)) if axis[at - 1 : at + 1] not in neighbours]
+        yield from (axis[start:stop] for start, stop in pairwise([0, *cuts, len(axis)]) if start < stop)
 
 
 def broadcast_against(edit: Edit, value: ir.Value, result: Layout) -> Layout | None:
     """The layout of an operand that is broadcast to `result`. None where one of its sizes may or may not be 1."""
-    shape = shape_of(edit, value)
+    shape = edit.simplest_shape(value)
     axes = result[len(result) - len(shape) :]
     if len(shape) > len(result) or not all(n == 1 or edit.same([n], [size_of(axis)]) for n, axis in zip(shape, axes)):
         return None

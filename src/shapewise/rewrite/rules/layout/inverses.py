@@ -9,8 +9,7 @@ from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
 from shapewise.rewrite.pattern.terms import op, variables
-from shapewise.rewrite.rules.layout.broadcast import with_inputs
-from shapewise.rewrite.rules.operands import data, store_as
+from shapewise.rewrite.rules.operands import data, rebuilt, store_as
 
 _X, _C, _A, _B = variables("x c a b")
 _FLOAT_BITS = {FLOAT16: (11, 5), BFLOAT16: (8, 8), FLOAT: (24, 8), DOUBLE: (53, 11)}  # significand, exponent
@@ -61,25 +60,17 @@ def not_if(edit: Edit, node: ir.Node, negation: ir.Node) -> Replacements:
 
 
 _WIDENED = ("Add", "Sub", "Mul", "Div", "Neg", "Sigmoid", "Tanh", "Exp", "Sqrt", "Softmax", "ReduceSum", "ReduceMean")
+_WIDE_NODE = op(*_WIDENED, "LayerNormalization", "RMSNormalization")(...).as_node("inner")
 
 
-@rule(
-    "NarrowArithmetic",
-    op.Cast(op(*_WIDENED, "LayerNormalization", "RMSNormalization")(...).as_node("inner")),
-    rounds=True,
-    default=False,
-)
+@rule("NarrowArithmetic", op.Cast(_WIDE_NODE), rounds=True, default=False)
 def narrow_arithmetic(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value:
     """Compute in the narrower float type, without the Casts up and down around an operator."""
     narrow, wide = edit.fact(node.outputs[0]).dtype, edit.fact(inner.outputs[0]).dtype
     casts = {each: edit.producer(each, "Cast", shared=True) for each in inner.inputs if edit.fact(each).dtype == wide}
-    sources = {
-        each: cast.inputs[0] for each, cast in casts.items() if cast and edit.fact(cast.inputs[0]).dtype == narrow
-    }
-    are_floats = (
-        narrow in (FLOAT16, FLOAT) and wide in _FLOAT_BITS and wide != narrow and _holds_every_value(wide, narrow)
-    )
-    if not are_floats or not sources or not all(each in sources or edit.is_constant(each) for each in casts):
+    sources = {x: cast.inputs[0] for x, cast in casts.items() if cast and edit.fact(cast.inputs[0]).dtype == narrow}
+    is_wider = narrow in (FLOAT16, FLOAT) and wide != narrow and _holds_every_value(wide, narrow)
+    if not is_wider or not sources or not all(each in sources or edit.is_constant(each) for each in casts):
         raise Mismatch("its inputs are not all constants, or cast up from the type of its result")
     narrowed = {each: sources.get(each) or store_as(edit, data(edit, each), node.outputs[0]) for each in casts}
-    return with_inputs(edit, inner, [narrowed.get(each, each) for each in inner.inputs])
+    return rebuilt(edit, inner, *(narrowed.get(each, each) for each in inner.inputs))

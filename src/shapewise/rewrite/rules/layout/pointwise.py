@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.rules.layout.broadcast import with_inputs
 from shapewise.rewrite.rules.layout.transposes import transposed
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
+from shapewise.rewrite.rules.layout.views import RESHAPES, permutation, view_like
+from shapewise.rewrite.rules.operands import ELEMENTWISE, operand, rebuilt
 
-_ELEMENTWISE = elementwise_operators()
 _LARGEST_REGION = 16  # without a limit, each layer would walk the whole residual stream before it
 
 
@@ -28,14 +26,14 @@ class _Region(NamedTuple):
 
 
 def _region_before(edit: Edit, end: ir.Node, entry_types: Sequence[str]) -> _Region | None:
-    if edit.opset < 7 or edit.producer(end.inputs[0], *_ELEMENTWISE) is None:
+    if edit.opset < 7 or edit.producer(end.inputs[0], *ELEMENTWISE) is None:
         return None
     region, shape = _Region([], [], []), edit.fact(end.inputs[0]).shape
     seen: set[ir.Value] = set()
 
     def visit(value: ir.Value) -> None:
         seen.add(value)
-        node = edit.producer(value, *_ELEMENTWISE, *entry_types, shared=True)
+        node = edit.producer(value, *ELEMENTWISE, *entry_types, shared=True)
         if node is None or len(seen) > 2 * _LARGEST_REGION or not edit.same(edit.fact(value).shape, shape):
             region.others.append(value)
         elif node.op_type in entry_types:
@@ -61,7 +59,7 @@ def _without_entries(edit: Edit, region: _Region, fits: Callable[[Shape], bool])
         return None
     new: dict[ir.Value | None, ir.Value] = {node.outputs[0]: operand(node) for node in region.entries}
     for node in region.nodes:
-        new[node.outputs[0]] = with_inputs(edit, node, [new.get(value, value) for value in node.inputs])
+        new[node.outputs[0]] = rebuilt(edit, node, *(new.get(value, value) for value in node.inputs))
     return new[region.nodes[-1].outputs[0]]
 
 

@@ -10,9 +10,9 @@ from shapewise.graph.dtypes import INT64
 from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
-from shapewise.rewrite.rules.layout.pieces import joined
+from shapewise.rewrite.rules.layout.parts import joined
 from shapewise.rewrite.rules.layout.slices import Cut, sliced
-from shapewise.rewrite.rules.layout.views import operand
+from shapewise.rewrite.rules.operands import input_at, operand
 
 
 def _items(edit: Edit, sequence: ir.Value | None) -> list[ir.Value | None] | None:
@@ -69,21 +69,15 @@ def sequence_split(edit: Edit, node: ir.Node) -> Replacements | None:
     positions: dict[ir.Value, int] = {}
     for consumer in sequence.consumers():
         position = edit.fact(consumer.inputs[-1]).item
-        if (
-            qualified_name(consumer) != "SequenceAt"
-            or consumer.graph is not edit.graph
-            or not isinstance(position, int)
-        ):
+        is_pick = qualified_name(consumer) == "SequenceAt" and consumer.graph is edit.graph
+        if not is_pick or not isinstance(position, int):
             return None
         positions[consumer.outputs[0]] = position
     if sequence.is_graph_output() or not positions:
         return None
     keeps_axis = node.attributes.get_int("keepdims", 1)
-    if len(node.inputs) < 2 or node.inputs[1] is None:
-        return {
-            item: edit.add("Gather", x, edit.store([position] if keeps_axis else position), axis=axis)
-            for item, position in positions.items()
-        }
+    if input_at(node, 1) is None:
+        return {item: edit.add("Gather", x, [at] if keeps_axis else at, axis=axis) for item, at in positions.items()}
     sizes = edit.fact(node.inputs[1])
     if not keeps_axis and not sizes.rank:  # the standard ignores `keepdims` here, and onnxruntime may not
         return None

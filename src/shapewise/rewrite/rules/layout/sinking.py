@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.graph.dtypes import BFLOAT16
-from shapewise.opkit.registry import elementwise_operators
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
-from shapewise.rewrite.rules.layout.broadcast import with_inputs
-from shapewise.rewrite.rules.layout.factors import Arranger, Layout, ValueWithLayout, after, fresh, shape_of
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
+from shapewise.rewrite.rules.layout.factors import Arranger, Layout, ValueWithLayout, after, fresh
+from shapewise.rewrite.rules.layout.views import RESHAPES, view_builder, view_like
+from shapewise.rewrite.rules.operands import BROADCASTING, ELEMENTWISE, operand, rebuilt
 from shapewise.rewrite.rules.shape_arithmetic import constant_expand
 
-_BROADCASTING = elementwise_operators(broadcasting=True)
-_MAY_FAIL = ("Div", "Mod")  # on an integer 0, which an Expand to nothing would have hidden
+_MAY_FAIL = ("Div", "Mod")  # on an integer 0, which an Expand to an empty tensor would have hidden
 
 
 def _sole_producer(edit: Edit, value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -25,18 +22,18 @@ def _sole_producer(edit: Edit, value: ir.Value | None, *op_types: str) -> ir.Nod
     return node if node is not None and edit.fact(node.inputs[0]).dims is not None else None
 
 
-@rule("ExpandLast", *elementwise_operators(), trades=True)
+@rule("ExpandLast", *ELEMENTWISE, trades=True)
 def expand_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Run an element-wise operator before the Expands of its inputs, and expand its result."""
     expands = {each: found for each in node.inputs if (found := _sole_producer(edit, each, "Expand"))}
     if not expands or edit.opset < 8 or node.op_type in _MAY_FAIL:
         return None
-    if node.op_type not in _BROADCASTING and [*expands] != [node.inputs[0]]:  # Clip's bounds do not broadcast
+    if node.op_type not in BROADCASTING and [*expands] != [node.inputs[0]]:  # Clip's bounds do not broadcast
         return None
     dtype = edit.fact(node.outputs[0]).dtype
     if dtype >= BFLOAT16 and all(edit.fact(each).dtype != dtype for each in expands):
         return None  # onnxruntime has no Expand for bfloat16 or the narrower types
-    small = with_inputs(edit, node, [expands[each].inputs[0] if each in expands else each for each in node.inputs])
+    small = rebuilt(edit, node, *(expands[each].inputs[0] if each in expands else each for each in node.inputs))
     result = edit.fact(node.outputs[0]).shape
     expanded = constant_expand(edit, small, result) or edit.add("Expand", small, next(iter(expands.values())).inputs[1])
     is_smaller = not edit.same(edit.fact(small).shape, result)
@@ -48,23 +45,23 @@ def expand_unsqueeze_expand(edit: Edit, node: ir.Node, view: ir.Node, x: ir.Valu
     """Expand once, where two Expands surround an Unsqueeze."""
     if edit.fact(x).rank != edit.fact(view.inputs[0]).rank:
         raise Mismatch("its first Expand adds axes")
-    small, result = with_inputs(edit, view, [x, *view.inputs[1:]]), edit.fact(node.outputs[0]).shape
+    small, result = rebuilt(edit, view, x, *view.inputs[1:]), edit.fact(node.outputs[0]).shape
     expanded = constant_expand(edit, small, result) or edit.add("Expand", small, target)
     if not edit.same(edit.fact(expanded).shape, result):
         raise Mismatch("the second target alone does not give the whole shape")
     return expanded
 
 
-@rule("RepeatLast", *elementwise_operators(), trades=True)
+@rule("RepeatLast", *ELEMENTWISE, trades=True)
 def repeat_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Run a unary operator once, before a tensor is joined to itself."""
     concat = edit.producer(node.inputs[0], "Concat") if len(node.inputs) == 1 else None
     if concat is None or len(concat.inputs) < 2 or len(set(concat.inputs)) > 1 or not edit.may_round(node.outputs[0]):
         return None
-    return with_inputs(edit, concat, [with_inputs(edit, node, concat.inputs[:1])] * len(concat.inputs))
+    return rebuilt(edit, concat, *[rebuilt(edit, node, concat.inputs[0])] * len(concat.inputs))
 
 
-@rule("ViewLast", *_BROADCASTING)
+@rule("ViewLast", *BROADCASTING)
 def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Take a view once, after an element-wise operator, instead of the same view of each input."""
     views = [_sole_producer(edit, each, *RESHAPES) for each in dict.fromkeys(node.inputs)]
@@ -77,10 +74,10 @@ def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
     if builder is None or not all(edit.same(old, source) and edit.same(new, result) for old, new in shapes):
         return None
     sources = {each.outputs[0]: each.inputs[0] for each in found}
-    return builder(with_inputs(edit, node, [each and sources[each] for each in node.inputs]))
+    return builder(rebuilt(edit, node, *(each and sources[each] for each in node.inputs)))
 
 
-@rule("ViewOtherOperand", op(*RESHAPES)(op(*_BROADCASTING)(...).as_node("inner"), ...))
+@rule("ViewOtherOperand", op(*RESHAPES)(op(*BROADCASTING)(...).as_node("inner"), ...))
 def view_other_operand(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value | None:
     """Where a view after a binary operator undoes that of one input, take a view of the other input instead."""
     middle, result = edit.fact(inner.outputs[0]).shape, edit.fact(node.outputs[0]).shape
@@ -92,15 +89,15 @@ def view_other_operand(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value | 
         view = _sole_producer(edit, inner.inputs[at], *RESHAPES)
         if view and edit.same(edit.fact(view.inputs[0]).shape, result) and (builder := view_like(edit, node, middle)):
             other = builder(operand(inner, 1 - at))
-            return with_inputs(edit, inner, [other, view.inputs[0]] if at else [view.inputs[0], other])
+            return rebuilt(edit, inner, other, view.inputs[0]) if at else rebuilt(edit, inner, view.inputs[0], other)
     return None
 
 
 @rule("ViewAroundMatMul", op(*RESHAPES)(op.MatMul(...).as_node("matmul"), ...), rounds=True)
 def view_around_matmul(edit: Edit, node: ir.Node, matmul: ir.Node) -> ir.Value | None:
     """Multiply in the shape that the result is given, where views before a MatMul only regroup its batch."""
-    (left, right), middle = map(operand, [matmul] * 2, (0, 1)), edit.fact(matmul.outputs[0]).shape
-    result, (first, second) = edit.fact(node.outputs[0]).shape, (edit.fact(each).shape for each in (left, right))
+    left, right = operand(matmul, 0), operand(matmul, 1)
+    first, second, middle, result = (edit.fact(x).shape for x in (left, right, matmul.outputs[0], node.outputs[0]))
     if min(map(len, (first, second, result))) < 2 or not edit.same(result[-1:], middle[-1:]):
         return None
     if len(second) == 2:  # every row meets the same matrix
@@ -129,8 +126,8 @@ def transpose_across_views(edit: Edit, node: ir.Node) -> ir.Value | None:
     first = view and _sole_producer(edit, view.inputs[0], "Transpose")
     if view is None or first is None:
         return None
-    source = ValueWithLayout(operand(first), fresh(shape_of(edit, first.inputs[0])))
-    if not edit.holds(ge(edit.fact(source.value).size, 1)):  # an empty tensor may be viewed in any way
+    source = ValueWithLayout(operand(first), fresh(edit.simplest_shape(first.inputs[0])))
+    if not edit.at_least_one(edit.fact(source.value).size):  # an empty tensor may be viewed in any way
         return None
     layout: Layout | None = source.layout
     for move in (first, view, node):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from shapewise.dims import Size
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.rules.layout.views import operand
+from shapewise.rewrite.rules.operands import operand
 
 END = 2**63 - 1
 TO_THE_END = (2**31 - 1, END)  # onnxruntime reads these as "the end" in either direction
@@ -34,7 +34,8 @@ def sliced(edit: Edit, x: ir.Value, cuts: Mapping[int, Cut]) -> ir.Value:
     starts, ends, steps = ([max(-END, min(bound, END)) for bound in each] for each in zip(*map(cuts.__getitem__, axes)))
     if edit.opset < 10:
         return edit.add("Slice", x, starts=starts, ends=ends, axes=axes)
-    return edit.add("Slice", x, *map(edit.store, [starts, ends, axes] + [steps] * (set(steps) != {1})))
+    inputs = [starts, ends, axes] if set(steps) == {1} else [starts, ends, axes, steps]
+    return edit.add("Slice", x, *inputs)
 
 
 def _cuts(edit: Edit, node: ir.Node) -> dict[int, Cut] | None:
@@ -46,10 +47,8 @@ def _cuts(edit: Edit, node: ir.Node) -> dict[int, Cut] | None:
     if axes is None or steps is None:
         return None
     axes = tuple(axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis for axis in axes)
-    return {
-        axis: Cut(start, END if end in TO_THE_END else end, step)
-        for axis, start, end, step in zip(axes, starts, ends, steps)
-    }
+    ends = tuple(END if end in TO_THE_END else end for end in ends)
+    return dict(zip(axes, map(Cut, starts, ends, steps)))
 
 
 def _composed(first: Cut, second: Cut, length: Size | None) -> Cut | None:

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import op, var
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, permutation, view_like
+from shapewise.rewrite.rules.layout.views import MOVES, permutation, view_like
+from shapewise.rewrite.rules.operands import operand
 
 
 def transposed(edit: Edit, x: ir.Value, order: Sequence[int]) -> ir.Value:
@@ -33,17 +34,17 @@ def _origins(edit: Edit, node: ir.Node) -> dict[int, int] | None:
     return origins if len(origins) == len(axes) == sum(size != 1 for size in known.inputs[0]) else None
 
 
-@rule("TransposeUnitAxes", "Transpose", *RESHAPES)
+@rule("TransposeUnitAxes", *MOVES)
 def transpose_unit_axes(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Shorten a run of Transposes and of views that only add or drop axes of size 1."""
-    earlier = edit.producer(node.inputs[0], "Transpose", *RESHAPES)
+    earlier = edit.producer(node.inputs[0], *MOVES)
     if earlier is None or (last := _origins(edit, node)) is None:
         return None
     axes, run = list(last.values()), [node]
     while earlier is not None and (origins := _origins(edit, earlier)) is not None and origins.keys() == set(axes):
         axes = [origins[axis] for axis in axes]
         run.append(earlier)
-        earlier = edit.producer(earlier.inputs[0], "Transpose", *RESHAPES)
+        earlier = edit.producer(earlier.inputs[0], *MOVES)
     if all(each.op_type != "Transpose" for each in run):
         return None
     x = operand(run[-1])

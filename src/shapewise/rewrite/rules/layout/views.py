@@ -7,24 +7,20 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, ge, le, ne, product
+from shapewise.dims import Size, le, ne, product
 from shapewise.graph.dtypes import BFLOAT16
 from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.rules.operands import operand
 from shapewise.rewrite.rules.shape_arithmetic import constant_target
 
 Builder: TypeAlias = Callable[[ir.Value], ir.Value]
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_VIEWS_IF_SIZE_STAYS = ("Expand", "Tile", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
-_COPIES = ("Gather", "Slice", *_VIEWS_IF_SIZE_STAYS)
+MOVES = ("Transpose", *RESHAPES)
+_COPIES = ("Gather", "Slice", "Expand", "Tile", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
 VIEWS = (*RESHAPES, "Transpose", *_COPIES)  # `is_view` says whether a given node is one
-
-
-def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires. Where a broken node lacks it, a value of which nothing is known."""
-    return (node.inputs[index] if index < len(node.inputs) else None) or ir.Value()
 
 
 def permutation(edit: Edit, node: ir.Node) -> list[int]:
@@ -48,20 +44,12 @@ def is_view(edit: Edit, node: ir.Node) -> bool:
         return length == 1 or [index % length for index in indices.ints or ()] == list(range(length))
     if node.op_type == "Slice":
         steps = edit.ints(node, "steps", 4, ())
-        if steps is None:
-            return False
-        axes = edit.ints(node, "axes", 3, range(len(steps)))
-        if axes is None or any(step < 0 and source.shape[axis] != 1 for axis, step in zip(axes, steps)):
+        axes = edit.ints(node, "axes", 3, range(len(steps or ())))
+        if steps is None or axes is None or any(source.shape[at] != 1 for at, step in zip(axes, steps) if step < 0):
             return False
     if node.op_type.startswith("Reduce") and not edit.may_flip_zero(node.outputs[0]):  # a sum starts from 0
         return False
     return edit.same([source.size], [result.size])
-
-
-def view_producer(edit: Edit, value: ir.Value | None) -> ir.Node | None:
-    """The view that makes a value. It may have other consumers, since keeping a view costs nothing."""
-    node = edit.producer(value, *VIEWS, shared=True)
-    return node if node is not None and is_view(edit, node) else None
 
 
 def _added_ones(edit: Edit, short: Sequence[Size], long: Sequence[Size]) -> list[int] | None:
@@ -84,7 +72,7 @@ def view_builder(edit: Edit, source: Shape, result: Shape) -> Builder | None:
     if dropped := _added_ones(edit, result, source):
         return lambda x: edit.add_with_axes("Squeeze", x, dropped)
     if (target := constant_target(edit, source, result)) is not None:
-        return lambda x: edit.add("Reshape", x, edit.store(target))
+        return lambda x: edit.add("Reshape", x, target)
     if len(result) == 2 and edit.opset >= 9:  # before that, Flatten takes only floats
         for axis in range(len(source) + 1):
             if edit.same([product(source[:axis]), product(source[axis:])], result):
@@ -99,7 +87,7 @@ def _target_fits(edit: Edit, reshape: ir.Node, source: Shape | None) -> bool:
     if reshape.attributes.get_int("allowzero", 0):  # a -1 beside a 0 goes by the input's other sizes
         entries = target.elements if target.is_small else (None,)
         others = [entry for entry in entries if entry != -1]
-        return None not in entries and (len(others) == len(entries) or all(edit.holds(ge(each, 1)) for each in others))
+        return None not in entries and (len(others) == len(entries) or edit.at_least_one(*others))
     return target.is_small and all(
         (entry is not None and edit.holds(ne(entry, 0)))
         or any(edit.same([size], (source or ())[axis : axis + 1]) for size in before[axis:][:1] + after[axis:][:1])
@@ -124,7 +112,8 @@ def view_like(edit: Edit, node: ir.Node, source: Shape | None) -> Builder | None
 def view_chain(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Merge a run of Reshape, Flatten, Squeeze, Unsqueeze and other views into one node or none."""
     sources = [operand(node)]
-    while (earlier := view_producer(edit, sources[-1])) is not None:
+    # An earlier view may have other consumers, since keeping a view costs nothing.
+    while (earlier := edit.producer(sources[-1], *VIEWS, shared=True)) and is_view(edit, earlier):
         sources.append(operand(earlier))
     if len(sources) > 1 and is_view(edit, node):
         for source in sources[:0:-1]:

@@ -11,33 +11,30 @@ from shapewise.dims import ne
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.engine.surgery import Replacements
+from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.options import ONNXRUNTIME
 from shapewise.rewrite.pattern.terms import op, optional, variables
 from shapewise.rewrite.rules.fusion.formulas import require_opset
 from shapewise.rewrite.rules.fusion.norms import LAYER_NORM, RMS_NORM, Norm, checked_norm
-from shapewise.rewrite.rules.layout.views import operand
+from shapewise.rewrite.rules.operands import operand
+
+_Maybe = ir.Value | None  # a capture that only some forms of a pattern have
 
 _X, _SCALE, _BIAS = variables("x scale bias")
 _LAYER_NORM = op.LayerNormalization(_X, _SCALE, optional(_BIAS), stash_type=FLOAT) | LAYER_NORM
 _RMS_NORM = op.RMSNormalization(_X, _SCALE, stash_type=FLOAT) | RMS_NORM
 
 
-def _over_last_axis(
-    edit: Edit,
-    nodes: Sequence[ir.Node],
-    x: ir.Value,
-    epsilon: ir.Value | None,
-    scale: ir.Value | None,
-    bias: ir.Value | None,
+def _norm_of_sum(
+    edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe, bias: _Maybe
 ) -> Norm:
-    """A norm of a sum, whether it is one node or, where `epsilon` is a value, written out."""
+    """Over the last axis. It is written out as arithmetic if `epsilon` is a value, and is one node otherwise."""
     fact, last = edit.fact(x), nodes[0]
     if edit.producer(x, "Add", shared=True) is None:
         raise Mismatch("it does not follow an Add")
     if epsilon is not None:
         norm = checked_norm(edit, nodes, x, epsilon, scale, bias)
-    elif any(output.uses() or output.is_graph_output() for output in last.outputs[1:]):
+    elif any(map(is_read, last.outputs[1:])):
         raise Mismatch("its statistics are read")
     else:
         axis = last.attributes.get_int("axis", -1) % fact.rank - fact.rank
@@ -57,7 +54,7 @@ def _terms(total: ir.Value) -> list[ir.Value]:
 
 def _with_skip(edit: Edit, op_type: str, norm: Norm, result: ir.Value, *, gives_sum: bool) -> Replacements:
     terms = _terms(norm.x)
-    if not all(edit.same(edit.fact(each).shape, edit.fact(norm.x).shape) for each in terms):
+    if not all(edit.same_shape(each, norm.x) for each in terms):
         raise Mismatch("its Add broadcasts")
     inputs = [*terms, *norm.weights(edit)]
     node = edit.add_node(f"com.microsoft.{op_type}", inputs, {"epsilon": norm.epsilon}, 4 if gives_sum else 1)
@@ -73,15 +70,10 @@ def _is_read_elsewhere(value: ir.Value, nodes: Sequence[ir.Node]) -> bool:
 
 @rule("SkipLayerNormalization", _LAYER_NORM, rounds=True, target=ONNXRUNTIME)
 def skip_layer_normalization(
-    edit: Edit,
-    nodes: Sequence[ir.Node],
-    x: ir.Value,
-    epsilon: ir.Value | None,
-    scale: ir.Value | None,
-    bias: ir.Value | None,
+    edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe, bias: _Maybe
 ) -> Replacements:
     """Fuse an Add into the layer norm after it, where nothing else reads the sum."""
-    norm = _over_last_axis(edit, nodes, x, epsilon, scale, bias)
+    norm = _norm_of_sum(edit, nodes, x, epsilon, scale, bias)
     if _is_read_elsewhere(x, nodes):
         raise Mismatch("its sum is read elsewhere, and then onnxruntime is faster with the nodes apart")
     return _with_skip(edit, "SkipLayerNormalization", norm, nodes[0].outputs[0], gives_sum=False)
@@ -89,10 +81,10 @@ def skip_layer_normalization(
 
 @rule("SkipSimplifiedLayerNormalization", _RMS_NORM, rounds=True, target=ONNXRUNTIME)
 def skip_simplified_layer_normalization(
-    edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: ir.Value | None, scale: ir.Value | None
+    edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe
 ) -> Replacements:
     """Fuse an Add into the RMS norm after it."""
-    norm, result = _over_last_axis(edit, nodes, x, epsilon, scale, None), nodes[0].outputs[0]
+    norm, result = _norm_of_sum(edit, nodes, x, epsilon, scale, None), nodes[0].outputs[0]
     return _with_skip(edit, "SkipSimplifiedLayerNormalization", norm, result, gives_sum=_is_read_elsewhere(x, nodes))
 
 
@@ -109,15 +101,10 @@ def _look_ups(edit: Edit, value: ir.Value) -> list[ir.Node]:
 
 @rule("EmbedLayerNormalization", _LAYER_NORM, rounds=True, target=ONNXRUNTIME)
 def embed_layer_normalization(
-    edit: Edit,
-    nodes: Sequence[ir.Node],
-    x: ir.Value,
-    epsilon: ir.Value | None,
-    scale: ir.Value | None,
-    bias: ir.Value | None,
+    edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe, bias: _Maybe
 ) -> ir.Value:
     """Fuse two or three embedding look-ups, their sum and the layer norm after it."""
-    norm, shape = _over_last_axis(edit, nodes, x, epsilon, scale, bias), edit.fact(x).shape
+    norm, shape = _norm_of_sum(edit, nodes, x, epsilon, scale, bias), edit.fact(x).shape
     gathers = [gather for term in _terms(x) for gather in _look_ups(edit, term)]
     require_opset(edit, 11)
     whole = [each for each in gathers if edit.same(edit.fact(each.inputs[1]).shape, shape[:2])]
@@ -133,7 +120,7 @@ def embed_layer_normalization(
 
     def narrow(gather: ir.Node) -> ir.Value:
         """The kernel takes int32, from 0. A Gather counts negative indices from the end, and still checks them."""
-        bounds = (edit.store(each, np.int32) for each in (0, int(edit.fact(gather.inputs[0]).shape[0]), 1))
+        bounds = map(np.int32, (0, int(edit.fact(gather.inputs[0]).shape[0]), 1))
         return edit.add("Gather", edit.add("Range", *bounds), gather.inputs[1])
 
     segment_ids, segment_table = (narrow(segments[0]), segments[0].inputs[0]) if segments else (None, None)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from shapewise.dims import ge
 from shapewise.graph.dtypes import FLOAT
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.options import ONNXRUNTIME
 from shapewise.rewrite.pattern.terms import const, op, var
 from shapewise.rewrite.rules.fusion.activations import GELU, in_float
-from shapewise.rewrite.rules.layout.views import operand, permutation
-from shapewise.rewrite.rules.operands import number, scaling
+from shapewise.rewrite.rules.layout.views import permutation
+from shapewise.rewrite.rules.operands import is_quantised, number, operand, scaling
 
 _X = var("x")
 
@@ -52,7 +51,7 @@ _PRODUCT = op.MatMul(...).as_node("product")
 def _may_spread_over_empty_batch(edit: Edit, product: ir.Node) -> bool:
     """onnxruntime 1.23 broadcasts one matrix over a batch of 0 only while the left operand is not transposed."""
     left, right = (edit.fact(each).shape[:-2] for each in product.inputs)
-    return not edit.same(left, right) and not all(edit.holds(ge(size, 1)) for size in left)
+    return not edit.same(left, right) and not edit.at_least_one(*left)
 
 
 @rule("FusedMatMul", op("Mul", "Div")(_PRODUCT, const("factor")) | _PRODUCT, rounds=True, target=ONNXRUNTIME)
@@ -62,7 +61,7 @@ def fused_matmul(edit: Edit, node: ir.Node, product: ir.Node) -> ir.Value:
     later = node.outputs[0].consumers()[0] if node is product and edit.has_one_use(node.outputs[0]) else None
     if later and later.op_type in ("Mul", "Div") and scaling(edit, later):
         raise Mismatch("it is fused together with the scale after it")
-    if any(edit.fact(each).rank < 2 or edit.producer(each, "DequantizeLinear", shared=True) for each in product.inputs):
+    if any(edit.fact(each).rank < 2 or is_quantised(edit, each) for each in product.inputs):
         raise Mismatch("one of its inputs is a vector, or is quantised")
     inputs, attributes = list(product.inputs), dict[str, float]()
     for at, flag in enumerate(("transA", "transB")):

@@ -1,4 +1,4 @@
-"""Split and Concat, and the Slices and Gathers that take a run of positions along one axis."""
+"""The parts of a tensor along one axis: those that a Concat joins, and those that a Split, Slice or Gather takes."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from shapewise.dims import Size, ge, minimum
 from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements
-from shapewise.rewrite.rules.layout.views import RESHAPES, operand, view_builder, view_like
+from shapewise.rewrite.rules.layout.views import RESHAPES, view_builder, view_like
+from shapewise.rewrite.rules.operands import operand
 
 
-class _Piece(NamedTuple):
+class _Part(NamedTuple):
     """A value that holds a run of positions along one axis of another, and all of its other axes."""
 
     value: ir.Value
@@ -29,7 +30,7 @@ def _axis(edit: Edit, node: ir.Node) -> int:
     return axis + edit.fact(node.inputs[0]).rank if axis < 0 else axis
 
 
-def piece_of(edit: Edit, node: ir.Node, output: int = 0) -> _Piece | None:
+def part_of(edit: Edit, node: ir.Node, output: int = 0) -> _Part | None:
     """What a Slice, a Split or a Gather of one index takes from its input."""
     value = node.outputs[output]
     source, result = edit.fact(node.inputs[0]).dims, edit.fact(value).dims
@@ -37,7 +38,7 @@ def piece_of(edit: Edit, node: ir.Node, output: int = 0) -> _Piece | None:
         return None
     if node.op_type == "Gather":
         axis, index = _axis(edit, node), edit.fact(node.inputs[1]).item
-        return _Piece(value, axis, index + source[axis] * (index < 0), 1) if isinstance(index, int) else None
+        return _Part(value, axis, index + source[axis] * (index < 0), 1) if isinstance(index, int) else None
     known = edit.index_map(node)
     shifts = [each for each in known.slides if each.output == output and each.window.stride == 1]
     cuts = [each for each in shifts if not edit.same([source[each.axis]], [result[each.axis]])]
@@ -46,26 +47,26 @@ def piece_of(edit: Edit, node: ir.Node, output: int = 0) -> _Piece | None:
     axis, start = cuts[0].axis, -cuts[0].window.before
     if not edit.holds(ge(source[axis], start)):
         start = minimum(start, source[axis])
-    return _Piece(value, axis, start, result[axis])
+    return _Part(value, axis, start, result[axis])
 
 
-def _laid_end_to_end(edit: Edit, values: Sequence[ir.Value | None], axis: int) -> list[_Piece]:
+def _laid_end_to_end(edit: Edit, values: Sequence[ir.Value | None], axis: int) -> list[_Part]:
     lengths = [edit.fact(value).shape[axis] for value in values]
     starts = accumulate(lengths, initial=0)
-    return [_Piece(value, axis, start, length) for value, start, length in zip(values, starts, lengths) if value]
+    return [_Part(value, axis, start, length) for value, start, length in zip(values, starts, lengths) if value]
 
 
-def _run_of(edit: Edit, whole: _Piece, pieces: Sequence[_Piece]) -> list[_Piece] | None:
-    """Those of the pieces that make up the whole, in order."""
-    run: list[_Piece] = []
-    position, unused = whole.start, [piece for piece in pieces if piece.axis == whole.axis]
+def _run_of(edit: Edit, whole: _Part, parts: Sequence[_Part]) -> list[_Part] | None:
+    """Those of the parts that make up the whole, in order."""
+    run: list[_Part] = []
+    position, unused = whole.start, [part for part in parts if part.axis == whole.axis]
     while not edit.same([position], [whole.start + whole.length]):
-        piece = next((piece for piece in unused if edit.same([piece.start], [position])), None)
-        if piece is None:
+        part = next((part for part in unused if edit.same([part.start], [position])), None)
+        if part is None:
             return None
-        unused.remove(piece)
-        run.append(piece)
-        position += piece.length
+        unused.remove(part)
+        run.append(part)
+        position += part.length
     return run
 
 
@@ -75,67 +76,61 @@ def _split(edit: Edit, x: ir.Value, axis: int, lengths: Sequence[Size]) -> Seque
     if all(isinstance(length, int) for length in lengths):
         sizes = list(map(int, lengths))
         if edit.opset >= 13:
-            return edit.add_node("Split", [x, edit.store(sizes)], {"axis": axis}, count).outputs
+            return edit.add_node("Split", [x, sizes], {"axis": axis}, count).outputs
         return edit.add_node("Split", [x], {"axis": axis, "split": sizes}, count).outputs
-    # onnxruntime refuses `num_outputs` on an empty axis.
-    if not edit.same(lengths, [lengths[0]] * count) or (edit.opset >= 18 and not edit.holds(ge(lengths[0], 1))):
+    num_outputs = count if edit.opset >= 18 else None  # which onnxruntime refuses on an empty axis
+    if not edit.same(lengths, [lengths[0]] * count) or (num_outputs and not edit.at_least_one(lengths[0])):
         return None
-    return edit.add_node(
-        "Split", [x], {"axis": axis, "num_outputs": count if edit.opset >= 18 else None}, count
-    ).outputs
+    return edit.add_node("Split", [x], {"axis": axis, "num_outputs": num_outputs}, count).outputs
 
 
-def _kept_shape(edit: Edit, x: ir.Value, piece: _Piece) -> tuple[Size, ...]:
-    """The piece's shape with its axis kept, which a Gather may drop."""
+def _kept_shape(edit: Edit, x: ir.Value, part: _Part) -> tuple[Size, ...]:
+    """The part's shape with its axis kept, which a Gather may drop."""
     shape = edit.fact(x).shape
-    return (*shape[: piece.axis], piece.length, *shape[piece.axis + 1 :])
+    return (*shape[: part.axis], part.length, *shape[part.axis + 1 :])
 
 
-def _needs_own_view(edit: Edit, x: ir.Value, piece: _Piece) -> bool:
+def _needs_own_view(edit: Edit, x: ir.Value, part: _Part) -> bool:
     """Whether a Gather changes the rank, and no view after it can do that too."""
-    shape = _kept_shape(edit, x, piece)
-    return edit.fact(piece.value).rank != len(shape) and (
-        piece.value.is_graph_output()
-        or not all(
-            qualified_name(node) in RESHAPES and view_like(edit, node, shape) for node in piece.value.consumers()
-        )
-    )
+    shape = _kept_shape(edit, x, part)
+    merges = (qualified_name(node) in RESHAPES and view_like(edit, node, shape) for node in part.value.consumers())
+    return edit.fact(part.value).rank != len(shape) and (part.value.is_graph_output() or not all(merges))
 
 
 @rule("SlicesSplit", "Slice", "Gather")
 def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
     """Replace Slices or Gathers that share out an axis between them by one Split, where that takes fewer nodes."""
     x = operand(node)
-    head = piece_of(edit, node)
+    head = part_of(edit, node)
     if head is None or head.start != 0 or edit.is_constant(x) or edit.fact(x).values is not None:
         return None
     siblings = [other for other in x.consumers() if other.graph is edit.graph and other.inputs[0] is x]
     picks = [other for other in siblings if other is not node and other.op_type != "Split"]
-    pieces = [piece for other in picks if (piece := piece_of(edit, other))]
-    run = _run_of(edit, _Piece(x, head.axis, 0, edit.fact(x).shape[head.axis]), [head, *pieces])
-    if run is None or 1 + sum(_needs_own_view(edit, x, piece) for piece in run) >= len(run):
+    parts = [part for other in picks if (part := part_of(edit, other))]
+    run = _run_of(edit, _Part(x, head.axis, 0, edit.fact(x).shape[head.axis]), [head, *parts])
+    if run is None or 1 + sum(_needs_own_view(edit, x, part) for part in run) >= len(run):
         return None
-    views = [view_builder(edit, _kept_shape(edit, x, piece), edit.fact(piece.value).shape) for piece in run]
-    outputs = _split(edit, x, head.axis, [piece.length for piece in run])
+    views = [view_builder(edit, _kept_shape(edit, x, part), edit.fact(part.value).shape) for part in run]
+    outputs = _split(edit, x, head.axis, [part.length for part in run])
     if outputs is None or not all(views):
         return None
     edit.place_after(x)
-    return {piece.value: view(output) for piece, view, output in zip(run, views, outputs) if view}
+    return {part.value: view(output) for part, view, output in zip(run, views, outputs) if view}
 
 
 @rule("PickView", *RESHAPES)
 def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Pick one position with a Gather alone, where a view after it only drops or restores that axis."""
     pick = edit.producer(node.inputs[0], "Slice", "Gather")
-    piece = None if pick is None else piece_of(edit, pick)
-    if pick is None or piece is None or piece.length != 1:
+    part = None if pick is None else part_of(edit, pick)
+    if pick is None or part is None or part.length != 1:
         return None
-    x, axis, result = operand(pick), piece.axis, edit.fact(node.outputs[0]).shape
+    x, axis, result = operand(pick), part.axis, edit.fact(node.outputs[0]).shape
     source = edit.fact(x).shape
-    index = piece.start if isinstance(piece.start, int) else piece.start - source[axis]
+    index = part.start if isinstance(part.start, int) else part.start - source[axis]
     for kept in ((), (1,)):
         if isinstance(index, int) and edit.same((*source[:axis], *kept, *source[axis + 1 :]), result):
-            return edit.add("Gather", x, edit.store([index] if kept else index), axis=axis)
+            return edit.add("Gather", x, [index] if kept else index, axis=axis)
     return None
 
 
@@ -167,7 +162,7 @@ def _merges_into(edit: Edit, inner: ir.Node, outer: ir.Node) -> bool:
 
 @rule("SplitConcat", "Concat")
 def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Read a Split's input where a Concat puts all its pieces back in order."""
+    """Read a Split's input where a Concat puts all its parts back in order."""
     parts = list(node.inputs)
     for at, part in enumerate(parts):
         cut = edit.producer(part, "Split", shared=True)
@@ -185,19 +180,19 @@ def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
     if concat is None:
         return None
     axis, x = _axis(edit, concat), concat.outputs[0]
-    parts = _laid_end_to_end(edit, concat.inputs, axis)
+    available = _laid_end_to_end(edit, concat.inputs, axis)
     is_split = node.op_type == "Split"
-    wanted = _laid_end_to_end(edit, node.outputs, _axis(edit, node)) if is_split else [piece_of(edit, node)]
+    wanted = _laid_end_to_end(edit, node.outputs, _axis(edit, node)) if is_split else [part_of(edit, node)]
     replacements: Replacements = {}
     joins = 0
-    for piece in wanted:
-        run = None if piece is None else _run_of(edit, piece, parts)
-        if piece is None or not run or (value := joined(edit, [part.value for part in run], axis)) is None:
+    for part in wanted:
+        run = None if part is None else _run_of(edit, part, available)
+        if part is None or not run or (value := joined(edit, [each.value for each in run], axis)) is None:
             return None
-        shape = _kept_shape(edit, x, piece)
-        view = view_builder(edit, shape, edit.fact(piece.value).shape)
+        shape = _kept_shape(edit, x, part)
+        view = view_builder(edit, shape, edit.fact(part.value).shape)
         if view is None or not edit.same(edit.fact(value).shape, shape):  # an empty part may have other sizes
             return None
-        replacements[piece.value] = view(value)
+        replacements[part.value] = view(value)
         joins += len(run) > 1
     return replacements if joins <= 1 + edit.has_one_use(x) else None
