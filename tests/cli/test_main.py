@@ -94,7 +94,7 @@ import sys
 from shapewise.cli import main
 assert not any(main([*words, "--help"]) for words in [[], *([name] for name in {list(COMMANDS)})])
 assert not {{"onnx", "numpy", "rich"}} & set(sys.modules)
-assert main([{str(DECODER)!r}]) == 0 and "rich" not in sys.modules
+assert main([{str(DECODER)!r}]) == 0 and not {{"rich", "onnx_ir"}} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")

@@ -12,10 +12,9 @@ from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization
-from shapewise.rewrite.engine.building import FIRST_OPSET
 from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.engine.validity import objections
-from shapewise.rewrite.options import Release
+from shapewise.rewrite.options import FIRST_OPSET, Release
 from shapewise.rewrite.passes.budget import TilingReport
 from shapewise.rewrite.pipeline import run_passes
 from shapewise.rewrite.request import Done, Request

@@ -7,8 +7,6 @@ import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Edit, Operand
 
-FIRST_OPSET = 11  # that can compute with sizes: it has Range and GatherND
-
 
 def axis_size(edit: Edit, x: Operand, axis: int) -> ir.Value:
     return edit.add("Gather", edit.add("Shape", x), axis)

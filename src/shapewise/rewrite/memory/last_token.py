@@ -11,13 +11,14 @@ from shapewise.analysis.flow import Flow
 from shapewise.infer.derive import certain_trace
 from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import MAX_SIZE
-from shapewise.rewrite.engine.building import FIRST_OPSET, axis_size, extreme
+from shapewise.rewrite.engine.building import axis_size, extreme
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.memory.regions import Region, upstream
 from shapewise.rewrite.memory.tiles import Span, add_tile
 from shapewise.rewrite.memory.token_axis import Logits
+from shapewise.rewrite.options import FIRST_OPSET
 
 _LAST_TOKEN_KEY = "shapewise.last_token"  # in the model's metadata, as `output=axis`
 

@@ -23,12 +23,12 @@ from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import SplitRegion
 from shapewise.results.unknown_names import named_as
-from shapewise.rewrite.engine.building import FIRST_OPSET
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.memory.regions import Finder, Region, scores_of
 from shapewise.rewrite.memory.tiles import add_loop
+from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.units import counted, in_bytes
 
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.flow import Flow
@@ -19,15 +20,14 @@ from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import binding
 from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
-from shapewise.rewrite.engine.building import FIRST_OPSET
-from shapewise.rewrite.passes.freezing import frozen
-from shapewise.rewrite.reshaping.doubts import Choices
+from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
-from shapewise.rewrite.reshaping.freeing import Freeing, freeing
 from shapewise.rewrite.reshaping.pins import pinning_parts
-from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
 from shapewise.rewrite.reshaping.request import Freed, axes_with, role_of
-from shapewise.rewrite.reshaping.stretching import is_layer
+
+if TYPE_CHECKING:
+    from shapewise.rewrite.reshaping.freeing import Freeing
 
 _FIX = "run lint --fix, or export again with the size taken from the tensor's shape, and not made a Python number"
 _SETTLE = "run lint --fix, and settle each doubt that it lists with --keep or --follow"
@@ -63,6 +63,11 @@ class Suspect:
             return None
         if self.model.program.opsets.get("", 1) < FIRST_OPSET:
             return None
+        # Every summary runs lint, and most models have no suspect that is worth importing the editor for.
+        from shapewise.rewrite.passes.freezing import frozen
+        from shapewise.rewrite.reshaping.doubts import Choices
+        from shapewise.rewrite.reshaping.freeing import freeing
+
         try:
             return freeing(frozen(self.model, self.sizes), self.freed, Choices())
         except ShapewiseError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from shapewise.analysis.flow import Flow
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Node
 
@@ -21,3 +22,8 @@ class Stuck(ShapeError):
     def __init__(self, node: Node, reason: str, *, is_limit: bool = False) -> None:
         super().__init__(f"node {node.name!r} ({node.op_type}) {reason}", node=node.name)
         self.place, self.reason, self.is_limit = node, reason, is_limit
+
+
+def is_layer(flow: Flow, node: Node) -> bool:
+    """Whether what it stores is learnt, whatever its values."""
+    return bool(flow.steps[node].contractions) or node.op_type.endswith("Normalization")

@@ -19,11 +19,10 @@ from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
-from shapewise.rewrite.engine.building import FIRST_OPSET
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import select
-from shapewise.rewrite.options import Options
+from shapewise.rewrite.options import FIRST_OPSET, Options
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.passes.opsets import at_opset
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, Entry, refusal, settled, still_open

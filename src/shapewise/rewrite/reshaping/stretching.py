@@ -19,15 +19,10 @@ from shapewise.rewrite.engine.building import with_element
 from shapewise.rewrite.engine.edit import Operand
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, stored_array
-from shapewise.rewrite.reshaping.repairs import Change, Stuck
+from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
 
 _DEEPEST = 200  # nodes, which keeps the recursion within Python's limit
 _LARGEST_READ = 2**26  # elements
-
-
-def is_layer(flow: Flow, node: Node) -> bool:
-    """Whether what it stores is learnt, whatever its values."""
-    return bool(flow.steps[node].contractions) or node.op_type.endswith("Normalization")
 
 
 class Copy(NamedTuple):
