@@ -113,7 +113,7 @@ def optimize(
         import_extra("onnxruntime", "check")
     sizes = _judged_sizes(general, at, fix)
     logits = logits_of(general, last_token) if last_token else None
-    request = Request(general, selection, options, sizes, fix or {}, opset, budget, logits)
+    request = Request(general, selection, options, at=sizes, fix=fix or {}, opset=opset, budget=budget, logits=logits)
     return Optimized(optimized(request, verify))
 
 

@@ -92,3 +92,13 @@ def test_a_refused_rule_leaves_no_rewiring_behind():
 
     result = sw.optimize(model(RELU), [rewiring])
     assert operators(result) == ["Relu", "Neg"] and result.model.graph.node[1].input == ["r"]
+
+
+@pytest.mark.parametrize(
+    ("type_name", "dtype"), [("float", np.float32), ("double", np.float64), ("float16", np.float16)]
+)
+def test_a_node_goes_after_a_tensor_and_its_numbers_take_that_type(type_name, dtype):
+    editor = editing(f"({type_name}[n,4] x) => ({type_name}[n,4] y) {{ r = Abs(x) y = Neg(r) }}")
+    editor.replace("r", editor.add("Clip", "r", 1.0, 2.5))
+    (y,) = outputs_of(editor.finish().source.proto)({"x": X.astype(dtype)})
+    np.testing.assert_array_equal(y, -np.clip(abs(X), 1, 2.5).astype(dtype), strict=True)

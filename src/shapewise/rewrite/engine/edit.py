@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from shapewise.analysis import Roles
 from shapewise.dims import Relation, Size, eq, ge, symbols_of
 from shapewise.errors import ShapeError
-from shapewise.graph.dtypes import BOOL, INTEGERS
+from shapewise.graph.dtypes import BOOL, FLOAT, FLOATS, INTEGERS
 from shapewise.infer.one_node import Applied
 from shapewise.opkit.node_map import NodeMap
 from shapewise.opkit.registry import Operator, find_operator
@@ -236,10 +236,18 @@ class Edit:
         """Without a `name`, it is named as its first output."""
         names, (domain, _, op_type) = self._workspace.names, op_type.rpartition(".")
         given = {key: value for key, value in attributes.items() if value is not None}
-        operands = [None if each is None else self.value(each) for each in inputs]
+        operands = self._operands(inputs)
         values = [ir.Value(name=names.fresh(self._proposal.hint)) for _ in range(outputs)]
         name = values[0].name if name is None else names.fresh(name)
         return self._propose(ir.node(op_type, operands, given, domain=domain, outputs=values, name=name))
+
+    def _operands(self, inputs: Sequence[Operand]) -> list[ir.Value | None]:
+        """A Python float takes the type of the first input that holds floats, and else is a float32."""
+        values = [None if each is None or type(each) is float else self.value(each) for each in inputs]
+        if float not in map(type, inputs):
+            return values
+        dtype = ir.DataType(next((x.dtype for x in map(self.fact, values) if x.dtype in FLOATS), FLOAT)).numpy()
+        return [self.store(each, dtype) if type(each) is float else value for each, value in zip(inputs, values)]
 
     def _propose(self, node: ir.Node) -> ir.Node:
         self._proposal.nodes[node] = None
