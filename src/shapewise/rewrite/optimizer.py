@@ -83,7 +83,7 @@ def _blame(judge: Verifier, work: list[Done], failing: int) -> str:
 
 @contextmanager
 def _blaming_damage(source: Source) -> Iterator[None]:
-    """Rules take nodes to be well formed. Whether they are is asked only once something has gone wrong."""
+    """Rules assume well-formed nodes. After a crash, check the model, and report it if it is malformed."""
     try:
         yield
     except (ShapewiseError, MemoryError):
@@ -95,7 +95,7 @@ def _blaming_damage(source: Source) -> Iterator[None]:
 
 
 def least_with_tiling(model: SizedModel, budget: Budget) -> int:
-    """The bytes that tiling gets a model to, after only those rules that need no large weight."""
+    """The fewest bytes that tiling reaches, after only those rules that need no large weight."""
     opset = FIRST_OPSET if opset_of(model) < FIRST_OPSET else None
     request = Request(model.as_written, select(_WITHOUT_WEIGHTS), at=model.sizes, opset=opset, budget=budget)
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shapewise.errors import UsageError, not_found
 
-FIRST_OPSET = 11  # that can compute with sizes: it has Range and GatherND
+FIRST_OPSET = 11  # the first that can compute with sizes: it has Range and GatherND
 STANDARD, ONNXRUNTIME = TARGETS = ("onnx", "onnxruntime")
 
 

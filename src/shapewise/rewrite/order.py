@@ -12,8 +12,8 @@ class Stage(IntEnum):
     FUSE = 1  # before algebra, which would break up the patterns
     ALGEBRA = 2  # users' rules come last in it
     FINISH = 3
-    ATTENTION = 4  # late, since it goes by meaning, and so gains from a graph that is clean
-    KERNELS = 5  # after attention, whose products they would take
+    ATTENTION = 4  # late, since it matches by meaning, which is easier in a clean graph
+    KERNELS = 5  # after attention, whose MatMuls these rules would fuse first
     LAST = 6  # not run by the driver, but by a pass of its own in pipeline.py
 
     @property

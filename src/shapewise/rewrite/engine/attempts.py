@@ -1,4 +1,4 @@
-"""Running the rules on a model, as often as it takes to get a valid result or to find the rewrite that spoils it."""
+"""Running the rules on a model, again and again if need be, to get a valid result or to find the faulty rewrite."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from shapewise.rewrite.options import Options
 
 
 class RuleRun(NamedTuple):
-    """How one rule fared, for its `conclude`."""
+    """What one rule did in a run. Its `conclude` hook gets this."""
 
     workspace: Workspace
     before: SizedModel
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
     report: RulesReport
     conclusions: Mapping[str, Conclusion]  # by rule
     all_ones: tuple[str, ...]
-    excused: set[str]  # symbols whose requirements may have gone
+    excused: set[str]  # symbols whose requirements may have been dropped
 
 
 class Attempts:
@@ -69,7 +69,7 @@ class Attempts:
         self._selection, self._pricing, self._options, self._nonempty = selection, pricing, options, nonempty
 
     def best_outcome(self) -> Outcome:
-        """A rule that asks for a second try gets one, which stands if the rule then applies more often."""
+        """A rule may ask for a second run with more symbols taken as nonempty. That run wins if it applies more."""
         best = self._valid_outcome()
         for name, conclusion in best.conclusions.items():
             if symbols := conclusion.retry_nonempty.intersection(self._before.symbols):
@@ -83,12 +83,12 @@ class Attempts:
         return best
 
     def first_at_fault(self, outcome: Outcome, fails: Callable[[Source], bool]) -> Rewrite | None:
-        """By bisection, for an outcome that fails. None where the model fails before any rewrite."""
+        """The first rewrite after which `fails` holds, by bisection. None where the model fails before any."""
         count = bisect_left(range(len(outcome.history)), True, key=lambda limit: fails(self._run(limit).source))
         return outcome.history[count - 1] if count else None
 
     def _valid_outcome(self) -> Outcome:
-        """Our facts follow the kernels, and ONNX's inference at times does not. A rule that upsets it stays out."""
+        """Run again without any rule whose result ONNX's checks reject. They do not always agree with the kernels."""
         while (fault := self._invalidated(outcome := self._settled())) is not None:
             rewrite, judge, complaint = fault
             if not rewrite.rule.is_built_in:
@@ -100,7 +100,7 @@ class Attempts:
         return outcome
 
     def _settled(self) -> Outcome:
-        """A run without the built-in rules that spoil it. Each try builds its graph afresh from the model."""
+        """Run, and start again without any built-in rule that crashes. Each run rebuilds its graph from the model."""
         while True:
             try:
                 return self._run()
@@ -111,7 +111,7 @@ class Attempts:
 
     def _invalidated(self, outcome: Outcome) -> tuple[Rewrite, str, str] | None:
         found = objections(outcome.source.proto) if outcome.history else {}
-        if found:  # the model as it was given usually shows that this is nothing new
+        if found:  # ignore objections that the original model has too
             given = objections(self._before.source.proto) if not outcome.report.corrected else {}
             found = {judge: complaint for judge, complaint in found.items() if judge not in given}
         for judge, complaint in sorted(found.items(), key=lambda each: each[0] != INFERENCE):

@@ -1,4 +1,4 @@
-"""Short runs of nodes that several passes add, each in the form that the opset has."""
+"""Short node sequences that several passes add, each in the form that the opset needs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def with_element(edit: Edit, vector: Operand, length: int, at: int, element: Ope
 
 
 def reshaped(edit: Edit, x: Operand, shape: Operand) -> ir.Value:
-    """A 0 in the shape is a size, where the opset can say so."""
+    """A Reshape with `allowzero`, where the opset has that."""
     return edit.add("Reshape", x, shape, allowzero=1 if edit.opset >= 14 else None)
 
 

@@ -33,7 +33,7 @@ def check(rule: str, proposal: Proposal, replacements: Replacements, dead: Seque
     place = next(iter(replacements)).name
     for node in added:
         if (reason := proposal.failures.get(node)) is not None:
-            if any(proposal.edit.fact(old).dims is None for old in replacements):  # the old node may be as impossible
+            if any(proposal.edit.fact(old).dims is None for old in replacements):  # the old node may not run either
                 raise Refusal("its result cannot run")
             raise VerificationError(f"rule {rule} is wrong at {place!r}: its new {reason}")
     pairs = {old: new for old, new in replacements.items() if new is not None}
@@ -52,7 +52,7 @@ def check(rule: str, proposal: Proposal, replacements: Replacements, dead: Seque
 
 
 def _needed_nodes(proposal: Proposal, replacements: Replacements) -> list[ir.Node]:
-    """A rule may have tried nodes that it then did not use."""
+    """The new nodes that the result uses. A rule may have added others and then abandoned them."""
     needed = {value for value in replacements.values() if value is not None}
     needed.update(value for each in proposal.rewired.values() for value in each.inputs.values())
     nodes = []
@@ -64,7 +64,7 @@ def _needed_nodes(proposal: Proposal, replacements: Replacements) -> list[ir.Nod
 
 
 def _require_same_facts(rule: str, proposal: Proposal, pairs: Mapping[ir.Value, ir.Value]) -> None:
-    """A refutation of any pair comes before a doubt about another."""
+    """Each new value must have the old one's type and shape. A refutation is raised before an unproved claim."""
     doubt = None
     for old, new in pairs.items():
         was, now = map(proposal.workspace.fact_of, (old, new))
@@ -79,7 +79,7 @@ def _require_same_facts(rule: str, proposal: Proposal, pairs: Mapping[ir.Value, 
 
 
 def _claim(what: str, was: Fact, now: Fact) -> str:
-    """What is left open: `what` is "type" or "shape"."""
+    """The unproved claim, in words. `what` is "type" or "shape"."""
     is_known = [fact.dtype != UNDEFINED if what == "type" else fact.dims is not None for fact in (was, now)]
     if not all(is_known):
         return f"the {what} stays the same, since the {'new' if is_known[0] else 'old'} one is unknown"
@@ -124,7 +124,7 @@ def _verdict(proposal: Proposal, clause: Clause, also: Sequence[Clause] = ()) ->
 def _require_known_requirements(
     proposal: Proposal, pairs: Mapping[ir.Value, ir.Value], nodes: Iterable[ir.Node]
 ) -> None:
-    """For the nodes that come and go. An operator's rule states all that one requires only where it knows each rank."""
+    """Refuse to add or remove a node with a tensor of unknown rank: we do not know all that it requires."""
 
     def has_unknown_rank(node: ir.Node) -> bool:
         facts = (proposal.workspace.fact_of(each) for each in (*node.inputs, *node.outputs) if each and each.name)
@@ -152,7 +152,7 @@ def _refuse_new_requirements(proposal: Proposal, clauses: Sequence[Clause], dead
 
 
 def _clauses_of(proposal: Proposal, nodes: Iterable[ir.Node]) -> list[Clause]:
-    """In the form in which a new node would state them. The graph's own list is simplified, or absent in a loop."""
+    """What these nodes require, unsimplified, as a new node would state it. The graph's list is simplified."""
     clauses: list[Clause] = []
     for node in nodes:
         with suppress(ShapeError):
@@ -162,7 +162,7 @@ def _clauses_of(proposal: Proposal, nodes: Iterable[ir.Node]) -> list[Clause]:
 
 
 def _refuse_zero_divisor(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
-    """onnxruntime refuses to load one that is a constant, even in a branch that never runs."""
+    """onnxruntime refuses to load an integer division by a constant 0, even in a branch that never runs."""
     if (
         proposal.edit.fact(new).dtype not in INTEGERS
         or not proposal.edit.is_constant(new)
@@ -242,7 +242,7 @@ def _handed_on(
 
 
 def _with_captured(dead: Iterable[ir.Node], kept: ir.Graph | None, replacements: Replacements) -> Iterable[ir.Node]:
-    """With the nodes of their bodies, and those that only their bodies needed."""
+    """The dead nodes, the nodes in their bodies, and the outer nodes that only those bodies needed."""
     gone = dict.fromkeys(_with_inner(dead := list(dead), kept))
     pending = [value for node in gone for value in node.inputs] if len(gone) > len(dead) else []
     while pending:

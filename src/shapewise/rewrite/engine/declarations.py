@@ -1,4 +1,4 @@
-"""Declared shapes that are provably wrong. A runtime may overlook one until a rewrite makes the truth plain to it."""
+"""Declared shapes that are provably wrong. A runtime may overlook one until a rewrite exposes the conflict."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shapewise.rewrite.engine.workspace import Scope, Workspace
 
 
 def correct_declarations(workspace: Workspace, conflicting: Collection[str]) -> dict[str, str]:
-    """Correct those of outputs, and drop the others. Says what became of each of the model's own outputs.
+    """Correct the wrong shapes of outputs, and drop other wrong ones. Returns a note on each model output changed.
 
     `conflicting` are the tensors of the main graph for which the analysis reports a conflict.
     """
@@ -35,7 +35,7 @@ def correct_declarations(workspace: Workspace, conflicting: Collection[str]) -> 
 def _corrected(
     workspace: Workspace, scope: Scope, declared: ir.Shape, derived: tuple[Size, ...], is_reported: bool
 ) -> ir.Shape | None:
-    """None where no number in it is wrong. A name may stand for anything, so it stays."""
+    """The corrected shape, or None where no number in it is wrong. A name may stand for anything, so it stays."""
 
     def written(size: Size) -> int | str | None:
         is_named = symbols_of(size) <= workspace.program.symbols.keys()

@@ -30,8 +30,8 @@ from shapewise.rewrite.engine.workspace import SMALL_BYTES, Scope, Workspace, bo
 from shapewise.rewrite.order import Stage
 from shapewise.rewrite.pattern.matcher import Match, Matcher
 
-_MAX_IDLE_PASSES = 100  # in a row, that leave no fewer nodes than there have been
-# A fault of a built-in rule costs the user only its rewrites. The tests switch this off, so that they see the fault.
+_MAX_IDLE_SWEEPS = 100  # sweeps in a row that bring the node count no lower
+# A built-in rule that fails is skipped, and the run goes on. The tests switch this off, so that they see the failure.
 _FORGIVES_BUILT_IN = True
 
 
@@ -89,17 +89,17 @@ class Driver:
                 ):
                     scope.literals.setdefault(content_of(array), value)
         for stage in list(Stage)[: Stage.LAST]:
-            # The last stage may take the products of a block that was left, which must keep its reason.
+            # Attention does not run again with KERNELS, which may fuse an unfused block's products and hide its reason.
             rules = [
                 rule for rule in self.selection.rules if rule.stage == stage or rule.stage < min(stage, Stage.ATTENTION)
             ]
             own = [rule for rule in rules if rule.stage == stage]
-            # Most models have nothing for the last stages, which a sweep of their own rules shows quickly.
+            # Most models have nothing for the last stages, and one sweep of their own rules shows that quickly.
             if own and (stage < Stage.ATTENTION or self._changes(own)):
                 self._to_fixed_point(rules)
 
     def _changes(self, rules: list[RewriteRule]) -> bool:
-        """Sweep once. Only the misses of a rule's last sweep count."""
+        """Sweep once, and say whether any rule applied. Only the misses of a rule's last sweep are kept."""
         before = len(self.history)
         self.misses |= {rule.name: [] for rule in rules if rule.name in self.selection.explained}
         self.left |= {rule.name: {} for rule in rules}
@@ -109,8 +109,8 @@ class Driver:
     def _to_fixed_point(self, rules: list[RewriteRule]) -> None:
         fewest, idle = math.inf, 0
         before = self.applied.copy()
-        while idle < _MAX_IDLE_PASSES:
-            if idle == _MAX_IDLE_PASSES // 2:  # by now only the cycle is left, and it may take several passes
+        while idle < _MAX_IDLE_SWEEPS:
+            if idle == _MAX_IDLE_SWEEPS // 2:  # by now only the cycle's rules apply, over several sweeps
                 before = self.applied.copy()
             if not self._changes(rules):
                 return
@@ -123,7 +123,7 @@ class Driver:
         raise ShapewiseError(complaint)
 
     def _sweep(self, scope: Scope, rules: list[RewriteRule]) -> None:
-        """Try the rules at each node, in running order, and then the passes."""
+        """Try the rules at each node, in running order, and then the rules for the whole graph."""
         proposal = Proposal(self.workspace, scope)
         by_operator: dict[str, list[RewriteRule]] = {}
         for node in list(scope.graph):
@@ -165,7 +165,7 @@ class Driver:
     def _try_matches(
         self, rule: RewriteRule, proposal: Proposal, node: ir.Node, place: str | None
     ) -> tuple[int, str | None]:
-        """The first match that is accepted applies. Otherwise, the nodes of the nearest miss and its reason."""
+        """Apply the first accepted match. Returns the number of nodes matched, and why none applied, if so."""
         matcher, declined = Matcher(proposal.edit), None
         for match in matcher.matches(rule.roots, node):
             if (reason := self._propose(rule, proposal, node, place, match)) is None:
@@ -214,9 +214,9 @@ class Driver:
                 raise Refusal(f"it changes last bits, which a later {culprit} may magnify")
         if rule.trades and rule.name not in self.selection.named:
             self.pricing.judge(proposal, dead)
-        # New nodes go before the one in hand, which is in order only if that is the one that they replace.
+        # New nodes go before the current node. That keeps the graph sorted only if they replace that node.
         may_be_out_of_order = bool(proposal.nodes) and (len(rule.roots) > 1 or (node is None and not rule.is_built_in))
-        may_be_out_of_order |= not rule.is_built_in and _reads_from_afar(proposal, replacements, dead)
+        may_be_out_of_order |= not rule.is_built_in and _reads_other_values(proposal, replacements, dead)
         remove_unread(proposal, commit(proposal, node, replacements))
         if may_be_out_of_order and not put_in_order(proposal):
             complaint = f"rule {rule.name} is wrong: its result has a cycle"
@@ -224,7 +224,7 @@ class Driver:
         self.applied[rule.name] += len(replacements) if node is None else 1
 
 
-def _reads_from_afar(proposal: Proposal, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:
+def _reads_other_values(proposal: Proposal, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:
     """Whether it uses a computed value that the old nodes did not read, and which may therefore come after them."""
     reads = {*replacements.values(), *(value for node in proposal.nodes for value in node.inputs)}
     reads -= {value for node in dead for value in node.inputs}

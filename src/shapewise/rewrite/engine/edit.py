@@ -73,7 +73,7 @@ class Proposal:
         self.after: ir.Value | None = None
         self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
         self.all_ones_before = self.workspace.all_ones  # likewise
-        self.inlined: ir.Graph | None = None  # a body of the node in hand, whose nodes take its place
+        self.inlined: ir.Graph | None = None  # a body of the current node, whose nodes replace it
 
 
 class Edit:
@@ -104,7 +104,7 @@ class Edit:
 
     @property
     def roles(self) -> Roles:
-        """Of the model before any rule. A role may choose what to try, but proves nothing."""
+        """The roles in the model before any rule ran. A role may choose what to try, but proves nothing."""
         return self._workspace.roles
 
     @property
@@ -136,7 +136,7 @@ class Edit:
         return all(self.holds(ge(size, 1)) for size in sizes)
 
     def simplest_shape(self, value: ir.Value | None) -> list[Size]:
-        """Without its cases for sizes of 0, where those have been ruled out."""
+        """Its shape, without the cases for sizes of 0 where those have been ruled out."""
         return list(map(self._scope.nonempty.simplest, self.fact(value).shape))
 
     def is_nonempty(self, size: Size) -> bool:
@@ -307,7 +307,7 @@ class Edit:
         return self.store(array) if array is not None and array.nbytes <= SMALL_BYTES else self.store_tensor(tensor)
 
     def store_result(self, value: ir.Value, data: ArrayLike) -> ir.Value:
-        """What the value's own nodes gave when they were run, so that its shape needs no proof."""
+        """Store the result of running the value's own nodes. Its shape then needs no proof."""
         self._proposal.evaluated.add(value)
         return self.store(data)
 
@@ -325,14 +325,14 @@ class Edit:
         self._proposal.after = value
 
     def inline(self, body: ir.Graph) -> list[ir.Value]:
-        """Move a body of the node in hand out in front of it. Gives the body's outputs."""
+        """Move a body of the current node out in front of that node. Returns the body's outputs."""
         self._proposal.inlined = body
         return list(body.outputs)
 
     def take_as_nonempty(self, shape: Sequence[Size]) -> None:
-        """For a kernel that refuses an empty tensor. Once that is in the graph, later rewrites count on it too."""
+        """Assume that this shape is not empty, for a kernel that refuses empty tensors. Later rewrites do too."""
         self._scope.nonempty = self._scope.nonempty.including(shape)
 
     def take_as_all_ones(self, masks: Sequence[ir.Value]) -> None:
-        """For a rule that adds a node to enforce it."""
+        """Assume that these masks are all ones. The rule must add a node that enforces it."""
         self._workspace.all_ones = self._workspace.all_ones.union(masks)

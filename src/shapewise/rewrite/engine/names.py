@@ -1,4 +1,4 @@
-"""The names that a model's values and nodes have, and new ones beside them."""
+"""The names of a model's values and nodes, and fresh ones that clash with none of them."""
 
 from __future__ import annotations
 

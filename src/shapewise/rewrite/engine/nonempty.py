@@ -20,7 +20,7 @@ class NonEmpty:
         self._lowered = Substitution(self.symbols)
 
     def including(self, shape: Sequence[Size]) -> NonEmpty:
-        """With each symbol whose being 0 would leave a tensor of this shape empty."""
+        """A copy that also takes as nonempty each symbol that would empty this shape if it were 0."""
         atoms = {name: atom for name, atom in symbols_in(shape).items() if atom.low < 1 and name not in self.symbols}
         new = {name: from_atom(atoms[name]) for name in emptying(shape) if name in atoms} if atoms else {}
         return NonEmpty(self.symbols | new) if new else self
@@ -30,7 +30,7 @@ class NonEmpty:
         return [(ge(size, 1),) for size in self.symbols.values()]
 
     def simplest(self, size: Size) -> Size:
-        """`seq` for `seq*min(1,seq)`."""
+        """The size without its cases for 0: `seq*min(1,seq)` becomes `seq`."""
         return self._lowered(self._raised(size))
 
     def decide(self, relation: Relation, otherwise: Callable[[Relation], bool | None]) -> bool | None:

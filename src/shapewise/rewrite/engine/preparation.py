@@ -25,12 +25,12 @@ def prepared(model: SizedModel) -> Program:
     """A copy that onnx_ir can hold without loss. Only the model's source is read, so a lazy analysis stays lazy."""
     proto = plain_copy(model.source.proto)
     _copy_captured_outputs(proto)
-    _shelter(proto)
+    _protect_side_tensors(proto)
     return Program(replace(model.source, proto=proto))
 
 
 def plain_copy(original: ModelProto) -> ModelProto:
-    """It imports each domain once, and has no input that cannot be fed."""
+    """A copy that imports each domain once, and has no input that cannot be fed."""
     proto = ModelProto()
     proto.CopyFrom(original)
     opsets = opsets_of(proto.opset_import)  # in which `ai.onnx` is "", and the last import of a domain counts
@@ -59,8 +59,8 @@ def _copy_captured_outputs(proto: ModelProto) -> None:
                 output.name = body.node[-1].output[0]
 
 
-def _shelter(proto: ModelProto) -> None:
-    """What training, an annotation or a sparse tensor needs becomes an input or an output, which rules leave alone."""
+def _protect_side_tensors(proto: ModelProto) -> None:
+    """Turn tensors that training, annotations or sparse storage need into inputs or outputs, so rules keep them."""
     graph = proto.graph
     needed = {entry.value for each in graph.quantization_annotation for entry in each.quant_parameter_tensor_names}
     for training in proto.training_info:
@@ -79,7 +79,7 @@ def _shelter(proto: ModelProto) -> None:
 
 
 def finished(workspace: Workspace, before: SizedModel, corrected: Collection[str]) -> ModelProto:
-    """`corrected` names the outputs whose declared shapes have changed."""
+    """The workspace as a proto, with what onnx_ir dropped. `corrected` names outputs whose declared shapes changed."""
     _tidy(workspace)
     proto, original = workspace.to_proto(), before.source.proto
     outputs = [new if new.name in corrected else old for old, new in zip(original.graph.output, proto.graph.output)]
@@ -114,7 +114,7 @@ def _tidy(workspace: Workspace) -> None:
 
 
 def _restore_annotations(graph: GraphProto, original: GraphProto) -> None:
-    """A name that is still there stands for the same tensor."""
+    """Keep the quantisation annotations of the tensors that remain. A name still stands for the same tensor."""
     graph.ClearField("quantization_annotation")
     if original.quantization_annotation:
         names = defined_in(graph)
@@ -139,7 +139,7 @@ def _restore_tensors(proto: ModelProto, original: ModelProto) -> None:
 
 
 def _declare_captured_weights(graph: GraphProto) -> None:
-    """In the bodies of BeamSearch and its kin. Older releases of onnxruntime do not load them otherwise."""
+    """Declare outer weights in the bodies of BeamSearch and the like, or older onnxruntimes do not load them."""
     weights = {tensor.name: tensor for tensor in graph.initializer}
     for body in (each for node in graph.node if node.domain for _, each in subgraphs(node.attribute)):
         captured = {name for node in body.node for name in node.input} - defined_in(body)
@@ -155,7 +155,7 @@ def _keep_value_info(proto: ModelProto, names: Collection[str]) -> None:
 
 
 def _list_weights_as_inputs(graph: GraphProto, original: GraphProto) -> None:
-    """As IR version 3 demands. A body's inputs are fixed by its node, so its new weights move to the main graph."""
+    """IR version 3 lists weights as inputs. A body's inputs are fixed, so its new weights move to the main graph."""
     graphs = list(graphs_in(graph))
     uses = Counter(name for each in graphs for name in defined_in(each))
     for body in graphs[1:]:

@@ -33,9 +33,9 @@ PROVED, REFUTED, UNKNOWN = map(Verdict, Status)
 
 
 def judge(premises: Sequence[Clause], clause: Clause, inputs: AbstractSet[str]) -> Verdict:
-    """Only sizes of the symbols in `inputs` can refute it: no data need exist for given values of the others."""
+    """A counterexample may set only the symbols in `inputs`: the others depend on data, which may not exist."""
     related = _related(premises, clause)
-    if LONGEST_SOLVED < length([*related, clause]) <= _LONGEST_SIMPLIFIED:  # pages of them may come to `seq % 8 == 0`
+    if LONGEST_SOLVED < length([*related, clause]) <= _LONGEST_SIMPLIFIED:  # they may simplify to `seq % 8 == 0`
         related = [condition.relations for condition, _ in simplify(related)]
     if implies(related, clause):
         return PROVED
@@ -76,7 +76,7 @@ def _all_hold(clauses: Iterable[Clause], sizes: Substitution) -> bool:
 
 
 def _related(premises: Sequence[Clause], clause: Clause) -> list[Clause]:
-    """Those that share a symbol with it, directly or through others."""
+    """The premises that share a symbol with the clause, directly or through other premises."""
     names, related, rest = names_in(clause), [], list(premises)
     while joined := [each for each in rest if not names.isdisjoint(names_in(each))]:
         rest = [each for each in rest if names.isdisjoint(names_in(each))]

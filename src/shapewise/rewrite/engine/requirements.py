@@ -16,7 +16,7 @@ _LONGEST_SHOWN = 200
 
 
 class Enforced:
-    """One requirement of a graph: the clause at `place` among all that the graph's nodes were first to require."""
+    """One requirement of a graph: `clauses[place]`, where `clauses` are all its requirements in node order."""
 
     def __init__(self, clauses: Sequence[Clause], place: int) -> None:
         self.clauses, self.place = clauses, place
@@ -29,7 +29,7 @@ class Enforced:
         return " and ".join(str(condition) for condition, _ in simplify(clause)) or str(Condition(clause[0]))
 
     def follows_from(self, others: Iterable[Clause]) -> bool:
-        """Whether these imply it, with the earlier requirements. The later ones were simplified by it."""
+        """Whether these and the earlier requirements imply it. Later ones do not count: they assume this one."""
         if (given := tuple(dict.fromkeys(others))) not in self._answers:
             self._answers[given] = self._follows_from(given)
         return self._answers[given]
@@ -46,12 +46,12 @@ class Enforced:
 
 
 def required_by_then(trace: Trace) -> dict[Node, Sequence[Clause]]:
-    """For each node, what it and those before it require. One in a body counts from the end of the graph."""
+    """For each node, what it and the nodes before it require. A body's requirements count as coming last."""
     constraints = binding(trace.findings.constraints)
     places = {node: at for at, node in enumerate(trace.graph.nodes)}
     around = tuple(
         sorted(set(trace.known).difference(constraint.clause for constraint in constraints), key=str)
-    )  # of a body
+    )  # what a body inherits from its outer graph
     found: dict[Node, Sequence[Clause]] = {}
     known = around
     pending = sorted(constraints, key=lambda constraint: -places.get(constraint.node, len(places)))
@@ -67,7 +67,7 @@ def enforcers(trace: Trace) -> Iterator[tuple[Node, Enforced]]:
     own = {node: node for node in trace.graph.nodes}
     for node, step in zip(reversed(trace.graph.nodes), reversed(trace.steps)):
         for body in step.bodies:
-            if body.is_call:  # of like calls, which share a step, the first is the one that counts
+            if body.is_call:  # identical calls share a step, and the first of them enforces
                 own.update(dict.fromkeys((constraint.node for constraint in body.trace.findings.constraints), node))
     constraints = binding(trace.findings.constraints)
     clauses = [constraint.clause for constraint in constraints]

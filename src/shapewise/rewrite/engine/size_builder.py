@@ -17,7 +17,7 @@ from shapewise.rewrite.engine.edit import Edit, Refusal
 
 class SizeBuilder:
     def __init__(self, edit: Edit, others: Sequence[ir.Value] | None = ()) -> None:
-        """It knows the shapes of the model's inputs, and then of `others`. With None it knows none yet."""
+        """Sizes are read from the model's inputs, and then from `others`. With None, call `learn` for each."""
         self._edit = edit
         self._made: dict[Hashable, ir.Value] = {}
         self._shapes: dict[ir.Value, Shape] = {}
@@ -34,7 +34,7 @@ class SizeBuilder:
         return all(map(self._can_build, fact.elements))
 
     def vector(self, sizes: Sequence[Size]) -> ir.Value:
-        """As `tensor`. Ends the rule where no shape at hand gives one of the sizes."""
+        """A vector of these sizes. Raises Refusal where no known shape gives one of them."""
         if missing := [size for size in sizes if not self._can_build(size)]:
             raise Refusal(f"no tensor at hand has the size {missing[0]}")
         return self._vector(tuple(sizes))
@@ -45,7 +45,7 @@ class SizeBuilder:
     def _can_build_atom(self, atom: Atom) -> bool:
         if from_atom(atom) in self._axes:
             return True
-        if isinstance(atom, Quotient):  # Div truncates, and must not meet a 0
+        if isinstance(atom, Quotient):  # Div truncates, and the divisor must not be 0
             top, bottom = atom.operands
             return bool(at_least(top, 0) and at_least(bottom, 1)) and self._can_build(top) and self._can_build(bottom)
         return isinstance(atom, Extreme) and self._edit.opset >= 12 and all(map(self._can_build, atom.operands))
@@ -55,7 +55,7 @@ class SizeBuilder:
         return self._vector(fact.elements) if fact.rank else self.scalar(fact.item)
 
     def scalar(self, size: Size) -> ir.Value:
-        """Of any formula in the known sizes, even one that `can_build` would not think worth its nodes."""
+        """A scalar for any formula in the known sizes, even one that `can_build` rejects as not worth its nodes."""
         if isinstance(size, int):
             return self._edit.store(size)
         return self._once(("scalar", size), lambda: self._scalar(size))

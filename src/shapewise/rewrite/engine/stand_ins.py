@@ -29,7 +29,7 @@ class StandIns:
         return self._tokens.setdefault(content, f"{_TOKEN}{len(self._tokens)}")
 
     def hide(self, model: ModelProto) -> None:
-        """Nodes keep their places, and new ones go at the end."""
+        """Swap each such part for a token. Nodes keep their indices, since new ones go at the end."""
         for graph in list(graphs_in(model.graph)):
             for sparse in graph.sparse_initializer:
                 graph.node.append(helper.make_node(_SPARSE_INITIALIZER, [], [sparse.values.name], value=sparse))
@@ -38,7 +38,7 @@ class StandIns:
                 if _holds_map(value.type):
                     write_entries(value, {_TYPE_KEY: self._token(value.type.SerializeToString())})
                     value.ClearField("type")
-            for attribute in (each for node in graph.node for each in node.attribute if _is_foreign(each)):
+            for attribute in (each for node in graph.node for each in node.attribute if _is_unsupported(each)):
                 token = self._token(attribute.SerializeToString())
                 attribute.CopyFrom(helper.make_attribute(attribute.name, token))
         for message, field in _text_fields(model):
@@ -72,14 +72,14 @@ def _declarations(graph: GraphProto) -> tuple[ValueInfoProto, ...]:
 
 
 def _holds_map(kind: TypeProto) -> bool:
-    """Or an opaque type, which older releases of onnx_ir drop."""
+    """Whether the type holds a map or an opaque type, which older releases of onnx_ir drop."""
     which = kind.WhichOneof("value")
     if which in ("sequence_type", "optional_type"):
         return _holds_map(getattr(kind, which).elem_type)
     return which in ("map_type", "opaque_type")
 
 
-def _is_foreign(attribute: AttributeProto) -> bool:
+def _is_unsupported(attribute: AttributeProto) -> bool:
     if attribute.type == AttributeProto.STRINGS:
         return any(text.decode(errors="replace").encode() != text for text in attribute.strings)
     return attribute.type in _SPARSE or any(map(_holds_map, (attribute.tp, *attribute.type_protos)))

@@ -52,7 +52,7 @@ def discard(proposal: Proposal) -> None:
 
 
 def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacements) -> list[ir.Value]:
-    """Gives the values that nothing may read any longer, for `remove_unread`. An output keeps its name and type."""
+    """Apply the proposal, and return the values that may now be unread. An output keeps its name and type."""
     graph, facts = proposal.scope.graph, proposal.workspace.facts
     if anchor is not None and proposal.inlined is not None:
         _move_out(proposal, proposal.inlined, anchor)
@@ -77,7 +77,7 @@ def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacement
         if new in fresh or old.is_graph_output():
             fresh.discard(new)
             inherit(proposal, old, new)
-            if old in facts and not new.is_initializer():  # whose own fact has its values too
+            if old in facts and not new.is_initializer():  # an initializer's own fact has its values too
                 facts[new] = facts[old]
         proposal.workspace.hand_over(old, new)
         for consumer, index in old.uses():
@@ -91,7 +91,7 @@ def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacement
 
 
 def _rewire(node: ir.Node, rewiring: Rewiring) -> Iterator[ir.Value]:
-    """Yields the inputs that it lets go of."""
+    """Change the node's inputs and attributes, and yield the inputs that were replaced."""
     for at, value in rewiring.inputs.items():
         if (old := node.inputs[at]) is not None:
             yield old
@@ -104,7 +104,7 @@ def _rewire(node: ir.Node, rewiring: Rewiring) -> Iterator[ir.Value]:
 
 
 def put_in_order(proposal: Proposal) -> bool:
-    """False where the graph has a cycle."""
+    """Sort the graph topologically. False where it has a cycle."""
     proposal.workspace.sweep()
     proposal.edit.memory.clear()  # what came earlier may now come later
     try:
@@ -131,7 +131,7 @@ def _move_out(proposal: Proposal, body: ir.Graph, owner: ir.Node) -> None:
 
 
 def is_progress(proposal: Proposal, old: ir.Value, new: ir.Value | None) -> bool:
-    """An output that cannot hand its name on stays a copy, which is no gain where it is one already."""
+    """Whether the replacement gains anything. Replacing one Identity at a graph output by another does not."""
     if new is None or not old.is_graph_output():
         return new is not old
     if proposal.edit.opset < _COPIES_CONTAINERS and not isinstance(proposal.workspace.fact_of(old), Tensor):
@@ -140,7 +140,7 @@ def is_progress(proposal: Proposal, old: ir.Value, new: ir.Value | None) -> bool
 
 
 def _is_bare_copy(proposal: Proposal, output: ir.Value, new: ir.Value) -> bool:
-    """Whether it copies a value that stays in any case, so that a copy of `new` would save nothing."""
+    """Whether the output is an Identity of a value that stays anyway, so that copying `new` would save nothing."""
     node = output.producer()
     if node is None:
         return True

@@ -11,7 +11,7 @@ from shapewise.graph.build import opsets_of
 from shapewise.graph.metadata import subgraphs
 from shapewise.io.tensors import INLINE_BYTES, all_tensors, is_external, point_to
 
-_BRANCHES_MAY_DIFFER = 11  # the opset from which they may
+_BRANCHES_MAY_DIFFER = 11  # the opset from which an If's branches may differ in shape
 _IN_MEMORY = "#"  # a location that the checker does not look for on disk
 
 
@@ -46,7 +46,7 @@ _JUDGES: dict[str, Callable[[bytes], None]] = {
 
 
 def objections(model: ModelProto) -> dict[str, str]:
-    """By judge, the first line of its complaint. Weights are left out, so this is quick."""
+    """The first line of each checker's complaint, by checker. Weights are left out, so this is quick."""
     light = ModelProto()
     light.CopyFrom(model)
     for tensor in all_tensors(light):

@@ -51,7 +51,7 @@ class Scope:
     """One graph of the model."""
 
     graph: ir.Graph
-    decide_anywhere: Callable[[Relation], bool | None] = Relation.decide  # by all that is required wherever it runs
+    decide_anywhere: Callable[[Relation], bool | None] = Relation.decide  # uses the graph's requirements
     known: Sequence[Clause] = ()  # what holds wherever it runs
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     literals: dict[Hashable, ir.Value] = field(default_factory=dict)  # its small initializers, by content
@@ -82,7 +82,7 @@ def content_of(array: NDArray[Any]) -> Hashable:
     return array.dtype, array.shape, tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()
 
 
-def _written_in(node: ir.Node) -> ir.TensorProtocol | None:
+def _constant_value(node: ir.Node) -> ir.TensorProtocol | None:
     """A Constant's value. onnx_ir's own way would rename a tensor inside the proto, and cannot write strings again."""
     (attribute,) = node.attributes.values()
     if attribute.type == ir.AttributeType.TENSOR:
@@ -95,7 +95,7 @@ def _written_in(node: ir.Node) -> ir.TensorProtocol | None:
 
 
 def _without_dead_nodes(program: Program) -> Program:
-    """What a node that no output needs requires is no fact to build on, since that node will go."""
+    """Dead nodes will be removed, so no fact may rest on what they require."""
     pruned = copy(program)
     pruned.graph = replace(program.graph, nodes=program.graph.live_nodes())
     return pruned
@@ -119,14 +119,14 @@ class Workspace:
         self._stand_ins.hide(proto)
         self.model = ir.from_proto(proto)
         self.names = Names.of(proto)
-        self.domains = {node.domain for graph in self.graphs() for node in graph}  # that it uses to begin with
+        self.domains = {node.domain for graph in self.graphs() for node in graph}  # those of the original model
         self.facts: dict[ir.Value, Fact] = {}
         self.scopes: dict[ir.Graph, Scope] = {}
         self.enforced: dict[ir.Node, list[Enforced]] = {}
         self.required_before: dict[ir.Value, Sequence[Clause]] = {}  # by its producer and the nodes before that
         self.all_ones: frozenset[ir.Value] = frozenset()  # masks that are promised, and checked, to have no padding
         self.orphans: set[ir.Value] = set()  # initializers that lost a consumer, and go at the end if it was the last
-        self.removed: set[ir.Node] = set()  # cut off, but still listed: onnx_ir takes long over each removal
+        self.removed: set[ir.Node] = set()  # detached but still listed: onnx_ir removes nodes slowly
         self._small_arrays: dict[ir.Value, NDArray[Any]] = {}
         self._literals: dict[ir.Value, ir.TensorProtocol | None] = {}
         self._unwalked: list[Scope] = []
@@ -184,7 +184,7 @@ class Workspace:
         return applied
 
     def _enter(self, graph: ir.Graph, record: Graph, trace: Trace | None) -> None:
-        """`trace` is None for a body that was not walked exactly once, whose inputs are then unknown."""
+        """Create a graph's scope. `trace` is None for a body not walked exactly once, whose inputs are unknown."""
         scope = self.scopes[graph] = Scope(graph)
         nodes = list(graph)
         if trace is None:
@@ -208,7 +208,7 @@ class Workspace:
                         self._learn_steady_inputs(body, traces)
 
     def _match(self, graph: ir.Graph, record: Graph, outer: ChainMap[str, ir.Value]) -> None:
-        """Pair the records with what was loaded, before anything is sorted or renamed."""
+        """Pair the analysis's nodes and graphs with onnx_ir's, before anything is sorted or renamed."""
         self.loaded_graphs[record], nodes = graph, list(graph)
         named = self.scopes[graph].named = outer.new_child({each.name or "": each for each in _values_of(graph)})
         for source in record.nodes:
@@ -217,7 +217,7 @@ class Workspace:
                 self._match(body, source.signature.bodies[name], named)
 
     def _learn_steady_inputs(self, body: ir.Graph, iterations: Sequence[Trace]) -> None:
-        """Of a loop that was walked iteration by iteration, the inputs whose type and shape never change."""
+        """Give facts to those inputs of an unrolled loop's body whose type and shape never change."""
         for value in body.inputs:
             first, *others = (each.facts.get(value.name or "") for each in iterations)
             is_steady = all(isinstance(each, Tensor) and first and each.dims == first.dims for each in others)
@@ -225,7 +225,7 @@ class Workspace:
                 self.facts[value] = first.blank()
 
     def _unshadow(self, graph: ir.Graph, outer: frozenset[str | None]) -> None:
-        """A body may use a name that its outer graph defines only later, but a rewrite may move that name forward."""
+        """Rename a body's values whose names an outer graph has too. A rewrite may move the outer one into scope."""
         values = _values_of(graph)
         for value in values:
             if value.name and value.name in outer:
@@ -256,7 +256,7 @@ class Workspace:
         interface = (*body.inputs, *body.outputs)
         for node in ir.traversal.RecursiveGraphIterator(body):
             for index, value in enumerate(node.inputs):
-                if value is not None and value.name in names and value not in interface:  # it would be hidden
+                if value is not None and value.name in names and value not in interface:  # the body would shadow it
                     alias = ir.Value(name=self.names.fresh(f"{value.name}_outer"))
                     outer.insert_before(owner, ir.node("Identity", [value], outputs=[alias]))
                     node.replace_input_with(index, alias)
@@ -265,7 +265,7 @@ class Workspace:
 
     @property
     def symbols_of_unread_masks(self) -> set[str]:
-        """Those that only the masks in `all_ones` have. What is required of them may go with the masks' consumers."""
+        """The symbols that only the masks in `all_ones` have. Their requirements may go with the masks' consumers."""
         symbols: dict[bool, set[str]] = {False: set(), True: set()}
         for value in self.model.graph.inputs if self.all_ones else ():
             symbols[value in self.all_ones].update(symbols_in(self.fact_of(value).dims or ()))
@@ -280,7 +280,7 @@ class Workspace:
         return zero_sign_reach(self)
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
-        """What was sensitive to the old value now is to the new one."""
+        """Pass the old value's earlier requirements, and its sensitivity to rounding, on to the new value."""
         if old in self.required_before:
             self.required_before.setdefault(new, self.required_before[old])
         for reach in self.reaches:
@@ -289,7 +289,7 @@ class Workspace:
 
     @property
     def reaches(self) -> list[Reach]:
-        """Those that have been worked out, and must be kept current."""
+        """The sensitivity analyses that have been computed, and so must be kept up to date."""
         return [vars(self)[name] for name in ("last_bit", "zero_sign") if name in vars(self)]
 
     def sweep(self) -> None:
@@ -307,13 +307,13 @@ class Workspace:
         self._small_arrays.pop(value, None)
 
     def tensor_of(self, value: ir.Value) -> ir.TensorProtocol | None:
-        """What a value is fixed to. An initializer that is also an input is only a default."""
+        """The tensor of a constant value, or None. An initializer that is also an input is only a default."""
         if (node := value.producer()) is None:
             return None if value.is_graph_input() else value.const_value
         if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
             return None
         if value not in self._literals:
-            self._literals[value] = _written_in(node)
+            self._literals[value] = _constant_value(node)
         return self._literals[value]
 
     def array_of(self, value: ir.Value) -> NDArray[Any] | None:

@@ -21,7 +21,7 @@ def fix_sizes(model: SizedModel, request: Request) -> Done | None:
 
 
 def frozen(general: SizedModel, sizes: Mapping[str, object]) -> SizedModel:
-    """A dimension that these sizes do not settle keeps its spelling."""
+    """The model with these sizes in its inputs. A dimension that they do not settle keeps its name."""
     sized, editor, graph = general.at(sizes), Editor(general), general.source.proto.graph
     for name, declared in general.program.inputs.items():
         for axis, (old, new) in enumerate(zip(_dims(declared), _dims(sized.fact(name)))):

@@ -1,4 +1,4 @@
-"""Opening the local functions that may hold attention. Only where it is called are a function's shapes known."""
+"""Inlining the local functions that may hold attention. A function's shapes are known only where it is called."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shapewise.rewrite.request import Done, Request
 
 
 def inline_functions(model: SizedModel, request: Request) -> Done | None:
-    """Those that hold a Softmax, at any depth of calls. One of another opset than the model's stays."""
+    """Inline those that hold a Softmax, at any depth of calls, unless their opset differs from the model's."""
     if not (request.selection.get("Attention") and has_attention_kernel(request.options, opset_of(model))):
         return None
     proto = model.source.proto

@@ -17,7 +17,7 @@ _NO_PADDING_KEY = "shapewise.no_padding"  # in the model's metadata: the masks t
 
 def apply_rules(model: SizedModel, request: Request) -> Done:
     selection = request.selection
-    # These two free a tensor from having to exist whole, which only the later passes gain from.
+    # These two rules let a tensor be computed in parts, which only tiling and --last-token gain from.
     if request.budget or request.logits:
         selection = selection.including("ShapesFromInputs")
     if request.budget and not selection.exact:

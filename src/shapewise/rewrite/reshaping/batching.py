@@ -1,7 +1,7 @@
-"""A batch for a model that was made for one row. Each row of the result is what the model gives for that row.
+"""Adding a batch to a model that was exported for one row. Each result row is the model's output for that row.
 
-Every tensor keeps its rank, and the batch takes a place in one of its axes. It passes only through axes along which
-an operator is independent, so the place that it is given may cost a Transpose, but cannot change a value.
+Every tensor keeps its rank, and the batch is merged into one of its axes: its slot. The batch passes only through axes
+along which an operator is independent, so a poor slot may cost a Transpose, but cannot change a value.
 """
 
 from __future__ import annotations
@@ -27,21 +27,21 @@ from shapewise.rewrite.reshaping.repairs import Change, Stuck
 
 SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax", "BatchNormalization")
-# These address the batch axis, or include it by default, without meaning to mix rows. A Loop serves them.
+# These index the batch axis, or include it by default, without meaning to mix rows. They run row by row, in a Loop.
 _WITHIN_A_ROW = ("GatherND", "ScatterND", "Compress", "RoiAlign", "MaxRoiPool", "CropAndResize", "MeanVariance")
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
 
 class NoRule(Stuck):
-    """Nothing says that the node mixes rows, but nothing says how it would take a batch."""
+    """The node is not known to mix rows, but we have no rule to batch it. The caller falls back on a Loop."""
 
 
 class Slot(NamedTuple):
-    """The batch lies within this axis, after a factor of it."""
+    """Where a tensor holds the batch: `axis` is laid out as [outer, batch, the rest]."""
 
     axis: int
     outer: Size = 1
-    is_sure: bool = False  # it is where the input's batch axis went, so a node that works along it mixes rows
+    is_sure: bool = False  # the input's batch axis provably went here, so a node that works along it mixes rows
 
 
 class Batcher:
@@ -103,14 +103,14 @@ class Batcher:
     # Sizes
 
     def _scale(self, rank: int, axis: int) -> ir.Value:
-        """Ones, with the batch at one place."""
+        """A vector of `rank` ones, with the batch size at `axis`."""
         return with_element(self.editor, [1] * rank, rank, axis, self.batch)
 
     def _row_shape(self, x: Operand, rank: int, axis: int) -> ir.Value:
         return self.editor.add("Div", self.editor.add("Shape", x), self._scale(rank, axis))
 
     def _measure(self, node: Node) -> None:
-        """The model goes on seeing the sizes of one row."""
+        """Rewrite a Shape or a Size so that later nodes still see the sizes of one row."""
         (x,), (y,), editor = node.inputs, node.outputs, self.editor
         if node.op_type == "Size":
             editor.replace(y, editor.add("Div", editor.add("Size", x), editor.add("Gather", self.batch, 0)))
@@ -142,14 +142,14 @@ class Batcher:
         self.slots[y] = place
 
     def _places(self, view: Node, slot: Slot) -> list[Slot]:
-        """Each place that the batch can have in a view's output without being moved."""
+        """The slots that the batch can take in a view's output without a Transpose."""
         old, new = self.shape(view.inputs[0]), self.shape(view.outputs[0])
         inner = exact_quotient(old[slot.axis], slot.outer)
         found = () if inner is None else places_in_view(Part(slot.axis, 1, slot.outer, inner), old, new)
         return [Slot(each.axis, each.outer) for each in found]
 
     def _best_place(self, view: Node, slot: Slot) -> Slot | None:
-        """An axis of size 1 if one is there, and not the last axis, which holds features."""
+        """Prefer an axis of size 1, and avoid the last axis, which holds the features."""
         places, new = self._places(view, slot), self.shape(view.outputs[0])
         if ones := [each for each in places if new[each.axis] == 1]:
             return ones[0]._replace(is_sure=slot.is_sure and len(ones) == 1)
@@ -158,7 +158,7 @@ class Batcher:
     # Moving the batch
 
     def _exposed(self, x: str) -> tuple[ir.Value, list[int]]:
-        """With the batch's axis as three, of which the batch is the second, and the old axis of each new one."""
+        """`x` with its slot split into [outer, batch, rest], and the old axis that each new axis came from."""
         slot, shape, editor = self.slots[x], self.shape(x), self.editor
         inner = exact_quotient(shape[slot.axis], slot.outer)
         axes = [*range(slot.axis), *[slot.axis] * 3, *range(slot.axis + 1, len(shape))]
@@ -171,7 +171,7 @@ class Batcher:
         return reshaped(editor, x, with_element(editor, sizes, len(axes), slot.axis + 1, self.batch)), axes
 
     def moved(self, x: str, to: Slot) -> ir.Value:
-        """`to` is the front of an axis, unless the batch is there already."""
+        """`x` with the batch moved to `to`, which must be the front of an axis unless the batch is there already."""
         slot, rank, editor, data = self.slots[x], len(self.shape(x)), self.editor, self.editor.value(x)
         if slot[:2] == to[:2]:
             return data
@@ -186,7 +186,7 @@ class Batcher:
     # Operators
 
     def _link(self, node: Node) -> Link:
-        """The axis along which the node takes the batch, with as little moving as can be."""
+        """Choose the axis along which the node takes the batch, so that the fewest inputs need moving."""
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
         links = self.flow.links(node)
         if node.op_type == "Squeeze" and not WalkedNode(node, self.flow.steps[node], self.flow.opset).ints("axes", 1):
@@ -261,7 +261,7 @@ class Batcher:
         self.slots.update({node.outputs[at]: Slot(axis, outer, is_sure) for at, axis in link.outputs.items()})
 
     def _pick_within_rows(self, node: Node) -> bool:
-        """Indices into one row that were folded with a batch of 1, as those into a padding mask are."""
+        """Batch a Gather or GatherND whose indices were folded for a batch of 1, like those into a padding mask."""
         (x, indices), (y,), editor = node.inputs, node.outputs, self.editor
         if x not in self.slots or self.shape(indices)[:1] != (1,):
             return False
@@ -333,7 +333,7 @@ class Batcher:
             self.slots[node.outputs[at]] = slot._replace(axis=slot.axis + (stacked and at >= states))
 
     def end_body(self, owner: Node, outputs: Mapping[int, Slot]) -> None:
-        """Put the batch at these places in the body's outputs. One that has no elements needs no batch."""
+        """Move the batch to these slots in the body's outputs. An empty output needs no batch."""
         self.node, graph = owner, self.flow.trace.graph
         self.editor.go_to(graph, owner.name)
         for at, slot in outputs.items():
@@ -346,7 +346,7 @@ class Batcher:
                 self.editor.replace_output(at, self.moved(name, slot))
 
     def settle_output(self, name: str) -> None:
-        """The batch gets an axis of its own, or else leads the first axis."""
+        """Move an output's batch to an axis of size 1. Without one, it must already lead the first axis."""
         slot, shape = self.slots[name], self.shape(name)
         self.node = node = self.flow.producer[name]
         if shape[slot.axis] == 1 or (1 not in shape and slot[:2] == (0, 1)):
@@ -357,7 +357,7 @@ class Batcher:
         self._replace_output(name, self.moved(name, settled), settled)
 
     def repeat_output(self, name: str, inputs: Mapping[str, int]) -> None:
-        """An output that no data reaches gets the batch where its shape was read off the batch axis."""
+        """Expand an output that depends only on shapes, along the axis whose size was read from the batch axis."""
         shape, provenance = self.flow.shape(name) or (), Provenance(self.flow.trace)
         for axis in (axis for axis, size in enumerate(shape) if size == 1):
             origins = {each.place for each in provenance.causes([Place(name, axis)])}
@@ -371,5 +371,5 @@ class Batcher:
 
 
 def _offset(shape: Shape, slot: Slot) -> Size:
-    """How many runs of rows come before the batch in memory. Two slots that agree in it differ only by a view."""
+    """The number of blocks outside the batch in memory. A Reshape moves it between slots with equal offsets."""
     return product(shape[: slot.axis]) * slot.outer

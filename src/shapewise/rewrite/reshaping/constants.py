@@ -1,4 +1,4 @@
-"""Stored tensors whose form says what they would be at another size: masks and positions that were folded."""
+"""Rebuilding folded masks and position tensors at another size, from the pattern of their values."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ def stored_array(flow: Flow, source: Source, name: str, most: int) -> NDArray[An
 
 
 def is_like_a_mask(array: NDArray[Any]) -> bool:
-    """As against a learnt weight."""
+    """Whether it holds indices or at most two values, which a learnt weight does not."""
     return (array.dtype.kind == "i" and array.itemsize >= 4) or len(np.unique(array)) <= 2
 
 
 def at_other_sizes(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
-    """`sizes` has a scalar for each axis that changes. None where the tensor has no form that we know."""
+    """The array rebuilt at `sizes`, a scalar for each axis that changes. None where we recognise no pattern."""
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and array.itemsize < 2):
         return None  # Expand takes no packed type, and no 8-bit float
     uniform = [axis for axis in sizes if (array == array.take([0], axis)).all()]
@@ -89,7 +89,7 @@ def _counting(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]
 
 
 def _triangle(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
-    """One value below a diagonal that ends in the last corner, and another above it."""
+    """Rebuild a causal mask: one value below a diagonal that ends in the last corner, and another above it."""
     if len(sizes) != 2:
         return None
     rows, columns = sorted(sizes)

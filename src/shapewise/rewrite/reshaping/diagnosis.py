@@ -37,7 +37,7 @@ _EXPORT = "export again with the size taken from the tensor's shape, or declare 
 
 @dataclass
 class Suspect:
-    """Symbols that the model is right for at only one size."""
+    """Symbols that are declared dynamic, though the model works at only one size of them."""
 
     model: SizedModel
     kind: str
@@ -45,7 +45,7 @@ class Suspect:
     node: Node
     sizes: Mapping[str, int]  # at which it was exported; empty where we cannot tell
     is_guessed: bool = False  # other sizes meet its requirements too
-    may_be_meant: bool = False  # the constant may be a window's size, and no length
+    may_be_meant: bool = False  # the constant may be a window size, and not a baked length
 
     @property
     def freed(self) -> dict[str, Freed]:
@@ -264,7 +264,7 @@ def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
 
 
 def misnamed_inputs(model: SizedModel) -> list[tuple[str, int, str]]:
-    """Axes whose names read as formulas that the graph does not bear out."""
+    """Input axes whose names are formulas that the graph does not require, as (input, axis, name)."""
     graph = model.source.proto.graph
     trusting = read_inputs(model.source, model.program.graph.initializers)
     if model.program.name_assumptions or not trusting.assumptions:

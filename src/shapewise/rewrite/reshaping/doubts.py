@@ -1,4 +1,4 @@
-"""Constants that may or may not stand for an old size, and the user's word on each."""
+"""Doubts: constants that may or may not stand for an old size. The user chooses to keep or to follow each."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _READINGS_SHOWN = _OBSTACLES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Choices:
-    """Names of nodes, or `ALL`. A name counts for more than `ALL` on the other side."""
+    """The nodes given to --keep and --follow, or `ALL`. A node's name in one overrides `ALL` in the other."""
 
     keep: frozenset[str] = frozenset()
     follow: frozenset[str] = frozenset()
-    formulas: frozenset[tuple[str, str]] = frozenset()  # readings that the user picked, each with its node
+    formulas: frozenset[tuple[str, str]] = frozenset()  # (node, formula), from --follow NODE=FORMULA
 
     @staticmethod
     def of(keep: object, follow: object, nodes: Collection[str]) -> Choices:
@@ -70,7 +70,7 @@ class Doubts:
     def pick(
         self, node: Node, constant: str, kept: object, readings: Sequence[Reading], place: tuple[int, int] | None = None
     ) -> Reading | None:
-        """The reading that the user follows. Until the user has chosen, the constant keeps its value."""
+        """Record a doubt, and return the reading that the user follows. None where the constant keeps its value."""
         readings = in_order(readings)
         best = [each for each in readings if each.nearness == readings[0].nearness]
         # Formulas near one size mostly agree, and the first is the likeliest. Between any others we cannot choose.
@@ -86,7 +86,7 @@ class Doubts:
         return chosen
 
     def follows(self, node: Node, constant: str, keep: str, follow: str | None = None) -> bool:
-        """For a doubt whose readings are no formulas. `follow` is None where we cannot write the other reading."""
+        """Record a doubt that has no formula, and say if the user follows it. `follow` is None if we cannot."""
         is_followed = follow is not None and self.choices.follows(node.name)
         self._enter(node, None, Doubt(node.name, node.op_type, constant, keep, follow), follow if is_followed else None)
         return is_followed
@@ -106,7 +106,7 @@ def still_open(entries: Iterable[Entry]) -> list[Doubt]:
 
 
 def refusal(goal: str, doubts: Sequence[Doubt], obstacles: Sequence[object] = ()) -> DoubtError:
-    """Nodes that are in the same doubt share its readings."""
+    """The error that lists the open doubts. Nodes with the same doubt are listed together."""
     alike: dict[Doubt, list[str]] = {}
     for doubt in doubts:
         alike.setdefault(doubt._replace(node=""), []).append(repr(doubt.node))

@@ -9,20 +9,20 @@ from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Substitution, examples, ge, ne, nearest, symbol
 from shapewise.opkit.trace import Constraint
 
-LARGE = 2**20  # a symbol that can be this is not pinned
+LARGE = 2**20  # a symbol that can be this large is not pinned
 
 
 def old_sizes(
     model: SizedModel, pin: Constraint, names: Sequence[str], known: Mapping[str, int]
 ) -> tuple[dict[str, int], bool]:
-    """One for each name, and whether that is only a guess. Empty where none is found."""
+    """The export size of each symbol in `names`, and whether those are only a guess. Empty where none is found."""
     given = {name: known[name] for name in names if name in known}
     for sizes in (given, *_spelt_out(pin, names)):
         if len(sizes) == len(names) and Condition(pin.clause).map(Substitution(sizes)).decide():
             return sizes | given, False
     if not (rest := [name for name in names if name not in given]):
         return {}, True
-    # Of 1 and 16, which broadcasting allows, 16 was traced. Of images, the square one most likely was.
+    # Where broadcasting allows 1 or 16, the export had 16. An image was most likely square.
     clauses = [clause_at(each, Substitution(given)) for each in (pin.clause, *model.clauses)]
     alike = Substitution(dict.fromkeys(rest, symbol(rest[0])))
     found = nearest([clause_at(clauses[0], alike)], {rest[0]: LARGE})

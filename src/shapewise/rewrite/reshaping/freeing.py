@@ -36,7 +36,7 @@ class Freeing:
 
 
 def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> Freeing:
-    """It stops at the first step that gets stuck."""
+    """Free the lengths, and then each batch. Stops at the first step that gets stuck."""
     result = Freeing(model)
     if lengths := lengths_of(freed):
         _free_lengths(result, lengths, choices)
@@ -52,7 +52,7 @@ def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> 
 
 
 def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[Node], bool]:
-    """Each If that the old sizes decide and the freed lengths may reach, and whether all bodies can stay."""
+    """The Ifs whose branch is known at the old sizes but not at the new, and whether all bodies can stay."""
     if not (lengths := lengths_of(freed)):
         return [], False
     follower = followed(model, _flow(model), lengths, Choices())
@@ -94,7 +94,7 @@ def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
 
 
 def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
-    """A constant is no doubt where its node has been made again without it."""
+    """The doubts that still matter. One lapses where its node is dead, or was rebuilt without the constant."""
     for entry in follower.doubts.entries:
         copies = [x for x in follower.stretcher.copies.get(entry.node, ()) if entry.place not in x.restated]
         if not live.isdisjoint([*entry.node.outputs, *(value.name for each in copies for value in each.outputs)]):

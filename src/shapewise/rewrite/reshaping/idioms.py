@@ -1,4 +1,4 @@
-"""Numbers that their place in the graph explains, whatever the old sizes were."""
+"""Constants of well-known idioms, such as GELU's or attention's scale, which no input size produced."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _ACTIVATIONS = [
 
 
 def is_explained(flow: Flow, node: Node, at: int, number: float, tolerance: float, *, is_far: bool) -> bool:
-    """`is_far` where the old sizes make the number only by a long formula, so that less is needed to explain it."""
+    """Whether an idiom explains the number. With `is_far`, the old sizes hardly do, so weaker idioms count too."""
     if node.op_type == "Pow" and at == 1:
         return abs(number) in (0.5, 2, 3)
     if node.op_type in ("Mul", "Div"):
@@ -60,7 +60,7 @@ def is_explained(flow: Flow, node: Node, at: int, number: float, tolerance: floa
 
 
 def scaled_scores(flow: Flow, node: Node, number: float, tolerance: float) -> list[Node]:
-    """The products of queries and keys whose head size gives this factor, on the scores or on both their operands."""
+    """The query-key products whose head size explains this scale, applied to the scores or to both operands."""
     if node.op_type not in ("Mul", "Div"):
         return []
     ahead = list(_reached(flow, node, forward=True))
@@ -83,7 +83,7 @@ def _has_softmax_after(flow: Flow, node: Node) -> bool:
 
 
 def _reached(flow: Flow, start: Node, *, forward: bool) -> Iterator[Node]:
-    """The nodes up to the next product or Softmax, and those too."""
+    """The nodes that follow or precede `start`, up to and including the next matrix product or Softmax."""
     queue = [start]
     for node in islice(queue, _REACH):
         if node is not start:
@@ -95,7 +95,7 @@ def _reached(flow: Flow, start: Node, *, forward: bool) -> Iterator[Node]:
 
 
 def _is_in_activation(flow: Flow, node: Node) -> bool:
-    """Whether it is a step of a known function of one tensor, however that is spelt."""
+    """Whether the node is part of a known activation function, however the exporter decomposed it."""
     roots = [name for name in node.inputs if name not in flow.fixed]
     for root in islice(roots, _REACH // 4):
         for values, steps in _functions_of(flow, root):

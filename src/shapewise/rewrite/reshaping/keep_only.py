@@ -1,4 +1,4 @@
-"""Doubts whose other reading we cannot write. The user keeps the constant, or exports the model again."""
+"""Doubts that cannot be followed automatically. The user keeps the constant, or exports the model again."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from shapewise.rewrite.reshaping.visit import Visit
 
 
 def keep_only_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
-    """Each constant, and what keeping it means."""
-    rules = (_stray_indices, _odd_scales, _idle_padding, _equal_parts, _table_of_the_old_size, _one_place_wide)
+    """For each doubt at this node, a description of the constant and of what keeping it means."""
+    rules = (_stray_indices, _odd_scales, _empty_padding, _equal_parts, _table_of_the_old_size, _stored_for_one)
     return (found for rule in rules for found in rule(visit))
 
 
 def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
-    """A scale that was worked out from a target size is seldom a small whole number, or one over that."""
+    """A Resize scale that was computed from a target size is seldom a small integer or the reciprocal of one."""
     at = max(visit.inputs.keys() & {1, 2}, default=0)
     if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
         return
@@ -34,13 +34,13 @@ def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
             yield f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}"
 
 
-def _idle_padding(visit: Visit) -> Iterator[tuple[str, str]]:
+def _empty_padding(visit: Visit) -> Iterator[tuple[str, str]]:
     if visit.node.op_type == "Pad" and visit.varying() and visit.is_fixed(1) and set(visit.values(1)) == {0}:
         yield "pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing"
 
 
 def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
-    """`chunk` and `split` are exported alike, and only the first keeps its number of parts."""
+    """torch exports `chunk` and `split` alike, but only `chunk` keeps its number of parts at other sizes."""
     node = visit.node
     is_even = node.op_type == "Split" and 1 not in visit.inputs and "split" not in node.signature.attributes
     if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
@@ -48,7 +48,7 @@ def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
 
 
 def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
-    """A Slice clamps its end, which would hide a tensor that was computed for the old length. A table may be cut."""
+    """A Slice clamps its end, so it would hide a computed tensor that kept the old length. Stored tables are fine."""
     if visit.node.signature.qualified_name == "Slice" and not visit.is_fixed(0):
         axes = visit.values(3) or range(len(visit.values(2)))
         for axis, end, old_end in zip(axes, visit.values(2), visit.old_fact(2).values or ()):
@@ -58,7 +58,7 @@ def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
                 yield f"cuts {name!r} to {end}, but that tensor keeps the size {size}", f"it is at most {size} long"
 
 
-def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
+def _stored_for_one(visit: Visit) -> Iterator[tuple[str, str]]:
     """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
     for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.inputs)) else ():
         owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
@@ -69,12 +69,12 @@ def _one_place_wide(visit: Visit) -> Iterator[tuple[str, str]]:
 
 
 def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
-    """Constant indices of several places, on an axis that varies."""
+    """Constant indices that pick several positions of an axis that varies."""
     node, indices = visit.node, visit.facts.get(1)
     if node.signature.qualified_name not in INDEXING or not isinstance(indices, Tensor) or 0 in (indices.dims or ()):
         return
     if not (visit.is_fixed(1) or indices.ints) or visit.varying(1):
-        return  # they are computed from the sizes, or have been made again for them
+        return  # the graph computes them from the sizes, or we have rebuilt them
     axes, known = indexed_axes(visit), visit.old_fact(1).values
     for column, axis in enumerate(axes):
         span = indices.columns[column] if indices.columns and len(axes) > 1 else indices.span

@@ -1,7 +1,7 @@
 """Following lengths that were fixed through the graph, and rewriting the constants that stood for them.
 
-Each tensor has its old fact and a new one. Each constant is shown to stand for a length, by the two facts or by a
-node's requirement; or is shown not to; or is a doubt, which the user settles.
+Each tensor has a fact at the old sizes and one at the new. Comparing the two, or a node's requirement, proves that a
+constant stands for a length, or that it does not. Any other constant is a doubt, which the user settles.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ from shapewise.rewrite.reshaping.windows import Windows
 
 
 def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices: Choices) -> Follower:
-    """`flow` is of the old model."""
+    """Walk the old model's `flow`. A second walk is needed if the first opened a probe or misjudged a scale."""
     editor, probes = editor_freeing(model, freed), Probes()
     program = Program(editor.draft())
     first = Follower(flow, editor, program, freed, choices, probes)
@@ -56,7 +56,7 @@ def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices:
 
 
 def editor_freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Editor:
-    """With the new symbols in its inputs. Its facts are those at the old sizes."""
+    """An editor whose inputs have the new symbols. Its facts are still those at the old sizes."""
     editor = Editor(model, model.trace)
     editor.forget_shapes()
     for name, each in freed.items():
@@ -66,7 +66,7 @@ def editor_freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Editor:
 
 
 class Follower:
-    """One walk. A first one that opens a probe, or takes a length for a head size, only informs the second."""
+    """One walk over the graph, which infers each node at the new sizes and rewrites its constants."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Follower:
         self.changes: list[Change] = []
         self.stuck: list[Stuck] = []
         self.doubts = Doubts(choices)
-        self.branches: list[Node] = []  # each If that the old sizes decided, and the new ones do not
+        self.branches: list[Node] = []  # the Ifs whose branch is known at the old sizes only
         self.stretcher = Stretcher(flow, program, self.editor, self.changes, self._size)
         self._targets, self._windows = Targets(), Windows(flow)
         self.numbers = Numbers(flow, program.source, distrusted or ())
@@ -101,7 +101,7 @@ class Follower:
             editor.go_to(node)
             try:
                 self._follow(node)
-            except Stuck as stuck:  # with its old outputs, the walk can go on to find the others
+            except Stuck as stuck:  # the node keeps its old output facts, so the walk can find other stuck nodes
                 self.stuck.append(stuck)
         for name in flow.trace.graph.outputs:
             self.numbers.settle_output(name, self._sizes, self.doubts)
@@ -118,7 +118,7 @@ class Follower:
                 self._builder.learn(self.editor.value(name), new.dims or ())
 
     def _size(self, size: Size) -> ir.Value:
-        """A walk that has opened a probe only informs the next one, so any scalar serves it."""
+        """The size as a scalar. A walk that has opened a probe is thrown away, so there any scalar will do."""
         return self._builder.scalar(1 if self._is_probing and self._probes.olds else size)
 
     def _follow(self, node: Node) -> None:
@@ -131,7 +131,7 @@ class Follower:
             return
         if any(body.is_call for body in self.flow.steps[node].bodies):
             visit.follows("calls a function, whose constants are not followed", "they stay so")
-        if not self.flow.fixed.issuperset(node.outputs):  # a fixed tensor is judged where it meets the data
+        if not self.flow.fixed.issuperset(node.outputs):  # constants are checked where data meets them
             self._targets.follow(visit)
             self._settle_sizes(visit)
         is_same = visit.facts == facts and self._changed.isdisjoint(node.reads)
@@ -149,7 +149,7 @@ class Follower:
         self._note(node.outputs)
 
     def _outputs(self, visit: Visit) -> Sequence[Fact]:
-        """Once the node's requirements have settled what they can."""
+        """Infer the node's outputs, after solving probes and stretching operands to meet its requirements."""
         outputs, clauses = self._apply(visit.node, visit.facts)
         while self._is_probing and (change := self._probes.solve(clauses, self._sizes)):
             changed, self._probed = list(self._probed), {}
@@ -189,7 +189,7 @@ class Follower:
     # Where shapes cannot be followed
 
     def _pass_over(self, visit: Visit) -> None:
-        """No node may hold a size here."""
+        """Skip a node that has bodies or inputs of unknown rank. It gets stuck if it holds constant sizes."""
         node, step, names = visit.node, self.flow.steps[visit.node], dict(visit.inputs)
         if not self._changed.isdisjoint(node.reads) and not self._follow_branch(node, step):
             self.branches += decided_branches(node, step)
@@ -205,7 +205,7 @@ class Follower:
         self.stretcher.edited[visit.node] = visit.inputs
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
-        """An If that takes the same branch at every size, and only squeezes or hands on its tensor there."""
+        """Follow an If that takes one branch at every size, if that only squeezes, unsqueezes or copies."""
         if node.op_type != "If" or not isinstance(getattr(self.facts[node.inputs[0]], "item", None), int):
             return False
         graph = step.bodies[0].trace.graph
@@ -250,7 +250,7 @@ class Follower:
             visit.restate(at, element, size)
 
     def _is_measured(self, place: Place) -> bool:
-        """Whether the graph reads a number off an axis of the data, which has been followed already."""
+        """Whether the number comes from a Shape or Size of the data, and so follows the new sizes by itself."""
         nodes = (each.node for each in self._provenance.causes([place]) if each.node)
         return any(each.op_type in ("Shape", "Size") and each.inputs[0] not in self.flow.fixed for each in nodes)
 
@@ -263,7 +263,7 @@ class Follower:
         readings: Sequence[Reading],
         place: tuple[int, int] | None,
     ) -> Size:
-        """What a constant is at the new sizes. A probe stands for its magnitude."""
+        """The constant's value at the new sizes: a probe in the first walk, then what was proved or chosen."""
         sign = -1 if old < 0 else 1
         if self._is_probing and old:
             probe = self._probes.open(site, abs(old))
@@ -287,7 +287,7 @@ class Follower:
         visit.replace(at, made, Tensor(fact.dtype, dims))
 
     def _stretch_operands(self, visit: Visit, pinning: list[Clause]) -> None:
-        """Those whose fixed axes meet ones that now vary."""
+        """Stretch each operand whose fixed axis is combined with an axis that now varies."""
         facts = dict(visit.facts)
         factors = dict.fromkeys(each for at in facts for each in visit.varying(at).values())
         if visit.node.op_type == "Expand":
@@ -298,15 +298,15 @@ class Follower:
             if axis not in wanted.get(at, ()):
                 dims = [factor.new if each == axis else size for each, size in enumerate(facts[at].dims or ())]
                 with suppress(Stuck):
-                    clauses = self._apply(visit.node, trial := facts | {at: Tensor(facts[at].dtype, dims)})[1]
+                    clauses = self._apply(visit.node, tried := facts | {at: Tensor(facts[at].dtype, dims)})[1]
                     if len(left := self._pinning(clauses)) < len(pinning) and not any(map(self._is_tie, clauses)):
-                        facts, pinning = trial, left
+                        facts, pinning = tried, left
                         wanted.setdefault(at, {})[axis] = factor.new
         for at, sizes in wanted.items():
             self._stretch(visit, at, sizes)
 
     def _is_tie(self, clause: Clause) -> bool:
-        """Height may meet an axis that stood for an equal width, which would only tie the two."""
+        """Whether it only equates two freed symbols, as when the height meets an axis that stood for the width."""
         return len(names_in(clause) & self.freed) > 1 and not pins(clause, self.freed)
 
 

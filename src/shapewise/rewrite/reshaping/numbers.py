@@ -1,4 +1,4 @@
-"""The numbers that a node computes with, each of which an old size may have made: `x / n`, `argmax % width`."""
+"""Numeric operands and attributes that may have been computed from an old size: `x / n`, `argmax % width`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _SAFE_ATTRIBUTES = """
 
 class Numbers:
     def __init__(self, flow: Flow, source: Source, distrusted: Collection[Node]) -> None:
-        """`distrusted` are products that an earlier walk found to run along an axis that varies."""
+        """`distrusted` are products whose head size explains no scale: an earlier walk found that it varies."""
         self._flow, self._source, self._distrusted = flow, source, distrusted
         self.stored = Stored(flow, source)
         self.trusted: set[Node] = set()  # products whose head size has explained a scale
@@ -52,7 +52,7 @@ class Numbers:
                     visit.follows(f"has {number:g} as its {name}", f"it stays {number:g}")
 
     def settle_bodies(self, visit: Visit) -> None:
-        """Nothing is followed inside a body, so any index, offset or stored axis there counts too."""
+        """Raise doubts about the numbers in a node's bodies. We follow nothing there, so indices and dims count."""
         node, sizes, tensors = visit.node, visit.sizes, list[TensorProto]()
         arrays = [array for name in node.reads for array, _ in self.stored.behind(name)]
         for graph in graphs_inside(node):
@@ -71,7 +71,7 @@ class Numbers:
             visit.follows(f"works with the number {number:g}", f"it stays {number:g}")
 
     def settle_output(self, name: str, sizes: OldSizes, doubts: Doubts) -> None:
-        """An output that is a constant, as a length or a grid that the model returns may be."""
+        """Raise a doubt about a constant output that may hold an old size, such as a length or a grid."""
         flow, fact = self._flow, self._flow.trace.facts[name]
         if name in flow.fixed or is_known(fact):
             lengths = [size for size in fact.dims or () if isinstance(size, int) and name in flow.fixed]
@@ -81,26 +81,26 @@ class Numbers:
                 doubts.follows(node, f"gives the output {name!r} a stored {fact!r}", "it stays so")
 
     def _operands(self, visit: Visit) -> list[int]:
-        """The places of the inputs whose numbers count at this node."""
+        """The positions of the inputs whose numbers must be checked at this node."""
         flow, node = self._flow, visit.node
         is_fixed, made = flow.fixed.issuperset(node.outputs), flow.steps[node].outputs
         has_values = is_known(*made)
         if node.op_type == "Shape" or (node.op_type in MOVING and (is_fixed or has_values)):
             return []
         if is_fixed and has_values and all(len(each.values or ()) == 1 for each in made):
-            return []  # one known number, which is judged where it is used
+            return []  # one known number, which is checked where it is used
         if has_values and visit.facts[0].dtype not in FLOATS and not is_fixed and node.op_type != "Range":
-            return []  # arithmetic on sizes, whose constants are stated sizes
+            return []  # arithmetic on sizes, which `stated` handles
         if node.op_type == "Equal" and has_values and set(visit.values(1)) == {-1}:
             return []  # it looks for a -1 in a shape
         places = [at for at in visit.inputs if is_data(node.op_type, at) or node.op_type == "OneHot"]
         if node.op_type in INDEXING:
             places = [at for at in places if at != 1]
         if node.op_type == "Range" and is_fixed:
-            places.remove(1)  # its length is judged where it meets the data
+            places.remove(1)  # the limit is checked where the range meets the data
         if node.op_type == "OneHot" and visit.facts[1].dtype not in FLOATS:
             places.remove(1)
-        return [at for at in places if not is_weight(flow, node, at) or _may_be_made_by_hand(visit, at)]
+        return [at for at in places if not is_weight(flow, node, at) or _may_not_be_learnt(visit, at)]
 
     def _settle_operand(self, visit: Visit, at: int) -> None:
         node, seen = visit.node, set[float]()
@@ -111,7 +111,7 @@ class Numbers:
                 if abs(number) in range(SMALL + 1) and is_weight(self._flow, node, at):
                     continue  # as in a matrix that picks or mixes channels
                 readings = self._readings(visit, at, number, array)
-                is_odd = number in values and self._is_odd(visit, at, number, array, name)
+                is_odd = number in values and self._is_computed(visit, at, number, array, name)
                 if (not readings and not is_odd) or self._is_explained(node, at, number, tolerance_of(array), readings):
                     continue
                 writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
@@ -121,13 +121,13 @@ class Numbers:
                     self._follow(visit, at, number, reading)
 
     def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
-        """A 1 counts only where a sum is divided by it, which does nothing, and so must have been computed."""
+        """The number's readings. A 1 has some only as the divisor of a sum, where it must be a traced count."""
         summing = self._flow.producer.get(visit.node.inputs[0])
         counts_one = (visit.node.op_type, at) == ("Div", 1) and summing is not None and summing.op_type == "ReduceSum"
         return visit.sizes.of_number(number, tolerance_of(array), counts_one=counts_one)
 
-    def _is_odd(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
-        """Whether it was computed, from we know not what."""
+    def _is_computed(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
+        """Whether the number looks computed, though no formula in the old sizes gives it."""
         flow, node = self._flow, visit.node
         if is_weight(flow, node, at):
             return False
@@ -158,8 +158,8 @@ class Numbers:
         visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
 
 
-def _may_be_made_by_hand(visit: Visit, at: int) -> bool:
-    """A small matrix or a norm's scale, as a camera's matrix or a factor that was folded in."""
+def _may_not_be_learnt(visit: Visit, at: int) -> bool:
+    """Whether it is a small matrix or norm scale that may not be learnt: a camera matrix, a folded factor."""
     fact, op_type = visit.facts[at], visit.node.op_type
     is_small = isinstance(fact, Tensor) and fact.is_small and fact.size <= SMALL_TENSOR and fact.dtype in FLOATS
     return is_small and (op_type in ("MatMul", "Gemm", "Einsum") or "Norm" in op_type)

@@ -40,7 +40,7 @@ def refuse_sizes(visit: Visit) -> None:
 
 
 def decided_branches(node: Node, step: Step) -> Iterator[Node]:
-    """Each If, at any depth, of which one branch never ran at the old sizes."""
+    """The Ifs, at any depth, that provably take one branch at the old sizes."""
     yield from [node] if node.op_type == "If" and len(step.bodies) == 1 else []
     for body in step.bodies:
         for inner in zip(body.trace.graph.nodes, body.trace.steps):

@@ -1,4 +1,4 @@
-"""Stored operands with an axis that may have been made for an old size, though no varying axis meets it here."""
+"""Constant operands with an axis that may stand for an old size, though it is combined with no varying axis."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from shapewise.rewrite.reshaping.visit import Visit, is_known
 
 
 def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int, int]]:
-    """Each with its input and its size: the zeros in `cat([x, zeros_like(x)])`, or a table that a mean is added to."""
+    """(input, axis, size) of each: the zeros in `cat([x, zeros_like(x)])`, or a table that a mean is added to."""
     node, flow = visit.node, visit.flow
     if is_known(*flow.steps[node].outputs) or node.op_type == "Slice":
-        return  # sizes are judged where they are used, and a table may be cut to the new length
+        return  # sizes are checked where they are used, and a table may be sliced to the new length
     for at in visit.inputs:
         if _is_constant(visit, at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
             for axis, size in enumerate(visit.facts[at].dims or ()):
@@ -24,7 +24,7 @@ def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int
 
 
 def _is_constant(visit: Visit, at: int) -> bool:
-    """Whether no data reaches it. A size may, as in `arange(16) + row * length`."""
+    """Whether it depends on no input's values. It may depend on a size, as `arange(16) + row * length` does."""
     return visit.is_fixed(at) or (is_known(visit.facts[at]) and is_known(visit.old_fact(at)))
 
 
@@ -45,7 +45,7 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
 
 
 def _is_table_of_places(visit: Visit, axis: int) -> bool:
-    """Indices of known range leave a requirement, and an input's are the user's. Any other may fall outside."""
+    """Whether a Gather may index past this axis unnoticed: its indices have no known range, and are no input."""
     flow, name = visit.flow, visit.node.inputs[1]
     while (node := flow.producer.get(name)) and (flow.is_view(node) or node.op_type in ("Cast", "Identity")):
         name = node.inputs[0]

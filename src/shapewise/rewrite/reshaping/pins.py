@@ -1,4 +1,4 @@
-"""Requirements that undo the freeing of a size."""
+"""Pins: requirements that hold a freed symbol to a fixed size again."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from shapewise.opkit.trace import Clause, Constraint
 from shapewise.rewrite.reshaping.repairs import Stuck
 
 _INDEXING = ("Gather", "Scatter", "RoiAlign")
-_FEWEST_PLACES = 2  # that an index of 0, 1 or -1 needs
-_LARGE = (2**20, 3 * 2**20 + 1, 5 * 2**20 + 2)  # a formula that grows passes any stored size by then
+_FEWEST_PLACES = 2  # an index of 0, 1 or -1 needs at most this many positions
+_LARGE = (2**20, 3 * 2**20 + 1, 5 * 2**20 + 2)  # at these, a growing formula exceeds any stored size
 
 
 def pins(clause: Clause, symbols: Collection[str]) -> bool:
@@ -20,7 +20,7 @@ def pins(clause: Clause, symbols: Collection[str]) -> bool:
 
 
 def pinning_parts(clause: Clause, symbols: Collection[str]) -> Iterator[Clause]:
-    """Those that hold a formula in these symbols to one or two values. A multiple of 32 is no such thing."""
+    """The parts of the clause that hold a formula in `symbols` to one or two values. `n%32 == 0` is no pin."""
     if not all(each.sign == "==" for each in clause) or names_in(clause).isdisjoint(symbols):
         return
     parts = [tuple(condition.relations) for condition, _ in simplify([clause])]
@@ -38,7 +38,7 @@ def _has_one_varying_side(clause: Clause, symbols: Collection[str]) -> bool:
 
 
 def _grows(clause: Clause, symbols: Collection[str]) -> bool:
-    """Whether the two sides of each relation part for good as the symbols grow, unlike those of `n%32 == 0`."""
+    """Whether the two sides of each relation diverge as the symbols grow, unlike those of `n%32 == 0`."""
 
     def is_wide(gap: Size) -> bool:
         return isinstance(gap, int) and abs(gap) > _LARGE[0] // 2**10

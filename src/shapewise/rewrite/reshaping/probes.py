@@ -1,7 +1,8 @@
-"""Finding what a stated size stands for from what later nodes require of it.
+"""Finding what a constant size stands for, from what later nodes require of it.
 
-A first walk gives the size a symbol of its own, a probe. Where a Resize to 16 is added to a tensor of `height`, the
-probe must equal `height`. Where it meets a weight of 16 rows, it must stay 16. A probe that meets neither is a doubt.
+The first walk replaces the constant by a fresh symbol, a probe. Where a Resize to 16 is added to a tensor of `height`,
+the probe must equal `height`. Where it meets a weight of 16 rows, it must stay 16. A probe that meets neither is a
+doubt.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from shapewise.rewrite.reshaping.readings import OldSizes
 
 class Probes:
     def __init__(self) -> None:
-        self.olds: dict[str, int] = {}  # by name, which ends in a running number
+        self.olds: dict[str, int] = {}  # each probe's old value, by its name, which ends in a running number
         self._names: dict[Hashable, str] = {}
         self._solved: dict[str, Size] = {}  # in the freed symbols and earlier probes
-        self._taken: dict[str, Size] = {}  # what the second walk has put in their places
+        self._taken: dict[str, Size] = {}  # the size that the second walk chose for each probe
 
     def open(self, site: Hashable, old: int) -> Size:
         name = self._names.setdefault(site, f"probe {len(self._names)}")
@@ -31,7 +32,7 @@ class Probes:
         return any(name in self.olds for name in names)
 
     def solve(self, clauses: Iterable[Clause], sizes: OldSizes) -> Substitution | None:
-        """The first probe that one of these requirements settles."""
+        """Solve the first probe that one of these requirements determines, and return its substitution."""
         for clause in clauses:
             names = sorted((name for name in names_in(clause) if name in self.olds), key=lambda x: (len(x), x))
             if names and all(each.sign == "==" for each in clause):
@@ -42,7 +43,7 @@ class Probes:
         return None
 
     def _candidates(self, clause: Clause, names: Sequence[str], sizes: OldSizes) -> list[Size]:
-        """For the last probe in the clause. What a constant already satisfies, such as a multiple, shows nothing."""
+        """Possible values of the clause's last probe. The old value counts only where the clause pins it."""
         *earlier, last = names
         old = self.olds[last]
         if open_part(mapped(clause, Substitution({last: old}))) is None:
@@ -52,7 +53,7 @@ class Probes:
         return [each for each in found if symbols_of(each) <= names_in(clause) - {last}]
 
     def shown(self, site: Hashable) -> Size | None:
-        """In the second walk: what the first one proved of a size."""
+        """For the second walk: the size that the first walk proved this constant to be, if any."""
         size = self._solved.get(self._names.get(site, ""))
         while size is not None and (names := [name for name in symbols_of(size) if name in self.olds]):
             known = {name: self._taken.get(name, self._solved.get(name)) for name in names}

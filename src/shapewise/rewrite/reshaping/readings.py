@@ -1,4 +1,4 @@
-"""Which formulas in the freed sizes could have made a constant: 15 may be `seq-1`, and 0.25 may be `1/sqrt(seq)`."""
+"""Readings: formulas in the freed sizes that could have made a constant. 15 may be `seq-1`, 0.25 `1/sqrt(seq)`."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ _CONSTANTS = (
     math.log(2),
     math.log(10),
 )
-_FEW = 8  # a multiple that needs no width to explain it
+_FEW = 8  # a multiple up to this is plausible even where it matches no fixed width
 
 
 class Nearness(IntEnum):
     SAME = 0  # the size itself
     NEAR = 1  # such as n-1, n/2 and sqrt(n)
     FAR = 2
-    ANY = 3  # a formula that any number has, such as its distance from the size
+    ANY = 3  # a formula that fits any number, such as the size plus an offset
 
 
 class Reading(NamedTuple):
@@ -73,7 +73,7 @@ class Reading(NamedTuple):
         return text if self.factor == 1 else f"{self.factor:g}*{text}"
 
     def written(self, editor: Editor, size: Callable[[Size], ir.Value], dtype: int) -> ir.Value:
-        """Nodes that give its value as a scalar. `size` writes those for a size."""
+        """Add the nodes that compute it as a scalar. `size` adds those for a formula in the symbols."""
         value = size(self.size)
         if not self.is_whole:
             value = editor.add("Cast", value, to=TensorProto.FLOAT)
@@ -129,7 +129,7 @@ class OldSizes:
         self._counts: dict[int, list[Reading]] = {}
 
     def learn(self, axes: Sequence[Factor], *, is_input: bool) -> None:
-        """From the axes of one tensor."""
+        """Record the varying sizes among one tensor's axes, their products, and the fixed widths beside them."""
         self._places.update({(len(axes), axis): each.new for axis, each in enumerate(axes) if each.varies})
         if tuple(axes) in self._seen:
             return
@@ -146,16 +146,16 @@ class OldSizes:
         self._widths.update(math.prod(each) for count in (1, 2, 3, 4) for each in combinations(fixed, count))
 
     def forget(self, names: Collection[str]) -> None:
-        """The sizes that have these symbols, which have been solved."""
+        """Drop the sizes that contain these symbols, which are probes that have been solved."""
         self.olds = {size: old for size, old in self.olds.items() if symbols_of(size).isdisjoint(names)}
         self._pairs = {pair: None for pair in self._pairs if all(each in self.olds for each in pair)}
         self._counts.clear()
 
     def of_count(self, count: int, place: object = None, own: Size | None = None) -> list[Reading]:
-        """For a size, an index or any other whole number, the likeliest first.
+        """The readings of a size, an index or any other integer, the likeliest first.
 
-        On an axis that varies, only the symbols of its `own` size count. On another, those come first that were last
-        seen at its `place`, which is a rank and an axis.
+        On an axis that varies, only readings in the symbols of its `own` size count. On a fixed axis, we prefer the
+        symbols last seen at the same `place`, which is a (rank, axis) pair.
         """
         if count not in self._counts:
             self._counts[count] = in_order(self._whole(abs(count), is_round=_is_round(abs(count), 0))) if count else []
@@ -167,7 +167,7 @@ class OldSizes:
     def of_number(
         self, number: float, tolerance: float = FLOAT_TOLERANCE, *, counts_one: bool = False
     ) -> list[Reading]:
-        """For an integer, or a float whose type rounds by the relative `tolerance`. 1 is in every model."""
+        """The readings of an integer, or of a float within the relative `tolerance`. By default, 1 has none."""
         if abs(number) == 1 and not counts_one:
             return []
         if isinstance(number, int):
@@ -176,11 +176,11 @@ class OldSizes:
         return found if number > 0 else [each.negated() for each in found]
 
     def could_make(self, count: int, nearness: Nearness = Nearness.FAR) -> bool:
-        """By a formula that is at least so near. 0 and 1 are in every model, and do not count."""
+        """Whether the old sizes give `count` by a formula at least this near. 0 and 1 are too common to count."""
         return abs(count) > 1 and any(each.nearness <= nearness for each in self.of_count(count))
 
     def is_plain(self, number: float, tolerance: float) -> bool:
-        """Whether a person may have typed it, or the fixed widths give it. Any other was computed from something."""
+        """Whether a person may have typed the number, or it follows from fixed widths. Others were computed."""
         size = abs(number)
         if not 0 < size < 2**31 - 1 or size == _PIXELS / 2 or _is_round(size, tolerance):
             return True
@@ -193,14 +193,14 @@ class OldSizes:
         )
 
     def _is_plain_power(self, number: float, power: int, tolerance: float) -> bool:
-        """Whether its power is a width, or one less, or a round number in decimal or in binary, as 128 and 255 are."""
+        """Whether `number**power` is a round number, or a width or a power of 2, or one less than those (255)."""
         raised = number**power if number > 2**-60 else 0
         if not 1 < raised < 2**31 or not math.isclose(raised, count := round(raised), rel_tol=abs(power) * tolerance):
             return False
         return any(each in self._widths or each.bit_count() == 1 for each in (count, count + 1)) or _is_round(count, 0)
 
     def _whole(self, count: int, *, is_round: bool) -> Iterator[Reading]:
-        """A round number is what people write by hand, so only the nearer formulas count against it."""
+        """The readings of an integer. People type round numbers, so those get only the nearer formulas."""
         for size, old in self.olds.items():
             if old == count:
                 yield Reading(size)
@@ -222,7 +222,7 @@ class OldSizes:
             yield from (Reading(f(a, b), Nearness.FAR) for f in _OF_TWO if f(self.olds[a], self.olds[b]) == count)
 
     def _real(self, number: float, tolerance: float) -> Iterator[Reading]:
-        """Of the far readings, only those of the simplest kind that has any."""
+        """The readings of a float: all near ones, and the far ones of the simplest kind that has any."""
         is_round = _is_round(number, tolerance)
         is_small = is_round and 1 / SMALL <= number <= SMALL
         is_turn = any(math.isclose(number, each, rel_tol=tolerance) for each in (math.pi, math.tau))
@@ -254,7 +254,7 @@ class OldSizes:
                     yield Reading(size - less, Nearness.NEAR, 2 if inverted else 0.5, "", inverted)
 
     def _rooted(self, number: float, function: str, tolerance: float, *, is_round: bool) -> Iterator[Reading]:
-        """A whole number or its root, or one over that."""
+        """Read the number as an integer or its square root, or as the reciprocal of either."""
         power, inverted = 2 if function else 1, number < 1
         raised = min(1 / number if inverted else number, 2.0**60) ** power
         if power <= raised + 0.5 < 2**40 and math.isclose(raised, round(raised), rel_tol=power * tolerance):
@@ -265,7 +265,7 @@ class OldSizes:
                     yield Reading(each.size, max(each.nearness, Nearness.NEAR), 1, function, inverted)
 
     def _scaled(self, number: float, tolerance: float) -> Iterator[Reading]:
-        """A size, its root or its logarithm, times or under a round number: 10/(n-1), 2*pi/n, log2(n)."""
+        """Read it as a round factor times, or divided by, a size, its root or its log: 10/(n-1), 2*pi/n, log2(n)."""
         is_whole = not number % 1
         for size, old in self.olds.items():
             for more, function in ((0, ""), (-1, ""), (0, "Sqrt"), (0, "Log"), (1, "Log")):

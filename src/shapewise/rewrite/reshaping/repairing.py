@@ -20,7 +20,7 @@ from shapewise.rewrite.reshaping.reshaper import followable, require_freed, resh
 def repaired(
     general: SizedModel, exported: Mapping[str, int], choices: Choices, verify: bool | Mapping[str, object]
 ) -> Optimization:
-    """Without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
+    """The model without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
     general.source.require_onnx("repairing")
     general.source.fetch_data_files()
     model, steps, doubts = _with_own_names(general), list[Optimization](), Doubts(choices)
@@ -47,7 +47,7 @@ def repaired(
 
 
 def _is_a_defect(suspect: Suspect, doubts: Doubts) -> bool:
-    """A constant beside a -1 may be a window's size, and then the model is right as it is."""
+    """A constant beside a -1 may be a window size, and then the model is right as it is. The user decides."""
     if not suspect.may_be_meant:
         return True
     ((name, size),) = suspect.sizes.items()
@@ -72,7 +72,7 @@ def _require_repairable(suspect: Suspect) -> None:
 
 
 def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:
-    """A size that stays pinned is a doubt, unless it is a layer's width. Returns a note on each."""
+    """A note on each size that stays pinned. The user must accept each, unless it is a layer's width."""
     notes, nodes = [], {each.name: each for each in model.trace.graph.nodes}
     for suspect in (each for each in suspects(model) if not each.may_be_meant):
         if (limit := suspect.limit()) is None:

@@ -1,4 +1,4 @@
-"""What the two ways of reshaping share: their record of changes, and their refusals."""
+"""The record of a change, and the error for a stuck node. Freeing a length and adding a batch share them."""
 
 from __future__ import annotations
 
@@ -25,5 +25,5 @@ class Stuck(ShapeError):
 
 
 def is_layer(flow: Flow, node: Node) -> bool:
-    """Whether what it stores is learnt, whatever its values."""
+    """Whether the node's stored inputs are learnt weights, whatever their values."""
     return bool(flow.steps[node].contractions) or node.op_type.endswith("Normalization")

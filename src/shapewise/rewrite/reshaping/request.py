@@ -20,14 +20,14 @@ class Freed:
 
     old: int
     axes: list[tuple[str, int]] = field(default_factory=list)
-    role: str | None = None  # where the model has this symbol already. The user states a new one's role by its name
+    role: str | None = None  # set if the model has this symbol already; a new one's role follows from its name
 
     def counts_rows(self, name: str) -> bool:
         role = self.role or symbol_role_by_name(name)
         return role == BATCH if role else any(axis == 0 for _, axis in self.axes)
 
     def is_batch(self, name: str) -> bool:
-        """A batch of 1, whose rows each give what the model gave for one."""
+        """Whether it frees a batch of 1, so that each new row must give what the model gave for one."""
         return self.old == 1 and self.counts_rows(name)
 
 
@@ -40,7 +40,7 @@ class ReshapeRequest:
 
     @property
     def goal(self) -> str:
-        """What a refusal says that we cannot do."""
+        """The request in words, to follow "cannot" in a refusal."""
         varying = [name for name in self.freed if name not in self.changed]
         changes = [f"change {self.freed[name].old} to {name} = {size}" for name, size in self.changed.items()]
         return " and ".join([f"make {' and '.join(varying)} vary", *changes] if varying else changes)
@@ -51,7 +51,7 @@ class ReshapeRequest:
 
 
 def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
-    """All but the batches of 1."""
+    """The freed symbols other than batches of 1."""
     return {name: each for name, each in freed.items() if not each.is_batch(name)}
 
 
@@ -132,7 +132,7 @@ def _read_dim(typed: object, what: str) -> int | str:
 def _free(request: ReshapeRequest, model: SizedModel, old: int, new: int | str, axis: tuple[str, int]) -> None:
     if new == old:
         return
-    if isinstance(new, int):  # axes that change alike are one length
+    if isinstance(new, int):  # axes with the same old and new size share one symbol
         alike = (name for name, size in request.changed.items() if (request.freed[name].old, size) == (old, new))
         stem = "new_batch" if axis[1] == 0 and old == 1 else "new_length"
         name = next((x for x in alike if x.startswith(stem)), fresh_name(stem, [*model.symbols, *request.changed]))

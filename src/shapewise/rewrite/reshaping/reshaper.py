@@ -34,7 +34,7 @@ from shapewise.runtime.rows import compare_rows
 from shapewise.runtime.verification import Verification, verifier
 from shapewise.units import counted
 
-# They keep every bit, and need no large weight.
+# These rules keep the outputs bit for bit, and load no large weight.
 _TIDYING = "DeadCode Identity CommonSubexpression KnownBranch KnownValue ReshapeTarget ExpandTarget SizesFromInputs"
 _RESPELLING = "DeadCode Identity KnownBranch"  # these fold no size into a constant
 _OTHERWISE = "Export the model again with that size dynamic"
@@ -76,7 +76,7 @@ def reshaped(
 def _with_known_branches(
     model: SizedModel, request: ReshapeRequest, choices: Choices, *, has_values: bool
 ) -> tuple[SizedModel, list[Entry]]:
-    """Each If that is decided gives way to its branch, which can then be followed."""
+    """Replace each If whose condition is known by that branch, so that its constants can be followed."""
     doubts = Doubts(choices)
     has_bodies = any(node.signature.bodies for node in model.trace.graph.nodes)
     if not has_values and not (request.freed and has_bodies):
@@ -90,7 +90,7 @@ def _with_known_branches(
 
 
 def followable(model: SizedModel, *, has_lengths: bool) -> tuple[SizedModel, list[str]]:
-    """At an opset that can compute with sizes, and for lengths, without local functions. Says what that took."""
+    """Raise the opset to one that can compute sizes, and inline functions if lengths are freed. Returns notes."""
     notes = []
     if has_lengths and model.source.proto.functions:
         opened = inliner.inline_local_functions(model.source.proto, convert_version=True)
@@ -111,7 +111,7 @@ def require_freed(goal: str, doubts: Sequence[Doubt], stuck: Sequence[Stuck]) ->
 
 
 def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Optimization:
-    """The file's metadata lists the doubts that its users have settled, in this run and before it."""
+    """Build the result. Its metadata lists the doubts that were settled, in this run and in earlier ones."""
     if reshaping.settled:
         properties = {each.key: each.value for each in general.source.proto.metadata_props}
         lines = [json.dumps(asdict(each), ensure_ascii=False) for each in reshaping.settled]
@@ -135,11 +135,11 @@ def _verified(
 def tidied(
     model: SizedModel, rules: str = _TIDYING, opset: int | None = None, freed: Collection[str] = ()
 ) -> SizedModel:
-    """What was fixed has never been 0, so nothing is owed to that size."""
+    """Run the clean-up rules. They may assume that the `freed` symbols are not 0, since those were fixed sizes."""
     start, nonempty = at_opset(model, opset) if opset else model, frozenset(freed)
     try:
         return model_of(Attempts(model, start, select(rules), Pricing({}), Options(), nonempty).best_outcome().source)
-    except LimitError:  # it is right untidied too
+    except LimitError:  # the model is correct without the clean-up too
         return start
 
 

@@ -1,4 +1,4 @@
-"""A batch for a model with a node that has no rule for one: the whole graph runs once for each row."""
+"""The fallback where a node cannot be batched: a Loop runs the whole graph once for each row."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shapewise.rewrite.reshaping.repairs import Stuck
 
 
 def row_by_row(editor: Editor, model: SizedModel, inputs: Mapping[str, int], cause: Stuck) -> dict[str, int]:
-    """Gives the batch's axis in each output, which is its first of size 1."""
+    """Wrap the graph in a Loop over the rows. Returns each output's batch axis, which is its first of size 1."""
     axes = {name: _axis_for_batch(model, name, set(inputs.values()), cause) for name in model.outputs}
     ranks = {name: len(model.shape(name) or ()) for name in axes}
 

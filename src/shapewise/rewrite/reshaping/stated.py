@@ -17,7 +17,7 @@ from shapewise.rewrite.reshaping.visit import Visit, is_known
 from shapewise.rewrite.reshaping.windows import is_padding_of_windows, same_padding
 
 _ARITHMETIC = "Add Sub Mul Div Mod Min Max Clip Equal Less LessOrEqual Greater GreaterOrEqual"
-_THE_END = 2**31 - 1  # and any bound beyond it
+_THE_END = 2**31 - 1  # a Slice bound at or beyond this means "to the end"
 
 
 class Stated(NamedTuple):
@@ -25,7 +25,7 @@ class Stated(NamedTuple):
     element: int
     noun: str
     axis: int | None = None
-    likeliest: Sequence[Reading] = ()  # readings that come before those of the bare number
+    likeliest: Sequence[Reading] = ()  # readings that rank before those of the number alone
 
 
 def is_at_an_end(index: int, axis: Factor) -> bool:
@@ -38,7 +38,7 @@ def _constants(visit: Visit, at: int) -> Iterator[tuple[int, int]]:
 
 
 def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
-    """Place 15 of 16 as the last one. Further inside, a share of the axis is as likely."""
+    """Read an index from the axis's other end: 15 of 16 as `n-1`. Further from the end, that is only a guess."""
     if not isinstance(axis.old, int) or abs(index) > axis.old:
         return []
     gap = axis.old - abs(index)
@@ -47,7 +47,7 @@ def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
 
 
 def _arithmetic(visit: Visit) -> Iterator[Stated]:
-    """On sizes, as in `past + 16`. Widths are cut into a few chunks or many heads, so fewer numbers count there."""
+    """Constants in size arithmetic, as in `past + 16`. On fixed widths, only an exact old size is suspect."""
     flow, (made,) = visit.flow, visit.node.outputs
     if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS:
         return
@@ -62,7 +62,7 @@ def _arithmetic(visit: Visit) -> Iterator[Stated]:
 
 
 def _is_only_for_reshapes(flow: Flow, name: str) -> bool:
-    """A Reshape's target is followed from the shape of its input, whatever computes it."""
+    """Whether it only feeds Reshape targets, which we follow from the input's shape whatever computes them."""
     names = [name]
     for each in names:
         if each in flow.outputs or not is_known(flow.trace.facts[each]):
@@ -130,14 +130,14 @@ def _is_safe_bound(visit: Visit, bound: int, axis: Factor) -> bool:
 
 
 def _undoes_a_fixed_growth(visit: Visit, axis: Factor, start: object, end: object) -> bool:
-    """As when extra tokens or a causal convolution's padding are cut off, and an earlier size is left."""
+    """Whether a Slice removes a fixed number of added positions, such as extra tokens or causal padding."""
     if not isinstance(start, int) or not isinstance(end, int) or start < 0 or 0 <= end < _THE_END:
         return False
     return axis.new - start + min(end, 0) in visit.sizes.olds and not visit.sizes.could_make(start, Nearness.SAME)
 
 
 def _indices(visit: Visit) -> Iterator[Stated]:
-    """Those that name one inner place of an axis. Several places follow no formula, and can only be kept."""
+    """Indices that all pick one inner position of a varying axis. `keep_only` handles several positions."""
     axes = indexed_axes(visit)
     for column, axis in enumerate(axes):
         if own := visit.varying().get(axis):
@@ -181,7 +181,7 @@ def _trilu(visit: Visit) -> Iterator[Stated]:
 
 
 def _split(visit: Visit) -> Iterator[Stated]:
-    """The largest part takes what the others leave, so it is no constant. One place in front is a class token."""
+    """The parts of a Split, except the largest, which takes the rest, and a leading 1, which is a class token."""
     axis = visit.old.attribute("axis", 0) % visit.rank()
     if (own := visit.varying().get(axis)) and (_largest_part(visit) is not None or not visit.is_fixed(1)):
         for element, size in _constants(visit, 1):
@@ -198,10 +198,10 @@ def rest_of_split(visit: Visit) -> tuple[int, Size] | None:
 
 
 def _largest_part(visit: Visit) -> int | None:
-    """Of a Split. None unless all its parts were constants."""
+    """The position of a Split's largest part. None unless all its parts were constants."""
     parts = visit.old_fact(1).values if visit.is_fixed(1) else None
     if not parts or None in parts or (max(parts) == 1 and len(parts) > 2) or len(parts) == 1:
-        return None  # with a part for each place or for each so many, the number of parts would change
+        return None  # in a split into single positions, the number of parts would change
     return max(range(len(parts)), key=lambda at: (parts[at], at))
 
 
@@ -223,7 +223,7 @@ def _pad(visit: Visit) -> Iterator[Stated]:
 
 
 def _is_safe_padding(visit: Visit, axis: int, before: object, after: object) -> bool:
-    """One place in front shifts a sequence, and one on each side is a border, unless that made the size a multiple."""
+    """Whether it is a shift by 1, a border of 1 or a window's own padding, and not padding to a multiple."""
     if not isinstance(before, int) or not isinstance(after, int):
         return False
     old, added = visit.varying()[axis].old, before + after
@@ -233,7 +233,7 @@ def _is_safe_padding(visit: Visit, axis: int, before: object, after: object) -> 
 
 
 def _up_to_a_length(amount: int, axis: Factor) -> list[Reading]:
-    """To a multiple, or to one fixed length."""
+    """Read the amount as padding up to a multiple, or up to one fixed length."""
     length = axis.old + amount if isinstance(axis.old, int) and amount > 0 else 0
     steps = [step for step in range(amount + 1, min(length, 2**16) + 1) if length % step == 0]
     sizes = [*(-axis.new % step for step in steps), length - axis.new] if length else []
@@ -258,7 +258,7 @@ STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
     "Trilu": _trilu,
 }
 
-# The inputs that those rules, or the following of a Reshape, account for, and those that only name axes.
+# Inputs that hold sizes or axes, and no data. The rules above, or `targets`, handle the sizes.
 NOT_DATA: dict[str, Sequence[int]] = {
     **dict.fromkeys(["Expand", "Reshape", "Split", "Tile", "TopK", "Trilu", "OneHot"], (1,)),
     **dict.fromkeys(["Squeeze", "Unsqueeze", "CumSum", "Reduce"], (1,)),

@@ -1,4 +1,4 @@
-"""The numbers that a model stores: which reach a tensor, which are learnt, and which of many to look at."""
+"""The numbers that a model stores: which reach a given tensor, which are learnt, and which are worth checking."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST_READ = 2**22  # elements
 SMALL_TENSOR = 64  # elements
 _FEW_VALUES = 8  # a tensor with more is a weight, unless it counts in even steps
 
-# They hand numbers on as they are, so those are judged where they are used.
+# These operators pass numbers on unchanged, so the numbers are checked where they are used.
 MOVING = (
     *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("Expand", "Tile", "Transpose", "Concat", "Slice", "Gather", "Where", "Split"),
@@ -37,7 +37,7 @@ def is_weight(flow: Flow, node: Node, at: int) -> bool:
     if fact.dtype in (INT32, INT64) and "Integer" not in name:
         return False
     if name in ("LSTM", "GRU", "RNN"):
-        return at not in (5, 6)  # the first states
+        return at not in (5, 6)  # the initial states
     if name in ("MatMul", "Einsum"):
         return sum(size != 1 for size in fact.dims or ()) > 1
     return bool(flow.steps[node].contractions) or "Norm" in name or name == "PRelu"
@@ -54,7 +54,7 @@ class Stored:
         return name in self._flow.producer and self._flow.producer[name].op_type == "Constant"
 
     def is_traced(self, number: float, array: NDArray[Any], name: str) -> bool:
-        """As against learnt. Tracing makes a Python number a scalar or a Constant, and learnt numbers all differ."""
+        """Whether it was traced, and not learnt. Tracing gives scalars and Constants; learnt numbers all differ."""
         is_literal = array.size == 1 and self._is_constant_node(name) and not self._has_weights_in_nodes
         return array.ndim == 0 or is_literal or bool(array.itemsize > 2 and np.count_nonzero(array == number) > 1)
 
@@ -71,12 +71,12 @@ class Stored:
                 yield array, each
             elif node and node.op_type in MOVING:
                 moved = node.inputs if node.op_type == "Concat" else node.inputs[1:] if node.op_type == "Where" else ()
-                starts = moved or node.inputs[: node.op_type != "ConstantOfShape"]
+                starts = moved or (() if node.op_type == "ConstantOfShape" else node.inputs[:1])
                 names += [x for x in starts if x not in names]
 
 
 def _only_number(flow: Flow, name: str) -> float | None:
-    """Of a constant with one element, which may be quantised."""
+    """The value of a constant with one element, dequantised if need be."""
     node, facts = flow.producer.get(name), flow.trace.facts
     if node and node.op_type == "DequantizeLinear":
         stored, scale, zero, *_ = (*(getattr(facts[each], "item", None) for each in node.inputs if each), 0)
@@ -93,12 +93,12 @@ def tolerance_of(array: NDArray[Any]) -> float:
 
 @np.errstate(all="ignore")  # a mask may hold the lowest float
 def values_and_steps(array: NDArray[Any], sizes: OldSizes) -> tuple[list[Any], list[Any]]:
-    """The few values of an array, or else the steps and ends of the axes along which it counts."""
+    """The numbers to check: an array's few distinct values, or the steps and ends of its arithmetic sequences."""
     dtype = helper.np_dtype_to_tensor_dtype(array.dtype) if array.dtype.kind not in "OSU" else None
     if not array.size or array.itemsize < 2 or (dtype not in FLOATS and array.dtype.kind not in "iu"):
         return [], []
     array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)
-    # Where an axis may be an old size, so are the ends, and the axis is judged in their place.
+    # Where an axis may be an old size, its ends follow from that size, so the axis is checked and they are not.
     has_ends = not any(length > 1 and sizes.of_count(length) for length in array.shape)
     steps = []
     for axis in (axis for axis, length in enumerate(array.shape) if length > 2):

@@ -1,4 +1,4 @@
-"""Making again, at another length, a tensor that was built for the old one."""
+"""Stretching: rebuilding at another length a tensor that was built for the old one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LARGEST_READ = 2**26  # elements
 
 
 class Copy(NamedTuple):
-    """A node as it was made again."""
+    """A copy of a node, rebuilt for the new sizes."""
 
     outputs: Sequence[ir.Value]
     restated: set[tuple[int, int]]  # the inputs and elements that got a new size
@@ -44,7 +44,7 @@ class Stretcher:
         self.edited: dict[Node, Mapping[int, Operand]] = {}  # the inputs of nodes that the walk has passed
 
     def stretched(self, consumer: Node, name: str, sizes: Mapping[int, Size], depth: int = 0) -> ir.Value:
-        """The old tensor stays, for any consumer that it still suits."""
+        """Rebuild the tensor with these sizes, by axis. The old one stays for its other consumers."""
         if (key := (name, *sorted(sizes.items()))) not in self._made:
             node = self._flow.producer.get(name)
             if name in self._inputs and all((self._inputs[name].dims or ())[a] == x for a, x in sizes.items()):
@@ -65,7 +65,7 @@ class Stretcher:
         is_state = consumer.op_type in ("LSTM", "GRU", "RNN") and name in consumer.inputs[5:7]
         is_stack = consumer.op_type == "MatMul" and max(sizes) < len(fact.dims or ()) - 2
         is_weight = is_layer(self._flow, consumer) and not (is_state or is_stack)
-        # A count through the cells of a grid means other places in a grid of another shape.
+        # Indices that count through a flattened grid would point at other cells in a grid of another shape.
         grids = [axis for axis, size in sizes.items() if any(len(monomial) > 1 for monomial in terms_of(size))]
         is_weight |= array is not None and any((array != array.take([0], axis)).any() for axis in grids)
         if array is None or is_weight or (made := at_other_sizes(self._editor, array, scalars)) is None:
@@ -108,7 +108,7 @@ class Stretcher:
         return outputs[list(node.outputs).index(name)]
 
     def _stated_size(self, node: Node, axis: int, old: Size, link: Link | None) -> tuple[int, int] | None:
-        """A size of a Reshape or a Resize, or the end of a Range or a Slice that counts up in steps of 1."""
+        """The (input, element) that sets this axis: a Reshape's or Resize's size, or a Range's or Slice's end."""
         values = [self._flow.trace.facts[name].values if name else None for name in node.inputs]
         if node.op_type == "Reshape":
             return (1, axis) if link and values[1] and values[1][axis] == old else None

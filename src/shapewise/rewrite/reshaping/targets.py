@@ -41,7 +41,7 @@ class Targets:
             if entry not in (-1, wanted) and not (entry == 0 and new[axis : axis + 1] == (wanted,)):
                 computed = symbols_of(entry).intersection(visit.freed)
                 baked = [each for each in factors if each.varies and computed.isdisjoint(symbols_of(each.new))]
-                if not baked or not computed <= symbols_of(wanted):  # the graph computes it, and so knows better
+                if not baked or not computed <= symbols_of(wanted):  # the graph computes the entry, so leave it
                     return
                 sizes[axis] = baked
         if _may_be_windows(entries, axes, sizes):
@@ -52,7 +52,7 @@ class Targets:
         self._scale(visit, 1, sizes)
 
     def _split(self, visit: Visit) -> None:
-        """A size that varies is cut in two. The graph must compute the parts, or leave the one that varies to a -1."""
+        """A Reshape splits a varying size. The graph must compute the parts, or leave the varying one to a -1."""
         node, varying, entries = visit.node, visit.varying(), visit.values(1)
         is_computed = entries != visit.old_fact(1).values
         if not is_computed and not (-1 in entries and len(varying) == 1 and all(x.old != 1 for x in varying.values())):
@@ -73,7 +73,7 @@ class Targets:
         self._scale(visit, 1, {at: [each] for at, each in varying.items() if entries[at] == each.old != 1})
 
     def _scale(self, visit: Visit, at: int, sizes: Mapping[int, Sequence[Factor]]) -> None:
-        """Each of these elements of an input goes from the factors' old sizes to their new ones."""
+        """Rescale these elements of input `at` from their factors' old sizes to the new ones."""
         editor = visit.editor
         for element, factors in sizes.items():
             old, new = product(each.old for each in factors), product(each.new for each in factors)
@@ -90,7 +90,7 @@ class Targets:
 
 
 def _beside_minus_one(dims: Sequence[Size], entries: Sequence[Size]) -> list[int]:
-    """The places of the constants that a -1 would hide if they were wrong. Axes that stay as they are do not count."""
+    """The positions of the target's constants whose error a -1 would absorb. Unchanged axes do not count."""
     if -1 not in entries:
         return []
     front, back = (
@@ -100,6 +100,6 @@ def _beside_minus_one(dims: Sequence[Size], entries: Sequence[Size]) -> list[int
 
 
 def _may_be_windows(entries: Sequence[Size], axes: Sequence[Sequence[Factor]], baked: Mapping[int, object]) -> bool:
-    """A cut into windows of the old size makes one window: [1, n] for two axes, or a -1 that comes to 1."""
+    """Whether the target may split into windows, of which the old size had one: [1, n] twice, or a -1 that was 1."""
     whole = [axis for axis in baked if axis > 1 and len(axes[axis]) == 1 and not axes[axis - 1]]
     return len(whole) > 1 or any(entries[axis - 1] == -1 for axis in whole)

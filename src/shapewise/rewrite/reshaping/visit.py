@@ -1,4 +1,4 @@
-"""One node, with its inputs at the new sizes, as the rules that look for old sizes in it see it."""
+"""One node with its inputs at the new sizes: the context of each rule that looks for old sizes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _REPEATING = ("Cast", "CastLike", "Expand", "Identity", "Tile")
 
 
 def is_known(*facts: Fact) -> bool:
-    """Whether all their values are, as those of sizes are."""
+    """Whether every element of these tensors is known, as those of a shape are."""
     return all(each.values is not None and None not in each.values for each in facts)
 
 
@@ -36,7 +36,7 @@ def varying_axes(old: Fact, new: Fact, freed: Collection[str]) -> dict[int, Fact
 
 @dataclass
 class Visit:
-    """A rule that rewrites an input changes `inputs` and `facts`, which are by the input's place."""
+    """A rule that rewrites an input updates `inputs` and `facts`, both keyed by the input's position."""
 
     node: Node
     flow: Flow  # of the old model
@@ -64,7 +64,7 @@ class Visit:
         return len(self.old_fact(at).dims or ())
 
     def values(self, at: int) -> tuple[Element, ...]:
-        """None of them where the input is left out, or its values are not known."""
+        """The input's elements. Empty where the input is omitted, or its values are not known."""
         return (self.facts[at].values or ()) if at in self.facts else ()
 
     def is_fixed(self, at: int) -> bool:

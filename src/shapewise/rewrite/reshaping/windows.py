@@ -22,7 +22,7 @@ _USUAL_KERNEL = 5  # up to this, a padded window is no sign of the image's size
 
 
 class Window(NamedTuple):
-    """Along one axis."""
+    """A sliding window along one axis."""
 
     extent: int
     stride: int
@@ -48,7 +48,7 @@ def windows_of(flow: Flow, node: Node) -> dict[int, Window]:
 
 
 def _is_plain_padding(window: Window) -> bool:
-    """Even on both sides, or causal. With a stride, more at the end is how "same" pads one size and not the next."""
+    """Whether it is symmetric, causal or "same" at stride 1. With a stride, "same" padding depends on the size."""
     keeps_length = window.before + window.after == window.extent - 1
     is_even = window.before == window.after < window.extent
     return is_even or (keeps_length and (window.stride == 1 or window.after == 0))
@@ -76,7 +76,7 @@ def _windows_after(visit: Visit, axis: int) -> list[Window | None]:
 
 
 def _same(window: Window, size: Size) -> tuple[Size, Size]:
-    """The padding that gives a window for each stride, with any odd place at the end."""
+    """The SAME_UPPER padding at this size, as (before, after)."""
     amount = maximum((ceil_divide(size, window.stride) - 1) * window.stride + window.extent - size, 0)
     return amount // 2, amount - amount // 2
 
@@ -92,7 +92,7 @@ class Windows:
         self._is_after_a_convolution = False
 
     def settle(self, visit: Visit) -> Mapping[int, Size]:
-        """Where it writes nodes in this one's place, it returns the sizes of their output that differ."""
+        """Settle the node's windows. If that rewrites it, returns the output sizes that changed, by axis."""
         node, varying = visit.node, visit.varying() if 0 in visit.inputs else {}
         self._is_after_a_convolution |= "Conv" in node.op_type
         windows = {axis: x for axis, x in windows_of(self._flow, node).items() if axis in varying} if varying else {}
@@ -162,7 +162,7 @@ class Windows:
         return cells
 
     def _averaged(self, visit: Visit, x: ir.Value, axis: int, count: int) -> ir.Value:
-        """Cell i of m takes the places from floor(i*n/m) up to ceil((i+1)*n/m), as torch's does."""
+        """Adaptive average pool, as in torch: cell i of m covers floor(i*n/m) up to ceil((i+1)*n/m)."""
         editor, length, cells = visit.editor, visit.scalar(visit.varying()[axis].new), np.arange(count)
         first = editor.add("Div", editor.add("Mul", cells, length), count)
         end = ceil_divided(editor, editor.add("Mul", cells + 1, length), count)
