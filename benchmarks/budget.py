@@ -1,4 +1,4 @@
-"""Models split to a third of their peak, beside their originals in onnxruntime. Linux only, with the `bench` extra.
+"""Models tiled to a third of their peak, beside their originals in onnxruntime. Linux only, with the `bench` extra.
 
 python benchmarks/budget.py [NAME...]
 """
@@ -21,10 +21,10 @@ CASES = {
 
 
 def row(name, sizes, folder):
-    paths = source, split = folder / "original.onnx", folder / "split.onnx"
+    paths = source, tiled = folder / "original.onnx", folder / "tiled.onnx"
     model, before = save_model(name, source), sw.analyze(source).at(sizes)
     result = sw.optimize(source, at=sizes, memory=before.weight_bytes + before.peak_memory // 3)
-    result.save(split)
+    result.save(tiled)
     feeds = feeds_for(model, before)
     peaks = [each.peak_memory / MIB for each in (before, result.after.at(sizes))]
     figures = peaks, [memory_rise(path, feeds) for path in paths], times_in_turn(paths, feeds)

@@ -13,8 +13,8 @@ def longest_as_it_is(analysis):
     return analysis.at(batch=1, past=0, total="seq").largest("seq", MEMORY)
 
 
-def longest_in_pieces(model, start):
-    """The model is split anew for each length, in steps."""
+def longest_with_tiling(model, start):
+    """The model is tiled anew for each length, in steps."""
 
     def fails(length):
         try:
@@ -40,4 +40,4 @@ if __name__ == "__main__":
     }.items():
         result = sw.optimize(original, "default+ShapesFromInputs", **options)
         whole = longest_as_it_is(result.after)
-        print_row(title, f"{whole:,}", f"{max(whole, longest_in_pieces(result.model, whole)):,}")
+        print_row(title, f"{whole:,}", f"{max(whole, longest_with_tiling(result.model, whole)):,}")

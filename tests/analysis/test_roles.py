@@ -152,7 +152,7 @@ def test_a_correction_keeps_the_sizes_of_an_analysis():
 def test_a_correction_reaches_the_commands(tmp_path):
     onnx.save(built("float[i,j,4] x", "y", "y = MatMul(x, w)"), path := tmp_path / "m.onnx")
     stated = "--role", "i=sequence", "--role", "j=batch"
-    assert {"batch: j; sequence: i", "Totals at trial sizes i=256, j=1"} <= set(run(path, *stated).lines)
+    assert {"batch: j; sequence: i", "Totals at sample sizes i=256, j=1"} <= set(run(path, *stated).lines)
     assert run_json(path, "--role", "i=sequence,j=batch")["roles"]["symbols"] == {"i": "sequence", "j": "batch"}
     assert "cannot tell where the tokens" in refusal("optimize", path, "--last-token")
     assert run_json("optimize", path, "--last-token", *stated)["token_axis"] == 0

@@ -3,7 +3,7 @@
 import pytest
 
 import shapewise as sw
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 
 from support.cli import run, saved
 from support.models import model
@@ -34,7 +34,7 @@ BRANCHES = """(float[n] x, bool c, float[20] z) => (y) {
     ],
 )
 def test_sizes_follow_the_ones_that_they_go_with(text, given, chosen):
-    assert TrialSizes(sw.analyze(model(text)).at(given).inner).sizes == chosen
+    assert SampleSizes(sw.analyze(model(text)).at(given).inner).sizes == chosen
 
 
 def test_a_fit_a_latency_and_a_budget_need_no_total_length(tmp_path):
@@ -51,7 +51,7 @@ def test_a_total_names_the_unknowns_that_it_rests_on(tmp_path):
         y = Relu(x) i = NonZero(one_row) few = Abs(i) r = Range(zero, count, one) z = Einsum<equation="i,j->ij">(r, r)
     }"""
     lines = run(saved(tmp_path, text)).lines
-    assert "Totals at trial sizes n=1, range1=256" in lines
+    assert "Totals at sample sizes n=1, range1=256" in lines
     assert "range1 is made up here: the data decides it. --at sets it." in lines
 
 
@@ -60,4 +60,4 @@ def test_many_unknowns_count_though_none_does_alone(tmp_path):
     nodes = " ".join(f"i{n} = NonZero(x{n}) y{n} = Abs(i{n})" for n in range(300))
     inputs = ", ".join(f"float[8] x{n}" for n in range(300))
     inner = sw.analyze(model(f"({inputs}) => ({outputs}) {{ {nodes} }}")).inner
-    assert len(TrialSizes(inner).made_up([inner.flops])) == 300
+    assert len(SampleSizes(inner).made_up([inner.flops])) == 300

@@ -27,9 +27,9 @@ def texts(folder, *words):
     return [" ".join(each.text.split()) for each in tree.iter(ElementTree.Comment)]
 
 
-def test_cost_bars_name_their_trial_sizes(tmp_path):
+def test_cost_bars_name_their_sample_sizes(tmp_path):
     found = texts(tmp_path, "cost", saved(tmp_path, "(float[n] x) => (y) { y = Relu(x) }"))
-    assert {"model.onnx: FLOPs by operator", "256 in all; at trial sizes n=256", "256 (100.0%)"} <= set(found)
+    assert {"model.onnx: FLOPs by operator", "256 in all; at sample sizes n=256", "256 (100.0%)"} <= set(found)
 
 
 def test_a_png_leaves_the_output_and_the_settings_alone(tmp_path):
@@ -57,10 +57,10 @@ def test_before_and_after(tmp_path):
     assert {"at batch=2, seq=64, d=64", "16.4 k", "8.19 k (-50.0%)", "1.05 M (same)"} <= set(found)
 
 
-def test_both_models_get_the_same_trial_sizes(tmp_path):
+def test_both_models_get_the_same_sample_sizes(tmp_path):
     free = saved(tmp_path, "(float[n] x) => (y) { y = Neg(x) }", "a.onnx")
     fixed = saved(tmp_path, "(float[m] x) => (y) <float[3] w = {1, 2, 3}> { y = MatMul(x, w) }", "b.onnx")
-    assert "at trial sizes n=3" in texts(tmp_path, "diff", free, fixed)
+    assert "at sample sizes n=3" in texts(tmp_path, "diff", free, fixed)
 
 
 @pytest.mark.filterwarnings("error")

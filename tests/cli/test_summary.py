@@ -18,13 +18,13 @@ def test_free_symbols_give_formulas_and_say_how_operators_are_ranked():
     assert "where B = batch, S = seq, P = past" in result.lines
     assert "past+seq <= 512 /embed/positions/Gather" in result.lines
     assert "at load 32.0 KiB more, made from them once" in result.lines  # the tied 256x32 table, transposed
-    assert "trial sizes batch=1, seq=256, past=256" in out
+    assert "sample sizes batch=1, seq=256, past=256" in out
 
 
 def test_sizes_give_numbers_beside_the_formulas():
     result = run(DECODER, "--at", "batch=1,seq=128,past=0", columns=120)
     assert f"MACs 5.24 M {SHORT_MACS}" in result.lines  # 24576*128 + 128*128*128
-    assert "trial" not in result.out
+    assert "sample" not in result.out
 
 
 def test_json_has_integers_or_whole_formulas():
@@ -77,8 +77,8 @@ def test_findings_are_counted_and_the_first_few_shown(tmp_path):
     assert lines[-1] == "and 2 more, which summary --all shows"
 
 
-def test_trial_sizes_meet_the_requirements():
-    assert "trial sizes batch=1, seq=112" in run(DECODER, "--at", "past=400").out  # past+seq <= 512
+def test_sample_sizes_meet_the_requirements():
+    assert "sample sizes batch=1, seq=112" in run(DECODER, "--at", "past=400").out  # past+seq <= 512
 
 
 def test_a_model_without_nodes(tmp_path):
@@ -105,4 +105,4 @@ def test_units(unit, number, text):
 
 def test_an_axis_that_broadcasts_with_the_batch_is_tried_at_1(tmp_path):
     text = "(float[n, t] x, float[2, m, 1] state) => (y, z) { y = Add(x, state)  z = Relu(x) }"
-    assert "at trial sizes n=1, t=256, m=1" in run(saved(tmp_path, text)).out
+    assert "at sample sizes n=1, t=256, m=1" in run(saved(tmp_path, text)).out

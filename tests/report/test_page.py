@@ -23,9 +23,9 @@ def test_sliders_and_fields_give_pythons_numbers(opened):
 
     page.select_option("#notation", "exact")
     nodes = analysis.at(batch=10**12 + 1, seq=333, past=0).nodes
-    dearest = sorted(nodes, key=lambda node: -node.flops)[:15]
+    costliest = sorted(nodes, key=lambda node: -node.flops)[:15]
     shown = [(row[1], *map(number, row[4:])) for row in cells(page, "#nodes")]
-    assert shown == [(node.name, *(getattr(node, key) for key in NODE_FIGURES)) for node in dearest]
+    assert shown == [(node.name, *(getattr(node, key) for key in NODE_FIGURES)) for node in costliest]
     peak = max(range(len(nodes)), key=lambda at: nodes[at].peak_memory)
     assert f"node {peak + 1}, {nodes[peak].name}" in page.text_content("#peak")
 

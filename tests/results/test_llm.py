@@ -94,7 +94,7 @@ def test_a_device_gives_memory_and_a_rate_for_each_type():
 def test_the_command(tmp_path):
     assert run("llm", DECODER, "--memory", "100KiB").status == 1
     assert "Counted as a serving engine works" in run("llm", DECODER, "--device", "l4").lines
-    assert "no decoder with a cache" in refusal("llm", saved(tmp_path, "(float[b,n] x) => (y) { y = Relu(x) }"))
+    assert "no decoder with a KV cache" in refusal("llm", saved(tmp_path, "(float[b,n] x) => (y) { y = Relu(x) }"))
     assert "unknown type 'int3'" in refusal("llm", DECODER, "--weights", "int3")
 
 

@@ -26,11 +26,11 @@ class Member(NamedTuple):
 
     @property
     def takes(self) -> list[tuple[str, Part]]:
-        return [(self.node.inputs[at], cut) for at, cut in self.inputs.items()]
+        return [(self.node.inputs[at], part) for at, part in self.inputs.items()]
 
     @property
     def makes(self) -> list[tuple[str, Part]]:
-        return [(self.node.outputs[at], cut) for at, cut in self.outputs.items()]
+        return [(self.node.outputs[at], part) for at, part in self.outputs.items()]
 
 
 class Flow:
@@ -62,27 +62,27 @@ class Flow:
         fact = self.trace.facts.get(name)
         return fact.dims if isinstance(fact, Tensor) and BITS.get(fact.dtype, 0) >= 8 else None
 
-    def cuts_of(self, name: str) -> list[Part]:
+    def parts_of(self, name: str) -> list[Part]:
         return [Part(axis, size) for axis, size in enumerate(self.shape(name) or ()) if size != 1]
 
     def is_view(self, node: Node) -> bool:
         return self.node_map(node).is_view
 
-    def making(self, name: str, cut: Part) -> Member | None:
+    def making(self, name: str, part: Part) -> Member | None:
         """The producer of a tensor, as it makes a tile of it."""
         node = self.producer.get(name)
         if node is None or name in self.fixed or self._stays_whole(node):
             return None
-        return self._member(node, self.node_map(node).backward(cut, list(node.outputs).index(name)))
+        return self._member(node, self.node_map(node).backward(part, list(node.outputs).index(name)))
 
     def taking(self, node: Node, tiles: Mapping[str, Part]) -> Member | None:
         """A node as it works on tiles of these tensors, none of which it can have whole."""
-        cuts = {at: tiles[name] for at, name in enumerate(node.inputs) if name in tiles}
-        if self._stays_whole(node) or not cuts:
+        parts = {at: tiles[name] for at, name in enumerate(node.inputs) if name in tiles}
+        if self._stays_whole(node) or not parts:
             return None
-        first = min(cuts)
-        member = self._member(node, self.node_map(node).forward(cuts[first], first))
-        return member if member and cuts.items() <= member.inputs.items() else None
+        first = min(parts)
+        member = self._member(node, self.node_map(node).forward(parts[first], first))
+        return member if member and parts.items() <= member.inputs.items() else None
 
     def _stays_whole(self, node: Node) -> bool:
         """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
@@ -94,7 +94,7 @@ class Flow:
         link = route.link
         if link is None or link.outputs.keys() != route.outputs.keys():
             return None
-        if link.shifted and not all(cut.is_whole for cut in route.outputs.values()):
+        if link.shifted and not all(part.is_whole for part in route.outputs.values()):
             return None
         shapes = {at: self.shape(node.inputs[at]) for at in link.inputs}
         if None in shapes.values() or any(self.shape(node.outputs[at]) is None for at in link.outputs):

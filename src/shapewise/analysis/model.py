@@ -260,7 +260,7 @@ class SizedModel:
         trace = self.narrowing.general.trace
         found = self.roles.cache if pairs is None else pairs_by_pattern(trace, self.inputs, pairs)
         if not found:
-            raise UsageError("found no cache: name its inputs and outputs, as in 'past.*=present.*'")
+            raise UsageError("found no KV cache: name its inputs and outputs, as in 'past.*=present.*'")
         what_if = self.derivation.what_if
         return self.supposing(replace(what_if, shared=one_to_one([*what_if.shared.items(), *found.items()])))
 

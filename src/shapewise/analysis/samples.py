@@ -17,15 +17,15 @@ from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, UsageError
 from shapewise.opkit.trace import Clause, binding
 
-TRIAL_SIZE = 256
+SAMPLE_SIZE = 256
 _OTHER_SIZES = 224, 128, 384, 512, 64, 32, 16, 8
 _CHECKPOINT_SIZES = {"samples": 16000}  # a second of speech
 _SIZES_NAMED = 8
 _MOST_WEIGHED = 64  # unknowns: each takes two passes over the figures
 
 
-class TrialSizes:
-    """A batch of 1 and TRIAL_SIZE for the rest, or the nearest sizes to those at which the model runs."""
+class SampleSizes:
+    """A batch of 1 and SAMPLE_SIZE for the rest, or the nearest sizes to those at which the model runs."""
 
     def __init__(self, model: SizedModel, given: Mapping[str, int] | None = None) -> None:
         """The others are chosen to suit `given`."""
@@ -77,7 +77,7 @@ class TrialSizes:
         names = [*(name for name in self._model.symbols if name in used), *self.made_up(figures)] if used else []
         named = [f"{name}={self.sizes[name]}" for name in names or sorted(used & self.sizes.keys() if used else ())]
         more = f" and {len(named) - _SIZES_NAMED} more" if named[_SIZES_NAMED:] else ""
-        return f"at trial sizes {', '.join(named[:_SIZES_NAMED])}{more}" if named else ""
+        return f"at sample sizes {', '.join(named[:_SIZES_NAMED])}{more}" if named else ""
 
 
 def small_sizes(model: SizedModel, count: int) -> list[dict[str, int]]:
@@ -105,13 +105,13 @@ def small_sizes_where(model: SizedModel, clauses: Sequence[Clause], count: int) 
     return list(filter(runs, examples(clauses, model.symbols, count)))
 
 
-def _nearest(clauses: Sequence[Clause], wished: dict[str, int]) -> dict[str, int]:
-    return dict(_searched(tuple(clauses), tuple(wished.items()))) if wished and clauses else wished
+def _nearest(clauses: Sequence[Clause], preferred: dict[str, int]) -> dict[str, int]:
+    return dict(_searched(tuple(clauses), tuple(preferred.items()))) if preferred and clauses else preferred
 
 
 @lru_cache(8)  # a screen asks for the same sizes several times, and a search that fails is long
-def _searched(clauses: tuple[Clause, ...], wished: tuple[tuple[str, int], ...]) -> dict[str, int]:
-    return next(iter(nearest(clauses, dict(wished))), dict(wished))
+def _searched(clauses: tuple[Clause, ...], preferred: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    return next(iter(nearest(clauses, dict(preferred))), dict(preferred))
 
 
 def _batches(model: SizedModel) -> set[str]:
@@ -135,15 +135,15 @@ def _typical(model: SizedModel) -> dict[str, int]:
         return sizes | {name: size for name, each in following.items() if (size := _evaluated(each, put) or 0) > 0}
 
     usual = _CHECKPOINT_SIZES if model.source.checkpoint else {}
-    wished = with_followers({name: 1 if name in batches else usual.get(name, TRIAL_SIZE) for name in model.symbols})
-    others, constraints = wished.keys() - batches, model.trace.findings.constraints
+    preferred = with_followers({name: 1 if name in batches else usual.get(name, SAMPLE_SIZE) for name in model.symbols})
+    others, constraints = preferred.keys() - batches, model.trace.findings.constraints
     in_branches = dict.fromkeys(clause_at(each.clause, model.pending) for each in constraints if each.branch)
     for clauses in dict.fromkeys([(*model.clauses, *in_branches), model.clauses]):
         # The nearest sizes move one symbol alone, which would make an image of 135 by 15.
-        joint = [each for each in _broken(clauses, wished) if len(names_in(each) & others) > 1]
+        joint = [each for each in _broken(clauses, preferred) if len(names_in(each) & others) > 1]
         names = frozenset[str]().union(*map(names_in, joint)) & others
-        alike = (with_followers(wished | dict.fromkeys(names, size)) for size in _OTHER_SIZES if joint)
-        sizes = _nearest(clauses, next((each for each in alike if not _broken(joint, each)), wished))
+        alike = (with_followers(preferred | dict.fromkeys(names, size)) for size in _OTHER_SIZES if joint)
+        sizes = _nearest(clauses, next((each for each in alike if not _broken(joint, each)), preferred))
         if not _broken(clauses, sizes):
             break
     return sizes
@@ -155,26 +155,26 @@ def _broken(clauses: Iterable[Clause], sizes: Mapping[str, int]) -> list[Clause]
 
 
 def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Near TRIAL_SIZE. Where that leads to none that run, as for the factors of one input size, they start smaller."""
+    """Near SAMPLE_SIZE. Where that leads to none that run, as for the factors of one input size, they start smaller."""
     if all(each.name in sizes for each in model.unknowns):
         return {}
     put, constraints = Substitution(sizes), binding(model.narrowing.constraints)
     clauses = [clause_at(clause_at(each.clause, model.pending), put) for each in constraints]
-    for most in (TRIAL_SIZE, 16, 2):
+    for most in (SAMPLE_SIZE, 16, 2):
         if not _broken(clauses, chosen := _nearest(clauses, _unknowns_up_to(most, model, sizes))):
             return chosen
-    return _unknowns_up_to(TRIAL_SIZE, model, sizes)
+    return _unknowns_up_to(SAMPLE_SIZE, model, sizes)
 
 
 def _unknowns_up_to(most: int, model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
     """`most`, or the bound where that is less. A bound may name an earlier unknown."""
-    wished: dict[str, int] = {}
+    preferred: dict[str, int] = {}
     for unknown in (each for each in model.unknowns if each.name not in sizes):
-        bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **wished}))
-        wished[unknown.name] = most if bound is None else min(max(bound, 0), most)
+        bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **preferred}))
+        preferred[unknown.name] = most if bound is None else min(max(bound, 0), most)
         if unknown.about is not None and bound is not None:
-            wished[unknown.name] = bound - 1
-    return wished
+            preferred[unknown.name] = bound - 1
+    return preferred
 
 
 def _evaluated(size: Size, sizes: Substitution) -> int | None:

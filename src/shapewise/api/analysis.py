@@ -50,7 +50,7 @@ def analyze(model: object, inputs: object = None, *, roles: Mapping[str, str] | 
     return Analysis(analysis.inner.with_roles(stated)) if stated else analysis
 
 
-def _least_in_pieces(model: SizedModel, budget: Budget) -> int:
+def _least_with_tiling(model: SizedModel, budget: Budget) -> int:
     from shapewise.rewrite.optimizer import least_with_tiling  # it takes long to import, and only a "no" needs it
 
     return least_with_tiling(model, budget)
@@ -258,7 +258,7 @@ class Analysis:
         `headroom`, such as "10%", stays free. `weights=False` leaves them out. With `runtime="onnxruntime"`, what that
         may take counts, in place of the weights and the peak.
         """
-        return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_in_pieces)
+        return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_with_tiling)
 
     def llm(
         self,
@@ -275,7 +275,7 @@ class Analysis:
         devices: int = 1,
         headroom: float | str | None = None,
     ) -> Llm:
-        """Size a decoder with a cache as a serving engine runs it, or `as_written`.
+        """Size a decoder with a KV cache as a serving engine runs it, or `as_written`.
 
         `weights` and `cache` are types such as "int4", and `dtype` is that of all other floats. `devices` share the
         model by tensor parallelism, and `memory` is for each. `headroom` stays free for the engine: by default 10% of

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.errors import UsageError
 from shapewise.io.atomic import write_atomically
 from shapewise.render.report.page import report_page
@@ -31,7 +31,7 @@ class Report:
             zeros = {
                 name: numbers.pop(name) for name in given if name not in model.free
             }  # that trace has no slider for them
-        self.start = TrialSizes(model, numbers).sizes
+        self.start = SampleSizes(model, numbers).sizes
         self.html = report_page(model, self.start, numbers, lint_of(model.as_written), zeros)
         self._output: str | None = None
 

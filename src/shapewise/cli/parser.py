@@ -20,7 +20,7 @@ COMMANDS = {
     "cost": "arithmetic, traffic and weights by operator, module or node",
     "memory": "the peak, what is live there, and a plan for one arena",
     "fit": "the largest size that fits in a given amount of memory",
-    "llm": "size a language model: its weights and cache, what fits, and bounds on its speed",
+    "llm": "size a language model: its weights and KV cache, what fits, and bounds on its speed",
     "annotate": "write a copy of the model with every tensor's shape",
     "optimize": "write a simpler model that gives the same outputs, and say what it saves",
     "lint": "find sizes that an export baked in, and repair them with --fix",

@@ -21,7 +21,9 @@ def add_what_if_options(parser: argparse.ArgumentParser) -> None:
         metavar="IN=OUT",
         help="an output lives in its input's buffer: 'past.*=present.*' (may be repeated)",
     )
-    group.add_argument("--shared-cache", action="store_true", help="the same, for a cache that is found by itself")
+    group.add_argument(
+        "--shared-cache", action="store_true", help="the same, for a KV cache that shapewise finds itself"
+    )
     group.add_argument("--no-overwrite", action="store_true", help="no output takes the place of an input")
 
 

@@ -14,7 +14,7 @@ _WIDE_ENOUGH_FOR_WEIGHTS = 100
 
 
 def ranking(breakdown: Breakdown) -> str:
-    sizes = breakdown.trial.remark(group.figures[breakdown.sort] for group in breakdown.groups)
+    sizes = breakdown.sample.remark(group.figures[breakdown.sort] for group in breakdown.groups)
     return f"by {FIGURES[breakdown.sort].title} {sizes}".rstrip()
 
 
@@ -38,7 +38,7 @@ def _draw_sizes(page: Page, breakdown: Breakdown, groups: Sequence[Group], notat
         )
         shapes, written = (
             notation.dims_cell(breakdown.output_shapes(group)),
-            PEAK.label(nbytes, breakdown.trial(nbytes)),
+            PEAK.label(nbytes, breakdown.sample(nbytes)),
         )
         return [group.name or "(no module)", shapes, parameters, written, notation.cell(nbytes)]
 
@@ -80,5 +80,5 @@ def _cells(breakdown: Breakdown, group: Group, numeric: Sequence[str]) -> list[C
         group.name or "(no module)",
         operator if breakdown.by == "node" else f"{len(group.nodes):,}",
         share(breakdown.weight(group), breakdown.weight(breakdown.whole)),
-        *("-" if (x := group.figures[key]) == 0 else FIGURES[key].label(x, breakdown.trial(x)) for key in numeric),
+        *("-" if (x := group.figures[key]) == 0 else FIGURES[key].label(x, breakdown.sample(x)) for key in numeric),
     ]

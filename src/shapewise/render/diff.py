@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
@@ -91,7 +91,7 @@ class _DiffPage:
         self._section(page, "Operators", [Column("Operator"), *numbers], rows)
 
     def _draw_totals(self, page: Page) -> None:
-        sizes = _trial_sizes(self.pair)
+        sizes = _sample_sizes(self.pair)
         put, rows = Substitution(sizes), list[Sequence[Cell]]()
         for key, each in self.numbers.items():
             figure, total = (
@@ -116,9 +116,9 @@ class _DiffPage:
             notation.draw_legend(page)
 
     def _remark(self, sizes: Mapping[str, int]) -> str:
-        made_up = (TrialSizes(x.sized).made_up([x.sized.flops, x.sized.peak_memory]) for x in self.pair)
+        made_up = (SampleSizes(x.sized).made_up([x.sized.flops, x.sized.peak_memory]) for x in self.pair)
         named = {name: sizes[name] for name in chain(self.pair.symbols, *made_up) if name in sizes}
-        return f"at trial sizes {spelt(named)}" if named else ""
+        return f"at sample sizes {spelt(named)}" if named else ""
 
     def _draw_verdicts(self, page: Page) -> None:
         title, style = _OUTCOMES[outcome(self.verdicts)]
@@ -135,17 +135,19 @@ class _DiffPage:
         page.table([Column(), Column(number=True), Column()], rows)
 
 
-def _trial_sizes(pair: Pair) -> dict[str, int]:
+def _sample_sizes(pair: Pair) -> dict[str, int]:
     """By their shared names. There are none where each model refuses those of the other."""
     for first in pair:
-        wished = {first.names.get(own, own): size for own, size in TrialSizes(first.sized).sizes.items()}
+        preferred = {first.names.get(own, own): size for own, size in SampleSizes(first.sized).sizes.items()}
         with suppress(ShapeError):
             sizes: dict[str, int] = {}
             for side in pair:
                 given = {
-                    own: wished[shared] for own in side.sized.symbols if (shared := side.names.get(own, own)) in wished
+                    own: preferred[shared]
+                    for own in side.sized.symbols
+                    if (shared := side.names.get(own, own)) in preferred
                 }
-                sizes = {side.names.get(x, x): n for x, n in TrialSizes(side.sized, given).sizes.items()} | sizes
+                sizes = {side.names.get(x, x): n for x, n in SampleSizes(side.sized, given).sizes.items()} | sizes
             return sizes
     return {}
 

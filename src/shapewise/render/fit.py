@@ -38,7 +38,7 @@ def _draw_figures(page: Page, fit: Fit) -> None:
     rows = [("Peak", sized.peak_memory)]
     if fit.budget.weights:
         rows = [("Weights", sized.weight_bytes), *rows, ("Total", fit.needed_by(sized))]
-    if remark := notation.trial.remark(size for _, size in rows):
+    if remark := notation.sample.remark(size for _, size in rows):
         page.paragraph(remark, "dim")
     draw_bytes(page, rows, notation, has_total=fit.budget.weights)
     notation.draw_legend(page)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.dims import Size, symbols_of
 from shapewise.dims.expr.core import Monomial, from_terms
 from shapewise.dims.expr.factoring import Polynomial, smoothed
@@ -14,28 +14,28 @@ from shapewise.dims.expr.factoring import Polynomial, smoothed
 _Weigh: TypeAlias = Callable[[Size], int]
 _SHARES_KEPT = Fraction(1, 100), Fraction(1, 10), Fraction(1)
 _TOLERANCE = Fraction(1, 5)
-_FAR = 2**24  # times a trial size
+_FAR = 2**24  # times a sample size
 _MOST_GROWN = 32  # symbols: each takes a pass over the formula, and a term for each would not fit a line
 
 
 class Leading(NamedTuple):
     terms: Polynomial
-    is_near: bool  # to the whole, at the trial sizes
+    is_near: bool  # to the whole, at the sample sizes
     later: Polynomial  # what overtakes it at large sizes, where a max changes sides
 
 
-def leading_forms(size: Size, trial: TrialSizes) -> Iterator[Leading]:
-    """Shorter and shorter. Each has the term that is largest at the trial sizes, and the one that is as they grow.
+def leading_forms(size: Size, sample: SampleSizes) -> Iterator[Leading]:
+    """Shorter and shorter. Each has the term that is largest at the sample sizes, and the one that is as they grow.
 
     All but the last also have the term that is largest as any one symbol grows, unless the symbols are many.
     """
-    terms = smoothed(size, trial) or {(): Fraction(0)}
-    weights = _weights(terms, trial)
-    whole, real = sum(weights.values()), trial(size)
-    names = symbols_of(size).intersection(trial.symbols)
-    growing = [trial.scaled({name}, _FAR) for name in names] if len(names) <= _MOST_GROWN else []
-    all_grown = trial.scaled({name for name in trial.symbols if trial.sizes[name] != 1}, _FAR)
-    weighs: list[_Weigh] = [trial, all_grown, *growing]
+    terms = smoothed(size, sample) or {(): Fraction(0)}
+    weights = _weights(terms, sample)
+    whole, real = sum(weights.values()), sample(size)
+    names = symbols_of(size).intersection(sample.symbols)
+    growing = [sample.scaled({name}, _FAR) for name in names] if len(names) <= _MOST_GROWN else []
+    all_grown = sample.scaled({name for name in sample.symbols if sample.sizes[name] != 1}, _FAR)
+    weighs: list[_Weigh] = [sample, all_grown, *growing]
     dominant = [_largest(terms, weigh) for weigh in weighs]
     far = smoothed(size, all_grown) or terms
     far_weights = _weights(far, all_grown)

@@ -78,11 +78,16 @@ def _figures(llm: Llm) -> list[Row]:
         ("Weights", in_bytes(llm.weight_bytes), weights_remark(llm)),
     ]
     is_windowed = llm.cache_bytes < llm.batch * (llm.state_bytes + llm.context * llm.cache_bytes_per_token)
-    rows.append(("Cache", in_bytes(llm.cache_bytes), cache_remark(llm) + ", less past a window" * is_windowed))
+    remark = cache_remark(llm) + (", less past a window" if is_windowed else "")
+    rows.append((_cache_title(llm), in_bytes(llm.cache_bytes), remark))
     if (activations := llm.activation_bytes) is not None:
         rows.append(("Activations", in_bytes(activations), f"in {llm.types['activations']}"))
         rows.append(("Total", in_bytes(llm.weight_bytes + llm.cache_bytes + activations), ""))
     return rows
+
+
+def _cache_title(llm: Llm) -> str:
+    return "State" if llm.decoder.past is None else "KV cache"
 
 
 def weights_remark(llm: Llm) -> str:
@@ -108,9 +113,10 @@ def cache_remark(llm: Llm) -> str:
 def _per_device(llm: Llm) -> list[Row]:
     each, activations = llm.per_device, llm.activation_bytes or 0
     is_copied = each.cache_bytes * llm.devices > llm.cache_bytes
+    remark = "a key-value head is not divided, so several hold each" if is_copied else ""
     return [
         ("Weights", in_bytes(each.weight_bytes), ""),
-        ("Cache", in_bytes(each.cache_bytes), "a key-value head is not divided, so several hold each" * is_copied),
+        (_cache_title(llm), in_bytes(each.cache_bytes), remark),
         ("Activations", in_bytes(activations), "at most"),
         ("Total", in_bytes(each.weight_bytes + each.cache_bytes + activations), ""),
     ]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.roles.record import PAST
+from shapewise.analysis.samples import SampleSizes
 from shapewise.dims import Size, total
 from shapewise.memory.plan import Plan
 from shapewise.render.figures import PEAK
@@ -22,10 +23,10 @@ WHAT_COUNTS = "The peak counts live tensors alone. A runtime takes more: see --r
 
 
 def draw_bytes(page: Page, figures: Sequence[tuple[str, Size]], notation: Notation, has_total: bool = True) -> None:
-    """Each as a number, at the trial sizes if need be, and as a formula."""
-    rows = [(title, PEAK.label(size, notation.trial(size)), notation.cell(size)) for title, size in figures]
+    """Each as a number, at the sample sizes if need be, and as a formula."""
+    rows = [(title, PEAK.label(size, notation.sample(size)), notation.cell(size)) for title, size in figures]
     page.table([Column(), Column(number=True), Column(style="cyan")], rows, has_total=has_total)
-    draw_made_up(page, notation.trial, (size for _, size in figures))
+    draw_made_up(page, notation.sample, (size for _, size in figures))
 
 
 def what_if_notes(analysis: SizedModel) -> list[str]:
@@ -44,21 +45,22 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
     analysis = use.inner
     draw_title(page, analysis)
     draw_what_ifs(page, analysis)
+    cache_title = "KV cache" if analysis.roles.symbols_for(PAST) else "cache"
     figures = [
         ("Peak", analysis.peak_memory),
         ("  inputs", use.input_bytes),
         ("  outputs", use.output_bytes),
-        *([("  cache, in and out", cache)] if (cache := sum(cache_bytes(analysis))) != 0 else []),
+        *([(f"  {cache_title}, in and out", cache)] if (cache := sum(cache_bytes(analysis))) != 0 else []),
         ("Weights", analysis.weight_bytes),
         *(
             [("  at load", analysis.load_bytes)]
-            if 1000 * use.trial(analysis.load_bytes) > use.trial(analysis.weight_bytes)
+            if 1000 * use.sample(analysis.load_bytes) > use.sample(analysis.weight_bytes)
             else []
         ),
         ("Weights + peak", analysis.weight_bytes + analysis.peak_memory),
     ]
     notation = Notation(analysis, page.signs, in_full=every_row)
-    page.heading("Memory", use.trial.remark(size for _, size in figures))
+    page.heading("Memory", use.sample.remark(size for _, size in figures))
     draw_bytes(page, figures, notation)
     page.paragraph("Inputs are live throughout, and outputs from their node on.", "dim")
     if use.runtime:
@@ -73,11 +75,11 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
 
 
 def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measured: Measured | None = None) -> None:
-    trial = TrialSizes(analysis)
-    page.heading("In onnxruntime", f"on a CPU, with its default settings {trial.remark([estimate.rise])}".strip())
+    sample = SampleSizes(analysis)
+    page.heading("In onnxruntime", f"on a CPU, with its default settings {sample.remark([estimate.rise])}".strip())
 
     def about(nbytes: Size) -> str:
-        return in_bytes(trial(nbytes))
+        return in_bytes(sample(nbytes))
 
     low, high = (estimate.session + each for each in (estimate.rise_low, estimate.rise_high))
     rows = [
@@ -110,7 +112,7 @@ def _draw_live(page: Page, use: MemoryUse, notation: Notation, every_row: bool) 
         others = f"({sum(row.count for row in rest):,} others)"
         shown = [*shown, LiveRow(others, "", "", total(row.nbytes for row in rest))]
     facts = {row.shape: use.inner.fact(row.name) for row in shown if row.shape and row.name in use.inner.trace.facts}
-    whole = sum(use.trial(row.nbytes) for row in use.live)
+    whole = sum(use.sample(row.nbytes) for row in use.live)
     columns = [Column("Tensor", path=True), Column(style="dim"), Column("Shape", "cyan")]
     columns += [Column("Share", number=True), Column("Bytes", number=True)]
 
@@ -119,7 +121,7 @@ def _draw_live(page: Page, use: MemoryUse, notation: Notation, every_row: bool) 
         name = row.name if row.count == 1 else f"{row.name} +{row.count - 1:,}"
         shape, nbytes = (
             notation.shape_cell(facts[row.shape]) if row.shape in facts else row.shape,
-            use.trial(row.nbytes),
+            use.sample(row.nbytes),
         )
         return [name, role, shape, share(nbytes, whole), PEAK.label(row.nbytes, nbytes)]
 

@@ -9,7 +9,7 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
 from shapewise.dims.expr.core import Atom
@@ -43,7 +43,7 @@ class Notation:
         """`in_full` leaves formulas as they are. `near` are the sizes at which a short form should be close."""
         self._model, self._signs, self._in_full = model, signs, in_full
         given = {name: size for name, size in (near or {}).items() if isinstance(size, int)}
-        self.trial = TrialSizes(model, given)
+        self.sample = SampleSizes(model, given)
         self._letters: dict[str, str] = {}
         self._taken = dict.fromkeys(model.free, 0)  # and each letter, with its place in the legend
         self._numbered = cache(_numbered)  # each goes on where it stopped, for models with thousands of symbols
@@ -147,7 +147,7 @@ class Notation:
         return self._spelt(lambda spelling: spelling.formula(size), parts) if len(parts) <= _MOST_PARTS else None
 
     def _leading_forms(self, size: Size) -> Iterator[_Written]:
-        for terms, is_near, later in leading_forms(size, self.trial):
+        for terms, is_near, later in leading_forms(size, self.sample):
             near, far = (self._spelt(partial(Spelling.polynomial, terms=each)) for each in (terms, later))
             text = near.text if is_near else f"{near.text} + ..."
             text = f"max({text}, {far.text})" if later else text

@@ -27,8 +27,8 @@ def html_table(analysis: SizedModel) -> str:
         return [(label, notation.shape_text(analysis.fact(x[0]))) for label, x in tensor_groups(analysis, names)]
 
     totals = [(figure.title, _figure(figure, size, notation)) for figure, size in sizes.items()]
-    made_up = notation.trial.made_up(sizes.values())
-    remarks = [notation.trial.remark(sizes.values()), *([f"the data decides {listed(made_up)}"] if made_up else [])]
+    made_up = notation.sample.made_up(sizes.values())
+    remarks = [notation.sample.remark(sizes.values()), *([f"the data decides {listed(made_up)}"] if made_up else [])]
     sections = {
         "sizes": [(name, str(size)) for name, size in analysis.sizes.items()],
         "symbols": [("", ", ".join(analysis.symbols))] if analysis.symbols else [],
@@ -46,7 +46,7 @@ def html_table(analysis: SizedModel) -> str:
 
 
 def _figure(figure: Figure, size: Size, notation: Notation) -> str:
-    number = figure.label(size, notation.trial(size))
+    number = figure.label(size, notation.sample(size))
     if isinstance(size, int):
         return f"{number}: {size:,}{' bytes' * (figure.unit is in_bytes)}" if size > 999 else number
     return number if figure.number(size) else f"{number}: {notation.text(size)}"

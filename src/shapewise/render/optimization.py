@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Size, symbols_of
 from shapewise.dims.expr.ranges import has_extremes
@@ -66,21 +66,21 @@ def _draw_totals(page: Page, result: Optimization, in_full: bool) -> None:
     """Numbers, and the formula of each saving that has a plain one: one max less another says nothing."""
     sizes, formulas = result.sizes, result.stages(sized=False)
     sized = result.stages(sized=True) if sizes else formulas
-    trial = TrialSizes(result.before.at(sizes) if sizes else result.before)
-    trial_after = TrialSizes(result.after, {x: n for x, n in trial.sizes.items() if x in result.after.free})
+    sample = SampleSizes(result.before.at(sizes) if sizes else result.before)
+    sample_after = SampleSizes(result.after, {x: n for x, n in sample.sizes.items() if x in result.after.free})
     notation, rows = Notation(result.before, page.signs, in_full=in_full, near=sizes), list[Sequence[Cell]]()
     figures = [each for each in sized["before"].values() if each is not None]
     for key in SAVED:
         figure, (before, after), saved = COMPARED[key], _pair(sized, key), formulas["saved"][key]
-        old, new = trial(before), (trial if symbols_of(after) <= result.before.free.keys() else trial_after)(after)
+        old, new = sample(before), (sample if symbols_of(after) <= result.before.free.keys() else sample_after)(after)
         gain = "unknown" if sized["saved"][key] is None else figure.unit(old - new) if old != new else "-"
         formula = "" if saved is None or has_extremes(saved) else notation.cell(saved)
         rows.append((figure.title, figure.label(before, old), figure.label(after, new), gain, formula))
-    page.heading("Totals", "; ".join(filter(None, [f"at {spelt(sizes)}" if sizes else "", trial.remark(figures)])))
+    page.heading("Totals", "; ".join(filter(None, [f"at {spelt(sizes)}" if sizes else "", sample.remark(figures)])))
     numbers = (Column(title, number=True) for title in ("Before", "After", "Saved"))
     page.table([Column(), *numbers, Column(style="cyan")], rows)
     notation.draw_legend(page)
-    draw_made_up(page, trial, figures)
+    draw_made_up(page, sample, figures)
     if in_full:
         cells = {(key, stage): notation.cell(x) for key in SAVED for stage, x in zip(STAGES, _pair(formulas, key))}
         rows = [(COMPARED[key].title, stage, cell) for (key, stage), cell in cells.items() if cell]
@@ -121,7 +121,7 @@ def draw_rules(page: Page, rules: Sequence[RewriteRule]) -> None:
             rule.about
             + " Cost decides." * rule.trades
             + " Rounds." * rule.rounds
-            + (f" With --target {rule.target}." if rule.target else " Only when named." * (not rule.default))
+            + (f" With --target {rule.target}." if rule.target else "" if rule.default else " Only when named.")
         )
 
     page.table([Column("Rule", "cyan"), Column("Does")], [(rule.name, partial(wrapped, about(rule))) for rule in rules])

@@ -8,7 +8,7 @@ from functools import partial
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import Branch, branches_of
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
@@ -79,15 +79,15 @@ def draw_summary(
     _draw_region(page, analysis if analysis.symbols else general)
     draw_defects(page, defects)
     notation = Notation(analysis if analysis.symbols else general, page.signs, in_full=in_full, near=analysis.sizes)
-    trial = TrialSizes(analysis)
+    sample = SampleSizes(analysis)
     draw_interface(page, analysis, notation, in_full=in_full)
     _draw_roles(page, analysis)
-    _draw_totals(page, analysis, general, notation, trial)
+    _draw_totals(page, analysis, general, notation, sample)
     for branch in branches_of(analysis):
-        _draw_branch(page, branch, trial)
+        _draw_branch(page, branch, sample)
     _draw_operators(page, analysis, notation)
     notation.draw_legend(page)
-    _draw_findings(page, analysis, trial, None if in_full else _FINDINGS)
+    _draw_findings(page, analysis, sample, None if in_full else _FINDINGS)
 
 
 def _draw_roles(page: Page, analysis: SizedModel) -> None:
@@ -97,7 +97,9 @@ def _draw_roles(page: Page, analysis: SizedModel) -> None:
             page.paragraph(line)
 
 
-def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, trial: TrialSizes) -> None:
+def _draw_totals(
+    page: Page, analysis: SizedModel, general: SizedModel, notation: Notation, sample: SampleSizes
+) -> None:
     figures = {**FIGURES, "peak_memory": PEAK}
     sizes = {key: getattr(analysis, key) for key in figures}
     rows: list[Sequence[Cell]] = []
@@ -108,22 +110,22 @@ def _draw_totals(page: Page, analysis: SizedModel, general: SizedModel, notation
             detail = f"{size:,}{' bytes' * (figure.unit is in_bytes)}" if isinstance(size, int) and size > 999 else ""
         else:
             detail = notation.cell(behind)
-        rows.append((figure.title, figure.label(size, trial(size)), detail))
+        rows.append((figure.title, figure.label(size, sample(size)), detail))
         at_load = getattr(analysis, figure.at_load) if figure.at_load else 0
-        if 1000 * trial(at_load) > trial(size):  # a smaller share is not worth a line
+        if 1000 * sample(at_load) > sample(size):  # a smaller share is not worth a line
             about = "more, made from them once" if key == "weight_bytes" else "of these, done once"
-            rows.append(("  at load", figure.label(at_load, trial(at_load)), about))
-    page.heading("Totals", trial.remark(sizes.values()))
+            rows.append(("  at load", figure.label(at_load, sample(at_load)), about))
+    page.heading("Totals", sample.remark(sizes.values()))
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
     if checkpoint := analysis.source.checkpoint:
         page.paragraph(f"{checkpoint.architecture}. Its weights are {stored_in_words(analysis)}.", "dim")
-    draw_made_up(page, trial, sizes.values())
+    draw_made_up(page, sample, sizes.values())
     for copy in tied_copies(analysis):
         page.paragraph(tied_in_words(analysis, copy), "yellow" if copy.is_compared else "dim")
 
 
-def draw_made_up(page: Page, trial: TrialSizes, figures: Iterable[Size]) -> None:
-    if names := trial.made_up(figures):
+def draw_made_up(page: Page, sample: SampleSizes, figures: Iterable[Size]) -> None:
+    if names := sample.made_up(figures):
         are, it = ("are", "them") if names[1:] else ("is", "it")
         page.paragraph(f"{listed(names)} {are} made up here: the data decides {it}. --at sets {it}.", "yellow")
 
@@ -142,26 +144,26 @@ def draw_branch_title(page: Page, branch: Branch) -> None:
         page.paragraph("It cannot run at these sizes.", "yellow")
 
 
-def _draw_branch(page: Page, branch: Branch, whole: TrialSizes) -> None:
+def _draw_branch(page: Page, branch: Branch, whole: SampleSizes) -> None:
     draw_branch_title(page, branch)
     if (model := branch.model) is not None:
-        trial, rows = _trial_like(whole, model), list[Sequence[Cell]]()
+        sample, rows = _sample_like(whole, model), list[Sequence[Cell]]()
         for figure, size in ((FIGURES["flops"], model.flops), (PEAK, model.peak_memory)):
-            remark = "" if whole.remark([size]) == trial.remark([size]) else trial.remark([size])
-            rows.append((figure.title, partial(wrapped, f"{figure.label(size, trial(size))} {remark}".strip())))
+            remark = "" if whole.remark([size]) == sample.remark([size]) else sample.remark([size])
+            rows.append((figure.title, partial(wrapped, f"{figure.label(size, sample(size))} {remark}".strip())))
         needs = (worded(model, each) for each in model.requirements[:_FINDINGS])
         rows += [("" if at else "Needs", partial(wrapped, text)) for at, text in enumerate(needs)]
         page.table([Column(), Column(style="cyan")], rows)
 
 
-def _trial_like(whole: TrialSizes, branch: SizedModel) -> TrialSizes:
+def _sample_like(whole: SampleSizes, branch: SizedModel) -> SampleSizes:
     """The sizes of the whole model, where the branch runs at them."""
     given = {name: whole.sizes[name] for name in branch.symbols if name in whole.sizes}
     try:
         branch.at(given)
     except ShapeError:
-        return TrialSizes(branch)
-    return TrialSizes(branch, given)
+        return SampleSizes(branch)
+    return SampleSizes(branch, given)
 
 
 def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
@@ -172,9 +174,9 @@ def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
         return False
 
 
-def _draw_findings(page: Page, analysis: SizedModel, trial: TrialSizes, most: int | None) -> None:
+def _draw_findings(page: Page, analysis: SizedModel, sample: SampleSizes, most: int | None) -> None:
     """Findings about unknowns that hardly move the totals go last."""
-    weighty = trial.made_up([analysis.flops, analysis.peak_memory])
+    weighty = sample.made_up([analysis.flops, analysis.peak_memory])
     minor = {each.name for each in analysis.unknowns}.difference(weighty)
     requirements = sorted(analysis.requirements, key=lambda x: not minor.isdisjoint(x.symbols))
     unknowns = [

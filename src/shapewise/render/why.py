@@ -30,5 +30,5 @@ def _row(step: WhyStep, notation: Notation) -> list[Cell]:
     elif step.node is None or step.op_type == "Constant":
         text = taken if step.axis is None else f"axis {step.axis} of {taken}"
     else:
-        text = f"{step.size}, from {taken}" + f": {step.note}" * ("data" in step.note)
+        text = f"{step.size}, from {taken}" + (f": {step.note}" if "data" in step.note else "")
     return [step.node or step.tensor, step.op_type, partial(wrapped, notation.without_odd_names(text), most=UNLIMITED)]

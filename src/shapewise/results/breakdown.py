@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from shapewise.analysis import NodeInfo, SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.dims import Size, total
 from shapewise.errors import UsageError, not_found
 from shapewise.results.documents import SUMMED, attributes_of, document, totals_of
@@ -81,7 +81,7 @@ class Breakdown:
                 raise not_found(kind, word, known)
         if depth is not None and (by != "module" or type(depth) is not int or depth < 1):
             raise UsageError("depth is a whole number of at least 1, and goes with by='module'")
-        self.inner, self.by, self.sort, self.depth, self.trial = model, by, sort, depth, TrialSizes(model)
+        self.inner, self.by, self.sort, self.depth, self.sample = model, by, sort, depth, SampleSizes(model)
         nodes = model.nodes if by == "node" else model.innermost_nodes
         self.whole = Group("Total", nodes, {key: getattr(model, key) for key in SUMMED})
         if by == "op":
@@ -140,10 +140,10 @@ class Breakdown:
 
     @cached_property
     def groups(self) -> list[Group]:
-        return sorted(self.unranked, key=lambda each: (-self.weight(each), -self.trial(each.figures["traffic"])))
+        return sorted(self.unranked, key=lambda each: (-self.weight(each), -self.sample(each.figures["traffic"])))
 
     def weight(self, group: Group) -> int:
-        return self.trial(group.figures[self.sort])
+        return self.sample(group.figures[self.sort])
 
     def first(self, top: int | None) -> list[Group]:
         """The first groups, and one for all the others."""

@@ -36,7 +36,7 @@ class Fit:
         runtime: str | None,
         least_in_pieces: Callable[[SizedModel, Budget], int | None],
     ) -> None:
-        self.budget, self.memory, self._runtime, self._least_in_pieces = (
+        self.budget, self.memory, self._runtime, self._least_with_tiling = (
             budget,
             budget.memory,
             runtime,
@@ -81,7 +81,7 @@ class Fit:
         if self.fits or self._runtime or self.inner.derivation.what_if != WhatIf() or not self.inner.source.is_onnx:
             return None
         with suppress(ShapeError, UsageError):
-            return self._least_in_pieces(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
+            return self._least_with_tiling(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
         return None
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ def footprint_of(model: SizedModel, runtime: str) -> Footprint:
         raise not_found("runtime", runtime, ["onnxruntime"])
     model.source.require_onnx("an estimate for onnxruntime")
     if model.derivation.what_if.shared:
-        raise UsageError("the estimate for onnxruntime is for its default settings, in which no cache is shared")
+        raise UsageError("the estimate for onnxruntime is for its default settings, in which no KV cache is shared")
     first, planned = (profile.peak_at(model.figure) for profile in model.derivation.runtime_profiles)
     both, session = first + planned, _SESSION_BYTES + model.weight_bytes + model.load_bytes
     # Weights inside the file are read whole, and then copied. A data file is mapped.

@@ -60,7 +60,8 @@ def position_limits(model: SizedModel) -> Iterator[tuple[str, int]]:
 
 def other_notes(model: SizedModel) -> Iterator[Finding]:
     for name, (node, rows) in value_limits(model).items():
-        so = f", so a sequence has at most {rows:,} places, whatever memory allows" * (name in model.roles.positions)
+        is_position = name in model.roles.positions
+        so = f", so a sequence has at most {rows:,} places, whatever memory allows" if is_position else ""
         yield Finding(
             "values", f"the values of {name} must be below {rows:,}{so}", node, f"its table has {rows:,} rows"
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import placeholder
 from shapewise.dims import Size, total
 from shapewise.memory.lifetimes import Buffer
@@ -36,17 +36,17 @@ class MemoryUse:
     """
 
     def __init__(self, model: SizedModel, plan: Plan | None, runtime: str | None = None) -> None:
-        self.inner, self.plan, self.trial = model, plan, TrialSizes(model)
+        self.inner, self.plan, self.sample = model, plan, SampleSizes(model)
         self.runtime = None if runtime is None else footprint_of(model, runtime)
         self._kinds = _kinds_in(model)
         profile, nodes = model.derivation.profile, model.trace.graph.nodes
-        self.position = profile.position(lambda size: self.trial(model.figure(size)))
+        self.position = profile.position(lambda size: self.sample(model.figure(size)))
         self.node = nodes[self.position] if nodes else None
         self.peak_memory, self.peak_node = model.peak_memory, self.node.name if self.node else None
         self.live = [self._row(buffer) for buffer in profile.live_at(self.position)]
         if (inside := model.figure(profile.inside.get(self.position, 0))) != 0 and self.node:
             self.live.append(LiveRow(self.node.name, "inside its body", "", inside))
-        self.live.sort(key=lambda row: -self.trial(row.nbytes))
+        self.live.sort(key=lambda row: -self.sample(row.nbytes))
         buffer_of = profile.lifetimes.buffer_of
         inputs = {buffer_of[name] for name in model.inputs}
         self.input_bytes = _bytes_of(model, *inputs)
@@ -60,7 +60,7 @@ class MemoryUse:
         alike: dict[object, list[LiveRow]] = {}
         for row in self.live:
             alike.setdefault(row.kind or (row.role, row.shape), []).append(row)
-        return sorted(map(_merged, alike.values()), key=lambda row: -self.trial(row.nbytes))
+        return sorted(map(_merged, alike.values()), key=lambda row: -self.sample(row.nbytes))
 
     def to_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in ("input_bytes", "output_bytes", "peak_node")}

@@ -56,7 +56,7 @@ class RulesReport(Tally):
 
 
 @dataclass(frozen=True)
-class SplitRegion:
+class TiledRegion:
     """Nodes that a Loop computes tile by tile."""
 
     tensor: str  # its first output

@@ -63,8 +63,8 @@ def _new_sizes(result: SizedModel, olds: Mapping[str, int], changed: Mapping[str
     for sign, relation in ((-1, le), (1, ge)) if free else ((1, ge),):
         bounds = [(relation(symbol(name), old + sign),) for name, old in free.items()]
         clauses = [*result.at(changed).clauses, *bounds]
-        wished = {name: max(1, old + sign * (old // 4 + 1 + at)) for at, (name, old) in enumerate(free.items())}
-        wished = dict.fromkeys(result.symbols, 1) | wished
-        is_met = all(Condition(each).map(Substitution(wished)).decide() for each in clauses)
-        for found in [wished] if is_met else nearest(clauses, wished)[:1]:
+        preferred = {name: max(1, old + sign * (old // 4 + 1 + at)) for at, (name, old) in enumerate(free.items())}
+        preferred = dict.fromkeys(result.symbols, 1) | preferred
+        is_met = all(Condition(each).map(Substitution(preferred)).decide() for each in clauses)
+        for found in [preferred] if is_met else nearest(clauses, preferred)[:1]:
             yield {**{name: found[name] for name in free}, **changed}

@@ -165,8 +165,8 @@ class Verifier:
             if trial.expectation is Expectation.RUNS:
                 reason = str(refusal)[-REASON_LENGTH:]
                 self._limits.append(f"the original does not run at {spelt(trial.sizes)} ({reason})")
-        is_loud = trial.expectation is Expectation.FAILS
-        return _Case(trial.sizes, self._feeds(trial.inputs, 1, seed), None) if is_loud else None
+        must_fail = trial.expectation is Expectation.FAILS
+        return _Case(trial.sizes, self._feeds(trial.inputs, 1, seed), None) if must_fail else None
 
     def _feeds(self, inputs: Mapping[str, Fact], integers: int, seed: int) -> _Feeds:
         feeds = feeds_like(inputs, integers, seed)

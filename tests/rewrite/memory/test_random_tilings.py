@@ -20,23 +20,23 @@ from support.optimizing import check_optimised
 from support.rewrites import assert_same, outputs_of
 
 
-def split_anywhere(model, rng):
+def tiled_anywhere(model, rng):
     """Some tensor and all before it tiled, whether that saves memory or not. It tries the axes' rules."""
     general = sw.optimize(model, "CastChain").after.inner  # onnxruntime loses a pair of Casts that a body reads
     if (opset := general.program.opsets[""]) < 11:
         return None
     flow, regions = Flow(certain_trace(general.program), opset), []
-    for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.cuts_of(name))):
+    for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.parts_of(name))):
         found = upstream(flow, [seed], seed.takes, lambda *_: True)
         if found and found[1] and seed.node in flow.trace.graph.live_nodes():
             regions.append(Region(*found, seed.makes, [seed.node]))
     if not regions:
         return None
     (region,) = rng.choices(regions, [len(each.members) for each in regions])
-    split = Tiling(Tiler(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
+    tiling = Tiling(Tiler(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
     with suppress(Rejected):
-        assert len(split.general.unknowns) <= len(general.unknowns) and len(split.general.gaps) <= len(general.gaps)
-        return split.source.proto
+        assert len(tiling.general.unknowns) <= len(general.unknowns) and len(tiling.general.gaps) <= len(general.gaps)
+        return tiling.source.proto
     return None
 
 
@@ -49,7 +49,7 @@ def tightest(model, sizes):
     return result
 
 
-def split_to_fit(model, sizes):
+def tiled_to_fit(model, sizes):
     analysis = sw.analyze(model)
     large = {name: 16 * sizes.get(name, 2) for name in analysis.symbols}
     with suppress(sw.ShapeError, sw.UsageError):  # the second where a size depends on the data
@@ -68,8 +68,8 @@ def check(seed):
     rng = random.Random(seed)
     graph = graph_to_rewrite(rng)
     try:
-        forced = check_optimised(graph, lambda model: split_anywhere(model, rng))
-        chosen = check_optimised(graph, lambda model: split_to_fit(model, graph.sizes))
+        forced = check_optimised(graph, lambda model: tiled_anywhere(model, rng))
+        chosen = check_optimised(graph, lambda model: tiled_to_fit(model, graph.sizes))
     except Exception as error:
         error.add_note(f"seed {seed}:\n{graph!r}")
         raise

@@ -27,7 +27,7 @@ def mlp(opset=21):
     return with_weights(text, opset, up=(4, 256), down=(256, 4))
 
 
-def split(proto, at, memory, sizes=None, **options):
+def tiled(proto, at, memory, sizes=None, **options):
     result = rewritten(proto, at=at, memory=memory, weights=False, sizes=sizes, **options)
     assert result.after.at(at).peak_memory == result.splitting.needed <= memory
     assert not result.after.unknowns and not result.after.gaps
@@ -39,22 +39,22 @@ def split(proto, at, memory, sizes=None, **options):
 @pytest.mark.parametrize("opset", [11, 12, 13, 21])
 def test_tokens_are_split_and_stay_right_at_every_size(opset):
     sizes = [{"b": b, "n": n} for b in (0, 1, 3) for n in (0, 1, 49, 50, 51, 101, 250)]
-    (region,) = split(mlp(opset), {"b": 1, "n": 200}, 64 * KIB, sizes).splitting.regions
+    (region,) = tiled(mlp(opset), {"b": 1, "n": 200}, 64 * KIB, sizes).splitting.regions
     assert (region.tensor, str(region.along), region.nodes) == ("y", "n", 3)
 
 
-@pytest.mark.parametrize(("kib", "pieces"), [(300, 0), (150, 2), (100, 3), (64, 4), (32, 8)])
-def test_the_pieces_are_the_fewest_that_fit(kib, pieces):
+@pytest.mark.parametrize(("kib", "tiles"), [(300, 0), (150, 2), (100, 3), (64, 4), (32, 8)])
+def test_the_tiles_are_the_fewest_that_fit(kib, tiles):
     """A row takes 1 KiB inside, and the input and the output take 6.25 KiB together."""
     regions = sw.optimize(mlp(), at={"b": 1, "n": 200}, memory=kib * KIB, weights=False).splitting.regions
-    assert sum(region.pieces for region in regions) == pieces
+    assert sum(region.pieces for region in regions) == tiles
 
 
 def test_weights_and_headroom_count():
-    def pieces(**options):
+    def tiles(**options):
         return sw.optimize(mlp(), at={"b": 1, "n": 200}, memory="112KiB", **options).splitting.regions[0].pieces
 
-    assert [pieces(weights=False), pieces(), pieces(weights=False, headroom="50%")] == [2, 3, 5]
+    assert [tiles(weights=False), tiles(), tiles(weights=False, headroom="50%")] == [2, 3, 5]
 
 
 SCORES = "t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, t) {mask} m = Add(s, bias) p = Softmax(m) y = MatMul(p, x)"
@@ -68,10 +68,10 @@ MASKS = {
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_a_mask_is_made_piece_by_piece(mask):
+def test_a_mask_is_made_tile_by_tile(mask):
     constants = "<int64 zero = {0}, int64 one = {1}, int64[1] last = {-1}, float nine = {9}>"
     proto = with_weights(f"(float[1,n,2] x) => (y) {constants} {{ {SCORES.format(mask=MASKS[mask])} }}")
-    split(proto, {"n": 256}, 256 * 256 // 2, [{"n": n} for n in (1, 2, 100, 257)])  # less than a mask of bools
+    tiled(proto, {"n": 256}, 256 * 256 // 2, [{"n": n} for n in (1, 2, 100, 257)])  # less than a mask of bools
 
 
 def test_rows_that_are_flattened_with_the_batch():
@@ -79,7 +79,7 @@ def test_rows_that_are_flattened_with_the_batch():
         flat = Reshape(x, rows) g = Gemm(flat, up) front = Shape<end = 2>(x) shape = Concat<axis = 0>(front, wide)
         h = Reshape(g, shape) a = Tanh(h) y = ReduceSum(a, last) }"""
     sizes = [{"b": b, "n": n} for b in (1, 3) for n in (1, 70, 201)]
-    split(with_weights(text, up=(4, 256)), {"b": 2, "n": 100}, 64 * KIB, sizes, rules="exact")
+    tiled(with_weights(text, up=(4, 256)), {"b": 2, "n": 100}, 64 * KIB, sizes, rules="exact")
 
 
 @pytest.mark.parametrize(("kernel", "along"), [(1, "h"), (3, "b")])
@@ -87,14 +87,14 @@ def test_convolutions_split_by_position_only_where_they_see_no_neighbour(kernel,
     pads = f"<pads = {[kernel // 2] * 4}>"
     text = f"(float[b,2,h,w] x) => (y) {{ u = Conv{pads}(x, up) a = Relu(u) y = Conv{pads}(a, down) }}"
     proto = with_weights(text, up=(64, 2, kernel, kernel), down=(2, 64, kernel, kernel))
-    result = split(proto, {"b": 4, "h": 16, "w": 8}, 48 * KIB, [{"b": 5, "h": 17, "w": 3}, {"b": 1, "h": 1, "w": 1}])
+    result = tiled(proto, {"b": 4, "h": 16, "w": 8}, 48 * KIB, [{"b": 5, "h": 17, "w": 3}, {"b": 1, "h": 1, "w": 1}])
     assert [str(region.along) for region in result.splitting.regions] == [along]
 
 
 def test_lengths_that_must_agree_still_fail_loudly():
     text = """(float[n,4] x, float[m,256] z) => (y) {
         h = MatMul(x, up) both = Concat<axis = 1>(h, z) a = Relu(both) y = MatMul(a, down) }"""
-    result = split(with_weights(text, up=(4, 256), down=(512, 4)), {"n": 64, "m": 64}, 300 * KIB, [{"n": 3, "m": 3}])
+    result = tiled(with_weights(text, up=(4, 256), down=(512, 4)), {"n": 64, "m": 64}, 300 * KIB, [{"n": 3, "m": 3}])
     with pytest.raises(sw.BudgetError):
         sw.optimize(result.model, at={"n": 64, "m": 64}, memory="100KiB", weights=False)
 
@@ -119,7 +119,7 @@ def test_it_combines_with_fusion_and_verification(spec, options):
     assert sizes in result.verification.runs
 
 
-def test_verification_sees_a_fault_between_pieces(monkeypatch):
+def test_verification_sees_a_fault_between_tiles(monkeypatch):
     add = Editor.add
 
     def forgetting_the_start(editor, op_type, *inputs, **attributes):
@@ -148,7 +148,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("memory", "advice"), [("128KiB", "would help"), ("20KiB", "would not be enough"), ("1KiB", "would not help")]
 )
-def test_fit_says_whether_pieces_would_help(tmp_path, memory, advice):
+def test_fit_says_whether_tiling_would_help(tmp_path, memory, advice):
     onnx.save(mlp(9), path := tmp_path / "m.onnx")
     result = run("fit", path, "--at", "b=1,n=1024", "--memory", memory)
     assert result.status == 1 and f"Tiling {advice}" in result.out

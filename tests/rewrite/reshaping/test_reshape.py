@@ -263,7 +263,7 @@ def test_sizes_are_changed_fixed_and_renamed_and_values_frozen(tmp_path):
         (("--rename", "a=b"), "unknown symbol"),
     ],
 )
-def test_bad_wishes_get_one_message(tmp_path, words, message):
+def test_bad_requests_get_one_message(tmp_path, words, message):
     assert message in refusal("reshape", saved(tmp_path, "(float[1,4] x) => (y) { y = Relu(x) }"), *words)
 
 

@@ -44,8 +44,8 @@ def token_axes(flow: Flow, output: str, symbols: Mapping[str, str], stated: Coll
     named = [axis for axis, size in enumerate(shape) if _is_named_as_sequence(size, symbols, stated)]
     if len(sequences) == 1 and len(shape) > 2 and named in ([], sequences):
         return sequences
-    cuts = (cut for cut in flow.cuts_of(output) if symbols.get(str(cut.length)) != BATCH)
-    if used := [cut.axis for cut in cuts if _is_sequence(flow, output, cut)]:
+    parts = (part for part in flow.parts_of(output) if symbols.get(str(part.length)) != BATCH)
+    if used := [part.axis for part in parts if _is_sequence(flow, output, part)]:
         return [axis for axis in used if axis in named] or sorted({*used, *named})
     return sequences if len(shape) > 2 else []  # without a batch axis, the rows may be several sequences end to end
 

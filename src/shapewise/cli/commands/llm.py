@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=positive, default=1, metavar="N", help="share it by tensor parallelism")
     parser.add_argument("--headroom", metavar="SHARE", help="kept for the engine (default: 10%% of a device's memory)")
     parser.add_argument("--weights", metavar="TYPE", help="count the matrices in this type: int4, int8, float8 ...")
-    parser.add_argument("--cache", metavar="TYPE", help="count the keys and values in this type")
+    parser.add_argument("--cache", metavar="TYPE", help="count the KV cache in this type")
     parser.add_argument(
         "--dtype", metavar="TYPE", help="count activations, and all that has no other type, in this one"
     )

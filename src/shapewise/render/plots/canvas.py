@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
@@ -55,10 +55,10 @@ def new_figure(title: str, notes: Iterable[str], height: float) -> Figure:
     return figure
 
 
-def size_notes(analysis: SizedModel, trial: TrialSizes, drawn: Sequence[Size]) -> list[str]:
+def size_notes(analysis: SizedModel, sample: SampleSizes, drawn: Sequence[Size]) -> list[str]:
     """Which sizes a chart of these figures stands for."""
     given = analysis.sizes
-    return [f"at {spelt(given)}" if given else "", trial.remark(drawn), gap_note(drawn)]
+    return [f"at {spelt(given)}" if given else "", sample.remark(drawn), gap_note(drawn)]
 
 
 def gap_note(drawn: Sequence[Size]) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from shapewise.analysis.samples import TRIAL_SIZE, TrialSizes
+from shapewise.analysis.samples import SAMPLE_SIZE, SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, total
@@ -36,7 +36,7 @@ class _Bars(NamedTuple):
     name: str
     figure: figures.Figure
     sizes: Sequence[Size]  # before and after
-    values: Sequence[int]  # what is known of each, at the trial sizes
+    values: Sequence[int]  # what is known of each, at the sample sizes
 
     @property
     def has_changed(self) -> bool:
@@ -44,14 +44,14 @@ class _Bars(NamedTuple):
 
 
 def comparison_plot(pair: Pair, title: str) -> Figure:
-    sized, stand_ins = _at_trial_sizes(pair)
-    trials = [TrialSizes(side.sized) for side in sized]
-    operators = _operators(sized, trials)
-    totals = [_bars(COMPARED[k].title, k, [figure_of(side.sized, k) for side in sized], trials) for k in _TOTALS]
+    sized, stand_ins = _at_sample_sizes(pair)
+    samples = [SampleSizes(side.sized) for side in sized]
+    operators = _operators(sized, samples)
+    totals = [_bars(COMPARED[k].title, k, [figure_of(side.sized, k) for side in sized], samples) for k in _TOTALS]
     notes = [f"at {given}"] if (given := pair.given()) else []
-    notes += [f"at trial sizes {spelt(stand_ins)}"] if stand_ins else []
-    if any(trial.remark(row.sizes[at] for row in totals) for at, trial in enumerate(trials)):
-        notes.append(f"sizes that depend on the data take {TRIAL_SIZE}, or their bound if that is less")
+    notes += [f"at sample sizes {spelt(stand_ins)}"] if stand_ins else []
+    if any(sample.remark(row.sizes[at] for row in totals) for at, sample in enumerate(samples)):
+        notes.append(f"sizes that depend on the data take {SAMPLE_SIZE}, or their bound if that is less")
     notes.append(canvas.gap_note([size for row in totals for size in row.sizes]))
     rows = max(len(operators), len(totals))
     picture = canvas.new_figure(title, notes, 0.55 + _ROW_HEIGHT * rows)
@@ -70,11 +70,11 @@ def optimization_plot(result: Optimization) -> Figure:
     return comparison_plot(pair, f"{pair.before.title}: {counted(sum(result.applied.values()), 'rewrite')}")
 
 
-def _at_trial_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
+def _at_sample_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
     """Both models at the same stand-in sizes: those of either, where the other can run at them too."""
 
     def stand_ins(side: Side) -> dict[str, Size]:
-        sizes = TrialSizes(side.sized).sizes
+        sizes = SampleSizes(side.sized).sizes
         return {side.names.get(own, own): sizes[own] for own in side.sized.symbols}
 
     before, after = map(stand_ins, pair)
@@ -84,28 +84,31 @@ def _at_trial_sizes(pair: Pair) -> tuple[Pair, dict[str, Size]]:
     raise UsageError(f"--plot found no sizes at which both models run: give {', '.join(pair.symbols)} with --at")
 
 
-def _bars(name: str, key: str, sizes: Sequence[Size], trials: Sequence[TrialSizes]) -> _Bars:
-    return _Bars(name, COMPARED[key], sizes, [trial(size) for trial, size in zip(trials, sizes)])
+def _bars(name: str, key: str, sizes: Sequence[Size], samples: Sequence[SampleSizes]) -> _Bars:
+    return _Bars(name, COMPARED[key], sizes, [sample(size) for sample, size in zip(samples, sizes)])
 
 
-def _operators(pair: Pair, trials: Sequence[TrialSizes]) -> list[_Bars]:
+def _operators(pair: Pair, samples: Sequence[SampleSizes]) -> list[_Bars]:
     """The costliest first. Where there are too many, those that change most keep their rows, after the costliest."""
     flops = [{row.name: row.figures["flops"] for row in Breakdown(side.sized, "op").groups} for side in pair]
-    rows = [_bars(name, "flops", [each.get(name, 0) for each in flops], trials) for name in flops[0] | flops[1]]
+    rows = [_bars(name, "flops", [each.get(name, 0) for each in flops], samples) for name in flops[0] | flops[1]]
     rows = sorted((row for row in rows if any(size != 0 for size in row.sizes)), key=lambda row: -max(row.values))
     if len(rows) <= _OPERATORS + 1:
         return rows
     telling = [*rows[:_COSTLIEST], *sorted(rows[_COSTLIEST:], key=lambda row: min(row.values) - max(row.values))]
     rest = telling[_OPERATORS:]
     sums = [total(sizes) for sizes in zip(*(row.sizes for row in rest))]
-    return [*(row for row in rows if row not in rest), _bars(f"({counted(len(rest), 'other')})", "flops", sums, trials)]
+    return [
+        *(row for row in rows if row not in rest),
+        _bars(f"({counted(len(rest), 'other')})", "flops", sums, samples),
+    ]
 
 
 def _draw_operators(axes: Axes, rows: Sequence[_Bars], slots: int) -> None:
     largest = [max(row.values) for row in rows] or [0]
     is_log = 100 * median_low(largest) < max(largest)  # most bars would be too short to see
     length = (lambda value: log(value + 1)) if is_log else float
-    canvas.tidy(axes, "FLOPs by operator" + ", on a log scale" * is_log)
+    canvas.tidy(axes, "FLOPs by operator, on a log scale" if is_log else "FLOPs by operator")
     for at, row in enumerate(rows):
         _draw_bars(axes, at, row, list(map(length, row.values)))
     canvas.bar_rows(axes, [row.name for row in rows], length(max(largest)), room=0.35, rows=slots)

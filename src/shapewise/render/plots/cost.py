@@ -24,7 +24,7 @@ def cost_plot(breakdown: Breakdown, top: int | None) -> Figure:
         if breakdown.weight(row) or known_part(row.figures[key]) != row.figures[key]
     ]
     total, whole = breakdown.whole.figures[key], breakdown.weight(breakdown.whole)
-    notes = canvas.size_notes(analysis, breakdown.trial, [total])
+    notes = canvas.size_notes(analysis, breakdown.sample, [total])
     picture = canvas.new_figure(
         f"{analysis.source.name}: {figure.title} by {group}",
         [f"{figure.label(total, whole)} in all", *notes],

@@ -22,9 +22,9 @@ _OUTLINED_FROM = 1 / 150  # of the arena's width and height: a smaller block nee
 
 
 def memory_plot(use: MemoryUse) -> Figure:
-    analysis, trial = use.inner, use.trial
-    weights = FIGURES["weight_bytes"].label(analysis.weight_bytes, trial(analysis.weight_bytes))
-    notes = [*canvas.size_notes(analysis, trial, [analysis.peak_memory]), *what_if_notes(analysis)]
+    analysis, sample = use.inner, use.sample
+    weights = FIGURES["weight_bytes"].label(analysis.weight_bytes, sample(analysis.weight_bytes))
+    notes = [*canvas.size_notes(analysis, sample, [analysis.peak_memory]), *what_if_notes(analysis)]
     charts = 2 if use.plan else 1
     title = f"{analysis.source.name}: memory over the run"
     picture = canvas.new_figure(title, [*notes, f"weights take {weights} more"], charts * _CHART_HEIGHT)
@@ -44,9 +44,9 @@ def _step_axis(axes: Axes, steps: int, label: str) -> None:
 
 
 def _draw_run(axes: Axes, use: MemoryUse) -> None:
-    analysis, trial = use.inner, use.trial
-    peak, inputs = trial(analysis.peak_memory), float(trial(use.input_bytes))
-    live = [float(trial(node.peak_memory)) for node in analysis.nodes] or [float(peak)]
+    analysis, sample = use.inner, use.sample
+    peak, inputs = sample(analysis.peak_memory), float(sample(use.input_bytes))
+    live = [float(sample(node.peak_memory)) for node in analysis.nodes] or [float(peak)]
     edges = [at + 0.5 for at in range(len(live) + 1)]
     canvas.tidy(axes, "Live activations")
     axes.stairs(live, edges, fill=True, color=canvas.PALE_BLUE, linewidth=0)

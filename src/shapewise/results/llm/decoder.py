@@ -15,7 +15,7 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import branches_of
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.roles import record
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Dim, Size, Substitution, product, symbol, symbols_of, total
 from shapewise.dims.expr.core import terms_of
@@ -56,7 +56,7 @@ class Decoder:
         model = next((each.model for each in branches_of(model) if each.model and each.name == "then"), model)
         roles, pairs, tokens = model.roles, model.roles.cache, _inputs_for_each_token(model)
         if not pairs or not tokens:
-            raise UsageError(f"{model.source.name} is no decoder with a cache: {_what_it_is(model)}")
+            raise UsageError(f"{model.source.name} is no decoder with a KV cache: {_what_it_is(model)}")
         rows, columns = _batch_and_length(model, tokens[0])
         self.batch, self.seq = (str(each) if isinstance(each, Dim) else None for each in (rows, columns))
         # An encoder-decoder's step gives empty outputs for the encoder's keys, and its inputs hold them.
@@ -75,7 +75,7 @@ class Decoder:
                 ties[size] = length if name in roles.masks else new_tokens
             if self.batch and batch in model.symbols and batch != self.batch:
                 ties[batch] = model.free[self.batch]
-        ties |= {name: TrialSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
+        ties |= {name: SampleSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
         self.model, self.outputs = model.at(ties) if ties else model, list(pairs.values())
         self._for_one_token = cache(lambda figure: self._put(figure, 1, 1, 0))
         if others := set(self.model.symbols) - {self.batch, self.seq, self.past}:

@@ -86,7 +86,7 @@ class Serving:
             if (size is not None or name != "context") and (type(size) is not int or not 1 <= size < NO_LIMIT):
                 raise UsageError(f"{name} must be a whole number of at least 1, not {size!r}")
         if self.as_written and (self.weights or self.cache):
-            raise UsageError("a graph that is counted as written keeps its own types of weights and cache")
+            raise UsageError("a graph that is counted as written keeps its own types of weights and KV cache")
         if self.as_written and self.devices > 1:
             raise UsageError("a graph that is counted as written runs on one device")
 
@@ -185,7 +185,7 @@ class Llm:
             if wanted and each.grows:
                 nbytes = wanted.nbytes(each.tensor.size, each.token_size // each.heads)
             if nbytes is None:
-                raise UsageError("sizing a language model needs the type and the shape of its whole cache")
+                raise UsageError("sizing a language model needs the type and the shape of its whole KV cache")
             parts.append(times * ceil_divide(nbytes, self._parallel.parts(each, devices)))
         # A step holds one chunk of prompts, or one token for each sequence.
         tokens = maximum(minimum(self.serving.chunk, BATCH * CONTEXT), BATCH)

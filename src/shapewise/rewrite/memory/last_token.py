@@ -30,14 +30,14 @@ def sliced_at_the_end(model: SizedModel, logits: Logits) -> SizedModel:
 
 
 def sliced_early(model: SizedModel, logits: Logits) -> SizedModel:
-    """The Slice moves up through every node whose other positions nothing needs."""
+    """Move the Slice up through every node whose other positions nothing needs."""
     opset = model.program.opsets.get("", 1)
     flow = Flow(certain_trace(model.program, set(emptying(model.shape(logits.name) or ()))), opset)
     shape = flow.shape(logits.name) if opset >= FIRST_OPSET else None
     flow.outputs.remove(logits.name)  # which no longer needs the whole tensor
     while shape:
         wanted = [(logits.name, Part(logits.axis, shape[logits.axis]))]
-        members, inputs = upstream(flow, [], wanted, lambda _, is_all: is_all) or ([], [])
+        members, inputs = upstream(flow, [], wanted, lambda _, only_tile: only_tile) or ([], [])
         if not members or not inputs:
             break
         editor = Editor(model, flow.trace)

@@ -17,45 +17,45 @@ Tile = tuple[str, Part]
 @dataclass(eq=False)
 class Region:
     members: list[Member]  # in running order
-    inputs: list[Tile]  # cut from whole tensors
-    outputs: list[Tile]  # put together again
-    replaced: list[Node]  # the others are copies, whose originals stay for as long as something reads them
+    inputs: list[Tile]  # sliced from whole tensors
+    outputs: list[Tile]  # joined into whole tensors again
+    replaced: list[Node]  # other members are copies, whose originals stay while something reads them
 
 
 def upstream(
     flow: Flow,
     members: Sequence[Member],
     wanted: Sequence[Tile],
-    pulls: Callable[[str, bool], bool],
+    takes_in: Callable[[str, bool], bool],
     barred: Container[Node] = (),
 ) -> tuple[list[Member], list[Tile]] | None:
-    """With the producers of the wanted tiles, as far as `pulls` takes them in, and the tiles that are left to cut.
+    """Grow `members` by the producers of the `wanted` tiles. Returns them, and the tiles to slice from whole tensors.
 
-    It is asked with a tensor's name, and whether nothing but that one tile is needed of it. A tile that cannot be
-    cut from a whole tensor must be made, and where that fails, the view that led to it stays outside.
+    `takes_in(name, only_this_tile_is_read)` says whether a tensor's producer joins. A tile of part of a merged axis
+    cannot be sliced, so it must be computed. Where that fails, the view that asked for it stays outside.
     """
     outside: set[Node] = set()
     while True:
         found, inputs = list(members), []
         came_from: dict[Tile, Node | None] = dict.fromkeys(wanted)
         needs: dict[Node, list[Member]] = {member.node: [member] for member in members}
-        pending = [(-_made_at(flow, name), at, (name, cut)) for at, (name, cut) in enumerate(wanted)]
+        pending = [(-_made_at(flow, name), at, (name, part)) for at, (name, part) in enumerate(wanted)]
         heapq.heapify(pending)
         made: set[Tile] = set()
         while pending:
-            name, cut = tile = heapq.heappop(pending)[2]
+            name, part = tile = heapq.heappop(pending)[2]
             if tile in made:
                 continue
-            member = flow.making(name, cut)
+            member = flow.making(name, part)
             if member and member.node not in outside and member.node not in barred:
-                is_all = all(_only_as(flow, needs, each) for each in member.makes)
-                if not cut.is_whole or pulls(name, is_all):
+                only_tile = all(_only_as(flow, needs, each) for each in member.makes)
+                if not part.is_whole or takes_in(name, only_tile):
                     found.append(member)
                     needs.setdefault(member.node, []).append(member)
                     made.update(member.makes)
                     for each in member.takes:
                         if each not in came_from:
-                            came_from[each] = member.node if cut.is_whole else came_from[tile]
+                            came_from[each] = member.node if part.is_whole else came_from[tile]
                             heapq.heappush(pending, (-_made_at(flow, each[0]), len(came_from), each))
                     continue
             inputs.append(tile)
@@ -71,9 +71,9 @@ def _made_at(flow: Flow, name: str) -> int:
 
 
 def _only_as(flow: Flow, members: Mapping[Node, list[Member]], tile: Tile) -> bool:
-    name, cut = tile
+    name, part = tile
     return name not in flow.outputs and all(
-        node in members and all(each.inputs.get(at) == cut for each in members[node])
+        node in members and all(each.inputs.get(at) == part for each in members[node])
         for node in flow.consumers[name]
         for at, read in enumerate(node.reads if node.signature.captures else node.inputs)
         if read == name
@@ -81,7 +81,7 @@ def _only_as(flow: Flow, members: Mapping[Node, list[Member]], tile: Tile) -> bo
 
 
 class Finder:
-    """Regions for the tensors of more than `threshold` bytes. Sizes here are numbers, at which they are judged."""
+    """Finds regions for the tensors of more than `threshold` bytes. All sizes here are numbers, not formulas."""
 
     def __init__(self, flow: Flow, shapes: Mapping[str, Shape], nbytes: Mapping[str, int], threshold: int) -> None:
         self.flow, self.shapes, self.nbytes = flow, shapes, nbytes
@@ -96,11 +96,11 @@ class Finder:
 
     def _can_be_made_again(self, name: str) -> bool:
         is_inner = name in self.large and name not in self.flow.outputs
-        return is_inner and any(self.flow.making(name, cut) for cut in self.flow.cuts_of(name))
+        return is_inner and any(self.flow.making(name, part) for part in self.flow.parts_of(name))
 
     def length(self, region: Region) -> int:
-        name, cut = region.inputs[0]
-        return int(self.shapes[name][cut.axis])
+        name, part = region.inputs[0]
+        return int(self.shapes[name][part.axis])
 
     def regions(self) -> Iterator[Region]:
         for node in self.flow.nodes:
@@ -109,7 +109,9 @@ class Finder:
             if self.flow.steps[node].scores is None and self.large.isdisjoint((*node.inputs, *node.outputs)):
                 continue
             name = next(filter(None, node.outputs), "")
-            seeds = (self.flow.making(name, cut) for cut in self.flow.cuts_of(name) if self.shapes[name][cut.axis] != 1)
+            seeds = (
+                self.flow.making(name, part) for part in self.flow.parts_of(name) if self.shapes[name][part.axis] != 1
+            )
             if found := [region for seed in seeds if seed and (region := self._grown(seed))]:
                 best = min(found, key=self._least_bytes)
                 self.taken.update(member.node for member in best.members)
@@ -117,11 +119,11 @@ class Finder:
                 yield best
 
     def _inside(self, member: Member) -> int:
-        """The largest tensor that it makes, a kernel's scores included."""
+        """The bytes of the largest tensor that the member makes, an attention kernel's scores included."""
         return max(self.nbytes.get(scores_of(member.node), 0), *(self.nbytes[name] for name, _ in member.makes))
 
     def _least_bytes(self, region: Region) -> int:
-        """Roughly what it needs with the smallest tiles. An output exists twice while it is put together."""
+        """Roughly the region's bytes with tiles of one row. An output exists twice while its tiles are joined."""
         made = {tile for member in region.members for tile in member.makes}
         read = {
             name
@@ -140,25 +142,27 @@ class Finder:
         made = dict.fromkeys(tile for member in members for tile in member.makes)
         wanted = [tile for member in members for tile in member.takes if tile not in made]
 
-        def pulls(name: str, is_all: bool) -> bool:
-            return name in self.cheap or (is_all and name in self.large)
+        def takes_in(name: str, only_tile: bool) -> bool:
+            return name in self.cheap or (only_tile and name in self.large)
 
-        found = upstream(self.flow, members, list(dict.fromkeys(wanted)), pulls, self.replaced)
+        found = upstream(self.flow, members, list(dict.fromkeys(wanted)), takes_in, self.replaced)
         outputs = [
-            (name, cut) for name, cut in made if name in self.flow.outputs or not nodes >= {*self.flow.consumers[name]}
+            (name, part)
+            for name, part in made
+            if name in self.flow.outputs or not nodes >= {*self.flow.consumers[name]}
         ]
         if found is None or not found[1] or not outputs:
             return None
         return Region(*found, outputs, [member.node for member in members])
 
     def _downstream(self, seed: Member) -> list[Member]:
-        """The seed and its consumers in running order, up to where most is saved.
+        """The seed and its consumers in running order, up to the node at which tiling saves the most.
 
-        It ends at the first consumer that cannot join, so the region can run in the place of its last node.
+        The search ends at the first consumer that cannot join, so the region can run in the place of its last node.
         """
         flow, members = self.flow, list[Member]()
         tiles: dict[str, Part] = {}
-        unread: dict[str, int] = {}  # the tensors that would have to be put together, by their consumers to come
+        unread: dict[str, int] = {}  # the outputs if the region ended here, each with its remaining consumers
         pending: list[int] = []
         largest, best, count = 0, 1, 0
         member: Member | None = seed
@@ -168,8 +172,8 @@ class Finder:
                 unread[name] -= 1
                 if not unread[name]:
                     del unread[name]
-            for name, cut in member.makes:
-                tiles[name] = cut
+            for name, part in member.makes:
+                tiles[name] = part
                 if uses := len(flow.consumers[name]) + (name in flow.outputs):
                     unread[name] = uses
                 for node in flow.consumers[name]:
@@ -189,5 +193,5 @@ class Finder:
 
 
 def scores_of(node: Node) -> str:
-    """The key under which the bytes of a kernel's scores stand beside those of tensors."""
+    """The key in `nbytes` for an attention kernel's scores."""
     return f"{node.name}/scores"

@@ -24,14 +24,14 @@ class Span(NamedTuple):
 
 
 def add_tile(
-    editor: Editor, flow: Flow, region: Region, span: Span, cut: Callable[[str, int], ir.Value]
+    editor: Editor, flow: Flow, region: Region, span: Span, slice_tile: Callable[[str, int], ir.Value]
 ) -> list[ir.Value]:
-    """Gives the tiles of the region's outputs. `cut` takes the tile of a whole tensor along an axis."""
+    """Add the nodes for one tile, and return the tiles of the outputs. `slice_tile` takes a tensor and an axis."""
     made: dict[Tile, ir.Value] = {}
 
     def value_of(tile: Tile) -> ir.Value:
         if tile not in made:
-            made[tile] = cut(tile[0], tile[1].axis)
+            made[tile] = slice_tile(tile[0], tile[1].axis)
         return made[tile]
 
     for member in region.members:

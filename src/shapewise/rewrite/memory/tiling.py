@@ -21,7 +21,7 @@ from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Shape
 from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
-from shapewise.results.optimization import SplitRegion
+from shapewise.results.optimization import TiledRegion
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
@@ -33,14 +33,14 @@ from shapewise.units import counted, in_bytes
 
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
-_NEGLIGIBLE = 1024  # times smaller than the largest tensor
+_NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
 _TENSORS_NAMED = 3
 _FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
 
 
 @dataclass
 class Tiling:
-    """A model with some regions in tiles, each of at most so many rows."""
+    """A model with some regions tiled. `longest` gives the most rows in a tile of each."""
 
     tiler: Tiler
     flow: Flow | None
@@ -48,7 +48,7 @@ class Tiling:
 
     @cached_property
     def written(self) -> tuple[SizedModel, dict[Region, str]]:
-        """With the name of each region's Loop. Raises DroppedChecks where a tile would run and the whole would not."""
+        """The tiled model, and each region's Loop. Raises DroppedChecks if tiles would accept invalid sizes."""
         before = self.tiler.general
         if self.flow is None or not self.longest:
             return before, {}
@@ -90,12 +90,12 @@ class Tiling:
         return all(self.count(each) <= _FEW_TILES or rows >= _LONG_TILE for each, rows in self.longest.items())
 
     @property
-    def report(self) -> tuple[SplitRegion, ...]:
-        def along(name: str, cut: Part) -> Size:
-            return (self.tiler.general.shape(name) or ())[cut.axis]
+    def report(self) -> tuple[TiledRegion, ...]:
+        def along(name: str, part: Part) -> Size:
+            return (self.tiler.general.shape(name) or ())[part.axis]
 
         return tuple(
-            SplitRegion(each.outputs[0][0], along(*each.inputs[0]), len(each.members), rows, self.count(each))
+            TiledRegion(each.outputs[0][0], along(*each.inputs[0]), len(each.members), rows, self.count(each))
             for each, rows in self.longest.items()
         )
 
@@ -104,11 +104,11 @@ class Tiler:
     def __init__(self, general: SizedModel, sizes: Mapping[str, Size], budget: Budget) -> None:
         self.general, self.sizes, self.budget, self.counts_weights = general, sizes, budget.usable, budget.weights
         self.whole = Tiling(self, None, {})
-        self.least = self.whole  # of all that were tried
+        self.least = self.whole  # the tiling that needs the least memory, of all that were tried
 
     def length(self, region: Region) -> int:
-        name, cut = region.inputs[0]
-        return int((self.whole.sized.shape(name) or ())[cut.axis])
+        name, part = region.inputs[0]
+        return int((self.whole.sized.shape(name) or ())[part.axis])
 
     @working_on("Tiling to meet the memory budget")
     def best(self) -> Tiling | None:
@@ -133,7 +133,7 @@ class Tiler:
         return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)), default=None)
 
     def _flows(self, opset: int) -> Iterator[Flow]:
-        """Sizes that may be 0 can hide an axis behind a long formula. The second try takes no empty input."""
+        """The traces to tile. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
         program, shapes = self.general.program, list[Shape | None]()
         with suppress(LimitError):
             trace = certain_trace(program)
@@ -147,7 +147,7 @@ class Tiler:
             yield from [Flow(certain_trace(program, nonempty), opset, nonempty)] if nonempty else []
 
     def _finest_tilings(self, flow: Flow) -> Iterator[Tiling]:
-        """In tiles of one row: first only the largest tensors, and then smaller and smaller ones too."""
+        """Tilings with one row a tile: first of the largest tensors only, and then of smaller and smaller ones."""
         sized, tried = self.whole.sized, set[object]()
         names = [name for name in (*flow.trace.graph.inputs, *flow.producer) if name in sized.trace.facts]
         shapes = {name: sized.shape(name) or () for name in sized.trace.facts if name}
@@ -176,7 +176,7 @@ class Tiler:
                     break
 
     def _coarsest(self, finest: Tiling) -> Tiling:
-        """A Loop's memory grows with the rows of a tile, so the budget that is left at the Loop bounds those."""
+        """Make the tiles as long as the budget allows: a Loop's memory grows with the rows of a tile."""
         sized, loops = finest.sized, finest.written[1]
         profile, position = sized.derivation.profile, {node.name: at for at, node in enumerate(sized.trace.graph.nodes)}
         live, longest = profile.by_node(), {}
@@ -211,9 +211,9 @@ def shortfall(least: Tiling, budget: Budget) -> BudgetError:
     use = MemoryUse(least.sized, None)
     named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
     parts = [f"the weights take {in_bytes(int(least.weights))}"] if least.weights else []
-    parts += [f"{row.name!r} {in_bytes(use.trial(row.nbytes))}" for row in named]
+    parts += [f"{row.name!r} {in_bytes(use.sample(row.nbytes))}" for row in named]
     parts += (
-        [f"{counted(len(others), 'other')} {in_bytes(sum(use.trial(row.nbytes) for row in others))}"] if others else []
+        [f"{counted(len(others), 'other')} {in_bytes(sum(use.sample(row.nbytes) for row in others))}"] if others else []
     )
     message = f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached is {in_bytes(least.needed)}"
     tensors = [row.name for row in use.live]

@@ -8,14 +8,14 @@ from typing import Final
 
 from shapewise.analysis import SizedModel
 from shapewise.memory.budget import Budget
-from shapewise.results.optimization import SplitRegion
+from shapewise.results.optimization import TiledRegion
 from shapewise.results.pass_report import Report, Section, grouped, nonempty_notes
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.memory.tiling import Tiler, shortfall
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
-_TRIAL_ROWS = 2  # at the small sizes of verification, the real tiles would hold everything
+_ROWS_TO_VERIFY = 2  # at the small sizes of verification, the real tiles would hold everything
 _COLUMNS: Final = (
     ("Region of", "name"),
     ("", "aside"),
@@ -34,7 +34,7 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
         raise shortfall(tiler.least, budget)
     nonempty = sorted(tiling.flow.nonempty) if tiling.flow and tiling.longest else []
     report = TilingReport(budget, tiling.needed, tiling.report, tuple(nonempty))
-    small = tiling.with_tiles(dict.fromkeys(tiling.longest, _TRIAL_ROWS))
+    small = tiling.with_tiles(dict.fromkeys(tiling.longest, _ROWS_TO_VERIFY))
     return Done(tiling.general, report, variant=(lambda: small.general) if tiling.longest else None)
 
 
@@ -44,7 +44,7 @@ class TilingReport(Report):
 
     budget: Budget
     needed: int  # bytes, at the given sizes
-    regions: tuple[SplitRegion, ...]
+    regions: tuple[TiledRegion, ...]
     nonempty: tuple[str, ...]  # symbols that must be at least 1
 
     def entries(self, after: SizedModel) -> dict[str, object]:

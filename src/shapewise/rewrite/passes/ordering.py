@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import with_proto
-from shapewise.analysis.samples import TrialSizes
+from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import at_least
 from shapewise.errors import LimitError
@@ -20,11 +20,11 @@ from shapewise.rewrite.engine.driver import excuse_for
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.request import Done, Request
 
-_LEAST_GAIN = 0.01  # of the peak, at trial sizes
+_LEAST_GAIN = 0.01  # of the peak, at sample sizes
 
 
 def reorder_nodes(model: SizedModel, request: Request) -> Done | None:
-    """Users choose it as they choose a rule, and it is forgiven an error as a rule is."""
+    """Users select this pass like a rule, and an error in it is reported and skipped like a built-in rule's."""
     if (rule := request.selection.get("Reorder")) is None:
         return None
     try:
@@ -41,15 +41,15 @@ def reorder_nodes(model: SizedModel, request: Request) -> Done | None:
 @rule("Reorder", whole_graph=True)
 def reorder(model: SizedModel) -> SizedModel | None:
     """Run the nodes in another order, where that provably lowers the peak and raises it at no size."""
-    profile, trial = model.derivation.profile, TrialSizes(model)
+    profile, sample = model.derivation.profile, SampleSizes(model)
     if known_part(profile.peak) != profile.peak:
         return None
-    schedule = _Schedule(profile.lifetimes, lambda buffer: 0 if buffer.nbytes is None else trial(buffer.nbytes))
+    schedule = _Schedule(profile.lifetimes, lambda buffer: 0 if buffer.nbytes is None else sample(buffer.nbytes))
     nodes = model.trace.graph.nodes
     orders = (schedule.following(goals) for goals in (nodes, schedule.ends))
     others = [Profile(profile.lifetimes.in_order(order)) for order in orders if order != list(nodes)]
-    for other in sorted(others, key=lambda each: trial(each.peak)):
-        if trial(other.peak) < (1 - _LEAST_GAIN) * trial(profile.peak) and _is_never_above(other, profile):
+    for other in sorted(others, key=lambda each: sample(each.peak)):
+        if sample(other.peak) < (1 - _LEAST_GAIN) * sample(profile.peak) and _is_never_above(other, profile):
             proto = ModelProto()  # no node changes, so an Editor would have nothing to check
             proto.CopyFrom(model.source.proto)
             del proto.graph.node[:]
@@ -88,11 +88,11 @@ class _Schedule:
 
     @property
     def ends(self) -> list[Node]:
-        """Following these finishes one branch before it starts the next."""
+        """The nodes without consumers. As goals, they make the order finish one branch before the next."""
         return [node for node in self._nodes if not self._after[node]]
 
     def following(self, goals: Sequence[Node]) -> list[Node]:
-        """Each goal after what it needs. A node that frees as much as it makes runs as soon as it can."""
+        """An order that reaches each goal depth first. A node that frees as much as it allocates runs early."""
         done: dict[Node, None] = {}
         waiting = {node: len(before) for node, before in self._before.items()}
         unread = {buffer: len(nodes) for buffer, nodes in self._consumers.items()}

@@ -7,7 +7,7 @@ function grouped(parts, nameOf) {
   return [...Map.groupBy(parts, nameOf)].map(([name, parts]) => ({ name, parts }));
 }
 
-// The dearest first. A part that has no nodes stands for the weights that none reads.
+// The costliest first. A part that has no nodes stands for the weights that none reads.
 function ranked(groups, point, figure) {
   const read = ({ figures, names }) => {
     const { value, atLeast } = point.read(figures[figure.at]);
