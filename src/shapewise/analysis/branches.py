@@ -1,4 +1,4 @@
-"""A model that is one If on an input, as the two models that it really is."""
+"""A model that is mostly one If on an input, analysed as two models: one for each branch."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Branch(NamedTuple):
 
 
 def branches_of(model: SizedModel) -> list[Branch]:
-    """None, unless an If that one input decides makes up most of the graph, and that input has no value yet."""
+    """The two branches. Empty unless most of the graph is in an If on one input, which has no value yet."""
     graph = model.trace.graph
     for node, step in zip(graph.nodes, model.trace.steps):
         inside = sum(len(body.nodes) for body in node.signature.bodies.values())

@@ -1,4 +1,4 @@
-"""Python's cycle collector, kept from searching a graph again and again while that is being built."""
+"""Pausing Python's cycle collector, which would scan a graph again and again while it is being built."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One walk and the figures that follow from it, shared by the analyses that only put sizes into it."""
+"""One shape-inference walk and its figures, shared by all analyses that only substitute sizes into it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Derivation:
         self._tidied: dict[Size, Size] = {}
 
     def tidied(self, figure: Size) -> Size:
-        """A figure in the form that it has wherever the model runs: seq, for min(512,seq) where seq <= 512."""
+        """A figure simplified by the requirements: min(512,seq) becomes seq where the model needs seq <= 512."""
         if figure not in self._tidied:
             summed = self.with_known_sums(figure)
             self._tidied[figure] = self._without_extremes(summed) if has_extremes(summed) else summed
@@ -116,7 +116,7 @@ class Derivation:
 
 
 def first_derivation(program: Program) -> Derivation:
-    """With no size given. Names that read as formulas are dropped where they alone would pin a symbol."""
+    """The walk with no size given. Dimension names that are formulas are ignored if they would pin a symbol."""
     if not program.name_assumptions:
         return Derivation(program, Given())
     try:

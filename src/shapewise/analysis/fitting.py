@@ -28,8 +28,8 @@ def largest_size(
 ) -> int | None:
     """The largest size of `name`, the only symbol in `needed`. None where there is no limit, and -1 where none fits.
 
-    The formulas find the size, and `confirm` has the last word on it. Padding can make a larger size need less,
-    so the search comes down from the top, and passes over only those ranges that provably hold no answer.
+    The formulas propose a size, and `confirm` checks it. Padding can make a larger size need less memory, so the search
+    comes down from the top, and skips only those ranges that provably hold no answer.
     """
     clauses = list(dict.fromkeys(clauses))
 

@@ -1,4 +1,4 @@
-"""The main graph as tensors that can be cut into tiles along an axis, and the nodes that work tile by tile."""
+"""A graph's producers and consumers, and which of its nodes can compute a tile of a tensor along an axis."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shapewise.opkit.trace import Trace
 
 
 class Member(NamedTuple):
-    """A node as it computes one tile."""
+    """A node that computes one tile, with the part of each input and output that is tiled."""
 
     node: Node
     link: Link
@@ -38,7 +38,7 @@ class Flow:
 
     def __init__(self, trace: Trace, opset: int, nonempty: Collection[str] = ()) -> None:
         self.trace, self.opset, self.nonempty = trace, opset, nonempty
-        self.barred: set[int] = set()  # the places in the file of nodes that must stay whole
+        self.barred: set[int] = set()  # the indices of nodes that must not be tiled
         self.nodes, self.outputs = trace.graph.nodes, set(trace.graph.outputs)
         self.steps = dict(zip(self.nodes, trace.steps))
         self.position = {node: at for at, node in enumerate(self.nodes)}
@@ -48,7 +48,7 @@ class Flow:
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):
                 self.consumers.setdefault(name, []).append(node)
-        self._inventors = {each.node for each in trace.findings.unknowns}  # a Loop would give their sizes new names
+        self._with_unknowns = {each.node for each in trace.findings.unknowns}  # a Loop would rename their unknown sizes
         self.node_map = cache(lambda node: NodeMap.of(self.steps[node], self.same))
 
     def index_map(self, node: Node) -> IndexMap | None:
@@ -58,7 +58,7 @@ class Flow:
         return self.node_map(node).links
 
     def shape(self, name: str) -> Shape | None:
-        """None for what cannot be cut: no tensor, or one that Gather or Transpose does not take."""
+        """None for what cannot be tiled: no tensor, or a type that Gather or Transpose does not take."""
         fact = self.trace.facts.get(name)
         return fact.dims if isinstance(fact, Tensor) and BITS.get(fact.dtype, 0) >= 8 else None
 
@@ -69,14 +69,14 @@ class Flow:
         return self.node_map(node).is_view
 
     def making(self, name: str, part: Part) -> Member | None:
-        """The producer of a tensor, as it makes a tile of it."""
+        """The tensor's producer, set up to compute a tile of it. None where it cannot."""
         node = self.producer.get(name)
         if node is None or name in self.fixed or self._stays_whole(node):
             return None
         return self._member(node, self.node_map(node).backward(part, list(node.outputs).index(name)))
 
     def taking(self, node: Node, tiles: Mapping[str, Part]) -> Member | None:
-        """A node as it works on tiles of these tensors, none of which it can have whole."""
+        """The node, set up to read only tiles of these tensors. None where it cannot."""
         parts = {at: tiles[name] for at, name in enumerate(node.inputs) if name in tiles}
         if self._stays_whole(node) or not parts:
             return None
@@ -85,12 +85,12 @@ class Flow:
         return member if member and parts.items() <= member.inputs.items() else None
 
     def _stays_whole(self, node: Node) -> bool:
-        """Values that the analysis follows may be sizes further on, and it would lose them in a Loop."""
+        """Whether a node must not be tiled. Known values may become sizes later, and a Loop would hide them."""
         has_values = any(fact.values is not None for fact in self.steps[node].outputs)
-        return node in self._inventors or has_values or node.index in self.barred or bool(node.signature.bodies)
+        return node in self._with_unknowns or has_values or node.index in self.barred or bool(node.signature.bodies)
 
     def _member(self, node: Node, route: Route) -> Member | None:
-        """Every tensor that has the axis must be cut along it, but an input of size 1 is the same for every tile."""
+        """Every tensor that has the axis must be tiled along it, but an input of size 1 is the same for every tile."""
         link = route.link
         if link is None or link.outputs.keys() != route.outputs.keys():
             return None
@@ -110,10 +110,10 @@ class Flow:
         return left == right or self.trace.decide(eq(left, right)) is True
 
     def _view(self, member: Member) -> Member | None:
-        """With the entry of a Reshape's target that must change for a tile. None where no one entry would do."""
+        """Find the entry of a Reshape's target that must change for a tile. None where no one entry would do."""
         node, before, after = member.node, member.inputs[0], member.outputs[0]
         if node.op_type == "Squeeze" and not self.links(node):
-            return None  # it lists no axes, so it would drop that of a tile of length 1
+            return None  # it lists no axes, so it would also squeeze a tile of length 1
         if node.op_type != "Reshape":
             return member
         target, attributes = self.trace.facts[node.inputs[1]].values, node.signature.attributes

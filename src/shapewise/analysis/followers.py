@@ -1,4 +1,4 @@
-"""Sizes that go with others: the model leaves them free, but nobody chooses them on their own."""
+"""Followers: symbols that the model leaves free but that follow from others, as a mask's length is past+seq."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from shapewise.dims.solver.reasoning import tie
 
 
 def followers(model: SizedModel) -> dict[str, Size]:
-    """Free symbols, each with the formula that it follows. No formula holds a follower."""
+    """Each follower, with the formula that it follows. No formula contains a follower."""
     found: dict[str, Size] = {}
     if not model.symbols:
         return found
     given, free, leaders = Substitution(model.sizes), set(model.symbols), set[str]()
     for name, formula in (*_total_length(model), *_with_the_batch(model), *_equalities(model)):
         size = given(formula)
-        if name in model.sizes:  # then it settles the last free symbol of its formula
+        if name in model.sizes:  # a given follower determines the last free symbol of its formula
             solved = tie(eq(model.sizes[name], size))
             if solved is None or not isinstance(solved[1], int) or solved[1] < 1:
                 continue
@@ -32,7 +32,7 @@ def followers(model: SizedModel) -> dict[str, Size]:
 
 
 def completed(model: SizedModel) -> SizedModel:
-    """With a size for every symbol, if all that are still free only follow the given ones. Otherwise as it is."""
+    """The model with its followers filled in, if no other symbol is free. Otherwise the model unchanged."""
     following = followers(model)
     return model.at(following) if following and following.keys() == set(model.symbols) else model
 
@@ -62,6 +62,6 @@ def _with_the_batch(model: SizedModel) -> Iterator[tuple[str, Size]]:
 def _equalities(model: SizedModel) -> Iterator[tuple[str, Size]]:
     free = set(model.symbols)
     required = [each.relations for each, need in model.needs if not need.branch] if model.traced_region else None
-    for clause in model.clauses if required is None else required:  # a region is no reason to choose a size
+    for clause in model.clauses if required is None else required:  # a trace's region ties no sizes
         if len(clause) == 1 and names_in(clause) <= free and (solved := tie(clause[0])):
             yield solved[0].name, solved[1]

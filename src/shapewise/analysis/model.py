@@ -55,10 +55,10 @@ def model_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> 
 
 
 class SizedModel:
-    """A model at the sizes given so far. `Analysis` is its public face, and documents the members that both have."""
+    """A model at the sizes given so far. `Analysis` is its public wrapper, and documents their shared members."""
 
     def __init__(self, narrowing: Narrowing, traced_region: Region | None = None) -> None:
-        self.narrowing, self.traced_region = narrowing, traced_region  # the latter for a module
+        self.narrowing, self.traced_region = narrowing, traced_region  # only a torch module has a region
         self.derivation, self.given, self.pending, _ = narrowing
         self.program, self.trace = self.derivation.program, self.derivation.trace
         self.source, self.sizes = self.program.source, self.given.sizes
@@ -135,7 +135,7 @@ class SizedModel:
 
     @property
     def possible_batches(self) -> list[str]:
-        """For choosing sample sizes and for looking for defects, where a symbol too many does no harm."""
+        """Symbols that may be a batch. It may list too many, which does not harm sample sizes or lint."""
         general = self.narrowing.general
         shapes = (general.trace.facts[name].dims or () for name in general.inputs)
         return possible_batches(self.roles, shapes, self.source.roles)
@@ -191,7 +191,7 @@ class SizedModel:
 
     @cached_property
     def nodes_without_memory(self) -> tuple[NodeInfo, ...]:
-        """For adding up cost: live bytes are slow to write out."""
+        """The nodes, for adding up cost. Their `peak_memory` is 0, since that is slow to compute."""
         return main_nodes(self.derivation, self.figure, repeat(0))
 
     @cached_property
@@ -349,7 +349,7 @@ class SizedModel:
         return self._further(read_sizes(sizes, self.nameable), {}, {})
 
     def within(self, sizes: Mapping[str, int]) -> SizedModel:
-        """As `at`, for whoever goes on to evaluate this model's own formulas there."""
+        """As `at`, but raises ShapeError where this model's own formulas do not hold at these sizes."""
         sized = self.at(sizes)
         if sized.traced_region is not self.traced_region:
             if not contains(self.clauses, sizes) or 0 in sizes.values() or not sized.symbols:
@@ -371,7 +371,7 @@ class SizedModel:
         return SizedModel(region.narrowing(self.given, self.derivation.what_if), region)
 
     def narrowed(self, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> SizedModel:
-        """At both. Inputs are checked against the symbols' sizes, and decide which unknowns are left."""
+        """Apply sizes and inputs: the symbols' sizes first, then the inputs, then the sizes of unknowns."""
         first = {name: size for name, size in sizes.items() if name in self.symbols or not inputs}
         model = self.at(first) if first else self
         model = model.with_inputs(inputs) if inputs else model
@@ -422,7 +422,7 @@ class SizedModel:
 
     @property
     def nameable(self) -> Aliased:
-        """As `free`. An unknown also answers to its name by place, such as `nonzero_12`."""
+        """As `free`, but an unknown is also found by its node's name for it, such as `nonzero_12`."""
         return Aliased(self.free, {unknown.by_place: str(unknown.symbol) for unknown in self.trace.findings.unknowns})
 
     # Output

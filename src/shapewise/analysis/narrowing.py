@@ -1,4 +1,4 @@
-"""Sizes given to an analysis: put into its walk where that is exact, and else walked again."""
+"""Applying sizes to an analysis: by substitution where that is exact, and otherwise by a new walk."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from shapewise.opkit.trace import Constraint, Trace
 class Narrowing(NamedTuple):
     derivation: Derivation
     given: Given
-    pending: Substitution  # those of the given sizes that the walk did not have, and the unknowns that are fixed
+    pending: Substitution  # to substitute: given sizes that the walk did not have, and fixed unknowns
     general: Derivation  # the walk with every symbol free, which knows the sizes that would run
 
     @staticmethod
@@ -37,7 +37,7 @@ class Narrowing(NamedTuple):
 
     @property
     def constraints(self) -> list[Constraint]:
-        """What the walk needs, after what the sizes that stand for unknowns must meet."""
+        """The bounds on unknowns that have been given a size, followed by the walk's constraints."""
         trace, constraints = self.derivation.trace, []
         for size, node, bound, _ in trace.findings.unknowns:
             if str(size) in self.pending.sizes:
@@ -48,11 +48,11 @@ class Narrowing(NamedTuple):
 
     @property
     def assumptions(self) -> list[str]:
-        """The walk's, and one for the unknowns that are fixed, since the data may yet be otherwise."""
+        """The walk's assumptions, and one that the fixed unknowns have those sizes, which depends on the data."""
         findings, fixed = self.derivation.trace.findings, self.pending.sizes.keys() - self.given.sizes.keys()
         sizes = [f"{self.pending(size)} at {node.name!r}" for size, node, *_ in findings.unknowns if str(size) in fixed]
         listed = ", ".join(sizes[:3]) + (f" and {len(sizes) - 3} more" if sizes[3:] else "")
-        return findings.assumptions + [f"unknown sizes are the only ones that run: {listed}"] * bool(sizes)
+        return findings.assumptions + ([f"unknown sizes are the only ones that run: {listed}"] if sizes else [])
 
     def given_with(self, sizes: Mapping[str, Size], inputs: Mapping[str, Fact], added: Mapping[str, Dim]) -> Given:
         change = Substitution(sizes)
@@ -67,7 +67,7 @@ class Narrowing(NamedTuple):
         derivation, symbols, given = self.derivation, {**self.symbols, **added}, self.given_with(sizes, inputs, added)
         pending = {name: size for name, size in given.sizes.items() if name in self.pending.sizes or name in sizes}
         of_inputs = [size for name, size in sizes.items() if name in symbols]
-        # Formulas hold for sizes of at least 1, and a tie may let them simplify further.
+        # Formulas assume sizes of at least 1, and a size given as a formula may simplify them further.
         provisional = derivation.trace.findings.provisional
         try:
             if inputs or any(provisional or isinstance(size, Dim) or size == 0 for size in of_inputs):
@@ -117,7 +117,7 @@ def _with_fixed_unknowns(trace: Trace, sizes: Mapping[str, Size]) -> Substitutio
 
 
 def _solved_for_unknown(gap: Size, places: Mapping[str, int]) -> dict[str, Size]:
-    """The size at which `gap` is 0 for the latest of its unknowns, whose bounds may name the earlier ones."""
+    """Solve `gap == 0` for its latest unknown, whose bounds may name the earlier ones."""
     name = max(symbols_of(gap) & places.keys(), key=places.__getitem__, default=None)
     if name is not None:
         count, rest = factor_out(gap, symbols_in([gap])[name])

@@ -34,11 +34,11 @@ def main_nodes(derivation: Derivation, figure: Callable[[Size], Size], memory: I
 def with_bodies_opened(
     sheet: WorkSheet, infos: tuple[NodeInfo, ...], figure: Callable[[Size], Size]
 ) -> Iterator[NodeInfo]:
-    """The nodes, each followed by those of its body, which take over its work. Its weights stay with it."""
+    """The nodes, each followed by its body's nodes, which take over its cost. Its weights stay with it."""
     for at, info in enumerate(infos):
         step = sheet.trace.steps[at]
         bodies = [_body_nodes(sheet, at, which, info, figure) for which in range(len(step.bodies))]
-        if bodies and step.bodies[0].is_choice:  # only the costlier branch counts, and that may be open
+        if bodies and step.bodies[0].is_choice:  # only the costlier branch counts, if we know which
             bodies = [nodes for nodes in bodies if nodes and _adds_up(nodes, info)][:1]
         inner = [node for nodes in bodies for node in nodes]
         if inner and _adds_up(inner, info):
@@ -60,7 +60,7 @@ def _body_nodes(
 
     def in_all_iterations(size: Size) -> Size:
         summed = over_iterations(size, body)
-        return 0 if summed is None else figure(summed)  # the parts then do not add up, and the body stays shut
+        return 0 if summed is None else figure(summed)  # then the body's nodes are not listed
 
     infos = (
         _info(node, inner, *map(in_all_iterations, work[:3]), *Weights(), 0)

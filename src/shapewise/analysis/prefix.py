@@ -11,7 +11,7 @@ from shapewise.graph.records import Node
 
 
 def before_node(model: SizedModel, name: str) -> SizedModel | None:
-    """It has no outputs. A node inside a body stands for the one that holds that body."""
+    """The nodes before this one, as a model without outputs. A node in a body counts as the body's owner."""
     nodes = model.trace.graph.nodes
     if (at := next((at for at, node in enumerate(nodes) if _holds(node, name)), None)) is None:
         return None

@@ -33,10 +33,10 @@ class _Seen(NamedTuple):
 
 
 class RegionalSearch:
-    """It visits every region above the best size so far, and solves each one's formula, which is exact.
+    """Visits every region above the best size so far, and solves each one's formula, which is exact.
 
-    Code that uses the size as a number, as `range(n)` does, has regions without end. The search then doubles and
-    closes in. Since a test of that number leaves no mark, dry runs at larger sizes have to confirm the result.
+    Code that uses the size as a Python number, as `range(n)` does, has endlessly many regions. The search then doubles
+    and bisects. A test of that number leaves no guard, so dry runs at larger sizes must confirm the result.
     """
 
     def __init__(
@@ -66,9 +66,9 @@ class RegionalSearch:
         """None where there is no limit, and -1 where no size fits."""
         self._visit(max(self._example, 1))
         if not self._sweep():
-            self._close_in()
+            self._bisect()
             while self._cross_branches() and not self._sweep():
-                self._close_in()
+                self._bisect()
             self._confirm()
         return self._best if self._best != 0 or self._fits(0) else -1
 
@@ -84,7 +84,7 @@ class RegionalSearch:
         return min(sizes) if sizes and self._may_fit(min(sizes)) else None
 
     def _sweep(self) -> bool:
-        """Whether every region has been visited."""
+        """Visit the regions above the best size, in order. Returns whether all of them have been visited."""
         narrow = 0
         for _ in range(_MOST_REGIONS):
             if (size := self._next()) is None:
@@ -115,7 +115,7 @@ class RegionalSearch:
             self._settled, self._runs_left, nodes_left = size, self._runs_left - 1, nodes_left - nodes
 
     def _sample(self, start: int, near: int) -> None:
-        """The next few sizes, which show a short period, and some in each doubling, which show a threshold."""
+        """Try the next few sizes, to catch a short period, and some in each doubling, to catch a threshold."""
         far = (size for power in range(62) for size in (2**power, 2**power + 1, 3 * 2**power, start * 2**power))
         for size in sorted({*range(start, start + near), *far}):
             if not self._may_fit(size) or self._is_too_long(min(self._seen), max(self._seen), size):
@@ -124,7 +124,7 @@ class RegionalSearch:
                 self._try(size)
 
     def _try(self, size: int) -> bool:
-        """Whether it had to be traced. One that does all that a size too large does needs no trace."""
+        """Trace a size, and return True. Skip it if it does all the work of a size that is known to be too large."""
         too_large = [each for each, seen in self._seen.items() if seen.memory > self._limit]
         if any(self._tracer.does_as_much(self._point(size), self._point(each)) for each in too_large):
             return False
@@ -132,7 +132,7 @@ class RegionalSearch:
         if self._traces_left < 0:
             raise self._undecided()
         if self._improves(size):
-            self._close_in()
+            self._bisect()
         return True
 
     def _is_open(self, size: int) -> bool:
@@ -140,10 +140,10 @@ class RegionalSearch:
         is_left = self._may_fit(size) and contains(self._unvisited, {self._name: size})
         return is_left and self._tracer.runs(self._point(size))
 
-    def _close_in(self) -> None:
-        """Between the best size and a larger one that does not fit."""
+    def _bisect(self) -> None:
+        """Search between the best size and a larger one that does not fit."""
         low, high = 0, self._first_too_large()
-        by_line = cycle([True, True, False])  # a line is mostly exact, and halving bounds the steps where it is not
+        by_line = cycle([True, True, False])  # interpolation is mostly exact, and bisection bounds the steps
         while self._best is not None and (low := max(low, self._best)) + 1 < high:
             on_line = self._at_the_limit(self._best, high) if next(by_line) else None
             middle = (low + high) // 2 if on_line is None else min(max(on_line, low + 1), high - 1)
@@ -173,25 +173,25 @@ class RegionalSearch:
         return self._best is None or self._best >= size
 
     def _at_the_limit(self, low: int, high: int) -> int | None:
-        """Where the line through the memory at two visited sizes meets the limit."""
+        """The size at which the memory reaches the limit, by linear interpolation from two visited sizes."""
         if low not in self._seen or high not in self._seen:
             return None
         least, most = self._seen[low].memory, self._seen[high].memory
         return low + (self._limit - least) * (high - low) // (most - least) if most > least else None
 
     def _is_long(self, size: int | None) -> bool:
-        """Whether a loop over the size makes its trace so slow that none is made only to be sure."""
+        """Whether a loop over the size makes tracing so slow that we do not trace merely to confirm."""
         return size in self._seen and self._seen[size].nodes > len(self._model.trace.steps) + _MANY_NODES
 
     def _is_too_long(self, low: int, high: int, size: int) -> bool:
-        """Whether a trace at this size would be, if the nodes go on growing as between two visited sizes."""
+        """Whether a trace at `size` would have too many nodes, extrapolating from two visited sizes."""
         if low not in self._seen or high not in self._seen or low == high:
             return False
         added = self._seen[high].nodes - self._seen[low].nodes
         return added > _FEW_NODES and added * (size - low) // (high - low) > _MOST_NODES
 
     def _visit(self, size: int) -> bool:
-        """Solve the region of a size. Whether it is a narrow one."""
+        """Find the best size in this size's region. Returns whether that region is narrow."""
         point = {self._name: size}
         try:
             sized = self._model.at(point)
@@ -244,7 +244,7 @@ class RegionalSearch:
         return None
 
     def _rule_out(self, size: int) -> bool:
-        """The sizes that fail as this one does. Whether they are few."""
+        """Rule out the sizes that fail as this one does. Returns whether they are few."""
         region = [clause_at(each, self._put) for each in self._tracer.failing_region(self._point(size))]
         self._may_run.append(others := outside(region, {self._name: size}))
         self._unvisited.append(others)

@@ -23,7 +23,7 @@ _MOST_FAILURES = 4  # paths to an error that are followed to show that a test is
 
 
 class Limits(NamedTuple):
-    """A trace's constraints, by what lies beyond them."""
+    """A trace's constraints, grouped by what happens outside them."""
 
     region: list[Constraint]  # the module may run outside these, on another path
     required: list[Constraint]  # within the region, it raises outside these
@@ -51,7 +51,7 @@ class Region:
         if derivation is None:
             self._supposed.append(derivation := Derivation(program, zeros, what_if, self.derivation.trace))
         known = {*program.symbols, *(str(each.symbol) for each in derivation.trace.findings.unknowns)}
-        # A formula stays, although it is 0 in this region.
+        # A size given as a formula stays, although it is 0 in this region.
         sizes = {name: size for name, size in given.sizes.items() if name in known and size != zeros.sizes.get(name)}
         return Narrowing.of(derivation)._replace(given=zeros).further(sizes, given.inputs, given.symbols)
 
@@ -62,7 +62,7 @@ class Region:
         region = self._holding(sizes)
         try:
             return region.narrowing(given, what_if), region
-        except ShapeError:  # the module runs, so a rule has asked more of a symbol than torch asks of a number
+        except ShapeError:  # the module runs, so our rule for a symbol is stricter than torch is
             if len(sizes) < len(given.sizes) or given.inputs:
                 raise
         region = self._holding(sizes, as_numbers=True)
@@ -80,7 +80,7 @@ class Region:
         return self._all[source.traced]
 
     def _explained(self, error: ShapeError, sizes: Mapping[str, Size]) -> ShapeError:
-        """With the requirement that the sizes break, where they are in this region."""
+        """The error, with the requirement that the sizes break, if they are in this region."""
         put, message = Substitution(sizes), str(error)
 
         def broken(constraints: Sequence[Constraint]) -> list[Constraint]:
@@ -95,7 +95,7 @@ class Region:
 
     @cached_property
     def limits(self) -> Limits:
-        """A guard does not say why it is there, so the module is run just beyond each."""
+        """Sort the guards into requirements and region borders, by running the module just outside each."""
         constraints, symbols = self.derivation.trace.findings.constraints, self.traced.example.keys()
         of_sizes = [each for each in binding(constraints) if names_in(each.clause) <= symbols]
         limits = Limits(self._at_zero(), [each for each in constraints if each not in of_sizes])
@@ -119,7 +119,7 @@ class Region:
         return limits
 
     def _at_zero(self) -> list[Constraint]:
-        """That each size at 0 is so. The walk has put those in, but a formula may be given for one."""
+        """`n == 0` for each size that was traced at 0. The walk has put those in, but a user may give a formula."""
         nodes = [node for node in self.derivation.program.graph.nodes if node.name == TESTS_NODE]
         return [Constraint((eq(symbol(name, 0), 0),), nodes[0], []) for name in _zeros(self.traced).sizes]
 
@@ -134,7 +134,7 @@ class Region:
         return is_empty(region)
 
     def _raises_nearby(self, region: list[Clause], others: list[Clause]) -> bool:
-        """An operator either refuses the sizes beyond its guard, or only works otherwise there. A few tell which."""
+        """Whether the module raises just outside an operator's guard. If not, it only takes another path there."""
         example = self.traced.example
         points = points_near([*region, *others], example) or points_near(region, example)
         doubled = ({**example, name: 2 * size} for name, size in example.items())

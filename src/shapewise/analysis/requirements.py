@@ -62,7 +62,7 @@ def _refusal(constraint: Constraint, change: Substitution) -> ShapeError:
 
 
 def blame(error: ShapeError, trace: Trace) -> str:
-    """A sentence on where the number that the node insists on comes from, if that is somewhere else."""
+    """A sentence on where the size that the failing node needs comes from, if that is not the node itself."""
     for clause, node, *_ in trace.findings.constraints:
         if node.name == error.node:
             relations = (each for condition, _ in simplify([clause]) for each in condition.relations)
@@ -102,7 +102,7 @@ def with_advice(
 
 
 def _saved_by_zero(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> str | None:
-    """A free symbol that adds to a size which is too large, as the length of a cache does."""
+    """A free symbol that would meet the broken requirements if it were 0, as a KV cache's length may."""
     broken = [clause for clause in clauses if Condition(clause).map(Substitution(sizes)).decide() is False]
     for name in sorted(frozenset[str]().union(*map(names_in, broken)) - sizes.keys()):
         at_zero = Substitution({**sizes, name: 0})

@@ -21,14 +21,14 @@ SAMPLE_SIZE = 256
 _OTHER_SIZES = 224, 128, 384, 512, 64, 32, 16, 8
 _CHECKPOINT_SIZES = {"samples": 16000}  # a second of speech
 _SIZES_NAMED = 8
-_MOST_WEIGHED = 64  # unknowns: each takes two passes over the figures
+_MOST_WEIGHED = 64  # unknowns that `made_up` tests one by one: each takes two passes over the figures
 
 
 class SampleSizes:
     """A batch of 1 and SAMPLE_SIZE for the rest, or the nearest sizes to those at which the model runs."""
 
     def __init__(self, model: SizedModel, given: Mapping[str, int] | None = None) -> None:
-        """The others are chosen to suit `given`."""
+        """The other sizes are chosen to suit those in `given`."""
         self._model, self._given, self.symbols = model, given or {}, model.symbols
 
     @cached_property
@@ -49,12 +49,12 @@ class SampleSizes:
         return figure if isinstance(figure, int) else _evaluated(known_part(figure), self._put) or 0
 
     def scaled(self, names: Container[str], factor: int) -> Callable[[Size], int]:
-        """As a call, with some of the sizes so many times as large. A size of 0 grows from 1."""
+        """A function that evaluates a figure with these sizes multiplied by `factor`. A size of 0 counts as 1."""
         put = Substitution({x: max(size, 1) * factor if x in names else size for x, size in self.sizes.items()})
         return lambda figure: _evaluated(known_part(figure), put) or 0
 
     def made_up(self, figures: Iterable[Size]) -> list[str]:
-        """The unknowns on which some figure rests: over their range, they move it by more than a hundredth.
+        """The unknowns that matter: over its range, each moves some figure by more than 1%.
 
         Where they are very many, all count: together they may move it far, though none does alone.
         """
@@ -93,7 +93,7 @@ def small_sizes(model: SizedModel, count: int) -> list[dict[str, int]]:
 
 
 def small_sizes_where(model: SizedModel, clauses: Sequence[Clause], count: int) -> list[dict[str, int]]:
-    """Those at which the model runs, of a few that meet these clauses."""
+    """Up to `count` small sizes that meet these clauses and at which the model runs."""
 
     def runs(sizes: dict[str, int]) -> bool:
         try:
@@ -115,7 +115,7 @@ def _searched(clauses: tuple[Clause, ...], preferred: tuple[tuple[str, int], ...
 
 
 def _batches(model: SizedModel) -> set[str]:
-    """Of the symbols that only may be a batch, one that cannot be 1 is a length."""
+    """The symbols to sample as a batch. One that only may be a batch, and cannot be 1, is a length."""
     clauses_on = defaultdict(list)
     for clause in model.clauses:
         for name in names_in(clause):
@@ -125,7 +125,7 @@ def _batches(model: SizedModel) -> set[str]:
 
 
 def _typical(model: SizedModel) -> dict[str, int]:
-    """They suit every branch where they can, since a total counts the costlier one."""
+    """Typical sizes that suit every branch where they can, since a total counts the costlier branch."""
     if not model.symbols:
         return {}
     batches, following = _batches(model), followers(model)
@@ -139,7 +139,7 @@ def _typical(model: SizedModel) -> dict[str, int]:
     others, constraints = preferred.keys() - batches, model.trace.findings.constraints
     in_branches = dict.fromkeys(clause_at(each.clause, model.pending) for each in constraints if each.branch)
     for clauses in dict.fromkeys([(*model.clauses, *in_branches), model.clauses]):
-        # The nearest sizes move one symbol alone, which would make an image of 135 by 15.
+        # `nearest` moves one symbol alone, which would make an image of 135 by 15. So try equal sizes first.
         joint = [each for each in _broken(clauses, preferred) if len(names_in(each) & others) > 1]
         names = frozenset[str]().union(*map(names_in, joint)) & others
         alike = (with_followers(preferred | dict.fromkeys(names, size)) for size in _OTHER_SIZES if joint)

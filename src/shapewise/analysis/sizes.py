@@ -107,7 +107,7 @@ def read_float_type(dtype: object) -> int:
 
 
 def new_symbols(shapes: Iterable[object], taken: Container[str]) -> dict[str, Dim]:
-    """The symbols that shapes bring in, for inputs that have no dimensions of their own to name."""
+    """The new symbols in the shapes that the user gives for inputs of unknown rank."""
     sizes = (size for shape in shapes if isinstance(shape, tuple | list) for size in shape)
     names = (str(size) for size in sizes if isinstance(size, str | Dim))
     return {name: symbol(name) for name in names if PLAIN_NAME.fullmatch(name) and name not in taken}
@@ -151,7 +151,7 @@ def _valued(name: str, array: np.ndarray, dtype: int) -> Tensor:
 
 
 def sizes_from_shapes(pairs: Mapping[str, tuple[Fact, Fact]], symbols: Mapping[str, Dim]) -> dict[str, Size]:
-    """The sizes at which each input, (as it is, as it is given), has the given shape."""
+    """Solve for the sizes at which each input has its given shape. `pairs` holds (declared, given)."""
     equations = []
     for name, facts in pairs.items():
         declared, given = (fact.content if isinstance(fact, OptionalValue) else fact for fact in facts)

@@ -32,7 +32,7 @@ class CostRow:
 
 @dataclass(frozen=True)
 class NodeRow(CostRow):
-    """With the other fields of its NodeInfo."""
+    """A CostRow for one node, with the other fields of its NodeInfo."""
 
     op_type: str
     domain: str
@@ -87,7 +87,7 @@ class Breakdown:
         if by == "op":
             groups = _grouped(nodes, lambda node: node.op_type)
         elif by == "module":
-            self.depth = depth or self._telling_depth()
+            self.depth = depth or self._default_depth()
             groups = self._modules(self.depth)
         else:
             groups = [_group(node.name, [node]) for node in nodes]
@@ -157,11 +157,11 @@ class Breakdown:
     def _modules(self, depth: int) -> list[Group]:
         return _grouped(self.whole.nodes, lambda node: ".".join(node.module.split(".")[:depth]))
 
-    def _telling_depth(self) -> int:
-        """The least depth at which no module that could be opened holds over half of the total."""
+    def _default_depth(self) -> int:
+        """The least depth at which no module with submodules holds over half of the total."""
 
-        def can_tell_more(group: Group) -> bool:
+        def is_worth_opening(group: Group) -> bool:
             is_most = 2 * self.weight(group) > self.weight(self.whole)
             return is_most and any(node.module != group.name for node in group.nodes)
 
-        return next(depth for depth in count(1) if not any(map(can_tell_more, self._modules(depth))))
+        return next(depth for depth in count(1) if not any(map(is_worth_opening, self._modules(depth))))

@@ -1,4 +1,4 @@
-"""Whether onnxruntime bears the formulas out."""
+"""Whether the formulas agree with what onnxruntime computes."""
 
 from __future__ import annotations
 

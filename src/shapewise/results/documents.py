@@ -17,7 +17,7 @@ _TOTALS = (*SUMMED, "load_macs", "load_flops", "load_bytes", "peak_memory")
 
 
 def document(entries: Mapping[str, object]) -> dict[str, Any]:
-    """With nothing in it but what JSON has."""
+    """The entries, converted to JSON's types."""
     return {key: _plain(value) for key, value in entries.items()}
 
 

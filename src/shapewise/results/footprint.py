@@ -10,7 +10,7 @@ from shapewise.errors import UsageError, not_found
 from shapewise.io.tensors import is_external
 
 _SESSION_BYTES = 12 * 2**20
-_WITH_GAPS = 130  # percent, which the arena's gaps typically make of a peak
+_WITH_GAPS = 130  # percent of a peak that the arena typically takes, with its gaps
 _SLACK = 2**22  # for threads' stacks and small allocations
 
 
@@ -20,7 +20,7 @@ class Footprint:
 
     name: str
     session: Size  # the weights, what is made of them at load, and the runtime's own
-    loading: Size  # for a moment
+    loading: Size  # the brief peak while the model loads
     rise: Size
     rise_low: Size
     rise_high: Size

@@ -21,7 +21,7 @@ class LatencyRow:
     name: str
     seconds: float
     bound_by: str | None  # "compute" or "memory"; None where it takes no time
-    compute_seconds: float  # of the nodes that compute bounds
+    compute_seconds: float  # of the compute-bound nodes
     memory_seconds: float
 
     @staticmethod

@@ -10,7 +10,7 @@ from shapewise.analysis import Requirement, SizedModel
 from shapewise.results.documents import document
 
 NEEDS = "the model needs "  # how a note on a requirement starts
-_HANDING_ON = ("Identity", "Cast", "Expand")  # as views do
+_HANDING_ON = ("Identity", "Cast", "Expand")  # these pass values on, as views do
 
 
 @dataclass(frozen=True)

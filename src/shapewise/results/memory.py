@@ -94,7 +94,7 @@ def _bytes_of(model: SizedModel, *buffers: Buffer) -> Size:
 
 
 def _kinds_in(model: SizedModel) -> dict[str, str]:
-    """Scores are what a Softmax between two products works on, under each name that it has had in that shape."""
+    """The tensors that are KV cache, logits or attention scores. Scores are traced back from a Softmax to a product."""
     trace, kinds = model.narrowing.general.trace, dict[str, str]()
     producers = {name: (node, step) for node, step in zip(trace.graph.nodes, trace.steps) for name in node.outputs}
     softmaxes = (node for node in trace.graph.nodes if node.op_type == "Softmax")

@@ -62,8 +62,8 @@ class TiledRegion:
     tensor: str  # its first output
     along: Size  # the length of the axis
     nodes: int
-    longest: int  # tile, at any size
-    pieces: int  # the tiles, at the given sizes
+    longest: int  # the most rows in a tile, at any size
+    pieces: int  # the number of tiles, at the given sizes
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class Settled:
-    """A doubt, and the user's word on it."""
+    """A doubt, and what the user chose."""
 
     node: str
     op_type: str
@@ -105,7 +105,7 @@ class Optimization:
     before: SizedModel
     model: SizedModel  # as the last pass left it
     reports: Sequence[Report]
-    sizes: Mapping[str, Size] = field(default_factory=dict)  # at which trades were judged
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # at which `Pricing` judged the rewrites
     verification: Verification | None = None
 
     @property
@@ -128,7 +128,7 @@ class Optimization:
         return next((each for each in self.reports if isinstance(each, kind)), None)
 
     def stages(self, *, sized: bool) -> Stages:
-        """What is saved is None where the result has an unknown of its own, as every unknown cost is."""
+        """The figures before and after, and the saving. That is None where an unknown size or cost hides it."""
         before, after = (_figures(model, self.sizes if sized else {}) for model in (self.before, self.after))
         shared = set(self.before.free)
         known = {key for key in SAVED if known_part(before[key]) == before[key] and symbols_of(after[key]) <= shared}

@@ -41,7 +41,7 @@ def _matched(before: Trace, after: Trace, olds: dict[str, Dim], news: dict[str, 
 
 
 def _same_axes(before: Trace, after: Trace) -> Iterator[tuple[Size, Size]]:
-    """A name that is still there stands for the same tensor."""
+    """The (before, after) sizes of each axis that both have. A tensor that kept its name is the same tensor."""
     steps = {name: step for node, step in zip(before.graph.nodes, before.steps) for name in node.outputs if name}
     for node, step in zip(after.graph.nodes, after.steps):
         shared = [name for name in node.outputs if name in steps]

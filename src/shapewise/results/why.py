@@ -18,7 +18,7 @@ from shapewise.results.documents import document
 
 @dataclass(frozen=True)
 class WhyStep:
-    """A node that changes the size, or takes it from a shape to a value or back; or the place where it starts."""
+    """One step of a size's history: where it starts, where it changes, or where it moves between shape and value."""
 
     node: str | None  # None for an input or a weight
     op_type: str  # "input" or "weight" for those
@@ -95,7 +95,7 @@ class Why:
         return self._of_node(f"the model needs {text}", constraint.node, sides, f"it needs {text}")
 
     def _of_node(self, question: str, node: Node, sizes: list[Size] | Size | None, note: str) -> Explanation:
-        """The node, after the sources of those of its inputs' sizes that have a part in these."""
+        """Explain a node: the origins of its inputs' sizes that contribute to `sizes`, and then the node."""
         trace = next((each for each in self._traces if node in each.graph.nodes), self.inner.trace)
         listed = sizes if isinstance(sizes, list) else [] if sizes is None else [sizes]
         names, provenance = frozenset[str]().union(*map(symbols_of, listed)), Provenance(trace)
@@ -109,7 +109,7 @@ class Why:
         return Explanation(question, (*self._steps(trace, list(starts.values())), last))
 
     def _steps(self, trace: Trace, starts: list[Place]) -> tuple[WhyStep, ...]:
-        """A body's captures lead on into the graph around it."""
+        """The steps that lead to these places. A body's captured tensors are followed into the outer graph."""
         causes = Provenance(trace).causes(starts)
         captured = [each.place for each in causes if each.place.tensor in trace.graph.captures]
         outer = next(

@@ -1,4 +1,4 @@
-"""Every tensor's formula against what onnxruntime makes of it."""
+"""Comparing every tensor's derived shape with the one that onnxruntime computes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class CheckedRun:
     refusal: str | None = None  # why onnxruntime did not run sizes that we accept
     is_inputs_fault: bool = False  # it refused a made-up value, such as an index, and not a size
     branch: str | None = None  # the value that picks it
-    in_bodies: int = 0  # tensors inside Ifs, loops and functions, which onnxruntime does not hand out
+    in_bodies: int = 0  # tensors inside Ifs, loops and functions, which onnxruntime cannot output
 
     @property
     def passed(self) -> bool:
@@ -90,7 +90,7 @@ def _compared(
     """The formulas are evaluated, not derived again: they are what the user is asked to trust."""
     unknowns = {unknown.name for unknown in analysis.unknowns}
     known = dict(sizes)
-    for name, (_, shape) in actual.items():  # an unknown takes its value where it first stands alone
+    for name, (_, shape) in actual.items():  # read each unknown from the first axis that is exactly it
         for size, real in zip(analysis.shape(name) or (), shape):
             if isinstance(size, Dim) and str(size) in unknowns:
                 known.setdefault(str(size), real)

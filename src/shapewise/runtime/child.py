@@ -1,4 +1,4 @@
-"""The far end of an IsolatedSession: it answers pickled requests until its input closes."""
+"""The child process of an IsolatedSession: it answers pickled requests until its input closes."""
 
 from __future__ import annotations
 

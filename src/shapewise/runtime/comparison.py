@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Of an element's size plus the tensor's typical size, by the bytes in a float.
+# By the bytes in a float: the error allowed, relative to an element's magnitude plus the tensor's typical one.
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _TYPICAL = 90  # a percentile, since the greatest element may be a mask's
 _MASKED = 1e30
-_ROUNDINGS = 8  # what sums that cancel may leave of a 0
+_ROUNDINGS = 8  # the rounding errors that a sum which should cancel to 0 may leave
 
 
 class Comparison(NamedTuple):

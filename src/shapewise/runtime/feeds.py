@@ -28,7 +28,7 @@ def feeds_like(facts: Mapping[str, Fact], integers: int, seed: int = 0) -> dict[
     rng, feeds = np.random.default_rng(seed), {}
     for name, fact in facts.items():
         if isinstance(fact, OptionalValue):
-            # The formulas describe what it holds, so it is left out only where that cannot be made up.
+            # The formulas describe an optional's content, so we omit it only where we cannot make one up.
             if fact.present is False or (fact.present is None and fact.content.dims is None):
                 continue
             fact = fact.content

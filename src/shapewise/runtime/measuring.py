@@ -20,7 +20,7 @@ _REASON_LENGTH = 240
 
 
 def measured(model: SizedModel) -> tuple[int, ...]:
-    """The bytes once it is loaded, while it loads, and that runs add."""
+    """The session's bytes, the peak while it loads, and the bytes that runs add."""
     if not _RESET.exists():
         raise UsageError("measuring memory needs Linux")
     with runnable_file(model.source.proto, model.source) as path:
@@ -43,8 +43,8 @@ def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", _STATUS.read_text(encoding="utf-8", errors="replace"))[0])
 
 
-def _restart() -> int:
-    """Memory that was freed but kept would hide the first part of a rise."""
+def _reset_peak() -> int:
+    """Reset the peak, and return the resident bytes. Freed memory is released first, or it would hide a rise."""
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
     _RESET.write_text("5", encoding="ascii")
@@ -53,9 +53,9 @@ def _restart() -> int:
 
 def _measure(path: str) -> None:
     feeds, runtime = pickle.load(sys.stdin.buffer), import_extra("onnxruntime", "check")
-    empty = _restart()
+    empty = _reset_peak()
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    loading, loaded = _resident("VmHWM") - empty, _restart()
+    loading, loaded = _resident("VmHWM") - empty, _reset_peak()
     for _ in range(2):  # the second allocates the block that the first has planned
         session.run(None, feeds)
     print(loaded - empty, loading, _resident("VmHWM") - loaded)

@@ -35,7 +35,7 @@ def run_at_new_sizes(judge: Verifier, result: SizedModel, olds: Mapping[str, int
 
 
 def _run(session: Session, judge: Verifier, sized: SizedModel, where: str) -> bool:
-    """False where it fails, but takes sizes from its inputs' values, which we may have made up badly."""
+    """Run and check the shapes. False where it fails but our made-up values, which set sizes, may be at fault."""
     feeds = judge.feeds_for({name: sized.fact(name) for name in sized.inputs})
     zeros = {name: np.zeros_like(x) for name, x in feeds.items() if x.dtype.kind in "iu"}  # indices that always fit
     for attempt in (feeds, feeds | zeros):

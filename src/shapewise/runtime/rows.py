@@ -1,4 +1,4 @@
-"""A batch against its rows, each run by itself in the model that had no batch."""
+"""Comparing a batched model with the original, which runs each row by itself."""
 
 from __future__ import annotations
 

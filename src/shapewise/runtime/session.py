@@ -117,7 +117,7 @@ def operators_in(proto: ModelProto) -> set[tuple[str, str]]:
 
 
 def child_environment() -> dict[str, str]:
-    """In which a new Python finds the packages that this one does."""
+    """An environment in which a child Python finds the same packages as this one."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 

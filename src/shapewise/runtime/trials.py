@@ -1,4 +1,4 @@
-"""The inputs on which to compare a model with its rewritten form: ordinary ones, and those that catch it out."""
+"""The inputs on which to compare a model with its rewritten form: ordinary ones, and edge cases."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def _names_contradicted(trusting: SizedModel, doubting: SizedModel) -> Iterator[
 
 
 def _broadcasts(analysis: SizedModel) -> Iterator[list[Clause]]:
-    """Each way to meet a requirement that has several, where sizes that are mostly equal may differ."""
+    """For a requirement with alternatives, as broadcasting has, a goal that meets each alternative alone."""
     for clause in analysis.clauses:
         if len(clause) > 1 and names_in(clause) <= set(analysis.symbols):
             for relation in clause:
@@ -124,7 +124,7 @@ def _breaking_requirements(analysis: SizedModel, excused: Set[str]) -> Iterator[
 
 
 def _live_requirements(analysis: SizedModel) -> set[Clause]:
-    """Those of nodes that an output needs. The others go with their nodes."""
+    """The requirements of nodes that an output needs. Those of dead nodes are removed with them."""
     graph = analysis.trace.graph
     live = set(graph.live_nodes())
     return {

@@ -29,10 +29,10 @@ from shapewise.runtime.trials import Expectation, Trial, trials_for
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
 _ORDINARY_CASES = 2  # the second has no sizes of 1
-_REPEATS = 24  # a fair coin shows one side so often once in 16 million times
+_REPEATS = 24  # a fair coin repeats one side this often once in 16 million tries
 _INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of iterations
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
-_COMPARABLE = 100  # a rewrite may change many roundings, and a nudge changes one
+_COMPARABLE = 100  # a rewrite may move an output this many times further than a last-bit change of the inputs
 _ROUNDING_NOTE = (
     ". This may be rounding: the original's output also differs when only the last bit of its float inputs changes,"
     " so a comparison cannot confirm rules that regroup arithmetic"
@@ -73,7 +73,7 @@ def verifier(
 
 
 class Verifier:
-    """Holds what the original gives, for any number of rewritten forms to be compared with."""
+    """Holds the original's outputs, so that any number of rewritten models can be compared with them."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Verifier:
         operators = (find_operator(domain, name, opsets.get(domain, 1)) for domain, name in used)
         self._may_be_random = any(operator is None or operator.random for operator in operators)
         names = {name for _, name in used}
-        self._masks_have_holes = "GroupQueryAttention" not in names  # which takes a mask for a length
+        self._masks_have_holes = "GroupQueryAttention" not in names  # that kernel reads a mask only as a length
         # An output is only as exact as the narrowest type on the way to it.
         widths = [BITS[fact.dtype] // 8 for fact in analysis.trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
@@ -126,7 +126,7 @@ class Verifier:
         return case.sizes, [(each, self._original.run(each)) for each in feeds]
 
     def compare(self, after: Source, sizes: Mapping[str, Size], feeds: _Feeds, expected: dict[str, Any]) -> None:
-        """On inputs that the original does not take."""
+        """Compare the result with `expected`, on inputs that the original does not accept."""
         with open_session(after.proto, after) as session:
             self._compare(
                 session, sizes, feeds, {k: v for k, v in expected.items() if k not in self.random}, is_own=False
@@ -174,7 +174,7 @@ class Verifier:
         return feeds | {name: value.astype(feeds[name].dtype) for name, value in self._given.items()}
 
     def _varied(self, inputs: Mapping[str, Fact], seed: int) -> tuple[_Feeds, dict[str, Any]]:
-        """Plain inputs that the original accepts, each then varied if it still runs and gives no more NaNs."""
+        """Start from plain inputs, and randomise each as long as the original still runs and gives no more NaNs."""
         try:
             outputs = self._original.run(feeds := self._feeds(inputs, 1, seed))
         except RunRefused:
@@ -199,7 +199,7 @@ class Verifier:
                 return [{name: np.full(plain.shape, seed % 2)}]
             ranges = _INTEGER_RANGES[plain.dtype.kind == "b" :]
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
-        # A row that is masked whole gives nothing but rounding errors.
+        # Keep each row's first position: a fully masked row gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
         return [{name: holes if self._masks[name] == "1" else ~holes}] if self._masks_have_holes else []
 

@@ -35,7 +35,7 @@ class Total(NamedTuple):
 
     before: Size
     after: Size
-    change: Size | None  # None where either holds a size or a cost that is not known, which each names for itself
+    change: Size | None  # None where either has an unknown size or cost, which cannot be matched
 
     def growth(self) -> str:
         """`+5.0%`, where both are numbers."""

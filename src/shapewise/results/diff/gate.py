@@ -52,7 +52,7 @@ def read_limits(given: object) -> dict[str, Decimal]:
 
 def judge(pair: Pair, limits: Mapping[str, Decimal]) -> list[Verdict]:
     verdicts = [_verdict(pair, key, percent) for key, percent in limits.items()]
-    if outcome(verdicts) is None and _is_one_model(pair):  # whatever is not known of it is the same on both sides
+    if outcome(verdicts) is None and _is_one_model(pair):  # identical models have the same unknown costs
         return [Verdict(verdict.figure, verdict.limit, True) for verdict in verdicts]
     return verdicts
 
@@ -79,7 +79,7 @@ def _verdict(pair: Pair, key: str, percent: Decimal) -> Verdict:
 
 
 def _apart(side: Side, stage: str) -> Substitution:
-    """The shared names. A size that depends on the data is one model's own, even where the other has its name."""
+    """Rename to the shared names, but keep each model's data-dependent sizes apart, even if their names match."""
     sizes: dict[str, Size] = dict(side.shared.sizes)
     for unknown in side.sized.unknowns:
         bound = None if unknown.bound is None else Substitution(sizes)(unknown.bound)

@@ -82,7 +82,7 @@ class Decoder:
             raise UsageError(f"give sizes for the dimensions that are no batch or length: {', '.join(sorted(others))}")
 
     def _formula(self, figure: Size, batch: Size, seq: Size, past: Size) -> Size:
-        """Requirements aside: the model's own limit is shown apart. A size that depends on the data is at its bound."""
+        """The figure at these sizes, without checking requirements. A data-dependent size is taken at its bound."""
         sizes = {name: size for name, size in ((self.batch, batch), (self.seq, seq), (self.past, past)) if name}
         put = Substitution(sizes)
         bounds = {each.name: put(each.bound) for each in self.model.unknowns if each.bound is not None}
@@ -113,13 +113,13 @@ class Decoder:
 
     @cached_property
     def width(self) -> int:
-        """That of the hidden state, which most products read or write."""
+        """The hidden size: the width that most products read or write."""
         widths = Counter(size for each in self.products for size in {each.inner, each.outer} if isinstance(size, int))
         return max(widths, key=widths.__getitem__, default=0)
 
     @cached_property
     def heads(self) -> int:
-        """The query heads, or what divides those of every layer. 0 where there is no attention."""
+        """The number of query heads, or their gcd over the layers. 0 where there is no attention."""
         steps = dict(zip(self.model.trace.graph.nodes, self.model.trace.steps))
         # Beside attention kernels, other products over the past only choose which keys to attend to.
         nodes = [node for node in steps if is_attention(node)] or steps.keys() - self.products.by_node.keys()
@@ -132,23 +132,23 @@ class Decoder:
                     heads = gcd(heads, self._put(scores, 1, 1, 0))
         return heads
 
-    def parameters_met(self, products: Iterable[Product]) -> int:
-        """By one token. Where the data deals tokens out among experts, only the sum over them is known."""
+    def parameters_used(self, products: Iterable[Product]) -> int:
+        """The parameters that one token uses. Where tokens are routed to experts, only their sum is known."""
         own, met = {self.batch, self.seq, self.past}, Counter[tuple[str, int]]()
-        dealt: list[Product] = []
+        routed: list[Product] = []
         for each in products:
             if symbols_of(each.macs) <= own:
                 met[each.whole] += min(self._for_one_token(each.macs), each.parameters)
             else:
-                dealt.append(each)
-        macs = self.model.derivation.with_known_sums(total([each.macs for each in dealt]))
-        among_dealt = min(self._put(macs, 1, 1, 0), _parameters_of(dealt))
-        return among_dealt + sum(min(count, whole) for (_, whole), count in met.items())
+                routed.append(each)
+        macs = self.model.derivation.with_known_sums(total([each.macs for each in routed]))
+        among_routed = min(self._put(macs, 1, 1, 0), _parameters_of(routed))
+        return among_routed + sum(min(count, whole) for (_, whole), count in met.items())
 
     @cached_property
     def idle_parameters(self) -> int:
-        """Those of the experts that one token does not meet."""
-        return _parameters_of(self.products) - self.parameters_met(self.products)
+        """The parameters of the experts that one token does not use."""
+        return _parameters_of(self.products) - self.parameters_used(self.products)
 
     @cached_property
     def work(self) -> Work:
@@ -156,7 +156,7 @@ class Decoder:
             return self._put(self.model.macs - self.model.load_macs, 1, seq, past)
 
         pair = macs(1, 1) - macs(1, 0)
-        if self.seq:  # without what is done again for each key, whatever the queries
+        if self.seq:  # leave out the work per key that does not depend on the queries
             pair = macs(2, 1) - macs(2, 0) - pair
         head = self._put(self.products.head_macs, 1, 1, 0)
         return Work(macs(1, 0) - pair - head, head, pair)
@@ -205,7 +205,7 @@ class Decoder:
 
 
 def _inputs_for_each_token(model: SizedModel) -> list[str]:
-    """The first is the one that counts the new tokens: their ids, or else their embeddings."""
+    """The inputs with an entry for each token. The first counts the new tokens: their ids, or else embeddings."""
     roles = model.roles
 
     def rank(name: str) -> tuple[bool, ...]:

@@ -1,4 +1,4 @@
-"""The types in which weights and the cache may be stored, with the scales that the narrow ones need."""
+"""The types in which weights and the KV cache may be stored, with the scales that the narrow ones need."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class TensorParallel:
 
     @staticmethod
     def parts(cache: Cache, devices: int) -> int:
-        """Into how many it is divided. A latent cache has one head, so every device holds all of it."""
+        """The number of shards of a KV cache tensor. A latent cache has one head, so each device holds all of it."""
         return gcd(cache.heads, devices)
 
     def weight_bytes(self, devices: int) -> int:
@@ -62,7 +62,7 @@ class TensorParallel:
         return {name for each in self._decoder.products if self._is_needed_whole(each) for name in each.weights}
 
     def _is_needed_whole(self, product: Product) -> bool:
-        """A router, or the first of two low-rank factors: every device's part of the next product needs all of it."""
+        """Whether each device needs its whole output: a router, or the first of two low-rank factors."""
         width = self._decoder.width
         narrows = product.inner == width and isinstance(product.outer, int) and product.outer < width
         return narrows and any(each.outer != width for each in self._decoder.products.following(product))

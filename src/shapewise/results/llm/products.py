@@ -1,4 +1,4 @@
-"""The products of a decoder that apply a weight, and how each is placed in the graph."""
+"""A decoder's matrix products that apply a weight, and how they are connected."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ class Product(NamedTuple):
     node: Node
     macs: Size
     parameters: int  # of its largest weight
-    weights: tuple[str, ...]  # the stored tensors that it reads, be it through load-time nodes
-    inner: Size  # the width of a row that goes in
-    outer: Size  # and of one that comes out
+    weights: tuple[str, ...]  # the stored tensors that it reads, directly or through load-time nodes
+    inner: Size  # the width of an input row
+    outer: Size  # the width of an output row
     is_head: bool
-    whole: tuple[str, int]  # the tensor of which that weight is all or some experts, and its parameters
+    whole: tuple[str, int]  # that weight's name and parameters, or its whole stack's if it is an expert
 
 
 class Products:
@@ -60,7 +60,7 @@ class Products:
                 yield Product(node, self._macs[node], count, weights, inner, outer, node is self.head, whole)
 
     def _whole(self, name: str, count: int) -> tuple[str, int]:
-        """A traced model takes experts out of their stack by views."""
+        """The whole tensor behind a weight, and its parameters: a traced model slices experts out of a stack."""
         while (node := self._makers.get(name)) and node.op_type in _VIEWS:
             name = node.inputs[0]
             count = max(count, int(product(self._model.walked(name).dims or ())))
@@ -87,7 +87,7 @@ class Products:
                     pending += node.reads
 
     def projecting(self, cache: str) -> Iterator[Product]:
-        """Those that make what is added to this cache output. An attention kernel may itself append to it."""
+        """The projections that make the new entries of this KV cache output, which a kernel may append itself."""
         maker = self._makers.get(cache)
         return (self.by_node[node] for node in self._nearest(maker.reads if maker else ()) if node in self.by_node)
 

@@ -25,17 +25,17 @@ from shapewise.results.llm.formats import Format, read_format
 from shapewise.results.llm.parallel import TensorParallel
 from shapewise.results.llm.weights import WeightBytes
 
-# Of a device's memory, for the driver's context, kernels' workspace and fragments. docs/llm.md has the source.
+# The share of a device's memory for the driver, kernels' workspace and fragmentation. docs/llm.md has the source.
 ENGINE_SHARE = Fraction(1, 10)
 _USUAL_CONTEXT = 4096
 NO_LIMIT = 2**40
-_MOST_STEPS = 1000  # longer chunks than that needs only make the bound lower
+_MOST_STEPS = 1000  # longer prompts get longer chunks, which only lowers the bound
 _BATCHES, _CONTEXTS = (1, 4, 16, 64), (1024, 4096, 16384, 65536)
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Reading the prompt, or making one more token for each sequence. The time is a lower bound, and needs a device."""
+    """Prefill, or one decode step. The time is a lower bound, and needs a device."""
 
     flops: int
     traffic: int
@@ -92,7 +92,7 @@ class Serving:
 
     @property
     def budget(self) -> Budget | None:
-        """For each device. An amount that the user gives is all for the model, and a device's memory is not."""
+        """The budget of each device. The engine's share comes off a device's memory, but not off a given amount."""
         if self.memory is not None:
             return Budget(self.memory, self.headroom or Fraction(0))
         if self.device and self.device.memory is not None:
@@ -173,7 +173,7 @@ class Llm:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What was taken where a checkpoint does not say, and why."""
+        """What we assumed where a checkpoint does not say, and why."""
         return self.storage.notes if self.storage else ()
 
     # Memory
@@ -247,7 +247,7 @@ class Llm:
 
     @property
     def device_counts(self) -> tuple[int, ...]:
-        """Those that the heads allow."""
+        """The numbers of devices among which the heads can be divided."""
         return (1,) if self.serving.as_written else self._parallel.counts
 
     @cached_property
@@ -296,7 +296,7 @@ class Llm:
         return Phase(flops, traffic, max(computing, moving, at_least), "compute" if computing >= moving else "memory")
 
     def _step(self, sequences: int, new: int, past: int, *, has_logits: bool) -> Phase:
-        """So many new tokens in each sequence. It reads the weights that one token needs, and the cache, once."""
+        """One step of `new` tokens a sequence. It reads one token's weights and the KV cache once."""
         work, middle = self.decoder.work, past + (new + 1) // 2
         held = self._cache_at(1, middle) - self.state_bytes
         keys = held // max(self.cache_bytes_per_token, 1)  # windows hold fewer than `middle`

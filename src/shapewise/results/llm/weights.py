@@ -41,7 +41,7 @@ class WeightBytes:
         return {name: int(each.nbytes) for name, each in own.items()}
 
     def _retype(self, wanted: Format) -> None:
-        """Quantisers take the matrices of products. They leave embeddings, the head, convolutions and towers."""
+        """Recount the matrices in `wanted`. Quantisers leave embeddings, the head, convolutions and towers alone."""
         products, facts = self._decoder.products, self._decoder.model.trace.facts
         names = set(self.matrices)
         if wanted.is_narrow:
@@ -60,9 +60,9 @@ class WeightBytes:
         return Fraction(self.of(product.weights), max(product.whole[1], 1))
 
     def read_for_a_token(self, *, with_head: bool) -> int:
-        """Of a mixture of experts, only those that the token meets."""
+        """The weight bytes that one token reads. In a mixture of experts, only its own experts count."""
         alike: dict[Fraction, list[Product]] = {}
         for each in self._decoder.products:
             if with_head or not each.is_head:
                 alike.setdefault(self.density(each), []).append(each)
-        return int(sum(density * self._decoder.parameters_met(products) for density, products in alike.items()))
+        return int(sum(density * self._decoder.parameters_used(products) for density, products in alike.items()))
