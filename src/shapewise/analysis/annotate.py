@@ -36,7 +36,7 @@ def _annotate_input(proto: TypeProto, declared: Fact, fact: Fact) -> None:
         return
     _fill(proto, fact.type_proto())
     for dim, name, before, after in zip(proto.tensor_type.shape.dim, names or (), declared.dims or (), fact.dims):
-        is_dropped = isinstance(atom_of(before), Symbol) and str(before) != name  # a formula that proved untrue
+        is_dropped = isinstance(atom_of(before), Symbol) and str(before) != name  # a disproved formula name
         if isinstance(name, str) and before == after and not is_dropped:
             dim.dim_param = name
 

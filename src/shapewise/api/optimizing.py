@@ -120,7 +120,7 @@ def optimize(
 def _judged_sizes(
     general: SizedModel, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
 ) -> dict[str, Size]:
-    """The sizes of `at`, for the symbols that `fix` leaves."""
+    """The sizes of `at`, for the symbols that `fix` leaves free."""
     if not isinstance(at, Mapping | None) or not isinstance(fix, Mapping | None):
         raise UsageError("at and fix are mappings, such as {'batch': 1}")
     at, fix = at or {}, fix or {}

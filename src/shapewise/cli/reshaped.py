@@ -23,7 +23,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 def report_and_save(result: Optimized, options: argparse.Namespace) -> int:
     from shapewise.render.lint import draw_reshaping
 
-    with printed_page() as page:  # what may fail comes before the writing
+    with printed_page() as page:  # fail before any file is written
         document = result.to_dict() if options.json else None
         if document is None and result.reshaping:
             draw_reshaping(page, result.inner, result.reshaping, in_full=options.all)

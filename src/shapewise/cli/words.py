@@ -1,4 +1,4 @@
-"""Puts back together what the shell splits, as in `--at batch=1 seq = 128 model.onnx`."""
+"""Rejoins what the shell splits into words, as in `--at batch=1 seq = 128 model.onnx`."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ NodeCost: TypeAlias = tuple[str, int | str | None, tuple[PlainShape | None, ...]
 
 def evaluated_costs(general: Analysis, feeds: Mapping[str, Any], cost: Iterable[NodeCost]) -> list[NodeCost]:
     sized = general.with_inputs(feeds)
-    # Our own entries are looked up, which is exact at a size of 0 too. Any other is read as a formula.
+    # Look up entries that we made, which is exact at a size of 0 too. Evaluate any other as a formula.
     exact = {before: after[1] for before, after in zip(costs_of(general), costs_of(sized))}
     entries: list[NodeCost] = []
     for op_type, flops, shapes in cost:

@@ -37,7 +37,7 @@ def outlined(dtype: int, outline: Sequence[Size | None]) -> Tensor:
 
 
 def common_item(dtype: int, items: Iterable[Tensor]) -> Tensor:
-    """All that holds for each of these tensors."""
+    """The most specific fact that holds for every one of these tensors."""
     outlines = list(map(outline_of, items))
     known = [outline for outline in outlines if outline is not None]
     if len(known) < len(outlines) or len(set(map(len, known))) != 1:
@@ -78,7 +78,7 @@ class TensorSequence(Fact):
 
 
 class OptionalValue(Fact):
-    """`content` is what it holds if it holds anything; `present` is None where that is open."""
+    """`content` is its value if it has one. `present` is None where we do not know whether it has."""
 
     __slots__ = ("content", "present")
 
@@ -111,7 +111,7 @@ class OptionalValue(Fact):
 
 
 def from_type(proto: TypeProto) -> Fact:
-    """What a declared type says, its shapes aside."""
+    """The fact for a declared type, ignoring its shapes."""
     match proto.WhichOneof("value"):
         case "tensor_type" | None:
             return Tensor(proto.tensor_type.elem_type, None)

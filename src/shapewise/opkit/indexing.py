@@ -10,7 +10,7 @@ from shapewise.dims import Size, equal, exact_quotient, product
 
 Sizes: TypeAlias = Sequence[Size]
 Same: TypeAlias = Callable[[Size, Size], bool | None]  # true where it proves two sizes equal
-Span: TypeAlias = tuple[Size, Size]  # a start, and a stop that is left out
+Span: TypeAlias = tuple[Size, Size]  # a start and an exclusive stop
 Box: TypeAlias = Mapping[int, Span]  # a region of a tensor, by axis; the other axes are whole
 
 
@@ -22,7 +22,7 @@ class Window(NamedTuple):
     dilation: int
     before: Size
     after: Size
-    same: bool  # padded to suit the input, whatever `before` and `after` say
+    same: bool  # SAME padding, which overrides `before` and `after`
 
     @property
     def extent(self) -> Size:
@@ -47,8 +47,8 @@ class Link(NamedTuple):
 
     inputs: Mapping[int, int]  # the axis, by the input's place; the other inputs are read whole
     outputs: Mapping[int, int]
-    stated: tuple[int, int] | None = None  # an input that holds sizes, and its element for this axis
-    shifted: tuple[int, int] | None = None  # an input that counts from the tile's start, and the sign of that
+    stated: tuple[int, int] | None = None  # (input, element) that holds this axis's size, as in a Reshape
+    shifted: tuple[int, int] | None = None  # (input, sign) of an offset that a tile's start changes
     broadcasts: bool = False  # an input of size 1 along the axis serves an output of any size
 
 

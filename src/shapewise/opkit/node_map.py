@@ -27,7 +27,7 @@ class Action(Enum):
     """What a node does along an axis."""
 
     SAME = auto()  # each position stays apart from the others
-    BROADCAST = auto()  # an input's one position serves, or may serve, all of the output's
+    BROADCAST = auto()  # an input of size 1 is, or may be, broadcast along it
     WINDOW = auto()  # as in a convolution, and in a Slice, Pad, Concat or Split
     REGROUPED = auto()  # a view merges, splits, adds or drops it
     REDUCED = auto()  # any position may depend on all of them
@@ -35,7 +35,7 @@ class Action(Enum):
 
 
 class Route(NamedTuple):
-    """A part of an axis on its way through a node, in each input and output that is proved to hold it unchanged."""
+    """How a part of an axis passes through a node: the inputs and outputs that provably hold it unchanged."""
 
     action: Action
     inputs: Mapping[int, Part] = {}
@@ -117,7 +117,7 @@ class NodeMap(NamedTuple):
         return route.inputs[0].axis if route and route.action is Action.SAME and 0 in route.inputs else None
 
     def axes_behind(self, axis: int, output: int = 0) -> list[tuple[int, int]]:
-        """Each input and axis of it that an output's axis is made from, whatever acts along it."""
+        """The (input, axis) pairs that an output's axis is made from, whatever the node does along it."""
         links = (link for link in self.links if link.outputs.get(output) == axis)
         found = [pair for link in links for pair in link.inputs.items()]
         found += [(each.input, each.input_axis) for each in self.slides if (each.output, each.axis) == (output, axis)]
@@ -142,7 +142,7 @@ class NodeMap(NamedTuple):
         return () if source is None or view is None else places_in_view(part, source, view, self.same)
 
     def _through_view(self, places: Iterable[tuple[Part, Part]]) -> Route:
-        """The shapes leave a part of length 1 several places, and the links, if the view has any, say which."""
+        """A part of length 1 may fit in several places. The view's links, if it has any, say which."""
         for before, after in places:
             link = Link({0: before.axis}, {0: after.axis})
             if not self.links or link in self.links:

@@ -218,7 +218,7 @@ class Op:
         return size
 
     def origin(self, input_index: int, element: int | None = None) -> Hashable:
-        """For `same_as`: equal for two elements that are equal. Without `element`, for two counts of non-zeros."""
+        """A key for `same_as`: equal keys mean equal elements or, without `element`, equal counts of non-zeros."""
         return self._context.origin(self._node, input_index, element)
 
     def withdraw(self, unknowns: Collection[Size]) -> None:
@@ -267,7 +267,7 @@ class Op:
         self._step.appends += (Append(output, input_index, read, written),)
 
     def holds_scores(self, scores: Tensor) -> None:
-        """onnxruntime's CPU kernel makes this whole tensor on the way, which can outweigh all its inputs."""
+        """The attention scores that onnxruntime's CPU kernel allocates, which can outweigh all its inputs."""
         self._step.scores = scores
 
     def packed(self, input_index: int, count: Size) -> None:
@@ -319,7 +319,7 @@ class Op:
         self.maps(stated_maps.slide, axis, Window(kernel, stride, dilation, *pads, same=False), input)
 
     def maps(self, statement: Callable[..., Iterable[Link | Slide]], *arguments: Any) -> None:
-        """State what takes work to find. `statement(operands, *arguments)` is called only if the map is asked for."""
+        """Add a lazy statement: `statement(operands, *arguments)` is called only if the map is asked for."""
         if self._step.statements is not None:
             self._step.statements += ((statement, arguments),)
 
@@ -360,7 +360,7 @@ class Op:
         return self._context.counter(self._node, high)
 
     def adopt(self, need: Constraint) -> None:
-        """Require what a node of a subgraph does, whatever becomes of that subgraph."""
+        """Require what a node of a subgraph requires, whether or not that subgraph is included."""
         self._context.require(need)
 
     def include(self, body: Body, unless: Clause = (), branch: str | None = None) -> None:

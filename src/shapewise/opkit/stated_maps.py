@@ -101,7 +101,7 @@ def link(
     stated: tuple[int, int] | None = None,
     shifted: tuple[int, int] | None = None,
 ) -> Iterator[Link]:
-    """An input drops out if it is absent, lacks the axis, or serves all of a longer axis with one element."""
+    """Yield the Link. It omits an input that is absent, lacks the axis, or is broadcast along it."""
     named = axis if isinstance(axis, Mapping) else dict.fromkeys(node.outputs, axis)
     if node.is_strict and (omitted := node.outputs.keys() - named.keys()):
         raise MalformedMap(f"a link leaves out output {min(omitted)}")

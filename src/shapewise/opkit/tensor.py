@@ -31,7 +31,7 @@ class Undetermined(Exception):
 
 
 class Fact:
-    """A value of any kind. As it stands, one of which only the declared type is known, such as a map."""
+    """A value of any kind. The base class serves where only the declared type is known, as for a map."""
 
     __slots__ = ("declared", "dims", "dtype", "values")
     dtype: int

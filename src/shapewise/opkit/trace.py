@@ -1,4 +1,4 @@
-"""What a walk over a graph leaves behind. Cost and memory are worked out from this alone."""
+"""The result of a shape-inference walk over a graph. Cost and memory are worked out from this alone."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Constraint(NamedTuple):
     clause: Clause
     node: Node
     inputs: Sequence[Fact | None]
-    branch: str | None = None  # set where the node runs or not for reasons other than sizes
+    branch: str | None = None  # set where the data, and not the sizes, decides whether the node runs
 
 
 def binding(constraints: Iterable[Constraint]) -> list[Constraint]:
@@ -42,7 +42,7 @@ class Invented(NamedTuple):
     symbol: Dim
     node: Node
     bound: Size | None
-    by_place: str  # its other name, which holds its node's place in the file
+    by_place: str  # its other name, which has its node's index, as in `nonzero_12`
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class Findings:
     gaps: list[tuple[Node, str]] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     approximations: dict[str, Size] = field(default_factory=dict)  # for the unknowns that only rounding makes
-    provisional: bool = False  # walking again with concrete sizes may tell more than putting them in
+    provisional: bool = False  # a new walk with concrete sizes may find more than substitution does
 
     @property
     def clauses(self) -> list[Clause]:
@@ -71,7 +71,7 @@ class Append(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """What one rule made of one set of input facts. Nodes that are alike share one."""
+    """The result of applying one rule to one set of input facts. Identical nodes share one."""
 
     operator: Operator | None
     inputs: Sequence[Fact | None]
@@ -125,4 +125,4 @@ class Body(NamedTuple):
     counter: Dim | None = None  # the symbol for the iteration, from 0, where shapes change from iteration to iteration
     is_choice: bool = False  # it is one of several, of which only one runs
     is_call: bool = False  # the node's inputs and outputs are the body's own, in order
-    branch: str | None = None  # as on its constraints, where it runs or not for reasons other than sizes
+    branch: str | None = None  # its name, where the data and not the sizes decides whether it runs

@@ -54,7 +54,7 @@ def _draw_sizes(page: Page, breakdown: Breakdown, groups: Sequence[Group], notat
 
 
 def draw_groups(page: Page, breakdown: Breakdown, groups: Sequence[Group], notation: Notation) -> None:
-    """Numbers for the figures that have them. Of those that are formulas there is room for one, the ranking's."""
+    """Show each figure that is a number. If the figure that ranks the rows is a formula, show only that one."""
     by, sort = breakdown.by, breakdown.sort
     numeric = [key for key, figure in FIGURES.items() if all(figure.number(each.figures[key]) for each in groups)]
     if sort not in numeric:

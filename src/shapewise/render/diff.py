@@ -162,7 +162,7 @@ def _formula_rows(figure: Figure, total: Total, notation: Notation) -> list[Sequ
 
     if total.before == total.after:
         return [(figure.title, "both", cell(total.before))]
-    # One max less another says nothing that the two lines above it do not.
+    # A difference of two maxes is no clearer than the two lines above it.
     change = [] if total.change is None or has_extremes(total.change) else [("", "change", cell(total.change))]
     return [(figure.title, "before", cell(total.before)), ("", "after", cell(total.after)), *change]
 

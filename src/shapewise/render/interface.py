@@ -1,4 +1,4 @@
-"""A model's inputs or outputs, with repeats such as a key/value cache folded into one line."""
+"""A model's inputs or outputs, with repeats such as a KV cache folded into one line."""
 
 from __future__ import annotations
 

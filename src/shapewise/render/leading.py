@@ -25,9 +25,9 @@ class Leading(NamedTuple):
 
 
 def leading_forms(size: Size, sample: SampleSizes) -> Iterator[Leading]:
-    """Shorter and shorter. Each has the term that is largest at the sample sizes, and the one that is as they grow.
+    """Ever shorter approximations of a size. Each keeps the largest term at the sample sizes, and as they all grow.
 
-    All but the last also have the term that is largest as any one symbol grows, unless the symbols are many.
+    All but the last also keep the term that is largest as any one symbol grows, unless the symbols are many.
     """
     terms = smoothed(size, sample) or {(): Fraction(0)}
     weights = _weights(terms, sample)

@@ -58,7 +58,7 @@ class Notation:
         return self._recorded(object(), partial(self._formula, size), width)
 
     def cell(self, size: Size) -> Cell:
-        """As `text`, for a table that has the number beside it. It is empty where that says all."""
+        """As `text`, for a table that has the number beside it. Empty where the size is just that number."""
         return "" if isinstance(known := known_part(size), int) else self._cell(partial(self._formula, known))
 
     def shape_text(self, fact: Fact, width: int = _WIDEST) -> str:
@@ -114,7 +114,7 @@ class Notation:
         return lambda width: wrapped(self._recorded(cell, write, width), width, UNLIMITED if self._in_full else 3)
 
     def _recorded(self, place: object, write: Callable[[int], _Written], width: int) -> str:
-        """A table tries a cell at several widths, and the letters of the last try are those on the screen."""
+        """Keep each cell's last text. A table tries several widths, and the legend needs the letters of the last."""
         self._shown[place] = written = write(width)
         return written.text
 

@@ -63,7 +63,7 @@ def _draw(page: Page, section: Section) -> None:
 
 
 def _draw_totals(page: Page, result: Optimization, in_full: bool) -> None:
-    """Numbers, and the formula of each saving that has a plain one: one max less another says nothing."""
+    """The totals as numbers, with each saving's formula where it is readable, which a difference of maxes is not."""
     sizes, formulas = result.sizes, result.stages(sized=False)
     sized = result.stages(sized=True) if sizes else formulas
     sample = SampleSizes(result.before.at(sizes) if sizes else result.before)

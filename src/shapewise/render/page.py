@@ -13,7 +13,7 @@ Cell: TypeAlias = str | Callable[[int], list[str]]
 
 _INDENT = _GAP = "  "
 _NARROWEST = 12
-_PATHS_GIVE_WAY = 1.25  # a path is cut before other text of its length
+_PATH_WEIGHT = 1.25  # a path is cut before other text of its length
 UNLIMITED = 10_000
 
 
@@ -63,7 +63,7 @@ class Page:
                 self._lines.append(list(zip([*padded[:-1], "".join(padded[-1:]).rstrip()], row_styles)))
 
     def _widths(self, columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> list[int]:
-        """Each column's natural width, with the widest text giving way until the table fits."""
+        """Each column's natural width, with the widest columns narrowed until the table fits."""
         widths = [
             min(self.width, max(width_of(line) for cell in cells for line in _fitted(cell, UNLIMITED, False)))
             for cells in zip(*rows)
@@ -72,7 +72,7 @@ class Page:
             flexible = [at for at, column in enumerate(columns) if not column.number and widths[at] > _NARROWEST]
             if not flexible:
                 break
-            widest = max(flexible, key=lambda at: widths[at] * (_PATHS_GIVE_WAY if columns[at].path else 1))
+            widest = max(flexible, key=lambda at: widths[at] * (_PATH_WEIGHT if columns[at].path else 1))
             widths[widest] -= 1
         return widths
 

@@ -157,7 +157,7 @@ def _draw_branch(page: Page, branch: Branch, whole: SampleSizes) -> None:
 
 
 def _sample_like(whole: SampleSizes, branch: SizedModel) -> SampleSizes:
-    """The sizes of the whole model, where the branch runs at them."""
+    """The whole model's sample sizes if the branch runs at them, and otherwise the branch's own."""
     given = {name: whole.sizes[name] for name in branch.symbols if name in whole.sizes}
     try:
         branch.at(given)
@@ -167,7 +167,7 @@ def _sample_like(whole: SampleSizes, branch: SizedModel) -> SampleSizes:
 
 
 def _explains(formula: Size, size: Size, analysis: SizedModel) -> bool:
-    """A given value can pick a branch or settle a rank, and then the general formula is not the number's."""
+    """Whether the general formula gives this size. A given value may have picked a branch or settled a rank."""
     try:
         return known_part(Substitution(analysis.sizes)(formula)) == known_part(size)
     except ZeroDivisionError:

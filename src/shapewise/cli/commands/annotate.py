@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.output, options.plugin)
     analysis = at_given_sizes(analysed(options.model, options), options)
     missing = analysis.inner.source.missing_files()
-    document = analysis.to_dict() if options.json else None  # what may fail comes before the writing
+    document = analysis.to_dict() if options.json else None  # fail before any file is written
     analysis.save(options.output, tags=options.tags, reuse=options.reuse, cost=options.cost)
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")

@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     result = _optimized(options)
     missing = result.inner.source.missing_files()
     plot = pending_plot(options, shapewise.plot(result), result.before.inner) if options.plot else nullcontext()
-    with printed_page() as page, plot:  # what may fail comes before the writing
+    with printed_page() as page, plot:  # fail before any file is written
         document = result.to_dict() if options.json else None
         if document is None:
             draw_optimization(page, result.inner, in_full=options.all)
@@ -90,7 +90,7 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
 
     general = analysed(options.model, options)
     sized, fix = at_given_sizes(general, options).inner, given_sizes(general, options, "--fix")
-    # A shape has served as sizes. Verification takes the inputs that say more.
+    # Plain shapes are already in the sizes. Verification gets only the inputs that add more, such as values.
     inputs = {
         name: value
         for name, value in given_inputs(general, options).items()

@@ -27,11 +27,11 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.output, options.plugin)
     general = with_what_ifs(analysed(options.model, options), options)
     sized = at_given_sizes(general, options)
-    adjustable = _with_what_is_held(general, sized, options)
+    adjustable = _with_ties_and_values(general, sized, options)
     free = adjustable.inner.free
     start = {name: size for name, size in sized.inner.sizes.items() if isinstance(size, int) and name in free}
     report = adjustable.report(at=start)
-    document = report.to_dict() if options.json else None  # what may fail comes before the writing
+    document = report.to_dict() if options.json else None  # fail before any file is written
     report.save(options.output)
     if document:
         print_json({**document, "output": options.output})
@@ -40,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _with_what_is_held(general: Analysis, sized: Analysis, options: argparse.Namespace) -> Analysis:
-    """Ties and inputs' values hold on the page. Plain sizes only say where its sliders start."""
+def _with_ties_and_values(general: Analysis, sized: Analysis, options: argparse.Namespace) -> Analysis:
+    """Apply what the page cannot change: sizes given as formulas, and input values. Numbers only start the sliders."""
     from shapewise.analysis.sizes import read_size
     from shapewise.cli.sizes import given_inputs, given_sizes
 

@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _list_up_to(node: str, options: argparse.Namespace, layers: dict[str, Any]) -> None:
-    """The nodes that do run, for the error to follow."""
+    """List the nodes before the one that fails. The error is printed after them."""
     from shapewise.analysis.prefix import before_node
     from shapewise.cli.sizes import at_given_sizes
 

@@ -56,7 +56,7 @@ class Call:
             op.reads(len(op.inputs) - 1, 0)
 
     def _bound(self, stated: int | None) -> Size | None:
-        """What torch says, or what the operator does: it selects no more than there is."""
+        """An unknown's upper bound: the one that torch states, or the number of elements that are selected from."""
         op, bounds = self.op, list[Size]([] if stated is None else [stated])
         if op.op_type in _SELECTING:
             bounds.append(self.first.size)

@@ -85,7 +85,7 @@ _for_each_input(4, "var var_mean std std_mean")  # a mean, a difference, a squar
 
 @aten("max min where", overwrites=True)
 def elementwise_or_reduction(op: Op, call: Call) -> None:
-    """With one tensor, max and min reduce it, and where finds its true elements."""
+    """Given one tensor, `max` and `min` reduce it, and `where` finds its true elements."""
     is_elementwise = bool(call.tensors("other")) or (op.op_type == "where" and op.attribute("other") is not None)
     if is_elementwise:
         call.require_broadcasting()

@@ -1,4 +1,4 @@
-"""What every form of attention shares: splitting into heads, a growing cache, and the cost of the scores."""
+"""What every form of attention shares: splitting into heads, a growing KV cache, and the cost of the scores."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Heads(NamedTuple):
 
 
 def evenly(op: Op, size: Size, parts: Size) -> Size:
-    """One of so many equal parts."""
+    """`size // parts`, with the requirement that it divides evenly."""
     if isinstance(parts, int) and parts <= 0:
         raise CannotRun(f"it cannot split {size} into {parts} heads")
     op.require(eq(size % parts, 0))
@@ -58,7 +58,7 @@ def cached_length(op: Op, cache: Tensor, new: Heads) -> Size:
 
 
 def after(op: Op, past: Tensor | None, new: Heads) -> Heads:
-    """The past, followed by what is new."""
+    """The new keys or values, appended to the past ones."""
     return new if past is None else new._replace(length=cached_length(op, past, new) + new.length)
 
 

@@ -15,7 +15,7 @@ from shapewise.opkit.tensor import Element, Fact, Tensor
 
 @dataclass(frozen=True)
 class Merger:
-    """What to make of two sizes in the same place, and of two elements."""
+    """Merges two facts, given how to merge two sizes and how to merge two elements."""
 
     sizes: Callable[[Size, Size], Size]
     elements: Callable[[Element, Element], Element]

@@ -122,7 +122,7 @@ def _meet_in_every_pair(a: Tensor, b: Tensor) -> bool:
 
 
 def stored_span(op: Op, dtype: int, span: Span) -> Span | None:
-    """None where an end wraps round, and so is an end no longer."""
+    """The span as this type holds it. None where an end wraps round, since it is then no longer an extreme."""
     return span if all(held_by(op, dtype, end) == end for end in span) else None
 
 

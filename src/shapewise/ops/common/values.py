@@ -112,7 +112,7 @@ def lifted(
     *,
     computes: bool = False,
 ) -> ElementRule:
-    """One function over all three kinds of element."""
+    """Combine the functions for sizes, floats and ratios into one that takes any elements."""
 
     def apply(*values: Element) -> Element:
         kinds = set(map(type, values))

@@ -56,7 +56,7 @@ def _require_padding_mask(op: Op, mask: Tensor | None, scores: Shape) -> None:
 
 
 def _in_shared_buffer(op: Op, new: Heads, capacity: Size, length_input: int) -> Heads:
-    """What is attended to in a cache of fixed capacity, of which an input says how much is filled."""
+    """The rows attended to in a KV cache of fixed capacity. An input says how many are already filled."""
     filled = op.inputs[length_input].item
     if filled is None:
         return new._replace(length=op.unknown(capacity, low=1))
@@ -90,7 +90,7 @@ def projected_attention(
             values = _in_shared_buffer(op, values, present.length, 6)
         else:
             present = values = after(op, half, values)
-        if op.op_type != "QAttention":  # which has its cache elsewhere, and never shares it
+        if op.op_type != "QAttention":  # QAttention has its cache at another input, and never shares it
             extend_cache(op, 1, 4, new._replace(batch=2 * batch), values.length)
     result, scores = attend(op, queries, values, mask, score_bias)
     _require_padding_mask(op, mask, scores)
@@ -178,7 +178,7 @@ def multi_head_attention(
         _require_padding_mask(op, mask, scores)
         require_score_bias(op, score_bias, scores)
     is_plain = mask is None and score_bias is None and past_key is None and not op.attribute("unidirectional")
-    if not is_plain or is_cross or any(map(op.wants, (1, 2, 3))):  # or else it works in blocks
+    if not is_plain or is_cross or any(map(op.wants, (1, 2, 3))):  # otherwise the kernel tiles its scores
         op.holds_scores(query.with_shape(scores))
     if query.rank == 3 and mask is None and not any(op.inputs[8:]):
         op.link(0, dict.fromkeys((0, 1, 2, 5, 6, 7), 0))

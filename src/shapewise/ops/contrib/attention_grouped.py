@@ -24,7 +24,7 @@ from shapewise.ops.contrib.norms import RMS_FLOPS
 
 
 def _unpack(op: Op, query: Tensor, key: Tensor | None, value: Tensor | None) -> tuple[Heads, Heads]:
-    """The queries and the new keys, which the values are like."""
+    """The queries and the new keys. The values have the same shape as the keys."""
     heads, kv_heads = op.attribute("num_heads"), op.attribute("kv_num_heads")
     if key is None or value is None:
         queries, keys, values = split_packed(op, query, heads, kv_heads)
@@ -103,7 +103,7 @@ def group_query_attention(
     length = _total_length(op, 6, 7)
     op.require(ge(queries.length, 1))
     op.require(ge(length, keys.length))
-    if past_key is not None:  # no new keys means that the cache belongs to another layer
+    if past_key is not None:  # no new keys means that the KV cache belongs to another layer
         op.require(eq(keys.length, queries.length), eq(keys.length, 0))
     if query_lengths is None:  # a batch takes a whole prompt, or one token at a time
         op.require(le(queries.batch, 1), eq(queries.length, 1), eq(queries.length, length))
@@ -135,7 +135,7 @@ def group_query_attention(
     attended = op.minimum(length, capacity) if sliding_window_cache else length
     result, scores = attend(op, queries, keys._replace(length=attended), score_bias, softcap=softcap)
     is_plain = query.dtype == FLOAT and not softcap and head_sink is None and not op.attribute("smooth_softmax")
-    if not (is_plain and op.attribute("causal", 1) and op.wants(1) and not op.wants(3)):  # or else it works in blocks
+    if not (is_plain and op.attribute("causal", 1) and op.wants(1) and not op.wants(3)):  # else scores are tiled
         op.holds_scores(Tensor(FLOAT, scores))
     scores = (*scores[:3], length)
     require_score_bias(op, score_bias, scores)

@@ -61,7 +61,7 @@ def gemm_gelu(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _mix(op: Op, x: Tensor, router: Tensor, layers: Sequence[tuple[int, int, Size]]) -> Tensor:
-    """Each token goes through k experts. A layer is its first input, its last, and its weights for one expert."""
+    """Each token goes through k experts. A layer is (its first input, its last input, one expert's weight count)."""
     tokens, hidden, k = product(x.shape[:-1]), x.shape[-1], op.attribute("k", 1)
     op.require_equal(tokens, op.shape_of(router, 2)[0])
     experts = op.require_equal(router.shape[1], *(op.inputs[first].shape[0] for first, _, _ in layers))

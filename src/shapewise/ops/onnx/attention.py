@@ -60,7 +60,7 @@ def attention(
 
 
 def _rows_in_use(op: Op, lengths: Tensor, keys: Heads) -> Size:
-    """Over the whole batch."""
+    """The number of key rows that are not padding, summed over the batch."""
     if lengths.values is not None and None not in lengths.values:
         return total(op.maximum(op.minimum(length, keys.length), 0) for length in lengths.values)
     return op.unknown(keys.batch * keys.length, same_as=("rows in use", op.origin(6), keys.batch, keys.length))

@@ -20,9 +20,9 @@ from shapewise.ops.common.spans import column_spans, joined_span, stacked_column
 
 
 def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
-    """The shape of tensors laid end to end, given so many of each shape.
+    """The shape of concatenated tensors, given how many there are of each shape.
 
-    As in onnxruntime, a tensor that adds nothing to the axis has no say in the other axes.
+    As in onnxruntime, a tensor that is empty along the axis need not match in the other axes.
     """
     counts, lengths = [count for count, _ in runs], [count * shape[axis] for count, shape in runs]
     rests = [replaced(shape, axis, 1) for _, shape in runs]

@@ -11,7 +11,7 @@ from shapewise.opkit.registry import operator
 from shapewise.opkit.tensor import Tensor
 from shapewise.ops.common.windows import image, require_positive, require_shape
 
-FIRST = (0,)  # a scale with as many elements as the output is still read after the first of them is written
+FIRST = (0,)  # only the first input can be overwritten: the scale is still read after the output's first write
 
 
 def _along(op: Op, x: Tensor, *axes: int) -> Tensor:

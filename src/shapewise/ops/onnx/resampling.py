@@ -36,7 +36,7 @@ def _resized(op: Op, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> T
 
 
 def _link_unchanged(op: Op, axis: int, stated: tuple[int, int] | None = None) -> None:
-    """TensorFlow's ways of placing the samples move them even along an axis that keeps its size."""
+    """Link an axis that keeps its size, except in TensorFlow's coordinate modes, which shift even that axis."""
     if not op.attribute("coordinate_transformation_mode", "").startswith("tf_"):
         op.link(axis, {0: axis}, stated=stated)
 
@@ -74,7 +74,7 @@ def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
 
 
 def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: str) -> list[Size]:
-    """All sizes under the one scale that keeps them within their limits, or else reaches them all."""
+    """The sizes under `keep_aspect_ratio_policy`: one scale keeps all within their limits, or makes all reach them."""
     if policy not in ("not_larger", "not_smaller"):
         raise CannotRun(f"{policy!r} is not an aspect ratio policy")
     require_positive(op, *old, *(limits if policy == "not_larger" else ()))
@@ -108,7 +108,7 @@ def resize(
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
-    """The region of interest has no say in the shape: onnxruntime scales the whole input."""
+    """The region of interest does not affect the shape: onnxruntime scales the whole input."""
     chosen = op.axes(axes or range(x.rank), x.rank)
     if len(set(chosen)) != len(chosen):
         raise CannotRun("it names an axis twice")

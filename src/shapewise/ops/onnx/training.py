@@ -39,7 +39,7 @@ def switched_dropout(
 
 
 def _without(op: Op, labels: Tensor, ignored: int | None) -> Tensor:
-    """The labels as far as they are surely looked up."""
+    """The labels, with a span of only those that provably differ from `ignore_index`, and so are looked up."""
     if ignored is None:
         return labels
     kept = [label for label in known_extremes(labels) if op.decide(ne(label, ignored))]

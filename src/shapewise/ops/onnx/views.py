@@ -22,7 +22,7 @@ def _viewed(x: Tensor, shape: Iterable[Size]) -> Tensor:
 
 
 def _axes_kept(_: Operands, pairs: Iterable[tuple[int, int]]) -> list[Link]:
-    """Which axis of the input goes where, which the shapes cannot say among axes of size 1."""
+    """Link each input axis to its output axis. Among axes of size 1, the shapes alone cannot tell."""
     return [Link({0: source}, {0: axis}) for source, axis in pairs]
 
 

@@ -66,7 +66,7 @@ def _include_both(op: Op, traces: dict[str, Trace], guards: dict[str, Sequence[R
 
 
 def _is_ensured(clause: Clause, guards: Sequence[Relation]) -> bool:
-    """By the branch's own condition. The walk tries the alternatives of a clause only one at a time."""
+    """Whether the branch's condition implies the clause. The walk misses that: it tries each alternative alone."""
     if not guards or len(clause) < 2:
         return False
     return first_contradiction([*((each,) for each in guards), *((each.negated(),) for each in clause)]) is not None
@@ -101,7 +101,7 @@ def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
 
 
 def _is_0_by_its_bound(size: Size, trace: Trace) -> bool:
-    """An unknown of the other branch, such as a count of boxes that is not taken where there are none."""
+    """Whether an unknown of the other branch has the bound 0 in this one, as a count of boxes may."""
     atoms = symbols_in([size])
     most = atoms[str(size)].ceiling if str(size) in atoms else None
     zeros = (each.left + each.right for each, *others in trace.known if not others and each.sign == "==" and 0 in each)

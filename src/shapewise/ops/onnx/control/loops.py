@@ -126,7 +126,7 @@ class _Loop:
         return [_without_item_sizes(fact, per_iteration) for fact in guess]
 
     def _checked(self, guess: Sequence[Fact], trace: Trace) -> list[Fact]:
-        """The guess, less whatever an iteration does not pass on to the next."""
+        """The guess, without the parts that an iteration does not preserve: the induction step."""
         next_iteration = Substitution({str(self.counter): self.counter + 1})
 
         def elements(guessed: Element, actual: Element) -> Element:
@@ -162,7 +162,7 @@ class _Loop:
             op.assume(
                 f"the cost of node {op.name!r} takes {', '.join(sorted(changing))} as the same in every iteration"
             )
-        # What an iteration needs, the first and the last iteration need.
+        # A requirement of every iteration must hold in the first and in the last.
         trace.findings.constraints = [
             constraint._replace(
                 clause=tuple(r.map(change) for r in constraint.clause),
@@ -264,7 +264,7 @@ def _shape_of_one(body: Graph, input_index: int) -> tuple[int, ...]:
 
 
 def _without_item_sizes(fact: Fact, changing: set[str]) -> Fact:
-    """A sequence gathers tensors from many iterations, so a size that changes between them describes none."""
+    """Forget the sizes of a sequence's tensors that change between iterations: it holds tensors from many."""
     if isinstance(fact, OptionalValue):
         return OptionalValue(_without_item_sizes(fact.content, changing), fact.present)
     if not isinstance(fact, TensorSequence) or fact.runs is None:

@@ -53,7 +53,7 @@ def _between(op: Op, runs: Iterable[Run], start: Size, stop: Size) -> list[Run]:
 
 
 def _shuffled(sequence: TensorSequence, change: int, *added: Tensor) -> TensorSequence:
-    """The sequence after tensors came or went at places that we do not know."""
+    """The sequence after tensors were inserted or erased at unknown positions."""
     if sequence.runs is None:
         return sequence
     item = common_item(sequence.dtype, [*(item for _, item in sequence.runs), *added])
