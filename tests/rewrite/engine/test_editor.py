@@ -42,7 +42,7 @@ def test_a_shape_may_change_only_as_stated():
     (editor := first_two_columns()).resize("y", 1, 3)
     with pytest.raises(sw.VerificationError, match="should be 3, and is 2"):
         editor.finish()
-    (editor := first_two_columns()).resize("y", 1, 2)
+    (editor := first_two_columns()).resize("y", -1, 2)
     result = editor.finish().source.proto
     assert result.graph.output[0].type.tensor_type.shape.dim[1].dim_value == 2
     assert outputs_of(result)({"x": X})[0].shape == (3, 2)

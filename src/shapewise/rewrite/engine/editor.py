@@ -72,8 +72,9 @@ class Editor(Edit):
     def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
         return self._scope.named[operand] if isinstance(operand, str) else super().value(operand)
 
-    def fact(self, value: ir.Value | None) -> Tensor:
+    def fact(self, value: ir.Value | str | None) -> Tensor:
         """A new value's is derived only when it is asked for, since `finish` walks the whole result anyway."""
+        value = self.value(value) if isinstance(value, str) else value
         if value and (node := value.producer()) and node in self._underived:
             self._underived.remove(node)
             for each in node.inputs:
@@ -139,6 +140,7 @@ class Editor(Edit):
 
     def resize(self, name: str, axis: int, size: Size | str) -> None:
         """Give an input's axis this size or name, or state that an axis of another tensor now has this size."""
+        axis += len(self._model.shape(name) or ()) if axis < 0 else 0
         self._interface.sizes.setdefault(name, {})[axis] = size
 
     def forget_shapes(self) -> None:

@@ -69,7 +69,7 @@ def add_loop(editor: Editor, flow: Flow, region: Region, longest: int) -> str:
     count = ceil_divided(editor, whole, longest)
     length = ceil_divided(editor, total, count)
     offsets = editor.add("Range", 0, length, 1)
-    facts = [editor.fact(editor.value(name)) for name, _ in region.outputs]
+    facts = [editor.fact(name) for name, _ in region.outputs]
     # The tiled axis comes first in each stack, so that one GatherND joins the tiles.
     orders = [sorted(range(x.rank), key=lambda axis: axis != part.axis) for x, (_, part) in zip(facts, region.outputs)]
 
