@@ -130,7 +130,7 @@ def _is_unknown(workspace: Workspace, node: ir.Node) -> bool:
 
 
 def _mixes_with_learnt_weights(workspace: Workspace, node: ir.Node) -> bool:
-    """Such a sum is rounded differently by each kernel and processor, so nothing after it can count on a tie."""
+    """Each kernel and processor rounds such a sum differently, so no later node can rely on its last bits."""
     return node.op_type in _CONTRACTIONS and any(_is_learnt(workspace, each) for each in node.inputs[:2] if each)
 
 

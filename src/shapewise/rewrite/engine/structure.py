@@ -49,11 +49,11 @@ def matching_nodes(proposal: Proposal, old: ir.Value, new: ir.Value) -> set[ir.N
     if are_computed_alike(old, new):
         return {old.producer(), new.producer()}
     edit = proposal.edit
-    after = dict(_upstream(edit, new, _shape_step, proposal.nodes))
-    before = dict(_upstream(edit, old, _shape_step, ends={value for value, is_end in after.items() if is_end}))
+    after = dict(walk_back(edit, new, _shape_step, proposal.nodes))
+    before = dict(walk_back(edit, old, _shape_step, ends={value for value, is_end in after.items() if is_end}))
 
-    def shapes(way: Mapping[ir.Value, bool]) -> set[Hashable]:
-        ends = (value for value, is_end in way.items() if is_end)
+    def shapes(walk: Mapping[ir.Value, bool]) -> set[Hashable]:
+        ends = (value for value, is_end in walk.items() if is_end)
         found: set[Hashable] = {value if (dims := edit.fact(value).dims) is None else dims for value in ends}
         return found - {()}  # a scalar changes no broadcast
 
@@ -75,12 +75,12 @@ def _keeps_any_shape(edit: Edit, node: ir.Node) -> bool:
 def have_one_type(proposal: Proposal, old: ir.Value, new: ir.Value) -> bool:
     """Whether the operators' definitions tie both to one value, or to one known type."""
     edit = proposal.edit
-    reads = {value for value, _ in _upstream(edit, new, _type_step, proposal.nodes)}
+    reads = {value for value, _ in walk_back(edit, new, _type_step, proposal.nodes)}
     types = {edit.fact(value).dtype for value in reads} - {UNDEFINED}
-    return any(value in reads or edit.fact(value).dtype in types for value, _ in _upstream(edit, old, _type_step))
+    return any(value in reads or edit.fact(value).dtype in types for value, _ in walk_back(edit, old, _type_step))
 
 
-def _upstream(
+def walk_back(
     edit: Edit, start: ir.Value, step: _Step, within: Container[ir.Node] | None = None, ends: Container[ir.Value] = ()
 ) -> Iterator[tuple[ir.Value, bool]]:
     """The values that repeated `step`s reach from `start`, the nearest first, each with whether the walk ends there."""

@@ -16,7 +16,7 @@ _CAST_LIKE, _ALLOW_ZERO = 15, 14  # the opsets that brought them
 
 
 class Inconvertible(Exception):
-    """Ends a sentence that starts with the node."""
+    """Its text follows the node's name in the error message."""
 
 
 class Upgrade:
@@ -156,7 +156,7 @@ def _slope_by_channel(up: Upgrade) -> None:
 
 
 def _line_up(up: Upgrade, axis: int) -> None:
-    """Give the second input trailing axes, so that its first stands against this axis of the first input."""
+    """Add trailing axes to the second input, so that its first axis lines up with this axis of the first input."""
     long, short = up.fact(0).dims, up.fact(1).dims
     if long is None or short is None:
         raise Inconvertible("broadcasts by the ranks of its inputs, which are unknown")
@@ -230,7 +230,7 @@ def _scales_to_input(up: Upgrade) -> None:
 
 @_adapter(10, "Upsample")
 def _upsample_as_resize(up: Upgrade) -> None:
-    if up.target > 10:  # straight on, since an Upsample is known never to shrink
+    if up.target > 10:  # skip Resize's adapter, since an Upsample is known never to shrink
         _sample_as_before(up, "floor")
         up.version = 11
     up.node.op_type = "Resize"

@@ -50,7 +50,7 @@ class Matcher:
         return text.format(*map(_spelt, arguments))
 
     def miss(self, match: Match, text: str, *arguments: object, is_whole: bool = False) -> None:
-        """A miss of a whole match, by a condition, is nearer than one of as many nodes by the structure."""
+        """Keep the reason, if it is the nearest so far. With `is_whole`, only a condition failed, which wins a tie."""
         if len(match.nodes) + is_whole > self.nearest[0]:
             self.nearest = len(match.nodes), text, arguments
 
@@ -64,7 +64,7 @@ class Matcher:
                 yield from self._further_roots(roots[1:], match)
 
     def _further_roots(self, roots: Sequence[terms.Pattern], match: Match) -> Iterator[Match]:
-        """Each is looked for downstream of what has been found."""
+        """Each root is looked for downstream of the nodes matched so far."""
         if not roots:
             yield match
             return

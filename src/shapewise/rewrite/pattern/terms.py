@@ -103,7 +103,7 @@ class Variable(Pattern):
 
 @dataclass(frozen=True, eq=False)
 class Number(Pattern):
-    """A constant of one element, to the digits that people type, whose shape adds no axis to its node's result."""
+    """A constant of one element that is close to this value, and whose shape adds no axis to its node's result."""
 
     value: float
 

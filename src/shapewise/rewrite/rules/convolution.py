@@ -10,6 +10,8 @@ from shapewise.rewrite.passes.opset_kernels import UNEVEN_AVERAGES
 from shapewise.rewrite.pattern.terms import op, var
 from shapewise.rewrite.rules.operands import input_at, number, rebuilt
 
+_PAD = op.Pad(var("x"), ...).as_node("pad")
+
 
 def _spatial_zeros(edit: Edit, pad: ir.Node) -> list[int] | None:
     """A Pad's amounts as a Conv lists them, if it only adds zeros, and only to the spatial axes."""
@@ -24,12 +26,8 @@ def _spatial_zeros(edit: Edit, pad: ir.Node) -> list[int] | None:
     return None if min(amounts, default=0) < 0 or any(before[:2] + after[:2]) else before[2:] + after[2:]
 
 
-_PAD = op.Pad(var("x"), ...).as_node("pad")
-
-
 def _both_paddings(edit: Edit, pad: ir.Node, node: ir.Node) -> list[int]:
-    added = _spatial_zeros(edit, pad)
-    if added is None:
+    if (added := _spatial_zeros(edit, pad)) is None:
         raise Mismatch("its Pad does more than add a fixed number of zeros to the spatial axes")
     if node.attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise Mismatch("its own padding depends on the input's size")

@@ -12,7 +12,7 @@ from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.surgery import Replacements, dead_after, is_read
 from shapewise.rewrite.rules.operands import FREE_BYTES
 
-_WORK_BYTES = 16 << 20  # how far a tensor on the way to the result may outgrow the constants that it is made of
+_WORK_BYTES = 16 << 20  # how much larger than its constants an intermediate tensor may be
 _MAX_CHAIN = 200
 
 
@@ -21,7 +21,7 @@ def constant_folding(edit: Edit, node: ir.Node) -> Replacements | None:
     """Compute what depends only on constants, unless that inflates the file or undoes quantisation."""
     if edit.opset < 7 or not _is_computable(edit, node):
         return None
-    # Should it stay for its size, a later node may still shrink the result.
+    # If its result is too large to store, a later node may still shrink it, and the two are then folded together.
     edit.remembered("computable", set()).add(node)
     for group in ([node], _with_siblings(edit, node)):
         values = [value for each in group for value in each.outputs if is_read(value)]
@@ -66,18 +66,17 @@ def _with_siblings(edit: Edit, node: ir.Node) -> list[ir.Node]:
 
 
 def _growth(edit: Edit, values: Sequence[ir.Value]) -> int:
-    """The bytes that storing these values adds, beyond those of the nodes and the constants that then go."""
+    """The bytes that storing these values adds, less those of the nodes and constants that it removes."""
     dead = set(dead_after(dict.fromkeys(values)))
-    freed = (
-        value
-        for value in _inputs(dead)
-        if edit.is_constant(value) and not value.is_graph_output() and dead.issuperset(value.consumers())
-    )
-    stored = (value for value in values if value.is_graph_output() or not dead.issuperset(value.consumers()))
-    return _total(edit, stored) - _total(edit, freed) - FREE_BYTES * len(dead)
+
+    def is_needed(value: ir.Value) -> bool:
+        return value.is_graph_output() or not dead.issuperset(value.consumers())
+
+    freed = (value for value in _inputs(dead) if edit.is_constant(value) and not is_needed(value))
+    return _total(edit, filter(is_needed, values)) - _total(edit, freed) - FREE_BYTES * len(dead)
 
 
-def _chain(edit: Edit, values: Sequence[ir.Value]) -> list[ir.Node] | None:
+def _chain(values: Sequence[ir.Value]) -> list[ir.Node] | None:
     """The nodes that make these values from constants, in running order. None where they are too many."""
     ordered: dict[ir.Node, None] = {}
 
@@ -93,7 +92,7 @@ def _chain(edit: Edit, values: Sequence[ir.Value]) -> list[ir.Node] | None:
 
 
 def _folded(edit: Edit, values: Sequence[ir.Value]) -> Replacements | None:
-    chain = _chain(edit, values)
+    chain = _chain(values)
     if chain is None:
         return None
     constants = list(filter(edit.is_constant, _inputs(chain)))

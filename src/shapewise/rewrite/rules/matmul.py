@@ -9,18 +9,10 @@ from shapewise.dims import Size
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import const, op, optional, var
+from shapewise.rewrite.rules.arithmetic import as_scaling, store_factor
 from shapewise.rewrite.rules.layout.factors import Arranger
 from shapewise.rewrite.rules.layout.views import permutation
-from shapewise.rewrite.rules.operands import (
-    ANY_FLOAT,
-    as_scaling,
-    input_at,
-    is_own_weight,
-    is_quantised,
-    operand,
-    rebuilt,
-    store_factor,
-)
+from shapewise.rewrite.rules.operands import ANY_FLOAT, input_at, is_own_weight, is_quantised, operand, rebuilt
 
 _SMALLEST_TIED = 1024  # elements: a smaller copy is not worth two more nodes
 _SCALING = op("Mul", "Div")(...)

@@ -13,20 +13,8 @@ from shapewise.opkit.tensor import Shape
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import Pattern, const, op, var
-from shapewise.rewrite.rules.operands import (
-    ANY_FLOAT,
-    WIDE_FLOATS,
-    Operation,
-    as_operation,
-    as_scaling,
-    at_rank,
-    clip_bounds,
-    data,
-    is_own_weight,
-    operation,
-    store_as,
-    store_factor,
-)
+from shapewise.rewrite.rules.arithmetic import Operation, as_operation, as_scaling, operation, store_factor
+from shapewise.rewrite.rules.operands import ANY_FLOAT, WIDE_FLOATS, at_rank, clip_bounds, data, is_own_weight, store_as
 
 _SPREAD = 1024  # terms further apart than this lose digits to each other
 
@@ -107,7 +95,7 @@ def reciprocal_mul(edit: Edit, x: ir.Value, divisor: ir.Value) -> ir.Value:
 
 
 def _add_up_safely(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """Not (x-1)+1e-12, which keeps a result from 0, nor (x+2**23)-2**23, which rounds it."""
+    """Whether two terms may be merged. In (x-1)+1e-12 the second avoids a 0, and (x+2**23)-2**23 rounds on purpose."""
     if first.dtype.kind != "f":
         return True
     small, large = np.minimum(abs(first), abs(second)), np.maximum(abs(first), abs(second))

@@ -11,24 +11,12 @@ from numpy.typing import NDArray
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.pattern.terms import Pattern, const, op, optional, var
+from shapewise.rewrite.rules.arithmetic import as_operation, as_scaling, operation, scaling
 from shapewise.rewrite.rules.layout.views import MOVES
-from shapewise.rewrite.rules.operands import (
-    WIDE_FLOATS,
-    as_operation,
-    as_scaling,
-    at_rank,
-    data,
-    input_at,
-    is_own_weight,
-    operation,
-    rebuilt,
-    scaling,
-    store_as,
-    varies_only_along,
-)
+from shapewise.rewrite.rules.operands import WIDE_FLOATS, at_rank, data, input_at, is_own_weight, rebuilt, store_as
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_MAX_SHIFT = 16  # a larger one, such as the mean of an image, may cancel most digits of the sum
+_MAX_SHIFT = 16  # a larger shift, such as the mean of an image, may cancel most digits of the sum
 
 
 def _is_fixed_norm(edit: Edit, node: ir.Node) -> bool:
@@ -46,6 +34,15 @@ def _can_absorb(edit: Edit, layer: ir.Node, *, scales: bool) -> bool:
     if bias is not None and not (edit.is_constant(bias) and edit.fact(bias).shape[:-1] in ((), (1,))):
         return False
     return edit.fact(weight).rank > 1 and (not scales or is_own_weight(edit, weight))
+
+
+def _varies_only_along(edit: Edit, constant: ir.Value, axis: int, x: ir.Value) -> bool:
+    """Whether a constant that is broadcast to x holds one number, or one for each index along this axis."""
+    shape, target = edit.fact(constant).shape, edit.fact(x).shape
+    if len(shape) > len(target):
+        return False
+    sizes = enumerate(at_rank(shape, len(target)))
+    return all(size == 1 or (at == axis % len(target) and size == target[at]) for at, size in sizes)
 
 
 def _channels(edit: Edit, layer: ir.Node) -> int:
@@ -99,7 +96,7 @@ def _fold_norm(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
 def _fold_arithmetic(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
     step = as_operation(edit, node)
     _require_absorbing(edit, layer, scales=step.scales)
-    if edit.fact(step.x).rank < 2 or not varies_only_along(edit, step.constant, 1, step.x):
+    if edit.fact(step.x).rank < 2 or not _varies_only_along(edit, step.constant, 1, step.x):
         raise Mismatch("its constant does not go by channel")
     amount = step.amount(edit).ravel()
     return _absorbed(edit, layer, amount, None) if step.scales else _absorbed(edit, layer, None, amount)
@@ -160,9 +157,8 @@ def matmul_mul(edit: Edit, node: ir.Node) -> ir.Value | None:
     if layer is None or not _can_absorb(edit, layer, scales=True):
         return None
     product = layer.outputs[0]
-    if not (moves or varies_only_along(edit, step.constant, -1, product)):
-        return None
-    if bias and not varies_only_along(edit, bias.constant, -1, product):
+    scales_columns = moves or _varies_only_along(edit, step.constant, -1, product)
+    if not scales_columns or (bias and not _varies_only_along(edit, bias.constant, -1, product)):
         return None
     scale = step.amount(edit).ravel()
     result = _absorbed(edit, layer, scale, None)

@@ -1,4 +1,4 @@
-"""All that is done to the scores, as a kernel takes it: a scale, a soft cap and one bias in float."""
+"""The operations on the scores, reduced to what a kernel takes: a scale, a soft cap and one bias in float."""
 
 from __future__ import annotations
 
@@ -79,12 +79,9 @@ class Bias:
         return options_of(self._at(_ROW + self._past + 1 + _GAP))
 
     @property
-    def hides_future(self) -> bool:
-        return self.in_future is not None and max(self.in_future) <= _MASKING
-
-    @property
     def is_only_causal(self) -> bool:
-        return self.hides_future and self.in_past == _ZERO
+        """Whether it masks every later key, and changes no other score."""
+        return self.in_future is not None and max(self.in_future) <= _MASKING and self.in_past == _ZERO
 
 
 class Scoring(NamedTuple):

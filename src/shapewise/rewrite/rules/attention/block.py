@@ -27,10 +27,10 @@ from shapewise.rewrite.rules.operands import number
 _NEAR = 8  # a Softmax within this many nodes of two products is reported as attention that was not fused
 
 
-class Roles(NamedTuple):
+class AxisRoles(NamedTuple):
     batch: Axis
     groups: Axis  # the heads that keys or values have
-    repeats: Axis  # the heads that share them
+    repeats: Axis  # the query heads that share each of those
     queries: Axis
     keys: Axis
     width: Axis
@@ -52,12 +52,12 @@ class Block:
     steps: Sequence[ScoreOp]
     is_guarded: bool  # a row of NaNs from the Softmax becomes zeros
     result: ValueWithLayout
-    roles: Roles
+    roles: AxisRoles
     products: tuple[ir.Node, ir.Node]
 
 
 def block_around(edit: Edit, softmax: ir.Node) -> Block:
-    """Raises Mismatch where it is no attention, and Refusal where it is some that cannot be put in this form."""
+    """Raises Mismatch where it is not attention, and Refusal where it is attention that does not fit a `Block`."""
     if not (_product_near(softmax, upwards=True) and _product_near(softmax, upwards=False)):
         raise Mismatch("it does not stand between two products")
     if edit.fact(softmax.inputs[0]).dims is None:
@@ -72,7 +72,7 @@ def block_around(edit: Edit, softmax: ir.Node) -> Block:
     inputs = (*scores.product.node.inputs, second.node.inputs[1 - index], *(step.operand for step in scores.steps))
     at_hand = [each for each in inputs if each is not None]
     v = second.operand(edit, 1 - index, axes, at_hand)
-    result = ValueWithLayout(second.node.outputs[0], second.layout(axes))
+    result = ValueWithLayout(second.node.outputs[0], tuple(axes[label] for label in second.result))
     if set(leaves(*(axes[label] for label in second.summed))) != set(leaves(*normalised)) or not any(normalised):
         raise Refusal("its second product does not sum over the axis of its Softmax")
     q, k = _queries_and_keys(edit, scores, leaves(*normalised), at_hand)
@@ -164,7 +164,7 @@ def _unscaled(edit: Edit, tensor: ValueWithLayout) -> tuple[ValueWithLayout, flo
 
 
 def _downstream(edit: Edit, tensor: ValueWithLayout) -> Layout:
-    """The layout in which the moves after a tensor leave it."""
+    """Its layout after the views and Transposes that follow it."""
     value, layout = tensor
     while len(nodes := _consumers(value)) == 1 and qualified_name(nodes[0]) in MOVES:
         if edit.fact(nodes[0].outputs[0]).dims is None or (moved := after(edit, nodes[0], layout)) is None:
@@ -175,7 +175,7 @@ def _downstream(edit: Edit, tensor: ValueWithLayout) -> Layout:
 
 def _roles(
     scores: Layout, keys: Axis, operands: Sequence[ValueWithLayout], sources: Sequence[ValueWithLayout], last: Layout
-) -> Roles:
+) -> AxisRoles:
     """Any split of the outer factors into batch and heads is correct, so prefer one that needs no Transpose."""
     in_scores, keys = leaves(*scores), leaves(keys)
     in_q, in_k, in_v = (leaves(*each.layout) for each in operands)
@@ -185,11 +185,11 @@ def _roles(
     rows = [each for each in in_scores if each not in in_k and each not in in_v]
     outer = [each for each in in_scores if each not in keys and each not in rows[-1:] and isinstance(each.size, int)]
     not_rows = [each for each in in_scores[1:] if each not in rows]
-    guesses = _beside(value_width, last), _beside(width, sources[0].layout), not_rows
+    guesses = _axis_holding(value_width, last), _axis_holding(width, sources[0].layout), not_rows
     heads = next(filter(None, ([each for each in guess if each in outer] for guess in guesses)), [])
     stored = leaves(*sources[1].layout, *sources[2].layout)
     rest = [each for each in in_scores if each not in heads and each not in keys]
-    return Roles(
+    return AxisRoles(
         batch=tuple(each for each in rest if each not in rows),
         groups=tuple(each for each in heads if each in stored),
         repeats=tuple(each for each in heads if each not in stored),
@@ -200,6 +200,6 @@ def _roles(
     )
 
 
-def _beside(width: Axis, layout: Layout) -> Axis:
+def _axis_holding(width: Axis, layout: Layout) -> Axis:
     """The factors of the axis that ends in this width."""
     return next((axis for axis in map(leaves, layout) if width[-1] in axis), ())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -26,7 +26,7 @@ class Contraction(NamedTuple):
         return [label for label in self.operands[0] if label not in self.result]
 
     def operand(self, edit: Edit, index: int, axes: dict[Label, Axis], others: Sequence[ir.Value]) -> ValueWithLayout:
-        """With the factors that `axes` has for its labels. A label that is new there gets factors of its own.
+        """An operand, laid out with the factors that `axes` has for its labels. New labels are added to `axes`.
 
         The shapes of `others` may give the sizes to which it is broadcast.
         """
@@ -40,9 +40,6 @@ class Contraction(NamedTuple):
         if any(size != 1 for size in repeated):  # it may be broadcast, which a kernel would not do
             value = edit.add("Expand", value, SizeBuilder(edit, others).vector(repeated))
         return ValueWithLayout(value, tuple(layout))
-
-    def layout(self, axes: Mapping[Label, Axis]) -> tuple[Axis, ...]:
-        return tuple(axes[label] for label in self.result)
 
 
 def contraction(edit: Edit, node: ir.Node) -> Contraction | None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import helper
 
-from shapewise.dims import Dim, Relation, Size, eq, ge, gt, le, lt, symbols_of
+from shapewise.dims import Dim, Size, eq, ge, gt, le, lt, symbols_of
 from shapewise.errors import UndecidedError
 from shapewise.graph.dtypes import BOOL, INT32, INT64
 from shapewise.opkit.tensor import Undetermined
@@ -30,25 +30,19 @@ class Open(NamedTuple):
 
 Element: TypeAlias = Size | float | Open
 Index: TypeAlias = tuple[Element, ...]
+_Functions: TypeAlias = dict[str, Callable[..., Any]]
 
 _LARGEST_READ, _MOST_OPTIONS, _DEEPEST = 1 << 24, 8, 64
 _EITHER = frozenset([0, 1])
-_RELATIONS: dict[str, tuple[Callable[[Size, Size], Relation], Callable[[Any, Any], Any]]] = {
-    "Equal": (eq, operator.eq),
-    "Less": (lt, operator.lt),
-    "LessOrEqual": (le, operator.le),
-    "Greater": (gt, operator.gt),
-    "GreaterOrEqual": (ge, operator.ge),
-}
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-}
-_NUMERIC: dict[str, Callable[..., Any]] = {
+_RELATIONS = {"Equal": eq, "Less": lt, "LessOrEqual": le, "Greater": gt, "GreaterOrEqual": ge}
+_ARITHMETIC: _Functions = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg}
+_NUMERIC: _Functions = {
     **_ARITHMETIC,
-    **{name: both[1] for name, both in _RELATIONS.items()},
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
     "And": operator.and_,
     "Or": operator.or_,
     "Not": operator.not_,
@@ -147,7 +141,7 @@ class Elements:
         if dtype == INT64 and len(sizes) == len(operands):
             if name in _ARITHMETIC:
                 return _ARITHMETIC[name](*sizes)  # type: ignore[no-any-return]
-            if name in _RELATIONS and (answer := self._edit.decide(_RELATIONS[name][0](*sizes))) is not None:
+            if name in _RELATIONS and (answer := self._edit.decide(_RELATIONS[name](*sizes))) is not None:
                 return int(answer)
         known = [each for each in map(options_of, operands) if each is not None]
         if len(known) < len(operands) or (len(operands) == 1 and name in ("Max", "Min")):
@@ -181,10 +175,9 @@ class Elements:
         return _any_of([chosen, 0 if is_own_test else self.at(operand(node, 2), index)], first)
 
     def _made(self, node: ir.Node, index: Index) -> Element | None:
-        edit, name = self._edit, node.op_type
+        edit, name, x = self._edit, node.op_type, operand(node)
         if name == "ConstantOfShape":
             return _one_of(_as_options(filler(node)))
-        x = operand(node)
         if name == "Range":
             start, step = (edit.fact(node.inputs[at]).item for at in (0, 2))
             is_whole = all(isinstance(each, int | Dim) for each in (start, step, index[0]))

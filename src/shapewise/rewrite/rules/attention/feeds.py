@@ -78,7 +78,7 @@ class Feeds:
             total = reduce(partial(edit.add, "Add"), zeros)
             self.q = ValueWithLayout(edit.add("Add", q, edit.cast(total, edit.fact(q).dtype)), layout)
 
-    # No keys
+    # Attention over no keys
 
     def _pad_keys(self) -> None:
         """Attention over no keys gives zeros, and kernels fail there. One key whose value is 0 gives the same."""
@@ -88,7 +88,7 @@ class Feeds:
         self.k, self.v = self._padded(self.k), self._padded(self.v)
 
     def _padded(self, tensor: ValueWithLayout) -> ValueWithLayout:
-        """The first call gives the keys their new size."""
+        """With the extra key, where one is added. The first call also updates the keys' size in `roles`."""
         edit, keys, rank = self._edit, leaves(self._block.roles.keys), len(tensor.layout)
         if self._keys_to_add is None:
             return tensor

@@ -15,6 +15,7 @@ from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOAT, INT32
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.size_builder import SizeBuilder
+from shapewise.rewrite.engine.structure import walk_back
 
 
 def all_ones_guards(edit: Edit, masks: Sequence[ir.Value]) -> list[ir.Value]:
@@ -37,7 +38,8 @@ def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], que
     guards = []
     for size in dict.fromkeys(sizes):
         earlier: set[ir.Node] = edit.remembered(("nonempty", size), set())
-        if not isinstance(size, int) and not _depends_on(queries, earlier):
+        ancestors = (value.producer() for value, _ in walk_back(edit, queries, _element_sources))
+        if not isinstance(size, int) and (not earlier or earlier.isdisjoint(ancestors)):
             zeros = edit.add("Expand", edit.store([0], np.float32), builder.vector([size]))
             guard = edit.add_node("Gather", [zeros, 0], {}, name=f"attention needs {size} to be at least 1")
             earlier.add(guard)
@@ -45,14 +47,7 @@ def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], que
     return guards
 
 
-def _depends_on(value: ir.Value, nodes: set[ir.Node]) -> bool:
-    """Whether its elements do. A path through a Shape does not count, since a later rule may reroute it."""
-    pending, seen = [value.producer()], set()
-    while nodes and pending:
-        node = pending.pop()
-        if node in nodes:
-            return True
-        if node is not None and node not in seen and node.op_type not in ("Shape", "Size"):
-            seen.add(node)
-            pending += node.predecessors()
-    return False
+def _element_sources(edit: Edit, value: ir.Value) -> list[ir.Value]:
+    """A path through a Shape does not count, since a later rule may reroute it."""
+    node = value.producer()
+    return [] if node is None or node.op_type in ("Shape", "Size") else list(filter(None, node.inputs))

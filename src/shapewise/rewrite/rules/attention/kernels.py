@@ -86,7 +86,7 @@ class _Fusion:
     def _without_empty_rows(self, bias: Bias) -> ValueWithLayout:
         """From 1.28, onnxruntime gives zeros for a row whose mask is all -inf or all the lowest number.
 
-        A Softmax gives NaNs for the first, and equal weights for the second, as it does for the next number up.
+        A Softmax gives NaNs for the first and equal weights for the second, so the second is raised by one ulp.
         """
         edit, mask = self.edit, self.feeds.arranged_bias()
         gives_nan = bias.may_hold(-math.inf) and not self.block.is_guarded
@@ -150,7 +150,7 @@ class _Fusion:
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
 
     def _with_masked_rows_filled(self, node: ir.Node, bias: Bias) -> ValueWithLayout:
-        """A causal kernel never looks ahead. A Softmax does, where a row's past is masked as much as its future."""
+        """In a fully masked row, a Softmax weighs all keys equally, but a causal kernel ignores the later ones."""
         edit, roles, y = self.edit, self.feeds.roles, node.outputs[0]
         masked = max(bias.in_future or ())
         if bias.in_past is not None and min(bias.in_past) > ABSORBING:
@@ -191,7 +191,7 @@ class _Fusion:
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
 
     def _with_bias_in_keys(self) -> list[ir.Value | None]:
-        """Each key gets its bias as one more element, and each query a 1 to meet it.
+        """Each key gets its bias as one more element, and each query a matching 1.
 
         Only without a bias does the kernel work in blocks, which is faster and makes no tensor of scores.
         """

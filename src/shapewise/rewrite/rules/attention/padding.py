@@ -7,13 +7,14 @@ import onnx_ir as ir
 from shapewise.analysis.roles.masks import HIDING
 from shapewise.graph.dtypes import FLOATS
 from shapewise.rewrite.engine.edit import Edit
+from shapewise.rewrite.engine.structure import walk_back
 from shapewise.rewrite.rules.attention.contraction import CONTRACTIONS
 from shapewise.rewrite.rules.attention.elements import Elements, Open, options_of
 
 
 def padding_masks(edit: Edit, bias: ir.Value) -> list[ir.Value]:
     """The model's masks that are shown to hide every key where they are all zeros, and not where they are all ones."""
-    sources = _sources(bias)
+    sources = {value for value, _ in walk_back(edit, bias, _element_sources)}
     terms = [each for each in sources if edit.fact(each).dtype in FLOATS and each.producer()]
 
     def hiding(mask: ir.Value, amount: int) -> set[ir.Value]:
@@ -25,13 +26,9 @@ def padding_masks(edit: Edit, bias: ir.Value) -> list[ir.Value]:
     return [each for each in inputs if hiding(each, 0) - hiding(each, 1)]
 
 
-def _sources(bias: ir.Value) -> set[ir.Value]:
-    """The bias, and the values from whose elements it is made, back to any product."""
-    found, pending = {bias}, [bias]
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and not node.domain and node.op_type not in ("Shape", "Size", *CONTRACTIONS):
-            new = {each for each in node.inputs if each is not None} - found
-            found |= new
-            pending += new
-    return found
+def _element_sources(edit: Edit, value: ir.Value) -> list[ir.Value]:
+    """The values from whose elements it is made. The walk stops at a product."""
+    node = value.producer()
+    if node is None or node.domain or node.op_type in ("Shape", "Size", *CONTRACTIONS):
+        return []
+    return list(filter(None, node.inputs))

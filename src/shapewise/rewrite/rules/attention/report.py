@@ -37,7 +37,7 @@ def conclude(run: RuleRun) -> Conclusion:
 
 
 def _symbols_of_rows_left(run: RuleRun) -> Iterator[str]:
-    """A size that may be 0 makes for a formula that can hide a block's form, and no kernel takes empty rows anyway."""
+    """To take as at least 1 in a retry: a formula's cases for 0 can hide a block, and no kernel takes empty rows."""
     opset = run.workspace.program.opsets.get("", 1)
     if has_attention_kernel(run.workspace.options, opset):
         for softmax in run.refused:

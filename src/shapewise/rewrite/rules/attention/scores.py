@@ -53,7 +53,7 @@ def scores_before(edit: Edit, value: ir.Value | None, layout: Layout, budget: in
         earlier = before(edit, node, layout) if is_whole or node.op_type == "Transpose" else None
         found = None if earlier is None else scores_before(edit, node.inputs[0], earlier, budget - 1)
         return found and found.then(edit, node, ScoreOp("copy", layout))
-    for source, step in _readings(edit, node, layout):
+    for source, step in _as_score_ops(edit, node, layout):
         sizes = () if source is None else edit.simplest_shape(source)
         is_spread = len(sizes) != len(layout) or any(axis and size == 1 for size, axis in zip(sizes, layout))
         if not is_spread and (found := scores_before(edit, source, layout, budget - 1)):
@@ -82,7 +82,7 @@ def require_no_rounding(needed: int, dtype: int, what: str) -> None:
         raise Refusal(f"its {what} are rounded to {name_of(dtype)}, which a kernel would not do")
 
 
-def _readings(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, ScoreOp]]:
+def _as_score_ops(edit: Edit, node: ir.Node, layout: Layout) -> Iterator[tuple[ir.Value | None, ScoreOp]]:
     """Each input that could be the scores, with what the node then does to them."""
     inputs = node.inputs
     match node.op_type:

@@ -1,4 +1,4 @@
-"""Which original axes each axis of a tensor is made of, followed through views and Transposes."""
+"""Which original axes each axis of a tensor is made of, followed through moves: views and Transposes."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ class Arranger:
         return self.reshaped(x, list(map(size_of, target)))
 
     def _repeated(self, x: ir.Value, target: Sequence[Axis], runs: Sequence[Axis], present: Sequence[Axis]) -> ir.Value:
-        axes = target if all(not axis or axis in runs for axis in target) else runs  # the first needs no later view
+        axes = target if all(not axis or axis in runs for axis in target) else runs  # `target` saves a view
         x = self.reshaped(x, [size_of(axis) if axis in present else 1 for axis in axes])
         return self.edit.add("Expand", x, self.sizes.vector([1 if axis in present else size_of(axis) for axis in axes]))
 

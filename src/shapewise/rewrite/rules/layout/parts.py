@@ -166,9 +166,7 @@ def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
     parts = list(node.inputs)
     for at, part in enumerate(parts):
         cut = edit.producer(part, "Split", shared=True)
-        if cut is None or _axis(edit, cut) != _axis(edit, node):
-            continue
-        if parts[at : at + len(cut.outputs)] == list(cut.outputs):
+        if cut and _axis(edit, cut) == _axis(edit, node) and parts[at : at + len(cut.outputs)] == list(cut.outputs):
             return joined(edit, [*parts[:at], cut.inputs[0], *parts[at + len(cut.outputs) :]], _axis(edit, node))
     return None
 

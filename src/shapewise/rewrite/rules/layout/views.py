@@ -20,7 +20,7 @@ Builder: TypeAlias = Callable[[ir.Value], ir.Value]
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 MOVES = ("Transpose", *RESHAPES)
 _COPIES = ("Gather", "Slice", "Expand", "Tile", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
-VIEWS = (*RESHAPES, "Transpose", *_COPIES)  # `is_view` says whether a given node is one
+VIEWS = (*MOVES, *_COPIES)  # `is_view` says whether a given node is one
 
 
 def permutation(edit: Edit, node: ir.Node) -> list[int]:
@@ -84,7 +84,7 @@ def _target_fits(edit: Edit, reshape: ir.Node, source: Shape | None) -> bool:
     """Whether its target means the same for another input. A 0 in it copies a size from the input."""
     before, after = edit.fact(reshape.inputs[0]).dims or (), edit.fact(reshape.outputs[0]).dims or ()
     target = edit.fact(operand(reshape, 1))
-    if reshape.attributes.get_int("allowzero", 0):  # a -1 beside a 0 goes by the input's other sizes
+    if reshape.attributes.get_int("allowzero", 0):  # next to a 0, a -1 depends on the input's other sizes
         entries = target.elements if target.is_small else (None,)
         others = [entry for entry in entries if entry != -1]
         return None not in entries and (len(others) == len(entries) or edit.at_least_one(*others))
@@ -98,7 +98,7 @@ def _target_fits(edit: Edit, reshape: ir.Node, source: Shape | None) -> bool:
 def view_like(edit: Edit, node: ir.Node, source: Shape | None) -> Builder | None:
     """How to make a view's output from the same elements in another shape, in at most one node."""
     result = edit.fact(node.outputs[0])
-    is_portable = result.dtype <= BFLOAT16 or edit.opset >= 21  # the views took up the narrow types at different times
+    is_portable = result.dtype <= BFLOAT16 or edit.opset >= 21  # before 21, not every view takes the narrow types
     builder = None if source is None or result.dims is None else view_builder(edit, source, result.dims)
     if builder and is_portable:
         return builder

@@ -49,7 +49,7 @@ def _norm_of_sum(
 
 def _terms(total: ir.Value) -> list[ir.Value]:
     add = total.producer()
-    return [each for each in (add.inputs if add else ()) if each is not None]
+    return list(filter(None, add.inputs)) if add else []
 
 
 def _with_skip(edit: Edit, op_type: str, norm: Norm, result: ir.Value, *, gives_sum: bool) -> Replacements:

@@ -9,9 +9,10 @@ from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.options import ONNXRUNTIME
 from shapewise.rewrite.pattern.terms import const, op, var
+from shapewise.rewrite.rules.arithmetic import scaling
 from shapewise.rewrite.rules.fusion.activations import GELU, in_float
 from shapewise.rewrite.rules.layout.views import permutation
-from shapewise.rewrite.rules.operands import is_quantised, number, operand, scaling
+from shapewise.rewrite.rules.operands import is_quantised, number, operand
 
 _X = var("x")
 
