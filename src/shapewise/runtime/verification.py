@@ -197,7 +197,7 @@ class Verifier:
         if name not in self._masks or plain.ndim == 0:
             if plain.dtype.kind == "b" and plain.size == 1:  # a flag, which may pick a branch
                 return [{name: np.full(plain.shape, seed % 2)}]
-            ranges = _INTEGER_RANGES[plain.dtype.kind == "b" :]
+            ranges = _INTEGER_RANGES[1:] if plain.dtype.kind == "b" else _INTEGER_RANGES
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
         # Keep each row's first position: a fully masked row gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)

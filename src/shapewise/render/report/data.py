@@ -8,6 +8,7 @@ from typing import Any
 
 from shapewise.analysis import NodeInfo, SizedModel
 from shapewise.analysis.followers import followers
+from shapewise.analysis.roles.record import PAST
 from shapewise.cost.placeholders import known_part, placeholder
 from shapewise.dims import Dim, Size, Substitution
 from shapewise.dims.expr.core import bounds
@@ -57,6 +58,7 @@ def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[
     return {
         "figures": [{"key": key, "title": f.title, "bytes": f.unit is in_bytes} for key, f in _TOTALS.items()],
         "symbols": symbols,
+        "cacheTitle": "KV cache" if analysis.roles.symbols_for(PAST) else "Cache",
         "start": [(name, str(size)) for name, size in start.items() if name in given or name not in following],
         "held": [writer.named(name, size) for name, size in analysis.sizes.items()],
         "command": command_for(analysis),

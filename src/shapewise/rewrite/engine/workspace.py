@@ -90,7 +90,7 @@ def _constant_value(node: ir.Node) -> ir.TensorProtocol | None:
     if attribute.type not in _LITERALS or attribute.name != f"value_{attribute.type.name.lower()}":
         return None
     listed = list(attribute.value) if attribute.name.endswith("s") else [attribute.value]
-    shape = [len(listed)] * attribute.name.endswith("s")
+    shape = [len(listed)] if attribute.name.endswith("s") else []
     return ir.serde.TensorProtoTensor(helper.make_tensor("", _LITERALS[attribute.type], shape, listed))
 
 

@@ -73,7 +73,7 @@ function footprintView(model) {
     const hasCache = cache.value > 0n || cache.atLeast;
     const parts = [
       part("weights", "Weights", weights, "Loaded once, whatever the sizes"),
-      hasCache ? part("cache", "Cache", cache, aboutCache) : null,
+      hasCache ? part("cache", model.cacheTitle, cache, aboutCache) : null,
       part(
         "activations",
         "Activations",
