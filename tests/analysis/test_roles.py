@@ -17,6 +17,11 @@ WEIGHTS = {
     "w": (4, 4),
     "kernel": (2, 3, 3, 3),
     "gates": (1, 4, 4),
+    "two": (2, 4),
+    "three": (3, 4),
+    "four": (4, 4),
+    "to_two": (4, 2),
+    "to_three": (4, 3),
 }
 NUMBERS = "float one = {1}, float zero = {0}, float low = {-1e9}, int64 pad = {0}, int64[1] at = {1}"
 HIDING = "f = Cast<to = 1>({0}) padded = Sub(one, f) row = Mul(padded, low)"
@@ -61,13 +66,64 @@ def decoder(mask="m", cache="state_0", position="c"):
         ("bool", "row = Where(x, low, zero)", "1"),
         ("bool", "kept = Not(x) row = Where(kept, zero, low)", "1"),
         ("float", "row = Identity(x)", "-inf"),
-        ("int64", "row = Cast<to = 1>(x)", None),
+        ("bool", "row = Cast<to = 1>(x)", None),
     ],
 )
 def test_a_mask_and_its_padding(dtype, masking, padding):
     roles = sw.analyze(encoder(f"{dtype}[i,j] x", masking)).roles
     assert (roles.masks, roles.tokens) == ({"x": padding}, ("ids",))
     assert roles.symbols == {"i": "batch", "j": "sequence"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scores"),
+    [
+        ("float", "s = Mul(raw, keys)"),
+        ("int64", "f = Cast<to = 1>(keys) s = Add(raw, f)"),
+        (
+            "int64",
+            "t = Transpose<perm = [0, 2, 1]>(keys) d = Sub(keys, t) same = Equal(d, pad) s = Where(same, raw, low)",
+        ),
+    ],
+    ids=["weights", "distances", "segments"],
+)
+def test_not_all_that_reaches_the_scores_is_a_mask(dtype, scores):
+    nodes = f"""k = Transpose<perm = [0, 2, 1]>(e) raw = MatMul(e, k) keys = Unsqueeze(x, at) {scores}
+        p = Softmax(s) h = MatMul(p, e)"""
+    assert sw.analyze(built(f"float[i,j,4] e, {dtype}[i,j] x", "h", nodes)).roles.masks == {}
+
+
+@pytest.mark.parametrize(
+    ("types", "classes", "dims", "tokens"),
+    [
+        ("two", "to_two", "i,j", ("a",)),
+        ("two", "to_three", "k,l", ("a",)),
+        ("three", "to_three", "i,j", ()),
+        ("four", "w", "i,j", ()),
+    ],
+)
+def test_a_second_table_is_not_the_vocabulary_by_chance(types, classes, dims, tokens):
+    nodes = f"""words = Gather(table, a) kinds = Gather({types}, b) e = Add(words, kinds) {attend("e", "e")}
+        y = MatMul(h, {classes})"""
+    roles = sw.analyze(built(f"int64[i,j] a, int64[{dims}] b", "y", nodes)).roles
+    assert (roles.tokens, roles.logits) == (tokens, None)
+
+
+@pytest.mark.parametrize("dims", ["i,1", "i,6", "2,i"])
+def test_indices_without_a_sequence_are_no_tokens(dims):
+    assert sw.analyze(built(f"int64[{dims}] x", "y", "y = Gather(table, x)")).roles.tokens == ()
+
+
+def test_a_hidden_state_as_wide_as_the_vocabulary_is_not_the_logits():
+    nodes = f"e = Gather(four, ids) {attend('e', 'e')} logits = MatMul(h, to_three)"
+    result = sw.optimize(built("int64[i,j] ids", "h, logits", nodes), last_token=True).after.at(i=2, j=5)
+    assert (result.shape("h"), result.shape("logits")) == ((2, 5, 4), (2, 1, 3))
+
+
+def test_a_decoder_without_its_head_has_no_logits():
+    nodes = f"new = Concat<axis = 1>(old, e) {attend('e', 'new')}"
+    roles = sw.analyze(built("float[i,j,4] e, float[i,k,4] old", "h, new", nodes)).roles
+    assert (roles.cache, roles.logits) == ({"old": "new"}, None)
 
 
 def test_token_ids_are_no_mask_though_they_are_named_as_one_and_hide_keys():
@@ -93,7 +149,13 @@ def test_an_image_with_its_channels_last():
 
 @pytest.mark.parametrize(
     ("dims", "symbols"),
-    [("i,j,4", {}), ("i,4", {"i": "batch"}), ("T,batchSize,4", {"T": "sequence", "batchSize": "batch"})],
+    [
+        ("i,j,4", {}),
+        ("i,4", {"i": "batch"}),
+        ("s77,4", {"s77": "batch"}),
+        ("tokens_0,tokens_1,4", {}),
+        ("T,batchSize,4", {"T": "sequence", "batchSize": "batch"}),
+    ],
 )
 def test_names_count_only_where_the_graph_leaves_a_choice(dims, symbols):
     assert sw.analyze(built(f"float[{dims}] x", "y", "y = MatMul(x, w)")).roles.symbols == symbols
@@ -117,6 +179,84 @@ def test_llm_does_not_go_by_names(names):
     assert (llm.cache_bytes, llm.context_limit) == (10 * 4 * 4, 16)
 
 
+def step(inputs="", outputs="", joined="old, e", more="", cache="i,k,4", is_masked=False):
+    nodes = f"""e = Gather(table, a) new = Concat<axis = 1>({joined}) {more} {attend("e", "new", is_masked)}
+        y = MatMul(h, head)"""
+    return built(f"int64[i,j] a, float[{cache}] old{inputs}", f"y, new{outputs}", nodes)
+
+
+def test_the_new_keys_may_come_first():
+    assert sw.analyze(step(joined="e, old")).llm(context=10).cache_bytes == 10 * 4 * 4
+
+
+def test_a_cache_may_have_its_own_name_for_the_batch():
+    analysis = sw.analyze(step(cache="n,k,4"))
+    assert analysis.roles.symbols_for("past") == ["k"]
+    assert analysis.at(n="i").llm(context=10).context_limit is None
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float"])
+def test_a_mask_that_comes_out_longer_is_no_cache(dtype):
+    more = f"{HIDING.format('m')} flags = CastLike(a, m) longer = Concat<axis = 1>(m, flags)"
+    analysis = sw.analyze(step(f", {dtype}[i,l] m", ", longer", more=more, is_masked=True))
+    assert (analysis.roles.cache, analysis.roles.masks) == ({"old": "new"}, {"m": "0"})
+    assert analysis.llm(context=10).cache_bytes == 10 * 4 * 4
+
+
+def test_a_mask_of_the_past_alone_has_not_the_total_length():
+    more = f"whole = Concat<axis = 1>(m, a) {HIDING.format('whole')}"
+    proto = step(", int64[i,l] m", more=more, is_masked=True)
+    assert "l" not in sw.analyze(proto).roles.symbols
+    assert sw.analyze(proto, roles={"l": "past"}).llm(context=10).cache_bytes == 10 * 4 * 4
+
+
+@pytest.mark.parametrize("length", ["n", "l"])
+def test_an_encoders_mask_is_not_as_long_as_the_context(length):
+    more = f"""{HIDING.format("m")} b = Unsqueeze(row, at) t = Transpose<perm = [0, 2, 1]>(source) r = MatMul(e, t)
+        masked = Add(r, b) weights = Softmax(masked) read = MatMul(weights, source)"""
+    analysis = sw.analyze(step(f", float[i,n,4] source, int64[i,{length}] m", ", read", more=more))
+    assert analysis.roles.symbols_for("total") == []
+    with pytest.raises(sw.UsageError, match="give sizes for"):
+        analysis.llm()
+
+
+def test_a_table_that_is_named_otherwise_is_no_limit_on_the_context():
+    assert sw.analyze(decoder(position="language_ids")).llm(context=20).context_limit is None
+
+
+def test_llm_refuses_a_cache_that_it_would_miscount():
+    nodes = f"present = Gather(table, a) all = Concat<axis = 1>(past, present) {attend('present', 'all')}"
+    with pytest.raises(sw.UsageError, match="without the past of 'past'"):
+        sw.analyze(built("int64[i,j] a, float[i,past_length,4] past", "h, present", nodes)).llm()
+    with pytest.raises(sw.UsageError, match="i cannot be the past"):
+        sw.analyze(decoder(), roles={"i": "past"}).llm()
+
+
+def test_llm_takes_a_stated_total_length():
+    assert sw.analyze(decoder(), roles={"m": "none", "l": "total"}).llm(context=10).context_limit == 16
+
+
+def test_frames_that_are_merged_with_the_batch_are_no_batch():
+    nodes = "rows = Constant<value_ints = [-1, 3, 8, 8]>() t = Reshape(x, rows) y = Conv(t, kernel)"
+    for dims, symbols in ("i,j", {}), ("batch,frames", {"batch": "batch", "frames": "sequence"}):
+        assert sw.analyze(built(f"float[{dims},3,8,8] x", "y", nodes)).roles.symbols == symbols
+
+
+def test_a_window_along_time_is_no_height():
+    proto = built("float[i,3,frames,40] x", "y", "y = Conv(x, kernel)")
+    assert sw.analyze(proto).roles.symbols == {"i": "batch", "frames": "sequence"}
+
+
+def test_none_is_for_a_symbol_and_a_tensor_of_one_name():
+    roles = sw.analyze(step(cache="i,old,4"), roles={"old": "none"}).roles
+    assert "old" not in roles.symbols and roles.cache == {}
+
+
+def test_last_token_leaves_an_output_that_the_user_says_is_not_the_logits():
+    with pytest.raises(sw.UsageError, match="needs a float output"):
+        sw.optimize(sw.analyze(step(), roles={"y": "none"}), last_token=True)
+
+
 @pytest.mark.parametrize("options", [{"target": "onnxruntime"}, {"opset": 23}], ids=str)
 def test_fusing_attention_keeps_the_roles(options):
     result = sw.optimize(Spec(kind="cache", kv_heads=2, mask="both", rotary=True).model(), **options)
@@ -138,7 +278,7 @@ def test_a_mask_is_followed_into_a_function():
 def test_the_user_corrects_them():
     stated = {"l": "none", "m": "mask:1", "c": "tokens", "h": "logits:-2", "state_0": "none"}
     roles = sw.analyze(decoder(), roles=stated).roles
-    assert "l" not in roles.symbols and (roles.masks, roles.tokens, roles.positions) == ({"m": "1"}, ("c", "a"), ())
+    assert "l" not in roles.symbols and (roles.masks, roles.tokens, roles.positions) == ({"m": "1"}, ("c",), ())
     assert (roles.logits, roles.token_axis, roles.cache) == ("h", 1, {})
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
+from shapewise.analysis.roles.masks import paddings_at_attention
 from shapewise.analysis.roles.names import present_by_name
 from shapewise.analysis.roles.paths import Paths, Use
 from shapewise.dims import Size, symbols_of
-from shapewise.graph.dtypes import FLOATS
+from shapewise.graph.dtypes import BOOL, FLOATS, INT32, INT64
 from shapewise.opkit.tensor import Fact
 
 _COPIES = ("Identity", "Cast", "Slice")  # a Slice keeps a sliding window
@@ -17,7 +19,7 @@ _ONLY_MOVING = (*_COPIES, "Concat", "cat", "Shape", "Size")
 def cache_pairs(paths: Paths) -> dict[str, str]:
     """Input to output. State that is not extended, but replaced or only read, shows by its name or its place."""
     pairs: dict[str, str] = {}
-    for past, present in (*_extended(paths), *_named_alike(paths)):
+    for past, present in (*_extended(paths, 0), *_named_alike(paths), *_extended(paths, 1)):
         if present not in pairs.values():
             pairs.setdefault(past, present)
     pairs |= _placed_alike(paths, pairs)
@@ -29,24 +31,36 @@ def growing_axes(past: Fact, present: Fact) -> list[tuple[Size, Size]]:
     return [(old, new) for old, new in zip(past.dims or (), present.dims or ()) if old != new]
 
 
-def _extended(paths: Paths) -> Iterator[tuple[str, str]]:
-    """Each input that comes out again with new elements after its own, and that the graph computes with."""
+def _is_ids_or_mask(paths: Paths, name: str) -> bool:
+    """A step of generation may give these out again too, one token longer."""
+    fact = paths.facts[name]
+    return fact.dtype in (INT32, INT64, BOOL) or (
+        len(fact.dims or ()) == 2 and bool(paddings_at_attention(paths, name))
+    )
+
+
+def _extended(paths: Paths, place: int) -> Iterator[tuple[str, str]]:
+    """Each input that comes out again with new elements, and that the graph computes with.
+
+    `place` is its own in a concatenation: 0 where the new elements come after it, and 1 where they come first.
+    """
     for name in paths.inputs:
-        reached = paths.follow(name, False, _extending)
-        if any(use.node.op_type not in _ONLY_MOVING for use, _ in reached.uses):  # else it only joins two inputs
-            outputs = [output for output, is_extended in reached.outputs if is_extended]
+        reached = paths.follow(name, False, partial(_extending, place))
+        outputs = [output for output, is_extended in reached.outputs if is_extended]
+        only_joins = all(use.node.op_type in _ONLY_MOVING for use, _ in reached.uses)
+        if outputs and not only_joins and not _is_ids_or_mask(paths, name):
             outputs.sort(key=lambda output: output != present_by_name(name))
             yield from ((name, output) for output in outputs if _can_replace(paths.facts[name], paths.facts[output]))
 
 
-def _extending(use: Use, is_extended: bool) -> Iterator[tuple[str, bool]]:
+def _extending(place: int, use: Use, is_extended: bool) -> Iterator[tuple[str, bool]]:
     node = use.node
-    if node.op_type in _COPIES or (node.op_type == "Concat" and not use.others):
+    if node.op_type in _COPIES or (node.op_type == "Concat" and len(node.inputs) == 1):
         if use.at == 0:
             yield node.outputs[0], is_extended
     elif not is_extended:
         appended = [each.output for each in use.step.appends if each.input == use.at]
-        if node.op_type in ("Concat", "cat") and use.at == 0:
+        if node.op_type in ("Concat", "cat") and use.at == place and (place == 0 or use.meets_activation):
             appended = [0]
         yield from ((node.outputs[at], True) for at in appended if at < len(node.outputs))
 

@@ -14,25 +14,32 @@ from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 
 
-def scoring_outputs(flow: Flow, cache: Mapping[str, str]) -> list[str]:
-    """The float outputs that are no KV cache. Those named as logits exclude the rest, and next those of rank 3."""
-    trace, presents = flow.trace, set(cache.values())
-    facts = {name: trace.facts[name] for name in trace.graph.outputs if name in flow.producer and name not in presents}
+def scoring_outputs(flow: Flow, excluded: Collection[str]) -> list[str]:
+    """The float outputs that may hold scores. Those named as logits exclude the rest, and next those of rank 3."""
+    trace = flow.trace
+    facts = {name: trace.facts[name] for name in trace.graph.outputs if name in flow.producer and name not in excluded}
     ranks = {name: len(fact.dims or ()) for name, fact in facts.items() if fact.dtype in FLOATS}
     found = [name for name, rank in ranks.items() if rank >= 2]
     return list(filter(is_named_as_logits, found)) or [name for name in found if ranks[name] == 3] or found
 
 
-def logits_in(flow: Flow, cache: Mapping[str, str], vocabularies: Collection[Size]) -> str | None:
-    """The one output that scores the model's own tokens, or else the only candidate of a decoder, or of that name."""
-    facts = {name: flow.trace.facts[name] for name in flow.trace.graph.outputs if name not in cache.values()}
-    scoring = [name for name, x in facts.items() if x.dtype in FLOATS and x.dims and x.dims[-1] in vocabularies]
-    candidates = scoring_outputs(flow, cache)
+def logits_in(
+    flow: Flow, excluded: Collection[str], vocabularies: Collection[Size], widths: Collection[Size], is_decoder: bool
+) -> str | None:
+    """The one output that scores the model's own tokens, or else the only candidate of that name, or of a decoder.
+
+    `widths` are those that a hidden state may have.
+    """
+    facts = {name: flow.trace.facts[name] for name in flow.trace.graph.outputs if name not in excluded}
+    classes = {name: fact.dims[-1] for name, fact in facts.items() if fact.dtype in FLOATS and fact.dims}
+    scoring = [name for name, size in classes.items() if size in vocabularies]
     if len(scoring) == 1 and len(facts[scoring[0]].dims or ()) > 2:
         return scoring[0]
-    if len(candidates) == 1 and (cache or is_named_as_logits(candidates[0])):
-        return candidates[0]
-    return None
+    if len(candidates := scoring_outputs(flow, excluded)) != 1:
+        return None
+    (name,) = candidates
+    has_classes = isinstance(classes[name], int) and classes[name] not in widths
+    return name if is_named_as_logits(name) or (is_decoder and has_classes) else None
 
 
 def token_axes(flow: Flow, output: str, symbols: Mapping[str, str], stated: Collection[str]) -> list[int]:

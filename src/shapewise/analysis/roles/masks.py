@@ -67,6 +67,7 @@ class _Pair(NamedTuple):
     zero: float
     one: float
     is_bias: bool = False  # it has been combined with an activation, such as the scores
+    is_factor: bool = False  # it has been multiplied by something that is not one number
 
     def map(self, change: Callable[[float], float]) -> _Pair:
         return self._replace(zero=float(change(self.zero)), one=float(change(self.one)))
@@ -82,16 +83,19 @@ def paddings_at_attention(paths: Paths, name: str) -> set[str | None]:
             or use.parameter == "score_bias"
             or (use.parameter == "mask" and use.fact(use.node.inputs[use.at]).dtype in FLOATS)
         ):
-            paddings.add(_hidden_by_bias(pair, fact.dtype))
+            paddings.update(_hidden_by_bias(pair, fact.dtype))
         elif use.parameter in ("mask", "last_positions") and len(fact.dims or ()) > 1:  # else it holds lengths
             paddings.add("0" if pair.zero < pair.one else "1" if pair.one < pair.zero else None)
     return paddings
 
 
-def _hidden_by_bias(pair: _Pair, dtype: int) -> str | None:
+def _hidden_by_bias(pair: _Pair, dtype: int) -> list[str | None]:
+    """Nothing for numbers that only weight or shift the scores a little, as gates and distances do."""
     if (pair.zero <= HIDING) != (pair.one <= HIDING):
-        return "0" if pair.zero <= HIDING else "1"
-    return ADDITIVE if dtype in FLOATS and (pair.zero, pair.one) == (0, 1) else None
+        return ["0" if pair.zero <= HIDING else "1"]
+    if dtype in FLOATS and (pair.zero, pair.one) == (0, 1) and not pair.is_factor:
+        return [ADDITIVE]
+    return [] if dtype != BOOL and pair.zero == 0 and 0 < abs(pair.one) <= 1 else [None]
 
 
 def _onward(use: Use, pair: _Pair) -> Iterator[tuple[str, _Pair]]:
@@ -118,9 +122,12 @@ def _after(use: Use, pair: _Pair) -> _Pair | None:
         return None
     function, neutral = _BINARY.get(name) or (COMPARISONS[name], 0)
     constant = _constant(use.flow, use.others[0])
+    if name == "Sub" and constant is None and use.fact(use.node.outputs[0]).dtype not in FLOATS:
+        return None  # a distance between positions, or between the numbers of segments
     other = neutral if constant is None else constant
     result = pair.map(lambda own: function(other, own) if use.at else function(own, other))
-    return result._replace(is_bias=pair.is_bias or use.meets_activation)
+    is_factor = pair.is_factor or (name == "Mul" and constant is None)
+    return result._replace(is_bias=pair.is_bias or use.meets_activation, is_factor=is_factor)
 
 
 def _constant(flow: Flow, name: str) -> float | None:

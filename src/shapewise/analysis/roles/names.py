@@ -6,6 +6,8 @@ import re
 
 from shapewise.analysis.roles.record import BATCH, HEIGHT, MASK, PAST, POSITIONS, SEQUENCE, TOKENS, TOTAL, WIDTH
 
+TYPES = "token types"  # no role, but a name that rules out the others
+
 # Each pattern must match a whole word. The first that does counts, so `past_sequence_length` is the past.
 _SYMBOL_WORDS = {
     BATCH: ".*batch.*",
@@ -15,11 +17,14 @@ _SYMBOL_WORDS = {
     WIDTH: "width",
     SEQUENCE: "seq.*|.*len|length|time.*|steps?|tokens?|positions|frames?|s|t",
 }
-_INPUT_WORDS = {MASK: ".*masks?", POSITIONS: "pos|positions?", None: "type|segment", TOKENS: "ids|tokens?"}
+_INPUT_WORDS = {MASK: ".*masks?", POSITIONS: "pos|positions?", TYPES: "type|segment", TOKENS: "ids|tokens?"}
+_NUMBERED = re.compile(r"[a-z]\d+|.*_\d+")  # as an exporter's `s77`, or `past_key_0`, which only names an input's axis
 _PAST = re.compile("past_key_values|past", re.IGNORECASE)
 
 
 def symbol_role_by_name(name: str) -> str | None:
+    if _NUMBERED.fullmatch(name):
+        return None
     return next((role for role, pattern in _SYMBOL_WORDS.items() if _has_word(name, pattern)), None)
 
 

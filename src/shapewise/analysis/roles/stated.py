@@ -52,10 +52,9 @@ class Reader:
             self.stated.symbols[self._among("symbol", self._symbols, name, role)] = role
         elif role in OF_INPUTS:
             self._read_input(self._among("input", self._inputs, name, role), role, detail)
-        elif name in self._symbols:
-            self.stated.symbols[name] = None
         else:
-            self.stated.tensors[self._among("name", [*self._symbols, *self._inputs, *outputs], name, role)] = None
+            self._among("name", [*self._symbols, *self._inputs, *outputs], name, role)
+            self.stated.symbols[name] = self.stated.tensors[name] = None  # a symbol and a tensor may share a name
 
     def _among(self, kind: str, names: Collection[str], name: str, role: str) -> str:
         if name in names:

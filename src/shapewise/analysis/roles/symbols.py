@@ -31,6 +31,7 @@ class Axes:
         self._images: dict[str, str] = {}  # both axes of a 2-D window
         self._sides: dict[str, str] = {}  # one of them, where the other has a fixed size, as in a spectrogram
         self.sequences: set[str] = set()
+        self.has_attention = False
         self._batches: set[str] = set()  # the rows of attention, a convolution, a recurrence or a classifier
         self._attended: set[str] = set()  # no batch, though a convolution may take patches as its rows
         self._distinct = [(flow, node) for flow in paths.flows for node in _one_for_each_step(flow)]
@@ -38,7 +39,9 @@ class Axes:
             self._look_at(flow, node)
 
     def _look_at(self, flow: Flow, node: Node) -> None:
+        self.has_attention |= node.op_type.lower().endswith("attention")
         if node.op_type == "Softmax" and (use := weighing(flow, node)):
+            self.has_attention = True
             self._attention(use)
         elif (axis := time_axis(flow, node)) is not None and (shape := _shape(flow, node.inputs[0])):
             self.sequences |= _sole(shape[axis])
@@ -80,12 +83,19 @@ class Axes:
 
     def roles(self, symbols: Iterable[str], known: Mapping[str, str | None], tokens: Collection[str]) -> dict[str, str]:
         """`known` has those that are settled already, and `tokens` are the inputs that hold token ids."""
-        shown = dict.fromkeys(self._batches - self._attended, BATCH)
-        shown |= self._sides | dict.fromkeys(self.sequences, SEQUENCE) | self._images
+        shown = dict.fromkeys(self._sure_batches(), BATCH)
+        shown |= {name: side for name, side in self._sides.items() if symbol_role_by_name(name) != SEQUENCE}
+        shown |= dict.fromkeys(self.sequences, SEQUENCE) | self._images
         roles = {name: known.get(name, shown.get(name) or symbol_role_by_name(name)) for name in symbols}
         if unsettled := {name for name, role in roles.items() if role is None and name not in known}:
             roles |= self._by_elimination(unsettled, roles, tokens)
         return {name: role for name, role in roles.items() if role}
+
+    def _sure_batches(self) -> set[str]:
+        """Where two axes of one input are both rows, as a video's batch and frames are, either may be the batch."""
+        rows = self._batches - self._attended
+        by_input = (rows.intersection(map(str, self._paths.facts[name].dims or ())) for name in self._paths.inputs)
+        return rows.difference(*(each for each in by_input if len(each) > 1))
 
     def _by_elimination(
         self, unsettled: set[str], roles: Mapping[str, str | None], tokens: Collection[str]

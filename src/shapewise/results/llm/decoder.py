@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from math import gcd
@@ -65,14 +65,20 @@ class Decoder:
         pasts = [name for name in roles.symbols_for(record.PAST) if name in model.symbols]
         if (grows and not pasts) or any(isinstance(size, int) and size != 1 for size in (rows, columns)):
             raise UsageError("the batch, the new tokens and the past must be free: --batch and --context set them")
+        _require_growing(model, pairs, pasts, {self.batch, self.seq})
         self.past = pasts[0] if pasts else None
         new_tokens = model.free[self.seq] if self.seq else 1
         length = (model.free[self.past] if self.past else 0) + new_tokens
         ties: dict[str, Size] = {name: model.free[self.past] for name in pasts[1:] if self.past}
+        ties |= {name: length for name in roles.symbols_for(record.TOTAL) if name in model.symbols}
+        of_masks = {
+            str(size) for name in roles.masks for size in model.shape(name) or ()
+        }  # such as an encoder's length
         for name in tokens[1:]:
             batch, size = map(str, _batch_and_length(model, name))
-            if size in model.symbols and size not in (self.seq, self.past) and len(model.shape(name) or ()) == 2:
-                ties[size] = length if name in roles.masks else new_tokens
+            is_open = size in model.symbols and size not in (self.seq, self.past, *ties, *of_masks)
+            if is_open and len(model.shape(name) or ()) == 2:
+                ties[size] = new_tokens
             if self.batch and batch in model.symbols and batch != self.batch:
                 ties[batch] = model.free[self.batch]
         ties |= {name: SampleSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
@@ -202,6 +208,19 @@ class Decoder:
                 one = self.model.at({name: 1 for name in (self.batch, self.seq) if name})
                 limits += [] if (most := one.largest(self.past, _ENDLESS, lambda _: 0)) is None else [most + 1]
         return min(limits, default=None)
+
+
+def _require_growing(model: SizedModel, pairs: Mapping[str, str], pasts: list[str], of_tokens: set[str | None]) -> None:
+    """The KV cache is counted from its outputs, so they must hold the past."""
+    if clash := next((name for name in pasts if name in of_tokens), None):
+        raise UsageError(f"{clash} cannot be the past, since it is the batch or the number of new tokens")
+
+    def has_past(name: str) -> bool:
+        return any(symbols_of(size).intersection(pasts) for size in model.shape(name) or ())
+
+    for old, new in pairs.items():
+        if has_past(old) and model.shape(new) is not None and not has_past(new):
+            raise UsageError(f"cannot size the KV cache: {new!r} is {model.fact(new)!r}, without the past of {old!r}")
 
 
 def _inputs_for_each_token(model: SizedModel) -> list[str]:
