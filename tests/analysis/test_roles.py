@@ -289,6 +289,11 @@ def test_a_correction_keeps_the_sizes_of_an_analysis():
     assert corrected.at(j=1).peak_memory == 2 * (3 * 4) * 2  # x and y, in two bytes each
 
 
+def test_a_correction_follows_a_symbol_that_is_renamed():
+    analysis = sw.analyze(built("float[i,j,4] x", "y", "y = MatMul(x, w)"), roles={"i": "sequence", "j": "batch"})
+    assert sw.reshape(analysis, rename={"j": "n"}).after.roles.symbols == {"i": "sequence", "n": "batch"}
+
+
 def test_a_correction_reaches_the_commands(tmp_path):
     onnx.save(built("float[i,j,4] x", "y", "y = MatMul(x, w)"), path := tmp_path / "m.onnx")
     stated = "--role", "i=sequence", "--role", "j=batch"

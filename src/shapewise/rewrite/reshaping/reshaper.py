@@ -161,13 +161,14 @@ def _renamed(model: SizedModel, names: Mapping[str, str]) -> SizedModel:
     """Two symbols that get one name are equal from then on."""
     if not names:
         return model
+    roles = {names.get(name, name): role for name, role in model.source.roles.items()}
     editor, change = Editor(model), Substitution({old: symbol(new) for old, new in names.items()})
     editor.forget_shapes()
     for name in model.inputs:
         for axis, size in enumerate(model.shape(name) or ()):
             if symbols_of(size) & names.keys():
                 editor.resize(name, axis, next((names[old] for old in names if size == symbol(old)), change(size)))
-    return editor.finish()
+    return model_of(replace(editor.finish().source, roles=roles))
 
 
 def _with_shapes(model: SizedModel) -> Source:
