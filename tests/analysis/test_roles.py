@@ -169,14 +169,20 @@ def test_an_input_that_is_only_joined_or_changed_is_no_cache(nodes):
 def test_a_decoder_without_a_telling_name():
     analysis = sw.analyze(decoder())
     symbols = {"i": "batch", "l": "total", "j": "sequence", "k": "past"}
-    assert analysis.roles == sw.Roles(symbols, ("a",), ("c",), {"m": "0"}, {"state_0": "state_1"}, "y", 1)
+    assert analysis.roles == sw.Roles(symbols, ("a",), (), {"m": "0"}, {"state_0": "state_1"}, "y", 1)
     assert analysis.at(i=1, j=1, k=0, l=1).roles == analysis.roles
 
 
 @pytest.mark.parametrize("names", [{}, {"mask": "Attention_Mask"}, {"mask": "position_ids", "position": "mask"}])
 def test_llm_does_not_go_by_names(names):
     llm = sw.analyze(decoder(**names)).llm(context=10)
-    assert (llm.cache_bytes, llm.context_limit) == (10 * 4 * 4, 16)
+    assert llm.cache_bytes == 10 * 4 * 4
+
+
+def test_a_second_table_limits_the_context_only_if_it_is_known_to_hold_positions():
+    assert sw.analyze(decoder(position="language_ids")).llm().context_limit is None
+    assert sw.analyze(decoder(position="position_ids")).llm().context_limit == 16
+    assert sw.analyze(decoder(), roles={"c": "positions"}).llm().context_limit == 16
 
 
 def step(inputs="", outputs="", joined="old, e", more="", cache="i,k,4", is_masked=False):
@@ -233,7 +239,9 @@ def test_llm_refuses_a_cache_that_it_would_miscount():
 
 
 def test_llm_takes_a_stated_total_length():
-    assert sw.analyze(decoder(), roles={"m": "none", "l": "total"}).llm(context=10).context_limit == 16
+    assert (
+        sw.analyze(decoder(), roles={"m": "none", "l": "total", "c": "positions"}).llm(context=10).context_limit == 16
+    )
 
 
 def test_frames_that_are_merged_with_the_batch_are_no_batch():

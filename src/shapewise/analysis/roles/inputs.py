@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from shapewise.analysis.flow import Flow
 from shapewise.analysis.roles.masks import CARRYING, COMPARISONS, COUNTING, paddings_at_attention
-from shapewise.analysis.roles.names import TYPES, input_role_by_name
+from shapewise.analysis.roles.names import input_role_by_name
 from shapewise.analysis.roles.paths import Paths, Use
 from shapewise.analysis.roles.record import MASK, OF_INPUTS, POSITIONS, TOKENS
 from shapewise.analysis.roles.symbols import Axes
@@ -33,8 +33,7 @@ class Inputs:
 
     def __init__(self, paths: Paths, names: Collection[str], axes: Axes) -> None:
         self._paths, self._names, self._axes = paths, names, axes
-        operators = {node.op_type for flow in paths.flows for node in flow.nodes}
-        self._rotates = not operators.isdisjoint(("Sin", "Cos", "RotaryEmbedding", "GroupQueryAttention"))
+        {node.op_type for flow in paths.flows for node in flow.nodes}
         self._is_decoder = len(names) < len(paths.inputs)  # the others are its KV cache
         self._uses = {name: [use for use, _ in paths.follow(name, None, _passing_numbers).uses] for name in names}
         lookups = {name: use for name in names if (use := next(filter(_looks_up, self._uses[name]), None))}
@@ -79,12 +78,7 @@ class Inputs:
         vocabularies = self._vocabularies_beside(name)
         if vocabularies == [name] and not self._has_embeddings_beside(name):
             return TOKENS
-        if name in vocabularies:
-            return TOKENS if named == TOKENS else None
-        is_named_otherwise = named in (TOKENS, TYPES)
-        return (
-            POSITIONS if len(vocabularies) == 1 and not is_named_otherwise and self._is_the_only_order(name) else None
-        )
+        return TOKENS if name in vocabularies and named == TOKENS else None
 
     def _vocabularies_beside(self, name: str) -> list[str]:
         """Of the inputs that describe the same tokens, those whose table may be the vocabulary.
@@ -98,13 +92,6 @@ class Inputs:
             other for other, rows in rivals.items() if rows in self._scored and (self._is_decoder or rows == most)
         ]
         return scored or list(rivals)
-
-    def _is_the_only_order(self, name: str) -> bool:
-        """A decoder must know its tokens' order, and nothing tells it but this one table beside the vocabulary."""
-        if not self._is_decoder or self._rotates or self._rows[name] == _SEGMENTS:
-            return False
-        tables = (_table_of(flow, node) or () for flow in self._paths.flows for node in flow.nodes)
-        return sum(len(shape) == 2 for shape in tables) == 2
 
     def _goes_with(self, name: str, other: str) -> bool:
         facts = self._paths.facts

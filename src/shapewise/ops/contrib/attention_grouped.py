@@ -141,8 +141,10 @@ def group_query_attention(
     require_score_bias(op, score_bias, scores)
     for output, cache_input in (1, 3), (2, 4):
         extend_cache(op, output, cache_input, stored, attended)
-    if not any((key_scale, value_scale, query_norm, key_norm, *op.inputs[17:])):
-        op.link(0, dict.fromkeys((0, 1, 2, 3, 4, 5, 9, 10, 16), 0))
+    # For a prompt, onnxruntime reads only the first row's position ids, so with those the rows are not independent.
+    takes_a_batch = query_lengths is not None or any(op.decide(eq(queries.length, n)) is not False for n in (1, length))
+    if takes_a_batch and not any((positions, key_scale, value_scale, query_norm, key_norm, *op.inputs[17:])):
+        op.link(0, dict.fromkeys((0, 1, 2, 3, 4, 5, 10, 16), 0))
     caches = [(past or query).with_shape(present) for past in (past_key, past_value)]
     return [query.with_shape(result.merged), *caches, query.with_shape(scores)]
 

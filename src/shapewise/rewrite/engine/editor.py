@@ -61,9 +61,10 @@ class Editor(Edit):
     def go_to(self, place: Node | Graph, stem: str = "") -> None:
         """New nodes go before this node, or at the end of this graph. Their names start with `stem`."""
         self._commit()
-        self._anchor = self._workspace.loaded_nodes[place] if isinstance(place, Node) else None
+        self._anchor = self.node(place) if isinstance(place, Node) else None
         graph = self._workspace.loaded_graphs[place] if isinstance(place, Graph) else self.node(place).graph
-        self._scope = self._proposal.scope = self._workspace.scopes[graph or self.main_graph]
+        assert graph is not None  # no node leaves its graph before `finish`
+        self._scope = self._proposal.scope = self._workspace.scopes[graph]
         self._proposal.begin(stem or (f"{place.name}/new" if isinstance(place, Node) else "new"), 0)
 
     def node(self, record: Node) -> ir.Node:

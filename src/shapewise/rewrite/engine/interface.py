@@ -34,6 +34,8 @@ class Interface:
 
 
 def declared_dims(value: ValueInfoProto) -> list[TensorShapeProto.Dimension]:
-    """Of a tensor, or of an optional one."""
-    proto = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    """Of a tensor, or of the tensors in an optional or a sequence."""
+    proto = value.type
+    while (kind := proto.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        proto = getattr(proto, kind).elem_type
     return list(proto.tensor_type.shape.dim)

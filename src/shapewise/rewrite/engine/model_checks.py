@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from shapewise.analysis import SizedModel
-from shapewise.dims import Condition, Size, Substitution, eq, symbols_of
+from shapewise.dims import Condition, Size, Substitution, eq, ge, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, VerificationError
 from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.records import Node
+from shapewise.opkit.trace import Clause
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.interface import Interface
 from shapewise.rewrite.engine.proofs import Status, judge
@@ -38,10 +39,7 @@ def check_model(before: SizedModel, after: SizedModel, stated: Interface, copied
         _refuse_dropped_checks(before, after, copied)
         _refuse_new_requirements(before, after)
     _require_same_outputs(before, after, stated)
-    for name in stated.sizes.keys() - before.inputs:
-        for axis, size in stated.sizes[name].items():
-            if not isinstance(size, str) and (shape := after.shape(name)) is not None:
-                _require_equal(after, f"axis {axis} of {name!r}", size, shape[axis])
+    _require_stated_sizes(before, after, stated)
     if copied is not None and (found := objections(after.source.proto)):
         for checker in sorted(found.keys() - objections(before.source.proto).keys()):
             raise Rejected(f"the result would fail {checker}: {found[checker]}")
@@ -61,22 +59,38 @@ def _require_same_outputs(before: SizedModel, after: SizedModel, stated: Interfa
         new_model = _at(after, freed)
     except ShapeError as error:
         raise _wrong(f"at the old sizes, {error}") from None
-    gaps = [{node.op_type for node, _ in each.trace.findings.gaps} for each in (old_model, new_model)]
-    for op_type in sorted(gaps[1] - gaps[0]):  # behind a gap, the shapes are only those that the file declares
-        raise Rejected(f"it is unproved that the shapes stay, since a new {op_type} is not understood")
-    for name in before.outputs:
+    hinted, newly_hinted = _behind_gaps(old_model, in_bodies=True), _behind_gaps(new_model, in_bodies=False)
+    for name in (each for each in before.outputs if each not in hinted):
         was, now = old_model.fact(name), new_model.fact(name)
         if was.dtype != now.dtype and UNDEFINED not in (was.dtype, now.dtype):
             raise _wrong(f"output {name!r} was {was!r}, and is {now!r}")
         if was.dims is None:
             continue
-        if now.dims is None:
+        if now.dims is None or name in newly_hinted:
             raise Rejected(f"it is unproved that output {name!r} keeps its shape, since the new one is unknown")
         if len(was.dims) != len(now.dims):
             raise _wrong(f"output {name!r} was {was!r}, and is {now!r}")
         for axis, (old, new) in enumerate(zip(was.dims, now.dims)):
             if axis not in stated.sizes.get(name, ()):
                 _require_equal(new_model, f"axis {axis} of output {name!r}", renamed(old), new)
+
+
+def _require_stated_sizes(before: SizedModel, after: SizedModel, stated: Interface) -> None:
+    """Where the old axis is not empty: the last position of an empty sequence is none."""
+    for name in stated.sizes.keys() - before.inputs - _behind_gaps(before, in_bodies=True):
+        for axis, (old, new) in enumerate(zip(before.shape(name) or (), after.shape(name) or ())):
+            size = stated.sizes[name].get(axis, "")
+            if not isinstance(size, str) and symbols_of(old) <= set(before.symbols):
+                _require_equal(after, f"axis {axis} of {name!r}", size, new, (ge(old, 1),))
+
+
+def _behind_gaps(model: SizedModel, *, in_bodies: bool) -> set[str]:
+    """The tensors after a node that is not understood. Their shapes may be only what the file declares."""
+    names: set[str] = set()
+    for node, step in zip(model.trace.graph.nodes, model.trace.steps) if model.trace.findings.gaps else ():
+        is_gap = not step.costed or (in_bodies and any(body.trace.findings.gaps for body in step.bodies))
+        names.update(node.outputs if is_gap or not names.isdisjoint(node.reads) else ())
+    return names
 
 
 def _resized_inputs(before: SizedModel, after: SizedModel, stated: Interface) -> Iterator[tuple[Size, Size]]:
@@ -89,11 +103,11 @@ def _at(model: SizedModel, sizes: Mapping[str, Size]) -> SizedModel:
     return model.at(own) if own else model
 
 
-def _require_equal(model: SizedModel, what: str, expected: Size, found: Size) -> None:
+def _require_equal(model: SizedModel, what: str, expected: Size, found: Size, *premises: Clause) -> None:
     """A size that depends on the data has no formula to compare: it may have another name in the new model."""
     if expected == found or not symbols_of(expected) <= set(model.symbols):
         return
-    verdict = judge(model.clauses, (eq(expected, found),), set(model.symbols))
+    verdict = judge([*model.clauses, *premises], (eq(expected, found),), set(model.symbols))
     if verdict.status is Status.REFUTED:
         raise _wrong(f"{what} should be {expected}, and is {found}")
     if verdict.status is Status.UNKNOWN:

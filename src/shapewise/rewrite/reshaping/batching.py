@@ -18,6 +18,7 @@ from shapewise.dims import Size, exact_quotient, product
 from shapewise.graph.records import Node
 from shapewise.infer.provenance import Place, Provenance
 from shapewise.opkit.indexing import Link, Part, places_in_view
+from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Shape
 from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.engine.building import reshaped, with_element
@@ -29,6 +30,7 @@ SHARE_A_RANGE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuant
 _ALONG_AN_AXIS = ("Reduce", "Arg", "Squeeze", "Gather", "Concat", "Softmax", "BatchNormalization")
 # These index the batch axis, or include it by default, without meaning to mix rows. They run row by row, in a Loop.
 _WITHIN_A_ROW = ("GatherND", "ScatterND", "Compress", "RoiAlign", "MaxRoiPool", "CropAndResize", "MeanVariance")
+_BROADCAST_BOTH_WAYS = {*elementwise_operators(broadcasting=True), "MatMul", "FusedMatMul", "Einsum"} - {"PRelu"}
 _ACROSS = "works along the batch axis, so it is not clear what it should do with more rows"
 
 
@@ -236,7 +238,9 @@ class Batcher:
     def _along(self, node: Node, link: Link) -> None:
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
         others = [at for at in link.inputs if at not in batched]
-        repeated = [at for at in others if not link.broadcasts or self.shape(node.inputs[at])[link.inputs[at]] != 1]
+        is_mutual = node.op_type in _BROADCAST_BOTH_WAYS  # otherwise the first operand sets the size
+        may_stay = [at for at in others if link.broadcasts and (is_mutual or at != min(link.inputs))]
+        repeated = [at for at in others if at not in may_stay or self.shape(node.inputs[at])[link.inputs[at]] != 1]
         outers = {slot.outer if slot.axis == link.inputs[at] else 1 for at, slot in batched.items()}
         outer = outers.pop() if len(outers) == 1 and not repeated else 1
         inputs = {at: self.moved(node.inputs[at], Slot(link.inputs[at], outer)) for at in batched}

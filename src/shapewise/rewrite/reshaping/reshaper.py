@@ -20,6 +20,7 @@ from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.engine.interface import declared_dims
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.options import FIRST_OPSET, Options
@@ -152,6 +153,8 @@ def _with_values(model: SizedModel, values: Mapping[str, object]) -> SizedModel:
     sized = model.with_inputs(arrays)
     model = frozen(model, sized.sizes) if sized.sizes else model
     editor = Editor(model, model.trace)
+    if not model.trace.findings.gaps:  # else the declared shapes say more than the walk can
+        editor.forget_shapes()
     for name, array in arrays.items():
         editor.fix_input(name, array.astype(helper.tensor_dtype_to_np_dtype(model.dtype(name))))
     return editor.finish()
@@ -168,6 +171,10 @@ def _renamed(model: SizedModel, names: Mapping[str, str]) -> SizedModel:
         for axis, size in enumerate(model.shape(name) or ()):
             if symbols_of(size) & names.keys():
                 editor.resize(name, axis, next((names[old] for old in names if size == symbol(old)), change(size)))
+    for value in (each for each in model.source.proto.graph.input if not each.type.HasField("tensor_type")):
+        for axis, dim in enumerate(declared_dims(value)):
+            if dim.dim_param in names:
+                editor.resize(value.name, axis, names[dim.dim_param])
     return model_of(replace(editor.finish().source, roles=roles))
 
 

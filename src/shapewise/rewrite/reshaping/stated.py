@@ -234,10 +234,11 @@ def _is_safe_padding(visit: Visit, axis: int, before: object, after: object) -> 
 
 def _up_to_a_length(amount: int, axis: Factor) -> list[Reading]:
     """Read the amount as padding up to a multiple, or up to one fixed length."""
-    length = axis.old + amount if isinstance(axis.old, int) and amount > 0 else 0
+    if not isinstance(axis.old, int) or amount <= 0:
+        return []
+    length = axis.old + amount
     steps = [step for step in range(amount + 1, min(length, 2**16) + 1) if length % step == 0]
-    sizes = [*(-axis.new % step for step in steps), length - axis.new] if length else []
-    return [Reading(size, Nearness.FAR) for size in sizes]
+    return [Reading(size, Nearness.FAR) for size in (*(-axis.new % step for step in steps), length - axis.new)]
 
 
 INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter")
