@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import shapewise as sw
+from shapewise.rewrite.engine import registry
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
 
@@ -85,7 +86,10 @@ def test_a_freed_size_is_checked_at_its_old_value():
         freed(2)
 
 
-def test_a_refused_rule_leaves_no_rewiring_behind():
+def test_a_refused_rule_leaves_no_rewiring_behind(monkeypatch):
+    registry.all_rules()
+    monkeypatch.setattr(registry, "REGISTERED", dict(registry.REGISTERED))
+
     @sw.rewrite_rule("Rewiring", "Neg")
     def rewiring(edit, node):
         edit.rewire(node, {0: edit.graph.inputs[0]})

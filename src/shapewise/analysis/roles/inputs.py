@@ -33,7 +33,6 @@ class Inputs:
 
     def __init__(self, paths: Paths, names: Collection[str], axes: Axes) -> None:
         self._paths, self._names, self._axes = paths, names, axes
-        {node.op_type for flow in paths.flows for node in flow.nodes}
         self._is_decoder = len(names) < len(paths.inputs)  # the others are its KV cache
         self._uses = {name: [use for use, _ in paths.follow(name, None, _passing_numbers).uses] for name in names}
         lookups = {name: use for name in names if (use := next(filter(_looks_up, self._uses[name]), None))}
