@@ -10,7 +10,7 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import Size, eq
 from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
-from shapewise.opkit.indexing import IndexMap, Link, Part
+from shapewise.opkit.indexing import Link, Part
 from shapewise.opkit.node_map import NodeMap, Route
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.opkit.trace import Trace
@@ -36,8 +36,8 @@ class Member(NamedTuple):
 class Flow:
     """`trace` holds only what is certain. `nonempty` are the symbols that it takes to be at least 1."""
 
-    def __init__(self, trace: Trace, opset: int, nonempty: Collection[str] = ()) -> None:
-        self.trace, self.opset, self.nonempty = trace, opset, nonempty
+    def __init__(self, trace: Trace, nonempty: Collection[str] = ()) -> None:
+        self.trace, self.facts, self.nonempty = trace, trace.facts, nonempty
         self.barred: set[int] = set()  # the indices of nodes that must not be tiled
         self.nodes, self.outputs = trace.graph.nodes, set(trace.graph.outputs)
         self.steps = dict(zip(self.nodes, trace.steps))
@@ -51,22 +51,26 @@ class Flow:
         self._with_unknowns = {each.node for each in trace.findings.unknowns}  # a Loop would rename their unknown sizes
         self.node_map = cache(lambda node: NodeMap.of(self.steps[node], self.same))
 
-    def index_map(self, node: Node) -> IndexMap | None:
-        return self.steps[node].index_map
+    def dims(self, name: str) -> Shape:
+        """Empty where the rank is unknown."""
+        return self.facts[name].dims or ()
 
-    def links(self, node: Node) -> tuple[Link, ...]:
-        return self.node_map(node).links
+    def made_by(self, name: str) -> str:
+        """The operator of its producer, or "" where it has none."""
+        return self.producer[name].op_type if name in self.producer else ""
 
     def shape(self, name: str) -> Shape | None:
         """None for what cannot be tiled: no tensor, or a type that Gather or Transpose does not take."""
-        fact = self.trace.facts.get(name)
+        fact = self.facts.get(name)
         return fact.dims if isinstance(fact, Tensor) and BITS.get(fact.dtype, 0) >= 8 else None
 
     def parts_of(self, name: str) -> list[Part]:
         return [Part(axis, size) for axis, size in enumerate(self.shape(name) or ()) if size != 1]
 
-    def is_view(self, node: Node) -> bool:
-        return self.node_map(node).is_view
+    def copied_axes(self, reshape: Node) -> list[int]:
+        """The axes for which a Reshape's target has a 0 that means the input's size."""
+        target = () if reshape.attribute("allowzero") else self.facts[reshape.inputs[1]].values or ()
+        return [axis for axis, entry in enumerate(target) if entry == 0]
 
     def making(self, name: str, part: Part) -> Member | None:
         """The tensor's producer, set up to compute a tile of it. None where it cannot."""
@@ -99,7 +103,7 @@ class Flow:
         shapes = {at: self.shape(node.inputs[at]) for at in link.inputs}
         if None in shapes.values() or any(self.shape(node.outputs[at]) is None for at in link.outputs):
             return None
-        if self.is_view(node):
+        if self.node_map(node).is_view:
             return self._view(Member(node, link, route.inputs, route.outputs))
         varying = {at: axis for at, axis in link.inputs.items() if (shapes[at] or ())[axis] != 1}
         if not varying.keys() <= route.inputs.keys():
@@ -112,15 +116,13 @@ class Flow:
     def _view(self, member: Member) -> Member | None:
         """Find the entry of a Reshape's target that must change for a tile. None where no one entry would do."""
         node, before, after = member.node, member.inputs[0], member.outputs[0]
-        if node.op_type == "Squeeze" and not self.links(node):
+        if node.op_type == "Squeeze" and not self.node_map(node).links:
             return None  # it lists no axes, so it would also squeeze a tile of length 1
         if node.op_type != "Reshape":
             return member
-        target, attributes = self.trace.facts[node.inputs[1]].values, node.signature.attributes
+        target, copied = self.facts[node.inputs[1]].values, self.copied_axes(node)
         if target is None or None in target:
             return None
-        is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
-        copied = [] if is_zero_a_size else [axis for axis, entry in enumerate(target) if entry == 0]
         if before.axis in copied or after.axis in copied:
             return member if before.axis == after.axis else None
         if target[after.axis] == -1:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +53,10 @@ class Node:
     def reads(self) -> list[str]:
         """Every tensor that it needs, those that its bodies capture included."""
         return [name for name in (*self.inputs, *self.signature.captures) if name]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        proto = self.signature.attributes.get(name)
+        return default if proto is None else helper.get_attribute_value(proto)
 
 
 @dataclass(eq=False, slots=True)

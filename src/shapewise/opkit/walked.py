@@ -1,10 +1,6 @@
-"""A node together with what the walk found of it, for code that reads its attributes and operands afterwards."""
+"""A node together with what the walk found of it, for code that reads its operands afterwards."""
 
 from __future__ import annotations
-
-from typing import Any
-
-from onnx import helper
 
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Shape, Tensor, Undetermined
@@ -12,8 +8,8 @@ from shapewise.opkit.trace import Step
 
 
 class WalkedNode:
-    def __init__(self, node: Node, step: Step, opset: int) -> None:
-        self.node, self.step, self.opset = node, step, opset
+    def __init__(self, node: Node, step: Step) -> None:
+        self.node, self.step = node, step
 
     @property
     def given(self) -> list[int]:
@@ -38,14 +34,10 @@ class WalkedNode:
     def rank(self) -> int:
         return len(self.output())
 
-    def attribute(self, name: str, default: Any = None) -> Any:
-        proto = self.node.signature.attributes.get(name)
-        return default if proto is None else helper.get_attribute_value(proto)
-
     def ints(self, name: str, at: int) -> tuple[int, ...] | None:
         """A list that is an attribute in older opsets and an input in newer ones. None where it is left out."""
         if at not in self.given:
-            return None if (listed := self.attribute(name)) is None else tuple(listed)
+            return None if (listed := self.node.attribute(name)) is None else tuple(listed)
         if (known := self.input(at).ints) is None:
             raise Undetermined(f"its {name} are not fixed")
         return known

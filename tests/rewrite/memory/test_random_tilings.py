@@ -23,9 +23,9 @@ from support.rewrites import assert_same, outputs_of
 def tiled_anywhere(model, rng):
     """Some tensor and all before it tiled, whether that saves memory or not. It tries the axes' rules."""
     general = sw.optimize(model, "CastChain").after.inner  # onnxruntime loses a pair of Casts that a body reads
-    if (opset := general.program.opsets[""]) < 11:
+    if general.program.opsets[""] < 11:
         return None
-    flow, regions = Flow(certain_trace(general.program), opset), []
+    flow, regions = Flow(certain_trace(general.program)), []
     for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.parts_of(name))):
         found = upstream(flow, [seed], seed.takes, lambda *_: True)
         if found and found[1] and seed.node in flow.trace.graph.live_nodes():

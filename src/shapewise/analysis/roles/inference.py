@@ -21,7 +21,7 @@ from shapewise.opkit.trace import Trace
 
 def infer_roles(program: Program, trace: Trace, names: Collection[str]) -> Roles:
     """`names` are the inputs that the caller feeds."""
-    paths = Paths(trace, names, program.opsets.get("", 1))
+    paths = Paths(trace, names)
     symbols = _symbols_in(trace, names)
     stated, axes = _stated(program, trace, names, symbols), Axes(paths)
 

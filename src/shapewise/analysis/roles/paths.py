@@ -59,13 +59,13 @@ _Callers: TypeAlias = tuple[tuple[Flow, Node], ...]  # the nodes whose bodies a 
 class Paths:
     """`flows` has the main graph first, and then every body."""
 
-    def __init__(self, trace: Trace, inputs: Collection[str], opset: int) -> None:
-        self._opset, self._flows = opset, dict[Trace, Flow]()
+    def __init__(self, trace: Trace, inputs: Collection[str]) -> None:
+        self._flows: dict[Trace, Flow] = {}
         self.main, self.inputs, self.facts = self._add(trace, inputs), inputs, trace.facts
         self.flows = list(self._flows.values())
 
     def _add(self, trace: Trace, varying: Collection[str]) -> Flow:
-        flow = self._flows[trace] = Flow(trace, self._opset)
+        flow = self._flows[trace] = Flow(trace)
         if len(varying) < len(trace.graph.inputs) + len(trace.graph.captures):  # some of those are weights
             flow.fixed = fixed_tensors(trace, varying)
         for node, step in flow.steps.items():

@@ -51,12 +51,12 @@ class Axes:
                 self._batches |= _factors(shape[0])
         elif node.op_type.endswith(("Classifier", "Regressor")):
             self._rows(flow, node)
-        elif flow.steps[node].contractions and (known := flow.index_map(node)) and known.slides:
+        elif flow.steps[node].contractions and (known := flow.steps[node].index_map) and known.slides:
             self._convolution(_shape(flow, node.inputs[0]), known)
 
     def _attention(self, use: Use) -> None:
         """Along the batch, weights and values go together. A query reads all values, and keys are summed over."""
-        links = use.flow.links(use.node)
+        links = use.flow.node_map(use.node).links
         shared = {link.inputs.get(use.at) for link in links if 1 - use.at in link.inputs}
         for axis, size in enumerate(_shape(use.flow, use.node.inputs[use.at]) if links else ()):
             if axis in shared:
@@ -66,7 +66,7 @@ class Axes:
                 self._attended |= symbols_of(size)
 
     def _rows(self, flow: Flow, node: Node) -> None:
-        for link in flow.links(node):
+        for link in flow.node_map(node).links:
             for at, axis in link.inputs.items():
                 self._batches |= _factors(_shape(flow, node.inputs[at])[axis])
 
@@ -115,7 +115,7 @@ class Axes:
         """For each symbol, whether the nodes that have an index map keep its elements apart."""
         is_kept = defaultdict[str, set[bool]](set)
         for flow, node in self._distinct:
-            if node.op_type not in _MEASURING and (known := flow.index_map(node)) and not known.is_view:
+            if node.op_type not in _MEASURING and (known := flow.steps[node].index_map) and not known.is_view:
                 for at, name in enumerate(node.inputs):
                     linked = {link.inputs.get(at) for link in known.links}
                     for axis, size in enumerate(_shape(flow, name)):

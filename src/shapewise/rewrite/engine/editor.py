@@ -61,13 +61,13 @@ class Editor(Edit):
     def go_to(self, place: Node | Graph, stem: str = "") -> None:
         """New nodes go before this node, or at the end of this graph. Their names start with `stem`."""
         self._commit()
-        self._anchor = self.node(place) if isinstance(place, Node) else None
-        graph = self._workspace.loaded_graphs[place] if isinstance(place, Graph) else self.node(place).graph
+        self._anchor = self._node(place) if isinstance(place, Node) else None
+        graph = self._workspace.loaded_graphs[place] if isinstance(place, Graph) else self._node(place).graph
         assert graph is not None  # no node leaves its graph before `finish`
         self._scope = self._proposal.scope = self._workspace.scopes[graph]
         self._proposal.begin(stem or (f"{place.name}/new" if isinstance(place, Node) else "new"), 0)
 
-    def node(self, record: Node) -> ir.Node:
+    def _node(self, record: Node) -> ir.Node:
         return self._workspace.loaded_nodes[record]
 
     def value(self, operand: ir.Value | ArrayLike) -> ir.Value:
@@ -88,10 +88,13 @@ class Editor(Edit):
         self._underived.add(node)
         return node
 
+    def rewire(self, node: Node | ir.Node, inputs: Mapping[int, Operand], **attributes: Any) -> None:
+        super().rewire(self._node(node) if isinstance(node, Node) else node, inputs, **attributes)
+
     def copy(self, record: Node, inputs: Mapping[int, Operand]) -> Sequence[ir.Value]:
         """The outputs of a second node like this one, with some of its inputs replaced."""
         self._copied.add(record)
-        old, fresh = self.node(record), self._workspace.names.fresh
+        old, fresh = self._node(record), self._workspace.names.fresh
         given = dict(enumerate(old.inputs)) | {at: self.value(x) for at, x in inputs.items() if x is not None}
         operands = [given.get(at) for at in range(max(given, default=-1) + 1)]
         outputs = [ir.Value(name=name and fresh(name)) for name in record.outputs]

@@ -10,6 +10,7 @@ from functools import cached_property
 from shapewise.analysis import SizedModel
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.flow import Flow
+from shapewise.analysis.lazy import opset_of
 from shapewise.dims import Size, ceil_divide
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
@@ -117,10 +118,10 @@ class Tiler:
             return self.whole
         if self.whole.weights >= self.budget:
             return None
-        if (opset := self.general.program.opsets.get("", 1)) < FIRST_OPSET:
+        if opset_of(self.general) < FIRST_OPSET:
             raise UsageError(f"tiling needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one")
         found = []
-        for flow in self._flows(opset):
+        for flow in self._flows():
             for finest in self._finest_tilings(flow):
                 self.least = min(self.least, finest, key=lambda tiling: tiling.needed)
                 if finest.needed <= self.budget:
@@ -132,19 +133,19 @@ class Tiler:
                         return tiling
         return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)), default=None)
 
-    def _flows(self, opset: int) -> Iterator[Flow]:
+    def _flows(self) -> Iterator[Flow]:
         """The traces to tile. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
         program, shapes = self.general.program, list[Shape | None]()
         with suppress(LimitError):
             trace = certain_trace(program)
             shapes += {fact.dims for fact in trace.facts.values()}
         if shapes:
-            yield Flow(trace, opset)
+            yield Flow(trace)
         if not shapes or any(
             type(atom) is Extreme for shape in shapes for size in shape or () for atom in atoms_of(size)
         ):
             nonempty = {name for fact in self.general.trace.outputs for name in emptying(fact.dims or ())}
-            yield from [Flow(certain_trace(program, nonempty), opset, nonempty)] if nonempty else []
+            yield from [Flow(certain_trace(program, nonempty), nonempty)] if nonempty else []
 
     def _finest_tilings(self, flow: Flow) -> Iterator[Tiling]:
         """Tilings with one row a tile: first of the largest tensors only, and then of smaller and smaller ones."""

@@ -44,7 +44,7 @@ def _shape_of(model: SizedModel, output: str) -> Sequence[Size]:
 
 def _the_one_with_tokens(model: SizedModel, names: Sequence[str]) -> Logits:
     """Without `names`, any output that may hold scores is a candidate."""
-    flow, roles = Flow(model.trace, model.program.opsets.get("", 1)), model.roles
+    flow, roles = Flow(model.trace), model.roles
     if not (names := names or scoring_outputs(flow, {*roles.cache.values(), *model.source.roles})):
         raise UsageError("--last-token needs a float output with axes for tokens and classes, and this model has none")
     for name in names:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
+from shapewise.analysis.lazy import opset_of
 from shapewise.infer.derive import certain_trace
 from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import MAX_SIZE
@@ -57,9 +58,8 @@ def sliced_at_the_end(model: SizedModel, logits: Logits) -> SizedModel:
 
 def sliced_early(model: SizedModel, logits: Logits) -> SizedModel:
     """Move the Slice up through every node whose other positions nothing needs."""
-    opset = model.program.opsets.get("", 1)
-    flow = Flow(certain_trace(model.program, set(emptying(model.shape(logits.name) or ()))), opset)
-    shape = flow.shape(logits.name) if opset >= FIRST_OPSET else None
+    flow = Flow(certain_trace(model.program, set(emptying(model.shape(logits.name) or ()))))
+    shape = flow.shape(logits.name) if opset_of(model) >= FIRST_OPSET else None
     flow.outputs.remove(logits.name)  # which no longer needs the whole tensor
     while shape:
         wanted = [(logits.name, Part(logits.axis, shape[logits.axis]))]

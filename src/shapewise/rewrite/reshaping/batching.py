@@ -79,11 +79,8 @@ class Batcher:
                 batcher.repeat_output(name, inputs)
         return batcher
 
-    def _rewire(self, inputs: Mapping[int, Operand]) -> None:
-        self.editor.rewire(self.editor.node(self.node), inputs)
-
     def shape(self, name: str) -> Shape:
-        if (dims := self.flow.trace.facts[name].dims) is None:
+        if (dims := self.flow.facts[name].dims) is None:
             raise NoRule(self.node, "has a tensor of unknown rank")
         return dims
 
@@ -117,13 +114,13 @@ class Batcher:
         if node.op_type == "Size":
             editor.replace(y, editor.add("Div", editor.add("Size", x), editor.add("Gather", self.batch, 0)))
             return
-        rank, attributes = len(self.shape(x)), node.signature.attributes
-        axes = range(rank)[slice(*(attributes[each].i if each in attributes else None for each in ("start", "end")))]
+        rank = len(self.shape(x))
+        axes = range(rank)[node.attribute("start") : node.attribute("end")]
         editor.replace(y, editor.add("Gather", self._row_shape(x, rank, self.slots[x].axis), list(axes)))
 
     def _reshape(self, node: Node) -> None:
         (x, target), (y,), editor = node.inputs, node.outputs, self.editor
-        entries, old = self.flow.trace.facts[target].values, self.shape(x)
+        entries, old = self.flow.facts[target].values, self.shape(x)
         if target in self.slots or entries is None or None in entries:
             raise NoRule(node, "takes its shape from the data")
         slot, new, data, sizes = self.slots[x], self.shape(y), editor.value(x), editor.value(target)
@@ -131,16 +128,15 @@ class Batcher:
             data, slot = self.moved(x, Slot(0)), Slot(0)
             if (place := self._best_place(node, slot)) is None:
                 raise Stuck(node, "makes a scalar, which has no axis for the batch")
-        attributes, rank = node.signature.attributes, len(new)
-        is_zero_a_size = "allowzero" in attributes and attributes["allowzero"].i
-        if 0 in entries and not is_zero_a_size:
+        rank = len(new)
+        if self.flow.copied_axes(node):
             axes = np.arange(rank).clip(max=len(old) - 1)
             copied = editor.add("Gather", self._row_shape(data, len(old), slot.axis), axes)
             sizes = editor.add("Where", [each == 0 for each in entries], copied, sizes)
         if entries[place.axis] != -1:
             sizes = editor.add("Mul", sizes, self._scale(rank, place.axis))
             self.changes.append(Change(node, f"axis {place.axis} of its target", (target, place.axis)))
-        self._rewire({0: data, 1: sizes})
+        self.editor.rewire(node, {0: data, 1: sizes})
         self.slots[y] = place
 
     def _places(self, view: Node, slot: Slot) -> list[Slot]:
@@ -190,10 +186,10 @@ class Batcher:
     def _link(self, node: Node) -> Link:
         """Choose the axis along which the node takes the batch, so that the fewest inputs need moving."""
         batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
-        links = self.flow.links(node)
-        if node.op_type == "Squeeze" and not WalkedNode(node, self.flow.steps[node], self.flow.opset).ints("axes", 1):
+        links = self.flow.node_map(node).links
+        if node.op_type == "Squeeze" and not WalkedNode(node, self.flow.steps[node]).ints("axes", 1):
             raise Stuck(node, "drops every axis of size 1, and so the batch axis too")
-        if self.flow.index_map(node) is None:
+        if self.flow.steps[node].index_map is None:
             raise NoRule(node, "has no rule for a batch")
         for at, slot in batched.items():
             is_free = any(link.inputs.get(at) == slot.axis for link in links)
@@ -208,7 +204,7 @@ class Batcher:
             if not batched.keys() <= link.inputs.keys() or link.shifted:
                 return False
             size = self._size(node, link)
-            return self.flow.is_view(node) or all(
+            return self.flow.node_map(node).is_view or all(
                 self.shape(node.inputs[at])[link.inputs[at]] == size for at in batched
             )
 
@@ -224,7 +220,7 @@ class Batcher:
         """Whether it is a Slice that runs forwards from the first row, as converters write for axes that stay whole."""
         if node.op_type != "Slice" or node.inputs[0] not in self.slots:
             return False
-        known, rank = WalkedNode(node, self.flow.steps[node], self.flow.opset), len(self.shape(node.inputs[0]))
+        known, rank = WalkedNode(node, self.flow.steps[node]), len(self.shape(node.inputs[0]))
         starts = known.input(1).values or ()
         axes = (known.input(3).values if 3 in known.given else range(len(starts))) or ()
         steps = (known.input(4).values if 4 in known.given else [1] * len(starts)) or ()
@@ -256,7 +252,7 @@ class Batcher:
             scale = self._scale(int(self.shape(node.inputs[at])[0]), element)
             inputs[at] = self.editor.add("Mul", node.inputs[at], scale)
             self.changes.append(Change(node, f"element {element} of its sizes", (node.inputs[at], element)))
-        self._rewire(inputs)
+        self.editor.rewire(node, inputs)
         is_sure = any(slot.is_sure and slot.axis == link.inputs[at] for at, slot in batched.items())
         if node.op_type == "Flatten":  # which merges the batch's axis with others
             places = self._places(node, Slot(link.inputs[0], outer))
@@ -269,16 +265,9 @@ class Batcher:
         (x, indices), (y,), editor = node.inputs, node.outputs, self.editor
         if x not in self.slots or self.shape(indices)[:1] != (1,):
             return False
-        slot, shape, attributes = self.slots[x], self.shape(x), node.signature.attributes
-        rank = len(self.shape(indices))
+        slot, shape, rank = self.slots[x], self.shape(x), len(self.shape(indices))
         if node.op_type == "GatherND":
-            if (
-                indices in self.slots
-                or slot.axis
-                or shape[0] != 1
-                or rank < 2
-                or ("batch_dims" in attributes and attributes["batch_dims"].i)
-            ):
+            if indices in self.slots or slot.axis or shape[0] != 1 or rank < 2 or node.attribute("batch_dims"):
                 return False
             rows = editor.add("Range", 0, editor.add("Gather", self.batch, 0), 1)
             columns = int(self.shape(indices)[-1])
@@ -286,9 +275,9 @@ class Batcher:
                 "Mul", editor.add("Reshape", rows, [-1, *[1] * (rank - 1)]), np.eye(columns, dtype="i8")[0]
             )
             kept = editor.add("Mul", indices, 1 - np.eye(columns, dtype="i8")[0])
-            self._rewire({1: editor.add("Add", kept, offsets)})
+            self.editor.rewire(node, {1: editor.add("Add", kept, offsets)})
         else:
-            axis = (attributes["axis"].i if attributes else 0) % len(shape)
+            axis = node.attribute("axis", 0) % len(shape)
             if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or editor.opset < 12)):
                 return False
             sizes = editor.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
@@ -311,9 +300,9 @@ class Batcher:
 
     def _with_bodies(self, node: Node) -> None:
         """An If whose condition is the same for all rows, or a Scan whose state alone has the batch."""
-        traces, attributes = [body.trace for body in self.flow.steps[node].bodies], node.signature.attributes
-        states = 0 if node.op_type == "If" else len(node.inputs) - attributes["num_scan_inputs"].i
-        is_plain = len(traces) == len(node.signature.bodies) and "scan_output_axes" not in attributes
+        traces = [body.trace for body in self.flow.steps[node].bodies]
+        states = 0 if node.op_type == "If" else len(node.inputs) - node.attribute("num_scan_inputs")
+        is_plain = len(traces) == len(node.signature.bodies) and "scan_output_axes" not in node.signature.attributes
         if not is_plain or not self.slots.keys().isdisjoint(node.inputs[states:]):
             raise NoRule(node, "may take another course for each row")
         given = {at: self.slots[name] for at, name in enumerate(node.inputs[:states]) if name in self.slots}
@@ -321,7 +310,7 @@ class Batcher:
         for trace in traces:
             slots = {name: self.slots[name] for name in trace.graph.captures if name in self.slots}
             slots |= {trace.graph.inputs[at]: slot for at, slot in given.items()}
-            inner.append(batcher := Batcher(Flow(trace, self.flow.opset), self.editor, slots, self.batch))
+            inner.append(batcher := Batcher(Flow(trace), self.editor, slots, self.batch))
             self.changes += batcher.changes
         made = dict(given)
         for batcher in inner:

@@ -47,15 +47,13 @@ def at_other_sizes(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.V
     varying = {axis: size for axis, size in sizes.items() if axis not in uniform}
     if any(array.shape[axis] < _FEWEST_TO_TELL for axis in varying):
         return None
-    result = (
-        (_counting(editor, array, varying) or _triangle(editor, array, varying)) if varying else editor.store(array)
-    )
-    if result is None or not uniform:
-        return result
+    made = (_counting(editor, array, varying) or _triangle(editor, array, varying)) if varying else editor.store(array)
+    if made is None or not uniform:
+        return made
     shape = editor.store([1] * array.ndim)
     for axis in uniform:
         shape = with_element(editor, shape, array.ndim, axis, sizes[axis])
-    return editor.add("Expand", result, shape)
+    return editor.add("Expand", made, shape)
 
 
 def _positions(editor: Editor, size: ir.Value, axis: int, rank: int) -> ir.Value:
@@ -71,15 +69,11 @@ def _counting(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]
     steps = {axis: np.diff(array, axis=axis)[tuple(map(slice, first.shape))] for axis in sizes}
     indices = np.indices(array.shape, sparse=True)
     is_line = np.array_equal(first + sum(steps[axis] * indices[axis].astype(array.dtype) for axis in sizes), array)
-    if (
-        not is_line
-        or any((step % 1).any() for step in steps.values())
-        or not (0 <= first.min() <= first.max() <= _LATEST_START)
-    ):
+    starts_early = 0 <= first.min() <= first.max() <= _LATEST_START
+    if not is_line or not starts_early or any((step % 1).any() for step in steps.values()):
         return None
-    if any((step > 1).any() and len(sizes) > 1 for step in steps.values()) or min(
-        map(np.min, steps.values())
-    ) < 1 - len(sizes):
+    lowest, highest = min(map(np.min, steps.values())), max(map(np.max, steps.values()))
+    if lowest < 1 - len(sizes) or (highest > 1 and len(sizes) > 1):
         return None
     result, dtype = editor.store(first), helper.np_dtype_to_tensor_dtype(array.dtype)
     for axis, size in sizes.items():
@@ -95,16 +89,14 @@ def _triangle(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]
     rows, columns = sorted(sizes)
     indices = np.indices(array.shape, sparse=True)
     ahead = indices[columns] - indices[rows] - (array.shape[columns] - array.shape[rows])
-    values = np.array(
-        [array.take(-1, rows).take(0, columns - 1).flat[0], array.take(0, rows).take(-1, columns - 1).flat[0]]
-    )
+    below, above = array.take(-1, rows).take(0, columns - 1), array.take(0, rows).take(-1, columns - 1)
+    values = np.array([below.flat[0], above.flat[0]])
     for diagonal in (0, -1):
         if (values[(ahead > diagonal).astype(int)] == array).all():
             row, column = (_positions(editor, sizes[axis], axis, array.ndim) for axis in (rows, columns))
             last = editor.add("Add", row, editor.add("Add", editor.add("Sub", sizes[columns], sizes[rows]), diagonal))
-            picked = editor.add(
-                "Gather", values, editor.add("Cast", editor.add("Less", last, column), to=TensorProto.INT64)
-            )
+            is_above = editor.add("Cast", editor.add("Less", last, column), to=TensorProto.INT64)
+            picked = editor.add("Gather", values, is_above)
             others = [1 if axis in sizes else size for axis, size in enumerate(array.shape)]
             return editor.add("Expand", picked, others) if max(others) > 1 else picked
     return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.flow import Flow
+from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, product, symbol, symbols_of
 from shapewise.dims.expr.atoms import Symbol
@@ -61,7 +62,7 @@ class Suspect:
         in_formulas = any(symbols_of(size) & self.sizes.keys() for size in formulas)
         if not self.sizes or in_formulas or not self.model.source.is_onnx:
             return None
-        if self.model.program.opsets.get("", 1) < FIRST_OPSET:
+        if opset_of(self.model) < FIRST_OPSET:
             return None
         # Every summary runs lint, and most models have no suspect that is worth importing the editor for.
         from shapewise.rewrite.passes.freezing import frozen
@@ -91,7 +92,7 @@ class Suspect:
 
     @cached_property
     def _layers(self) -> set[str]:
-        flow = Flow(self.model.trace, self.model.program.opsets.get("", 1))
+        flow = Flow(self.model.trace)
         return {each.name for each in flow.nodes if is_layer(flow, each)}
 
     def explains(self, requirement: Requirement) -> bool:
@@ -252,10 +253,10 @@ def _changes_its_node(suspect: Suspect) -> bool:
 
 def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
     """Merging the batch with another axis is harmless until a node works along it, or an output lacks its batch."""
-    flow = Flow(model.trace, model.program.opsets.get("", 1))
+    flow = Flow(model.trace)
     for node in flow.nodes:
         if is_layer(flow, node) or node.op_type.startswith(("Softmax", "LogSoftmax", "Reduce", "Arg", "CumSum")):
-            apart = {link.inputs.get(0) for link in flow.links(node)}
+            apart = {link.inputs.get(0) for link in flow.node_map(node).links}
             sizes = enumerate(flow.shape(node.inputs[0]) or ())
             if any(axis not in apart and batch in symbols_of(size) and size != symbol(batch) for axis, size in sizes):
                 return True

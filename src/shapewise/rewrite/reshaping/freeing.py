@@ -61,7 +61,7 @@ def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[N
 
 def _flow(model: SizedModel) -> Flow:
     """An input's stored default counts as a constant, since it may have been made for the old sizes too."""
-    flow = Flow(model.trace, model.program.opsets.get("", 1))
+    flow = Flow(model.trace)
     flow.fixed = fixed_tensors(model.trace, model.inputs)
     return flow
 
@@ -86,11 +86,10 @@ def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
     if model.source.proto.ir_version <= 3:  # which lists every weight as an input, and takes no other value for it
         return
     from_defaults = follower.flow.fixed - fixed_tensors(model.trace, model.trace.graph.inputs)
-    for node, names in follower.stretcher.edited.items():
-        for name in (old for at, old in enumerate(node.inputs) if old in from_defaults and names[at] != old):
-            yield Stuck(
-                node, f"has the old size in {name!r}, from an input's default: make that a constant with --value"
-            )
+    for node, rewritten in follower.stretcher.edited.items():
+        for name in (node.inputs[at] for at in rewritten if node.inputs[at] in from_defaults):
+            advice = "make that a constant with --value"
+            yield Stuck(node, f"has the old size in {name!r}, from an input's default: {advice}")
 
 
 def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:

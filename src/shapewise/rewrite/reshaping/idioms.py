@@ -112,7 +112,7 @@ def _functions_of(flow: Flow, root: str) -> list[tuple[Any, frozenset[Node]]]:
     known: dict[str, tuple[Any, frozenset[Node]]] = {root: (_POINTS, frozenset())}
     queue = list(flow.consumers[root])
     for node in islice(queue, _REACH):
-        scalars = {name: getattr(flow.trace.facts.get(name), "item", None) for name in node.inputs}
+        scalars = {name: getattr(flow.facts.get(name), "item", None) for name in node.inputs}
         operands = [known.get(name, (scalars[name], frozenset[Node]())) for name in node.inputs]
         is_numeric = all(isinstance(value, np.ndarray | float) for value, _ in operands)
         if is_numeric and node.signature.qualified_name in _OPERATORS and node.outputs[0] not in known:

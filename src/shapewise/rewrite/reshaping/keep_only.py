@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from shapewise.dims import symbols_of
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.reshaping.readings import Nearness
@@ -11,64 +9,66 @@ from shapewise.rewrite.reshaping.stated import INDEXING, indexed_axes, is_at_an_
 from shapewise.rewrite.reshaping.visit import Visit
 
 
-def keep_only_doubts(visit: Visit) -> Iterator[tuple[str, str]]:
-    """For each doubt at this node, a description of the constant and of what keeping it means."""
-    rules = (_stray_indices, _odd_scales, _empty_padding, _equal_parts, _table_of_the_old_size, _stored_for_one)
-    return (found for rule in rules for found in rule(visit))
+def raise_keep_only_doubts(visit: Visit) -> None:
+    for rule in (_stray_indices, _odd_scales, _empty_padding, _equal_parts, _table_of_the_old_size, _stored_for_one):
+        rule(visit)
 
 
-def _odd_scales(visit: Visit) -> Iterator[tuple[str, str]]:
+def _odd_scales(visit: Visit) -> None:
     """A Resize scale that was computed from a target size is seldom a small integer or the reciprocal of one."""
     at = max(visit.inputs.keys() & {1, 2}, default=0)
     if visit.node.signature.qualified_name not in ("Resize", "Upsample") or not visit.is_fixed(at) or visit.values(3):
         return
     if visit.varying() and set(visit.values(at)) == {1}:
-        yield "scales by 1, as it would to reach the size that it had", "it does nothing"
-    for axis, scale in zip(visit.old.attribute("axes") or range(visit.rank()), visit.values(at)):
+        visit.follows("scales by 1, as it would to reach the size that it had", "it does nothing")
+    for axis, scale in zip(visit.node.attribute("axes") or range(visit.rank()), visit.values(at)):
         times = max(scale, 1 / scale)
         if axis % visit.rank() in visit.varying():
             is_safe = times in (3, 4, 8, 16, 32) and not visit.sizes.could_make(int(times), Nearness.SAME)
         else:
             is_safe = not visit.sizes.of_number(scale)
         if not is_safe and times not in (1, 2):
-            yield f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}"
+            visit.follows(f"has the scale {scale:g} on axis {axis}", f"it stays {scale:g}")
 
 
-def _empty_padding(visit: Visit) -> Iterator[tuple[str, str]]:
+def _empty_padding(visit: Visit) -> None:
     if visit.node.op_type == "Pad" and visit.varying() and visit.is_fixed(1) and set(visit.values(1)) == {0}:
-        yield "pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing"
+        visit.follows("pads by nothing, as it would up to a multiple that the old size was", "it pads by nothing")
 
 
-def _equal_parts(visit: Visit) -> Iterator[tuple[str, str]]:
+def _equal_parts(visit: Visit) -> None:
     """torch exports `chunk` and `split` alike, but only `chunk` keeps its number of parts at other sizes."""
     node = visit.node
     is_even = node.op_type == "Split" and 1 not in visit.inputs and "split" not in node.signature.attributes
-    if is_even and (axis := visit.old.attribute("axis", 0) % visit.rank()) in visit.varying():
-        yield f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
+    if is_even and visit.axis in visit.varying():
+        visit.follows(
+            f"cuts axis {visit.axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
+        )
 
 
-def _table_of_the_old_size(visit: Visit) -> Iterator[tuple[str, str]]:
+def _table_of_the_old_size(visit: Visit) -> None:
     """A Slice clamps its end, so it would hide a computed tensor that kept the old length. Stored tables are fine."""
     if visit.node.signature.qualified_name == "Slice" and not visit.is_fixed(0):
         axes = visit.values(3) or range(len(visit.values(2)))
         for axis, end, old_end in zip(axes, visit.values(2), visit.old_fact(2).values or ()):
-            size = (visit.facts[0].dims or ())[axis] if isinstance(axis, int) else None
+            size = visit.dims()[axis] if isinstance(axis, int) else None
             if end is not None and old_end == size and not symbols_of(end).isdisjoint(visit.freed):
-                name = visit.node.inputs[0]
-                yield f"cuts {name!r} to {end}, but that tensor keeps the size {size}", f"it is at most {size} long"
+                constant = f"cuts {visit.node.inputs[0]!r} to {end}, but that tensor keeps the size {size}"
+                visit.follows(constant, f"it is at most {size} long")
 
 
-def _stored_for_one(visit: Visit) -> Iterator[tuple[str, str]]:
+def _stored_for_one(visit: Visit) -> None:
     """At a length of 1, a mask or a slice of a table looks like a constant that is broadcast."""
-    for link in visit.flow.links(visit.node) if any(map(visit.is_fixed, visit.inputs)) else ():
+    for link in visit.flow.node_map(visit.node).links if any(map(visit.is_fixed, visit.inputs)) else ():
         owns = [visit.varying(at).get(axis) for at, axis in link.inputs.items()]
         if any(own and own.old == 1 and visit.sizes.olds.get(own.new) == 1 for own in owns):
-            for at in filter(visit.is_fixed, link.inputs):
-                if link.broadcasts and (visit.facts[at].dims or ())[link.inputs[at]] == 1:
-                    yield f"has the stored {visit.old_fact(at)!r} for a length of 1", "it is the same at every place"
+            for at, axis in link.inputs.items():
+                if link.broadcasts and visit.is_fixed(at) and visit.dims(at)[axis] == 1:
+                    constant = f"has the stored {visit.old_fact(at)!r} for a length of 1"
+                    visit.follows(constant, "it is the same at every place")
 
 
-def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
+def _stray_indices(visit: Visit) -> None:
     """Constant indices that pick several positions of an axis that varies."""
     node, indices = visit.node, visit.facts.get(1)
     if node.signature.qualified_name not in INDEXING or not isinstance(indices, Tensor) or 0 in (indices.dims or ()):
@@ -81,4 +81,4 @@ def _stray_indices(visit: Visit) -> Iterator[tuple[str, str]]:
         places = set(known[column :: len(axes)] if known else span or [None])
         own, is_stated = visit.varying().get(axis), known and len(places) == 1 and None not in places
         if own and not is_stated and not all(isinstance(x, int) and is_at_an_end(x, own) for x in places):
-            yield f"has stored indices into axis {axis}, whose size was {own.old}", "they name the same places"
+            visit.follows(f"has stored indices into axis {axis}, whose size was {own.old}", "they name the same places")

@@ -26,8 +26,8 @@ from shapewise.opkit.trace import Clause, Step
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
-from shapewise.rewrite.reshaping.factors import Factor
-from shapewise.rewrite.reshaping.keep_only import keep_only_doubts
+from shapewise.rewrite.reshaping.factors import Factor, Factors
+from shapewise.rewrite.reshaping.keep_only import raise_keep_only_doubts
 from shapewise.rewrite.reshaping.numbers import Numbers
 from shapewise.rewrite.reshaping.opaque import HOLD_SIZES, decided_branches, refuse_sizes
 from shapewise.rewrite.reshaping.operands import loose_axes
@@ -38,7 +38,7 @@ from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.request import Freed
 from shapewise.rewrite.reshaping.stated import STATED, Stated, is_data, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
-from shapewise.rewrite.reshaping.targets import Targets
+from shapewise.rewrite.reshaping.targets import follow_target
 from shapewise.rewrite.reshaping.visit import Visit, varying_axes
 from shapewise.rewrite.reshaping.windows import Windows
 
@@ -83,14 +83,14 @@ class Follower:
         `distrusted` is for the second walk: products that look like attention's, but run along a length.
         """
         self.flow, self.freed, self._probes, self._is_probing = flow, set(freed), probes, distrusted is None
-        self.facts: dict[str, Fact] = {**flow.trace.facts, **program.inputs}
+        self.facts: dict[str, Fact] = {**flow.facts, **program.inputs}
         self.editor, self._builder = editor, SizeBuilder(editor, None)
         self.changes: list[Change] = []
         self.stuck: list[Stuck] = []
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # the Ifs whose branch is known at the old sizes only
-        self.stretcher = Stretcher(flow, program, self.editor, self.changes, self._size)
-        self._targets, self._windows = Targets(), Windows(flow)
+        self.stretcher = Stretcher(program)
+        self._factors, self._windows = Factors(), Windows(flow)
         self.numbers = Numbers(flow, program.source, distrusted or ())
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace)
         self._sizes = OldSizes()
@@ -108,7 +108,7 @@ class Follower:
 
     def _note(self, names: Collection[str], *, is_input: bool = False) -> None:
         for name in filter(None, names):
-            old, new = self.flow.trace.facts[name], self.facts[name]
+            old, new = self.flow.facts[name], self.facts[name]
             if new.key() != old.key():
                 self._changed.add(name)
                 if any(self._probes.are_in(symbols_of(size)) for size in _sizes_in(new)):
@@ -122,28 +122,26 @@ class Follower:
         return self._builder.scalar(1 if self._is_probing and self._probes.olds else size)
 
     def _follow(self, node: Node) -> None:
-        names = {at: name for at, name in enumerate(node.inputs) if name}
-        facts = {at: self.facts[name] for at, name in names.items()}
         shared = self.flow, self.editor, self._size, self.doubts, self.changes, self._sizes, self.freed
-        visit = Visit(node, *shared, self.numbers.stored.array, dict(names), dict(facts))
+        visit = Visit(node, *shared, self.numbers.stored.array, self.facts)
+        facts = dict(visit.facts)
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
             return
         if any(body.is_call for body in self.flow.steps[node].bodies):
             visit.follows("calls a function, whose constants are not followed", "they stay so")
         if not self.flow.fixed.issuperset(node.outputs):  # constants are checked where data meets them
-            self._targets.follow(visit)
+            follow_target(visit, self._factors)
             self._settle_sizes(visit)
         is_same = visit.facts == facts and self._changed.isdisjoint(node.reads)
         outputs = self.flow.steps[node].outputs if is_same else self._outputs(visit)
         facts = dict(visit.facts)
         self.numbers.settle(visit)
-        for constant, keep in keep_only_doubts(visit):
-            visit.follows(constant, keep)
+        raise_keep_only_doubts(visit)
         outputs = outputs if visit.facts == facts else self._outputs(visit)
         if sizes := self._windows.settle(visit):
-            outputs = [Tensor(x.dtype, [sizes.get(*each) for each in enumerate(x.dims or ())]) for x in outputs]
-        elif visit.inputs != names:
+            outputs = [_resized(each, sizes) for each in outputs]
+        else:
             self._rewrite(visit)
         self.facts.update({name: fact for name, fact in zip(node.outputs, outputs) if name})
         self._note(node.outputs)
@@ -155,7 +153,7 @@ class Follower:
             changed, self._probed = list(self._probed), {}
             self.facts.update({name: self.facts[name].map(change) for name in changed})
             self._note(changed)
-            self._targets.factors.substitute(change)
+            self._factors.substitute(change)
             self._sizes.forget(change.sizes)
             visit.facts = {at: fact.map(change) for at, fact in visit.facts.items()}
             outputs, clauses = self._apply(visit.node, visit.facts)
@@ -190,19 +188,19 @@ class Follower:
 
     def _pass_over(self, visit: Visit) -> None:
         """Skip a node that has bodies or inputs of unknown rank. It gets stuck if it holds constant sizes."""
-        node, step, names = visit.node, self.flow.steps[visit.node], dict(visit.inputs)
+        node, step = visit.node, self.flow.steps[visit.node]
         if not self._changed.isdisjoint(node.reads) and not self._follow_branch(node, step):
             self.branches += decided_branches(node, step)
             self.facts.update({name: Tensor(self.facts[name].dtype, None) for name in node.outputs if name})
             self._changed.update(node.outputs)
             refuse_sizes(visit)
         (self.numbers.settle_bodies if node.signature.bodies else self.numbers.settle)(visit)
-        if visit.inputs != names:
-            self._rewrite(visit)
+        self._rewrite(visit)
 
     def _rewrite(self, visit: Visit) -> None:
-        self.editor.rewire(self.editor.node(visit.node), visit.inputs)
-        self.stretcher.edited[visit.node] = visit.inputs
+        if rewritten := visit.rewritten:
+            self.editor.rewire(visit.node, rewritten)
+            self.stretcher.edited[visit.node] = rewritten
 
     def _follow_branch(self, node: Node, step: Step) -> bool:
         """Follow an If that takes one branch at every size, if that only squeezes, unsqueezes or copies."""
@@ -278,13 +276,12 @@ class Follower:
     # Operands that were made for the old sizes
 
     def _stretch(self, visit: Visit, at: int, sizes: Mapping[int, Size]) -> None:
-        fact, name = visit.facts[at], visit.node.inputs[at]
-        dims = [sizes.get(*each) for each in enumerate(fact.dims or ())]
-        if visit.inputs[at] != name:  # it has been stretched along other axes already
+        fact = _resized(visit.facts[at], sizes)
+        if at in visit.rewritten:  # it has been stretched along other axes already
             sizes = {axis: each.new for axis, each in visit.varying(at).items()} | dict(sizes)
-        is_probed = any(self._probes.are_in(symbols_of(size)) for size in dims)
-        made = name if is_probed else self.stretcher.stretched(visit.node, name, sizes)
-        visit.replace(at, made, Tensor(fact.dtype, dims))
+        is_probed = any(self._probes.are_in(symbols_of(size)) for size in fact.shape)
+        visit.inputs[at] = visit.node.inputs[at] if is_probed else self.stretcher.stretched(visit, at, sizes)
+        visit.facts[at] = fact
 
     def _stretch_operands(self, visit: Visit, pinning: list[Clause]) -> None:
         """Stretch each operand whose fixed axis is combined with an axis that now varies."""
@@ -296,9 +293,9 @@ class Follower:
         wanted: dict[int, dict[int, Size]] = {}
         for at, axis, factor in _fixed_axes(visit, factors):
             if axis not in wanted.get(at, ()):
-                dims = [factor.new if each == axis else size for each, size in enumerate(facts[at].dims or ())]
+                tried = facts | {at: _resized(facts[at], {axis: factor.new})}
                 with suppress(Stuck):
-                    clauses = self._apply(visit.node, tried := facts | {at: Tensor(facts[at].dtype, dims)})[1]
+                    clauses = self._apply(visit.node, tried)[1]
                     if len(left := self._pinning(clauses)) < len(pinning) and not any(map(self._is_tie, clauses)):
                         facts, pinning = tried, left
                         wanted.setdefault(at, {})[axis] = factor.new
@@ -310,15 +307,18 @@ class Follower:
         return len(names_in(clause) & self.freed) > 1 and not pins(clause, self.freed)
 
 
+def _resized(fact: Fact, sizes: Mapping[int, Size]) -> Tensor:
+    return Tensor(fact.dtype, [sizes.get(axis, size) for axis, size in enumerate(fact.dims or ())])
+
+
 def _sizes_in(fact: Fact) -> Iterator[Size]:
     """Its dimensions, and the formulas among its values."""
     values = (value.numerator if isinstance(value, Ratio) else value for value in fact.values or ())
-    return (
-        each for each in (*(fact.dims or ()), *values, *(getattr(fact, "span", None) or ())) if isinstance(each, Dim)
-    )
+    span = getattr(fact, "span", None) or ()
+    return (each for each in (*(fact.dims or ()), *values, *span) if isinstance(each, Dim))
 
 
 def _fixed_axes(visit: Visit, factors: Collection[Factor]) -> Iterator[tuple[int, int, Factor]]:
-    for at, fact in ((at, each) for at, each in visit.facts.items() if is_data(visit.node.op_type, at)):
-        for axis, size in enumerate(fact.dims or ()):
+    for at in (each for each in visit.inputs if is_data(visit.node.op_type, each)):
+        for axis, size in enumerate(visit.dims(at)):
             yield from ((at, axis, each) for each in factors if size == each.old)

@@ -72,7 +72,7 @@ class Numbers:
 
     def settle_output(self, name: str, sizes: OldSizes, doubts: Doubts) -> None:
         """Raise a doubt about a constant output that may hold an old size, such as a length or a grid."""
-        flow, fact = self._flow, self._flow.trace.facts[name]
+        flow, fact = self._flow, self._flow.facts[name]
         if name in flow.fixed or is_known(fact):
             lengths = [size for size in fact.dims or () if isinstance(size, int) and name in flow.fixed]
             values = [x for array, _ in self.stored.behind(name) for x in values_and_steps(array, sizes)[0]]
@@ -104,13 +104,15 @@ class Numbers:
 
     def _settle_operand(self, visit: Visit, at: int) -> None:
         node, seen = visit.node, set[float]()
+        # A 1 has readings only as the divisor of a sum, where it must be a traced count.
+        counts_one = (node.op_type, at) == ("Div", 1) and self._flow.made_by(node.inputs[0]) == "ReduceSum"
         for array, name in self.stored.behind(node.inputs[at]):
             values, steps = values_and_steps(array, visit.sizes)
             for number in (each for each in (*values, *steps) if each not in seen):
                 seen.add(number)
                 if abs(number) in range(SMALL + 1) and is_weight(self._flow, node, at):
                     continue  # as in a matrix that picks or mixes channels
-                readings = self._readings(visit, at, number, array)
+                readings = visit.sizes.of_number(number, tolerance_of(array), counts_one=counts_one)
                 is_odd = number in values and self._is_computed(visit, at, number, array, name)
                 if (not readings and not is_odd) or self._is_explained(node, at, number, tolerance_of(array), readings):
                     continue
@@ -119,12 +121,6 @@ class Numbers:
                     visit.follows(f"has a stored tensor that counts by or to {number:g}", "it stays so")
                 elif reading := visit.doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
                     self._follow(visit, at, number, reading)
-
-    def _readings(self, visit: Visit, at: int, number: float, array: NDArray[Any]) -> list[Reading]:
-        """The number's readings. A 1 has some only as the divisor of a sum, where it must be a traced count."""
-        summing = self._flow.producer.get(visit.node.inputs[0])
-        counts_one = (visit.node.op_type, at) == ("Div", 1) and summing is not None and summing.op_type == "ReduceSum"
-        return visit.sizes.of_number(number, tolerance_of(array), counts_one=counts_one)
 
     def _is_computed(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
         """Whether the number looks computed, though no formula in the old sizes gives it."""
@@ -135,8 +131,7 @@ class Numbers:
             is_data_only = node.op_type in (*elementwise_operators(), *MOVING, *INDEXING) or node.signature.domain
             if not is_data_only and array.ndim <= 1 and abs(number) < 2**31 - 1:
                 return True  # it may be a count or a position
-        neighbours = [flow.producer.get(each) for each in node.inputs]
-        is_a_label = node.op_type == "Equal" or any(each and "quant" in each.op_type.lower() for each in neighbours)
+        is_a_label = node.op_type == "Equal" or any("quant" in flow.made_by(each).lower() for each in node.inputs)
         is_plain = visit.sizes.is_plain(number, tolerance_of(array))
         return self.stored.is_traced(number, array, name) and not is_a_label and not is_plain
 
@@ -155,7 +150,7 @@ class Numbers:
             value = editor.add("Where", editor.add("Equal", name, old), value, name)
         is_known = fact.values is not None and fact.dtype not in FLOATS
         values = [reading.size if each == number else each for each in fact.values or ()] if is_known else None
-        visit.replace(at, value, Tensor(fact.dtype, fact.dims, values))
+        visit.inputs[at], visit.facts[at] = value, Tensor(fact.dtype, fact.dims, values)
 
 
 def _may_not_be_learnt(visit: Visit, at: int) -> bool:

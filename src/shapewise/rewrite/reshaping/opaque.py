@@ -30,9 +30,8 @@ def refuse_sizes(visit: Visit) -> None:
     inside = [each for graph in graphs_inside(node) for each in graph.node]
     if any(map(visit.is_fixed, stating)) or any(each.op_type in HOLD_SIZES for each in inside):
         raise Stuck(node, "holds sizes that cannot be followed, in a body or after a size that depends on the data")
-    has_places = (
-        node.op_type in _STATE_PLACES and visit.is_fixed(1) and not set(visit.values(1) or [None]) <= {0, 1, -1}
-    )
+    is_at_an_end = set(visit.values(1) or [None]) <= {0, 1, -1}
+    has_places = node.op_type in _STATE_PLACES and visit.is_fixed(1) and not is_at_an_end
     has_counts = any(visit.sizes.could_make(x) for at in stating for x in visit.values(at) if isinstance(x, int))
     has_windows = any(x.op_type.endswith("Pool") and "Global" not in x.op_type for x in (node.proto, *inside))
     if has_places or has_counts or has_windows:

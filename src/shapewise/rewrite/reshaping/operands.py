@@ -18,7 +18,7 @@ def loose_axes(visit: Visit, probes: Collection[str]) -> Iterator[tuple[int, int
         return  # sizes are checked where they are used, and a table may be sliced to the new length
     for at in visit.inputs:
         if _is_constant(visit, at) and is_data(node.op_type, at) and not is_weight(flow, node, at):
-            for axis, size in enumerate(visit.facts[at].dims or ()):
+            for axis, size in enumerate(visit.dims(at)):
                 if isinstance(size, int) and size > 1 and _is_loose(visit, at, axis, size, probes):
                     yield at, axis, size
 
@@ -32,13 +32,13 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
     node, readings = visit.node, visit.sizes.of_count(size)
     if node.op_type == "Gather" and at == 0:
         return _is_table_of_places(visit, axis) and any(each.nearness == Nearness.SAME for each in readings)
-    if node.op_type == "Concat" and axis == visit.old.attribute("axis") % visit.rank():
+    if node.op_type == "Concat" and axis == visit.axis:
         is_on_varying = any(axis in visit.varying(each) for each in visit.inputs)
-        return bool(readings) or (is_on_varying and visit.is_uniform(at))
+        return bool(readings) or (is_on_varying and _is_uniform(visit, at))
     if not readings:
         return False
-    for link in (each for each in visit.flow.links(node) if each.inputs.get(at) == axis):
-        met = [(visit.facts[x].dims or ())[own] for x, own in link.inputs.items() if not _is_constant(visit, x)]
+    for link in (each for each in visit.flow.node_map(node).links if each.inputs.get(at) == axis):
+        met = [visit.dims(x)[own] for x, own in link.inputs.items() if not _is_constant(visit, x)]
         if any(each != 1 and not any(name in probes for name in symbols_of(each)) for each in met):
             return False
     return True
@@ -46,8 +46,11 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
 
 def _is_table_of_places(visit: Visit, axis: int) -> bool:
     """Whether a Gather may index past this axis unnoticed: its indices have no known range, and are no input."""
-    flow, name = visit.flow, visit.node.inputs[1]
-    while (node := flow.producer.get(name)) and (flow.is_view(node) or node.op_type in ("Cast", "Identity")):
-        name = node.inputs[0]
-    is_known = node is None or getattr(visit.facts[1], "span", None) or visit.values(1)
-    return axis == visit.old.attribute("axis", 0) % visit.rank() and not is_known
+    is_known = not visit.flow.made_by(visit.origin(1)) or getattr(visit.facts[1], "span", None) or visit.values(1)
+    return axis == visit.axis and not is_known
+
+
+def _is_uniform(visit: Visit, at: int) -> bool:
+    """Whether a stored input holds one value, as zeros do."""
+    array = visit.stored(visit.origin(at, "CastLike", "Expand", "Tile"))
+    return array is not None and bool((array == array.flat[0]).all())

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper, inliner
 
 from shapewise.analysis import SizedModel, model_of
-from shapewise.analysis.lazy import LazyModel
+from shapewise.analysis.lazy import LazyModel, opset_of
 from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Substitution, symbol, symbols_of
 from shapewise.errors import Doubt, LimitError, ShapeError, import_extra
@@ -97,7 +97,7 @@ def followable(model: SizedModel, *, has_lengths: bool) -> tuple[SizedModel, lis
         opened = inliner.inline_local_functions(model.source.proto, convert_version=True)
         model = model_of(replace(model.source, proto=opened))
         notes.append("the local functions are inlined, so that their constants can be followed")
-    if model.program.opsets.get("", 1) < FIRST_OPSET:
+    if opset_of(model) < FIRST_OPSET:
         model = tidied(model, _RESPELLING, FIRST_OPSET)
         notes.append(f"the opset is raised to {FIRST_OPSET}, which computing with sizes needs")
     return model, notes

@@ -49,7 +49,7 @@ def _from_the_far_end(index: int, axis: Factor) -> list[Reading]:
 def _arithmetic(visit: Visit) -> Iterator[Stated]:
     """Constants in size arithmetic, as in `past + 16`. On fixed widths, only an exact old size is suspect."""
     flow, (made,) = visit.flow, visit.node.outputs
-    if not is_known(flow.trace.facts[made]) or visit.facts[0].dtype in FLOATS:
+    if not is_known(flow.facts[made]) or visit.facts[0].dtype in FLOATS:
         return
     is_on_widths = all(visit.values(at) == visit.old_fact(at).values for at in visit.inputs)
     for at in filter(visit.is_fixed, visit.inputs):
@@ -65,7 +65,7 @@ def _is_only_for_reshapes(flow: Flow, name: str) -> bool:
     """Whether it only feeds Reshape targets, which we follow from the input's shape whatever computes them."""
     names = [name]
     for each in names:
-        if each in flow.outputs or not is_known(flow.trace.facts[each]):
+        if each in flow.outputs or not is_known(flow.facts[each]):
             return False
         readers = (x for x in flow.consumers[each] if x.op_type != "Reshape" or x.inputs[0] == each)
         names += [made for node in readers for made in node.outputs if made and made not in names]
@@ -73,7 +73,7 @@ def _is_only_for_reshapes(flow: Flow, name: str) -> bool:
 
 
 def _expand(visit: Visit) -> Iterator[Stated]:
-    dims, count = visit.facts[0].dims or (), len(visit.values(1))
+    dims, count = visit.dims(), len(visit.values(1))
     for element, size in _constants(visit, 1):
         own = dims[element - count] if count - element <= len(dims) else 1
         if own == 1 and visit.sizes.could_make(size):
@@ -91,14 +91,14 @@ def _tile(visit: Visit) -> Iterator[Stated]:
 
 
 def _resize(visit: Visit) -> Iterator[Stated]:
-    axes = [axis % visit.rank() for axis in visit.old.attribute("axes") or range(visit.rank())]
+    axes = [axis % visit.rank() for axis in visit.node.attribute("axes") or range(visit.rank())]
     for element, size in _constants(visit, 3):
         axis = axes[element]
         if own := visit.varying().get(axis):
             is_multiple = isinstance(own.old, int) and own.old > 0 and size % own.old == 0
             multiples = [Reading(size // own.old * own.new, Nearness.NEAR)] if is_multiple else []
             yield Stated(3, element, "size", axis, multiples)
-        elif size != (visit.facts[0].dims or ())[axis] and visit.sizes.could_make(size):
+        elif size != visit.dims()[axis] and visit.sizes.could_make(size):
             yield Stated(3, element, "size", axis)
 
 
@@ -110,7 +110,7 @@ def _slice(visit: Visit) -> Iterator[Stated]:
         if (own := visit.varying().get(axis)) is None:
             siblings = (each for each in visit.flow.consumers[visit.node.inputs[0]] if each is not visit.node)
             is_one_of_several = any(each.op_type == "Slice" for each in siblings)  # which share out a width
-            is_whole = start == 0 and end == (visit.facts[0].dims or ())[axis]
+            is_whole = start == 0 and end == visit.dims()[axis]
             for at, bound in ((1, start), (2, end)) if not (is_one_of_several or is_whole) else ():
                 if isinstance(bound, int) and abs(bound) > SMALL and visit.sizes.could_make(bound, Nearness.NEAR):
                     yield Stated(at, element, "bound", axis)
@@ -149,8 +149,8 @@ def _indices(visit: Visit) -> Iterator[Stated]:
 def indexed_axes(visit: Visit) -> Sequence[int]:
     """The axis that each column of a node's indices points into."""
     if not visit.node.op_type.endswith("ND"):
-        return [visit.old.attribute("axis", 0) % visit.rank()]
-    first, count = visit.old.attribute("batch_dims", 0), (visit.facts[1].dims or (None,))[-1]
+        return [visit.axis]
+    first, count = visit.node.attribute("batch_dims", 0), (visit.facts[1].dims or (None,))[-1]
     return range(first, first + count if isinstance(count, int) else visit.rank())
 
 
@@ -165,7 +165,7 @@ def _count_along(visit: Visit, axis: object, noun: str) -> Iterator[Stated]:
 
 
 def _dft(visit: Visit) -> Iterator[Stated]:
-    default = visit.old.attribute("axis", 1) if visit.flow.opset < 20 else -2
+    default = visit.node.attribute("axis", 1) if visit.editor.opset < 20 else -2
     return _count_along(visit, (*visit.values(2), default)[0], "length")
 
 
@@ -182,18 +182,18 @@ def _trilu(visit: Visit) -> Iterator[Stated]:
 
 def _split(visit: Visit) -> Iterator[Stated]:
     """The parts of a Split, except the largest, which takes the rest, and a leading 1, which is a class token."""
-    axis = visit.old.attribute("axis", 0) % visit.rank()
-    if (own := visit.varying().get(axis)) and (_largest_part(visit) is not None or not visit.is_fixed(1)):
+    largest = _largest_part(visit)
+    if (own := visit.varying().get(visit.axis)) and (largest is not None or not visit.is_fixed(1)):
         for element, size in _constants(visit, 1):
-            if element != _largest_part(visit) and not (element == 0 and is_at_an_end(size, own)):
-                yield Stated(1, element, "part", axis)
+            if element != largest and not (element == 0 and is_at_an_end(size, own)):
+                yield Stated(1, element, "part", visit.axis)
 
 
 def rest_of_split(visit: Visit) -> tuple[int, Size] | None:
     """For a Split along an axis that varies, its largest part, and what the others leave for it."""
     if visit.node.op_type != "Split" or (largest := _largest_part(visit)) is None:
         return None
-    own, parts = visit.varying().get(visit.old.attribute("axis", 0) % visit.rank()), visit.values(1)
+    own, parts = visit.varying().get(visit.axis), visit.values(1)
     return (largest, own.new - total(parts) + parts[largest]) if own else None
 
 
@@ -255,7 +255,7 @@ STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
     "Slice": _slice,
     "Split": _split,
     "Tile": _tile,
-    "TopK": lambda visit: _count_along(visit, visit.old.attribute("axis", -1), "count"),
+    "TopK": lambda visit: _count_along(visit, visit.node.attribute("axis", -1), "count"),
     "Trilu": _trilu,
 }
 

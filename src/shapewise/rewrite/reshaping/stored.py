@@ -31,7 +31,7 @@ MOVING = (
 
 def is_weight(flow: Flow, node: Node, at: int) -> bool:
     """Whether a stored input is a layer's own parameter. A lone row in a product may be a range or a window."""
-    fact, name = flow.trace.facts[node.inputs[at]], node.op_type
+    fact, name = flow.facts[node.inputs[at]], node.op_type
     if node.signature.domain == "ai.onnx.ml" or "quant" in name.lower() or name.startswith("QLinear"):
         return True
     if fact.dtype in (INT32, INT64) and "Integer" not in name:
@@ -48,21 +48,18 @@ class Stored:
         self._flow = flow
         self.array = cache(lambda name: stored_array(flow, source, name, _LARGEST_READ))
         weights = (each.inputs[1] for each in flow.nodes if flow.steps[each].contractions and each.inputs[1:])
-        self._has_weights_in_nodes = any(map(self._is_constant_node, weights))
-
-    def _is_constant_node(self, name: str) -> bool:
-        return name in self._flow.producer and self._flow.producer[name].op_type == "Constant"
+        self._has_weights_in_nodes = "Constant" in map(flow.made_by, weights)
 
     def is_traced(self, number: float, array: NDArray[Any], name: str) -> bool:
         """Whether it was traced, and not learnt. Tracing gives scalars and Constants; learnt numbers all differ."""
-        is_literal = array.size == 1 and self._is_constant_node(name) and not self._has_weights_in_nodes
+        is_literal = array.size == 1 and self._flow.made_by(name) == "Constant" and not self._has_weights_in_nodes
         return array.ndim == 0 or is_literal or bool(array.itemsize > 2 and np.count_nonzero(array == number) > 1)
 
     def behind(self, name: str) -> Iterator[tuple[NDArray[Any], str]]:
         """The stored arrays whose numbers reach a tensor unchanged, each with its name."""
         flow, names = self._flow, [name]
         for each in names:
-            node, fact = flow.producer.get(each), flow.trace.facts.get(each)
+            node, fact = flow.producer.get(each), flow.facts.get(each)
             if fact is None or (each not in flow.fixed and not is_known(fact)):
                 continue
             if each in flow.fixed and (number := _only_number(flow, each)) is not None:
@@ -77,7 +74,7 @@ class Stored:
 
 def _only_number(flow: Flow, name: str) -> float | None:
     """The value of a constant with one element, dequantised if need be."""
-    node, facts = flow.producer.get(name), flow.trace.facts
+    node, facts = flow.producer.get(name), flow.facts
     if node and node.op_type == "DequantizeLinear":
         stored, scale, zero, *_ = (*(getattr(facts[each], "item", None) for each in node.inputs if each), 0)
         return None if None in (stored, scale, zero) else float((stored - zero) * scale)  # type: ignore[operator]

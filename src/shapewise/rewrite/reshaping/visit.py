@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,12 @@ from numpy.typing import NDArray
 from shapewise.analysis.flow import Flow
 from shapewise.dims import Size, symbols_of
 from shapewise.graph.records import Node
-from shapewise.opkit.tensor import Element, Fact, Tensor
-from shapewise.opkit.walked import WalkedNode
+from shapewise.opkit.tensor import Element, Fact, Shape, Tensor
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.factors import Factor
 from shapewise.rewrite.reshaping.readings import OldSizes
 from shapewise.rewrite.reshaping.repairs import Change
-
-_REPEATING = ("Cast", "CastLike", "Expand", "Identity", "Tile")
 
 
 def is_known(*facts: Fact) -> bool:
@@ -47,18 +44,30 @@ class Visit:
     sizes: OldSizes
     freed: Collection[str]
     stored: Callable[[str], NDArray[Any] | None]  # a tensor's array, where the file holds it
-    inputs: dict[int, str | ir.Value]  # a name until the input is rewritten
-    facts: dict[int, Fact]
+    tensors: InitVar[Mapping[str, Fact]]
+
+    def __post_init__(self, tensors: Mapping[str, Fact]) -> None:
+        names = {at: name for at, name in enumerate(self.node.inputs) if name}
+        self.inputs: dict[int, str | ir.Value] = dict(names)  # a name until the input is rewritten
+        self.facts = {at: tensors[name] for at, name in names.items()}
 
     @property
-    def old(self) -> WalkedNode:
-        return WalkedNode(self.node, self.flow.steps[self.node], self.flow.opset)
+    def rewritten(self) -> dict[int, ir.Value]:
+        return {at: value for at, value in self.inputs.items() if not isinstance(value, str)}
+
+    @property
+    def axis(self) -> int:
+        """Its `axis` attribute, which is 0 by default, counted from the front."""
+        return int(self.node.attribute("axis", 0)) % self.rank()
 
     def old_fact(self, at: int) -> Fact:
-        return self.flow.trace.facts[self.node.inputs[at]]
+        return self.flow.facts[self.node.inputs[at]]
 
     def varying(self, at: int = 0) -> Mapping[int, Factor]:
         return varying_axes(self.old_fact(at), self.facts[at], self.freed)
+
+    def dims(self, at: int = 0) -> Shape:
+        return self.facts[at].dims or ()
 
     def rank(self, at: int = 0) -> int:
         return len(self.old_fact(at).dims or ())
@@ -70,27 +79,29 @@ class Visit:
     def is_fixed(self, at: int) -> bool:
         return at in self.inputs and self.node.inputs[at] in self.flow.fixed
 
-    def is_uniform(self, at: int) -> bool:
-        """Whether a stored input holds one value, as zeros do."""
-        name = self.node.inputs[at]
-        while (node := self.flow.producer.get(name)) and (self.flow.is_view(node) or node.op_type in _REPEATING):
+    def origin(self, at: int, *op_types: str) -> str:
+        """The tensor that an input comes from, through views, Casts, Identities and these operators."""
+        name, passed = self.node.inputs[at], ("Cast", "Identity", *op_types)
+        while (node := self.flow.producer.get(name)) and (self.flow.node_map(node).is_view or node.op_type in passed):
             name = node.inputs[0]
-        array = self.stored(name)
-        return array is not None and bool((array == array.flat[0]).all())
+        return name
 
     def follows(self, constant: str, keep: str, follow: str | None = None) -> bool:
         """Raise a doubt about this node. True where the user has chosen to follow the new size."""
         return self.doubts.follows(self.node, constant, keep, follow)
 
-    def replace(self, at: int, value: str | ir.Value, fact: Fact) -> None:
-        self.inputs[at], self.facts[at] = value, fact
-
     def restate(self, at: int, element: int, size: Size, value: ir.Value | None = None) -> None:
         """One element of an input becomes this size. `value` computes it, where its formula alone would not do."""
         fact, values = self.facts[at], list(self.values(at))
-        self.changes.append(Change(self.node, f"{values[element]} is now {size}", (self.node.inputs[at], element)))
-        value, values[element] = self.editor.add("Cast", value or self.scalar(size), to=fact.dtype), size
-        if fact.dims:
-            chosen = (np.arange(len(values)) == element).reshape(list(map(int, fact.dims)))
+        value = self.editor.add("Cast", value or self.scalar(size), to=fact.dtype)
+        self.write(at, element, value, f"{values[element]} is now {size}")
+        values[element] = size
+        self.facts[at] = Tensor(fact.dtype, fact.dims, values)
+
+    def write(self, at: int, element: int, value: ir.Value, what: str) -> None:
+        """Put a scalar into one element of an input, and report that as `what`."""
+        self.changes.append(Change(self.node, what, (self.node.inputs[at], element)))
+        if shape := tuple(map(int, self.dims(at))):
+            chosen = np.arange(np.prod(shape)).reshape(shape) == element
             value = self.editor.add("Where", chosen, value, self.inputs[at])
-        self.replace(at, value, Tensor(fact.dtype, fact.dims, values))
+        self.inputs[at] = value

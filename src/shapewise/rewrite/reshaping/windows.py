@@ -99,7 +99,7 @@ class Windows:
         if node.op_type.endswith("Pool") and any(self._is_fitted_pool(visit, *each) for each in windows.items()):
             return self._settle_pool(visit, windows)
         if max(varying, default=0) >= 2 and "Conv" in node.op_type and "output_shape" in node.signature.attributes:
-            visit.follows(f"states the size {visit.old.attribute('output_shape')}", "it stays so")
+            visit.follows(f"states the size {node.attribute('output_shape')}", "it stays so")
         is_sliding = not node.signature.attributes.keys().isdisjoint(("kernel_shape", "strides", "pads"))
         if is_sliding and not node.op_type.endswith(("Transpose", "Unpool", "Pad")):
             actions = {self._flow.node_map(node).forward(Part(axis, x.old)).action for axis, x in varying.items()}
@@ -112,20 +112,20 @@ class Windows:
 
     def _settle_padding(self, visit: Visit) -> dict[int, Size]:
         node, windows = visit.node, windows_of(self._flow, visit.node)
-        olds, news = visit.old.input(0).shape, visit.facts[0].dims or ()
+        olds, news = self._flow.dims(node.inputs[0]), visit.dims()
         is_same = all(_same(x, olds[axis]) == (x.before, x.after) for axis, x in windows.items())
-        is_dilated = max(visit.old.attribute("dilations") or [1]) > 1  # onnxruntime has no "same" for those
+        is_dilated = max(node.attribute("dilations") or [1]) > 1  # onnxruntime has no "same" for those
         follow = 'it pads as "same" does' if is_same and not is_dilated else None
-        constant = f"has the uneven padding {visit.old.attribute('pads')}"
+        constant = f"has the uneven padding {node.attribute('pads')}"
         if not visit.follows(constant, "it stays so at every size", follow):
             return {}
-        visit.editor.rewire(visit.editor.node(node), visit.inputs, pads=None, auto_pad="SAME_UPPER")
+        visit.editor.rewire(node, visit.inputs, pads=None, auto_pad="SAME_UPPER")
         return {axis: ceil_divide(news[axis], each.stride) for axis, each in windows.items()}
 
     def _is_fitted_pool(self, visit: Visit, axis: int, window: Window) -> bool:
         """An adaptive pool is exported as an ordinary one, whose windows cover the old size without padding."""
         node, old = visit.node, visit.varying()[axis].old
-        if window.before or window.after or visit.old.attribute("auto_pad", b"").startswith(b"SAME"):
+        if window.before or window.after or node.attribute("auto_pad", b"").startswith(b"SAME"):
             return window.extent > _USUAL_KERNEL and visit.sizes.could_make(window.extent, Nearness.NEAR)
         if set(windows_of(self._flow, node).values()) == {_NO_WINDOW}:
             return True  # it does nothing, as an adaptive pool to the old size would
@@ -141,12 +141,12 @@ class Windows:
     def _settle_pool(self, visit: Visit, windows: Mapping[int, Window]) -> dict[int, int]:
         node, olds = visit.node, {axis: own.old for axis, own in visit.varying().items()}
         pooled = {axis: each for axis, each in windows_of(self._flow, node).items() if each != _NO_WINDOW} or windows
-        cells = {axis: size for axis in pooled if isinstance(size := visit.old.output()[axis], int)}
+        cells = {axis: size for axis in pooled if isinstance(size := self._flow.dims(node.outputs[0])[axis], int)}
         is_tiled = all(
             axis in cells and x.before == x.after == 0 and x.extent * cells[axis] == olds.get(axis)
             for axis, x in pooled.items()
         )
-        is_whole = node.op_type == "MaxPool" and set(cells.values()) == {1} and visit.old.made == [0]
+        is_whole = node.op_type == "MaxPool" and set(cells.values()) == {1} and not any(node.outputs[1:])
         can_follow = is_tiled and (is_whole or node.op_type == "AveragePool")
         follow = f"it is an adaptive pool to {'x'.join(map(str, cells.values()))}" if can_follow else None
         extents = "x".join(str(each.extent) for each in windows.values())
@@ -154,8 +154,7 @@ class Windows:
             return {}
         editor, x = visit.editor, visit.editor.value(visit.inputs[0])
         if is_whole:
-            axes = list(cells)
-            x = editor.add("ReduceMax", x, axes) if editor.opset >= 18 else editor.add("ReduceMax", x, axes=axes)
+            x = editor.add_with_axes("ReduceMax", x, list(cells))
         for axis, count in cells.items() if not is_whole else ():
             x = self._averaged(visit, x, axis, count)
         editor.replace(node.outputs[0], x)
