@@ -36,7 +36,7 @@ def tiled_anywhere(model, rng):
     tiling = Tiling(Tiler(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
     with suppress(Rejected):
         assert len(tiling.general.unknowns) <= len(general.unknowns) and len(tiling.general.gaps) <= len(general.gaps)
-        return tiling.source.proto
+        return tiling.general.source.proto
     return None
 
 

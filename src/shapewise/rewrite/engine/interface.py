@@ -21,7 +21,7 @@ class Interface:
             del graph.input[at]
         for value in (*graph.input, *graph.output, *graph.value_info):
             for axis, size in self.sizes.get(value.name, {}).items():
-                for dim in declared_dims(value)[axis : axis + 1]:
+                for dim in dim_protos(value)[axis : axis + 1]:
                     if isinstance(size, int):
                         dim.dim_value = size
                     else:
@@ -29,11 +29,11 @@ class Interface:
         for each in graphs_in(graph) if self.is_stale else ():
             each.ClearField("value_info")
             for value in (*each.output, *(() if each is graph else each.input)):
-                for dim in declared_dims(value):
+                for dim in dim_protos(value):
                     dim.ClearField("value")
 
 
-def declared_dims(value: ValueInfoProto) -> list[TensorShapeProto.Dimension]:
+def dim_protos(value: ValueInfoProto) -> list[TensorShapeProto.Dimension]:
     """Of a tensor, or of the tensors in an optional or a sequence."""
     proto = value.type
     while (kind := proto.WhichOneof("value")) in ("optional_type", "sequence_type"):

@@ -21,6 +21,12 @@ class Region:
     outputs: list[Tile]  # joined into whole tensors again
     replaced: list[Node]  # other members are copies, whose originals stay while something reads them
 
+    @property
+    def axis(self) -> tuple[str, int]:
+        """A whole tensor, and its axis along which the region is tiled."""
+        name, part = self.inputs[0]
+        return name, part.axis
+
 
 def upstream(
     flow: Flow,
@@ -98,10 +104,6 @@ class Finder:
         is_inner = name in self.large and name not in self.flow.outputs
         return is_inner and any(self.flow.making(name, part) for part in self.flow.parts_of(name))
 
-    def length(self, region: Region) -> int:
-        name, part = region.inputs[0]
-        return int(self.shapes[name][part.axis])
-
     def regions(self) -> Iterator[Region]:
         for node in self.flow.nodes:
             if node in self.taken or not self.cheap.isdisjoint(node.outputs):
@@ -109,9 +111,8 @@ class Finder:
             if self.flow.steps[node].scores is None and self.large.isdisjoint((*node.inputs, *node.outputs)):
                 continue
             name = next(filter(None, node.outputs), "")
-            seeds = (
-                self.flow.making(name, part) for part in self.flow.parts_of(name) if self.shapes[name][part.axis] != 1
-            )
+            parts = (part for part in self.flow.parts_of(name) if self.shapes[name][part.axis] != 1)
+            seeds = (self.flow.making(name, part) for part in parts)
             if found := [region for seed in seeds if seed and (region := self._grown(seed))]:
                 best = min(found, key=self._least_bytes)
                 self.taken.update(member.node for member in best.members)
@@ -133,7 +134,9 @@ class Finder:
         }
         largest = max(map(self._inside, region.members))
         outputs = sum(self.nbytes[name] for name, _ in region.outputs)
-        return sum(self.nbytes[name] for name in read) + 2 * outputs + 2 * largest // max(self.length(region), 1)
+        source, axis = region.axis
+        length = max(int(self.shapes[source][axis]), 1)
+        return sum(self.nbytes[name] for name in read) + 2 * outputs + 2 * largest // length
 
     def _grown(self, seed: Member) -> Region | None:
         if not (members := self._downstream(seed)):
@@ -146,11 +149,8 @@ class Finder:
             return name in self.cheap or (only_tile and name in self.large)
 
         found = upstream(self.flow, members, list(dict.fromkeys(wanted)), takes_in, self.replaced)
-        outputs = [
-            (name, part)
-            for name, part in made
-            if name in self.flow.outputs or not nodes >= {*self.flow.consumers[name]}
-        ]
+        read_outside = {name for name, _ in made if not nodes.issuperset(self.flow.consumers[name])}
+        outputs = [(name, part) for name, part in made if name in self.flow.outputs or name in read_outside]
         if found is None or not found[1] or not outputs:
             return None
         return Region(*found, outputs, [member.node for member in members])

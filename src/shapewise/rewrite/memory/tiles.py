@@ -64,7 +64,7 @@ def add_loop(editor: Editor, flow: Flow, region: Region, longest: int) -> str:
     from the start, which are dropped afterwards.
     """
     editor.go_to(region.replaced[-1], f"{region.outputs[0][0]}/tiles")
-    total = axis_size(editor, region.inputs[0][0], region.inputs[0][1].axis)
+    total = axis_size(editor, *region.axis)
     whole = extreme(editor, "Max", total, 1)
     count = ceil_divided(editor, whole, longest)
     length = ceil_divided(editor, total, count)
@@ -83,10 +83,8 @@ def add_loop(editor: Editor, flow: Flow, region: Region, longest: int) -> str:
         return list(map(transposed, tiles, orders))
 
     loop = editor.loop(count, body, facts)
-    places, step = (
-        editor.add_with_axes("Unsqueeze", editor.add("Range", 0, total, 1), [1]),
-        extreme(editor, "Max", length, 1),
-    )
+    places = editor.add_with_axes("Unsqueeze", editor.add("Range", 0, total, 1), [1])
+    step = extreme(editor, "Max", length, 1)
     pairs = editor.add("Concat", editor.add("Div", places, step), editor.add("Mod", places, step), axis=1)
     for stack, order, (name, _) in zip(loop.outputs, orders, region.outputs):
         editor.replace(name, transposed(editor.add("GatherND", stack, pairs), np.argsort(order).tolist()))

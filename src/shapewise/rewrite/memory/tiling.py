@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shapewise.analysis import SizedModel
@@ -16,9 +16,7 @@ from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
 from shapewise.errors import BudgetError, LimitError, UsageError
 from shapewise.infer.derive import certain_trace
-from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
-from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Shape
 from shapewise.progress import working_on
 from shapewise.results.memory import MemoryUse
@@ -63,10 +61,6 @@ class Tiling:
     def general(self) -> SizedModel:
         return self.written[0]
 
-    @property
-    def source(self) -> Source:
-        return self.general.source
-
     @cached_property
     def sized(self) -> SizedModel:
         return self.general.at({name: size for name, size in self.tiler.sizes.items() if name in self.general.free})
@@ -80,9 +74,6 @@ class Tiling:
     def weights(self) -> Size:
         return self.sized.weight_bytes if self.tiler.counts_weights else 0
 
-    def with_tiles(self, longest: Mapping[Region, int]) -> Tiling:
-        return Tiling(self.tiler, self.flow, longest)
-
     def count(self, region: Region) -> int:
         return int(ceil_divide(self.tiler.length(region), self.longest[region]))
 
@@ -92,11 +83,9 @@ class Tiling:
 
     @property
     def report(self) -> tuple[TiledRegion, ...]:
-        def along(name: str, part: Part) -> Size:
-            return (self.tiler.general.shape(name) or ())[part.axis]
-
+        general = self.tiler.general
         return tuple(
-            TiledRegion(each.outputs[0][0], along(*each.inputs[0]), len(each.members), rows, self.count(each))
+            TiledRegion(each.outputs[0][0], _along(general, each), len(each.members), rows, self.count(each))
             for each, rows in self.longest.items()
         )
 
@@ -108,8 +97,7 @@ class Tiler:
         self.least = self.whole  # the tiling that needs the least memory, of all that were tried
 
     def length(self, region: Region) -> int:
-        name, part = region.inputs[0]
-        return int((self.whole.sized.shape(name) or ())[part.axis])
+        return int(_along(self.whole.sized, region))
 
     @working_on("Tiling to meet the memory budget")
     def best(self) -> Tiling | None:
@@ -141,9 +129,8 @@ class Tiler:
             shapes += {fact.dims for fact in trace.facts.values()}
         if shapes:
             yield Flow(trace)
-        if not shapes or any(
-            type(atom) is Extreme for shape in shapes for size in shape or () for atom in atoms_of(size)
-        ):
+        atoms = (atom for shape in shapes for size in shape or () for atom in atoms_of(size))
+        if not shapes or Extreme in map(type, atoms):
             nonempty = {name for fact in self.general.trace.outputs for name in emptying(fact.dims or ())}
             yield from [Flow(certain_trace(program, nonempty), nonempty)] if nonempty else []
 
@@ -189,12 +176,17 @@ class Tiler:
             length = self.length(region)
             longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even tiles
         needed = {region: rows for region, rows in longest.items() if rows < self.length(region)}
-        if needed != longest and (fewer := finest.with_tiles(needed)).needed <= self.budget:
+        if needed != longest and (fewer := replace(finest, longest=needed)).needed <= self.budget:
             return fewer
         # Filling up the last tile takes some room too.
-        while (tiling := finest.with_tiles(longest)).needed > self.budget and max(longest.values()) > 1:
+        while (tiling := replace(finest, longest=longest)).needed > self.budget and max(longest.values()) > 1:
             longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
         return tiling
+
+
+def _along(model: SizedModel, region: Region) -> Size:
+    name, axis = region.axis
+    return (model.shape(name) or ())[axis]
 
 
 def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
@@ -213,9 +205,8 @@ def shortfall(least: Tiling, budget: Budget) -> BudgetError:
     named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
     parts = [f"the weights take {in_bytes(int(least.weights))}"] if least.weights else []
     parts += [f"{row.name!r} {in_bytes(use.sample(row.nbytes))}" for row in named]
-    parts += (
-        [f"{counted(len(others), 'other')} {in_bytes(sum(use.sample(row.nbytes) for row in others))}"] if others else []
-    )
+    if others:
+        parts.append(f"{counted(len(others), 'other')} {in_bytes(sum(use.sample(row.nbytes) for row in others))}")
     message = f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached is {in_bytes(least.needed)}"
     tensors = [row.name for row in use.live]
     return BudgetError(f"{message}, where {', '.join(parts)}", least=least.needed, tensors=tensors)

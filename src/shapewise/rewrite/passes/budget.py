@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from shapewise.analysis import SizedModel
@@ -34,7 +34,7 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
         raise shortfall(tiler.least, budget)
     nonempty = sorted(tiling.flow.nonempty) if tiling.flow and tiling.longest else []
     report = TilingReport(budget, tiling.needed, tiling.report, tuple(nonempty))
-    small = tiling.with_tiles(dict.fromkeys(tiling.longest, _ROWS_TO_VERIFY))
+    small = replace(tiling, longest=dict.fromkeys(tiling.longest, _ROWS_TO_VERIFY))
     return Done(tiling.general, report, variant=(lambda: small.general) if tiling.longest else None)
 
 

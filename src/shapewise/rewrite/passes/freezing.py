@@ -12,7 +12,7 @@ from shapewise.infer.program import Program
 from shapewise.opkit.containers import OptionalValue
 from shapewise.opkit.tensor import Fact
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.engine.interface import declared_dims
+from shapewise.rewrite.engine.interface import dim_protos
 from shapewise.rewrite.request import Done, Request
 
 
@@ -32,7 +32,7 @@ def frozen(general: SizedModel, sizes: Mapping[str, object]) -> SizedModel:
         raise UsageError(f"cannot fix {left[0]}, which is not a dimension of an input tensor")
     facts = certain_trace(program).facts
     for value in (*graph.output, *graph.value_info):
-        name, dims = value.name, declared_dims(value)
+        name, dims = value.name, dim_protos(value)
         if name in facts and len(dims) == len(_dims(facts[name])):
             for axis, (dim, old, new) in enumerate(zip(dims, _dims(general.walked(name)), _dims(facts[name]))):
                 if isinstance(new, int) and (new != old or dim.dim_param in sizes):

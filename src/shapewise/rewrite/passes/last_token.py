@@ -31,9 +31,7 @@ _LAST_TOKEN_KEY = "shapewise.last_token"  # in the model's metadata, as `output=
 def keep_last_token(model: SizedModel, request: Request) -> Done | None:
     if (logits := request.logits) is None:
         return None
-    return Done(
-        sliced_early(model, logits), LastToken(*logits), expected=lambda other: sliced_at_the_end(other, logits)
-    )
+    return Done(sliced_early(model, logits), LastToken(*logits), expected=partial(sliced_at_the_end, logits=logits))
 
 
 @dataclass(frozen=True)
@@ -66,11 +64,11 @@ def sliced_early(model: SizedModel, logits: Logits) -> SizedModel:
         members, inputs = upstream(flow, [], wanted, lambda _, only_tile: only_tile) or ([], [])
         if not members or not inputs:
             break
-        editor = Editor(model, flow.trace)
+        editor, region = Editor(model, flow.trace), Region(members, inputs, wanted, [])
         editor.go_to(model.program.graph, f"{logits.name}/last")
-        whole = extreme(editor, "Max", axis_size(editor, inputs[0][0], inputs[0][1].axis), 1)
+        whole = extreme(editor, "Max", axis_size(editor, *region.axis), 1)
         span = Span(whole, editor.add("Sub", whole, 1), 1)
-        (last,) = add_tile(editor, flow, Region(members, inputs, wanted, []), span, partial(_last, editor))
+        (last,) = add_tile(editor, flow, region, span, partial(_last, editor))
         try:
             return _finished(editor, model, logits, last)
         except DroppedChecks as refusal:

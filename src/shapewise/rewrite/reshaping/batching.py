@@ -96,8 +96,12 @@ class Batcher:
             pass
         elif node.op_type in SHARE_A_RANGE:
             raise NoRule(node, "would quantise all rows by one range")
-        elif not (name in ("Gather", "GatherND") and self._pick_within_rows(node)):
-            self._along(node, self._link(node))
+        elif name in ("Gather", "GatherND") and (slot := self._pick_within_rows(node)):
+            self.changes.append(Change(node, "its indices", outcome=", which now count within each row"))
+            self.slots[node.outputs[0]] = slot
+        else:
+            batched = {at: self.slots[each] for at, each in enumerate(node.inputs) if each in self.slots}
+            self._along(node, batched, self._link(node, batched))
 
     # Sizes
 
@@ -128,13 +132,12 @@ class Batcher:
             data, slot = self.moved(x, Slot(0)), Slot(0)
             if (place := self._best_place(node, slot)) is None:
                 raise Stuck(node, "makes a scalar, which has no axis for the batch")
-        rank = len(new)
         if self.flow.copied_axes(node):
-            axes = np.arange(rank).clip(max=len(old) - 1)
+            axes = np.arange(len(new)).clip(max=len(old) - 1)
             copied = editor.add("Gather", self._row_shape(data, len(old), slot.axis), axes)
             sizes = editor.add("Where", [each == 0 for each in entries], copied, sizes)
         if entries[place.axis] != -1:
-            sizes = editor.add("Mul", sizes, self._scale(rank, place.axis))
+            sizes = editor.add("Mul", sizes, self._scale(len(new), place.axis))
             self.changes.append(Change(node, f"axis {place.axis} of its target", (target, place.axis)))
         self.editor.rewire(node, {0: data, 1: sizes})
         self.slots[y] = place
@@ -183,18 +186,18 @@ class Batcher:
 
     # Operators
 
-    def _link(self, node: Node) -> Link:
+    def _link(self, node: Node, batched: Mapping[int, Slot]) -> Link:
         """Choose the axis along which the node takes the batch, so that the fewest inputs need moving."""
-        batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
-        links = self.flow.node_map(node).links
-        if node.op_type == "Squeeze" and not WalkedNode(node, self.flow.steps[node]).ints("axes", 1):
+        step, node_map = self.flow.steps[node], self.flow.node_map(node)
+        links = node_map.links
+        if node.op_type == "Squeeze" and not WalkedNode(node, step).ints("axes", 1):
             raise Stuck(node, "drops every axis of size 1, and so the batch axis too")
-        if self.flow.steps[node].index_map is None:
+        if step.index_map is None:
             raise NoRule(node, "has no rule for a batch")
         for at, slot in batched.items():
             is_free = any(link.inputs.get(at) == slot.axis for link in links)
             is_data = at == 0 or node.op_type in ("Concat", "MatMul")
-            if slot.is_sure and is_data and not is_free and self.flow.steps[node].costed and not self._takes_all(node):
+            if slot.is_sure and is_data and not is_free and step.costed and not self._takes_all(node):
                 if node.op_type.startswith(_WITHIN_A_ROW):
                     raise NoRule(node, "has no rule for a batch")
                 raise (Stuck if links or node.op_type.startswith(_ALONG_AN_AXIS) else NoRule)(node, _ACROSS)
@@ -204,9 +207,7 @@ class Batcher:
             if not batched.keys() <= link.inputs.keys() or link.shifted:
                 return False
             size = self._size(node, link)
-            return self.flow.node_map(node).is_view or all(
-                self.shape(node.inputs[at])[link.inputs[at]] == size for at in batched
-            )
+            return node_map.is_view or all(self.shape(node.inputs[at])[link.inputs[at]] == size for at in batched)
 
         def moves(link: Link) -> tuple[int, bool, int]:
             count = sum(1 + slot.is_sure for at, slot in batched.items() if slot.axis != link.inputs[at])
@@ -220,19 +221,16 @@ class Batcher:
         """Whether it is a Slice that runs forwards from the first row, as converters write for axes that stay whole."""
         if node.op_type != "Slice" or node.inputs[0] not in self.slots:
             return False
-        known, rank = WalkedNode(node, self.flow.steps[node]), len(self.shape(node.inputs[0]))
-        starts = known.input(1).values or ()
-        axes = (known.input(3).values if 3 in known.given else range(len(starts))) or ()
-        steps = (known.input(4).values if 4 in known.given else [1] * len(starts)) or ()
-        own = self.slots[node.inputs[0]].axis
+        given = {at: self.flow.facts[name].values or () for at, name in enumerate(node.inputs) if name}
+        starts, own, rank = given[1], self.slots[node.inputs[0]].axis, len(self.shape(node.inputs[0]))
+        axes, steps = given.get(3, range(len(starts))), given.get(4, [1] * len(starts))
         return all(cut == [0, 1] for axis, *cut in zip(axes, starts, steps) if axis in (own, own - rank))
 
     def _size(self, node: Node, link: Link) -> Size:
         at, axis = next(iter(link.outputs.items()))
         return self.shape(node.outputs[at])[axis]
 
-    def _along(self, node: Node, link: Link) -> None:
-        batched = {at: self.slots[name] for at, name in enumerate(node.inputs) if name in self.slots}
+    def _along(self, node: Node, batched: Mapping[int, Slot], link: Link) -> None:
         others = [at for at in link.inputs if at not in batched]
         is_mutual = node.op_type in _BROADCAST_BOTH_WAYS  # otherwise the first operand sets the size
         may_stay = [at for at in others if link.broadcasts and (is_mutual or at != min(link.inputs))]
@@ -260,41 +258,33 @@ class Batcher:
             is_sure &= self._size(node, link) == 1
         self.slots.update({node.outputs[at]: Slot(axis, outer, is_sure) for at, axis in link.outputs.items()})
 
-    def _pick_within_rows(self, node: Node) -> bool:
+    def _pick_within_rows(self, node: Node) -> Slot | None:
         """Batch a Gather or GatherND whose indices were folded for a batch of 1, like those into a padding mask."""
         (x, indices), (y,), editor = node.inputs, node.outputs, self.editor
         if x not in self.slots or self.shape(indices)[:1] != (1,):
-            return False
+            return None
         slot, shape, rank = self.slots[x], self.shape(x), len(self.shape(indices))
         if node.op_type == "GatherND":
             if indices in self.slots or slot.axis or shape[0] != 1 or rank < 2 or node.attribute("batch_dims"):
-                return False
+                return None
             rows = editor.add("Range", 0, editor.add("Gather", self.batch, 0), 1)
-            columns = int(self.shape(indices)[-1])
-            offsets = editor.add(
-                "Mul", editor.add("Reshape", rows, [-1, *[1] * (rank - 1)]), np.eye(columns, dtype="i8")[0]
-            )
-            kept = editor.add("Mul", indices, 1 - np.eye(columns, dtype="i8")[0])
-            self.editor.rewire(node, {1: editor.add("Add", kept, offsets)})
+            first_column = np.eye(int(self.shape(indices)[-1]), dtype="i8")[0]
+            offsets = editor.add("Mul", editor.add("Reshape", rows, [-1, *[1] * (rank - 1)]), first_column)
+            editor.rewire(node, {1: editor.add("Add", editor.add("Mul", indices, 1 - first_column), offsets)})
+            return slot
+        axis = node.attribute("axis", 0) % len(shape)
+        if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or editor.opset < 12)):
+            return None
+        sizes = editor.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
+        data = self.moved(x, Slot(axis))
+        by_row = reshaped(editor, data, with_element(editor, sizes, len(shape) + 1, axis, self.batch))
+        if indices in self.slots:
+            own = editor.add_with_axes("Unsqueeze", self.moved(indices, Slot(0)), [rank])
+            picked = editor.add("GatherND", by_row, editor.add("Cast", own, to=TensorProto.INT64), batch_dims=1)
         else:
-            axis = node.attribute("axis", 0) % len(shape)
-            if slot.axis != axis or slot.is_sure or (indices in self.slots and (axis or editor.opset < 12)):
-                return False
-            sizes = editor.add("Gather", self._row_shape(x, len(shape), axis), sorted([axis, *range(len(shape))]))
-            by_row = reshaped(
-                editor, self.moved(x, Slot(axis)), with_element(editor, sizes, len(shape) + 1, axis, self.batch)
-            )
-            if indices in self.slots:
-                own = editor.add_with_axes("Unsqueeze", self.moved(indices, Slot(0)), [rank])
-                editor.replace(
-                    y, editor.add("GatherND", by_row, editor.add("Cast", own, to=TensorProto.INT64), batch_dims=1)
-                )
-            else:
-                editor.replace(y, editor.add("Gather", by_row, editor.add("Gather", indices, 0), axis=axis + 1))
-            slot = Slot(axis)
-        self.changes.append(Change(node, "its indices", outcome=", which now count within each row"))
-        self.slots[y] = slot
-        return True
+            picked = editor.add("Gather", by_row, editor.add("Gather", indices, 0), axis=axis + 1)
+        editor.replace(y, picked)
+        return Slot(axis)
 
     # Bodies
 

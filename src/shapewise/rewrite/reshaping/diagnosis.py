@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from onnx import ValueInfoProto
 
 from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.flow import Flow
@@ -123,9 +125,8 @@ class Suspect:
         changes, stuck = (self.attempt.changes, self.attempt.stuck) if self.attempt else ((), ())
         causes = {each.node.name: cause for each in changes if (cause := self._cause(each))}
         causes |= {each.place.name: f"it {each.reason}" for each in stuck}
-        inputs = ", ".join(
-            shown(self.model.trace.facts[name]) for name in self.node.inputs if name in self.model.trace.facts
-        )
+        facts = self.model.trace.facts
+        inputs = ", ".join(shown(facts[name]) for name in self.node.inputs if name in facts)
         doubts = self.attempt.doubts if self.attempt else []
         causes |= {x.node: f"it {x.constant}, which may or may not stand for the old size" for x in doubts}
         if not self.can_be_freed or self.is_guessed:
@@ -178,24 +179,21 @@ def _mixing(model: SizedModel) -> Iterator[Suspect]:
         if key in seen or not entries or -1 not in entries or not (dims := step.outputs[0].dims):
             continue
         seen.add(key)
-        rest = dims[entries.index(-1)]
+        rest, shape = dims[entries.index(-1)], model.shape(node.inputs[0]) or ()
         for batch in symbols_of(rest) & batches if symbols_of(rest) <= set(model.symbols) else ():
             problem = f"at some sizes, the rows of {batch} are mixed with another axis"
-            if node.inputs[0] not in from_data and batch not in symbols_of(product(model.shape(node.inputs[0]) or ())):
-                problem = (
-                    f"a stored tensor is dealt out among the rows of {batch}, so a row depends on the batch's size"
-                )
-                has_one_row = (model.shape(node.inputs[0]) or ())[:1] == (1,)
-                yield Suspect(model, "mixes", problem, node, {batch: 1} if has_one_row else {})
+            if node.inputs[0] not in from_data and batch not in symbols_of(product(shape)):
+                problem = f"a stored tensor is dealt out among the rows of {batch}"
+                sizes = {batch: 1} if shape[:1] == (1,) else {}
+                yield Suspect(model, "mixes", f"{problem}, so a row depends on the batch's size", node, sizes)
             elif _needs_other_rows(model, node, batch):
                 yield _with_baked_length(model, problem, node, sorted(symbols_of(rest) - {batch}), entries)
-            elif _is_baked_batch(model, node, batch, entries):
+            elif shape[:1] == (symbol(batch),) and _is_baked_batch(model, batch, entries[0]):
                 yield Suspect(model, "mixes", problem, node, {batch: entries[0]}, may_be_meant=entries[0] != 1)
 
 
-def _is_baked_batch(model: SizedModel, node: Node, batch: str, entries: Sequence[Size]) -> bool:
-    has_batch_first = (model.shape(node.inputs[0]) or ())[:1] == (symbol(batch),)
-    return has_batch_first and isinstance(entries[0], int) and entries[0] > 0 and _mixing_affects_output(model, batch)
+def _is_baked_batch(model: SizedModel, batch: str, entry: Size) -> bool:
+    return isinstance(entry, int) and entry > 0 and _mixing_affects_output(model, batch)
 
 
 def _from_data(model: SizedModel) -> set[str]:
@@ -260,17 +258,20 @@ def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
             sizes = enumerate(flow.shape(node.inputs[0]) or ())
             if any(axis not in apart and batch in symbols_of(size) and size != symbol(batch) for axis, size in sizes):
                 return True
-    declared = {value.name: declared_dims(value.type) or [] for value in model.source.proto.graph.output}
+    declared = _declared(model.source.proto.graph.output)
     return any(dims[:1] == [batch] and (model.shape(name) or ())[:1] == (1,) for name, dims in declared.items())
+
+
+def _declared(values: Iterable[ValueInfoProto]) -> dict[str, list[int | str | None]]:
+    return {value.name: declared_dims(value.type) or [] for value in values}
 
 
 def misnamed_inputs(model: SizedModel) -> list[tuple[str, int, str]]:
     """Input axes whose names are formulas that the graph does not require, as (input, axis, name)."""
-    graph = model.source.proto.graph
     trusting = read_inputs(model.source, model.program.graph.initializers)
     if model.program.name_assumptions or not trusting.assumptions:
         return []
-    named = {value.name: declared_dims(value.type) or [] for value in graph.input}
+    named = _declared(model.source.proto.graph.input)
     return [
         (name, axis, str(named[name][axis]))
         for name in model.inputs
@@ -285,29 +286,19 @@ def _names(model: SizedModel) -> Iterator[Finding]:
         own = (model.shape(name) or ())[axis]
         needs = [each for each in model.requirements if not symbols_of(own).isdisjoint(each.symbols)]
         cause = f"the graph needs {needs[0].condition}" if needs else "taken at its word, it would pin a symbol"
-        yield Finding(
-            "name",
-            f"axis {axis} of {name} is named {text!r}, which it need not be",
-            needs[0].node if needs else name,
-            cause,
-            remedy,
-            True,
-        )
-    declared = {value.name: declared_dims(value.type) or [] for value in model.source.proto.graph.output}
+        problem = f"axis {axis} of {name} is named {text!r}, which it need not be"
+        yield Finding("name", problem, needs[0].node if needs else name, cause, remedy, True)
+    declared = _declared(model.source.proto.graph.output)
     for conflict in model.conflicts:
         pairs = zip(declared.get(conflict.tensor, ()), model.shape(conflict.tensor) or ())
-        wrong = [
-            (dim, size)
-            for dim, size in pairs
-            if dim in model.symbols and not model.trace.decide(eq(symbol(str(dim)), size))
-        ]
+        named = [(str(dim), size) for dim, size in pairs if dim in model.symbols]
+        wrong = [(dim, size) for dim, size in named if not model.trace.decide(eq(symbol(dim), size))]
         if wrong:
             problem = f"output {conflict.tensor} has a dimension named {wrong[0][0]}, which is really {wrong[0][1]}"
             yield Finding("name", problem, conflict.tensor, str(conflict), remedy, True)
         else:
-            yield Finding(
-                "stale", str(conflict), conflict.tensor, "the file's declaration is out of date", "run annotate"
-            )
+            cause = "the file's declaration is out of date"
+            yield Finding("stale", str(conflict), conflict.tensor, cause, "run annotate")
 
 
 def lint_of(model: SizedModel) -> Lint:

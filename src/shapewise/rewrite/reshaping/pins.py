@@ -24,9 +24,7 @@ def pinning_parts(clause: Clause, symbols: Collection[str]) -> Iterator[Clause]:
     if not all(each.sign == "==" for each in clause) or names_in(clause).isdisjoint(symbols):
         return
     parts = [tuple(condition.relations) for condition, _ in simplify([clause])]
-    found = [
-        each for each in parts if _has_one_varying_side(each, symbols) and not any(x.tests_remainder for x in each)
-    ]
+    found = [x for x in parts if _has_one_varying_side(x, symbols) and not any(each.tests_remainder for each in x)]
     # `h//2 == 8` simplifies to a range, and `n == 1 or n == 2` to a bound.
     is_hidden_pin = not found and parts and _has_one_varying_side(clause, symbols) and _grows(clause, symbols)
     yield from [clause] if is_hidden_pin else found

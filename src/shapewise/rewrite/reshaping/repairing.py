@@ -51,9 +51,8 @@ def _is_a_defect(suspect: Suspect, doubts: Doubts) -> bool:
     if not suspect.may_be_meant:
         return True
     ((name, size),) = suspect.sizes.items()
-    is_baked = doubts.follows(
-        suspect.node, f"has the size {size} beside a -1", f"it stays {size}", f"it becomes {name}"
-    )
+    constant = f"has the size {size} beside a -1"
+    is_baked = doubts.follows(suspect.node, constant, f"it stays {size}", f"it becomes {name}")
     require_freed("repair it", still_open(doubts.entries), [])
     return is_baked
 
@@ -66,9 +65,8 @@ def _require_repairable(suspect: Suspect) -> None:
     if suspect.is_guessed:
         example = ",".join(f"{name}={size}" for name, size in suspect.sizes.items())
         advice = f"Give those that it was exported at, as in --at {example} (at= in Python)"
-        raise ShapeError(
-            f"cannot repair it: {suspect.problem}, which several sizes meet. {advice}", node=suspect.node.name
-        )
+        problem = f"{suspect.problem}, which several sizes meet. {advice}"
+        raise ShapeError(f"cannot repair it: {problem}", node=suspect.node.name)
 
 
 def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:

@@ -26,10 +26,6 @@ class Freed:
         role = self.role or symbol_role_by_name(name)
         return role == BATCH if role else any(axis == 0 for _, axis in self.axes)
 
-    def is_batch(self, name: str) -> bool:
-        """Whether it frees a batch of 1, so that each new row must give what the model gave for one."""
-        return self.old == 1 and self.counts_rows(name)
-
 
 @dataclass
 class ReshapeRequest:
@@ -51,8 +47,8 @@ class ReshapeRequest:
 
 
 def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
-    """The freed symbols other than batches of 1."""
-    return {name: each for name, each in freed.items() if not each.is_batch(name)}
+    """The freed symbols other than batches of 1, where each new row must give what the model gave for one."""
+    return {name: each for name, each in freed.items() if each.old != 1 or not each.counts_rows(name)}
 
 
 def request_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> ReshapeRequest:
@@ -67,9 +63,8 @@ def request_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[
         if (before := model.shape(name)) is None:
             raise UsageError(f"input {name!r} is no tensor of a known rank")
         if not isinstance(shape, Sequence) or isinstance(shape, str) or len(shape) != len(before):
-            raise UsageError(
-                f"input {name!r} is {model.fact(name)!r}, so it needs {len(before)} dimensions, not {shape!r}"
-            )
+            needs = f"needs {len(before)} dimensions, not {shape!r}"
+            raise UsageError(f"input {name!r} is {model.fact(name)!r}, so it {needs}")
         for axis, (size, typed) in enumerate(zip(before, shape)):
             dim = _read_dim(typed, f"axis {axis} of {name!r}")
             if isinstance(size, int):
@@ -119,9 +114,8 @@ def _symbol(name: str, size: Dim) -> str:
 
 
 def _read_dim(typed: object, what: str) -> int | str:
-    text = (
-        str(typed).strip().strip("`") if isinstance(typed, str | Integral | Dim) and not isinstance(typed, bool) else ""
-    )
+    is_readable = isinstance(typed, str | Integral | Dim) and not isinstance(typed, bool)
+    text = str(typed).strip().strip("`") if is_readable else ""
     if text.isdecimal() and len(text) < 19:
         return int(text)
     if not text or is_placeholder(text):

@@ -20,7 +20,7 @@ from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Repair, Reshaping
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.engine.interface import declared_dims
+from shapewise.rewrite.engine.interface import dim_protos
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.options import FIRST_OPSET, Options
@@ -147,9 +147,7 @@ def tidied(
 def _with_values(model: SizedModel, values: Mapping[str, object]) -> SizedModel:
     """Each of these inputs becomes a constant."""
     arrays = {name: np.asarray(value) for name, value in values.items()}
-    arrays = {
-        name: with_rank_of(name, x, model.shape(name)) if name in model.inputs else x for name, x in arrays.items()
-    }
+    arrays |= {name: with_rank_of(name, x, model.shape(name)) for name, x in arrays.items() if name in model.inputs}
     sized = model.with_inputs(arrays)
     model = frozen(model, sized.sizes) if sized.sizes else model
     editor = Editor(model, model.trace)
@@ -172,7 +170,7 @@ def _renamed(model: SizedModel, names: Mapping[str, str]) -> SizedModel:
             if symbols_of(size) & names.keys():
                 editor.resize(name, axis, next((names[old] for old in names if size == symbol(old)), change(size)))
     for value in (each for each in model.source.proto.graph.input if not each.type.HasField("tensor_type")):
-        for axis, dim in enumerate(declared_dims(value)):
+        for axis, dim in enumerate(dim_protos(value)):
             if dim.dim_param in names:
                 editor.resize(value.name, axis, names[dim.dim_param])
     return model_of(replace(editor.finish().source, roles=roles))
