@@ -163,14 +163,11 @@ def _clauses_of(proposal: Proposal, nodes: Iterable[ir.Node]) -> list[Clause]:
 
 def _refuse_zero_divisor(proposal: Proposal, old: ir.Value, new: ir.Value) -> None:
     """onnxruntime refuses to load an integer division by a constant 0, even in a branch that never runs."""
-    if (
-        proposal.edit.fact(new).dtype not in INTEGERS
-        or not proposal.edit.is_constant(new)
-        or proposal.edit.is_constant(old)
-    ):
+    edit = proposal.edit
+    if edit.fact(new).dtype not in INTEGERS or not edit.is_constant(new) or edit.is_constant(old):
         return
     if any(use.node.op_type in ("Div", "Mod") and use.idx == 1 for use in old.uses()):
-        divisor = proposal.edit.constant(new)
+        divisor = edit.constant(new)
         if divisor is not None and not divisor.all():
             raise Refusal("it would divide by a constant 0")
 
@@ -205,13 +202,12 @@ def _refuse_vacuous_check(proposal: Proposal, old: ir.Value, new: ir.Value, clau
             continue
         names = names_in(same := (eq(was, now),))
         earlier = workspace.required_before.get(old, ())
-        if only_bars_empty_inputs(same) or Enforced([*earlier, same], len(earlier)).follows_from(
-            [*clauses, *earlier[-1:]]
-        ):
+        equality = Enforced([*earlier, same], len(earlier))
+        if only_bars_empty_inputs(same) or equality.follows_from([*clauses, *earlier[-1:]]):
             continue
         for node in _downstream(old):
             for requirement in workspace.enforced.get(node, ()):
-                if not names.isdisjoint(names_in(requirement.clauses[requirement.place])):
+                if not names.isdisjoint(names_in(requirement.clause)):
                     raise Refusal(f"no node would be left to enforce {requirement.wording}")
 
 
@@ -233,7 +229,7 @@ def _handed_on(
     for node in removed:
         for requirement in proposal.workspace.enforced.get(node, ()):
             if not requirement.follows_from(clause for each in applied.values() for clause in each.clauses):
-                if names_in(requirement.clauses[requirement.place]) & proposal.workspace.symbols_of_unread_masks:
+                if names_in(requirement.clause) & proposal.workspace.symbols_of_unread_masks:
                     continue
                 raise Refusal(f"no node would be left to enforce {requirement.wording}")
             for heir in applied:

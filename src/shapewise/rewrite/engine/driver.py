@@ -82,11 +82,8 @@ class Driver:
         for scope in self.workspace.scopes.values():
             for value in scope.graph.initializers.values():
                 tensor = self.workspace.tensor_of(value)
-                if (
-                    tensor is not None
-                    and tensor.size <= SMALL_BYTES
-                    and (array := self.workspace.array_of(value)) is not None
-                ):
+                is_small = tensor is not None and tensor.size <= SMALL_BYTES
+                if is_small and (array := self.workspace.array_of(value)) is not None:
                     scope.literals.setdefault(content_of(array), value)
         for stage in list(Stage)[: Stage.LAST]:
             # Attention does not run again with KERNELS, which may fuse an unfused block's products and hide its reason.

@@ -291,9 +291,8 @@ class Edit:
 
     def store_tensor(self, tensor: ir.TensorProtocol, key: Hashable = None) -> ir.Value:
         """A constant whose data need not be loaded."""
-        if isinstance(
-            tensor, ir.serde.TensorProtoTensor | ir.ExternalTensor
-        ):  # renaming must not reach the caller's proto
+        if isinstance(tensor, ir.serde.TensorProtoTensor | ir.ExternalTensor):
+            # Renaming must not reach the caller's proto.
             tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
         tensor.name = self._workspace.names.fresh("weight" if key is None else "constant")
         value = self._proposal.stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)

@@ -120,7 +120,7 @@ def _refuse_dropped_checks(before: SizedModel, after: SizedModel, copied: Collec
     dropped = {
         node: requirement.wording
         for node, requirement in enforcers(before.trace)
-        if node in copied or names_in(requirement.clauses[requirement.place]) <= symbols
+        if node in copied or names_in(requirement.clause) <= symbols
         if not requirement.follows_from(kept)
     }
     if dropped:

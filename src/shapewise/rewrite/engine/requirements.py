@@ -19,14 +19,14 @@ class Enforced:
     """One requirement of a graph: `clauses[place]`, where `clauses` are all its requirements in node order."""
 
     def __init__(self, clauses: Sequence[Clause], place: int) -> None:
-        self.clauses, self.place = clauses, place
+        self.clause, self._clauses, self._place = clauses[place], clauses, place
         self._answers: dict[tuple[Clause, ...], bool] = {}
 
     @cached_property
     def wording(self) -> str:
-        if length(clause := [self.clauses[self.place]]) > _LONGEST_SHOWN:
-            return f"a requirement on {', '.join(sorted(names_in(clause[0])))}"
-        return " and ".join(str(condition) for condition, _ in simplify(clause)) or str(Condition(clause[0]))
+        if length([self.clause]) > _LONGEST_SHOWN:
+            return f"a requirement on {', '.join(sorted(names_in(self.clause)))}"
+        return " and ".join(str(condition) for condition, _ in simplify([self.clause])) or str(Condition(self.clause))
 
     def follows_from(self, others: Iterable[Clause]) -> bool:
         """Whether these and the earlier requirements imply it. Later ones do not count: they assume this one."""
@@ -35,25 +35,22 @@ class Enforced:
         return self._answers[given]
 
     def _follows_from(self, given: Sequence[Clause]) -> bool:
-        clause = self.clauses[self.place]
-        if clause in given or not given:
+        if self.clause in given or not given:
             return bool(given)
-        names = names_in(clause).union(*map(names_in, given))
-        earlier = [each for each in self.clauses[: self.place] if not names.isdisjoint(names_in(each))]
-        if length([*earlier, *given, clause]) > LONGEST_SOLVED:
+        names = names_in(self.clause).union(*map(names_in, given))
+        earlier = [each for each in self._clauses[: self._place] if not names.isdisjoint(names_in(each))]
+        if length([*earlier, *given, self.clause]) > LONGEST_SOLVED:
             earlier = [each for each in earlier if length([each]) <= _LONGEST_SHOWN // 4]
-        return implies([*earlier, *given], clause)
+        return implies([*earlier, *given], self.clause)
 
 
 def required_by_then(trace: Trace) -> dict[Node, Sequence[Clause]]:
     """For each node, what it and the nodes before it require. A body's requirements count as coming last."""
     constraints = binding(trace.findings.constraints)
     places = {node: at for at, node in enumerate(trace.graph.nodes)}
-    around = tuple(
-        sorted(set(trace.known).difference(constraint.clause for constraint in constraints), key=str)
-    )  # what a body inherits from its outer graph
     found: dict[Node, Sequence[Clause]] = {}
-    known = around
+    inherited = set(trace.known).difference(constraint.clause for constraint in constraints)  # from an outer graph
+    known = tuple(sorted(inherited, key=str))
     pending = sorted(constraints, key=lambda constraint: -places.get(constraint.node, len(places)))
     for at, node in enumerate(trace.graph.nodes):
         while pending and places.get(pending[-1].node, len(places)) <= at:

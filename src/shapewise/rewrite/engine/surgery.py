@@ -69,9 +69,8 @@ def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacement
         if new is None:
             continue
         if old.is_graph_output() and not _can_be_output(proposal, new):
-            copy = ir.node(
-                "Identity", [new], outputs=[ir.Value()], name=proposal.workspace.names.fresh(f"{old.name}_copy")
-            )
+            name = proposal.workspace.names.fresh(f"{old.name}_copy")
+            copy = ir.node("Identity", [new], outputs=[ir.Value()], name=name)
             graph.insert_before(old.producer() or graph[0], copy)
             fresh.add(new := copy.outputs[0])
         if new in fresh or old.is_graph_output():

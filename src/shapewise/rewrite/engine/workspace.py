@@ -160,8 +160,8 @@ class Workspace:
                 if applied := self.derive(scope, node):
                     for clause in applied.clauses:
                         if clause not in required and not only_bars_empty_inputs(clause):
-                            self.enforced.setdefault(node, []).append(Enforced(required, len(required)))
                             required.append(clause)
+                            self.enforced.setdefault(node, []).append(Enforced(required, len(required) - 1))
 
     def graphs(self) -> list[ir.Graph]:
         """The main graph and its subgraphs."""

@@ -72,7 +72,7 @@ class Tiling:
 
     @property
     def weights(self) -> Size:
-        return self.sized.weight_bytes if self.tiler.counts_weights else 0
+        return self.sized.weight_bytes if self.tiler.budget.weights else 0
 
     def count(self, region: Region) -> int:
         return int(ceil_divide(self.tiler.length(region), self.longest[region]))
@@ -92,34 +92,36 @@ class Tiling:
 
 class Tiler:
     def __init__(self, general: SizedModel, sizes: Mapping[str, Size], budget: Budget) -> None:
-        self.general, self.sizes, self.budget, self.counts_weights = general, sizes, budget.usable, budget.weights
+        self.general, self.sizes, self.budget = general, sizes, budget
         self.whole = Tiling(self, None, {})
-        self.least = self.whole  # the tiling that needs the least memory, of all that were tried
 
     def length(self, region: Region) -> int:
         return int(_along(self.whole.sized, region))
 
     @working_on("Tiling to meet the memory budget")
-    def best(self) -> Tiling | None:
-        """The tiling with the fewest regions that meets the budget."""
-        if self.whole.needed <= self.budget:
+    def best(self) -> Tiling:
+        """The tiling with the fewest regions that meets the budget. Raises BudgetError where there is none."""
+        usable = self.budget.usable
+        if self.whole.needed <= usable:
             return self.whole
-        if self.whole.weights >= self.budget:
-            return None
+        if self.whole.weights >= usable:
+            raise _shortfall(self.whole, usable)
         if opset_of(self.general) < FIRST_OPSET:
             raise UsageError(f"tiling needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one")
-        found = []
+        found, least = [], self.whole  # `least` needs the least memory of all that were tried
         for flow in self._flows():
             for finest in self._finest_tilings(flow):
-                self.least = min(self.least, finest, key=lambda tiling: tiling.needed)
-                if finest.needed <= self.budget:
+                least = min(least, finest, key=lambda tiling: tiling.needed)
+                if finest.needed <= usable:
                     try:
                         found.append(tiling := self._coarsest(finest))
                     except Rejected:
                         found.append(tiling := finest)
                     if tiling.has_low_loop_overhead:
                         return tiling
-        return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)), default=None)
+        if not found:
+            raise _shortfall(least, usable)
+        return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)))
 
     def _flows(self) -> Iterator[Flow]:
         """The traces to tile. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
@@ -172,14 +174,14 @@ class Tiler:
         for region in (each for each in finest.longest if loops[each] in position):
             at = position[loops[region]]
             for_a_row = max(int(sized.figure(profile.inside[at])), 1)
-            room = self.budget - int(finest.weights + sized.figure(live[at]))
+            room = self.budget.usable - int(finest.weights + sized.figure(live[at]))
             length = self.length(region)
             longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even tiles
         needed = {region: rows for region, rows in longest.items() if rows < self.length(region)}
-        if needed != longest and (fewer := replace(finest, longest=needed)).needed <= self.budget:
+        if needed != longest and (fewer := replace(finest, longest=needed)).needed <= self.budget.usable:
             return fewer
         # Filling up the last tile takes some room too.
-        while (tiling := replace(finest, longest=longest)).needed > self.budget and max(longest.values()) > 1:
+        while (tiling := replace(finest, longest=longest)).needed > self.budget.usable and max(longest.values()) > 1:
             longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
         return tiling
 
@@ -197,9 +199,9 @@ def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
             yield limit
 
 
-def shortfall(least: Tiling, budget: Budget) -> BudgetError:
-    if least.weights >= budget.usable:
-        message = f"the weights alone take {in_bytes(int(least.weights))}, and the budget is {in_bytes(budget.usable)}"
+def _shortfall(least: Tiling, usable: int) -> BudgetError:
+    if least.weights >= usable:
+        message = f"the weights alone take {in_bytes(int(least.weights))}, and the budget is {in_bytes(usable)}"
         return BudgetError(message, least=int(least.weights))
     use = MemoryUse(least.sized, None)
     named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
@@ -207,6 +209,6 @@ def shortfall(least: Tiling, budget: Budget) -> BudgetError:
     parts += [f"{row.name!r} {in_bytes(use.sample(row.nbytes))}" for row in named]
     if others:
         parts.append(f"{counted(len(others), 'other')} {in_bytes(sum(use.sample(row.nbytes) for row in others))}")
-    message = f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached is {in_bytes(least.needed)}"
+    message = f"cannot fit in {in_bytes(usable)}: the least that can be reached is {in_bytes(least.needed)}"
     tensors = [row.name for row in use.live]
     return BudgetError(f"{message}, where {', '.join(parts)}", least=least.needed, tensors=tensors)

@@ -11,7 +11,7 @@ from shapewise.memory.budget import Budget
 from shapewise.results.optimization import TiledRegion
 from shapewise.results.pass_report import Report, Section, grouped, nonempty_notes
 from shapewise.results.unknown_names import named_as
-from shapewise.rewrite.memory.tiling import Tiler, shortfall
+from shapewise.rewrite.memory.tiling import Tiler
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
@@ -29,9 +29,7 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     """Raises BudgetError where tiling is not enough."""
     if (budget := request.budget) is None:
         return None
-    tiler = Tiler(named_as(request.before, model), request.sizes, budget)
-    if (tiling := tiler.best()) is None:
-        raise shortfall(tiler.least, budget)
+    tiling = Tiler(named_as(request.before, model), request.sizes, budget).best()
     nonempty = sorted(tiling.flow.nonempty) if tiling.flow and tiling.longest else []
     report = TilingReport(budget, tiling.needed, tiling.report, tuple(nonempty))
     small = replace(tiling, longest=dict.fromkeys(tiling.longest, _ROWS_TO_VERIFY))

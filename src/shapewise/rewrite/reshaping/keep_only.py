@@ -40,10 +40,8 @@ def _equal_parts(visit: Visit) -> None:
     """torch exports `chunk` and `split` alike, but only `chunk` keeps its number of parts at other sizes."""
     node = visit.node
     is_even = node.op_type == "Split" and 1 not in visit.inputs and "split" not in node.signature.attributes
-    if is_even and visit.axis in visit.varying():
-        visit.follows(
-            f"cuts axis {visit.axis} into {len(node.outputs)} equal parts", "their number stays, and they grow"
-        )
+    if is_even and (axis := visit.axis) in visit.varying():
+        visit.follows(f"cuts axis {axis} into {len(node.outputs)} equal parts", "their number stays, and they grow")
 
 
 def _table_of_the_old_size(visit: Visit) -> None:

@@ -6,8 +6,9 @@ constant stands for a length, or that it does not. Any other constant is a doubt
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import onnx_ir as ir
 
@@ -229,7 +230,8 @@ class Follower:
         for at, axis, old in loose_axes(visit, self._probes.olds):
             constant = f"has the stored {visit.old_fact(at)!r}, whose axis {axis} is {old}"
             readings = self._sizes.of_count(old, (visit.rank(at), axis))
-            if (size := self._settled((node, at, "axis", axis), node, old, constant, readings, None)) != old:
+            ask = partial(self.doubts.pick, node, constant, old, readings)
+            if (size := self._settled((node, at, "axis", axis), old, ask)) != old:
                 wanted.setdefault(at, {})[axis] = size
         for at, sizes in wanted.items():
             self._stretch(visit, at, sizes)
@@ -240,11 +242,10 @@ class Follower:
             return
         old, rank = visit.values(at)[element], len(self.flow.shape(node.outputs[0]) or ())
         own = visit.varying().get(-1 if axis is None else axis - (rank - visit.rank()) * (node.op_type == "Expand"))
-        others = self._sizes.of_count(old, (rank, axis), own.new if own else None)
-        readings = [*likeliest, *others]
+        readings = [*likeliest, *self._sizes.of_count(old, (rank, axis), own.new if own else None)]
         constant = f"has the {noun} {old}" + (f" on axis {axis}" if axis is not None else "")
-        size = self._settled((node, at, element), node, old, constant, readings, (at, element))
-        if size != old:
+        ask = partial(self.doubts.pick, node, constant, old, readings, (at, element))
+        if (size := self._settled((node, at, element), old, ask)) != old:
             visit.restate(at, element, size)
 
     def _is_measured(self, place: Place) -> bool:
@@ -252,15 +253,7 @@ class Follower:
         nodes = (each.node for each in self._provenance.causes([place]) if each.node)
         return any(each.op_type in ("Shape", "Size") and each.inputs[0] not in self.flow.fixed for each in nodes)
 
-    def _settled(
-        self,
-        site: Hashable,
-        node: Node,
-        old: int,
-        constant: str,
-        readings: Sequence[Reading],
-        place: tuple[int, int] | None,
-    ) -> Size:
+    def _settled(self, site: Hashable, old: int, ask: Callable[[], Reading | None]) -> Size:
         """The constant's value at the new sizes: a probe in the first walk, then what was proved or chosen."""
         sign = -1 if old < 0 else 1
         if self._is_probing and old:
@@ -268,7 +261,7 @@ class Follower:
             self.freed.update(symbols_of(probe))
             return sign * probe
         if (size := self._probes.shown(site)) is None:
-            reading = self.doubts.pick(node, constant, old, readings, place)
+            reading = ask()
             size = sign * (reading.size if reading else old)
         self._probes.take(site, size)
         return sign * size
