@@ -147,8 +147,7 @@ def time_axis(flow: Flow, node: Node) -> int | None:
     if node.signature.qualified_name in KERNELS:
         return max(len(_shape(flow, node.inputs[0])) - 2, 0)
     if node.op_type in _RECURRENT:
-        layout = node.signature.attributes.get("layout")
-        return layout.i if layout else 0
+        return int(node.attribute("layout", 0))
     if node.op_type == "CumSum" and (rank := len(_shape(flow, node.inputs[0]))):
         (along,) = flow.trace.facts[node.inputs[1]].values or (None,)
         return along % rank if isinstance(along, int) else None
