@@ -352,3 +352,19 @@ def test_a_bad_role_gets_one_message(tmp_path, text, message):
 def test_roles_come_as_a_mapping():
     with pytest.raises(sw.UsageError, match="mapping from names to roles"):
         sw.analyze(decoder(), roles=["i", "batch"])
+
+
+def test_one_side_of_a_convolution_may_be_time():
+    text = "(float[n,1,u,8] x) => (y) <float[1,1,2,2] w = {1, 2, 3, 4}> { y = Conv(x, w) }"
+    assert sw.analyze(model(text)).roles.symbols == {"n": "batch"}
+
+
+def test_two_joined_batches_are_no_cache():
+    text = "(float[m,4] a, float[n,4] b) => (both, y) { both = Concat<axis = 0>(a, b) y = Relu(both) }"
+    assert sw.analyze(model(text)).roles.cache == {}
+
+
+def test_scores_that_come_as_an_input_are_no_mask():
+    text = """(float[b,2,s,s] a, float[b,1,1,s] c, float[b,2,s,4] v) => (y)
+        { t = Add(a, c) p = Softmax(t) y = MatMul(p, v) }"""
+    assert sw.analyze(model(text)).roles.masks == {"c": "-inf"}

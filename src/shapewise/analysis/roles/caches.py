@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from shapewise.analysis.roles.attention import weighing
 from shapewise.analysis.roles.masks import paddings_at_attention
 from shapewise.analysis.roles.names import present_by_name
 from shapewise.analysis.roles.paths import Paths, Use
@@ -49,8 +50,20 @@ def _extended(paths: Paths, place: int) -> Iterator[tuple[str, str]]:
         outputs = [output for output, is_extended in reached.outputs if is_extended]
         only_joins = all(use.node.op_type in _ONLY_MOVING for use, _ in reached.uses)
         if outputs and not only_joins and not _is_ids_or_mask(paths, name):
+            outputs = [output for output in outputs if not _may_join_batches(paths, name, output)]
             outputs.sort(key=lambda output: output != present_by_name(name))
             yield from ((name, output) for output in outputs if _can_replace(paths.facts[name], paths.facts[output]))
+
+
+def _may_join_batches(paths: Paths, past: str, present: str) -> bool:
+    """Growth along the first axis is that of a KV cache only in a model that has attention."""
+    if (paths.facts[past].dims or ())[:1] == (paths.facts[present].dims or ())[:1]:
+        return False
+    nodes = ((flow, node) for flow in paths.flows for node in flow.nodes)
+    return not any(
+        node.op_type.lower().endswith("attention") or (node.op_type == "Softmax" and weighing(flow, node))
+        for flow, node in nodes
+    )
 
 
 def _extending(place: int, use: Use, is_extended: bool) -> Iterator[tuple[str, bool]]:

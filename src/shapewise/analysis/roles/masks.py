@@ -10,9 +10,11 @@ from onnx import numpy_helper
 
 from shapewise.analysis.flow import Flow
 from shapewise.analysis.roles.attention import weighing
+from shapewise.analysis.roles.names import input_role_by_name
 from shapewise.analysis.roles.paths import Paths, Use
-from shapewise.analysis.roles.record import ADDITIVE
+from shapewise.analysis.roles.record import ADDITIVE, MASK
 from shapewise.graph.dtypes import BOOL, FLOATS
+from shapewise.opkit.tensor import Shape
 
 HIDING = -1e4  # the mildest number that exporters add to the score of a padded key
 # Operators whose results hold the numbers of their first input.
@@ -78,6 +80,8 @@ def paddings_at_attention(paths: Paths, name: str) -> set[str | None]:
     fact, paddings = paths.facts[name], set[str | None]()
     for use, pair in paths.follow(name, _Pair(0, 1), _onward).uses:
         is_score = use.node.op_type == "Softmax" and pair.is_bias and weighing(use.flow, use.node) is not None
+        if is_score and pair[:2] == (0, 1) and _may_be_scores(name, fact.dims, use.fact(use.node.inputs[0]).dims):
+            continue
         if (
             is_score
             or use.parameter == "score_bias"
@@ -87,6 +91,11 @@ def paddings_at_attention(paths: Paths, name: str) -> set[str | None]:
         elif use.parameter in ("mask", "last_positions") and len(fact.dims or ()) > 1:  # else it holds lengths
             paddings.add("0" if pair.zero < pair.one else "1" if pair.one < pair.zero else None)
     return paddings
+
+
+def _may_be_scores(name: str, dims: Shape | None, scores: Shape | None) -> bool:
+    """An input that is added as it is, and is not broadcast. Only its name can say that it is a mask."""
+    return dims is not None and dims == scores and 1 not in dims and input_role_by_name(name) != MASK
 
 
 def _hidden_by_bias(pair: _Pair, dtype: int) -> list[str | None]:

@@ -29,7 +29,6 @@ class Axes:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._images: dict[str, str] = {}  # both axes of a 2-D window
-        self._sides: dict[str, str] = {}  # one of them, where the other has a fixed size, as in a spectrogram
         self.sequences: set[str] = set()
         self.has_attention = False
         self._batches: set[str] = set()  # the rows of attention, a convolution, a recurrence or a classifier
@@ -75,16 +74,14 @@ class Axes:
         self._batches |= _factors(shape[0]) | _sole(shape[0])
         if len(shape) == 3 and sizes:
             self.sequences |= _sole(sizes[0])
-        elif len(shape) == 4 and len(sizes) == 2:
-            found = self._images if all(map(_sole, sizes)) else self._sides
+        elif len(shape) == 4 and len(sizes) == 2 and all(map(_sole, sizes)):  # one alone may be a spectrogram's time
             for size, role in zip(sizes, (HEIGHT, WIDTH)):
                 for name in _sole(size):
-                    found.setdefault(name, role)
+                    self._images.setdefault(name, role)
 
     def roles(self, symbols: Iterable[str], known: Mapping[str, str | None], tokens: Collection[str]) -> dict[str, str]:
         """`known` has those that are settled already, and `tokens` are the inputs that hold token ids."""
         shown = dict.fromkeys(self._sure_batches(), BATCH)
-        shown |= {name: side for name, side in self._sides.items() if symbol_role_by_name(name) != SEQUENCE}
         shown |= dict.fromkeys(self.sequences, SEQUENCE) | self._images
         roles = {name: known.get(name, shown.get(name) or symbol_role_by_name(name)) for name in symbols}
         if unsettled := {name for name, role in roles.items() if role is None and name not in known}:
