@@ -258,7 +258,9 @@ class Analysis:
         `headroom`, such as "10%", stays free. `weights=False` leaves them out. With `runtime="onnxruntime"`, what that
         may take counts, in place of the weights and the peak.
         """
-        return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_with_tiling)
+        return Fit(
+            self.inner, Budget.read(memory, headroom, weights, runtime or "arena"), solve, runtime, _least_with_tiling
+        )
 
     def llm(
         self,

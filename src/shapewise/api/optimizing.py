@@ -85,6 +85,7 @@ def optimize(
     memory: int | str | None = None,
     headroom: float | str = 0,
     weights: bool = True,
+    runtime: str | None = None,
     last_token: bool | str | tuple[str, int] = False,
     explain: str | Iterable[str] = (),
 ) -> Optimized:
@@ -105,7 +106,7 @@ def optimize(
     general, at = given.as_written, given.sizes if at is None else at
     if memory is None and (headroom or not weights):
         raise UsageError("headroom and leaving out the weights go with a memory budget")
-    budget = None if memory is None else Budget.read(memory, headroom, weights)
+    budget = None if memory is None else Budget.read(memory, headroom, weights, runtime or "arena")
     general.source.require_onnx("optimising")
     if not isinstance(verify, bool | Mapping):
         raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
