@@ -34,6 +34,16 @@ def branches_of(model: SizedModel) -> list[Branch]:
     return []
 
 
+def at_larger_branches(model: SizedModel) -> SizedModel:
+    """The model with each size on which the branches of an If differ set to the larger of the two."""
+    free, unknowns = model.free, model.trace.findings.unknowns
+    bounds = {str(size): bound for size, node, bound, _ in unknowns if node.op_type == "If" and bound is not None}
+    for name in (each for each in bounds if each in free):  # in running order, since a bound may name earlier ones
+        with suppress(ShapeError, UsageError):  # a later node may refuse that size
+            model = model.at({name: model.sized(bounds[name])})
+    return model
+
+
 def _each_branch(model: SizedModel, choice: Node) -> Iterator[Branch]:
     producers = {name: node for node in model.trace.graph.nodes for name in node.outputs}
     name, compared = choice.inputs[0], None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -34,16 +34,20 @@ class Member(NamedTuple):
 
 
 class Flow:
-    """`trace` holds only what is certain. `nonempty` are the symbols that it takes to be at least 1."""
+    """`trace` holds only what is certain. `nonempty` are the symbols that it takes to be at least 1.
 
-    def __init__(self, trace: Trace, nonempty: Collection[str] = ()) -> None:
+    For a body, `fixed_outside` are the tensors of the graph around it that depend on no input.
+    """
+
+    def __init__(self, trace: Trace, nonempty: Collection[str] = (), fixed_outside: Container[str] = ()) -> None:
         self.trace, self.facts, self.nonempty = trace, trace.facts, nonempty
         self.barred: set[int] = set()  # the indices of nodes that must not be tiled
         self.nodes, self.outputs = trace.graph.nodes, set(trace.graph.outputs)
         self.steps = dict(zip(self.nodes, trace.steps))
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self.producer = {name: node for node in self.nodes for name in node.outputs if name}
-        self.fixed = fixed_tensors(trace, (*trace.graph.inputs, *trace.graph.captures))
+        varying = (name for name in trace.graph.captures if name not in fixed_outside)
+        self.fixed = fixed_tensors(trace, (*trace.graph.inputs, *varying))
         self.consumers: dict[str, list[Node]] = {name: [] for name in self.producer}
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import LazyModel, opset_of
@@ -95,11 +96,16 @@ def _blaming_damage(source: Source) -> Iterator[None]:
 
 
 def least_with_tiling(model: SizedModel, budget: Budget) -> int:
-    """The fewest bytes that tiling reaches, after only those rules that need no large weight."""
+    """The bytes that tiling gets to, after only those rules that need no large weight.
+
+    Where the weights alone are too much, it is their bytes, and no tiling is tried.
+    """
+    if budget.weights and isinstance(weights := model.weight_bytes, int) and weights >= budget.usable:
+        return weights
     opset = FIRST_OPSET if opset_of(model) < FIRST_OPSET else None
     request = Request(model.as_written, select(_WITHOUT_WEIGHTS), at=model.sizes, opset=opset, budget=budget)
     try:
         _, work = run_passes(request)
     except BudgetError as shortfall:
-        return shortfall.least
+        return replace(budget, memory=shortfall.least).usable
     return next(done.report.needed for done in work if isinstance(done.report, TilingReport))

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.followers import completed
 from shapewise.dims import Size
@@ -38,7 +39,7 @@ class Request:
         if self.budget is None or self.before.free.keys() <= self.at.keys():
             return self.at
         sized = completed(self.before.at(self.at))
-        require_settled(sized.peak_memory, "a memory budget")
+        require_settled(at_larger_branches(sized).peak_memory, "a memory budget")
         return {**self.at, **sized.sizes}
 
 

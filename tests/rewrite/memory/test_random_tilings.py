@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 import shapewise as sw
-from shapewise.analysis.flow import Flow
 from shapewise.infer.derive import certain_trace
-from shapewise.memory.budget import Budget
 from shapewise.rewrite.engine.model_checks import Rejected
+from shapewise.rewrite.memory.places import places_in
 from shapewise.rewrite.memory.regions import Region, upstream
-from shapewise.rewrite.memory.tiling import Tiler, Tiling
+from shapewise.rewrite.memory.tiled import Tiled
+from shapewise.rewrite.memory.tiling import Site, Tiling
 
 from support.attention import Spec
 from support.graphs import graph_to_rewrite
@@ -20,31 +20,34 @@ from support.optimizing import check_optimised
 from support.rewrites import assert_same, outputs_of
 
 
+def every_region(flow):
+    for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.parts_of(name))):
+        found = upstream(flow, [seed], seed.takes, lambda *_: True)
+        if found and found[1] and seed.node in flow.trace.graph.live_nodes():
+            yield Region(*found, seed.makes, [seed.node])
+
+
 def tiled_anywhere(model, rng):
     """Some tensor and all before it tiled, whether that saves memory or not. It tries the axes' rules."""
     general = sw.optimize(model, "CastChain").after.inner  # onnxruntime loses a pair of Casts that a body reads
     if general.program.opsets[""] < 11:
         return None
-    flow, regions = Flow(certain_trace(general.program)), []
-    for seed in filter(None, (flow.making(name, cut) for name in flow.producer for cut in flow.parts_of(name))):
-        found = upstream(flow, [seed], seed.takes, lambda *_: True)
-        if found and found[1] and seed.node in flow.trace.graph.live_nodes():
-            regions.append(Region(*found, seed.makes, [seed.node]))
-    if not regions:
+    places = places_in(general, certain_trace(general.program))
+    if not (sites := [Site(place, region) for place in places for region in every_region(place.flow)]):
         return None
-    (region,) = rng.choices(regions, [len(each.members) for each in regions])
-    tiling = Tiling(Tiler(general, {}, Budget(0)), flow, {region: rng.choice((1, 2, 3))})
+    (site,) = rng.choices(sites, [len(each.region.members) for each in sites])
     with suppress(Rejected):
-        assert len(tiling.general.unknowns) <= len(general.unknowns) and len(tiling.general.gaps) <= len(general.gaps)
-        return tiling.general.source.proto
+        tiled = Tiling(Tiled(general, {}), places[0], {site: rng.choice((1, 2, 3))}).write()[0].model
+        assert len(tiled.unknowns) <= len(general.unknowns) and len(tiled.gaps) <= len(general.gaps)
+        return tiled.source.proto
     return None
 
 
 def tightest(model, sizes):
     """Under the least budget that can be met."""
     with pytest.raises(sw.BudgetError) as refusal:
-        sw.optimize(model, at=sizes, memory=1, weights=False)
-    result = sw.optimize(model, at=sizes, memory=refusal.value.least, weights=False)
+        sw.optimize(model, at=sizes, memory=1, weights=False, runtime="arena")
+    result = sw.optimize(model, at=sizes, memory=refusal.value.least, weights=False, runtime="arena")
     assert result.after.at(sizes).peak_memory <= refusal.value.least
     return result
 

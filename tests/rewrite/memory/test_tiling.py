@@ -1,5 +1,7 @@
 """A memory budget, with onnxruntime as the judge of the outputs and hand arithmetic as that of the bytes."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +15,7 @@ from support.models import model
 from support.rewrites import assert_same, operators, outputs_of, rewritten
 
 KIB = 1024
+in_arena = partial(sw.optimize, runtime="arena")
 
 
 def with_weights(text, opset=21, **shapes):
@@ -28,7 +31,7 @@ def mlp(opset=21):
 
 
 def tiled(proto, at, memory, sizes=None, **options):
-    result = rewritten(proto, at=at, memory=memory, weights=False, sizes=sizes, **options)
+    result = rewritten(proto, at=at, memory=memory, weights=False, runtime="arena", sizes=sizes, **options)
     assert result.after.at(at).peak_memory == result.splitting.needed <= memory
     assert not result.after.unknowns and not result.after.gaps
     assert list(map(result.after.shape, result.after.outputs)) == list(map(result.before.shape, result.before.outputs))
@@ -46,13 +49,13 @@ def test_tokens_are_split_and_stay_right_at_every_size(opset):
 @pytest.mark.parametrize(("kib", "tiles"), [(300, 0), (150, 2), (100, 3), (64, 4), (32, 8)])
 def test_the_tiles_are_the_fewest_that_fit(kib, tiles):
     """A row takes 1 KiB inside, and the input and the output take 6.25 KiB together."""
-    regions = sw.optimize(mlp(), at={"b": 1, "n": 200}, memory=kib * KIB, weights=False).splitting.regions
+    regions = in_arena(mlp(), at={"b": 1, "n": 200}, memory=kib * KIB, weights=False).splitting.regions
     assert sum(region.pieces for region in regions) == tiles
 
 
 def test_weights_and_headroom_count():
     def tiles(**options):
-        return sw.optimize(mlp(), at={"b": 1, "n": 200}, memory="112KiB", **options).splitting.regions[0].pieces
+        return in_arena(mlp(), at={"b": 1, "n": 200}, memory="112KiB", **options).splitting.regions[0].pieces
 
     assert [tiles(weights=False), tiles(), tiles(weights=False, headroom="50%")] == [2, 3, 5]
 
@@ -96,7 +99,7 @@ def test_lengths_that_must_agree_still_fail_loudly():
         h = MatMul(x, up) both = Concat<axis = 1>(h, z) a = Relu(both) y = MatMul(a, down) }"""
     result = tiled(with_weights(text, up=(4, 256), down=(512, 4)), {"n": 64, "m": 64}, 300 * KIB, [{"n": 3, "m": 3}])
     with pytest.raises(sw.BudgetError):
-        sw.optimize(result.model, at={"n": 64, "m": 64}, memory="100KiB", weights=False)
+        in_arena(result.model, at={"n": 64, "m": 64}, memory="100KiB", weights=False)
 
 
 def test_a_table_of_relative_positions_is_looked_up_once_for_each_distance():
@@ -114,7 +117,7 @@ def test_a_table_of_relative_positions_is_looked_up_once_for_each_distance():
 )
 def test_it_combines_with_fusion_and_verification(spec, options):
     sizes = {"batch": 1, "seq": 128} | ({"past": 0, "total": 128} if spec.kind == "cache" else {})
-    result = sw.optimize(spec.model(), at=sizes, memory="150KiB", weights=False, verify=True, **options)
+    result = in_arena(spec.model(), at=sizes, memory="150KiB", weights=False, verify=True, **options)
     assert result.after.at(sizes).peak_memory <= 150 * KIB < result.before.at(sizes).peak_memory
     assert sizes in result.verification.runs
 
@@ -127,17 +130,17 @@ def test_verification_sees_a_fault_between_tiles(monkeypatch):
 
     monkeypatch.setattr(Editor, "add", forgetting_the_start)
     with pytest.raises(sw.VerificationError, match="at fault is tile_to_budget"):  # at sizes too large to run
-        sw.optimize(mlp(), at={"b": 1, "n": 10**8}, memory="20GiB", verify=True)
+        in_arena(mlp(), at={"b": 1, "n": 10**8}, memory="20GiB", verify=True)
 
 
 def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     onnx.save(mlp(), path := tmp_path / "m.onnx")
     words = "optimize", path, "--at", "b=1,n=1024", "-o", tmp_path / "out.onnx", "--memory"
     assert (
-        "the least that can be reached is 7" in (message := refusal(*words, "20KiB", status=1))
+        "the least that can be reached in an arena is 7" in (message := refusal(*words, "20KiB", status=1))
         and "'x' 16.0 KiB" in message
     )
-    assert "the weights alone take 8.00 KiB" in refusal(*words, "1KiB", status=1)
+    assert "The weights alone take 8.02 KiB" in refusal(*words, "1KiB", status=1)
     assert not (tmp_path / "out.onnx").exists()
     assert "still free: b, n" in refusal("optimize", path, "--memory", "1MiB")
     assert "go with a memory budget" in refusal("optimize", path, "--headroom", "5%")
@@ -156,7 +159,7 @@ def test_fit_says_whether_tiling_would_help(tmp_path, memory, advice):
 
 def test_an_old_opset_must_be_raised():
     with pytest.raises(sw.UsageError, match="--opset 11"):
-        sw.optimize(mlp(9), at={"b": 1, "n": 200}, memory="64KiB")
+        in_arena(mlp(9), at={"b": 1, "n": 200}, memory="64KiB")
 
 
 # Order

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from shapewise.analysis.flow import Flow, Member
 from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
-from shapewise.opkit.tensor import Shape
+from shapewise.rewrite.memory.places import Place
+from shapewise.rewrite.memory.runs import scores_of
 
 Tile = tuple[str, Part]
 
@@ -89,8 +90,9 @@ def _only_as(flow: Flow, members: Mapping[Node, list[Member]], tile: Tile) -> bo
 class Finder:
     """Finds regions for the tensors of more than `threshold` bytes. All sizes here are numbers, not formulas."""
 
-    def __init__(self, flow: Flow, shapes: Mapping[str, Shape], nbytes: Mapping[str, int], threshold: int) -> None:
-        self.flow, self.shapes, self.nbytes = flow, shapes, nbytes
+    def __init__(self, place: Place, threshold: int) -> None:
+        flow, nbytes = place.flow, place.nbytes
+        self.flow, self.shapes, self.nbytes = flow, place.shapes, nbytes
         self.large = {name for name in flow.producer if nbytes[name] > threshold and name not in flow.fixed}
         self.taken: set[Node] = set()  # a member of some region
         self.replaced: set[Node] = set()  # of those, the ones whose outputs may no longer exist whole
@@ -135,7 +137,7 @@ class Finder:
         largest = max(map(self._inside, region.members))
         outputs = sum(self.nbytes[name] for name, _ in region.outputs)
         source, axis = region.axis
-        length = max(int(self.shapes[source][axis]), 1)
+        length = max(self.shapes[source][axis], 1)
         return sum(self.nbytes[name] for name in read) + 2 * outputs + 2 * largest // length
 
     def _grown(self, seed: Member) -> Region | None:
@@ -190,8 +192,3 @@ class Finder:
             following = flow.nodes[pending[0]] if pending else None
             member = None if following is None or following in self.taken else flow.taking(following, tiles)
         return members[:count]
-
-
-def scores_of(node: Node) -> str:
-    """The key in `nbytes` for an attention kernel's scores."""
-    return f"{node.name}/scores"

@@ -9,9 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from shapewise.analysis.flow import Flow, Member
+from shapewise.dims import symbols_of
+from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.building import axis_size, ceil_divided, extreme, with_element
 from shapewise.rewrite.engine.edit import Operand
 from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.memory.places import Place
 from shapewise.rewrite.memory.regions import Region, Tile
 
 
@@ -57,19 +60,23 @@ def _adjusted(editor: Editor, flow: Flow, member: Member, span: Span) -> dict[in
     return {}
 
 
-def add_loop(editor: Editor, flow: Flow, region: Region, longest: int) -> str:
+def add_loop(editor: Editor, place: Place, region: Region, longest: int) -> str:
     """Put a Loop over the tiles in the region's place. Gives the Loop's name.
 
     A Loop stacks only tiles of one size. So they are as even as can be, and the last one is filled up with rows
     from the start, which are dropped afterwards.
     """
+    flow = place.flow
     editor.go_to(region.replaced[-1], f"{region.outputs[0][0]}/tiles")
     total = axis_size(editor, *region.axis)
     whole = extreme(editor, "Max", total, 1)
     count = ceil_divided(editor, whole, longest)
-    length = ceil_divided(editor, total, count)
+    if place.counters.isdisjoint(symbols_of(region.inputs[0][1].length)):
+        length = ceil_divided(editor, total, count)
+    else:  # even tiles would grow and shrink from one iteration to the next, so that no iteration is the largest
+        length = extreme(editor, "Min", total, longest)
     offsets = editor.add("Range", 0, length, 1)
-    facts = [editor.fact(name) for name, _ in region.outputs]
+    facts = [Tensor(flow.facts[name].dtype, flow.dims(name)) for name, _ in region.outputs]
     # The tiled axis comes first in each stack, so that one GatherND joins the tiles.
     orders = [sorted(range(x.rank), key=lambda axis: axis != part.axis) for x, (_, part) in zip(facts, region.outputs)]
 

@@ -1,194 +1,212 @@
-"""Meeting a memory budget: which regions are tiled, and how large the tiles are."""
+"""Keeping the live tensors within a limit: which regions are tiled, and how large the tiles are."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.fitting import require_settled
-from shapewise.analysis.flow import Flow
 from shapewise.analysis.lazy import opset_of
-from shapewise.dims import Size, ceil_divide
+from shapewise.dims import ceil_divide, maximum
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
-from shapewise.errors import BudgetError, LimitError, UsageError
+from shapewise.errors import LimitError, UsageError
 from shapewise.infer.derive import certain_trace
-from shapewise.memory.budget import Budget
 from shapewise.opkit.tensor import Shape
-from shapewise.progress import working_on
-from shapewise.results.memory import MemoryUse
 from shapewise.results.optimization import TiledRegion
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
 from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.memory.regions import Finder, Region, scores_of
+from shapewise.rewrite.memory.body_checks import check_bodies
+from shapewise.rewrite.memory.places import Place, places_in
+from shapewise.rewrite.memory.regions import Finder, Region
+from shapewise.rewrite.memory.runs import runs_in
+from shapewise.rewrite.memory.tiled import Tiled
 from shapewise.rewrite.memory.tiles import add_loop
 from shapewise.rewrite.options import FIRST_OPSET
-from shapewise.units import counted, in_bytes
 
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
-_TENSORS_NAMED = 3
 _FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
+_ROWS_TO_VERIFY = 2  # at the small sizes of verification, the real tiles would hold everything
 
 
-@dataclass
+class Site(NamedTuple):
+    """A region, and the graph that it lies in."""
+
+    place: Place
+    region: Region
+
+    @property
+    def length(self) -> int:
+        name, axis = self.region.axis
+        return self.place.shapes[name][axis]
+
+    def count(self, longest: int) -> int:
+        return int(ceil_divide(self.length, longest))
+
+
+@dataclass(frozen=True)
 class Tiling:
-    """A model with some regions tiled. `longest` gives the most rows in a tile of each."""
+    """Some regions to tile. `longest` gives the most rows in a tile of each."""
 
-    tiler: Tiler
-    flow: Flow | None
-    longest: Mapping[Region, int]
+    whole: Tiled
+    main: Place
+    longest: Mapping[Site, int]
 
-    @cached_property
-    def written(self) -> tuple[SizedModel, dict[Region, str]]:
-        """The tiled model, and each region's Loop. Raises DroppedChecks if tiles would accept invalid sizes."""
-        before = self.tiler.general
-        if self.flow is None or not self.longest:
-            return before, {}
-        editor = Editor(before, self.flow.trace)
-        loops = {region: add_loop(editor, self.flow, region, longest) for region, longest in self.longest.items()}
-        if self.flow.nonempty:
-            editor.metadata[_NONEMPTY_KEY] = ",".join(sorted(self.flow.nonempty))
-        return named_as(before, editor.finish()), loops
+    def write(self) -> tuple[Tiled, dict[str, Site]]:
+        """The tiled model, and the region of each Loop. Raises DroppedChecks if tiles would accept invalid sizes."""
+        before, flow = self.whole.model, self.main.flow
+        if not self.longest:
+            return self.whole, {}
+        editor = Editor(before, flow.trace)
+        loops = {add_loop(editor, *site, rows): site for site, rows in self.longest.items()}
+        if nonempty := tuple(sorted(flow.nonempty)):
+            editor.metadata[_NONEMPTY_KEY] = ",".join(nonempty)
+        after = named_as(before, editor.finish())
+        if bodies := {site.place.flow.trace.graph for site in self.longest if site.place is not self.main}:
+            check_bodies(flow.trace, certain_trace(after.program, nonempty), bodies)
+        return Tiled(after, self.whole.sizes, tuple(_report(self)), nonempty, self._with_small_tiles), loops
 
-    @property
-    def general(self) -> SizedModel:
-        return self.written[0]
+    def _with_small_tiles(self) -> SizedModel:
+        return replace(self, longest=dict.fromkeys(self.longest, _ROWS_TO_VERIFY)).write()[0].model
 
-    @cached_property
-    def sized(self) -> SizedModel:
-        return self.general.at({name: size for name, size in self.tiler.sizes.items() if name in self.general.free})
 
-    @cached_property
-    def needed(self) -> int:
-        require_settled(needed := self.weights + self.sized.peak_memory, "a memory budget")
-        return int(needed)
+class Room(NamedTuple):
+    """The bytes at a region's Loop, with tiles of one row."""
 
-    @property
-    def weights(self) -> Size:
-        return self.sized.weight_bytes if self.tiler.budget.weights else 0
+    live: int
+    for_a_row: int
 
-    def count(self, region: Region) -> int:
-        return int(ceil_divide(self.tiler.length(region), self.longest[region]))
 
-    @property
-    def has_low_loop_overhead(self) -> bool:
-        return all(self.count(each) <= _FEW_TILES or rows >= _LONG_TILE for each, rows in self.longest.items())
+class Finest(NamedTuple):
+    """A tiling with one row a tile, and its figures. Its model is not kept, since that may hold the weights."""
 
-    @property
-    def report(self) -> tuple[TiledRegion, ...]:
-        general = self.tiler.general
-        return tuple(
-            TiledRegion(each.outputs[0][0], _along(general, each), len(each.members), rows, self.count(each))
-            for each, rows in self.longest.items()
-        )
+    tiling: Tiling
+    peak: int
+    rooms: Mapping[Site, Room]
 
 
 class Tiler:
-    def __init__(self, general: SizedModel, sizes: Mapping[str, Size], budget: Budget) -> None:
-        self.general, self.sizes, self.budget = general, sizes, budget
-        self.whole = Tiling(self, None, {})
+    """Tiles without halos. `within` is a `TileWithin`, and later calls of it reuse the work of earlier ones."""
 
-    def length(self, region: Region) -> int:
-        return int(_along(self.whole.sized, region))
+    def __init__(self, whole: Tiled) -> None:
+        self._whole = self._least = whole  # `_least` has the lowest peak of all that were tried
+        self._tried: list[Finest] = []
+        self._untried = (finest for places in self._places() for finest in self._finest_tilings(places))
+        self._peaks: dict[object, int] = {}
+        self._last: tuple[Tiling, Tiled] | None = None
 
-    @working_on("Tiling to meet the memory budget")
-    def best(self) -> Tiling:
-        """The tiling with the fewest regions that meets the budget. Raises BudgetError where there is none."""
-        usable = self.budget.usable
-        if self.whole.needed <= usable:
-            return self.whole
-        if self.whole.weights >= usable:
-            raise _shortfall(self.whole, usable)
-        if opset_of(self.general) < FIRST_OPSET:
+    def within(self, limit: int) -> Tiled:
+        """The tiling with the fewest regions whose peak is at most `limit`, or else the one with the lowest peak."""
+        if self._whole.peak <= limit:
+            return self._whole
+        if opset_of(self._whole.model) < FIRST_OPSET:
             raise UsageError(f"tiling needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one")
-        found, least = [], self.whole  # `least` needs the least memory of all that were tried
-        for flow in self._flows():
-            for finest in self._finest_tilings(flow):
-                least = min(least, finest, key=lambda tiling: tiling.needed)
-                if finest.needed <= usable:
-                    try:
-                        found.append(tiling := self._coarsest(finest))
-                    except Rejected:
-                        found.append(tiling := finest)
-                    if tiling.has_low_loop_overhead:
-                        return tiling
+        found = []
+        for finest in (each for each in self._all_finest() if each.peak <= limit):
+            try:
+                tiling = self._coarsest(finest, limit)
+            except Rejected:
+                tiling = finest.tiling
+            if _has_low_loop_overhead(tiling):
+                return self._written(tiling)
+            found.append(tiling)
         if not found:
-            raise _shortfall(least, usable)
-        return min(found, key=lambda tiling: sum(map(tiling.count, tiling.longest)))
+            return self._least
+        return self._written(min(found, key=lambda each: sum(site.count(rows) for site, rows in each.longest.items())))
 
-    def _flows(self) -> Iterator[Flow]:
-        """The traces to tile. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
-        program, shapes = self.general.program, list[Shape | None]()
+    def _all_finest(self) -> Iterator[Finest]:
+        yield from list(self._tried)
+        for finest in self._untried:
+            self._tried.append(finest)
+            yield finest
+
+    def _written(self, tiling: Tiling) -> Tiled:
+        if self._last is None or self._last[0] != tiling:
+            self._last = tiling, tiling.write()[0]
+        return self._last[1]
+
+    def _peak(self, tiling: Tiling) -> int:
+        if (key := tuple(tiling.longest.items())) not in self._peaks:
+            if not isinstance(peak := self._written(tiling).sized.peak_memory, int):
+                raise Rejected("its peak is unknown")
+            self._peaks[key] = peak
+        return self._peaks[key]
+
+    def _places(self) -> Iterator[list[Place]]:
+        """For up to two traces. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
+        general, sized, shapes = self._whole.model, self._whole.sized, list[Shape | None]()
         with suppress(LimitError):
-            trace = certain_trace(program)
-            shapes += {fact.dims for fact in trace.facts.values()}
+            places = places_in(sized, certain_trace(general.program))
+            shapes += {fact.dims for place in places for fact in place.flow.facts.values()}
         if shapes:
-            yield Flow(trace)
+            yield places
         atoms = (atom for shape in shapes for size in shape or () for atom in atoms_of(size))
         if not shapes or Extreme in map(type, atoms):
-            nonempty = {name for fact in self.general.trace.outputs for name in emptying(fact.dims or ())}
-            yield from [Flow(certain_trace(program, nonempty), nonempty)] if nonempty else []
+            nonempty = {name for fact in general.trace.outputs for name in emptying(fact.dims or ())}
+            if nonempty := nonempty & set(general.symbols):
+                yield places_in(sized, certain_trace(general.program, nonempty), nonempty)
 
-    def _finest_tilings(self, flow: Flow) -> Iterator[Tiling]:
-        """Tilings with one row a tile: first of the largest tensors only, and then of smaller and smaller ones."""
-        sized, tried = self.whole.sized, set[object]()
-        names = [name for name in (*flow.trace.graph.inputs, *flow.producer) if name in sized.trace.facts]
-        shapes = {name: sized.shape(name) or () for name in sized.trace.facts if name}
-        sizes = {name: sized.fact(name).nbytes for name in names}
-        sizes |= {
-            scores_of(node): sized.sized_fact(step.scores).nbytes
-            for node, step in zip(sized.trace.graph.nodes, sized.trace.steps)
-            if step.scores is not None
-        }
-        nbytes = {name: size if isinstance(size, int) else 0 for name, size in sizes.items()}
-        for threshold in _thresholds([size for name, size in nbytes.items() if name not in flow.fixed]):
-            while regions := list(Finder(flow, shapes, nbytes, threshold).regions()):
-                key = tuple((tuple(each.inputs), tuple(each.outputs)) for each in regions)
+    def _finest_tilings(self, places: Sequence[Place]) -> Iterator[Finest]:
+        """First of the largest tensors only, and then of smaller and smaller ones."""
+        sizes = [size for place in places for name, size in place.nbytes.items() if name not in place.flow.fixed]
+        tried = set[object]()
+        for threshold in _thresholds(sizes):
+            while sites := [Site(place, region) for place in places for region in Finder(place, threshold).regions()]:
+                key = tuple((place, tuple(region.inputs), tuple(region.outputs)) for place, region in sites)
                 if key in tried:
                     break
                 tried.add(key)
-                tiling = Tiling(self, flow, dict.fromkeys(regions, 1))
+                tiling = Tiling(self._whole, places[0], dict.fromkeys(sites, 1))
                 try:
-                    peak = tiling.sized.peak_memory
+                    tiled, loops = tiling.write()
+                    peak = tiled.sized.peak_memory
                 except DroppedChecks as refusal:
-                    flow.barred.update(node.index for node in refusal.nodes)
+                    for flow in (place.flow for place in places):
+                        flow.barred.update(node.index for node in refusal.nodes if node in flow.position)
                 except Rejected:
                     break
                 else:
-                    yield from [tiling] if isinstance(peak, int) else []
+                    if isinstance(peak, int):
+                        self._least = min(self._least, tiled, key=lambda each: each.peak)
+                        yield Finest(tiling, peak, _rooms(tiled, loops))
                     break
 
-    def _coarsest(self, finest: Tiling) -> Tiling:
-        """Make the tiles as long as the budget allows: a Loop's memory grows with the rows of a tile."""
-        sized, loops = finest.sized, finest.written[1]
-        profile, position = sized.derivation.profile, {node.name: at for at, node in enumerate(sized.trace.graph.nodes)}
-        live, longest = profile.by_node(), {}
-        # A Loop is gone where other regions make all its outputs again.
-        for region in (each for each in finest.longest if loops[each] in position):
-            at = position[loops[region]]
-            for_a_row = max(int(sized.figure(profile.inside[at])), 1)
-            room = self.budget.usable - int(finest.weights + sized.figure(live[at]))
-            length = self.length(region)
-            longest[region] = int(ceil_divide(length, ceil_divide(length, 1 + room // for_a_row)))  # even tiles
-        needed = {region: rows for region, rows in longest.items() if rows < self.length(region)}
-        if needed != longest and (fewer := replace(finest, longest=needed)).needed <= self.budget.usable:
+    def _coarsest(self, finest: Finest, limit: int) -> Tiling:
+        """Make the tiles as long as the limit allows: a Loop's memory grows with the rows of a tile."""
+        longest = {}
+        for site, room in finest.rooms.items():
+            count = site.count(1 + max(limit - room.live, 0) // room.for_a_row)
+            longest[site] = int(ceil_divide(site.length, max(count, 1))) or 1  # even tiles
+        needed = {site: rows for site, rows in longest.items() if rows < site.length}
+        if needed != longest and self._peak(fewer := replace(finest.tiling, longest=needed)) <= limit:
             return fewer
         # Filling up the last tile takes some room too.
-        while (tiling := replace(finest, longest=longest)).needed > self.budget.usable and max(longest.values()) > 1:
-            longest = {region: max(1, rows * 7 // 8) for region, rows in longest.items()}
+        while self._peak(tiling := replace(finest.tiling, longest=longest)) > limit:
+            if max(longest.values(), default=1) == 1:
+                return finest.tiling
+            longest = {site: max(1, rows * 7 // 8) for site, rows in longest.items()}
         return tiling
 
 
-def _along(model: SizedModel, region: Region) -> Size:
-    name, axis = region.axis
-    return (model.shape(name) or ())[axis]
+def _rooms(finest: Tiled, loops: Mapping[str, Site]) -> dict[Site, Room]:
+    """A region has none where its Loop is gone, since other regions make all its outputs again."""
+    rooms: dict[Site, Room] = {}
+    for run in runs_in(finest.sized, loops):
+        for at, inside in run.profile.inside.items():
+            if site := loops.get(run.trace.graph.nodes[at].name):
+                live, for_a_row = rooms.get(site, (0, 1))
+                rooms[site] = Room(max(live, run.live[at]), max(for_a_row, run.largest(inside)))
+    return {site: rooms[site] for site in loops.values() if site in rooms}
+
+
+def _has_low_loop_overhead(tiling: Tiling) -> bool:
+    return all(site.count(rows) <= _FEW_TILES or rows >= _LONG_TILE for site, rows in tiling.longest.items())
 
 
 def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
@@ -199,16 +217,12 @@ def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
             yield limit
 
 
-def _shortfall(least: Tiling, usable: int) -> BudgetError:
-    if least.weights >= usable:
-        message = f"the weights alone take {in_bytes(int(least.weights))}, and the budget is {in_bytes(usable)}"
-        return BudgetError(message, least=int(least.weights))
-    use = MemoryUse(least.sized, None)
-    named, others = use.live[:_TENSORS_NAMED], use.live[_TENSORS_NAMED:]
-    parts = [f"the weights take {in_bytes(int(least.weights))}"] if least.weights else []
-    parts += [f"{row.name!r} {in_bytes(use.sample(row.nbytes))}" for row in named]
-    if others:
-        parts.append(f"{counted(len(others), 'other')} {in_bytes(sum(use.sample(row.nbytes) for row in others))}")
-    message = f"cannot fit in {in_bytes(usable)}: the least that can be reached is {in_bytes(least.needed)}"
-    tensors = [row.name for row in use.live]
-    return BudgetError(f"{message}, where {', '.join(parts)}", least=least.needed, tensors=tensors)
+def _report(tiling: Tiling) -> Iterator[TiledRegion]:
+    runs = list(runs_in(tiling.whole.model))
+    for site, rows in tiling.longest.items():
+        region, own = site.region, [run for run in runs if run.trace.graph is site.place.flow.trace.graph]
+        name, axis = region.axis
+        shapes = ((run, run.trace.facts[name].dims) for run in own)
+        lengths = [length for run, shape in shapes if shape for length in run.at_ends(shape[axis])]
+        along = maximum(*lengths) if lengths else site.length  # no formula where only an empty input reaches it
+        yield TiledRegion(region.outputs[0][0], along, len(region.members), rows, site.count(rows))

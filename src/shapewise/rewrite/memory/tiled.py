@@ -1,0 +1,40 @@
+"""What a tiler gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import at_larger_branches
+from shapewise.analysis.fitting import require_settled
+from shapewise.dims import Size
+from shapewise.results.optimization import TiledRegion
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """A model with some regions tiled, or none."""
+
+    model: SizedModel  # with every symbol free
+    sizes: Mapping[str, Size]  # those of the budget
+    regions: tuple[TiledRegion, ...] = ()
+    nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
+    variant: Callable[[], SizedModel] | None = None  # the same regions in tiles so small that verification sees several
+
+    @cached_property
+    def sized(self) -> SizedModel:
+        own = {name: size for name, size in self.sizes.items() if name in self.model.free}
+        return at_larger_branches(self.model.at(own))
+
+    @cached_property
+    def peak(self) -> int:
+        require_settled(peak := self.sized.peak_memory, "a memory budget")
+        return int(peak)
+
+
+# Given a limit on the peak, the cheapest tiling within it. For every limit that is out of reach it gives one and the
+# same tiling: that with the lowest peak.
+TileWithin: TypeAlias = Callable[[int], Tiled]
