@@ -10,7 +10,7 @@ MEMORY, STEP, MOST = "2GiB", 512, 33_000
 
 
 def longest_as_it_is(analysis):
-    return analysis.at(batch=1, past=0, total="seq").largest("seq", MEMORY)
+    return analysis.at(batch=1, past=0, total="seq").largest("seq", MEMORY, runtime="arena")
 
 
 def longest_with_tiling(model, start):
@@ -18,7 +18,13 @@ def longest_with_tiling(model, start):
 
     def fails(length):
         try:
-            sw.optimize(model, "DeadCode", memory=MEMORY, at={"batch": 1, "seq": length, "past": 0, "total": length})
+            sw.optimize(
+                model,
+                "DeadCode",
+                memory=MEMORY,
+                runtime="arena",
+                at={"batch": 1, "seq": length, "past": 0, "total": length},
+            )
         except sw.BudgetError:
             return True
         return False

@@ -41,9 +41,9 @@ def test_a_fit_a_latency_and_a_budget_need_no_total_length(tmp_path):
     path, given = saved(tmp_path, MASKED), {"batch": 1, "past": 10}
     analysis = sw.analyze(path).at(given)
     # The inputs and the outputs each take 8 bytes a token, of which 10 are past.
-    assert analysis.fit(16 * 100).largest == 100 - 10
+    assert analysis.fit(16 * 100, runtime="arena").largest == 100 - 10
     assert analysis.at(seq=5).latency("t4").to_dict() == analysis.at(seq=5, total=15).latency("t4").to_dict()
-    assert sw.optimize(path, memory="1MiB", at={**given, "seq": 5}).to_dict()["sizes"]["total"] == 15
+    assert sw.optimize(path, memory="1GiB", at={**given, "seq": 5}).to_dict()["sizes"]["total"] == 15
 
 
 def test_a_total_names_the_unknowns_that_it_rests_on(tmp_path):

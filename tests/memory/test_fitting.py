@@ -40,9 +40,13 @@ def test_what_is_no_amount_is_refused(text):
 
 def test_the_largest_size_is_exact():
     analysis = sw.analyze(model(SCALE)).at(M=10)
-    assert [analysis.largest("N", memory) for memory in (803, 804, "1GiB")] == [9, 10, (2**30 - 4) // 80]
+    assert [analysis.largest("N", memory, runtime="arena") for memory in (803, 804, "1GiB")] == [
+        9,
+        10,
+        (2**30 - 4) // 80,
+    ]
     with pytest.raises(sw.ShapeError, match="no N fits"):
-        analysis.largest("N", 83)
+        analysis.largest("N", 83, runtime="arena")
 
 
 def test_free_symbols_are_named():
@@ -54,7 +58,7 @@ def test_free_symbols_are_named():
 
 def test_the_answer_meets_the_requirements():
     analysis = sw.analyze(model("(float[N] x) => (y) <int64[2] s = {-1, 300}> { y = Reshape(x, s) }"))
-    assert analysis.largest("N", 16 + 4 * 899) == 600
+    assert analysis.largest("N", 16 + 4 * 899, runtime="arena") == 600
     assert sw.analyze(DECODER).at(batch=1, seq=12).largest("past", "1GiB") == 500
 
 
@@ -62,7 +66,7 @@ def test_the_answer_meets_the_requirements():
 def test_requirements_with_a_long_period(first, second, expected):
     weights = f"<int64[2] s = {{-1, {first}}}, int64[2] t = {{-1, {second}}}>"
     analysis = sw.analyze(model(f"(float[N] x) => (y, z) {weights} {{ y = Reshape(x, s) z = Reshape(x, t) }}"))
-    assert analysis.largest("N", 32 + 4 * 1_000_000) == expected
+    assert analysis.largest("N", 32 + 4 * 1_000_000, runtime="arena") == expected
 
 
 @pytest.mark.parametrize("memory", [5_000, 9_000, 20_000, 500_000])
@@ -72,12 +76,12 @@ def test_a_peak_that_falls_as_the_size_grows(memory):
         y = ConstantOfShape(count)
     }"""
     fitting = [n for n in range(1, memory // 4) if 16 + 8 + 4 * n + 400 * (1024 - n % 1024) <= memory]
-    assert sw.analyze(model(text)).largest("N", memory) == max(fitting)
+    assert sw.analyze(model(text)).largest("N", memory, runtime="arena") == max(fitting)
 
 
 def test_an_unknown_stays_within_its_bound():
     analysis = sw.analyze(model("(float[10] x) => (y) { y = NonZero(x) }"))
-    assert [analysis.largest(analysis.unknowns[0].name, memory) for memory in (64, "1GB")] == [3, 10]
+    assert [analysis.largest(analysis.unknowns[0].name, memory, runtime="arena") for memory in (64, "1GB")] == [3, 10]
 
 
 def test_a_comma_that_may_be_a_decimal_point_is_refused():
@@ -91,7 +95,9 @@ def test_a_symbol_that_has_a_size_cannot_be_solved_for():
 
 @pytest.mark.parametrize("amount", [["1KiB"], ["1", "KiB"], ["1024", "bytes"]])
 def test_the_model_may_follow_the_amount(tmp_path, amount):
-    assert run_json("fit", "--memory", *amount, saved(tmp_path, SCALE), "--at", "M=10")["largest"] == 12
+    assert (
+        run_json("fit", "--memory", *amount, saved(tmp_path, SCALE), "--at", "M=10", "--runtime=arena")["largest"] == 12
+    )
 
 
 @pytest.mark.parametrize("form", ["{},{}", "{}; {};", "{} {}", "'{},{}'"])
@@ -102,12 +108,12 @@ def test_pairs_as_people_list_them(form):
 
 
 def test_a_size_that_takes_no_memory_has_no_limit():
-    assert sw.analyze(model("(float[N,0] x) => (y) { y = Relu(x) }")).largest("N", 1) is None
+    assert sw.analyze(model("(float[N,0] x) => (y) { y = Relu(x) }")).largest("N", 1, runtime="arena") is None
 
 
 def test_only_an_empty_cache_may_fit():
     analysis = sw.analyze(model(CACHE)).at(B=1, S=2)
-    assert [analysis.largest("P", memory) for memory in (27, 28)] == [0, 1]
+    assert [analysis.largest("P", memory, runtime="arena") for memory in (27, 28)] == [0, 1]
 
 
 def test_a_shared_cache_counts_once():
@@ -166,10 +172,13 @@ def test_the_two_ways_to_share_agree():
 
 def test_fit_command(tmp_path):
     path = saved(tmp_path, SCALE)
-    assert run_json("fit", path, "--memory", "1", "KiB", "--solve", "N", "--at", "M=10")["largest"] == 12
+    assert (
+        run_json("fit", path, "--memory", "1", "KiB", "--solve", "N", "--at", "M=10", "--runtime=arena")["largest"]
+        == 12
+    )
     assert run_json("fit", path, "--memory", "1k", "--at", "M=10", "--dtype", "float16")["largest"] == 25
     statuses = [
-        run("fit", path, "--memory", amount, "--at", sizes).status
+        run("fit", path, "--memory", amount, "--at", sizes, "--runtime=arena").status
         for amount, sizes in (("83", "M=10"), ("83", "M=10,N=1"), ("84", "M=10,N=1"))
     ]
     assert statuses == [1, 1, 0]

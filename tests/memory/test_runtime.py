@@ -41,9 +41,10 @@ def test_fit_goes_by_the_runtime_the_headroom_and_the_weights(tmp_path):
     text = "(float[n,256] x) => (y) <float[256] w = {" + ",".join("1" * 256) + "}> { y = Mul(x, w) }"
     a = sw.analyze(model(text))  # a row takes 2 KiB, and the weights 1 KiB
     assert [
-        a.fit("100KiB", **each).largest for each in ({}, {"weights": False}, {"headroom": "10%"}, {"headroom": 0.5})
+        a.fit("100KiB", runtime="arena", **each).largest
+        for each in ({}, {"weights": False}, {"headroom": "10%"}, {"headroom": 0.5})
     ] == [49, 50, 44, 24]
-    assert a.at(n=16384).fit("40MiB").fits and not a.at(n=16384).fit("40MiB", runtime="onnxruntime").fits
+    assert a.at(n=16384).fit("40MiB", runtime="arena").fits and not a.at(n=16384).fit("40MiB").fits
     assert "is not a share" in refusal("fit", saved(tmp_path, text), "--memory", "1MiB", "--headroom", "10")
     shown = run("fit", tmp_path / "model.onnx", "--memory", "1GiB", "--runtime", "onnxruntime").out
     assert "enable_mem_pattern=False" in shown
@@ -56,7 +57,11 @@ def test_what_is_live_is_grouped_by_kind():
 
 
 def test_a_plan_keeps_apart_the_tensors_whose_lifetimes_meet(tmp_path):
-    plan = sw.optimize(Spec().model(), at={"batch": 1, "seq": 64}, memory="64KiB").after.at(batch=1, seq=64).plan()
+    plan = (
+        sw.optimize(Spec().model(), at={"batch": 1, "seq": 64}, memory="64KiB", runtime="arena")
+        .after.at(batch=1, seq=64)
+        .plan()
+    )
     assert any("/body" in name for name in plan.order)
 
     def home(name):

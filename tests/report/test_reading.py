@@ -2,6 +2,8 @@
 
 import pytest
 
+import shapewise as sw
+
 from support.cli import DECODER, saved
 from support.page import BROKEN_WORDS, cells, field, is_marked_invalid, number, resize, totals
 from support.shared import ROOT
@@ -148,3 +150,17 @@ def test_nothing_is_cut_or_broken_inside_a_word(opened, tmp_path, form):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate(BROKEN_WORDS) == []
         assert page.locator("html, aside, .scroll, .tensors").evaluate_all(CUT) == []
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "arena"])
+def test_the_verdict_is_that_of_fit(opened, runtime):
+    fit = sw.analyze(DECODER).at(seq=128, past=0).fit("64MiB", runtime=runtime)
+    page = opened(DECODER, "--at", "seq=128,past=0", "--runtime", runtime)
+    page.fill("#fit-budget", "64MiB")
+    resize(page, batch=fit.largest)
+    assert number(page.text_content("#fit .exact")) == fit.needed and runtime in page.text_content("#fit")
+    assert page.text_content("#fit-verdict") == "It fits in 64.0 MiB"
+    resize(page, batch=fit.largest + 1)
+    page.reload()
+    assert page.text_content("#fit-verdict") == "It does not fit in 64.0 MiB"
+    assert ("--runtime arena" in page.text_content("#command")) == (runtime == "arena")

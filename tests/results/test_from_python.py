@@ -25,7 +25,7 @@ def general():
         (["cost", "--by=module"], lambda a: a.breakdown(by="module")),
         (["cost", "--by=node", "--sort=traffic", AT], lambda a: a.at(SIZES).breakdown("node", sort="traffic")),
         (["memory", "--plan", AT], lambda a: a.at(SIZES).memory(plan=True)),
-        (["fit", "--memory=1MB", "--at=seq=4,past=2"], lambda a: a.at(seq=4, past=2).fit("1MB")),
+        (["fit", "--memory=1GB", "--at=seq=4,past=2"], lambda a: a.at(seq=4, past=2).fit("1GB")),
         (["check"], lambda a: a.check()),
         (["show", "--shapes"], lambda a: sw.listing(a, shapes=True)),
         (["diff", DECODER, AT, "--fail-above=5%"], lambda a: sw.diff(a, DECODER, fail_above=5).at(SIZES)),

@@ -66,7 +66,9 @@ def test_devices_divide_the_matrices_and_the_heads():
 
 def test_as_written_is_what_fit_says():
     analysis = sw.analyze(DECODER)
-    assert analysis.llm("2MiB", as_written=True).largest_context == analysis.at(batch=1, past=0).largest("seq", "2MiB")
+    assert analysis.llm("2MiB", as_written=True).largest_context == analysis.at(batch=1, past=0).largest(
+        "seq", "2MiB", runtime="arena"
+    )
 
 
 def test_types_apart():

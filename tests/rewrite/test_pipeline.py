@@ -86,7 +86,7 @@ def test_a_model_between_passes_is_walked_only_when_asked_and_once(monkeypatch):
 
 def test_a_rule_that_hinders_tiling_stays_out_only_where_the_budget_needs_that():
     at = {"batch": 1, "seq": 512, "past": 0}
-    roomy, tight = (sw.optimize(DECODER, opset=23, at=at, memory=each) for each in ("8MiB", "1300KiB"))
+    roomy, tight = (sw.optimize(DECODER, opset=23, at=at, memory=each, runtime="arena") for each in ("8MiB", "1300KiB"))
     assert (roomy.attention.fused, roomy.skipped) == (2, {})
     assert (tight.attention.fused, list(tight.skipped)) == (0, ["Attention"])
     assert tight.splitting.needed <= 1300 * 1024

@@ -24,12 +24,13 @@ from shapewise.render.notebook import html_table
 from shapewise.render.wording import region_of
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.documents import summary_of
-from shapewise.results.fit import Fit
+from shapewise.results.fit import Fit, largest_in
 from shapewise.results.latency import Latency
 from shapewise.results.lint import Lint
 from shapewise.results.llm.formats import read_format
 from shapewise.results.llm.sizing import Llm, Serving
 from shapewise.results.memory import MemoryUse
+from shapewise.results.needs import runtime_for
 from shapewise.results.why import Why
 from shapewise.units import read_bytes, read_share
 
@@ -237,12 +238,12 @@ class Analysis:
         """An offset for each activation in one arena. Every size must have been given."""
         return self.inner.plan(alignment)
 
-    def largest(self, symbol: str, memory: int | str) -> int | None:
-        """The largest size of a symbol at which the model runs, and its weights plus its peak fit in `memory`.
+    def largest(self, symbol: str, memory: int | str, *, runtime: str | None = None) -> int | None:
+        """The largest size of a symbol at which the model runs, and fits in `memory` as `fit` counts it.
 
         None where there is no limit. Raises ShapeError where nothing fits.
         """
-        return self.inner.largest(symbol, memory)
+        return largest_in(self.inner, symbol, Budget(read_bytes(memory), runtime=runtime_for(self.inner, runtime)))
 
     def fit(
         self,
@@ -255,12 +256,11 @@ class Analysis:
     ) -> Fit:
         """Whether it fits, and the largest size of `solve` that does. That is by default the only free symbol.
 
-        `headroom`, such as "10%", stays free. `weights=False` leaves them out. With `runtime="onnxruntime"`, what that
-        may take counts, in place of the weights and the peak.
+        `headroom`, such as "10%", stays free. `weights=False` leaves them out. The verdict is for onnxruntime's
+        process, or for eager torch where the model is a torch program. `runtime="arena"` counts only the weights and
+        the peak, and is the default with a what-if that the model's own runtime cannot follow.
         """
-        return Fit(
-            self.inner, Budget.read(memory, headroom, weights, runtime or "arena"), solve, runtime, _least_with_tiling
-        )
+        return Fit(self.inner, Budget.read(memory, headroom, weights), solve, runtime, _least_with_tiling)
 
     def llm(
         self,
@@ -316,11 +316,20 @@ class Analysis:
 
         return Check(self.inner, runs, memory)
 
-    def report(self, path: str | os.PathLike[str] | None = None, *, at: Mapping[str, int] | None = None) -> Report:
-        """One web page with a slider for each free size, written to `path` if given. The sliders start `at` these."""
+    def report(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        at: Mapping[str, object] | None = None,
+        runtime: str | None = None,
+    ) -> Report:
+        """One web page with a slider for each free size, written to `path` if given.
+
+        The sliders start `at` these sizes. The page's verdict on memory is for `runtime`, as in `fit`.
+        """
         from shapewise.api.report import Report
 
-        report = Report(self.inner, at or {})
+        report = Report(self.inner, at or {}, runtime)
         if path is not None:
             report.save(path)
         return report

@@ -16,6 +16,7 @@ from shapewise.errors import UsageError, import_extra
 from shapewise.io.save import save
 from shapewise.memory.budget import Budget
 from shapewise.results.documents import document
+from shapewise.results.needs import runtime_for
 from shapewise.results.optimization import Optimization, Reshaping, RulesReport
 from shapewise.rewrite.engine.registry import RewriteRule, all_rules, select
 from shapewise.rewrite.memory.token_axis import logits_of
@@ -96,18 +97,18 @@ def optimize(
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
     `target="onnxruntime"` allows the fused operators of that runtime's releases from 1.23, and `"onnxruntime:1.32"`
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
-    `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom` and `weights`. The
-    largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
+    `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom`, `weights` and
+    `runtime`. The largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
     `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
     `explain` names rules whose nearest misses to keep.
     """
     options = Options(target, bool(no_padding))
     selection, given = select(rules, options.runtime).explaining(explain), analyze(model).inner
     general, at = given.as_written, given.sizes if at is None else at
-    if memory is None and (headroom or not weights):
-        raise UsageError("headroom and leaving out the weights go with a memory budget")
-    budget = None if memory is None else Budget.read(memory, headroom, weights, runtime or "arena")
+    if memory is None and (headroom or not weights or runtime is not None):
+        raise UsageError("headroom, a runtime and leaving out the weights go with a memory budget")
     general.source.require_onnx("optimising")
+    budget = None if memory is None else Budget.read(memory, headroom, weights, runtime_for(general, runtime))
     if not isinstance(verify, bool | Mapping):
         raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
     if verify is not False:

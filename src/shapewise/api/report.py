@@ -13,13 +13,15 @@ from shapewise.errors import UsageError
 from shapewise.io.atomic import write_atomically
 from shapewise.render.report.page import report_page
 from shapewise.results.documents import summary_of
+from shapewise.results.needs import runtime_for
 from shapewise.rewrite.reshaping.diagnosis import lint_of
 
 
 class Report:
     """`html` is the whole page, and `start` the sizes at which it opens."""
 
-    def __init__(self, model: SizedModel, at: Mapping[str, object]) -> None:
+    def __init__(self, model: SizedModel, at: Mapping[str, object], runtime: str | None = None) -> None:
+        self._runtime = runtime_for(model, runtime)
         self._model, self._at_start = model, model.at(at) if at else model
         given = {name: size for name, size in self._at_start.sizes.items() if name in model.free}
         numbers = {name: size for name, size in given.items() if isinstance(size, int)}
@@ -32,7 +34,7 @@ class Report:
                 name: numbers.pop(name) for name in given if name not in model.free
             }  # that trace has no slider for them
         self.start = SampleSizes(model, numbers).sizes
-        self.html = report_page(model, self.start, numbers, lint_of(model.as_written), zeros)
+        self.html = report_page(model, self.start, numbers, lint_of(model.as_written), zeros, self._runtime)
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -47,4 +49,5 @@ class Report:
         self._output = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**summary_of(self._at_start), "output": self._output, "start": dict(self.start)}
+        own = {"output": self._output, "start": dict(self.start), "runtime_name": self._runtime}
+        return summary_of(self._at_start) | own

@@ -49,6 +49,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_budget_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--headroom", default=0, metavar="SHARE", help="keep so much of --memory free: 10%%")
     parser.add_argument("--no-weights", action="store_true", help="do not count the weights, which lie in flash, say")
+    add_runtime_option(parser)
+
+
+def add_runtime_option(parser: argparse.ArgumentParser) -> None:
+    about = (
+        "what the verdict is for: onnxruntime's process (the default for ONNX), eager torch (for a torch program),"
+        " or an arena with the weights and the live tensors alone"
+    )
+    parser.add_argument("--runtime", choices=["onnxruntime", "torch", "arena"], type=str.lower, help=about)
 
 
 def positive(text: str) -> int:

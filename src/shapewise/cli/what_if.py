@@ -27,11 +27,6 @@ def add_what_if_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-overwrite", action="store_true", help="no output takes the place of an input")
 
 
-def add_runtime_option(parser: argparse.ArgumentParser) -> None:
-    about = "estimate what its CPU provider takes by default"
-    parser.add_argument("--runtime", choices=["onnxruntime"], type=str.lower, help=about)
-
-
 def with_what_ifs(analysis: Analysis, options: argparse.Namespace) -> Analysis:
     if options.dtype is not None:
         analysis = analysis.with_dtype(options.dtype)

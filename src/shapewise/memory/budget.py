@@ -9,6 +9,7 @@ from shapewise.units import read_bytes, read_share
 
 # What a verdict is for: onnxruntime's process, eager torch, or one arena that holds the live tensors and no more.
 ONNXRUNTIME, TORCH, ARENA = RUNTIMES = ("onnxruntime", "torch", "arena")
+IN_WORDS = {ONNXRUNTIME: "onnxruntime", TORCH: "eager torch", ARENA: "an arena"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Budget:
     runtime: str = ARENA
 
     @staticmethod
-    def read(memory: object, headroom: object, weights: object, runtime: str) -> Budget:
+    def read(memory: object, headroom: object, weights: object, runtime: str = ARENA) -> Budget:
         return Budget(read_bytes(memory), read_share(headroom), bool(weights), runtime)
 
     @property

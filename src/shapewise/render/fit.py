@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from shapewise.render.memory import WHAT_COUNTS, draw_bytes, draw_footprint, draw_what_ifs
+from shapewise.analysis import SizedModel
+from shapewise.analysis.samples import SampleSizes
+from shapewise.memory.budget import ARENA, IN_WORDS, ONNXRUNTIME, TORCH
+from shapewise.render.figures import PEAK
+from shapewise.render.memory import draw_bytes, draw_footprint, draw_what_ifs
 from shapewise.render.notation import Notation
 from shapewise.render.page import Page
-from shapewise.render.summary import draw_title
+from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.wording import worded
 from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
+from shapewise.results.needs import overhead_advice, uncounted_what_if
 from shapewise.units import in_bytes
 
 
@@ -21,30 +26,52 @@ def draw_fit(page: Page, fit: Fit) -> None:
     if sized.is_past_stated_limit and sized.source.checkpoint:
         reason = f"the model's own limit is {sized.source.checkpoint.context_limit:,} tokens"
     page.heading(_verdict(fit), reason, "bold green" if fit.fits else "bold red")
+    page.paragraph(verdict_is_for(sized, fit.runtime_name))
     if runtime := fit.runtime:
         draw_footprint(page, sized, runtime)
-        left_out = "" if fit.budget.weights else ", less the weights"
-        page.paragraph(f"The answer goes by the upper end{left_out}.", "dim")
+        _draw_what_counts(page, fit)
     else:
         _draw_figures(page, fit)
     for name, rows in position_limits(sized):
         page.paragraph(f"Whatever fits, the values of {name} must be below {rows:,}.", "yellow")
-    if fit.in_pieces is not None:
+    if sized.gaps:
+        draw_gaps(page, sized)
+        page.paragraph("What these nodes need while they run is not counted.", "yellow")
+    if not fit.fits and (advice := overhead_advice(sized, fit.budget)):
+        page.heading("The runtime alone needs more")
+        page.paragraph(f"{advice}.")
+    elif fit.in_pieces is not None:
         page.heading(*_advice(fit, fit.in_pieces))
+
+
+def verdict_is_for(model: SizedModel, runtime: str) -> str:
+    if runtime == ONNXRUNTIME:
+        return "This is for onnxruntime's process, with default options, over repeated runs."
+    if runtime == TORCH:
+        return "This is for eager torch, without gradients. It counts tensors, and not what torch itself takes."
+    own = ONNXRUNTIME if model.source.is_onnx else TORCH
+    reason = f": {why}" if (why := uncounted_what_if(model, own)) else ""
+    return f"This is for an arena with the live tensors alone, and not for {IN_WORDS[own]}{reason}."
+
+
+def _draw_what_counts(page: Page, fit: Fit) -> None:
+    sample = SampleSizes(fit.at_largest)
+    about = "the upper end, " + ("or the load if that is more" if fit.budget.weights else "less the weights")
+    page.paragraph(f"{PEAK.label(fit.needed, sample(fit.needed))} counts against the budget: {about}.")
+    page.paragraph("--runtime arena counts the weights and the live tensors alone.", "dim")
 
 
 def _draw_figures(page: Page, fit: Fit) -> None:
     sized, notation = fit.at_largest, Notation(fit.at_largest, page.signs)
-    rows = [("Peak", sized.peak_memory)]
+    rows = [("Peak", fit.needed)]
     if fit.budget.weights:
-        rows = [("Weights", sized.weight_bytes), *rows, ("Total", fit.needed_by(sized))]
+        rows = [("Weights", sized.weight_bytes), ("Peak", fit.needed - sized.weight_bytes), ("Total", fit.needed)]
     if remark := notation.sample.remark(size for _, size in rows):
         page.paragraph(remark, "dim")
     draw_bytes(page, rows, notation, has_total=fit.budget.weights)
     notation.draw_legend(page)
-    if isinstance(made := sized.load_bytes, int) and 1000 * made > fit.memory:
+    if fit.runtime_name == ARENA and isinstance(made := sized.load_bytes, int) and 1000 * made > fit.memory:
         page.paragraph(f"Not counted: {in_bytes(made)} that a runtime makes from the weights at load.", "dim")
-    page.paragraph(WHAT_COUNTS, "dim")
 
 
 def _advice(fit: Fit, reached: int) -> tuple[str, str]:

@@ -19,7 +19,6 @@ from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse, cache_byt
 from shapewise.units import counted, in_bytes, share
 
 _ROWS = 8
-WHAT_COUNTS = "The peak counts live tensors alone. A runtime takes more: see --runtime."
 
 
 def draw_bytes(page: Page, figures: Sequence[tuple[str, Size]], notation: Notation, has_total: bool = True) -> None:
@@ -66,7 +65,7 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
     if use.runtime:
         draw_footprint(page, analysis, use.runtime)
     else:
-        page.paragraph(WHAT_COUNTS, "dim")
+        page.paragraph("The peak counts live tensors alone. A runtime takes more: see --runtime.", "dim")
     _draw_live(page, use, notation, every_row)
     notation.draw_legend(page)
     if use.plan:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from shapewise.analysis import Requirement, SizedModel
@@ -14,18 +15,29 @@ from shapewise.analysis.followers import followers
 from shapewise.dims import Size, Substitution, gt, simplify, symbols_of
 from shapewise.dims.solver.regions import is_empty
 from shapewise.errors import ShapeError, UsageError
-from shapewise.memory.budget import Budget
+from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import Footprint, footprint_of
+from shapewise.results.needs import needed_by, overhead_advice, runtime_for
 
 _AMPLE = 2**70
+
+
+def largest_in(model: SizedModel, symbol: str, budget: Budget) -> int | None:
+    """None where there is no limit. Raises ShapeError where nothing fits."""
+    try:
+        return model.largest(symbol, budget.usable, partial(needed_by, budget=budget))
+    except ShapeError as error:
+        if advice := overhead_advice(model, budget):
+            error.args = (f"{error}. {advice}",)
+        raise
 
 
 class Fit:
     """`largest` is the size of `solve`. It is None where nothing fits, where there is no limit, or without a symbol.
 
-    With a `runtime`, the answer goes by the upper end of its estimate. A free size that goes with others, as a
-    decoder's total length does, follows them.
+    `needed` is the bytes that count, in the runtime `runtime_name`. A free size that goes with others, as a decoder's
+    total length does, follows them.
     """
 
     def __init__(
@@ -36,24 +48,21 @@ class Fit:
         runtime: str | None,
         least_in_pieces: Callable[[SizedModel, Budget], int | None],
     ) -> None:
-        self.budget, self.memory, self._runtime, self._least_with_tiling = (
-            budget,
-            budget.memory,
-            runtime,
-            least_in_pieces,
-        )
-        if len(model.symbols) > 1 and symbols_of(self.needed_by(model)) - {solve}:
+        budget = replace(budget, runtime=runtime_for(model, runtime))
+        self.budget, self.memory, self.runtime_name = budget, budget.memory, budget.runtime
+        self._least_with_tiling = least_in_pieces
+        if len(model.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:
             following = {name: size for name, size in followers(model).items() if name != solve}
             model = model.at(following) if following else model
         self.inner = self.at_largest = model
         self.solve = model.symbols[0] if solve is None and len(model.symbols) == 1 else solve
         self.largest: int | None = None
         if self.solve is None:
-            require_settled(needed := self.needed_by(model), "without --solve, the answer")
-            self.fits = needed <= budget.usable and not model.is_past_stated_limit
+            require_settled(self.needed, "without --solve, the answer")
+            self.fits = self.needed <= budget.usable and not model.is_past_stated_limit
             return
         try:
-            self.largest, self.fits = model.largest(self.solve, budget.usable, self.needed_by), True
+            self.largest, self.fits = largest_in(model, self.solve, budget), True
         except ShapeError:
             self.fits = False
         if self.largest is not None:
@@ -61,16 +70,16 @@ class Fit:
 
     def needed_by(self, model: SizedModel) -> Size:
         """The bytes that count against the budget."""
-        if self._runtime is None:
-            return model.peak_memory + (model.weight_bytes if self.budget.weights else 0)
-        footprint = footprint_of(model, self._runtime)
-        return (
-            footprint.at_most if self.budget.weights else footprint.session - model.weight_bytes + footprint.rise_high
-        )
+        return needed_by(model, self.budget)
+
+    @property
+    def needed(self) -> Size:
+        return self.needed_by(self.at_largest)
 
     @property
     def runtime(self) -> Footprint | None:
-        return None if self._runtime is None else footprint_of(self.at_largest, self._runtime)
+        """The parts of what onnxruntime takes, where the verdict is for that."""
+        return footprint_of(self.at_largest, ONNXRUNTIME) if self.runtime_name == ONNXRUNTIME else None
 
     @cached_property
     def in_pieces(self) -> int | None:
@@ -78,14 +87,15 @@ class Fit:
 
         It is for a size of 1 where a symbol is solved for, and None where that was not tried.
         """
-        if self.fits or self._runtime or self.inner.derivation.what_if != WhatIf() or not self.inner.source.is_onnx:
+        if self.fits or self.inner.derivation.what_if != WhatIf() or not self.inner.source.is_onnx:
             return None
         with suppress(ShapeError, UsageError):
             return self._least_with_tiling(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
         return None
 
     def __repr__(self) -> str:
-        return f"<Fit in {self.memory:,} bytes: fits={self.fits}, solve={self.solve!r}, largest={self.largest}>"
+        answer = f"fits={self.fits}, solve={self.solve!r}, largest={self.largest}"
+        return f"<Fit in {self.memory:,} bytes, for {IN_WORDS[self.runtime_name]}: {answer}>"
 
     @property
     def limited_by(self) -> list[str]:
@@ -110,6 +120,6 @@ class Fit:
         return conditions if conditions and self.inner.largest(self.solve, _AMPLE) == self.largest else []
 
     def to_dict(self) -> dict[str, Any]:
-        answer = {key: getattr(self, key) for key in ("solve", "fits", "largest", "runtime", "in_pieces")}
-        answer |= {**self.budget.to_dict(), "needed": self.needed_by(self.at_largest)}
-        return document({**totals_of(self.at_largest), **what_ifs_of(self.inner), **answer})
+        keys = ("solve", "fits", "largest", "needed", "runtime_name", "runtime", "in_pieces")
+        answer = {key: getattr(self, key) for key in keys}
+        return document({**totals_of(self.at_largest), **what_ifs_of(self.inner), **answer, **self.budget.to_dict()})

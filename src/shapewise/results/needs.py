@@ -4,17 +4,55 @@ from __future__ import annotations
 
 from shapewise.analysis import SizedModel
 from shapewise.dims import Size
-from shapewise.memory.budget import ARENA, ONNXRUNTIME, Budget
+from shapewise.errors import UsageError, not_found
+from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
 from shapewise.results.footprint import footprint_of
+from shapewise.units import in_bytes
+
+
+def runtime_for(model: SizedModel, asked: str | None) -> str:
+    """The runtime that a verdict is for. By default it is the one that runs the model, if that can be counted."""
+    own = ONNXRUNTIME if model.source.is_onnx else TORCH
+    if asked is None:
+        return ARENA if uncounted_what_if(model, own) else own
+    if not isinstance(asked, str) or asked not in RUNTIMES:
+        raise not_found("runtime", asked, RUNTIMES)
+    if asked not in (own, ARENA):
+        kind = "an ONNX model" if model.source.is_onnx else "a torch program"
+        raise UsageError(f"{asked} does not run {model.source.name}, which is {kind}: the runtime is {own} or {ARENA}")
+    if reason := uncounted_what_if(model, asked):
+        raise UsageError(f"{reason}: leave that what-if out, or use the runtime {ARENA}")
+    return asked
+
+
+def uncounted_what_if(model: SizedModel, runtime: str) -> str | None:
+    """Why a what-if describes something else than this runtime, if it does."""
+    derivation = model.derivation
+    if runtime != ARENA and derivation.what_if.shared:
+        return f"{runtime} shares no KV cache by default"
+    dtypes = {fact.dtype for fact in model.trace.facts.values()} if derivation.what_if.float_type else ()
+    if runtime == ONNXRUNTIME and any(derivation.widths.dtype(dtype) != dtype for dtype in dtypes):
+        return "what onnxruntime takes for another float type depends on the casts in the converted model"
+    return None
 
 
 def needed_by(model: SizedModel, budget: Budget) -> Size:
     """The bytes that count against the budget."""
-    whole = _with_weights(model, budget.runtime)
-    return whole if budget.weights else whole - model.weight_bytes
+    if budget.runtime == ONNXRUNTIME:
+        footprint = footprint_of(model, ONNXRUNTIME)
+        return footprint.at_most if budget.weights else footprint.session - model.weight_bytes + footprint.rise_high
+    peak = (model if budget.runtime == ARENA else model.without_overwriting()).peak_memory
+    return peak + (model.weight_bytes if budget.weights else 0)
 
 
-def _with_weights(model: SizedModel, runtime: str) -> Size:
-    if runtime == ONNXRUNTIME:
-        return footprint_of(model, runtime).at_most
-    return model.weight_bytes + (model if runtime == ARENA else model.without_overwriting()).peak_memory
+def overhead_advice(model: SizedModel, budget: Budget) -> str | None:
+    """What to say of a budget that the runtime would use up on its own, as it would a microcontroller's."""
+    if budget.runtime != ONNXRUNTIME:
+        return None
+    overhead = footprint_of(model, ONNXRUNTIME).session - model.weight_bytes
+    if not isinstance(overhead, int) or overhead < budget.usable:
+        return None
+    return (
+        f"Beside the weights, onnxruntime takes {in_bytes(overhead)} before any run. For a runtime that follows"
+        ' a memory plan, as on a microcontroller, give --runtime arena (runtime="arena" in Python)'
+    )

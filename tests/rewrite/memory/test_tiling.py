@@ -135,7 +135,7 @@ def test_verification_sees_a_fault_between_tiles(monkeypatch):
 
 def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     onnx.save(mlp(), path := tmp_path / "m.onnx")
-    words = "optimize", path, "--at", "b=1,n=1024", "-o", tmp_path / "out.onnx", "--memory"
+    words = "optimize", path, "--at", "b=1,n=1024", "-o", tmp_path / "out.onnx", "--runtime=arena", "--memory"
     assert (
         "the least that can be reached in an arena is 7" in (message := refusal(*words, "20KiB", status=1))
         and "'x' 16.0 KiB" in message
@@ -145,7 +145,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     assert "still free: b, n" in refusal("optimize", path, "--memory", "1MiB")
     assert "go with a memory budget" in refusal("optimize", path, "--headroom", "5%")
     assert any(line.startswith("It fits in 128 KiB with 1 region tiled") for line in run(*words, "128KiB").lines)
-    assert run_json("fit", tmp_path / "out.onnx", "--at", "b=1,n=1024", "--memory", "128KiB")["fits"]
+    assert run_json("fit", tmp_path / "out.onnx", "--at", "b=1,n=1024", "--memory", "128KiB", "--runtime=arena")["fits"]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
 )
 def test_fit_says_whether_tiling_would_help(tmp_path, memory, advice):
     onnx.save(mlp(9), path := tmp_path / "m.onnx")
-    result = run("fit", path, "--at", "b=1,n=1024", "--memory", memory)
+    result = run("fit", path, "--at", "b=1,n=1024", "--memory", memory, "--runtime=arena")
     assert result.status == 1 and f"Tiling {advice}" in result.out
 
 

@@ -163,7 +163,7 @@ def test_a_name_that_the_graph_contradicts():
 
 def test_fit_mentions_a_limit_on_positions(tmp_path):
     text = "(int64[n] position_ids) => (y) <float[3] table = {3, 1, 4}> { y = Gather(table, position_ids) }"
-    assert "must be below 3" in run("fit", saved(tmp_path, text), "--memory", "1MiB").out
+    assert "must be below 3" in run("fit", saved(tmp_path, text), "--memory", "1GiB").out
 
 
 def modules(torch):

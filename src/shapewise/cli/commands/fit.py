@@ -7,7 +7,7 @@ import argparse
 from shapewise.cli.options import add_budget_options, add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.roles import analysed
-from shapewise.cli.what_if import add_runtime_option, add_what_if_options, with_what_ifs
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.units import read_bytes
 
 
@@ -20,7 +20,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the symbol to make as large as fits (default: the only free one; with none, say whether it fits)",
     )
     add_budget_options(parser)
-    add_runtime_option(parser)
     add_what_if_options(parser)
 
 

@@ -10,7 +10,7 @@ from shapewise.cli.options import add_model, positive
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, write_plot
 from shapewise.cli.roles import analysed
-from shapewise.cli.what_if import add_runtime_option, add_what_if_options, with_what_ifs
+from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 from shapewise.errors import UsageError
 
 _ALIGNMENT = 64
@@ -25,7 +25,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--header", metavar="FILE", help="write the plan as a C header")
     parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
     add_plot_option(parser, "memory over the run and, with --plan, the arena")
-    add_runtime_option(parser)
+    parser.add_argument(
+        "--runtime", choices=["onnxruntime"], type=str.lower, help="estimate what its CPU provider takes by default"
+    )
     add_what_if_options(parser)
 
 

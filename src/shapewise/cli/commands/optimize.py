@@ -108,6 +108,7 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         memory=options.memory,
         headroom=options.headroom,
         weights=not options.no_weights,
+        runtime=options.runtime,
         last_token=_last_token(options),
         explain=options.explain,
     )

@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from shapewise.cli.files import check_output
-from shapewise.cli.options import add_model
+from shapewise.cli.options import add_model, add_runtime_option
 from shapewise.cli.output import note, print_json
 from shapewise.cli.roles import analysed
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .html file to write")
+    add_runtime_option(parser)
     add_what_if_options(parser)
 
 
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     adjustable = _with_ties_and_values(general, sized, options)
     free = adjustable.inner.free
     start = {name: size for name, size in sized.inner.sizes.items() if isinstance(size, int) and name in free}
-    report = adjustable.report(at=start)
+    report = adjustable.report(at=start, runtime=options.runtime)
     document = report.to_dict() if options.json else None  # fail before any file is written
     report.save(options.output)
     if document:

@@ -12,9 +12,10 @@ from shapewise.analysis import SizedModel
 from shapewise.opkit.tensor import Fact
 from shapewise.render.text import safe
 from shapewise.results.documents import what_ifs_of
+from shapewise.results.needs import runtime_for
 
 
-def command_for(model: SizedModel) -> str | None:
+def command_for(model: SizedModel, runtime: str) -> str | None:
     """None for a model that came from no file."""
     if (name := model_argument(model)) is None:
         return None
@@ -23,6 +24,8 @@ def command_for(model: SizedModel) -> str | None:
         words += _input_option(tensor, fact)
     for subject, role in model.source.roles.items():
         words += "--role", f"{subject}={role}"
+    if runtime != runtime_for(model, None):
+        words += "--runtime", runtime
     return shlex.join(map(safe, [*words, *_what_if_options(model)]))
 
 

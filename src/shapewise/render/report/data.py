@@ -15,6 +15,7 @@ from shapewise.dims.expr.core import bounds
 from shapewise.errors import ShapewiseError
 from shapewise.graph.dtypes import name_of
 from shapewise.graph.records import Node
+from shapewise.memory.budget import IN_WORDS, Budget
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.interface import tensor_groups
@@ -27,6 +28,7 @@ from shapewise.render.text import safe
 from shapewise.render.wording import axis_behind, in_words
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.memory import cache_bytes
+from shapewise.results.needs import needed_by
 from shapewise.units import in_bytes
 
 _TOTALS = {**FIGURES, "peak_memory": PEAK}
@@ -34,9 +36,9 @@ _TOTAL_WIDTH, _CELL_WIDTH = 70, 44  # characters of a formula
 _VARYING = "differs between iterations"
 
 
-def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[str]) -> dict[str, Any]:
+def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[str], runtime: str) -> dict[str, Any]:
     """`given` are the names whose starting size the user chose."""
-    writer = _Writer(analysis, start)
+    writer = _Writer(analysis, start, runtime)
     variants = [{"zeros": (), **writer.variant(analysis)}]
     for zeros in zero_sets(analysis, start):
         try:
@@ -61,7 +63,8 @@ def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[
         "cacheTitle": "KV cache" if analysis.roles.symbols_for(PAST) else "Cache",
         "start": [(name, str(size)) for name, size in start.items() if name in given or name not in following],
         "held": [writer.named(name, size) for name, size in analysis.sizes.items()],
-        "command": command_for(analysis),
+        "command": command_for(analysis, runtime),
+        "runtime": IN_WORDS[runtime],
         "mainCount": len(analysis.trace.steps),
         "variants": variants,
         **writer.tables(),
@@ -71,7 +74,8 @@ def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[
 class _Writer:
     """Variants share these tables, since most of their entries are alike."""
 
-    def __init__(self, analysis: SizedModel, start: Mapping[str, int]) -> None:
+    def __init__(self, analysis: SizedModel, start: Mapping[str, int], runtime: str) -> None:
+        self._budget = Budget(0, runtime=runtime)  # the reader types its amount
         self._formulas, self._shapes, self._rows, self._parts = Formulas(), Table(), Table(), Table()
         self._words, self._paths = Table(), Table()  # each name or line of a legend once; the nodes, by their paths
         self._nodes: list[tuple[Hashable, ...]] = []
@@ -93,6 +97,8 @@ class _Writer:
         return {
             "totals": [self._shown(getattr(analysis, key), _TOTAL_WIDTH) for key in _TOTALS],
             "cache": list(map(self._formulas.figure, cache_bytes(analysis))),
+            "needed": self._formulas.figure(needed_by(analysis, self._budget)),
+            "spare": [self._formulas.size(limit.gap) for (limit,) in analysis.stated_limits],  # in tokens
             "rows": self._node_rows(analysis),
             "parts": list(self._cost_parts(analysis)),
             "interface": [[self._tensors(analysis, *group) for group in groups] for groups in self._interface],

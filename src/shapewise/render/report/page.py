@@ -13,6 +13,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from shapewise.analysis import SizedModel
 from shapewise.io.checkpoint import Storage
 from shapewise.render.checkpoint import stored_in_words
+from shapewise.render.fit import verdict_is_for
 from shapewise.render.memory import what_if_notes
 from shapewise.render.report.data import page_data
 from shapewise.render.report.serving import serving_view
@@ -24,13 +25,18 @@ from shapewise.units import counted
 
 # They share one scope, and `main` starts the page.
 _SCRIPTS = (
-    "dom units formulas engine model point address sliders remedies status command caveats totals interface "
+    "dom units formulas engine model point address sliders remedies status command caveats totals fit interface "
     "breakdown chart memory scaling search nodes serving views main"
 )
 
 
 def report_page(
-    analysis: SizedModel, start: Mapping[str, int], given: Collection[str], lint: Lint, fixed: Mapping[str, int]
+    analysis: SizedModel,
+    start: Mapping[str, int],
+    given: Collection[str],
+    lint: Lint,
+    fixed: Mapping[str, int],
+    runtime: str,
 ) -> str:
     """`start` has a size for every symbol and unknown that is free in the analysis. The user chose the `given`.
 
@@ -48,7 +54,7 @@ def report_page(
     )
     serving, refusal = serving_view(analysis, {name: start[name] for name in given})
     data = {
-        **page_data(analysis, start, given),
+        **page_data(analysis, start, given, runtime),
         "serving": serving,
         "fixed": [(safe(name), str(size)) for name, size in fixed.items()],
     }
@@ -59,6 +65,7 @@ def report_page(
         data=data,
         serving=serving,
         serving_refusal=refusal,
+        verdict_is_for=verdict_is_for(analysis, runtime),
         **_facts(analysis, lint),
     )
 

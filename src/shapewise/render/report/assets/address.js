@@ -18,12 +18,14 @@ const OPENING = {
   context: "",
   device: "",
   memory: "",
+  budget: "",
   devices: "",
 };
 
-// Whether the model has that view, or takes that setting of the serving view. The other keys take any text.
+// Whether the model has that view, or takes that setting. The other keys take any text.
 function takes({ engine }, key, text) {
   if (key === "view") return text === "graph" || (text === "serving" && engine !== null);
+  if (key === "budget") return readBudget(text) !== null;
   return !engine?.readers[key] || engine.readers[key](text) !== null;
 }
 

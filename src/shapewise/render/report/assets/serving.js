@@ -19,13 +19,7 @@ function settingsView({ engine }, page) {
     const resized = (size) => servingChanges(engine, { [key]: size });
     return { key, ...sizeControl(page, { label: key, least: 1n, most: engine.noLimit - 1n, keys: [key], resized }) };
   });
-  const budget = typedField(page, {
-    keys: ["memory", "device"],
-    changesFor: (text) =>
-      !text.trim() ? { memory: "" } : readBudget(text) === null ? null : { memory: text.trim(), device: "" },
-    complaint: (text) => `“${text}” is not an amount with its unit, such as 24GiB or 24GB.`,
-    attributes: { id: "budget", placeholder: "e.g. 24GiB" },
-  });
+  const budget = budgetField(page, "budget", "memory", { device: "" });
   byId("serving-sizes").append(...sizes.map(({ element }) => element));
   byId("budget-label").append(budget.field);
   byId("budget-label").after(budget.mistake);

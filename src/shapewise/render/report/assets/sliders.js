@@ -70,6 +70,17 @@ function typedField(page, { keys, changesFor, complaint, attributes }) {
   return { field, mistake, show };
 }
 
+// A field for the amount of memory that the state holds as `key`. An amount also makes the changes in `displaced`.
+function budgetField(page, id, key, displaced = {}) {
+  return typedField(page, {
+    keys: [key, ...Object.keys(displaced)],
+    changesFor: (text) =>
+      !text.trim() ? { [key]: "" } : readBudget(text) === null ? null : { [key]: text.trim(), ...displaced },
+    complaint: (text) => `“${text}” is not an amount with its unit, such as 24GiB or 24GB.`,
+    attributes: { id, placeholder: "e.g. 24GiB" },
+  });
+}
+
 // A field and a slider for one size, from `least` to `most`. `resized` gives the changes that set it.
 function sizeControl(page, { label, least = 0n, most = LARGEST_SIZE, keys, resized }, ...extras) {
   let size = null;

@@ -81,7 +81,7 @@ function footprintView(model) {
         "Inputs, outputs and intermediates at the peak",
         caveats(point, peakFigure),
       ),
-      part("total", "Total", sum, "Their sum. A runtime adds its own overhead.", caveats(point, peakFigure)),
+      part("total", "Tensors", sum, "Their sum, without what a runtime adds", caveats(point, peakFigure)),
     ];
     byId("footprint").replaceChildren(...parts.filter(Boolean));
     drawStack(byId("footprint-stack"), { weights: weights.value, cache: cache.value, activations: activations.value });

@@ -1,0 +1,29 @@
+// What the model takes in its runtime, and whether that fits in a budget. The figure and the verdict are `fit`'s.
+
+function fitView(model, page) {
+  const figure = model.figure.peak_memory;
+  const budget = budgetField(page, "fit-budget", "budget");
+  byId("fit-label").append(budget.field);
+  byId("fit-label").after(budget.mistake);
+
+  // A figure that leaves something out can show that a model does not fit, but not that it does.
+  function verdict(point, { value, atLeast }, room) {
+    if (room === null || value === null || !point.valid) return ["", ""];
+    const isPastLimit = point.variant.spare.some((place) => point.value(place) < 0n);
+    if (isPastLimit) return ["broken", "It does not fit: these sizes are past the model's own limit"];
+    if (value > room) return ["broken", `It does not fit in ${rounded(room, true)}`];
+    if (atLeast) return ["warning", `Whether it fits in ${rounded(room, true)} is unknown`];
+    return ["fine", `It fits in ${rounded(room, true)}`];
+  }
+
+  return (point, state) => {
+    const needed = point.read(point.variant.needed);
+    const [kind, text] = verdict(point, needed, readBudget(state.budget));
+    budget.show(state.budget);
+    byId("fit").replaceChildren(
+      html("p", { class: "large" }, `${roundedReading(needed, figure)} in ${model.runtime}`),
+      html("p", { class: "quiet exact" }, ...breakable(exactReading(needed, figure))),
+    );
+    Object.assign(byId("fit-verdict"), { className: kind, textContent: text });
+  };
+}
