@@ -72,5 +72,5 @@ class TilingReport(Report):
     def _what_it_takes(self) -> str:
         needed, weights = in_bytes(self.needed), self.budget.weights
         if self.runtime == ARENA:
-            return f"the weights and an arena take {needed}" if weights else f"an arena takes {needed}"
+            return f"weights and arena take {needed}" if weights else f"the arena takes {needed}"
         return f"{self.runtime} takes at most {needed}" + ("" if weights else " beside the weights")
