@@ -13,6 +13,7 @@ from shapewise.cost.placeholders import known_part, placeholder
 from shapewise.dims import Dim, Size, Substitution, at_least, maximum, symbols_of, total
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import Monomial, atom_of, from_terms, terms_of
+from shapewise.dims.expr.growth import never_falls
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.opkit.trace import Body
 
@@ -152,7 +153,7 @@ def in_largest_iteration(nbytes: Size, body: Body) -> Size | None:
     if body.counter is None or (name := str(body.counter)) not in symbols_of(nbytes):
         return nbytes
     following = Substitution({name: body.counter + 1})(nbytes)
-    if at_least(following, nbytes):
+    if never_falls(nbytes, name) or at_least(following, nbytes):
         return Substitution({name: maximum(body.times - 1, 0)})(nbytes)
     if at_least(nbytes, following):
         return Substitution({name: 0})(nbytes)

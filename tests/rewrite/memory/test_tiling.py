@@ -1,8 +1,5 @@
 """A memory budget, with onnxruntime as the judge of the outputs and hand arithmetic as that of the bytes."""
 
-from functools import partial
-
-import numpy as np
 import onnx
 import pytest
 
@@ -11,23 +8,8 @@ from shapewise.rewrite.engine.editor import Editor
 
 from support.attention import Spec
 from support.cli import refusal, run, run_json
-from support.models import model
 from support.rewrites import assert_same, operators, outputs_of, rewritten
-
-KIB = 1024
-in_arena = partial(sw.optimize, runtime="arena")
-
-
-def with_weights(text, opset=21, **shapes):
-    proto, rng = model(text, opset), np.random.default_rng(0)
-    for name, shape in shapes.items():
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal(shape, "f") / 4, name))
-    return sw.analyze(proto).annotated()
-
-
-def mlp(opset=21):
-    text = "(float[b,n,4] x) => (y) { h = MatMul(x, up) a = Relu(h) y = MatMul(a, down) }"
-    return with_weights(text, opset, up=(4, 256), down=(256, 4))
+from support.tiling import KIB, in_arena, mlp, with_weights
 
 
 def tiled(proto, at, memory, sizes=None, **options):

@@ -166,8 +166,11 @@ class Editor(Edit):
         proto.CopyFrom(self._model.source.proto)
         return self._written(proto)
 
-    def finish(self) -> SizedModel:
-        """Raises Rejected where a check is left open, and VerificationError where the pass is proved wrong."""
+    def finish(self, own_check: Callable[[SizedModel], None] | None = None) -> SizedModel:
+        """Raises Rejected where a check is left open, and VerificationError where the pass is proved wrong.
+
+        `own_check` sees the result first, for a refusal that the other checks would take for a mistake.
+        """
         has_new_nodes = "_workspace" in vars(self)
         if has_new_nodes:
             self._commit()
@@ -176,6 +179,8 @@ class Editor(Edit):
             self.main_graph.sort()
         source = self._written(finished(self._workspace, self._model, ())) if has_new_nodes else self.draft()
         result = model_of(source)
+        if own_check:
+            own_check(result)
         check_model(self._model, result, self._interface, self._copied if has_new_nodes else None)
         return result
 

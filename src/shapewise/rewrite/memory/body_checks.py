@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
+from shapewise.analysis import SizedModel
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Condition, Size, Substitution
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import from_atom
 from shapewise.dims.solver.conditions import names_in
 from shapewise.graph.records import Graph, Node
+from shapewise.infer.derive import certain_trace
 from shapewise.opkit.trace import Body, Clause, Constraint, Trace
+from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
 from shapewise.rewrite.engine.proofs import Status, judge
 from shapewise.rewrite.engine.requirements import only_bars_empty_inputs
+from shapewise.rewrite.memory.places import Place
 
 Path = tuple[Trace, ...]  # a body's walk, after those of the graphs around it
 
 
-def check_bodies(before: Trace, after: Trace, changed: Collection[Graph]) -> None:
-    """Both are `certain_trace`s, which also have the branches that only an empty input takes. Raises Rejected."""
+def check_bodies(model: SizedModel, main: Flow, tiled: Iterable[Place], result: SizedModel) -> None:
+    """Raises Rejected. It compares `certain_trace`s, which also have the branches that only an empty input takes."""
+    if not (changed := {place.flow.trace.graph for place in tiled if place.flow is not main}):
+        return
+    before, after = main.trace, certain_trace(named_as(model, result).program, main.nonempty)
     symbols = symbols_in(size for name in before.graph.inputs for size in before.facts[name].dims or ())
     as_before = {name: from_atom(atom) for name, atom in symbols.items()}
     for old, new, renamed in _pairs((before,), (after,), as_before, changed):

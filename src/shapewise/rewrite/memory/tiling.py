@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
@@ -67,9 +68,7 @@ class Tiling:
         loops = {add_loop(editor, *site, rows): site for site, rows in self.longest.items()}
         if nonempty := tuple(sorted(flow.nonempty)):
             editor.metadata[_NONEMPTY_KEY] = ",".join(nonempty)
-        after = named_as(before, editor.finish())
-        if bodies := {site.place.flow.trace.graph for site in self.longest if site.place is not self.main}:
-            check_bodies(flow.trace, certain_trace(after.program, nonempty), bodies)
+        after = named_as(before, editor.finish(partial(check_bodies, before, flow, [x.place for x in self.longest])))
         return Tiled(after, self.whole.sizes, tuple(_report(self)), nonempty, self._with_small_tiles), loops
 
     def _with_small_tiles(self) -> SizedModel:
