@@ -181,5 +181,5 @@ def test_what_fits_keeps_to_a_limit_that_only_the_configuration_states(tmp_path)
     assert refused.status == 1 and "the model's own limit is 40 tokens" in refused.out
 
     smaller = analysis.at(batch=1, seq=5, past=30)
-    tight = analysis.at(batch=1, past=30).fit(smaller.weight_bytes + smaller.peak_memory)
+    tight = analysis.at(batch=1, past=30).fit(smaller.weight_bytes + smaller.peak_memory, runtime="arena")
     assert (tight.largest, tight.limited_by) == (5, [])
