@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from shapewise.analysis import Requirement, SizedModel
+from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.followers import followers
@@ -79,7 +80,9 @@ class Fit:
     @property
     def runtime(self) -> Footprint | None:
         """The parts of what onnxruntime takes, where the verdict is for that."""
-        return footprint_of(self.at_largest, ONNXRUNTIME) if self.runtime_name == ONNXRUNTIME else None
+        if self.runtime_name != ONNXRUNTIME:
+            return None
+        return footprint_of(at_larger_branches(self.at_largest), ONNXRUNTIME)
 
     @cached_property
     def in_pieces(self) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import at_larger_branches
 from shapewise.dims import Size
 from shapewise.errors import UsageError, not_found
 from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
@@ -37,7 +38,8 @@ def uncounted_what_if(model: SizedModel, runtime: str) -> str | None:
 
 
 def needed_by(model: SizedModel, budget: Budget) -> Size:
-    """The bytes that count against the budget."""
+    """The bytes that count against the budget, whichever branches the data takes."""
+    model = at_larger_branches(model)
     if budget.runtime == ONNXRUNTIME:
         footprint = footprint_of(model, ONNXRUNTIME)
         return footprint.at_most if budget.weights else footprint.session - model.weight_bytes + footprint.rise_high

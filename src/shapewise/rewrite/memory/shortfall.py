@@ -9,6 +9,7 @@ from shapewise.analysis import SizedModel
 from shapewise.errors import BudgetError
 from shapewise.memory.budget import ARENA, Budget
 from shapewise.results.footprint import footprint_of
+from shapewise.results.needs import overhead_advice
 from shapewise.rewrite.memory.runs import tensors_at_peak
 from shapewise.units import counted, in_bytes
 
@@ -23,6 +24,8 @@ def shortfall(best: SizedModel, needed: int, budget: Budget) -> BudgetError:
         f"cannot fit in {in_bytes(budget.usable)}: the least that can be reached in {where} is {in_bytes(needed)}"
         f" (--memory {least}). {_causes(best, needed, budget, tensors)}"
     )
+    if advice := overhead_advice(best, budget):
+        message += f". {advice}"
     return BudgetError(message, least=least, tensors=[name for name, _ in tensors])
 
 
@@ -31,15 +34,15 @@ def _causes(best: SizedModel, needed: int, budget: Budget, tensors: Sequence[tup
     counted_weights, left_out = (weights, 0) if budget.weights else (0, weights)
     if counted_weights >= budget.usable:
         return f"The weights alone take {in_bytes(weights)}"
-    live = f"the peak holds {_listed(tensors)}"
+    live = f"peak holds {_listed(tensors)}"
     if budget.runtime == ARENA:
-        return f"The weights take {in_bytes(weights)}, and {live}" if counted_weights else f"There {live}"
+        return f"The weights take {in_bytes(weights)}, and the {live}" if counted_weights else f"The {live}"
     footprint = footprint_of(best, budget.runtime)
     session = int(footprint.session) - left_out
     if int(footprint.loading) - left_out >= needed > session:
         return "That is while it loads the model, which no tiling changes"
     of_it = f" with {in_bytes(weights)} of weights" if counted_weights else ""
-    return f"Its session takes {in_bytes(session)}{of_it}, and runs up to {in_bytes(needed - session)}, where {live}"
+    return f"Its session takes {in_bytes(session)}{of_it}, and runs add up to {in_bytes(needed - session)}. The {live}"
 
 
 def _listed(tensors: Sequence[tuple[str, int]]) -> str:
