@@ -61,6 +61,15 @@ def test_a_merged_decoder_needs_no_size_for_what_its_branches_differ_in():
     assert sw.optimize(proto, at=sizes, memory="100MiB").after.at(sizes).fit("100MiB").fits
 
 
+def test_tiles_help_the_runtime_where_an_output_sets_the_peak():
+    """The hidden tensor takes 195 MiB and is dead before the output takes as much, so no tiling lowers the peak."""
+    text = "(float[n,4] x) => (y) { h = MatMul(x, up) a = Relu(h) m = MatMul(a, down) y = MatMul(m, up) }"
+    proto, sizes = with_weights(text, up=(4, 256), down=(256, 4)), {"n": 200_000}
+    memory = sw.analyze(proto).at(sizes).fit(1).to_dict()["needed"] - 100 * MIB
+    (region,) = sw.optimize(proto, at=sizes, memory=memory).splitting.regions
+    assert region.tensor == "m" and region.longest >= 32
+
+
 RUNTIMES = {
     "steep": lambda peak: 40 * MIB + 5 * peak,
     "in powers of two": lambda peak: 12 * MIB + 2 * 2 ** peak.bit_length(),

@@ -55,6 +55,25 @@ class Run:
         """The bytes that are live while each node runs, those outside included."""
         return [self.outside + self.largest(size) for size in self.profile.by_node()]
 
+    @cached_property
+    def results(self) -> set[str]:
+        """Its tensors that are the model's outputs, or become them as the outputs of an If."""
+        if self.caller is None:
+            return set(self.trace.graph.outputs)
+        run, at = self.caller
+        outer = () if repeats(run.trace.steps[at].bodies) else run.trace.graph.nodes[at].outputs
+        return {name for name, becomes in zip(self.trace.graph.outputs, outer) if becomes in run.results}
+
+    def unmade(self, position: int) -> int:
+        """The bytes of the model's outputs that do not exist yet while this node runs."""
+        outside = self.caller[0].unmade(self.caller[1]) if self.caller else 0
+        return outside + sum(nbytes for start, nbytes in self._result_buffers if start > position)
+
+    @cached_property
+    def _result_buffers(self) -> list[tuple[int, int]]:
+        buffers = {self.lifetimes.buffer_of[name] for name in self.results if name in self.lifetimes.buffer_of}
+        return [(buffer.start, self.largest(buffer.nbytes)) for buffer in buffers]
+
     def tensors_at(self, position: int) -> list[tuple[str, int]]:
         """The name and the bytes of each tensor that is live there, but for those in the node's own bodies."""
         return [*self._held_outside(), *map(self._named, self.profile.live_at(position))]
@@ -84,6 +103,12 @@ class Run:
 def runs_in(sized: SizedModel, skipped: Container[str] = ()) -> Iterator[Run]:
     """The main graph first. The bodies of the nodes that `skipped` names are left out."""
     return Run(sized, sized.derivation.lifetimes).with_bodies(skipped)
+
+
+def peak_with_outputs_reserved(sized: SizedModel) -> int:
+    """The peak if the model's outputs had their memory from the start."""
+    runs = (run for run in runs_in(sized) if run.results)  # any other is part of its node's bytes
+    return max((nbytes + run.unmade(at) for run in runs for at, nbytes in enumerate(run.live)), default=0)
 
 
 def tensors_at_peak(sized: SizedModel) -> list[tuple[str, int]]:

@@ -84,7 +84,6 @@ class _Search:
                 break
             guess = self._between(Point(best.tiled.peak, best.needed), above)
             guess = max(min(guess, int(above.peak * _MARGIN)), reached)
-            # Tiles for a limit that was out of reach have one row, and so are worth another try in any case.
             if guess < limit * _WORTH_TRYING:
                 break
             if self._fits(trial := self._tried(guess)):

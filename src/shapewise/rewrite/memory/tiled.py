@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -12,6 +12,7 @@ from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.fitting import require_settled
 from shapewise.dims import Size
 from shapewise.results.optimization import TiledRegion
+from shapewise.rewrite.memory.runs import peak_with_outputs_reserved
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,9 @@ class Tiled:
     regions: tuple[TiledRegion, ...] = ()
     nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
     variant: Callable[[], SizedModel] | None = None  # the same regions in tiles so small that verification sees several
+    # A runtime may keep the outputs apart from its other tensors. A smaller tensor then saves it memory even where an
+    # output is what sets the peak, as logits often do. With this, `peak` counts the outputs as live from the start.
+    reserves_outputs: bool = field(default=False, kw_only=True)
 
     @cached_property
     def sized(self) -> SizedModel:
@@ -32,9 +36,9 @@ class Tiled:
     @cached_property
     def peak(self) -> int:
         require_settled(peak := self.sized.peak_memory, "a memory budget")
-        return int(peak)
+        return max(int(peak), peak_with_outputs_reserved(self.sized)) if self.reserves_outputs else int(peak)
 
 
-# Given a limit on the peak, the cheapest tiling within it. For every limit that is out of reach it gives one and the
-# same tiling: that with the lowest peak.
+# Given a limit on the peak, the cheapest tiling within it. Where the limit is out of reach it gives one that comes
+# near, and for a limit of 0 the one with the lowest peak.
 TileWithin: TypeAlias = Callable[[int], Tiled]

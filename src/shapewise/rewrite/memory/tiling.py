@@ -33,6 +33,7 @@ _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols tha
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
 _FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
+_SMALL_TILE = 16  # a tile that takes this many times less than the limit adds little to it
 _ROWS_TO_VERIFY = 2  # at the small sizes of verification, the real tiles would hold everything
 
 
@@ -49,6 +50,10 @@ class Site(NamedTuple):
 
     def count(self, longest: int) -> int:
         return int(ceil_divide(self.length, longest))
+
+    def even(self, longest: int) -> int:
+        """The rows in a tile, for the fewest tiles that have at most so many and are as even as can be."""
+        return int(ceil_divide(self.length, self.count(max(longest, 1)))) if self.length else 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Tiling:
         if nonempty := tuple(sorted(flow.nonempty)):
             editor.metadata[_NONEMPTY_KEY] = ",".join(nonempty)
         after = named_as(before, editor.finish(partial(check_bodies, before, flow, [x.place for x in self.longest])))
-        return Tiled(after, self.whole.sizes, tuple(_report(self)), nonempty, self._with_small_tiles), loops
+        tiled = replace(self.whole, model=after, regions=tuple(_report(self)), nonempty=nonempty)
+        return replace(tiled, variant=self._with_small_tiles), loops
 
     def _with_small_tiles(self) -> SizedModel:
         return replace(self, longest=dict.fromkeys(self.longest, _ROWS_TO_VERIFY)).write()[0].model
@@ -101,7 +107,7 @@ class Tiler:
         self._last: tuple[Tiling, Tiled] | None = None
 
     def within(self, limit: int) -> Tiled:
-        """The tiling with the fewest regions whose peak is at most `limit`, or else the one with the lowest peak."""
+        """The tiling with the fewest regions whose peak is at most `limit`, or else one near the lowest peak."""
         if self._whole.peak <= limit:
             return self._whole
         if opset_of(self._whole.model) < FIRST_OPSET:
@@ -116,8 +122,18 @@ class Tiler:
                 return self._written(tiling)
             found.append(tiling)
         if not found:
-            return self._least
+            return self._near_the_least(limit)
         return self._written(min(found, key=lambda each: sum(site.count(rows) for site, rows in each.longest.items())))
+
+    def _near_the_least(self, limit: int) -> Tiled:
+        """A runtime may still fit it, so its tiles are only small beside the limit, and need not be single rows."""
+        if self._whole.reserves_outputs and self._least is not self._whole:
+            finest, spare = min(self._tried, key=lambda each: each.peak), limit // _SMALL_TILE
+            longest = {site: site.even(spare // room.for_a_row) for site, room in finest.rooms.items()}
+            if any(rows > 1 for rows in longest.values()):
+                with suppress(Rejected):
+                    return self._written(replace(finest.tiling, longest=longest))
+        return self._least
 
     def _all_finest(self) -> Iterator[Finest]:
         yield from list(self._tried)
@@ -127,14 +143,14 @@ class Tiler:
 
     def _written(self, tiling: Tiling) -> Tiled:
         if self._last is None or self._last[0] != tiling:
-            self._last = tiling, tiling.write()[0]
+            if not isinstance((tiled := tiling.write()[0]).sized.peak_memory, int):
+                raise Rejected("its peak is unknown")
+            self._last = tiling, tiled
         return self._last[1]
 
     def _peak(self, tiling: Tiling) -> int:
         if (key := tuple(tiling.longest.items())) not in self._peaks:
-            if not isinstance(peak := self._written(tiling).sized.peak_memory, int):
-                raise Rejected("its peak is unknown")
-            self._peaks[key] = peak
+            self._peaks[key] = self._written(tiling).peak
         return self._peaks[key]
 
     def _places(self) -> Iterator[list[Place]]:
@@ -173,15 +189,12 @@ class Tiler:
                 else:
                     if isinstance(peak, int):
                         self._least = min(self._least, tiled, key=lambda each: each.peak)
-                        yield Finest(tiling, peak, _rooms(tiled, loops))
+                        yield Finest(tiling, tiled.peak, _rooms(tiled, loops))
                     break
 
     def _coarsest(self, finest: Finest, limit: int) -> Tiling:
         """Make the tiles as long as the limit allows: a Loop's memory grows with the rows of a tile."""
-        longest = {}
-        for site, room in finest.rooms.items():
-            count = site.count(1 + max(limit - room.live, 0) // room.for_a_row)
-            longest[site] = int(ceil_divide(site.length, max(count, 1))) or 1  # even tiles
+        longest = {site: site.even(1 + (limit - room.live) // room.for_a_row) for site, room in finest.rooms.items()}
         needed = {site: rows for site, rows in longest.items() if rows < site.length}
         if needed != longest and self._peak(fewer := replace(finest.tiling, longest=needed)) <= limit:
             return fewer
@@ -200,7 +213,8 @@ def _rooms(finest: Tiled, loops: Mapping[str, Site]) -> dict[Site, Room]:
         for at, inside in run.profile.inside.items():
             if site := loops.get(run.trace.graph.nodes[at].name):
                 live, for_a_row = rooms.get(site, (0, 1))
-                rooms[site] = Room(max(live, run.live[at]), max(for_a_row, run.largest(inside)))
+                reserved = run.unmade(at) if finest.reserves_outputs else 0
+                rooms[site] = Room(max(live, run.live[at] + reserved), max(for_a_row, run.largest(inside)))
     return {site: rooms[site] for site in loops.values() if site in rooms}
 
 

@@ -36,7 +36,8 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     """Raises BudgetError where tiling is not enough."""
     if (budget := request.budget) is None:
         return None
-    tiled, needed = _tiled(Tiled(named_as(request.before, model), request.sizes), budget)
+    whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
+    tiled, needed = _tiled(whole, budget)
     return Done(tiled.model, TilingReport(budget, needed, tiled.regions, tiled.nonempty), variant=tiled.variant)
 
 
