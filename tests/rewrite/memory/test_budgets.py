@@ -48,6 +48,13 @@ def test_a_second_call_meets_the_least(options):
     assert sw.optimize(mlp(), at=ROWS, memory=least, **options).after.at(ROWS).fit(least, **options).fits
 
 
+def test_a_little_more_than_the_least_gives_tiles_of_many_rows():
+    with pytest.raises(sw.BudgetError) as refused:
+        sw.optimize(mlp(), at=ROWS, memory=1)
+    (region,) = sw.optimize(mlp(), at=ROWS, memory=refused.value.least + 8 * MIB).splitting.regions
+    assert region.longest >= 32
+
+
 def test_the_error_says_what_the_runtime_takes(tmp_path):
     onnx.save(mlp(), path := tmp_path / "m.onnx")
     message = refusal("optimize", path, "--at", "b=1,n=200000", "--memory", "1MiB", status=1)

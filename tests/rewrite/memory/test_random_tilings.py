@@ -79,9 +79,31 @@ def check(seed):
     return (forced is not None) + (chosen is not None)
 
 
+def in_a_branch(model):
+    """The whole graph as both branches of an If on whether its first input is empty."""
+    graph, moved = model.graph, onnx.ModelProto()
+    moved.CopyFrom(model)
+    copies = [onnx.helper.make_node("Identity", [each.name], [f"{each.name}_inner"]) for each in graph.output]
+    results = [onnx.ValueInfoProto(name=f"{each.name}_inner", type=each.type) for each in graph.output]
+    body = onnx.helper.make_graph([*graph.node, *copies], "branch", [], results)
+    for each in moved.graph.output:
+        each.name += "_outer"
+    del moved.graph.node[:], moved.graph.value_info[:]
+    moved.graph.node.extend(
+        [
+            onnx.helper.make_node("Size", [graph.input[0].name], ["elements"]),
+            onnx.helper.make_node("Cast", ["elements"], ["has_any"], to=onnx.TensorProto.BOOL),
+            onnx.helper.make_node(
+                "If", ["has_any"], [each.name for each in moved.graph.output], then_branch=body, else_branch=body
+            ),
+        ]
+    )
+    return moved
+
+
 def check_attention(seed):
     spec = Spec.random(random.Random(seed))
-    model = spec.model()
+    model = in_a_branch(spec.model()) if seed % 3 == 2 else spec.model()
     sizes = {"batch": 1 + seed % 2, "seq": 96, "past": 32, "total": 128, "keys": 128}
     result = tightest(model, {name: sizes[name] for name in sw.analyze(model).symbols})
     assert result.splitting.regions or spec.spoil, (seed, spec)

@@ -16,7 +16,7 @@ from shapewise.rewrite.memory.tiled import Tiled, TileWithin
 
 _STEPS_DOWN, _STEPS_UP = 3, 3  # the most limits that are tried before one fits, and after
 _MARGIN = 15 / 16  # a guess aims this far below the budget, so that it seldom misses by a little
-_WORTH_TRYING = 9 / 8  # a limit that is higher by less would hardly make the tiles cheaper
+_WORTH_TRYING = 9 / 8  # a limit that is higher by less helps only where tiles are very short
 _ABOVE_THE_LOWEST = 5 / 4
 
 
@@ -83,8 +83,8 @@ class _Search:
             if above is None:
                 break
             guess = self._between(Point(best.tiled.peak, best.needed), above)
-            guess = max(min(guess, int(above.peak * _MARGIN)), reached)
-            if guess < limit * _WORTH_TRYING:
+            guess = reached + int(max(guess - reached, 0) * _MARGIN)
+            if guess <= limit * (_WORTH_TRYING if best.tiled.has_low_loop_overhead else 1):
                 break
             if self._fits(trial := self._tried(guess)):
                 limit, best = guess, trial

@@ -14,6 +14,8 @@ from shapewise.dims import Size
 from shapewise.results.optimization import TiledRegion
 from shapewise.rewrite.memory.runs import peak_with_outputs_reserved
 
+_FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
+
 
 @dataclass(frozen=True, eq=False)
 class Tiled:
@@ -37,6 +39,10 @@ class Tiled:
     def peak(self) -> int:
         require_settled(peak := self.sized.peak_memory, "a memory budget")
         return max(int(peak), peak_with_outputs_reserved(self.sized)) if self.reserves_outputs else int(peak)
+
+    @property
+    def has_low_loop_overhead(self) -> bool:
+        return all(each.pieces <= _FEW_TILES or each.longest >= _LONG_TILE for each in self.regions)
 
 
 # Given a limit on the peak, the cheapest tiling within it. Where the limit is out of reach it gives one that comes

@@ -32,7 +32,6 @@ from shapewise.rewrite.options import FIRST_OPSET
 _NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
-_FEW_TILES, _LONG_TILE = 16, 32  # with more tiles and shorter ones, the Loop itself starts to cost time
 _SMALL_TILE = 16  # a tile that takes this many times less than the limit adds little to it
 _ROWS_TO_VERIFY = 2  # at the small sizes of verification, the real tiles would hold everything
 
@@ -118,8 +117,8 @@ class Tiler:
                 tiling = self._coarsest(finest, limit)
             except Rejected:
                 tiling = finest.tiling
-            if _has_low_loop_overhead(tiling):
-                return self._written(tiling)
+            if (tiled := self._written(tiling)).has_low_loop_overhead:
+                return tiled
             found.append(tiling)
         if not found:
             return self._near_the_least(limit)
@@ -216,10 +215,6 @@ def _rooms(finest: Tiled, loops: Mapping[str, Site]) -> dict[Site, Room]:
                 reserved = run.unmade(at) if finest.reserves_outputs else 0
                 rooms[site] = Room(max(live, run.live[at] + reserved), max(for_a_row, run.largest(inside)))
     return {site: rooms[site] for site in loops.values() if site in rooms}
-
-
-def _has_low_loop_overhead(tiling: Tiling) -> bool:
-    return all(site.count(rows) <= _FEW_TILES or rows >= _LONG_TILE for site, rows in tiling.longest.items())
 
 
 def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
