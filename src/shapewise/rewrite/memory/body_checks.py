@@ -10,6 +10,7 @@ from shapewise.dims import Condition, Size, Substitution
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import from_atom
 from shapewise.dims.solver.conditions import names_in
+from shapewise.errors import LimitError
 from shapewise.graph.records import Graph, Node
 from shapewise.infer.derive import certain_trace
 from shapewise.opkit.trace import Body, Clause, Constraint, Trace
@@ -26,7 +27,10 @@ def check_bodies(model: SizedModel, main: Flow, tiled: Iterable[Place], result: 
     """Raises Rejected. It compares `certain_trace`s, which also have the branches that only an empty input takes."""
     if not (changed := {place.flow.trace.graph for place in tiled if place.flow is not main}):
         return
-    before, after = main.trace, certain_trace(named_as(model, result).program, main.nonempty)
+    try:
+        before, after = main.trace, certain_trace(named_as(model, result).program, main.nonempty)
+    except LimitError as error:
+        raise Rejected(str(error)) from None
     symbols = symbols_in(size for name in before.graph.inputs for size in before.facts[name].dims or ())
     as_before = {name: from_atom(atom) for name, atom in symbols.items()}
     for old, new, renamed in _pairs((before,), (after,), as_before, changed):
