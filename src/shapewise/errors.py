@@ -32,6 +32,8 @@ class ShapeError(ShapewiseError):
     symptom = ""  # the message before what it needs: "node 'pairs' (Reshape) cannot run on float[5]"
     needs: Sequence[Any] = ()  # the `dims.Condition`s that `condition` spells out
 
+    sizes: Sizes | None = None  # where sizes were given as ranges, some in them at which it fails
+
     def __init__(
         self, *message: object, node: str | None = None, condition: str | None = None, nearest: Iterable[Sizes] = ()
     ) -> None:

@@ -337,3 +337,12 @@ def test_an_adaptive_pool_to_a_formula_has_a_cost_at_given_sizes():
     net = Net(lambda net, x, n: nn.functional.adaptive_avg_pool2d(x, (n // 4, 2)))
     sized = sw.analyze(net, SHAPE).at(batch=1, n=17)
     assert (sized.macs, sized.flops, sized.gaps) == (0, 4 * 5 * 2 * 2, ())  # 4 windows of 5 by 2 windows of 2
+
+
+def test_a_range_takes_each_path_where_the_module_does():
+    analysis = sw.analyze(Net(narrow_if(lambda x, n: n > 100)), SHAPE).at(batch=1)
+    assert analysis.at(n="0..200").worst("macs") == (100 * 4 * 12, {"n": 100}, True)
+    assert analysis.at(n="1..400").macs == 400 * 4 * 4
+    with pytest.raises(sw.ShapeError, match="too long") as error:
+        sw.analyze(Net(refusing), SHAPE).at(batch=1, n="1..200")
+    assert error.value.sizes["n"] > 100

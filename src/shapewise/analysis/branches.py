@@ -61,7 +61,7 @@ def _each_branch(model: SizedModel, choice: Node) -> Iterator[Branch]:
         shape = [1] * len(model.shape(name) or ())
         array, narrowed = np.full(shape, value, helper.tensor_dtype_to_np_dtype(model.dtype(name))), None
         with suppress(ShapeError, UsageError):
-            narrowed = _opened(model, choice, f"{key}_branch").narrowed(model.sizes, {name: array})
+            narrowed = _opened(model, choice, f"{key}_branch").narrowed(model.asked, {name: array})
         yield Branch(key, f"{name}={spelt}", narrowed)
 
 

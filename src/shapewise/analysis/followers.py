@@ -31,9 +31,14 @@ def followers(model: SizedModel) -> dict[str, Size]:
     return found
 
 
+def unsized_followers(model: SizedModel) -> dict[str, Size]:
+    """As `followers`, but a formula goes on naming a symbol that has a range, and so holds throughout it."""
+    return {name: size for name, size in followers(model.unranged).items() if name not in model.ranges}
+
+
 def completed(model: SizedModel) -> SizedModel:
     """The model with its followers filled in, if no other symbol is free. Otherwise the model unchanged."""
-    following = followers(model)
+    following = unsized_followers(model)
     return model.at(following) if following and following.keys() == set(model.symbols) else model
 
 

@@ -18,7 +18,7 @@ from shapewise.analysis.fitting import largest_size, require_settled
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
-from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown
+from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown, Worst
 from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.regions import Region
 from shapewise.analysis.requirements import clause_at, merged
@@ -27,9 +27,11 @@ from shapewise.analysis.roles.record import PAST, SEQUENCE, Roles
 from shapewise.analysis.roles.symbols import possible_batches
 from shapewise.analysis.sizes import (
     Aliased,
+    is_range,
     new_symbols,
     read_float_type,
     read_input,
+    read_ranges,
     read_sizes,
     sizes_from_shapes,
     spelt,
@@ -62,6 +64,8 @@ class SizedModel:
         self.derivation, self.given, self.pending, _ = narrowing
         self.program, self.trace = self.derivation.program, self.derivation.trace
         self.source, self.sizes = self.program.source, self.given.sizes
+        self.ranges: Mapping[str, range] = {}  # only a RangedModel has any
+        self.is_proved = True  # that every size in them runs
 
     @property
     def general(self) -> SizedModel:
@@ -81,6 +85,30 @@ class SizedModel:
             first = self.traced_region.first
             return SizedModel(Narrowing.of(first.derivation), first)
         return self if is_plain else model_of(self.source)
+
+    # Ranges
+
+    @property
+    def unranged(self) -> SizedModel:
+        """The same with those symbols free that have a range."""
+        return self
+
+    @property
+    def asked(self) -> dict[str, Size | range]:
+        """The sizes and the ranges, as `at` takes them."""
+        return {**self.unranged.sizes, **self.ranges}
+
+    def worst(self, figure: Callable[[SizedModel], Size]) -> Worst:
+        """The greatest value in the ranges. `figure` is only given models that have none."""
+        return Worst(figure(self), {})
+
+    def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
+        """The model at the sizes in the ranges where the figure is greatest."""
+        return self
+
+    def require_no_ranges(self, purpose: str) -> None:
+        if self.ranges:
+            raise UsageError(f"{purpose} is for one size, and not for the range {spelt(self.ranges)}")
 
     # Tensors
 
@@ -205,6 +233,7 @@ class SizedModel:
         return self.derivation.profile.peak_at(self.figure)
 
     def plan(self, alignment: int = 64) -> Plan:
+        self.require_no_ranges("a plan")
         if not isinstance(alignment, Integral) or alignment < 1:
             raise UsageError(f"the alignment must be a whole number of at least 1, not {alignment!r}")
 
@@ -216,9 +245,10 @@ class SizedModel:
         protected = self.source.protected_files()
         return make_plan(self.derivation.lifetimes, sized(self.peak_memory), sized, int(alignment), protected)
 
-    def largest(self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size] | None = None) -> int | None:
-        """`count` gives the bytes that a model needs, which are by default its weights and its peak."""
-        count = count or (lambda model: model.weight_bytes + model.peak_memory)
+    def largest(
+        self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size], at_most: int | None = None
+    ) -> int | None:
+        """`count` gives the bytes that a model needs. The search may leave out the sizes above `at_most`."""
         limit = read_bytes(memory)
         if not isinstance(symbol, str):
             raise UsageError(f"a symbol comes as its name, not as {type(symbol).__name__}")
@@ -236,6 +266,7 @@ class SizedModel:
             size = RegionalSearch(self, self.traced_region, symbol, limit, count).largest()
         else:
             bounds = [each.bound for each in self.unknowns if each.name == symbol and each.bound is not None]
+            bounds += [] if at_most is None else [at_most]
             clauses = [*self.clauses, *self.stated_limits, *((le(self.free[symbol], bound),) for bound in bounds)]
             size = largest_size(symbol, needed, limit, clauses, lambda each: self.fits({symbol: each}, limit, count))
         # An empty KV cache is an answer, but an empty batch is not.
@@ -248,7 +279,7 @@ class SizedModel:
             sized = self.at(sizes)
         except ShapeError:
             return False
-        return not sized.is_past_stated_limit and at_least(limit, count(sized)) is True
+        return not sized.is_past_stated_limit and at_least(limit, sized.worst(count).value) is True
 
     def with_dtype(self, dtype: object) -> SizedModel:
         return self.supposing(replace(self.derivation.what_if, float_type=read_float_type(dtype)))
@@ -346,7 +377,13 @@ class SizedModel:
     # Narrowing
 
     def at(self, sizes: Mapping[str, object]) -> SizedModel:
-        return self._further(read_sizes(sizes, self.nameable), {}, {})
+        ranges, others = read_ranges(sizes, self.nameable)
+        model = self._further(read_sizes(others, self.nameable), {}, {}) if others or not ranges else self
+        if not ranges:
+            return model
+        from shapewise.analysis.ranges.model import over  # it builds on this class
+
+        return over(model, ranges)
 
     def within(self, sizes: Mapping[str, int]) -> SizedModel:
         """As `at`, but raises ShapeError where this model's own formulas do not hold at these sizes."""
@@ -371,11 +408,14 @@ class SizedModel:
         return SizedModel(region.narrowing(self.given, self.derivation.what_if), region)
 
     def narrowed(self, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> SizedModel:
-        """Apply sizes and inputs: the symbols' sizes first, then the inputs, then the sizes of unknowns."""
-        first = {name: size for name, size in sizes.items() if name in self.symbols or not inputs}
+        """Apply sizes and inputs: the symbols' sizes first, then the inputs, then ranges and the sizes of unknowns."""
+        single = {name: size for name, size in sizes.items() if not is_range(size, self.free)}
+        first = {name: size for name, size in single.items() if name in self.symbols or not inputs}
         model = self.at(first) if first else self
         model = model.with_inputs(inputs) if inputs else model
         last = {name: size for name, size in sizes.items() if name not in first}
+        if settled := [name for name in last if name in self.symbols and name not in model.free]:
+            raise UsageError(f"{settled[0]} has a range, and the shape of an input gives it one size")
         return model.at(last) if last else model
 
     def with_inputs(self, inputs: Mapping[str, object]) -> SizedModel:
@@ -430,6 +470,7 @@ class SizedModel:
     def annotated(self, tags: bool, reuse: bool, cost: bool) -> ModelProto:
         """A copy whose weights stay where the source has them."""
         self.source.require_onnx("annotating")
+        self.require_no_ranges("an annotated model")
         copy = ModelProto()
         copy.CopyFrom(self.source.proto)
         self.annotate_in_place(copy.graph)

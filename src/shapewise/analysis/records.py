@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shapewise.dims import Condition, Relation, Size
 
@@ -50,6 +51,14 @@ class Requirement:
 
     def __str__(self) -> str:
         return f"{self.condition} (in {self.branch})" if self.branch else self.condition
+
+
+class Worst(NamedTuple):
+    """The greatest value of a figure over ranges of sizes."""
+
+    value: Size
+    sizes: dict[str, int]  # in the ranges, at which it has that value, or the greatest that was found
+    is_exact: bool = True  # False where `value` is only an upper bound
 
 
 @dataclass(frozen=True, slots=True)

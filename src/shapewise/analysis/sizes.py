@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
+from typing import TypeAlias
 
 import numpy as np
 from onnx import helper
@@ -19,6 +21,8 @@ from shapewise.infer.stored import array_tensor
 from shapewise.opkit.containers import OptionalValue
 from shapewise.opkit.tensor import MAX_SIZE, Fact, Tensor
 
+Asked: TypeAlias = Mapping[str, Size | range]  # sizes and ranges, by symbol
+
 _FLOAT_ALIASES = {
     **dict.fromkeys(["float32", "fp32", "f32"], "float"),
     **dict.fromkeys(["float64", "fp64", "f64"], "double"),
@@ -26,6 +30,8 @@ _FLOAT_ALIASES = {
     **dict.fromkeys(["float8", "fp8"], "float8e4m3fn"),
     "bf16": "bfloat16",
 }
+_WHOLE = r"\s*([0-9]{1,30}(?:_[0-9]{1,30}){0,9})\s*"
+_RANGE = re.compile(rf"{_WHOLE}\.\.{_WHOLE}(?::{_WHOLE})?")
 
 
 class Aliased(dict[str, Dim]):
@@ -43,11 +49,63 @@ class Aliased(dict[str, Dim]):
         return {**self, **{alias: self[name] for alias, name in self._aliases.items()}}
 
 
-def spelt(sizes: Mapping[str, Size]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed sizes"
+def spelt(sizes: Asked) -> str:
+    return ", ".join(f"{name}={as_typed(size)}" for name, size in sizes.items()) or "its fixed sizes"
+
+
+def as_typed(size: Size | range) -> str:
+    if not isinstance(size, range):
+        return str(size)
+    return f"{size[0]}..{size[-1]}" + (f":{size.step}" if size.step > 1 else "")
+
+
+def is_range(value: object, symbols: Container[str]) -> bool:
+    """Whether it is meant as one, well formed or not. Only a quoted name has two dots otherwise."""
+    if isinstance(value, str):
+        return value not in symbols and ".." in re.sub("`[^`]*`", "", value)
+    return isinstance(value, range)
+
+
+def read_range(name: str, value: object) -> range:
+    """`1..4096` has both ends, and `32..1024:32` a step. A Python range leaves its stop out, as ever."""
+    if isinstance(value, range):
+        if not value:
+            raise UsageError(f"the range of {name} is empty: {value!r}")
+        sizes = value if value.step > 0 else value[::-1]
+    elif found := _RANGE.fullmatch(str(value)):
+        low, high, step = (int(each) for each in found.groups("1"))
+        if low > high:
+            raise UsageError(f"the range of {name} runs backwards: write {high}..{low}, not {value}")
+        if not step:
+            raise UsageError(f"the step in the range of {name} must be at least 1")
+        sizes = range(low, high + 1, step)
+    else:
+        raise UsageError(f"the range of {name} must be two whole numbers, as in 1..4096 or 32..1024:32, not {value!r}")
+    for end in (sizes[0], sizes[-1]):
+        _in_range(name, end)
+    return sizes
+
+
+def read_ranges(typed: Mapping[str, object], free: Aliased) -> tuple[dict[str, range], dict[str, object]]:
+    """The ranges by symbol, and the other entries as they are."""
+    ranges, others, symbols = {}, {}, free.every_name
+    for name, value in typed.items():
+        if not is_range(value, symbols):
+            others[name] = value
+        elif name not in symbols:
+            raise not_found("symbol", name, free)
+        else:
+            ranges[free.own_name(name)] = read_range(name, value)
+    return ranges, others
+
+
+def read_size_or_range(name: str, value: object, symbols: Mapping[str, Dim]) -> Size | range:
+    return read_range(name, value) if is_range(value, symbols) else read_size(name, value, symbols)
 
 
 def read_size(what: str, value: object, symbols: Mapping[str, Dim]) -> Size:
+    if is_range(value, symbols):
+        raise UsageError(f"{what} takes one size here, and not the range {value}")
     size: Size
     if isinstance(value, str | Dim):
         try:

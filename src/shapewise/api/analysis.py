@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
@@ -12,10 +13,11 @@ from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Roles, Size
 from shapewise.analysis.branches import branches_of
 from shapewise.analysis.followers import completed
 from shapewise.analysis.loading import load_any
+from shapewise.analysis.records import Worst
 from shapewise.analysis.roles.stated import require_texts
 from shapewise.cost.devices import read_device
 from shapewise.dims import Size
-from shapewise.errors import UsageError
+from shapewise.errors import UsageError, not_found
 from shapewise.io.save import save
 from shapewise.io.text import TEXT_SUFFIXES
 from shapewise.memory.budget import Budget
@@ -23,7 +25,7 @@ from shapewise.memory.plan import Plan
 from shapewise.render.notebook import html_table
 from shapewise.render.wording import region_of
 from shapewise.results.breakdown import Breakdown
-from shapewise.results.documents import summary_of
+from shapewise.results.documents import TOTALS, summary_of
 from shapewise.results.fit import Fit, largest_in
 from shapewise.results.latency import Latency
 from shapewise.results.lint import Lint
@@ -190,11 +192,18 @@ class Analysis:
     def at(self, sizes: Mapping[str, object] | None = None, /, **named: object) -> Analysis:
         """The analysis at these sizes, each a whole number or a formula in the other symbols.
 
-        Raises ShapeError where the model cannot run at them.
+        A size may also be a range, as `"1..4096"` or `range(1, 4097)`. Figures and shapes are then the worst cases.
+        Raises ShapeError where the model cannot run at them, or at some size in a range.
         """
         if not isinstance(sizes, Mapping | None):
             raise UsageError(f"sizes come as keywords or as a mapping, not as {type(sizes).__name__}")
         return Analysis(self.inner.at({**(sizes or {}), **named}))
+
+    def worst(self, figure: str) -> Worst:
+        """For a figure such as "peak_memory": its `value`, the `sizes` in the ranges that give it, and `is_exact`."""
+        if not isinstance(figure, str) or figure not in TOTALS:
+            raise not_found("figure", figure, TOTALS)
+        return self.inner.worst(attrgetter(figure))
 
     def with_inputs(self, inputs: Mapping[str, object]) -> Analysis:
         """The analysis for these inputs: a tuple is a shape, and an array gives its value too."""
@@ -283,6 +292,7 @@ class Analysis:
         model by tensor parallelism, and `memory` is for each. `headroom` stays free for the engine: by default 10% of
         a device's memory, and nothing of `memory`.
         """
+        self.inner.require_no_ranges("sizing for a serving engine")
         serving = Serving(
             batch,
             context,
@@ -305,7 +315,7 @@ class Analysis:
 
     def why(self, subject: str, axis: int | None = None) -> Why:
         """The nodes behind a tensor's axes, an unknown, a requirement, or all that is required of a symbol."""
-        return Why(self.inner, str(subject), axis)
+        return Why(self.inner.unranged, str(subject), axis)
 
     def check(self, runs: int = 3, *, memory: bool = False) -> Check:
         """Run the model in onnxruntime at a few small sizes, and compare every tensor with its formula.
@@ -314,6 +324,7 @@ class Analysis:
         """
         from shapewise.results.check import Check
 
+        self.inner.require_no_ranges("a check")
         return Check(self.inner, runs, memory)
 
     def report(
@@ -329,7 +340,7 @@ class Analysis:
         """
         from shapewise.api.report import Report
 
-        report = Report(self.inner, at or {}, runtime)
+        report = Report(self.inner.unranged, {**self.inner.ranges, **(at or {})}, runtime)
         if path is not None:
             report.save(path)
         return report

@@ -10,6 +10,7 @@ from typing import Any, cast
 from onnx import ModelProto
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.sizes import read_ranges, spelt
 from shapewise.api.analysis import Analysis, analyze
 from shapewise.dims import Size
 from shapewise.errors import UsageError, import_extra
@@ -99,12 +100,13 @@ def optimize(
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom`, `weights` and
     `runtime`. The largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
+    Where `at` has ranges, the budget holds at every size in them.
     `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
     `explain` names rules whose nearest misses to keep.
     """
     options = Options(target, bool(no_padding))
     selection, given = select(rules, options.runtime).explaining(explain), analyze(model).inner
-    general, at = given.as_written, given.sizes if at is None else at
+    general, at = given.as_written, given.asked if at is None else at
     if memory is None and (headroom or not weights or runtime is not None):
         raise UsageError("headroom, a runtime and leaving out the weights go with a memory budget")
     general.source.require_onnx("optimising")
@@ -121,16 +123,18 @@ def optimize(
 
 def _judged_sizes(
     general: SizedModel, at: Mapping[str, object] | None, fix: Mapping[str, object] | None
-) -> dict[str, Size]:
+) -> dict[str, Size | range]:
     """The sizes of `at`, for the symbols that `fix` leaves free."""
     if not isinstance(at, Mapping | None) or not isinstance(fix, Mapping | None):
         raise UsageError("at and fix are mappings, such as {'batch': 1}")
     at, fix = at or {}, fix or {}
+    if ranges := read_ranges(fix, general.nameable)[0]:
+        raise UsageError(f"a dimension is fixed to one size, and not to the range {spelt(ranges)}")
     if not at:
         return {}
-    sizes = general.at({**fix, **at}).sizes
+    sizes = general.at({**fix, **at}).asked
     for name in at.keys() & fix.keys():
-        if sizes.get(name) != general.at({**at, **fix}).sizes.get(name):
+        if sizes.get(name) != general.at({**at, **fix}).asked.get(name):
             raise UsageError(f"{name} is fixed to {fix[name]}, so it cannot be judged at {at[name]}")
     return {name: size for name, size in sizes.items() if name not in fix}
 

@@ -59,7 +59,9 @@ def repair(
     errors are those of `reshape`.
     """
     general = analyze(model).inner.as_written
-    exported = {name: int(size) for name, size in general.at(at).sizes.items()} if at else {}
+    sized = general.at(at) if at else general
+    sized.require_no_ranges("an export")
+    exported = {name: int(size) for name, size in sized.sizes.items()}
     choices = _choices(general, keep, follow)
     return _with_idle_names(repaired(general, exported, choices, verify), choices)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 SIZE_OPTIONS = {
-    "--at": ("SYMBOL=SIZE", "sizes or formulas: batch=1,seq=128 or total=past+seq"),
+    "--at": ("SYMBOL=SIZE", "sizes, formulas or ranges: batch=1,seq=128 or total=past+seq or seq=1..4096"),
     "--input": ("NAME=SHAPE", "an input's shape: x=1x3x224x224"),
     "--value": ("NAME=VALUE", "an input's value: sr=16000, cached=true or size=[4,6]"),
 }

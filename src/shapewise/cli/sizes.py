@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shapewise.analysis.sizes import read_size, with_rank_of
+from shapewise.analysis.sizes import read_size_or_range, with_rank_of
 from shapewise.api.analysis import Analysis
 from shapewise.cli.assignments import assignments, shape_from, value_from, without_digit_groups
 from shapewise.cli.options import ASSIGNING_OPTIONS
@@ -39,7 +39,7 @@ def typed_sizes(
     sizes: dict[str, str] = {}
     for name, typed in _assigned(options, option, "symbol", symbols, listed or symbols):
         text = typed if typed in symbols else without_digit_groups(typed)
-        if read_size(name, sizes.setdefault(name, text), symbols) != read_size(name, text, symbols):
+        if read_size_or_range(name, sizes.setdefault(name, text), symbols) != read_size_or_range(name, text, symbols):
             raise UsageError(f"{name} is given twice, as {sizes[name]} and as {text}")
     return sizes
 

@@ -50,7 +50,7 @@ def with_element_symbols(
             for (name, _), each in symbols.items()
         )
         found.assumptions.append(f"{', '.join(map(str, symbols.values()))}, which are inputs' values, are not negative")
-        found.provisional = True
+        found.provisional = found.may_hide_faults = True
         return other
     return trace
 

@@ -112,6 +112,7 @@ class Walk:
             for name in filter(index_sources.__contains__, names):
                 if (fact := indices.refined(name, facts, inputs)) is None:
                     self.findings.provisional = True
+                    self.findings.open_indices.append(name)
                 elif fact is not facts[name]:
                     facts[name] = intern(fact)
 
@@ -178,7 +179,7 @@ class Walk:
     def _give_up(self, node: Node, step: Step, reason: str) -> Sequence[Fact]:
         self._shareable = step.costed = False
         step.statements = None
-        self.findings.provisional = True
+        self.findings.provisional = self.findings.may_hide_faults = True
         # An unknown rank passes from node to node, and only the node that lost it is to blame.
         inherited = any(isinstance(fact, Tensor) and fact.dims is None for fact in step.inputs)
         if not (inherited and step.operator and self.findings.gaps):
@@ -364,6 +365,7 @@ class Walk:
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions
         self.findings.provisional |= found.provisional
+        self.findings.may_hide_faults |= found.may_hide_faults or bool(found.open_indices)
         self._shareable &= not found.unknowns and not found.gaps
 
 

@@ -240,9 +240,10 @@ class Op:
     def assume(self, assumption: str) -> None:
         self._context.assume(assumption)
 
-    def provisional(self) -> None:
+    def provisional(self, *, states_every_need: bool = False) -> None:
         """Say that concrete sizes could give a better answer, so that `at` runs the rules again."""
         self._context.findings.provisional = True
+        self._context.findings.may_hide_faults |= not states_every_need
 
     # Cost. Each call adds the product of its factors, in which a tensor stands for its element count.
 

@@ -53,6 +53,8 @@ class Findings:
     assumptions: list[str] = field(default_factory=list)
     approximations: dict[str, Size] = field(default_factory=dict)  # for the unknowns that only rounding makes
     provisional: bool = False  # a new walk with concrete sizes may find more than substitution does
+    may_hide_faults: bool = False  # and that may be a size which does not run
+    open_indices: list[str] = field(default_factory=list)  # tensors whose bounds only such a walk computes
 
     @property
     def clauses(self) -> list[Clause]:

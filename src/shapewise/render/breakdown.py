@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page
+from shapewise.render.ranges import draw_worst_cases, where_in_ranges
 from shapewise.results.breakdown import GROUPINGS, Breakdown, Group
 from shapewise.units import share
 
@@ -15,7 +17,8 @@ _WIDE_ENOUGH_FOR_WEIGHTS = 100
 
 def ranking(breakdown: Breakdown) -> str:
     sizes = breakdown.sample.remark(group.figures[breakdown.sort] for group in breakdown.groups)
-    return f"by {FIGURES[breakdown.sort].title} {sizes}".rstrip()
+    title = FIGURES[breakdown.sort].title
+    return " ".join(filter(None, [f"by {title}", where_in_ranges(breakdown.asked, breakdown.inner), sizes]))
 
 
 def draw_breakdown(page: Page, breakdown: Breakdown, top: int | None) -> None:
@@ -23,6 +26,7 @@ def draw_breakdown(page: Page, breakdown: Breakdown, top: int | None) -> None:
     page.heading(f"Cost by {GROUPINGS[breakdown.by]}{depth}", f"ranked {ranking(breakdown)}")
     notation = Notation(breakdown.inner, page.signs, in_full=top is None)
     draw_groups(page, breakdown, [*breakdown.first(top), breakdown.whole], notation)
+    draw_worst_cases(page, breakdown.asked, {x.title: attrgetter(key) for key, x in FIGURES.items()}, breakdown.inner)
     if breakdown.by == "module" and breakdown.whole.nodes:
         _draw_sizes(page, breakdown, breakdown.first(top), notation)
     notation.draw_legend(page)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import SampleSizes
+from shapewise.analysis.sizes import spelt
 from shapewise.memory.budget import ARENA, IN_WORDS, ONNXRUNTIME, TORCH
 from shapewise.render.figures import PEAK
 from shapewise.render.memory import draw_bytes, draw_footprint, draw_what_ifs
 from shapewise.render.notation import Notation
 from shapewise.render.page import Page
+from shapewise.render.ranges import draw_worst_cases
 from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.wording import worded
 from shapewise.results.fit import Fit
@@ -32,6 +34,7 @@ def draw_fit(page: Page, fit: Fit) -> None:
         _draw_what_counts(page, fit)
     else:
         _draw_figures(page, fit)
+    draw_worst_cases(page, sized, {"The memory needed": fit.needed_by})
     for name, rows in position_limits(sized):
         page.paragraph(f"Whatever fits, the values of {name} must be below {rows:,}.", "yellow")
     if sized.gaps:
@@ -84,6 +87,7 @@ def _advice(fit: Fit, reached: int) -> tuple[str, str]:
 
 def _verdict(fit: Fit) -> str:
     limit = in_bytes(fit.memory) + (f" less {float(fit.budget.headroom) * 100:g}%" if fit.budget.headroom else "")
+    limit += f" throughout {spelt(fit.inner.ranges)}" if fit.inner.ranges else ""
     if fit.solve is None:
         return f"It fits in {limit}" if fit.fits else f"It does not fit in {limit}"
     if not fit.fits:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.roles.record import PAST
@@ -12,6 +13,7 @@ from shapewise.memory.plan import Plan
 from shapewise.render.figures import PEAK
 from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page
+from shapewise.render.ranges import draw_worst_cases, where_in_ranges
 from shapewise.render.summary import draw_gaps, draw_made_up, draw_title
 from shapewise.results.documents import what_ifs_of
 from shapewise.results.footprint import Footprint, Measured
@@ -42,7 +44,7 @@ def draw_what_ifs(page: Page, analysis: SizedModel) -> None:
 
 def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
     analysis = use.inner
-    draw_title(page, analysis)
+    draw_title(page, use.asked)
     draw_what_ifs(page, analysis)
     cache_title = "KV cache" if analysis.roles.symbols_for(PAST) else "cache"
     figures = [
@@ -59,8 +61,10 @@ def draw_memory(page: Page, use: MemoryUse, *, every_row: bool) -> None:
         ("Weights + peak", analysis.weight_bytes + analysis.peak_memory),
     ]
     notation = Notation(analysis, page.signs, in_full=every_row)
-    page.heading("Memory", use.sample.remark(size for _, size in figures))
+    remarks = where_in_ranges(use.asked, analysis), use.sample.remark(size for _, size in figures)
+    page.heading("Memory", " ".join(filter(None, remarks)))
     draw_bytes(page, figures, notation)
+    draw_worst_cases(page, use.asked, {"The peak": attrgetter("peak_memory")}, shown=analysis)
     page.paragraph("Inputs are live throughout, and outputs from their node on.", "dim")
     if use.runtime:
         draw_footprint(page, analysis, use.runtime)

@@ -38,7 +38,12 @@ class Notation:
     """One for each screen. Its letters are given out as formulas need them, so the legend comes last."""
 
     def __init__(
-        self, model: SizedModel, signs: Signs = SIGNS, *, in_full: bool = False, near: Mapping[str, Size] | None = None
+        self,
+        model: SizedModel,
+        signs: Signs = SIGNS,
+        *,
+        in_full: bool = False,
+        near: Mapping[str, object] | None = None,
     ) -> None:
         """`in_full` leaves formulas as they are. `near` are the sizes at which a short form should be close."""
         self._model, self._signs, self._in_full = model, signs, in_full

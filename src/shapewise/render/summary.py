@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import Branch, branches_of
@@ -19,6 +20,7 @@ from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.interface import tensor_groups
 from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
+from shapewise.render.ranges import draw_whether_all_run, draw_worst_cases
 from shapewise.render.text import wrapped
 from shapewise.render.wording import listed, region_of, tied_in_words, worded
 from shapewise.results.breakdown import Breakdown
@@ -35,11 +37,13 @@ _FORMULAS = ("Requirements", "Unknown sizes")
 
 def draw_title(page: Page, analysis: SizedModel, *, with_region: bool = True) -> None:
     facts = [counted(len(analysis.trace.steps), "node")]
-    if sizes := analysis.sizes:
+    if sizes := analysis.asked:
         facts.append(f"at {spelt(sizes)}")
     if analysis.symbols:
         facts.append("free: " + ", ".join(analysis.symbols))
     page.heading(analysis.source.name, "; ".join(facts))
+    if analysis.ranges:
+        draw_whether_all_run(page, analysis)
     if with_region:
         _draw_region(page, analysis)
 
@@ -54,7 +58,7 @@ def draw_interface(page: Page, analysis: SizedModel, notation: Notation, *, in_f
         groups = [(name, [name]) for name in names] if in_full else tensor_groups(analysis, names)
         shown = groups if in_full or len(groups) <= _TENSORS else groups[: _TENSORS - 1]
         if shown:
-            page.heading(title)
+            page.heading(title, "each axis at its longest" if analysis.ranges else "")
             rows = [(label, notation.shape_cell(analysis.fact(members[0]))) for label, members in shown]
             page.table([Column(path=True), Column(style="cyan")], rows)
         if hidden := sum(len(members) for _, members in groups[len(shown) :]):
@@ -117,6 +121,7 @@ def _draw_totals(
             rows.append(("  at load", figure.label(at_load, sample(at_load)), about))
     page.heading("Totals", sample.remark(sizes.values()))
     page.table([Column(), Column(style="bold", number=True), Column(style="cyan")], rows)
+    draw_worst_cases(page, analysis, {figure.title: attrgetter(key) for key, figure in figures.items()})
     if checkpoint := analysis.source.checkpoint:
         page.paragraph(f"{checkpoint.architecture}. Its weights are {stored_in_words(analysis)}.", "dim")
     draw_made_up(page, sample, sizes.values())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shapewise.analysis import NodeInfo, SizedModel
@@ -73,7 +74,10 @@ def _grouped(nodes: Sequence[NodeInfo], name_of: Callable[[NodeInfo], str]) -> l
 
 
 class Breakdown:
-    """`rows` are by "op", "module" or "node", the largest in the figure `sort` first."""
+    """`rows` are by "op", "module" or "node", the largest in the figure `sort` first.
+
+    Over ranges, they are for the sizes at which that figure is greatest.
+    """
 
     def __init__(self, model: SizedModel, by: str, sort: str = "flops", depth: int | None = None) -> None:
         for kind, word, known in (("grouping", by, GROUPINGS), ("figure", sort, SUMMED)):
@@ -81,6 +85,7 @@ class Breakdown:
                 raise not_found(kind, word, known)
         if depth is not None and (by != "module" or type(depth) is not int or depth < 1):
             raise UsageError("depth is a whole number of at least 1, and goes with by='module'")
+        self.asked, model = model, model.at_worst(attrgetter(sort))
         self.inner, self.by, self.sort, self.depth, self.sample = model, by, sort, depth, SampleSizes(model)
         nodes = model.nodes if by == "node" else model.innermost_nodes
         self.whole = Group("Total", nodes, {key: getattr(model, key) for key in SUMMED})
@@ -110,7 +115,7 @@ class Breakdown:
     def to_dict(self, top: int | None = None) -> dict[str, Any]:
         """With `top`, so many rows and one for all the others."""
         own = {"by": self.by, "depth": self.depth, "rows": list(map(self._row, self.first(top)))}
-        return document({**totals_of(self.inner), "gaps": self.inner.gaps, **own})
+        return document({**totals_of(self.asked), "gaps": self.inner.gaps, **own})
 
     def _row(self, group: Group) -> CostRow:
         entries: dict[str, Any] = {"name": group.name, "count": len(group.nodes), **group.figures}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from typing import Any
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import branches_of
-from shapewise.dims import Dim
+from shapewise.analysis.sizes import as_typed
+from shapewise.dims import Dim, Size
 from shapewise.graph.dtypes import name_of
 
 SUMMED = ("macs", "flops", "traffic", "parameters", "weight_bytes")  # the figures that are sums over the nodes
 FINDINGS = ("requirements", "unknowns", "gaps", "assumptions", "conflicts")
-_TOTALS = (*SUMMED, "load_macs", "load_flops", "load_bytes", "peak_memory")
+TOTALS = (*SUMMED, "load_macs", "load_flops", "load_bytes", "peak_memory")
 
 
 def document(entries: Mapping[str, object]) -> dict[str, Any]:
@@ -27,8 +29,8 @@ def attributes_of(record: Any) -> dict[str, Any]:
 
 
 def _plain(value: object) -> Any:
-    if isinstance(value, Dim):
-        return str(value)
+    if isinstance(value, Dim | range):
+        return as_typed(value)
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if is_dataclass(value):
@@ -36,10 +38,17 @@ def _plain(value: object) -> Any:
     return document(value) if isinstance(value, Mapping) else value
 
 
-def totals_of(model: SizedModel) -> dict[str, object]:
-    about = {"model": model.source.name, "symbols": model.symbols, "sizes": model.sizes}
+def totals_of(model: SizedModel, **others: Callable[[SizedModel], Size]) -> dict[str, object]:
+    """Over ranges, it also says where each total is greatest, and each of the `others`."""
+    about = {"model": model.source.name, "symbols": model.symbols, "sizes": model.asked}
     region = {"region": model.region} if model.traced_region else {}
-    return about | region | {key: getattr(model, key) for key in _TOTALS}
+    totals = about | region | {key: getattr(model, key) for key in TOTALS}
+    if not model.ranges:
+        return totals
+    figures: dict[str, Callable[[SizedModel], Size]] = {key: attrgetter(key) for key in TOTALS}
+    figures |= others
+    worst = {key: model.worst(figure)._asdict() for key, figure in figures.items()}
+    return totals | {"is_proved": model.is_proved, "worst": worst}
 
 
 def what_ifs_of(model: SizedModel) -> dict[str, Any]:
@@ -71,7 +80,7 @@ def summary_of(model: SizedModel) -> dict[str, Any]:
 
 
 def _figures_and_needs(model: SizedModel) -> dict[str, object]:
-    return {**{key: getattr(model, key) for key in _TOTALS}, "requirements": model.requirements}
+    return {**{key: getattr(model, key) for key in TOTALS}, "requirements": model.requirements}
 
 
 def branches_in(model: SizedModel, details: Callable[[SizedModel], Mapping[str, object]]) -> dict[str, object]:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 from shapewise.analysis import Requirement, SizedModel
 from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
-from shapewise.analysis.followers import followers
+from shapewise.analysis.followers import unsized_followers
 from shapewise.dims import Size, Substitution, gt, simplify, symbols_of
 from shapewise.dims.solver.regions import is_empty
 from shapewise.errors import ShapeError, UsageError
@@ -53,7 +54,7 @@ class Fit:
         self.budget, self.memory, self.runtime_name = budget, budget.memory, budget.runtime
         self._least_with_tiling = least_in_pieces
         if len(model.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:
-            following = {name: size for name, size in followers(model).items() if name != solve}
+            following = {name: size for name, size in unsized_followers(model).items() if name != solve}
             model = model.at(following) if following else model
         self.inner = self.at_largest = model
         self.solve = model.symbols[0] if solve is None and len(model.symbols) == 1 else solve
@@ -82,7 +83,7 @@ class Fit:
         """The parts of what onnxruntime takes, where the verdict is for that."""
         if self.runtime_name != ONNXRUNTIME:
             return None
-        return footprint_of(at_larger_branches(self.at_largest), ONNXRUNTIME)
+        return footprint_of(at_larger_branches(self.at_largest.at_worst(self.needed_by)), ONNXRUNTIME)
 
     @cached_property
     def in_pieces(self) -> int | None:
@@ -120,9 +121,14 @@ class Fit:
             needs = [each for each, need in self.inner.needs if not need.branch and self.solve in each.symbols]
             is_inside = self.at_largest.traced_region is self.inner.traced_region
             return conditions if is_inside and is_empty([larger, *(each.relations for each in needs)]) else []
-        return conditions if conditions and self.inner.largest(self.solve, _AMPLE) == self.largest else []
+        return (
+            conditions
+            if conditions and self.inner.largest(self.solve, _AMPLE, attrgetter("peak_memory")) == self.largest
+            else []
+        )
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("solve", "fits", "largest", "needed", "runtime_name", "runtime", "in_pieces")
         answer = {key: getattr(self, key) for key in keys}
-        return document({**totals_of(self.at_largest), **what_ifs_of(self.inner), **answer, **self.budget.to_dict()})
+        totals = totals_of(self.at_largest, needed=self.needed_by)
+        return document({**totals, **what_ifs_of(self.inner), **answer, **self.budget.to_dict()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from shapewise.analysis import SizedModel
@@ -32,12 +33,16 @@ class LiveRow:
 class MemoryUse:
     """`live` lists the buffers at the peak, the largest first. While symbols are free, sample sizes place the peak.
 
-    `groups` has one row for each kind, and one for other buffers that are alike.
+    `groups` has one row for each kind, and one for other buffers that are alike. Over ranges, both are for the
+    sizes at which the peak is greatest.
     """
 
     def __init__(self, model: SizedModel, plan: Plan | None, runtime: str | None = None) -> None:
+        self.runtime = None
+        if runtime is not None:
+            self.runtime = footprint_of(model.at_worst(lambda each: footprint_of(each, runtime).at_most), runtime)
+        self.asked, model = model, model.at_worst(attrgetter("peak_memory"))
         self.inner, self.plan, self.sample = model, plan, SampleSizes(model)
-        self.runtime = None if runtime is None else footprint_of(model, runtime)
         self._kinds = _kinds_in(model)
         profile, nodes = model.derivation.profile, model.trace.graph.nodes
         self.position = profile.position(lambda size: self.sample(model.figure(size)))
@@ -69,7 +74,7 @@ class MemoryUse:
         ]
         own |= {"groups": self.groups, "runtime": self.runtime}
         plan = {"plan": self.plan.to_dict()} if self.plan else {}
-        return document({**totals_of(self.inner), **what_ifs_of(self.inner), **own, "gaps": self.inner.gaps, **plan})
+        return document({**totals_of(self.asked), **what_ifs_of(self.inner), **own, "gaps": self.inner.gaps, **plan})
 
     def _row(self, buffer: Buffer) -> LiveRow:
         nbytes = _bytes_of(self.inner, buffer)

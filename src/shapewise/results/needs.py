@@ -38,7 +38,9 @@ def uncounted_what_if(model: SizedModel, runtime: str) -> str | None:
 
 
 def needed_by(model: SizedModel, budget: Budget) -> Size:
-    """The bytes that count against the budget, whichever branches the data takes."""
+    """The bytes that count against the budget, whichever branches the data takes, and at any size in a range."""
+    if model.ranges:
+        return model.worst(lambda each: needed_by(each, budget)).value
     model = at_larger_branches(model)
     if budget.runtime == ONNXRUNTIME:
         footprint = footprint_of(model, ONNXRUNTIME)

@@ -105,7 +105,7 @@ class Optimization:
     before: SizedModel
     model: SizedModel  # as the last pass left it
     reports: Sequence[Report]
-    sizes: Mapping[str, Size] = field(default_factory=dict)  # at which `Pricing` judged the rewrites
+    sizes: Mapping[str, Size | range] = field(default_factory=dict)  # at which `Pricing` judged the rewrites
     verification: Verification | None = None
 
     @property
@@ -151,6 +151,6 @@ class Optimization:
         )
 
 
-def _figures(model: SizedModel, sizes: Mapping[str, Size]) -> dict[str, Size]:
+def _figures(model: SizedModel, sizes: Mapping[str, Size | range]) -> dict[str, Size]:
     sized = model.at({name: size for name, size in sizes.items() if name in model.free}) if sizes else model
     return {key: figure_of(sized, key) for key in SAVED}

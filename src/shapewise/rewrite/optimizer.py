@@ -32,7 +32,7 @@ def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimiza
     request.before.source.fetch_data_files()
     with _blaming_damage(request.before.source), working_on("Optimising"):
         request, work = run_passes(request)
-    result = Optimization(request.before, work[-1].model, [done.report for done in work], request.sizes)
+    result = Optimization(request.before, work[-1].model, [done.report for done in work], request.asked)
     if verify is not False:
         result.verification = _verified(request, work, {} if verify is True else verify)
     return result
@@ -103,7 +103,7 @@ def least_with_tiling(model: SizedModel, budget: Budget) -> int:
     if budget.weights and isinstance(weights := model.weight_bytes, int) and weights >= budget.usable:
         return weights
     opset = FIRST_OPSET if opset_of(model) < FIRST_OPSET else None
-    request = Request(model.as_written, select(_WITHOUT_WEIGHTS), at=model.sizes, opset=opset, budget=budget)
+    request = Request(model.as_written, select(_WITHOUT_WEIGHTS), at=model.asked, opset=opset, budget=budget)
     try:
         _, work = run_passes(request)
     except BudgetError as shortfall:

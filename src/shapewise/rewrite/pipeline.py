@@ -40,7 +40,7 @@ def run_passes(request: Request) -> tuple[Request, list[Done]]:
         if rule := next((x for x in request.selection.rules if x.hinders_tiling and x.name in applied), None):
             selection = request.selection.without(rule, "its kernels would not meet the memory budget")
             try:
-                return run_passes(replace(request, selection=selection, at=request.sizes))
+                return run_passes(replace(request, selection=selection, at=request.asked))
             except BudgetError as second:
                 raise min(shortfall, second, key=lambda error: error.least) from None
         raise

@@ -27,20 +27,30 @@ class Request:
     before: SizedModel  # what the result is compared with
     selection: Selection
     options: Options = field(default_factory=Options)  # those that rules read
-    at: Mapping[str, Size] = field(default_factory=dict)
+    at: Mapping[str, Size | range] = field(default_factory=dict)
     fix: Mapping[str, object] = field(default_factory=dict)
     opset: int | None = None
     budget: Budget | None = None
     logits: Logits | None = None  # of which only the last token is wanted
 
     @cached_property
-    def sizes(self) -> Mapping[str, Size]:
-        """At which costs are judged. A budget needs them all, so it also gets those that follow from `at`."""
+    def asked(self) -> Mapping[str, Size | range]:
+        """The sizes and ranges of `at`. A budget needs them all, so it also gets those that follow from these."""
         if self.budget is None or self.before.free.keys() <= self.at.keys():
             return self.at
         sized = completed(self.before.at(self.at))
-        require_settled(at_larger_branches(sized).peak_memory, "a memory budget")
-        return {**self.at, **sized.sizes}
+        require_settled(sized.worst(_peak).value, "a memory budget")
+        return {**self.at, **sized.asked}
+
+    @cached_property
+    def sizes(self) -> Mapping[str, Size]:
+        """At which costs are judged and tiles are planned. In ranges, that is where the peak is greatest."""
+        single = {name: size for name, size in self.asked.items() if not isinstance(size, range)}
+        return single if single == self.asked else self.before.at(self.asked).at_worst(_peak).sizes
+
+
+def _peak(model: SizedModel) -> Size:
+    return at_larger_branches(model).peak_memory
 
 
 @dataclass(frozen=True)

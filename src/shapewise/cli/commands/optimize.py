@@ -99,7 +99,7 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
     return shapewise.optimize(
         general,
         options.rules or "default",
-        at=general.at({**fix, **sized.sizes}).inner.sizes if sized.sizes else {},
+        at=general.at({**fix, **sized.asked}).inner.asked if sized.sizes else {},
         fix=fix,
         opset=options.opset,
         verify=(inputs or True) if options.verify else False,

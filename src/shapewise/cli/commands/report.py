@@ -43,14 +43,14 @@ def run(options: argparse.Namespace) -> int:
 
 def _with_ties_and_values(general: Analysis, sized: Analysis, options: argparse.Namespace) -> Analysis:
     """Apply what the page cannot change: sizes given as formulas, and input values. Numbers only start the sliders."""
-    from shapewise.analysis.sizes import read_size
+    from shapewise.analysis.sizes import read_size_or_range
     from shapewise.cli.sizes import given_inputs, given_sizes
 
     sizes = given_sizes(general, options)
     ties = {
         name: text
         for name, text in sizes.items()
-        if not isinstance(read_size(name, text, general.inner.nameable.every_name), int)
+        if not isinstance(read_size_or_range(name, text, general.inner.nameable.every_name), int | range)
     }
     inputs = {
         name: value

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from operator import attrgetter
 
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution, at_least, symbol, symbols_of
@@ -70,6 +71,8 @@ def _verdict(pair: Pair, key: str, percent: Decimal) -> Verdict:
     before, after = (_apart(side, stage)(known_part(size)) for side, stage, size in zip(pair, STAGES, sizes))
     ratio = 1 + Fraction(percent) / 100
     within = at_least(before, after) or at_least(ratio.numerator * before, ratio.denominator * after)
+    if key != "nodes" and not (pair.after if within is False else pair.before).sized.worst(attrgetter(key)).is_exact:
+        return Verdict(key, float(percent), None)  # an upper bound on that side proves nothing
     if old_is_whole and within is False:  # what is not known of the new cost can only add to it
         return Verdict(key, float(percent), False)
     if not (old_is_whole and new_is_whole):

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.sizes import as_typed
 from shapewise.dims import Condition, Size, Substitution, symbol
 from shapewise.infer.inputs import fresh_name
 
@@ -34,12 +35,13 @@ class Side:
         return Substitution({own: symbol(name) for own, name in self.names.items() if own != name})
 
     @property
-    def sizes(self) -> dict[str, Size]:
+    def sizes(self) -> dict[str, Size | range]:
         """The sizes that it was given, by their shared names."""
-        return {self.names.get(own, own): self.shared(size) for own, size in self.sized.sizes.items()}
+        sizes = {own: x if isinstance(x, range) else self.shared(x) for own, x in self.sized.asked.items()}
+        return {self.names.get(own, own): size for own, size in sizes.items()}
 
-    def at(self, sizes: Mapping[str, Size]) -> Side:
-        """With those of these numbers, by shared name, that its free input symbols take."""
+    def at(self, sizes: Mapping[str, Size | range]) -> Side:
+        """With those of these numbers or ranges, by shared name, that its free input symbols take."""
         own = {name: sizes[shared] for name in self.sized.symbols if (shared := self.names.get(name, name)) in sizes}
         return self.with_sized(self.sized.at(own)) if own else self
 
@@ -73,7 +75,7 @@ class Pair(NamedTuple):
         """`batch=1, seq=128`. A symbol that has another size in each model shows both."""
         before, after = self.before.sizes, self.after.sizes
         return ", ".join(
-            f"{name}={size}" if before.get(name, size) == size else f"{name}={before[name]} -> {size}"
+            f"{name}=" + " -> ".join(map(as_typed, dict.fromkeys((before.get(name, size), size))))
             for name, size in (before | after).items()
         )
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from shapewise.analysis.sizes import Aliased, read_size, read_sizes, with_rank_of
+from shapewise.analysis.sizes import Aliased, read_ranges, read_size, read_sizes, with_rank_of
 from shapewise.dims import Dim, Size, Substitution, symbol, symbols_of
 from shapewise.errors import ShapeError, UsageError, blamed_on, not_found
 from shapewise.results.diff.pairing import STAGES, Pair, Side
@@ -32,6 +32,7 @@ def input_names(pair: Pair) -> list[str]:
 
 def narrowed(pair: Pair, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> Pair:
     symbols, names = shared_symbols(pair), input_names(pair)
+    ranges, sizes = read_ranges(sizes, Aliased(symbols, {}))
     shared = _shared_sizes(sizes, symbols)
     if strangers := [name for name in inputs if name not in names]:
         raise not_found("input", strangers[0], names)
@@ -42,9 +43,12 @@ def narrowed(pair: Pair, sizes: Mapping[str, object], inputs: Mapping[str, objec
             sides.append(side.with_sized(side.sized.narrowed(*own)))
     # An input that one model lacks may still settle a symbol that both have.
     settled = {name: size for side in sides for name, size in side.sizes.items() if isinstance(size, int)}
+    ranged = {str(symbols[alias]): each for alias, each in ranges.items()}
+    if twice := [name for name in ranged if name not in Pair(*sides).symbols]:
+        raise UsageError(f"{twice[0]} cannot take a range, since it is no free dimension of the inputs")
     for at, stage in enumerate(STAGES):
         with _blamed(stage, sides[at]):
-            sides[at] = sides[at].at(settled)
+            sides[at] = sides[at].at(settled).at(ranged)
     return Pair(*sides)
 
 

@@ -6,9 +6,13 @@ limits on the peak, and judges each result by what the runtime needs for that ve
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
+from shapewise.analysis import SizedModel
+from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.sizes import Asked
 from shapewise.memory.budget import ARENA, Budget
 from shapewise.results.needs import needed_by
 from shapewise.rewrite.memory.shortfall import shortfall
@@ -32,14 +36,14 @@ class Point(NamedTuple):
     needed: int
 
 
-def cheapest_that_fits(whole: Tiled, within: TileWithin, budget: Budget) -> Trial:
-    """Raises BudgetError where no tiling that was tried fits."""
-    return _Search(whole, within, budget).result()
+def cheapest_that_fits(whole: Tiled, within: TileWithin, budget: Budget, asked: Asked) -> Trial:
+    """A result must fit at every size that was `asked`. Raises BudgetError where no tiling that was tried does."""
+    return _Search(whole, within, budget, asked).result()
 
 
 class _Search:
-    def __init__(self, whole: Tiled, within: TileWithin, budget: Budget) -> None:
-        self.within, self.budget = within, budget
+    def __init__(self, whole: Tiled, within: TileWithin, budget: Budget, asked: Asked) -> None:
+        self.within, self.budget, self.asked = within, budget, asked
         self.whole = self.last = self._judged(whole)
         self.too_much = [Point(whole.peak, self.whole.needed)]  # the trials that did not fit
 
@@ -73,7 +77,8 @@ class _Search:
             if self._fits(trials[-1]):
                 return limit, trials[-1]
         least = min(trials, key=lambda trial: trial.needed)
-        raise shortfall(least.tiled.sized, least.needed, self.budget)
+        worst = self._as_asked(least.tiled).at_worst(partial(needed_by, budget=self.budget))
+        raise shortfall(at_larger_branches(worst), least.needed, self.budget)
 
     def _ascend(self, limit: int, best: Trial) -> Trial:
         """A higher limit gives fewer and longer tiles. Find one that still fits, below the next that did not."""
@@ -108,8 +113,14 @@ class _Search:
         return self.last
 
     def _judged(self, tiled: Tiled) -> Trial:
-        require_settled(needed := needed_by(tiled.sized, self.budget), "a memory budget")
+        require_settled(needed := needed_by(self._as_asked(tiled), self.budget), "a memory budget")
         return Trial(tiled, int(needed))
+
+    def _as_asked(self, tiled: Tiled) -> SizedModel:
+        """Tiles are planned at one size of a range, but a tiled model may need more at another."""
+        if self.asked == tiled.sizes:
+            return tiled.sized
+        return tiled.model.at({name: size for name, size in self.asked.items() if name in tiled.model.free})
 
     def _fits(self, trial: Trial) -> bool:
         return trial.needed <= self.budget.usable

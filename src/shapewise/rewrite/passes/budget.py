@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.sizes import Asked
 from shapewise.memory.budget import ARENA, Budget
 from shapewise.progress import working_on
 from shapewise.results.optimization import TiledRegion
@@ -28,8 +29,8 @@ _COLUMNS: Final = (
 
 
 @working_on("Tiling to meet the memory budget")
-def _tiled(whole: Tiled, budget: Budget) -> Trial:
-    return cheapest_that_fits(whole, Tiler(whole).within, budget)
+def _tiled(whole: Tiled, budget: Budget, asked: Asked) -> Trial:
+    return cheapest_that_fits(whole, Tiler(whole).within, budget, asked)
 
 
 def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
@@ -37,7 +38,7 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     if (budget := request.budget) is None:
         return None
     whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
-    tiled, needed = _tiled(whole, budget)
+    tiled, needed = _tiled(whole, budget, request.asked)
     return Done(tiled.model, TilingReport(budget, needed, tiled.regions, tiled.nonempty), variant=tiled.variant)
 
 

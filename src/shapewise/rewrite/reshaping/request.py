@@ -9,6 +9,7 @@ from numbers import Integral
 from shapewise.analysis import SizedModel
 from shapewise.analysis.roles.names import symbol_role_by_name
 from shapewise.analysis.roles.record import BATCH
+from shapewise.analysis.sizes import is_range
 from shapewise.dims import Dim, symbol, symbols_of
 from shapewise.errors import UsageError, not_found
 from shapewise.infer.inputs import declared_dims, fresh_name, is_placeholder
@@ -114,6 +115,8 @@ def _symbol(name: str, size: Dim) -> str:
 
 
 def _read_dim(typed: object, what: str) -> int | str:
+    if is_range(typed, ()):
+        raise UsageError(f"{what} cannot be the range {typed}: a dimension has one size, or a name that takes any")
     is_readable = isinstance(typed, str | Integral | Dim) and not isinstance(typed, bool)
     text = str(typed).strip().strip("`") if is_readable else ""
     if text.isdecimal() and len(text) < 19:

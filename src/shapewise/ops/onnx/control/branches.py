@@ -25,7 +25,7 @@ def if_(op: Op, condition: Tensor, *, then_branch: Graph, else_branch: Graph) ->
     if isinstance(flag, int):
         op.include(Body(trace := op.run(then_branch if flag else else_branch)))
         return trace.outputs
-    op.provisional()
+    op.provisional(states_every_need=True)
     guards: dict[str, Sequence[Relation]] = {
         "then": [holds] if holds else [],
         "else": [holds.negated()] if holds else [],

@@ -1,0 +1,80 @@
+"""The greatest value of a figure in one piece of a range, by branch and bound."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+
+from shapewise.analysis.records import Worst
+from shapewise.dims import Size, at_least, maximum, symbols_of
+from shapewise.dims.expr.core import all_atoms, from_terms, terms_of
+from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves, interval, points_in, top_of
+
+_TERMS_BOUNDED, _FEWEST_STEPS = 200_000, 128  # in one search
+
+
+def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: int) -> Worst:
+    """`formula` is at least the figure throughout the box. `value_at` is exact, and is asked at most `walks` times.
+
+    The top of the box wins a tie.
+    """
+    top = top_of(box)
+    at_top = value_at(top)
+    loose = symbols_of(formula) - symbols_of(at_top) - box.keys()  # unknowns that a walk at one size settles
+    high = interval(formula, box, loose).high
+    if high == at_top or count_of(box) == 1:
+        return Worst(at_top, top)
+    moving = {*box, *loose}
+    steady = from_terms({m: n for m, n in terms_of(formula).items() if all(moving.isdisjoint(x.names) for x in m)})
+    if isinstance(high - steady, int) and isinstance(best := at_top - steady, int):
+        found = _searched(formula - steady, box, loose, lambda point: value_at(point) - steady, best, walks)
+        worst = found._replace(value=found.value + steady)
+    else:
+        worst = Worst(high, top, is_exact=False)
+    if worst.is_exact:
+        return worst
+    if not loose and at_least(value_at(worst.sizes), as_symbols(box)(formula)):
+        return Worst(value_at(worst.sizes), worst.sizes)
+    if count_of(box) <= walks:
+        return worst_of([Worst(value_at(point), point) for point in points_in(box)])
+    return worst
+
+
+def worst_of(cases: list[Worst]) -> Worst:
+    """The last wins a tie. While symbols are free, the value may be greater than any one case's."""
+    value = maximum(*(each.value for each in cases))
+    winners = [each for each in cases if each.value == value]
+    if exact := [each for each in winners if each.is_exact]:
+        return exact[-1]
+    return Worst(value, (winners or cases)[-1].sizes, all(each.is_exact for each in cases))
+
+
+def _searched(
+    formula: Size, box: Box, loose: frozenset[str], value_at: Callable[[Point], Size], best: int, walks: int
+) -> Worst:
+    """Halve the part with the highest bound, until no bound is above the best size so far."""
+    where, names = top_of(box), box.keys() if loose else symbols_of(formula)
+    terms = len(terms_of(formula)) + sum(len(terms_of(x)) for atom in all_atoms(formula) for x in atom.operands)
+    newest_first, unsettled = count(0, -1), best
+    heap: list[tuple[int, int, Box]] = []
+
+    def push(part: Box) -> None:
+        heapq.heappush(heap, (-int(interval(formula, part, loose).high), next(newest_first), part))
+
+    push({name: sizes if name in names else sizes[-1:] for name, sizes in box.items()})
+    for _ in range(max(_TERMS_BOUNDED // terms, _FEWEST_STEPS)):
+        if not heap or not walks or -heap[0][0] <= best:
+            break
+        bound, _, part = heapq.heappop(heap)
+        if count_of(part) > 1:
+            for half in halves(part, names):
+                push(half)
+            continue
+        value, walks = value_at(top_of(part)), walks - 1
+        if not isinstance(value, int):
+            unsettled = max(unsettled, -bound)
+        elif value > best:
+            best, where = value, top_of(part)
+    high = max(best, unsettled, -heap[0][0] if heap else best)
+    return Worst(high, where, high == best)

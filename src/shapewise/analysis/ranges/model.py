@@ -1,0 +1,152 @@
+"""RangedModel: a SizedModel whose figures and shapes are the worst cases over ranges of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from operator import attrgetter
+
+from onnx import GraphProto
+
+from shapewise.analysis.annotate import annotate
+from shapewise.analysis.derivation import WhatIf
+from shapewise.analysis.model import SizedModel
+from shapewise.analysis.ranges.greatest import greatest, worst_of
+from shapewise.analysis.ranges.largest import largest_throughout
+from shapewise.analysis.ranges.pieces import Cover
+from shapewise.analysis.records import NodeInfo, Worst
+from shapewise.analysis.sizes import read_ranges, spelt
+from shapewise.dims import Condition, Size
+from shapewise.dims.solver.boxes import Box, Point, holds_throughout, length_of, top_of
+from shapewise.errors import UsageError
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.opkit.trace import Constraint
+from shapewise.units import read_bytes
+
+_OF_A_NODE = ("macs", "flops", "traffic", "parameters", "weight_bytes", "peak_memory")
+
+
+def over(model: SizedModel, ranges: Box) -> SizedModel:
+    """Raises ShapeError where the model cannot run at some size in the ranges."""
+    single = {name: sizes[0] for name, sizes in ranges.items() if length_of(sizes) == 1}
+    model, ranges = model.at(single) if single else model, {x: ranges[x] for x in ranges if x not in single}
+    return RangedModel(model, ranges) if ranges else model
+
+
+def _worst_case(key: str) -> property:
+    return property(lambda model: model.worst(attrgetter(key)).value)
+
+
+class RangedModel(SizedModel):
+    """What it does not override, such as `sizes` and `figure`, is for the top of the ranges."""
+
+    macs, flops, traffic, peak_memory = map(_worst_case, ("macs", "flops", "traffic", "peak_memory"))
+    parameters, weight_bytes = map(_worst_case, ("parameters", "weight_bytes"))
+    load_macs, load_flops, load_bytes = map(_worst_case, ("load_macs", "load_flops", "load_bytes"))
+
+    def __init__(self, unranged: SizedModel, ranges: Box) -> None:
+        self._unranged, self._cover = unranged, Cover(unranged, ranges)
+        top = self._cover.at(top_of(ranges))
+        super().__init__(top.narrowing, top.traced_region)
+        self.ranges, self.is_proved = ranges, self._cover.is_proved
+        self._worst: dict[tuple[Size, ...], Worst] = {}
+
+    @property
+    def unranged(self) -> SizedModel:
+        return self._unranged
+
+    def worst(self, figure: Callable[[SizedModel], Size]) -> Worst:
+        cover = self._cover
+        formulas = tuple(figure(piece.model) for piece in cover.pieces)
+        if formulas not in self._worst:
+
+            def value_at(point: Point) -> Size:
+                return figure(cover.at(point))
+
+            cases = [greatest(each, piece.box, value_at, cover.walks) for each, piece in zip(formulas, cover.pieces)]
+            self._worst[formulas] = worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
+        return self._worst[formulas]
+
+    def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
+        return self._cover.at(self.worst(figure).sizes)
+
+    # Tensors and nodes
+
+    def shape(self, tensor: str) -> tuple[Size, ...] | None:
+        """Each axis at its longest. None also where the rank changes within the ranges."""
+        dims = super().shape(tensor)
+        for model, _ in self._cover.pieces:
+            own = model.walked(tensor).dims if tensor in model.trace.facts else None
+            if dims is None or own is None or len(own) != len(dims):
+                return None
+
+        def length(model: SizedModel, axis: int) -> Size:
+            return (model.shape(tensor) or ())[axis]
+
+        return tuple(self.worst(partial(length, axis=axis)).value for axis in range(len(dims or ())))
+
+    def fact(self, tensor: str) -> Fact:
+        fact = super().fact(tensor)
+        return Tensor(fact.dtype, self.shape(tensor)) if isinstance(fact, Tensor) else self._unranged.fact(tensor)
+
+    @cached_property
+    def nodes(self) -> tuple[NodeInfo, ...]:
+        if any(model.traced_region is not self.traced_region for model, _ in self._cover.pieces):
+            raise UsageError(f"the module's nodes are not the same throughout {spelt(self.ranges)}: give one size")
+
+        def worst(at: int, key: str) -> Size:
+            return self.worst(lambda model: attrgetter(key)(model.nodes[at])).value
+
+        nodes = self._cover.at(top_of(self.ranges)).nodes
+        return tuple(replace(node, **{key: worst(at, key) for key in _OF_A_NODE}) for at, node in enumerate(nodes))  # type: ignore[arg-type]
+
+    def annotate_in_place(self, graph: GraphProto) -> None:
+        """Only the main graph gets shapes."""
+        facts = {name: self.fact(name) for name in self.trace.facts}
+        annotate(graph, replace(self.trace, facts=facts, steps=[]), self.program.inputs, lambda fact: fact)
+
+    @cached_property
+    def needs(self) -> list[tuple[Condition, Constraint]]:
+        """Those that the ranges leave open. They must hold at each size in them."""
+        if self.traced_region is not self._unranged.traced_region:
+            return self._cover.at(top_of(self.ranges)).needs
+        return [
+            (condition, need)
+            for condition, need in self._unranged.needs
+            if (need.branch or not self.ranges.keys() >= set(condition.symbols))
+            and not holds_throughout(condition.relations, self.ranges)
+        ]
+
+    def largest(
+        self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size], at_most: int | None = None
+    ) -> int | None:
+        if isinstance(symbol, str) and self._unranged.nameable.own_name(symbol) in self.ranges:
+            raise UsageError(f"{symbol} has been given a range: leave it free to find its largest")
+        return largest_throughout(self, symbol, read_bytes(memory), count)
+
+    # Narrowing
+
+    def at(self, sizes: Mapping[str, object]) -> SizedModel:
+        """A symbol that has a range may be given a size or a range within it."""
+        names = self._unranged.nameable
+        ranges, others = read_ranges(sizes, names)
+        others = {names.own_name(name): size for name, size in others.items()}
+        model = self._unranged.at(others) if others else self._unranged
+        for name, allowed in self.ranges.items():
+            given = [*ranges[name][:2], ranges[name][-1]] if name in ranges else [model.sizes.get(name, allowed[0])]
+            if not all(isinstance(size, int) and size in allowed for size in given):
+                raise UsageError(f"{name} must stay within its range, {spelt({name: allowed})}")
+        return over(model, {name: each for name, each in {**self.ranges, **ranges}.items() if name not in others})
+
+    def within(self, sizes: Mapping[str, int]) -> SizedModel:
+        return self._cover.at(top_of(self.ranges)).within(sizes)
+
+    def with_inputs(self, inputs: Mapping[str, object]) -> SizedModel:
+        return self._unranged.narrowed(self.ranges, inputs)
+
+    def with_roles(self, roles: Mapping[str, str]) -> SizedModel:
+        return over(self._unranged.with_roles(roles), self.ranges)
+
+    def supposing(self, what_if: WhatIf) -> SizedModel:
+        return over(self._unranged.supposing(what_if), self.ranges)

@@ -1,0 +1,58 @@
+"""What a screen adds where sizes were given as ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.sizes import spelt
+from shapewise.dims import Size
+from shapewise.render.page import Page
+
+
+def draw_whether_all_run(page: Page, model: SizedModel) -> None:
+    """A size that fails is an error, so this only says how sure the yes is."""
+    ranges = "the ranges" if len(model.ranges) > 1 else "the range"
+    left = [str(each) for each in model.requirements if not model.ranges.keys().isdisjoint(each.symbols)]
+    provided = f", provided that {left[0]}{' and so on' * (len(left) > 1)}" if left else ""
+    if model.is_proved:
+        page.paragraph(f"Every size in {ranges} runs{provided}.", "green")
+    elif model.gaps:
+        page.paragraph(
+            f"Every size in {ranges} meets the known requirements{provided}. Some nodes are not understood.", "yellow"
+        )
+    else:
+        page.paragraph(
+            f"No size in {ranges} was found to fail{provided}. That is short of a proof: an index, a loop or a branch"
+            " may fail where the formulas do not show it.",
+            "yellow",
+        )
+
+
+def where_in_ranges(asked: SizedModel, shown: SizedModel) -> str:
+    """The sizes that a table is for."""
+    return f"at {spelt({name: shown.sizes[name] for name in asked.ranges})}" if asked.ranges else ""
+
+
+def draw_worst_cases(
+    page: Page, model: SizedModel, figures: Mapping[str, Callable[[SizedModel], Size]], shown: SizedModel | None = None
+) -> None:
+    """Where each figure is greatest, by title, or that it has only an upper bound.
+
+    Under a table that is for the one size `shown`, it names only the figures that are greater elsewhere.
+    """
+    if not model.ranges:
+        return
+    usual = {name: (shown or model).sizes[name] for name in model.ranges}
+    at_usual = shown or model.at(usual)
+    cases = {title: model.worst(figure) for title, figure in figures.items()}
+    special = {title: x for title, x in cases.items() if not x.is_exact or x.value != figures[title](at_usual)}
+    for title, case in special.items():
+        value = f", {case.value:,}," if isinstance(case.value, int) else ""
+        if case.is_exact:
+            page.paragraph(f"{title}: the worst case{value} is at {spelt(case.sizes)}.")
+        else:
+            page.paragraph(f"{title}: the worst case{value} is an upper bound, and may not be reached.", "yellow")
+    if shown is None and len(special) < len(cases):
+        which = "The other worst cases are" if special else "The worst case is"
+        page.paragraph(f"{which} at {spelt(usual)}.", "dim")
