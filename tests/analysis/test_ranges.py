@@ -157,6 +157,15 @@ def test_a_solved_size_meets_the_requirements_throughout():
     assert sw.analyze(model(text)).at(n="1..9").largest("m", "1GiB") is None
 
 
+def test_a_total_length_follows_the_ranges():
+    text = """(int64[batch,seq] input_ids, int64[batch,total] attention_mask, float[batch,past] past_x)
+        => (present_x, y) { x = Cast<to = 1>(input_ids) present_x = Concat<axis = 1>(past_x, x)
+        mask = Cast<to = 1>(attention_mask) both = Concat<axis = 0>(present_x, mask) y = Neg(both) }"""
+    analysis = sw.analyze(model(text))
+    fit = analysis.at(batch=1, seq="1..8", past="0..8").fit("1MiB", runtime="arena")
+    assert (fit.solve, fit.needed) == (None, analysis.at(batch=1, seq=8, past=8, total=16).peak_memory)
+
+
 def test_tiles_meet_the_budget_at_every_size():
     sizes = {"batch": 1, "past": 0}
     result = sw.optimize(DECODER, memory="600KiB", runtime="arena", at={**sizes, "seq": range(180, 201)})

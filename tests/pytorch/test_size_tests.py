@@ -346,3 +346,12 @@ def test_a_range_takes_each_path_where_the_module_does():
     with pytest.raises(sw.ShapeError, match="too long") as error:
         sw.analyze(Net(refusing), SHAPE).at(batch=1, n="1..200")
     assert error.value.sizes["n"] > 100
+
+
+def test_the_verdict_is_for_eager_torch():
+    analysis = sw.analyze(Net(lambda net, x, n: net.narrow(x).sin().cos()), SHAPE).at(batch=1, n=1024)
+    eager, arena = analysis.fit("1MiB"), analysis.fit("1MiB", runtime="arena")
+    assert (eager.runtime_name, eager.needed - arena.needed) == ("torch", 1024 * 4 * 4)  # nothing is overwritten
+    assert analysis.with_dtype("float16").fit("1MiB").runtime_name == "torch"
+    with pytest.raises(sw.UsageError, match="which is a torch program"):
+        analysis.fit("1MiB", runtime="onnxruntime")

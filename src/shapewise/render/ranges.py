@@ -23,8 +23,8 @@ def draw_whether_all_run(page: Page, model: SizedModel) -> None:
         )
     else:
         page.paragraph(
-            f"No size in {ranges} was found to fail{provided}. That is short of a proof: an index, a loop or a branch"
-            " may fail where the formulas do not show it.",
+            f"No size in {ranges} was found to fail{provided}. That is short of a proof: the formulas may miss a"
+            " fault in this model's loops, branches and computed sizes.",
             "yellow",
         )
 

@@ -88,6 +88,7 @@ def draw_summary(
     _draw_roles(page, analysis)
     _draw_totals(page, analysis, general, notation, sample)
     for branch in branches_of(analysis):
+        draw_branch_title(page, branch, analysis)
         _draw_branch(page, branch, sample)
     _draw_operators(page, analysis, notation)
     notation.draw_legend(page)
@@ -143,14 +144,13 @@ def _draw_operators(page: Page, analysis: SizedModel, notation: Notation) -> Non
         draw_groups(page, operators, costly, notation)
 
 
-def draw_branch_title(page: Page, branch: Branch) -> None:
+def draw_branch_title(page: Page, branch: Branch, whole: SizedModel) -> None:
     page.heading(f"The {branch.name} branch alone", f"--value {branch.option}")
     if branch.model is None:
-        page.paragraph("It cannot run at these sizes.", "yellow")
+        page.paragraph(f"It cannot run at {'some of ' if whole.ranges else ''}these sizes.", "yellow")
 
 
 def _draw_branch(page: Page, branch: Branch, whole: SampleSizes) -> None:
-    draw_branch_title(page, branch)
     if (model := branch.model) is not None:
         sample, rows = _sample_like(whole, model), list[Sequence[Cell]]()
         for figure, size in ((FIGURES["flops"], model.flops), (PEAK, model.peak_memory)):

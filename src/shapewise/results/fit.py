@@ -53,7 +53,7 @@ class Fit:
         budget = replace(budget, runtime=runtime_for(model, runtime))
         self.budget, self.memory, self.runtime_name = budget, budget.memory, budget.runtime
         self._least_with_tiling = least_in_pieces
-        if len(model.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:
+        if len(model.unranged.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:
             following = {name: size for name, size in unsized_followers(model).items() if name != solve}
             model = model.at(following) if following else model
         self.inner = self.at_largest = model

@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
             draw_title(page, analysis.inner)
             draw_breakdown(page, breakdown, top)
             for branch in branches_of(analysis.inner):
-                draw_branch_title(page, branch)
+                draw_branch_title(page, branch, analysis.inner)
                 if branch.model:
                     draw_breakdown(page, rows_of(branch.model), top)
             if latency:
