@@ -41,6 +41,11 @@ class Window(NamedTuple):
         first, last = (span[0], span[1] - 1) if self.stride > 0 else (span[1] - 1, span[0])
         return first * self.stride - self.before, last * self.stride - self.before + self.extent
 
+    def touching(self, span: Span) -> Span:
+        """The steps of the window that overlap these positions."""
+        start, stop = (each + self.before for each in span)
+        return (start - self.extent) // self.stride + 1, (stop - 1) // self.stride + 1
+
 
 class Link(NamedTuple):
     """An axis along which the node is independent: run on a tile of these inputs, it gives that tile of its outputs."""
@@ -60,6 +65,15 @@ class Slide(NamedTuple):
     input: int
     input_axis: int
     window: Window
+    fill: str = "constant"  # what the padding holds, as in the modes of Pad
+
+
+class Spread(NamedTuple):
+    """A Slide in reverse, as in upsampling: position `i` of the input bears only on that window of the output."""
+
+    axis: int  # of the first input, and of the only output
+    window: Window
+    stated: tuple[int, int] | None = None  # as in a Link
 
 
 class Part(NamedTuple):
@@ -81,13 +95,15 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class IndexMap:
-    """An axis of an input that no link or slide names is read whole, as in a reduction. `NodeMap` answers questions.
+    """An axis of an input that nothing here names is read whole, as in a reduction. `NodeMap` answers questions.
 
+    A window computes the same thing at each of its positions.
     A view needs no links. Where it has some, they say which axis holds each of the input's, alone or merged.
     """
 
     links: tuple[Link, ...] = ()
     slides: tuple[Slide, ...] = ()
+    spreads: tuple[Spread, ...] = ()
     is_view: bool = False  # the first output has the first input's elements in their order: see `overlaps`
 
 

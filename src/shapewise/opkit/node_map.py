@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from shapewise.dims import Size, equal, maximum, minimum
+from shapewise.dims import Size, at_least, equal, maximum, minimum
 from shapewise.opkit.indexing import (
     Box,
     IndexMap,
@@ -15,6 +15,8 @@ from shapewise.opkit.indexing import (
     Same,
     Sizes,
     Slide,
+    Span,
+    Spread,
     box_in_view,
     overlaps,
     places_in_view,
@@ -64,6 +66,10 @@ class NodeMap(NamedTuple):
         return self.index_map.slides if self.index_map else ()
 
     @property
+    def spreads(self) -> tuple[Spread, ...]:
+        return self.index_map.spreads if self.index_map else ()
+
+    @property
     def is_view(self) -> bool:
         return self.index_map is not None and self.index_map.is_view
 
@@ -74,17 +80,20 @@ class NodeMap(NamedTuple):
 
         Unless `clipped`, a window's span takes in the padding, and so may reach outside the input.
         """
-        boxes: list[dict[int, tuple[Size, Size]]] = [{} for _ in self.inputs]
+        boxes: list[dict[int, Span]] = [{} for _ in self.inputs]
         if (shape := self.outputs[output]) is None:
             return [*boxes]
         if self.is_view:
             return [{} if self.inputs[0] is None else box_in_view(box, shape, self.inputs[0], self.same), *boxes[1:]]
         for slide in self.slides:
             if slide.output == output and slide.axis in box and (source := self.inputs[slide.input]) is not None:
-                start, stop = slide.window.reads(box[slide.axis])
-                if clipped:
-                    start, stop = (minimum(maximum(each, 0), source[slide.input_axis]) for each in (start, stop))
-                boxes[slide.input][slide.input_axis] = start, stop
+                span, length = slide.window.reads(box[slide.axis]), source[slide.input_axis]
+                # Other padding than a constant is made of elements from elsewhere on the axis.
+                if slide.fill == "constant" or (at_least(span[0], 0) and at_least(length, span[1])):
+                    boxes[slide.input][slide.input_axis] = _clipped(span, length) if clipped else span
+        for axis, window, _ in self.spreads:
+            if axis in box and (source := self.inputs[0]) is not None:
+                boxes[0][axis] = _clipped(window.touching(box[axis]), source[axis])
         for axis, span in box.items():
             for at, part in self.backward(Part(axis, shape[axis]), output).inputs.items():
                 boxes[at][part.axis] = span
@@ -99,7 +108,8 @@ class NodeMap(NamedTuple):
             return self._through_view((part, place) for place in places)
         if link := next((each for each in self.links if each.inputs.get(input) == part.axis), None):
             return self._along(link, part)
-        return self._unlinked(any((each.input, each.input_axis) == (input, part.axis) for each in self.slides))
+        windows = [(each.input, each.input_axis) for each in self.slides] + [(0, each.axis) for each in self.spreads]
+        return self._unlinked((input, part.axis) in windows)
 
     def backward(self, part: Part, output: int = 0) -> Route:
         """From a part of an output's axis."""
@@ -108,7 +118,8 @@ class NodeMap(NamedTuple):
             return self._through_view((place, part) for place in places)
         if link := next((each for each in self.links if each.outputs.get(output) == part.axis), None):
             return self._along(link, part)
-        return self._unlinked(any((each.output, each.axis) == (output, part.axis) for each in self.slides))
+        windows = [(each.output, each.axis) for each in self.slides] + [(0, each.axis) for each in self.spreads]
+        return self._unlinked((output, part.axis) in windows)
 
     def source_axis(self, axis: int, output: int = 0) -> int | None:
         """The axis of the first input that an output has unchanged as this axis."""
@@ -121,6 +132,7 @@ class NodeMap(NamedTuple):
         links = (link for link in self.links if link.outputs.get(output) == axis)
         found = [pair for link in links for pair in link.inputs.items()]
         found += [(each.input, each.input_axis) for each in self.slides if (each.output, each.axis) == (output, axis)]
+        found += [(0, axis) for each in self.spreads if each.axis == axis]
         source, view = self.inputs[0] if self.is_view else None, self.outputs[output]
         if source is not None and view is not None:
             factors = (each for each in overlaps(source, view, self.same) or () if each.axis == axis)
@@ -149,6 +161,11 @@ class NodeMap(NamedTuple):
                 action = Action.SAME if before.is_whole and after.is_whole else Action.REGROUPED
                 return Route(action, {0: before}, {0: after}, link)
         return Route(Action.REGROUPED)
+
+
+def _clipped(span: Span, length: Size) -> Span:
+    start, stop = (minimum(maximum(each, 0), length) for each in span)
+    return start, stop
 
 
 def _shapes(facts: Iterable[Fact | None]) -> list[Sizes | None]:

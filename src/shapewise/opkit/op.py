@@ -13,7 +13,7 @@ from shapewise.dims import Dim, Relation, Size, eq, le, maximum, minimum
 from shapewise.graph.records import Graph, Node
 from shapewise.io.formulas import Formulas
 from shapewise.opkit import stated_maps
-from shapewise.opkit.indexing import Link, Slide, Window
+from shapewise.opkit.indexing import Link, Slide, Spread, Window
 from shapewise.opkit.registry import MapKind
 from shapewise.opkit.tensor import MAX_SIZE, Fact, Shape, Tensor, Undetermined
 from shapewise.opkit.trace import Append, Body, Clause, Constraint, Factors, Findings, Step, Trace
@@ -319,7 +319,7 @@ class Op:
         """Position `i` of every output reads a window of the input's same axis, from `i * stride - pads[0]` on."""
         self.maps(stated_maps.slide, axis, Window(kernel, stride, dilation, *pads, same=False), input)
 
-    def maps(self, statement: Callable[..., Iterable[Link | Slide]], *arguments: Any) -> None:
+    def maps(self, statement: Callable[..., Iterable[Link | Slide | Spread]], *arguments: Any) -> None:
         """Add a lazy statement: `statement(operands, *arguments)` is called only if the map is asked for."""
         if self._step.statements is not None:
             self._step.statements += ((statement, arguments),)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from shapewise.dims import Relation, Size, eq, le
-from shapewise.opkit.indexing import IndexMap, Link, Slide, Window
+from shapewise.opkit.indexing import IndexMap, Link, Slide, Spread, Window
 from shapewise.opkit.registry import MapKind
 from shapewise.opkit.tensor import Fact, Shape, Tensor, Undetermined
 
 # A function of the node's Operands, and its other arguments. It is no closure, so that a Step can be pickled.
-Statement: TypeAlias = tuple[Callable[..., Iterable[Link | Slide]], tuple[Any, ...]]
+Statement: TypeAlias = tuple[Callable[..., Iterable[Link | Slide | Spread]], tuple[Any, ...]]
 Decide: TypeAlias = Callable[[Relation], bool | None]
 
 
@@ -65,7 +65,9 @@ def built(kind: MapKind, statements: Iterable[Statement], node: Operands) -> Ind
     """Raises Undetermined where the map needs a rank that is unknown."""
     found = [each for state, arguments in _KINDS.get(kind, statements) for each in state(node, *arguments)]
     links = tuple(each for each in found if isinstance(each, Link))
-    return IndexMap(links, tuple(each for each in found if isinstance(each, Slide)), is_view=kind == "view")
+    slides = tuple(each for each in found if isinstance(each, Slide))
+    spreads = tuple(each for each in found if isinstance(each, Spread))
+    return IndexMap(links, slides, spreads, is_view=kind == "view")
 
 
 def check(kind: MapKind, statements: Iterable[Statement], node: Operands, decide: Decide) -> None:
@@ -84,7 +86,7 @@ def check(kind: MapKind, statements: Iterable[Statement], node: Operands, decide
                     raise MalformedMap(f"it links {source}, of size {own}, to {place}, of size {size}")
             if each.stated is None and differ(size, 1, *sizes.values()):
                 raise MalformedMap(f"it links {place}, of size {size}, to no input of that size")
-    for output, axis, at, own, window in index_map.slides:
+    for output, axis, at, own, window, _ in index_map.slides:
         if min(window.stride, window.dilation) < 1 or decide(le(window.kernel, 0)):
             raise MalformedMap("a window's kernel, stride and dilation must be at least 1")
         slack, size = window.slack(node.input(at)[own]), node.output(output)[axis]
@@ -139,11 +141,19 @@ def _batch(node: Operands) -> Iterator[Link]:
         yield from link(node, 0, {0: 0})
 
 
-def slide(node: Operands, axis: int, window: Window, at: int = 0) -> Iterator[Slide]:
+def slide(node: Operands, axis: int, window: Window, at: int = 0, fill: str = "constant") -> Iterator[Slide]:
     for output in node.outputs if at in node.inputs else ():
         source, result = node.input(at), node.output(output)
         if node.has_axis(axis, source, f"input {at}") and node.has_axis(axis, result, f"output {output}"):
-            yield Slide(output, axis % len(result), at, axis % len(source), window)
+            yield Slide(output, axis % len(result), at, axis % len(source), window, fill)
+
+
+def spread(
+    node: Operands, axis: int, extent: Size, stride: int, before: Size = 0, stated: tuple[int, int] | None = None
+) -> Iterator[Spread]:
+    """Position `i` of the input bears on `extent` positions of the output, from `i * stride - before` on."""
+    after = (node.input(0)[axis] - 1) * stride + extent - before - node.output()[axis]
+    yield Spread(axis, Window(extent, stride, 1, before, after, same=False), stated)
 
 
 def shift(node: Operands, axis: int, start: Size, step: int = 1, at: int = 0, output: int = 0) -> Iterator[Slide]:

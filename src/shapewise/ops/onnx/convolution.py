@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shapewise.dims import Size, eq, ge, lt, product
+from shapewise.dims import Size, eq, ge, lt, maximum, product
 from shapewise.opkit.indexing import Window
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import spread
 from shapewise.opkit.tensor import Shape, Tensor, Undetermined
 from shapewise.ops.common.windows import (
     channels_last,
@@ -52,6 +53,8 @@ def convolved(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None, images: 
     for axis, window in enumerate(each, 1 if channels_last(op) else 2):
         if window.kernel == window.stride == 1 and window.before == window.after == 0:
             op.link(axis, dict.fromkeys(images, axis))
+        for addend in images[1:]:
+            op.slide(axis, 1, input=addend)
     return shape
 
 
@@ -94,13 +97,19 @@ def transposed(op: Op, x: Tensor, w: Tensor, bias: Tensor | None, pads: Sequence
     wanted = (op.attribute("output_shape") or (None,) * rank)[-rank:]
     if not len(extras) == len(wanted) == rank:
         raise CannotRun(f"its output padding or shape does not suit {rank} spatial axes")
-    sizes = [_transposed_size(op, *axis) for axis in zip(spatial, windows(op, kernel, pads), extras, wanted)]
+    each = windows(op, kernel, pads)
+    sizes = [_transposed_size(op, *axis) for axis in zip(spatial, each, extras, wanted)]
     require_positive(op, *sizes)
+    op.link(0, {0: 0})
+    for axis, (window, extra) in enumerate(zip(each, extras), 2) if None in wanted else ():
+        # Releases of onnxruntime split SAME padding differently, so the window allows for any split.
+        unsure = maximum(window.extent + extra - window.stride, 0) if window.same else 0
+        op.maps(spread, axis, window.extent + unsure, window.stride, window.before + unsure)
     op.macs(x, depth, *kernel)
     return x.with_shape((batch, filters, *sizes))
 
 
-@operator("ConvTranspose", index_map="batch")
+@operator("ConvTranspose", index_map="stated")
 def conv_transpose(op: Op, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     return transposed(op, x, w, bias)
 

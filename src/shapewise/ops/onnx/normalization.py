@@ -44,9 +44,10 @@ def mean_variance_normalization(op: Op, x: Tensor, *, axes: Sequence[int] = ()) 
     return x.blank()
 
 
-@operator("LRN", index_map="batch")
+@operator("LRN", index_map="stated")
 def local_response_normalization(op: Op, x: Tensor, *, size: int) -> Tensor:
     image(x)
+    op.link_all_but(1)
     op.flops(x, size + 4)  # square, sum the neighbours, scale, raise and divide
     return x.blank()
 

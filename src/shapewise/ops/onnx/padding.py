@@ -9,8 +9,10 @@ import numpy as np
 
 from shapewise.dims import Size, eq, ge, le, lt
 from shapewise.graph.dtypes import FLOATS, STRING
+from shapewise.opkit.indexing import Window
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import slide, spread
 from shapewise.opkit.tensor import Element, Tensor
 from shapewise.ops.common.shapes import sizes_from
 
@@ -73,8 +75,8 @@ def pad(
     for axis, amount in enumerate(amounts):
         if amount == (0, 0):
             op.link(axis, {0: axis}, broadcasts=True)
-        elif mode == "constant" and None not in amount:
-            op.slide(axis, 1, pads=amount)
+        elif None not in amount:
+            op.maps(slide, axis, Window(1, 1, 1, *amount, same=False), 0, mode)
     if x.values is None or x.dtype == STRING or not pads.ints or not result.is_small or not result.size:
         return result
     filler = (0.0 if x.dtype in FLOATS else 0) if value is None else value.item if value.dtype == x.dtype else None
@@ -95,10 +97,16 @@ def _divided(op: Op, size: Size, parts: int) -> Size:
     return size // parts
 
 
-@operator("DepthToSpace", "SpaceToDepth", index_map="batch")
+@operator("DepthToSpace", "SpaceToDepth", index_map="stated")
 def move_blocks(op: Op, x: Tensor, *, blocksize: int) -> Tensor:
     batch, channels, *spatial = op.shape_of(x, 4)
     op.require(ge(blocksize, 1))
+    op.link(0, {0: 0})
+    for axis in 2, 3:
+        if op.op_type == "DepthToSpace":
+            op.maps(spread, axis, blocksize, blocksize)
+        else:
+            op.slide(axis, blocksize, stride=blocksize)
     if op.op_type == "DepthToSpace":
         return x.with_shape((batch, _divided(op, channels, blocksize**2), *(size * blocksize for size in spatial)))
     return x.with_shape((batch, channels * blocksize**2, *(_divided(op, size, blocksize) for size in spatial)))

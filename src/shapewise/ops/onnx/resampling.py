@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shapewise.dims import Dim, Size, eq, ge, maximum, minimum
+from shapewise.dims import Dim, Size, eq, exact_quotient, ge, maximum, minimum
+from shapewise.opkit.indexing import Spread
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
+from shapewise.opkit.stated_maps import Operands, spread
 from shapewise.opkit.tensor import Element, Tensor, Undetermined
 from shapewise.ops.common.float16 import AmbiguousFloat
 from shapewise.ops.common.shapes import sizes_from
@@ -16,6 +18,7 @@ from shapewise.ops.common.values import as_ratio, assume_exact_floats
 from shapewise.ops.common.windows import image, require_positive, require_shape
 
 _SIZES = 3  # the input of Resize that holds them
+_EVEN_COORDINATES = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 
 
 def _count_interpolation(op: Op, result: Tensor, mode: str, axes: int) -> Tensor:
@@ -39,6 +42,24 @@ def _link_unchanged(op: Op, axis: int, stated: tuple[int, int] | None = None) ->
     """Link an axis that keeps its size, except in TensorFlow's coordinate modes, which shift even that axis."""
     if not op.attribute("coordinate_transformation_mode", "").startswith("tf_"):
         op.link(axis, {0: axis}, stated=stated)
+
+
+def _spread_evenly(op: Op, axis: int, stated: tuple[int, int] | None = None) -> None:
+    """Where the axis grows by a whole factor, most coordinate modes treat each position of the input alike."""
+    mode, coordinates = op.attribute("mode", "nearest"), op.attribute("coordinate_transformation_mode", "half_pixel")
+    if op.attribute("antialias") or coordinates not in _EVEN_COORDINATES:
+        return
+    rounding = op.attribute("nearest_mode", "round_prefer_floor")
+    only_repeats = mode == "nearest" and rounding.startswith("floor" if coordinates == "asymmetric" else "round")
+    op.maps(_spreads, axis, mode, 0 if only_repeats else 2 if "cubic" in mode else 1, stated)
+
+
+def _spreads(node: Operands, axis: int, mode: str, neighbours: int, stated: tuple[int, int] | None) -> Iterator[Spread]:
+    old, new = node.input(0)[axis], node.output()[axis]
+    factor = None if old == 0 else exact_quotient(new, old)
+    # Unless the factor is a power of 2, the weights of an interpolation round differently at each position.
+    if isinstance(factor, int) and factor > 1 and (mode == "nearest" or factor.bit_count() == 1):
+        yield from spread(node, axis, (2 * neighbours + 1) * factor, factor, neighbours * factor, stated)
 
 
 def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
@@ -70,6 +91,8 @@ def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
     for axis, scale in zip(axes, factors):
         if scale == 1:
             _link_unchanged(op, axis)
+        elif isinstance(scale, float) and scale.is_integer():
+            _spread_evenly(op, axis)
     return _resized(op, x, axes, sizes)
 
 
@@ -131,6 +154,7 @@ def resize(
         if before != after:  # an axis is empty before and after, or neither
             op.require(ge(before, 1), eq(after, 0))
             op.require(ge(after, 1), eq(before, 0))
+            _spread_evenly(op, chosen[at], stated=(_SIZES, at))
     return _resized(op, x, chosen, new)
 
 
