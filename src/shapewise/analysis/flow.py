@@ -59,6 +59,11 @@ class Flow:
         """Empty where the rank is unknown."""
         return self.facts[name].dims or ()
 
+    def tensor(self, name: str) -> Tensor:
+        fact = self.facts[name]
+        assert isinstance(fact, Tensor)
+        return fact
+
     def made_by(self, name: str) -> str:
         """The operator of its producer, or "" where it has none."""
         return self.producer[name].op_type if name in self.producer else ""
@@ -79,20 +84,20 @@ class Flow:
     def making(self, name: str, part: Part) -> Member | None:
         """The tensor's producer, set up to compute a tile of it. None where it cannot."""
         node = self.producer.get(name)
-        if node is None or name in self.fixed or self._stays_whole(node):
+        if node is None or name in self.fixed or self.stays_whole(node):
             return None
         return self._member(node, self.node_map(node).backward(part, list(node.outputs).index(name)))
 
     def taking(self, node: Node, tiles: Mapping[str, Part]) -> Member | None:
         """The node, set up to read only tiles of these tensors. None where it cannot."""
         parts = {at: tiles[name] for at, name in enumerate(node.inputs) if name in tiles}
-        if self._stays_whole(node) or not parts:
+        if self.stays_whole(node) or not parts:
             return None
         first = min(parts)
         member = self._member(node, self.node_map(node).forward(parts[first], first))
         return member if member and parts.items() <= member.inputs.items() else None
 
-    def _stays_whole(self, node: Node) -> bool:
+    def stays_whole(self, node: Node) -> bool:
         """Whether a node must not be tiled. Known values may become sizes later, and a Loop would hide them."""
         has_values = any(fact.values is not None for fact in self.steps[node].outputs)
         return node in self._with_unknowns or has_values or node.index in self.barred or bool(node.signature.bodies)

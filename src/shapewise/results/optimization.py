@@ -64,6 +64,7 @@ class TiledRegion:
     nodes: int
     longest: int  # the most rows in a tile, at any size
     pieces: int  # the number of tiles, at the given sizes
+    halo: int = 0  # the rows that are computed beyond each tile, on both sides together
 
 
 @dataclass(frozen=True)

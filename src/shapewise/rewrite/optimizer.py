@@ -42,9 +42,10 @@ def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimiza
 def _verified(request: Request, work: list[Done], inputs: Mapping[str, object]) -> Verification:
     all_ones = [name for done in work for name in done.all_ones]
     excused = {name for done in work for name in done.excused}
-    forms = [(at, _as_expected(done.variant(), work[at + 1 :])) for at, done in enumerate(work) if done.variant]
+    long = {name for done in work for name in done.long}
+    forms = [(at, _as_expected(each(), work[at + 1 :])) for at, done in enumerate(work) for each in done.variants]
     original = _as_expected(request.before, work)
-    with verifier(original, request.sizes, inputs, all_ones=all_ones, excused=excused) as judge:
+    with verifier(original, request.sizes, inputs, all_ones=all_ones, excused=excused, long=long) as judge:
         for at, model in [*forms, (len(work) - 1, work[-1].model)]:
             try:
                 found = judge.verify(model.source)

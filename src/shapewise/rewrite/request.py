@@ -62,8 +62,9 @@ class Done:
     is_new_baseline: bool = False  # this model takes the place of `Request.before`
     # For a pass that changes the outputs on purpose: the plainest way to do the same to another model.
     expected: Callable[[SizedModel], SizedModel] | None = None
-    # A form of the model to verify as well, in which small inputs reach all that the pass wrote.
-    variant: Callable[[], SizedModel] | None = None
+    # Forms of the model to verify as well, in which small inputs reach all that the pass wrote.
+    variants: tuple[Callable[[], SizedModel], ...] = ()
+    long: Set[str] = frozenset()  # symbols that must be large for that, as the length of an axis with halos
     # Given a test of whether a model fails, a sentence on the part of the pass's work that is at fault.
     blame: Callable[[Callable[[Source], bool]], str] | None = None
     all_ones: Collection[str] = ()  # inputs for which the model takes nothing but ones

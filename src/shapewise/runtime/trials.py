@@ -38,15 +38,21 @@ class Trial(NamedTuple):
 
 
 def trials_for(
-    general: SizedModel, analysis: SizedModel, at: Mapping[str, Size], limits: list[str], excused: Set[str]
+    general: SizedModel,
+    analysis: SizedModel,
+    at: Mapping[str, Size],
+    limits: list[str],
+    excused: Set[str],
+    long: Set[str],
 ) -> list[Trial]:
     """`analysis` is `general` with the inputs that the user gave. What cannot be tried is added to `limits`.
 
-    A requirement on a symbol in `excused` need not be enforced any more.
+    A requirement on a symbol in `excused` need not be enforced any more. Each symbol in `long` gets a large size too.
     """
     ordinary = list(map(_trial, _ordinary(general, analysis, at, limits)))
     doubting = analysis.without_formula_names() if analysis.program.name_assumptions else analysis
     others = [
+        *(_trial(sized) for name in sorted(long) for sized in _long_along(analysis, name, at.get(name))),
         *_where(doubting, _names_contradicted(analysis, doubting), Expectation.MAY_RUN),
         *_where(doubting, _broadcasts(doubting), Expectation.MAY_RUN),
         *_breaking_requirements(doubting, excused),
@@ -75,6 +81,17 @@ def _ordinary(
                     limits.append(f"{spelt(sizes)} is too large to run")
                 else:
                     yield sized
+
+
+def _long_along(analysis: SizedModel, name: str, size: Size | None) -> Iterator[SizedModel]:
+    """One symbol at this size, or as near as is affordable, and the others small."""
+    while isinstance(size, int) and size > 1:
+        with suppress(ShapeError, UsageError):
+            partly = analysis.at({name: size})
+            if is_affordable(sized := partly.at(small_sizes(partly, 2)[-1])):
+                yield sized
+                return
+        size //= 2
 
 
 def is_affordable(sized: SizedModel) -> bool:

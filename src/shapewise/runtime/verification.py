@@ -61,12 +61,13 @@ def verifier(
     *,
     all_ones: Collection[str] = (),
     excused: Set[str] = frozenset(),
+    long: Set[str] = frozenset(),
 ) -> Iterator[Verifier]:
     """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
     source, analysis = before.source, before.with_inputs(inputs) if inputs else before
     given = {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
     limits = ["the weights' file is missing, so both models ran with made-up weights"] if source.missing_files() else []
-    trials = trials_for(before, analysis, at, limits, excused)
+    trials = trials_for(before, analysis, at, limits, excused, long)
     feeds_like(trials[0].inputs, 1)  # an input that we cannot make is refused before the model is loaded
     with open_session(source.proto, source) as original:
         yield Verifier(before, original, given, trials, limits, all_ones)

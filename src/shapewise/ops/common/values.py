@@ -208,4 +208,8 @@ def select(condition: Element, chosen: Element, other: Element) -> Element:
         return other if condition == 0 else chosen
     if None in (condition, chosen, other):
         return None
+    if isinstance(chosen, int | Dim) and isinstance(other, int | Dim):  # Where(a > b, a, b) -> max(a,b)
+        for extreme, gain in ((maximum, chosen - other), (minimum, other - chosen)):
+            if any(condition == minimum(1, maximum(0, gain + tie)) for tie in (0, 1)):
+                return extreme(chosen, other)
     return add(other, multiply(condition, subtract(chosen, other)))

@@ -21,6 +21,11 @@ def reshaped(edit: Edit, x: Operand, shape: Operand) -> ir.Value:
     return edit.add("Reshape", x, shape, allowzero=1 if edit.opset >= 14 else None)
 
 
+def converted(edit: Edit, x: ir.Value, old: int, new: int) -> ir.Value:
+    """As `Edit.cast`, where the type is known, so that no fact need be derived."""
+    return x if old == new else edit.add("Cast", x, to=new)
+
+
 def extreme(edit: Edit, op_type: str, *sizes: Operand) -> ir.Value:
     """A Max or a Min, which take integers only from opset 12."""
     if edit.opset >= 12:

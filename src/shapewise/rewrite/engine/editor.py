@@ -24,7 +24,7 @@ from shapewise.rewrite.engine.interface import Interface
 from shapewise.rewrite.engine.model_checks import check_model
 from shapewise.rewrite.engine.preparation import finished, prepared
 from shapewise.rewrite.engine.surgery import Replacements, commit, inherit, remove_unread
-from shapewise.rewrite.engine.workspace import Scope, Workspace
+from shapewise.rewrite.engine.workspace import Scope, Workspace, bodies_of
 from shapewise.rewrite.options import Options
 
 
@@ -41,6 +41,7 @@ class Editor(Edit):
         self._loose: list[ir.Value] = []  # these go at the end if nothing reads them: a later step may still do so
         self._copied: set[Node] = set()
         self._underived: set[ir.Node] = set()
+        self._own_copies: dict[ir.Value, ir.Value] = {}
 
     # The graph is loaded on first use, since a pass may only resize inputs.
 
@@ -91,23 +92,60 @@ class Editor(Edit):
     def rewire(self, node: Node | ir.Node, inputs: Mapping[int, Operand], **attributes: Any) -> None:
         super().rewire(self._node(node) if isinstance(node, Node) else node, inputs, **attributes)
 
-    def copy(self, record: Node, inputs: Mapping[int, Operand]) -> Sequence[ir.Value]:
-        """The outputs of a second node like this one, with some of its inputs replaced."""
+    def copy(self, record: Node, inputs: Mapping[int, Operand], without: str = "") -> Sequence[ir.Value]:
+        """The outputs of a second node like this one, with some of its inputs replaced, and `without` an attribute."""
         self._copied.add(record)
-        old, fresh = self._node(record), self._workspace.names.fresh
+        old = self._node(record)
         given = dict(enumerate(old.inputs)) | {at: self.value(x) for at, x in inputs.items() if x is not None}
-        operands = [given.get(at) for at in range(max(given, default=-1) + 1)]
-        outputs = [ir.Value(name=name and fresh(name)) for name in record.outputs]
+        new = self._twin(old, [given.get(at) for at in range(max(given, default=-1) + 1)], record.outputs)
+        new.attributes.pop(without, None)
+        return new.outputs
+
+    def _twin(self, old: ir.Node, operands: Sequence[ir.Value | None], names: Sequence[str | None]) -> ir.Node:
+        fresh = self._workspace.names.fresh
+        outputs = [ir.Value(name=name and fresh(name)) for name in names]
         new = ir.Node(old.domain, old.op_type, operands, old.attributes.values(), outputs=outputs)
         new.name, new.overload = old.name and fresh(old.name), old.overload
         new.metadata_props.update(old.metadata_props)
-        return self._propose(new).outputs
+        return self._propose(new)
 
     def loop(self, count: Operand, body: Callable[[ir.Value], Sequence[ir.Value]], like: Sequence[Tensor]) -> ir.Node:
         """A Loop of the nodes that `body` adds, given the iteration. It stacks results of `like`'s types and ranks."""
         iteration, go_on = Tensor(INT64, ()), Tensor(BOOL, ())
         graph = self.add_body(lambda at, on: [self.add("Identity", on), *body(at)], [iteration, go_on], [go_on, *like])
         return self.add_node("Loop", [count, None], {"body": graph}, len(like), name=f"{self._proposal.hint}/Loop")
+
+    def scan(self, count: Operand, body: Callable[[ir.Value], Sequence[ir.Value]], like: Sequence[Tensor]) -> ir.Node:
+        """As `loop`, for a count of at least 1. onnxruntime writes each result straight into a Scan's stack."""
+        numbers = self.add("Range", 0, count, 1)
+        graph = self.add_body(body, [Tensor(INT64, ())], like)
+        for value in self._own_copies.values():
+            if value.producer() is None:
+                graph.register_initializer(value)
+        self._own_copies = {}
+        attributes = {"body": graph, "num_scan_inputs": 1}
+        return self.add_node("Scan", [numbers], attributes, len(like), name=f"{self._proposal.hint}/Scan")
+
+    def own_copy(self, weight: str) -> ir.Value:
+        """For the body of a `scan`: a copy of a weight, or of the nodes that make it from weights.
+
+        onnxruntime fuses a convolution, and gives it its fast layout, only where its weights are in the same graph.
+        """
+        return self._own_copy(self.value(weight))
+
+    def _own_copy(self, old: ir.Value) -> ir.Value:
+        if old in self._own_copies:
+            return self._own_copies[old]
+        node, fresh = old.producer(), self._workspace.names.fresh
+        if (tensor := self._workspace.tensor_of(old)) is not None:
+            tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+            tensor.name = fresh(old.name or "weight")
+            self._own_copies[old] = ir.Value(name=tensor.name, const_value=tensor)
+        elif node is not None and not any(bodies_of(node)):
+            operands = [each and self._own_copy(each) for each in node.inputs]
+            twin = self._twin(node, operands, [each.name for each in node.outputs])
+            self._own_copies.update(zip(node.outputs, twin.outputs))
+        return self._own_copies.get(old, old)
 
     def move_graph_here(self, inputs: Mapping[str, ir.Value]) -> None:
         """For the body of a `loop`: all the old nodes, which read these values in place of those inputs."""

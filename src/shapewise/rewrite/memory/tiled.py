@@ -25,7 +25,7 @@ class Tiled:
     sizes: Mapping[str, Size]  # those of the budget
     regions: tuple[TiledRegion, ...] = ()
     nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
-    variant: Callable[[], SizedModel] | None = None  # the same regions in tiles so small that verification sees several
+    variants: tuple[Callable[[], SizedModel], ...] = ()  # with tiles so small that verification sees several
     # A runtime may keep the outputs apart from its other tensors. A smaller tensor then saves it memory even where an
     # output is what sets the peak, as logits often do. With this, `peak` counts the outputs as live from the start.
     reserves_outputs: bool = field(default=False, kw_only=True)
@@ -42,7 +42,8 @@ class Tiled:
 
     @property
     def has_low_loop_overhead(self) -> bool:
-        return all(each.pieces <= _FEW_TILES or each.longest >= _LONG_TILE for each in self.regions)
+        """Strips are not judged so: their choice has counted that cost already."""
+        return all(each.pieces <= _FEW_TILES or each.longest >= _LONG_TILE or each.halo for each in self.regions)
 
 
 # Given a limit on the peak, the cheapest tiling within it. Where the limit is out of reach it gives one that comes

@@ -5,31 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.lazy import opset_of
-from shapewise.dims import ceil_divide, maximum
-from shapewise.dims.expr.atoms import Extreme
-from shapewise.dims.expr.core import atoms_of
-from shapewise.errors import LimitError, UsageError
-from shapewise.infer.derive import certain_trace
-from shapewise.opkit.tensor import Shape
+from shapewise.dims import ceil_divide
 from shapewise.results.optimization import TiledRegion
-from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
-from shapewise.rewrite.engine.nonempty import emptying
-from shapewise.rewrite.memory.body_checks import check_bodies
-from shapewise.rewrite.memory.places import Place, places_in
+from shapewise.rewrite.memory.editing import bar, finished, length_of, places_to_try
+from shapewise.rewrite.memory.places import Place
 from shapewise.rewrite.memory.regions import Finder, Region
 from shapewise.rewrite.memory.runs import runs_in
 from shapewise.rewrite.memory.tiled import Tiled
 from shapewise.rewrite.memory.tiles import add_loop
-from shapewise.rewrite.options import FIRST_OPSET
 
-_NONEMPTY_KEY = "shapewise.nonempty"  # in the model's metadata: the symbols that must be at least 1
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
 _SMALL_TILE = 16  # a tile that takes this many times less than the limit adds little to it
@@ -64,17 +53,19 @@ class Tiling:
     longest: Mapping[Site, int]
 
     def write(self) -> tuple[Tiled, dict[str, Site]]:
-        """The tiled model, and the region of each Loop. Raises DroppedChecks if tiles would accept invalid sizes."""
-        before, flow = self.whole.model, self.main.flow
+        """The tiled model, and the region of each Loop."""
         if not self.longest:
             return self.whole, {}
-        editor = Editor(before, flow.trace)
+        editor = Editor(self.whole.model, self.main.flow.trace)
         loops = {add_loop(editor, *site, rows): site for site, rows in self.longest.items()}
-        if nonempty := tuple(sorted(flow.nonempty)):
-            editor.metadata[_NONEMPTY_KEY] = ",".join(nonempty)
-        after = named_as(before, editor.finish(partial(check_bodies, before, flow, [x.place for x in self.longest])))
-        tiled = replace(self.whole, model=after, regions=tuple(_report(self)), nonempty=nonempty)
-        return replace(tiled, variant=self._with_small_tiles), loops
+        edited = [site.place for site in self.longest]
+        return finished(editor, self.whole, self.main, edited, self._report(), self._with_small_tiles), loops
+
+    def _report(self) -> Iterator[TiledRegion]:
+        for site, rows in self.longest.items():
+            place, region = site
+            along = length_of(self.whole.model, place, *region.axis)
+            yield TiledRegion(region.outputs[0][0], along, len(region.members), rows, site.count(rows))
 
     def _with_small_tiles(self) -> SizedModel:
         return replace(self, longest=dict.fromkeys(self.longest, _ROWS_TO_VERIFY)).write()[0].model
@@ -101,7 +92,7 @@ class Tiler:
     def __init__(self, whole: Tiled) -> None:
         self._whole = self._least = whole  # `_least` has the lowest peak of all that were tried
         self._tried: list[Finest] = []
-        self._untried = (finest for places in self._places() for finest in self._finest_tilings(places))
+        self._untried = (finest for places in places_to_try(whole) for finest in self._finest_tilings(places))
         self._peaks: dict[object, int] = {}
         self._last: tuple[Tiling, Tiled] | None = None
 
@@ -109,8 +100,6 @@ class Tiler:
         """The tiling with the fewest regions whose peak is at most `limit`, or else one near the lowest peak."""
         if self._whole.peak <= limit:
             return self._whole
-        if opset_of(self._whole.model) < FIRST_OPSET:
-            raise UsageError(f"tiling needs opset {FIRST_OPSET}: give --opset {FIRST_OPSET}, or a later one")
         found = []
         for finest in (each for each in self._all_finest() if each.peak <= limit):
             try:
@@ -152,20 +141,6 @@ class Tiler:
             self._peaks[key] = self._written(tiling).peak
         return self._peaks[key]
 
-    def _places(self) -> Iterator[list[Place]]:
-        """For up to two traces. Sizes that may be 0 can hide an axis in a long formula, so the second excludes 0."""
-        general, sized, shapes = self._whole.model, self._whole.sized, list[Shape | None]()
-        with suppress(LimitError):
-            places = places_in(sized, certain_trace(general.program))
-            shapes += {fact.dims for place in places for fact in place.flow.facts.values()}
-        if shapes:
-            yield places
-        atoms = (atom for shape in shapes for size in shape or () for atom in atoms_of(size))
-        if not shapes or Extreme in map(type, atoms):
-            nonempty = {name for fact in general.trace.outputs for name in emptying(fact.dims or ())}
-            if nonempty := nonempty & set(general.symbols):
-                yield places_in(sized, certain_trace(general.program, nonempty), nonempty)
-
     def _finest_tilings(self, places: Sequence[Place]) -> Iterator[Finest]:
         """First of the largest tensors only, and then of smaller and smaller ones."""
         sizes = [size for place in places for name, size in place.nbytes.items() if name not in place.flow.fixed]
@@ -181,8 +156,7 @@ class Tiler:
                     tiled, loops = tiling.write()
                     peak = tiled.sized.peak_memory
                 except DroppedChecks as refusal:
-                    for flow in (place.flow for place in places):
-                        flow.barred.update(node.index for node in refusal.nodes if node in flow.position)
+                    bar(places, refusal.nodes)
                 except Rejected:
                     break
                 else:
@@ -223,14 +197,3 @@ def _thresholds(sizes: Sequence[int]) -> Iterator[int]:
         if size <= limit and size * _NEGLIGIBLE > largest:
             limit = int(size / _THRESHOLD_STEP)
             yield limit
-
-
-def _report(tiling: Tiling) -> Iterator[TiledRegion]:
-    runs = list(runs_in(tiling.whole.model))
-    for site, rows in tiling.longest.items():
-        region, own = site.region, [run for run in runs if run.trace.graph is site.place.flow.trace.graph]
-        name, axis = region.axis
-        shapes = ((run, run.trace.facts[name].dims) for run in own)
-        lengths = [length for run, shape in shapes if shape for length in run.at_ends(shape[axis])]
-        along = maximum(*lengths) if lengths else site.length  # no formula where only an empty input reaches it
-        yield TiledRegion(region.outputs[0][0], along, len(region.members), rows, site.count(rows))

@@ -8,6 +8,8 @@ from typing import Final
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.sizes import Asked
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import symbols_of
 from shapewise.memory.budget import ARENA, Budget
 from shapewise.progress import working_on
 from shapewise.results.optimization import TiledRegion
@@ -15,7 +17,7 @@ from shapewise.results.pass_report import Report, Section, grouped, nonempty_not
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.memory.search import Trial, cheapest_that_fits
 from shapewise.rewrite.memory.tiled import Tiled
-from shapewise.rewrite.memory.tiling import Tiler
+from shapewise.rewrite.memory.tilers import Tilers
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
@@ -30,7 +32,7 @@ _COLUMNS: Final = (
 
 @working_on("Tiling to meet the memory budget")
 def _tiled(whole: Tiled, budget: Budget, asked: Asked) -> Trial:
-    return cheapest_that_fits(whole, Tiler(whole).within, budget, asked)
+    return cheapest_that_fits(whole, Tilers(whole).within, budget, asked)
 
 
 def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
@@ -39,7 +41,11 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
         return None
     whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
     tiled, needed = _tiled(whole, budget, request.asked)
-    return Done(tiled.model, TilingReport(budget, needed, tiled.regions, tiled.nonempty), variant=tiled.variant)
+    old, new = (known_part(each.sized.flops) for each in (whole, tiled))
+    extra_work = new / old - 1 if isinstance(old, int) and isinstance(new, int) and old else None
+    report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work)
+    long = {name for region in tiled.regions if region.halo for name in symbols_of(region.along)}
+    return Done(tiled.model, report, variants=tiled.variants, long=long)
 
 
 @dataclass(frozen=True)

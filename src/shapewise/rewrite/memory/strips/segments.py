@@ -1,0 +1,147 @@
+"""What it takes to run a stretch of the schedule in strips. These are estimates, which only guide the choice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+from shapewise.rewrite.memory.strips.halos import Halo, Spoilage
+from shapewise.rewrite.memory.strips.schedule import Key, Schedule
+
+# Work is counted in FLOPs, and these are the rough prices of everything else on a CPU.
+_FOR_A_BYTE = 8
+_FOR_A_NODE = 500_000
+_COPIES = 2  # a window is gathered and transposed, and so is a result
+
+
+class Amount(NamedTuple):
+    """Bytes or work for the whole axis, and how much less it is for each unit of pitch that a strip leaves out."""
+
+    whole: float = 0
+    slope: float = 0
+
+    def plus(self, other: Amount, times: float = 1) -> Amount:
+        return Amount(self.whole + times * other.whole, self.slope + times * other.slope)
+
+    def without(self, length: int) -> float:
+        return self.whole - self.slope * length
+
+
+class Strips(NamedTuple):
+    """A segment, with the length of its strips."""
+
+    segment: Segment
+    length: int  # the units that each gives
+    count: int  # type: ignore[assignment]
+    extra_work: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps that run together on each strip. Only what they read, and what is read after them, is stored."""
+
+    start: int
+    stop: int
+    result: str  # one of the tensors that it makes, or folds
+    halo: Halo
+    shortest: int  # the whole units in the shortest result
+    longest: int  # the units, with a partial one, in the longest
+    stored: int  # bytes
+    joining: int  # the bytes that are live while its largest output is put together, if that must be done
+    must_join: bool
+    memory: Amount  # of a strip
+    work: Amount  # of a strip, in all the passes
+    nodes: int
+    plain_work: float  # of the same steps without tiling
+
+    def within(self, limit: int) -> Strips | None:
+        """The longest even strips that fit. None where none do."""
+        if self.must_join and self.joining > limit:
+            return None
+        excess, halo = self.stored + self.memory.whole - limit, self.halo
+        left_out = ceil(excess / (self.memory.slope * halo.unit)) if excess > 0 else 0
+        length = self.shortest - left_out - halo.both if left_out else max(self.longest, halo.least)
+        if length < halo.least:
+            return None
+        count = ceil(self.longest / length)
+        length = max(ceil(self.longest / count), halo.least)
+        work = self.work.without(max(self.shortest - length - halo.both, 0) * halo.unit) + self.nodes * _FOR_A_NODE
+        return Strips(self, length, count, count * work - self.plain_work)
+
+
+class Prices:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, frames = schedule, schedule.frames
+        self._extents = {
+            key: max(schedule.rows(key), 1) * frames.pitch[key.name]
+            for key in schedule.last
+            if key.name in frames.parts and (key in schedule.made or frames.parts[key.name].is_whole)
+        }
+        self._bytes = {key: self._spread(max(schedule.nbytes(key), 1), key) for key in self._extents}
+
+    def _spread(self, amount: float, over: Key) -> Amount:
+        return Amount(amount, amount / self._extents[over])
+
+    def segments(self) -> Iterator[Segment]:
+        for start in self._schedule.cuts[:-1]:
+            yield from self._starting_at(start)
+
+    def _starting_at(self, start: int) -> Iterator[Segment]:
+        schedule, cuts = self._schedule, set(self._schedule.cuts)
+        spoilage, stored = Spoilage(schedule.frames.pitch), schedule.live[start]
+        held: dict[Key, bool] = {}  # the live strips, each with whether the segment makes it
+        folded: list[Key] = []
+        memory = peak = work = passes = Amount()
+        nodes, nodes_in_passes, plain_work = 0, 0, 0.0
+        for at, step in enumerate(schedule.steps[start:], start):
+            sources = [key for key in dict.fromkeys(step.takes.values()) if key not in held]
+            if any(map(held.get, step.wholes)) or not all(map(schedule.is_storable, sources)):
+                return
+            if step.stencil is None:
+                stored += schedule.new_bytes(at)
+            else:
+                spoilage.add(step)
+                made = [step.makes[place] for place in step.stencil.outputs]
+                for key in sources:
+                    memory, work = memory.plus(self._bytes[key]), work.plus(self._bytes[key], _COPIES * _FOR_A_BYTE)
+                if step.takes_a_pass:
+                    folded.append(step.takes[0])
+                    peak = max(peak, memory.plus(self._bytes[step.takes[0]], _COPIES))
+                    passes, nodes_in_passes = passes.plus(work), nodes_in_passes + nodes + 1
+                own = schedule.sizes.flops[step.node] + _FOR_A_BYTE * schedule.new_bytes(at)
+                work, nodes = work.plus(self._spread(own, (made or folded)[-1])), nodes + 1
+                plain_work += 0 if step.is_copy else own
+                held |= dict.fromkeys(sources, False) | dict.fromkeys(made, True)
+                before = memory
+                for key in made:
+                    memory = memory.plus(self._bytes[key])
+                peak = max(peak, memory if schedule.new_bytes(at) else before)
+                for key in {key for key in (*step.takes.values(), *made) if schedule.last[key] == at}:
+                    memory = memory.plus(self._bytes[key], -1)
+                    del held[key]
+            outputs = [key for key, is_made in held.items() if is_made] if at + 1 in cuts else []
+            if at + 1 not in cuts or not (outputs or folded) or not all(map(schedule.is_storable, outputs)):
+                continue
+            halo, extents = spoilage.halo, [self._extents[key] for key in (*outputs, *folded)]
+            if halo.both * halo.unit > max(extents):
+                return  # a strip would be the whole
+            results, sizes = Amount(), list(map(schedule.nbytes, outputs))
+            for key in outputs:
+                results = results.plus(self._bytes[key])
+            yield Segment(
+                start,
+                at + 1,
+                (outputs or folded)[-1].name,
+                halo,
+                shortest=min(extents) // halo.unit,
+                longest=ceil(max(extents) / halo.unit),
+                stored=stored + sum(sizes),
+                joining=schedule.live[at + 1] + max(sizes, default=0),
+                must_join=any(key.name in schedule.flow.outputs for key in outputs),
+                memory=max(peak, memory.plus(results)),
+                work=work.plus(passes).plus(results, 2 * _COPIES * _FOR_A_BYTE),
+                nodes=nodes + nodes_in_passes,
+                plain_work=plain_work,
+            )
