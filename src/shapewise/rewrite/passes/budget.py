@@ -27,6 +27,7 @@ _COLUMNS: Final = (
     ("Along", "formula"),
     ("Tiles", "number"),
     ("Of at most", "number"),
+    ("Halo", "number"),
 )
 
 
@@ -56,24 +57,34 @@ class TilingReport(Report):
     needed: int  # bytes, at the given sizes
     regions: tuple[TiledRegion, ...]
     nonempty: tuple[str, ...]  # symbols that must be at least 1
+    extra_work: float | None  # the FLOPs that the tiles add at the given sizes, as a share of those without them
 
     @property
     def runtime(self) -> str:
         return self.budget.runtime
 
     def entries(self, after: SizedModel) -> dict[str, object]:
-        found = {"runtime": self.runtime, "needed": self.needed, "regions": self.regions, "nonempty": self.nonempty}
+        found = {key: getattr(self, key) for key in ("runtime", "needed", "regions", "nonempty", "extra_work")}
         return {"splitting": self.budget.to_dict() | found}
 
     def sections(self, after: SizedModel) -> Iterator[Section]:
         how = f"with {counted(len(self.regions), 'region')} tiled" if self.regions else "with nothing tiled"
-        alike = grouped((x.tensor, (str(x.along), f"{x.pieces:,}", f"{x.longest:,}")) for x in self.regions)
+        has_halos = any(each.halo for each in self.regions)
+        alike = grouped(
+            (x.tensor, (str(x.along), f"{x.pieces:,}", f"{x.longest:,}", *([f"{x.halo:,}"] if has_halos else [])))
+            for x in self.regions
+        )
+        work = (
+            [f"Extra work: {self.extra_work:.1%} more FLOPs, for what is computed more than once."]
+            if has_halos and self.extra_work
+            else []
+        )
         yield Section(
             f"It fits in {in_bytes(self.budget.usable)}",
             f"{how}, {self._what_it_takes}",
-            _COLUMNS,
+            _COLUMNS if has_halos else _COLUMNS[:-1],
             [(first, more, *cells) for first, more, cells in alike],
-            nonempty_notes(self.nonempty),
+            [*work, *nonempty_notes(self.nonempty)],
         )
 
     @property
