@@ -22,6 +22,7 @@ from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
+from shapewise.memory.eager import EagerRun
 from shapewise.memory.lifetimes import Lifetimes
 from shapewise.memory.onnxruntime import run_profiles
 from shapewise.memory.peak import Profile
@@ -109,6 +110,10 @@ class Derivation:
     @cached_property
     def profile(self) -> Profile:
         return Profile(self.lifetimes)
+
+    @cached_property
+    def eager_run(self) -> EagerRun:
+        return EagerRun(self.trace, self.inputs, self.widths, self.what_if.shared)
 
     @cached_property
     def runtime_profiles(self) -> tuple[Profile, Profile]:

@@ -45,7 +45,10 @@ def needed_by(model: SizedModel, budget: Budget) -> Size:
     if budget.runtime == ONNXRUNTIME:
         footprint = footprint_of(model, ONNXRUNTIME)
         return footprint.at_most if budget.weights else footprint.session - model.weight_bytes + footprint.rise_high
-    peak = (model if budget.runtime == ARENA else model.without_overwriting()).peak_memory
+    if budget.runtime == TORCH:
+        peak = model.derivation.eager_run.resident(model.figure, model.weight_bytes)
+    else:
+        peak = model.peak_memory
     return peak + (model.weight_bytes if budget.weights else 0)
 
 

@@ -40,6 +40,14 @@ class Layout(NamedTuple):
         """Each size with its stride, from the last. The stride of an axis of 1 says nothing."""
         return [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1][::-1]
 
+    @property
+    def is_contiguous(self) -> bool:
+        sizes = [size for size, _ in self.axes]
+        return [stride for _, stride in self.axes] == list(accumulate([1, *sizes], mul))[:-1]
+
+    def permuted(self, order: Sequence[int]) -> Layout:
+        return Layout(self.kind, tuple(self.shape[at] for at in order), [self.strides[at] for at in order])
+
 
 def is_view(operator: str, arguments: Mapping[str, object], source: Layout, result: Layout) -> bool:
     if operator in _RESHAPING:

@@ -18,6 +18,7 @@ from shapewise.errors import ModelError
 from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.torch.arguments import Arguments, Input
+from shapewise.torch.patches.holding import stamping_lifetimes
 from shapewise.torch.patches.internals import (
     branches_on_data,
     eager_behaviour,
@@ -45,7 +46,7 @@ class Calling(torch.nn.Module):
         for tensor, names in zip(tensors, self.axes):
             for axis, name in names.items():
                 require_equal(sizes.setdefault(name, tensor.shape[axis]), tensor.shape[axis])
-        with self.watching(tensors):
+        with self.watching(tensors), stamping_lifetimes():
             result = self.call(tensors)
         return [each for each in leaves_of(result) if isinstance(each, torch.Tensor)]
 

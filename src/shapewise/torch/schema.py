@@ -123,6 +123,11 @@ def operator_of(node: Json) -> str:
     return name if namespace in ("aten", "higher_order") else f"{namespace}.{name}"
 
 
+def module_class(node: Json) -> str:
+    """That of the innermost module that was running, as in `torch.nn.modules.linear.Linear`."""
+    return str(node["metadata"].get("nn_module_stack", "").rpartition(",")[2])
+
+
 def module_path(node: Json) -> str:
     """The innermost module that was running, as in `layers.0.attention`."""
     innermost = node["metadata"].get("nn_module_stack", "").rpartition(";")[2]

@@ -16,6 +16,7 @@ from shapewise.io.formulas import Formulas, ResultType
 from shapewise.opkit.trace import Clause
 from shapewise.ops.aten.call import DOMAIN, MUTATION, VIEW, words
 from shapewise.torch.aliasing import ONE_FOR_EACH, REARRANGING, Layout, is_mutation, is_view
+from shapewise.torch.eager_hints import EagerHints
 from shapewise.torch.edges import constraints_of
 from shapewise.torch.schema import (
     Described,
@@ -77,6 +78,7 @@ class _Translation:
         self._main = main = described.module["graph"]
         self._taken = {*main["tensor_values"], *self._symbols.inputs}
         self._assumptions: list[str] = []
+        self._hints = EagerHints()
         self.formulas = Formulas(list(self._symbols.holders))
 
     def graph(self, title: str) -> GraphProto:
@@ -96,6 +98,7 @@ class _Translation:
             self._assumptions.append(EXACT_FLOATS)
         if self._assumptions:
             scope.nodes.append(assumptions_node("assumptions", self._assumptions))
+        self._hints.write_lifetimes()
         graph.node.extend(scope.nodes)
         return graph
 
@@ -193,6 +196,7 @@ class _Translation:
             self._emit(scope, node, values, results, arguments, sized=sized)
             return
         source, result = (self._layout(scope, name) for name in (operands[0][1], results[0]))
+        self._hints.follow(node)
         if is_view(operator, arguments, source, result):
             if None not in arguments.values():
                 self._guard(
@@ -202,6 +206,8 @@ class _Translation:
                 base = values[at if operator in ONE_FOR_EACH else 0]
                 self._emit(scope, node, [base], [name], arguments, sized=sized, buffer=VIEW)
         else:
+            layouts = [self._layout(scope, name) for _, name in operands]
+            arguments |= self._hints.of_kernel(node, layouts)
             buffer = MUTATION if is_mutation(operator) and len(results) == 1 else ""
             self._emit(scope, node, values, results, arguments, sized=sized, buffer=buffer)
 
@@ -276,6 +282,7 @@ class _Translation:
             scope.nodes.append(_node("alias", f"{title}_result", inputs[:1], names, {**typed, "buffer": VIEW}, module))
         else:
             scope.nodes.append(_node(operator, title, inputs, names, attributes, module))
+        self._hints.note(node, scope.nodes[-1])
         for name in () if buffer else results:
             scope.values[name].memory.producer = scope.nodes[-1]
 

@@ -8,6 +8,9 @@
 | `unknowns` | For each size that depends on the data and first appears here, its name and its bounds |
 | `buffer` | Whether the output is a view of the first input, or that input after a mutation |
 | `rearranged` | The inputs that show their memory in part or in another order |
+| `strided` | The inputs whose strides make a kernel copy them, unless it is one that follows any strides |
+| `channels_last` | Set on a convolution whose input has that layout |
+| `fast_path` | Set on attention that an eager nn.MultiheadAttention may run in its fused kernel |
 | `clauses` | Conditions, all of which hold |
 
 The text of a size, a result, an unknown or a clause is a label, under which `op.formulas` holds the object.

@@ -9,6 +9,8 @@ from shapewise.opkit.op import Op
 from shapewise.opkit.tensor import Undetermined
 from shapewise.ops.aten.call import Call, aten
 
+ELEMENTWISE = {"max", "min", "where"}  # and each operator that `_pointwise` registers
+
 
 def _for_each_output(flops: int, names: str, overwrites: bool | Collection[int] = True, random: bool = False) -> None:
     aten(names, overwrites=overwrites, random=random)(lambda op, call: op.flops(call.result, flops))
@@ -19,6 +21,8 @@ def _for_each_input(flops: int, names: str) -> None:
 
 
 def _pointwise(flops: int, names: str) -> None:
+    ELEMENTWISE.update(names.split())
+
     @aten(names, overwrites=True)
     def cost(op: Op, call: Call) -> None:
         call.require_broadcasting()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from onnx import GraphProto, NodeProto
 
+from shapewise.memory.eager_scopes import HELD_KEY
 from shapewise.torch.checkpoints.likeness import Answers, describe, form_of, indices_of, watching_indices
 from shapewise.torch.checkpoints.marks import mark, marks_in, replace_nodes
 from shapewise.torch.checkpoints.trees import contents, copied, tensors_in
@@ -173,6 +174,9 @@ class Layers:
                 copy.name += suffix
                 rename_in(copy, names)
                 move_module(copy, template, path)
+                # Where the holder is outside the template, no node has this name, and the module calls decide.
+                if holder := next((each for each in copy.metadata_props if each.key == HELD_KEY), None):
+                    holder.value += suffix
         nodes += traced[done:]
         for node in nodes:
             if not made.keys().isdisjoint(node.input):

@@ -1,0 +1,89 @@
+"""What eager torch holds while it runs a program on the CPU, under `no_grad`. docs/torch.md has the method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from dataclasses import replace
+
+from shapewise.cost.placeholders import known_part
+from shapewise.cost.widths import Widths
+from shapewise.dims import Size, le, maximum, minimum
+from shapewise.memory.eager_kernels import workspace
+from shapewise.memory.eager_scopes import held_until
+from shapewise.memory.lifetimes import Buffer, Lifetimes
+from shapewise.memory.peak import Profile
+from shapewise.opkit.trace import Trace
+
+_MIB = 2**20
+_LARGEST_IN_HEAP = 32 * _MIB  # glibc maps a larger block on its own, and returns it to the system when it is freed
+# An aligned request asks for a little more than its size, so it does not fit the hole that an equal tensor left. No
+# useful bound follows from that. This is the most seen, in bytes of holes for each byte that is live in the heap.
+_HOLES = 2
+# The kernels' code, which a first run pages in, and the buffers of BLAS and its threads. Both are measured.
+_LIBRARIES, _CONVOLUTIONS = 28 * _MIB, 8 * _MIB
+# No process keeps to a budget of a few KiB, so such a budget is for the tensors. The rest comes in steeply above this.
+_TOY, _STEEPNESS = _MIB, 16
+
+
+class EagerRun:
+    """`figure` puts the given sizes into a formula. No result includes the weights."""
+
+    def __init__(self, trace: Trace, inputs: Collection[str], widths: Widths, shared: Mapping[str, str]) -> None:
+        self._lifetimes = Lifetimes(trace, inputs, widths, shared=shared, allows=lambda *_: False)
+        _as_python_runs_it(self._lifetimes)
+        self._profile = Profile(self._lifetimes)
+        self._libraries = _LIBRARIES + _CONVOLUTIONS * any("conv" in node.op_type for node in trace.graph.nodes)
+
+    def allocated(self, figure: Callable[[Size], Size]) -> Size:
+        """The most that the inputs, the activations and a kernel's workspace take at once."""
+        return self._profile.peak_at(figure)
+
+    def resident(self, figure: Callable[[Size], Size], weight_bytes: Size) -> Size:
+        """The most that the process grows by, over repeated runs."""
+        allocated = self.allocated(figure)
+        if known_part(allocated) != allocated:
+            return allocated
+        in_heap = Profile(_in_heap(self._lifetimes, figure)).peak
+        if known_part(in_heap) != in_heap:  # too many nodes compete for a formula
+            in_heap = allocated
+        ramp = _STEEPNESS * maximum(allocated + weight_bytes - _TOY, 0)
+        return allocated + minimum(_HOLES * in_heap + self._libraries, ramp)
+
+
+def _in_heap(lifetimes: Lifetimes, figure: Callable[[Size], Size]) -> Lifetimes:
+    """Only the blocks that each run takes from malloc's heap."""
+    small: dict[Size, Size] = {}
+    heap = copy(lifetimes)
+    heap.buffers = []
+    for buffer in lifetimes.buffers:
+        if buffer.nbytes is not None and not buffer.pinned:
+            if buffer.nbytes not in small:
+                nbytes = figure(buffer.nbytes)
+                small[buffer.nbytes] = nbytes * le(nbytes, _LARGEST_IN_HEAP).indicator()
+            heap.buffers.append(replace(buffer, nbytes=small[buffer.nbytes]))
+    heap.buffer_of = {name: buffer for buffer in heap.buffers for name in buffer.names}
+    heap.bodies = {at: [_in_heap(body, figure) for body in bodies] for at, bodies in lifetimes.bodies.items()}
+    return heap
+
+
+def _as_python_runs_it(lifetimes: Lifetimes) -> None:
+    """Nothing is computed ahead of the run, tensors live while they have a name, and kernels need room."""
+    trace, buffer_of = lifetimes.trace, lifetimes.buffer_of
+    for at, (node, step) in enumerate(zip(trace.graph.nodes, trace.steps)):
+        is_view = bool(step.operator and step.operator.view)
+        for name in filter(None, node.outputs):
+            if name not in buffer_of and not is_view:
+                buffer_of[name] = Buffer([name], lifetimes.widths.nbytes(trace.facts[name]), at, at)
+                lifetimes.buffers.append(buffer_of[name])
+            elif name not in buffer_of and node.inputs[0] in buffer_of:
+                buffer_of[name] = buffer_of[node.inputs[0]]
+        blocks = workspace(node, step, lifetimes.widths)
+        lifetimes.buffers += [Buffer([], nbytes, at, at) for nbytes in blocks if nbytes != 0]
+    lifetimes.buffers[:] = (each for each in lifetimes.buffers if each.scores is None)  # the workspace has them
+    for name, last in held_until(trace.graph).items():
+        if name in buffer_of:
+            buffer_of[name].last = max(buffer_of[name].last, last)
+    for bodies in lifetimes.bodies.values():
+        for body in bodies:
+            _as_python_runs_it(body)
