@@ -24,7 +24,8 @@ from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
 from shapewise.memory.eager import EagerRun
 from shapewise.memory.lifetimes import Lifetimes
-from shapewise.memory.onnxruntime import run_profiles
+from shapewise.memory.onnxruntime.process import Process
+from shapewise.memory.onnxruntime.shapes import Names, planned_shapes
 from shapewise.memory.peak import Profile
 from shapewise.opkit.trace import Trace
 
@@ -47,6 +48,7 @@ class Derivation:
         self.inputs = tuple(name for name in program.graph.inputs if name in program.inputs or name in given.inputs)
         self.trace = trace or derive(program, given)
         self._tidied: dict[Size, Size] = {}
+        self._process: Process | None = None
 
     def tidied(self, figure: Size) -> Size:
         """A figure simplified by the requirements: min(512,seq) becomes seq where the model needs seq <= 512."""
@@ -116,8 +118,14 @@ class Derivation:
         return EagerRun(self.trace, self.inputs, self.widths, self.what_if.shared)
 
     @cached_property
-    def runtime_profiles(self) -> tuple[Profile, Profile]:
-        return run_profiles(self.trace, self.inputs, self.widths, self.program.source.proto)
+    def planned_shapes(self) -> dict[str, Names]:
+        return planned_shapes(self.trace)
+
+    def process(self, general: Derivation) -> Process:
+        """onnxruntime's. `general` is the walk with every symbol free, which is all that it knows when it plans."""
+        if self._process is None:
+            self._process = Process(self.program.source, self.trace, self.inputs, general.planned_shapes)
+        return self._process
 
 
 def first_derivation(program: Program) -> Derivation:

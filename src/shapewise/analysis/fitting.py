@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from shapewise.cost.placeholders import has_quantized_bytes, known_part
 from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
@@ -21,6 +22,39 @@ def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> N
         raise UsageError(f"{purpose} needs the size of every tensor: strings, gaps or inputs of no shape hide some")
     if free := sorted(symbols_of(figure) - {but_for}):
         raise UsageError(f"{purpose} needs sizes for the symbols that are still free: {', '.join(free)}")
+
+
+def largest_by_trial(
+    name: str,
+    roughly: Size,
+    limit: int,
+    clauses: Sequence[Clause],
+    runs: Callable[[int], bool],
+    fits: Callable[[int], bool],
+) -> int | None:
+    """As `largest_size`, where the formula is only a guide, and `fits` says what each size needs."""
+    guess = largest_size(name, roughly, limit, clauses, runs)
+    if guess is None:
+        return None
+    runs, fits = cache(runs), cache(fits)
+
+    def allowed_up_to(bound: int) -> int:
+        return bound if runs(bound) else largest_size(name, symbol(name), bound, clauses, runs) or 0
+
+    def is_within(bound: int) -> bool:
+        return (size := allowed_up_to(bound)) <= 0 or fits(size)
+
+    top = largest_size(name, 0, limit, clauses, runs)
+    low, high = 0, max(guess, 1)
+    while is_within(high):
+        if top is not None and high >= top:
+            return top
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if is_within(middle) else (low, middle)
+    size = allowed_up_to(low)
+    return size if size > 0 or (size == 0 and fits(0)) else -1
 
 
 def largest_size(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import repeat
 from numbers import Integral
@@ -14,7 +14,7 @@ from shapewise.analysis.annotate import annotate
 from shapewise.analysis.collector import collector_paused
 from shapewise.analysis.conflicts import find_conflicts
 from shapewise.analysis.derivation import Derivation, WhatIf, first_derivation
-from shapewise.analysis.fitting import largest_size, require_settled
+from shapewise.analysis.fitting import largest_by_trial, largest_size, require_settled
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
@@ -54,6 +54,17 @@ from shapewise.units import read_bytes
 def model_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> SizedModel:
     derivation = first_derivation(Program(source, unknown_names))
     return SizedModel(Narrowing.of(derivation), Region(derivation, source.traced) if source.traced else None)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """A figure whose number at given sizes is tighter than its formula. It grows with `guide`, which is exact."""
+
+    figure: Callable[[SizedModel], Size]
+    guide: Callable[[SizedModel], Size]
+
+    def __call__(self, model: SizedModel) -> Size:
+        return self.figure(model)
 
 
 class SizedModel:
@@ -268,7 +279,14 @@ class SizedModel:
             bounds = [each.bound for each in self.unknowns if each.name == symbol and each.bound is not None]
             bounds += [] if at_most is None else [at_most]
             clauses = [*self.clauses, *self.stated_limits, *((le(self.free[symbol], bound),) for bound in bounds)]
-            size = largest_size(symbol, needed, limit, clauses, lambda each: self.fits({symbol: each}, limit, count))
+
+            def fits(size: int, count: Callable[[SizedModel], Size] = count) -> bool:
+                return self.fits({symbol: size}, limit, count)
+
+            if isinstance(count, Replayed):
+                size = largest_by_trial(symbol, needed, limit, clauses, lambda each: fits(each, lambda _: 0), fits)
+            else:
+                size = largest_size(symbol, needed, limit, clauses, fits)
         # An empty KV cache is an answer, but an empty batch is not.
         if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
             raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")

@@ -29,14 +29,13 @@ class Moment(NamedTuple):
     nbytes: Size
 
 
-class Profile:
-    """Tensors of unknown size are left out of each moment, and stand in the peak as one placeholder."""
+class Peak:
+    """Buffers of unknown size are left out of each moment, and stand in the peak as one placeholder."""
 
-    def __init__(self, lifetimes: Lifetimes) -> None:
-        self.lifetimes = lifetimes
-        self._owned = [buffer for buffer in lifetimes.buffers if not buffer.borrowed]
-        self._incomplete = any(buffer.nbytes is None for buffer in self._owned)
-        self.inside = {at: self._inside(at, bodies) for at, bodies in lifetimes.bodies.items()}
+    def __init__(self, buffers: list[Buffer], end: int, *, is_incomplete: bool = False) -> None:
+        self._owned, self._end = buffers, end
+        self._incomplete = is_incomplete or any(buffer.nbytes is None for buffer in buffers)
+        self.inside: dict[int, Size] = {}  # what the node at a position needs beside the buffers
 
     @cached_property
     def peak(self) -> Size:
@@ -72,7 +71,7 @@ class Profile:
             kept.append(int(left[0]))
             uncovered = (rest > rest[0]).any(axis=1) | (rest[:, signed] != rest[0, signed]).any(axis=1)
             left, rest = left[uncovered], rest[uncovered]
-        last = max(self.lifetimes.end - 1, 0)
+        last = max(self._end - 1, 0)
         rows = kept if len(left) else sorted(kept)
         moments = [Moment(min(at, last), from_terms(dict(zip(monomials, live[at].tolist())))) for at in rows]
         return moments, not len(left)
@@ -80,7 +79,7 @@ class Profile:
     def by_node(self) -> list[Size]:
         """The bytes that are live while each node runs."""
         monomials, live = self._table
-        return [from_terms(dict(zip(monomials, row))) for row in live[: self.lifetimes.end].tolist()]
+        return [from_terms(dict(zip(monomials, row))) for row in live[: self._end].tolist()]
 
     def by_node_briefly(self) -> Iterator[tuple[Size, bool]]:
         """As `by_node`, each with whether it is only the change from the node before.
@@ -88,7 +87,7 @@ class Profile:
         With hundreds of symbols, whole formulas for every node would grow with the square of the graph.
         """
         monomials, live = self._table
-        for at in range(self.lifetimes.end):
+        for at in range(self._end):
             is_change = len(monomials) > _FEW_TERMS and at % _LONGEST_RUN_OF_CHANGES > 0
             row = live[at] - live[at - 1] if is_change else live[at]
             yield from_terms({monomials[column]: int(row[column]) for column in np.flatnonzero(row)}), is_change
@@ -97,7 +96,7 @@ class Profile:
         """Where the peak falls, for sizes at which `weigh` gives each formula's value."""
         moments, is_all = self._rivals
         if not is_all and (live := self._live_at(weigh)):
-            return min(live.index(max(live)), self.lifetimes.end - 1)
+            return min(live.index(max(live)), self._end - 1)
         return max(moments, key=lambda moment: weigh(moment.nbytes)).position
 
     def live_at(self, position: int) -> list[Buffer]:
@@ -119,13 +118,22 @@ class Profile:
             monomial: at for at, monomial in enumerate(dict.fromkeys(m for size in spans for m in terms_of(size)))
         }
         largest = sum(len(each) * sum(map(abs, terms_of(size).values())) for size, each in spans.items())
-        changes = np.zeros((self.lifetimes.end + 2, len(columns)), np.int64 if largest < 2**62 else object)
+        changes = np.zeros((self._end + 2, len(columns)), np.int64 if largest < 2**62 else object)
         for size, each in spans.items():
             starts, stops = np.array(each).T
             for monomial, count in terms_of(size).items():
                 np.add.at(changes[:, columns[monomial]], starts, count)
                 np.subtract.at(changes[:, columns[monomial]], stops, count)
         return list(columns), changes[:-1].cumsum(axis=0)
+
+
+class Profile(Peak):
+    """Of a graph's tensors, with those of its bodies."""
+
+    def __init__(self, lifetimes: Lifetimes) -> None:
+        super().__init__([buffer for buffer in lifetimes.buffers if not buffer.borrowed], lifetimes.end)
+        self.lifetimes = lifetimes
+        self.inside = {at: self._inside(at, bodies) for at, bodies in lifetimes.bodies.items()}
 
     def _inside(self, at: int, bodies: list[Lifetimes]) -> Size:
         """What a node's bodies need beyond the node's own outputs."""

@@ -98,8 +98,9 @@ def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measur
         columns.append(Column("Measured", number=True))
     page.table(columns, rows, has_total=True)
     page.paragraph(
-        f"The session option enable_mem_pattern=False brings the rise to about {about(estimate.rise_without_pattern)},"
-        " and enable_cpu_mem_arena=False gives it back after each run.",
+        f"The rise is at most {about(estimate.rise_without_pattern)} with the session option enable_mem_pattern=False,"
+        f" and about {about(estimate.rise_low)} with enable_cpu_mem_arena=False too. It is at most"
+        f" {about(estimate.rise_with_outputs_kept)} if the outputs of one run are kept during the next.",
         "dim",
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -20,7 +20,7 @@ from shapewise.errors import ShapeError, UsageError
 from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import Footprint, footprint_of
-from shapewise.results.needs import needed_by, overhead_advice, runtime_for
+from shapewise.results.needs import count_for, needed_by, overhead_advice, runtime_for
 
 _AMPLE = 2**70
 
@@ -28,7 +28,7 @@ _AMPLE = 2**70
 def largest_in(model: SizedModel, symbol: str, budget: Budget) -> int | None:
     """None where there is no limit. Raises ShapeError where nothing fits."""
     try:
-        return model.largest(symbol, budget.usable, partial(needed_by, budget=budget))
+        return model.largest(symbol, budget.usable, count_for(budget))
     except ShapeError as error:
         if advice := overhead_advice(model, budget):
             error.args = (f"{error}. {advice}",)
@@ -70,9 +70,10 @@ class Fit:
         if self.largest is not None:
             self.at_largest = model.at({self.solve: self.largest})
 
-    def needed_by(self, model: SizedModel) -> Size:
-        """The bytes that count against the budget."""
-        return needed_by(model, self.budget)
+    @property
+    def needed_by(self) -> Callable[[SizedModel], Size]:
+        """Gives the bytes that count against the budget."""
+        return count_for(self.budget)
 
     @property
     def needed(self) -> Size:

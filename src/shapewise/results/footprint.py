@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from math import ceil
 
 from shapewise.analysis import SizedModel
-from shapewise.dims import Size, maximum
+from shapewise.analysis.samples import SampleSizes
+from shapewise.cost.placeholders import known_part
+from shapewise.dims import Size, maximum, symbols_of
 from shapewise.errors import UsageError, not_found
-from shapewise.io.tensors import is_external
+from shapewise.memory.onnxruntime.arena import FIRST_REGION, Request, live_bytes, resident_bytes
+from shapewise.memory.onnxruntime.rounding import safe_bytes, worst_bytes
+from shapewise.memory.onnxruntime.runs import requests_of
 
-_SESSION_BYTES = 12 * 2**20
-_WITH_GAPS = 130  # percent of a peak that the arena typically takes, with its gaps
-_SLACK = 2**22  # for threads' stacks and small allocations
+Evaluate = Callable[[Size], int]
+
+_SAMPLED_BYTES = range(2**24, 2**34)
+_SAMPLED_FACTORS = [8**power for power in range(10)]
+_MOST_SAMPLES, _MOST_DIRECTIONS = 3, 4  # along one direction; symbols that are scaled alone
+_SHARE = 64  # a formula's factor is in these parts
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. `rise` is what runs add to a loaded session, and lies between `rise_low` and `rise_high`."""
+    """In bytes. `rise` is what inputs and runs add to a loaded session, and lies between `rise_low` and `rise_high`."""
 
     name: str
     session: Size  # the weights, what is made of them at load, and the runtime's own
@@ -24,7 +34,8 @@ class Footprint:
     rise: Size
     rise_low: Size
     rise_high: Size
-    rise_without_pattern: Size  # with `enable_mem_pattern = False`
+    rise_without_pattern: Size  # the upper end, with `enable_mem_pattern = False`
+    rise_with_outputs_kept: Size  # the upper end, where one run's outputs are held during the next
 
     @property
     def at_most(self) -> Size:
@@ -41,14 +52,89 @@ class Measured:
 def footprint_of(model: SizedModel, runtime: str) -> Footprint:
     if runtime != "onnxruntime":
         raise not_found("runtime", runtime, ["onnxruntime"])
+    found = estimate_for(model)
+    options = found.upper_end(has_pattern=False), found.upper_end(keeps_outputs=True)
+    return Footprint(runtime, found.session, found.loading, found.rise, found.rise_low, found.rise_high, *options)
+
+
+def estimate_for(model: SizedModel) -> Estimate:
     model.source.require_onnx("an estimate for onnxruntime")
     if model.derivation.what_if.shared:
         raise UsageError("the estimate for onnxruntime is for its default settings, in which no KV cache is shared")
-    first, planned = (profile.peak_at(model.figure) for profile in model.derivation.runtime_profiles)
-    both, session = first + planned, _SESSION_BYTES + model.weight_bytes + model.load_bytes
-    # Weights inside the file are read whole, and then copied. A data file is mapped.
-    is_mapped = any(is_external(each) for each in model.source.proto.graph.initializer) and model.source.skipped is None
-    loading = session if is_mapped else session + model.weight_bytes
-    return Footprint(
-        runtime, session, loading, both * _WITH_GAPS // 100, first // 2, 2 * both + _SLACK, first * _WITH_GAPS // 100
-    )
+    return Estimate(model)
+
+
+class Estimate:
+    """A footprint's figures, each worked out when it is asked for.
+
+    At given sizes they come from a replay of the allocations. While sizes are free, they are the live bytes times the
+    worst ratio that replays at sample sizes show.
+    """
+
+    def __init__(self, model: SizedModel) -> None:
+        general = model.narrowing.general
+        self._model, self._process = model, model.derivation.process(general)
+        # A session loads both branches of an If, and only the walk with every symbol free has both.
+        load = general.process(general).load
+        unseen = 2 * maximum(0, model.weight_bytes - load.stored)  # as read, and as packed
+        self.session, self.loading = model.sized(load.resident + unseen), model.sized(load.peak + unseen)
+        self._inputs = model.figure(self._process.input_bytes)
+
+    @property
+    def allocated(self) -> Size:
+        """The inputs, the first run's peak and the later runs' blocks, without the arena's gaps."""
+        return self._inputs + self._both_peaks
+
+    @cached_property
+    def rise_high(self) -> Size:
+        return self.upper_end()
+
+    @property
+    def rise(self) -> Size:
+        if self._evaluate is None:
+            return self.allocated
+        return self._inputs + resident_bytes(requests_of(self._process.schedules[0], self._evaluate))
+
+    @property
+    def rise_low(self) -> Size:
+        if self._evaluate is None:
+            return self._inputs + self._process.live.peak_at(self._model.figure)
+        requests = requests_of(self._process.schedules[0], self._evaluate, has_pattern=False)
+        return self._inputs + live_bytes(requests)
+
+    def upper_end(self, *, has_pattern: bool = True, keeps_outputs: bool = False) -> Size:
+        def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request]], int]) -> int:
+            schedules = self._process.schedules
+            return max(measure(requests_of(each, evaluate, has_pattern, keeps_outputs)) for each in schedules)
+
+        if self._evaluate:
+            return self._inputs + replayed(self._evaluate, safe_bytes)
+        ratio = max(replayed(each, worst_bytes) / max(each(self._both_peaks), FIRST_REGION) for each in self._samples())
+        return self._inputs + FIRST_REGION + ceil(_SHARE * max(ratio, 1)) * self._both_peaks // _SHARE
+
+    @cached_property
+    def _both_peaks(self) -> Size:
+        process, figure = self._process, self._model.figure
+        return process.live.peak_at(figure) + known_part(process.live_in_patterns.peak_at(figure))
+
+    @cached_property
+    def _evaluate(self) -> Evaluate | None:
+        """Gives each size as a number, unless the peak depends on a free one."""
+        model, sizes = self._model, self._process.sizes
+        is_sized = sizes is not None and all(isinstance(model.sized(size), int) for size in sizes)
+        if not (is_sized or isinstance(self._both_peaks, int)):
+            return None
+        return partial(self._evaluated, SampleSizes(model))
+
+    def _samples(self) -> Iterator[Evaluate]:
+        """Sizes at which the peak is of a usual size, with all the free symbols grown together, and each alone."""
+        sample = SampleSizes(self._model)
+        names = sorted(symbols_of(self._both_peaks) & sample.sizes.keys())
+        for grown in dict.fromkeys([tuple(names), *((name,) for name in names[:_MOST_DIRECTIONS])]):
+            scaled = [sample.scaled(grown, factor) for factor in _SAMPLED_FACTORS]
+            usual = [each for each in scaled if each(self._both_peaks) in _SAMPLED_BYTES]
+            for each in usual[:: ceil(len(usual) / _MOST_SAMPLES)] if usual else scaled[:1]:
+                yield partial(self._evaluated, each)
+
+    def _evaluated(self, sample: Evaluate, size: Size) -> int:
+        return sample(self._model.sized(size))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import at_larger_branches
-from shapewise.dims import Size
+from shapewise.analysis.model import Replayed
+from shapewise.dims import Size, maximum
 from shapewise.errors import UsageError, not_found
 from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
-from shapewise.results.footprint import footprint_of
+from shapewise.results.footprint import estimate_for
 from shapewise.units import in_bytes
 
 
@@ -37,14 +41,23 @@ def uncounted_what_if(model: SizedModel, runtime: str) -> str | None:
     return None
 
 
+def count_for(budget: Budget) -> Callable[[SizedModel], Size]:
+    """`needed_by`, in the form that a search over sizes takes."""
+    count = partial(needed_by, budget=budget)
+    if budget.runtime != ONNXRUNTIME:
+        return count
+    return Replayed(count, lambda model: estimate_for(at_larger_branches(model)).allocated)
+
+
 def needed_by(model: SizedModel, budget: Budget) -> Size:
     """The bytes that count against the budget, whichever branches the data takes, and at any size in a range."""
     if model.ranges:
-        return model.worst(lambda each: needed_by(each, budget)).value
+        return model.worst(count_for(budget)).value
     model = at_larger_branches(model)
     if budget.runtime == ONNXRUNTIME:
-        footprint = footprint_of(model, ONNXRUNTIME)
-        return footprint.at_most if budget.weights else footprint.session - model.weight_bytes + footprint.rise_high
+        estimate = estimate_for(model)
+        running = estimate.session + estimate.rise_high
+        return maximum(estimate.loading, running) if budget.weights else running - model.weight_bytes
     if budget.runtime == TORCH:
         peak = model.derivation.eager_run.resident(model.figure, model.weight_bytes)
     else:
@@ -56,7 +69,7 @@ def overhead_advice(model: SizedModel, budget: Budget) -> str | None:
     """What to say of a budget that the runtime would use up on its own, as it would a microcontroller's."""
     if budget.runtime != ONNXRUNTIME:
         return None
-    overhead = footprint_of(model, ONNXRUNTIME).session - model.weight_bytes
+    overhead = estimate_for(model).session - model.weight_bytes
     if not isinstance(overhead, int) or overhead < budget.usable:
         return None
     return (

@@ -20,7 +20,7 @@ _REASON_LENGTH = 240
 
 
 def measured(model: SizedModel) -> tuple[int, ...]:
-    """The session's bytes, the peak while it loads, and the bytes that runs add."""
+    """The session's bytes, the peak while it loads, and the bytes that the inputs and three runs add."""
     if not _RESET.exists():
         raise UsageError("measuring memory needs Linux")
     with runnable_file(model.source.proto, model.source) as path:
@@ -44,21 +44,22 @@ def _resident(field: str) -> int:
 
 
 def _reset_peak() -> int:
-    """Reset the peak, and return the resident bytes. Freed memory is released first, or it would hide a rise."""
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    """Reset the peak, and return the resident bytes."""
     _RESET.write_text("5", encoding="ascii")
     return _resident("VmRSS")
 
 
 def _measure(path: str) -> None:
     feeds, runtime = pickle.load(sys.stdin.buffer), import_extra("onnxruntime", "check")
+    with suppress(AttributeError):  # only glibc has it. What is free now would hide a part of the rise
+        ctypes.CDLL(None).malloc_trim(0)
     empty = _reset_peak()
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
     loading, loaded = _resident("VmHWM") - empty, _reset_peak()
-    for _ in range(2):  # the second allocates the block that the first has planned
+    for _ in range(3):  # the second allocates the block that the first has planned
         session.run(None, feeds)
-    print(loaded - empty, loading, _resident("VmHWM") - loaded)
+    inputs = sum(each.nbytes for each in feeds.values())
+    print(loaded - empty, loading, _resident("VmHWM") - loaded + inputs)
 
 
 if __name__ == "__main__":

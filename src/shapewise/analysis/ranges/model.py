@@ -11,7 +11,7 @@ from onnx import GraphProto
 
 from shapewise.analysis.annotate import annotate
 from shapewise.analysis.derivation import WhatIf
-from shapewise.analysis.model import SizedModel
+from shapewise.analysis.model import Replayed, SizedModel
 from shapewise.analysis.ranges.greatest import greatest, worst_of
 from shapewise.analysis.ranges.largest import largest_throughout
 from shapewise.analysis.ranges.pieces import Cover
@@ -58,6 +58,8 @@ class RangedModel(SizedModel):
 
     def worst(self, figure: Callable[[SizedModel], Size]) -> Worst:
         cover = self._cover
+        if isinstance(figure, Replayed):
+            return self._worst_by_guide(figure)
         formulas = tuple(figure(piece.model) for piece in cover.pieces)
         if formulas not in self._worst:
 
@@ -67,6 +69,15 @@ class RangedModel(SizedModel):
             cases = [greatest(each, piece.box, value_at, cover.walks) for each, piece in zip(formulas, cover.pieces)]
             self._worst[formulas] = worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
         return self._worst[formulas]
+
+    def _worst_by_guide(self, figure: Replayed) -> Worst:
+        """The figure where its guide is greatest. It grows in proportion where that has only a bound."""
+        worst = self.worst(figure.guide)
+        model = self._cover.at(worst.sizes)
+        value, reached = figure(model), figure.guide(model)
+        if isinstance(reached, int) and isinstance(worst.value, int) and worst.value > reached > 0:
+            value = value * worst.value // reached
+        return worst._replace(value=value)
 
     def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
         return self._cover.at(self.worst(figure).sizes)

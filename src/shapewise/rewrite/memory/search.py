@@ -6,7 +6,6 @@ limits on the peak, and judges each result by what the runtime needs for that ve
 
 from __future__ import annotations
 
-from functools import partial
 from typing import NamedTuple
 
 from shapewise.analysis import SizedModel
@@ -14,7 +13,7 @@ from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.sizes import Asked
 from shapewise.memory.budget import ARENA, Budget
-from shapewise.results.needs import needed_by
+from shapewise.results.needs import count_for, needed_by
 from shapewise.rewrite.memory.shortfall import shortfall
 from shapewise.rewrite.memory.tiled import Tiled, TileWithin
 
@@ -77,7 +76,7 @@ class _Search:
             if self._fits(trials[-1]):
                 return limit, trials[-1]
         least = min(trials, key=lambda trial: trial.needed)
-        worst = self._as_asked(least.tiled).at_worst(partial(needed_by, budget=self.budget))
+        worst = self._as_asked(least.tiled).at_worst(count_for(self.budget))
         raise shortfall(at_larger_branches(worst), least.needed, self.budget)
 
     def _ascend(self, limit: int, best: Trial) -> Trial:

@@ -1,0 +1,66 @@
+"""An operator that has no kernel for its type runs as the nodes of its definition, each with a tensor of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from shapewise.graph.dtypes import BOOL, FLOAT16
+from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
+
+# The nodes that read a whole tensor: an operator, and the places of its operands among the input and the results.
+Definition = tuple[tuple[str, *tuple[int, ...]], ...]
+
+_SECOND_INPUT = -1
+
+_ALWAYS: dict[str, Definition] = {
+    "HardSwish": (("HardSigmoid", 0), ("Mul", 0, 1)),
+    "Swish": (("Mul", 0), ("Sigmoid", 1), ("Mul", 0, 2)),
+    "Mish": (("Softplus", 0), ("Tanh", 1), ("Mul", 0, 2)),
+    "GroupNormalization": (
+        *(("Cast", 0), ("Reshape", 1), ("Mul", 2, 2), ("ReduceMean", 3), ("Sub", 2), ("Div", 5, 4), ("Cast", 6)),
+        *(("Mul", 7), ("Add", 8), ("Reshape", 9)),
+    ),
+}
+_SOFTMAX: Definition = (("ReduceMax", 0), ("Sub", 0, 1), ("Exp", 2), ("ReduceSum", 3))
+_SLOPE: Definition = (("Less", 0), ("Mul", 0, _SECOND_INPUT), ("Where", 1, 2, 0))
+_EXPONENTIAL: Definition = (("Less", 0), ("Exp", 0), ("Sub", 2), ("Mul", 3), ("Where", 1, 4, 0))
+_LATEST = 1000
+# With the opsets at which onnxruntime finds a definition.
+_IN_FLOAT16: dict[str, tuple[Container[int], Definition]] = {
+    "Softmax": (range(13, _LATEST), (*_SOFTMAX, ("Div", 3, 4))),
+    "LogSoftmax": (range(13, _LATEST), (*_SOFTMAX, ("Log", 4), ("Sub", 2, 5))),
+    "Gelu": (range(20, _LATEST), (("Div", 0), ("Erf", 1), ("Sum", 2), ("Mul", 0), ("Mul", 4, 3))),
+    "LeakyRelu": (range(16, 19), _SLOPE),
+    "PRelu": (range(16, 19), _SLOPE),
+    "Elu": ((18,), _EXPONENTIAL),
+    "Selu": ((18,), _EXPONENTIAL),
+    "Relu": ((18,), (("Max", 0),)),
+    "HardSigmoid": ((18,), (("Mul", 0), ("Add", 1), ("Min", 2), ("Max", 3))),
+    "Softplus": ((18,), (("Exp", 0), ("Add", 1), ("Log", 2))),
+}
+
+
+def expand_functions(graph: KernelGraph, opset: int) -> None:
+    for kernel in graph.kernels(*_ALWAYS, *_IN_FLOAT16):
+        if kernel.op_type in _ALWAYS:
+            _expand(graph, kernel, _ALWAYS[kernel.op_type])
+        elif kernel.inputs[0].fact.dtype == FLOAT16 and opset in _IN_FLOAT16[kernel.op_type][0]:
+            _expand(graph, kernel, _IN_FLOAT16[kernel.op_type][1])
+
+
+def _expand(graph: KernelGraph, kernel: Kernel, definition: Definition) -> None:
+    graph.remove(kernel)
+    values = kernel.inputs[:1]
+    for op_type, *places in definition:
+        operands = [each for at in places for each in (kernel.inputs[1:2] if at == _SECOND_INPUT else [values[at]])]
+        is_last = len(values) == len(definition)
+        values.append(kernel.outputs[0] if is_last else _result(op_type, operands))
+        graph.add(op_type, operands, values[-1:])
+
+
+def _result(op_type: str, operands: list[Value]) -> Value:
+    if op_type == "Reshape":
+        return Value(operands[0].fact)
+    if op_type.startswith("Reduce"):
+        return operands[0].like(operands[0].dims[:1])
+    return operands[-1 if op_type == "Where" else 0].like(dtype=BOOL if op_type == "Less" else None)

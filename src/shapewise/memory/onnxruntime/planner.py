@@ -1,0 +1,163 @@
+"""The allocations of one run, in order, as onnxruntime's planner and its control-flow kernels make them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from shapewise.dims import Size
+from shapewise.graph.dtypes import BITS
+from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
+from shapewise.memory.onnxruntime.workspace import workspace
+from shapewise.memory.peak import in_largest_iteration
+from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.trace import Body
+
+_VIEWS = frozenset(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "ExpandDims"))
+_IN_PLACE = frozenset({
+    *("Relu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "LeakyRelu", "Elu", "Selu", "Softplus", "Softsign", "Celu"),
+    *("ThresholdedRelu", "Softmax", "LogSoftmax", "Cast", "Trilu"),
+})  # fmt: skip
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """It stands in a schedule once where it is made, and again where it is freed. An output stands there once."""
+
+    nbytes: Size
+    is_in_pattern: bool = False  # later runs find it in the block that the first has planned
+
+
+class Subgraph(NamedTuple):
+    """The runs of a body. What it leaves allocated is freed after the next iteration, unless it is `gathered`."""
+
+    schedule: Schedule
+    times: Size
+    gathered: dict[Allocation, Allocation]  # an output of one iteration, and those of all together
+
+
+Schedule: TypeAlias = list["Allocation | Subgraph"]
+
+
+@dataclass(eq=False)
+class _Buffer:
+    allocation: Allocation
+    readers: int = 0  # that are still to run
+    last: int = 0  # the place of the last of them
+    shape: Hashable = None
+
+
+class Planner:
+    def __init__(self) -> None:
+        self.is_complete = True  # whether every size is known
+
+    def schedule(self, graph: KernelGraph) -> Schedule:
+        return self._plan(graph, None, set())[0]
+
+    def _plan(
+        self, graph: KernelGraph, body: Body | None, placed: set[Value]
+    ) -> tuple[Schedule, dict[Value, Allocation]]:
+        """`placed` are outputs that are written into a buffer of the caller's."""
+        order = graph.in_running_order()
+        homes = self._share_buffers(order, body)
+        freed: dict[int, list[Allocation]] = defaultdict(list)
+        for buffer in dict.fromkeys(homes.values()):
+            if buffer.readers == 0:
+                freed[buffer.last].append(buffer.allocation)
+        schedule: Schedule = []
+        made = {homes[value].allocation for value in placed if value in homes}
+        for at, kernel in enumerate(order):
+            fresh = [homes[x].allocation for x in kernel.outputs if x in homes and homes[x].allocation not in made]
+            made.update(fresh)
+            scratch = [self._allocation(nbytes, body) for nbytes in workspace(kernel)]
+            if kernel.bodies:
+                schedule += self._with_bodies(kernel, fresh)
+            else:
+                schedule += [*fresh, *scratch, *scratch[::-1]]
+            schedule += freed[at]
+        outputs = {value: homes[value].allocation for value in graph.outputs if value in homes}
+        return schedule, outputs
+
+    def _allocation(self, nbytes: Size | None, body: Body | None, *, is_in_pattern: bool = False) -> Allocation:
+        if nbytes is not None and body is not None:
+            nbytes = in_largest_iteration(nbytes, body)
+        self.is_complete &= nbytes is not None
+        return Allocation(0 if nbytes is None else nbytes, is_in_pattern)
+
+    def _share_buffers(self, order: list[Kernel], body: Body | None) -> dict[Value, _Buffer]:
+        """A dead buffer is kept for the next tensor of the same known shape, however much later that comes."""
+        homes: dict[Value, _Buffer] = {}
+        dead: dict[Hashable, list[_Buffer]] = defaultdict(list)
+        for at, kernel in enumerate(order):
+            for value in kernel.outputs:
+                if value.fact.dims == (0,):
+                    continue
+                if value.is_output:  # it is the caller's to free, so even a view is copied
+                    buffer = _Buffer(self._allocation(value.fact.nbytes, body), readers=1)
+                elif kernel.op_type in _VIEWS:
+                    if kernel.inputs[0] not in homes:
+                        continue
+                    buffer = homes[kernel.inputs[0]]
+                elif overwritten := _overwritten(kernel, value, homes):
+                    buffer = overwritten
+                elif (shape := _planned_shape(value)) and dead[shape]:
+                    buffer = dead[shape].pop()
+                else:
+                    allocation = self._allocation(value.fact.nbytes, body, is_in_pattern=isinstance(value.fact, Tensor))
+                    buffer = _Buffer(allocation, shape=shape)
+                homes[value] = buffer
+                buffer.readers += len(value.readers) + 1
+            for value in (*kernel.inputs, *kernel.outputs):
+                if used := homes.get(value):
+                    used.readers, used.last = used.readers - 1, at
+                    if used.readers == 0:
+                        dead[used.shape].append(used)
+        return homes
+
+    def _with_bodies(self, kernel: Kernel, outputs: list[Allocation]) -> Schedule:
+        if kernel.op_type == "Scan":
+            return [*outputs, *self._scan(kernel)]
+        runs: Schedule = []
+        gathered: list[Allocation] = []
+        carried = len(kernel.node.inputs) - 2 if kernel.node and kernel.op_type == "Loop" else 0
+        for body, graph in kernel.bodies:
+            schedule, results = self._plan(graph, body, set())
+            stacked = graph.outputs[1 + carried :] if kernel.op_type == "Loop" else ()
+            pieces = {results[x]: Allocation(results[x].nbytes * body.times) for x in stacked if x in results}
+            runs.append(Subgraph(schedule, 1 if kernel.op_type == "If" else body.times, pieces))
+            gathered += pieces.values()
+        if kernel.op_type == "If":  # the branch's outputs become the node's
+            for allocation in outputs:
+                allocation.is_in_pattern &= all(value.size_names is not None for value in kernel.outputs)
+        # A Loop copies its last state, and joins the outputs of its iterations, at the end.
+        states = [Allocation(each.nbytes) for each in outputs[:carried]]
+        return [*runs, *states, *outputs, *states, *gathered]
+
+    def _scan(self, kernel: Kernel) -> Schedule:
+        """A body writes into the Scan's outputs, and into two buffers for each state. Other axes than 0 take a copy."""
+        scanned = kernel.attribute("num_scan_inputs", 0)
+        states = len(kernel.node.inputs) - scanned if kernel.node else 0
+        turned = [
+            *(x for x, axis in zip(kernel.inputs[states:], kernel.attribute("scan_input_axes", ())) if axis),
+            *(y for y, axis in zip(kernel.outputs[states:], kernel.attribute("scan_output_axes", ())) if axis),
+        ]
+        copies = [Allocation(value.nbytes) for value in (*kernel.inputs[:states] * 2, *turned)]
+        runs = [
+            Subgraph(self._plan(graph, body, set(graph.outputs))[0], body.times, {}) for body, graph in kernel.bodies
+        ]
+        return [*copies, *runs, *copies]
+
+
+def _planned_shape(value: Value) -> Hashable:
+    return None if value.size_names is None else (value.fact.dims, value.size_names, BITS.get(value.fact.dtype))
+
+
+def _overwritten(kernel: Kernel, result: Value, homes: dict[Value, _Buffer]) -> _Buffer | None:
+    """A few kernels may overwrite their input, and a convolution what it adds to, if their shape is known."""
+    operands = kernel.inputs[2:3] if kernel.op_type == "BlockedConv" else kernel.inputs[: kernel.op_type in _IN_PLACE]
+    for value in operands:
+        if value in homes and homes[value].readers == 1 and result.size_names is not None:
+            return homes[value] if _planned_shape(value) == _planned_shape(result) else None
+    return None

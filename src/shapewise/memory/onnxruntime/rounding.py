@@ -1,0 +1,55 @@
+"""The safe answer where the arena's rounding decides.
+
+Regions are powers of two. Whether a later run's block fits in one that is already touched can double what is resident,
+and a smaller input may then take more than a larger. So the requests are replayed at many roundings.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import ceil, log2
+
+from shapewise.memory.onnxruntime.arena import Request, resident_bytes
+
+_ROUNDINGS = 12  # spread over a factor of two
+_LARGEST = 4  # requests, at which a region that just fits, and one that just does not, is tried
+_TOLERANCE = 1.1  # a request that is this much larger than we count still gets its own rounding
+_ALLOWANCE = 1 + 1 / 8  # for the buffers that the model of the runtime misses, and for another order among them
+
+
+def safe_bytes(requests: Sequence[Request]) -> int:
+    """No less than what is resident at these sizes, or at smaller ones.
+
+    A rounding that is bad for a quarter of all sizes counts at every size, since a small difference in the order of
+    the requests would move it. A rarer one counts from just below the size at which it falls.
+    """
+    spread, critical = _replays(requests)
+    common = sorted(spread.values())[-(_ROUNDINGS // 4)] if spread else 0
+    reached = (nbytes / max(scale, 1) for scale, nbytes in (spread | critical).items())
+    return max(common, ceil(_ALLOWANCE * max(reached, default=0)))
+
+
+def worst_bytes(requests: Sequence[Request]) -> int:
+    """No less than what is resident at any rounding."""
+    spread, critical = _replays(requests)
+    return ceil(_ALLOWANCE * max((spread | critical).values(), default=0))
+
+
+def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float, int]]:
+    """By the scale of the regions. The scales follow the requests, so that the figures grow in step with the sizes."""
+    largest = sorted({nbytes for _, nbytes in requests if nbytes})[-_LARGEST:]
+    if not largest:
+        return {}, {}
+    spread = [largest[-1] * 2 ** ((step + 0.5) / _ROUNDINGS) for step in range(_ROUNDINGS)]
+    critical = [1.0, 1.0001, *(nbytes * nudge for nbytes in largest for nudge in (0.9999, 1.0001))]
+
+    def replayed(regions: list[float]) -> dict[float, int]:
+        scales = enumerate(map(_scale_with, regions))
+        return {scale: resident_bytes(requests, scale, ascends=at % 2 == 1) for at, scale in scales}
+
+    return replayed(spread), replayed(critical)
+
+
+def _scale_with(region: float) -> float:
+    """The scale at which some region has this size. It is at least 1 / _TOLERANCE, and less than twice that."""
+    return float(2 ** (log2(region * _TOLERANCE) % 1)) / _TOLERANCE
