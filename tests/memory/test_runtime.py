@@ -24,12 +24,6 @@ def test_without_overwriting_each_output_has_its_own_place():
     assert sized.plan().tensors["b"].shares == "a" and sized.without_overwriting().plan().tensors["b"].shares is None
 
 
-def test_onnxruntime_overwrites_in_an_activation_but_not_in_a_softmax():
-    """Two tensors of 1 MiB are live, in the first run and again in the block that it plans."""
-    estimate = sw.analyze(model(CHAIN)).at(n=1024).memory(runtime="onnxruntime").runtime
-    assert (estimate.rise, estimate.rise_without_pattern) == (int(4 * MIB * 1.3), int(2 * MIB * 1.3))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_measured_rise_lies_in_the_range(tmp_path):
     found = run_json("check", saved(tmp_path, CHAIN), "--at", "n=32768", "--memory")

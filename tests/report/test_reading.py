@@ -152,15 +152,17 @@ def test_nothing_is_cut_or_broken_inside_a_word(opened, tmp_path, form):
         assert page.locator("html, aside, .scroll, .tensors").evaluate_all(CUT) == []
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", "arena"])
-def test_the_verdict_is_that_of_fit(opened, runtime):
-    fit = sw.analyze(DECODER).at(seq=128, past=0).fit("64MiB", runtime=runtime)
+@pytest.mark.parametrize(("runtime", "share"), [("onnxruntime", 0.7), ("arena", 1)])
+def test_the_verdict_is_that_of_fit_or_safer(opened, runtime, share):
+    analysis = sw.analyze(DECODER).at(seq=128, past=0)
+    largest = analysis.largest("batch", "64MiB", runtime=runtime)
     page = opened(DECODER, "--at", "seq=128,past=0", "--runtime", runtime)
     page.fill("#fit-budget", "64MiB")
-    resize(page, batch=fit.largest)
-    assert number(page.text_content("#fit .exact")) == fit.needed and runtime in page.text_content("#fit")
+    resize(page, batch=(batch := int(largest * share)))
+    shown, needed = number(page.text_content("#fit .exact")), analysis.at(batch=batch).fit(1, runtime=runtime).needed
+    assert share * shown <= needed <= shown and runtime in page.text_content("#fit")
     assert page.text_content("#fit-verdict") == "It fits in 64.0 MiB"
-    resize(page, batch=fit.largest + 1)
+    resize(page, batch=largest + 1)
     page.reload()
     assert page.text_content("#fit-verdict") == "It does not fit in 64.0 MiB"
     assert ("--runtime arena" in page.text_content("#command")) == (runtime == "arena")

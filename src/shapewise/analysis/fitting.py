@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from shapewise.analysis.replayed import samples_below
 from shapewise.cost.placeholders import has_quantized_bytes, known_part
 from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
 from shapewise.errors import UndecidedError, UsageError
@@ -32,7 +33,10 @@ def largest_by_trial(
     runs: Callable[[int], bool],
     fits: Callable[[int], bool],
 ) -> int | None:
-    """As `largest_size`, where the formula is only a guide, and `fits` says what each size needs."""
+    """As `largest_size`, where the formula gives only a first guess, and `fits` judges each size.
+
+    The answer fits, and so do the samples below it by which a range would be judged.
+    """
     guess = largest_size(name, roughly, limit, clauses, runs)
     if guess is None:
         return None
@@ -44,15 +48,25 @@ def largest_by_trial(
     def is_within(bound: int) -> bool:
         return (size := allowed_up_to(bound)) <= 0 or fits(size)
 
+    def first_misfit_below(bound: int) -> int | None:
+        size = allowed_up_to(bound)
+        samples = samples_below(range(1, size + 1), size) if size > 0 else []
+        return next((each for each in samples if not is_within(each)), None)
+
+    def last_within(low: int, high: int) -> int:
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if is_within(middle) else (low, middle)
+        return low
+
     top = largest_size(name, 0, limit, clauses, runs)
+    ceiling = _ENDLESS if top is None else top + 1
     low, high = 0, max(guess, 1)
-    while is_within(high):
-        if top is not None and high >= top:
-            return top
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if is_within(middle) else (low, middle)
+    while high < ceiling and is_within(high):
+        low, high = high, min(2 * high, ceiling)
+    low = last_within(low, high)
+    while misfit := first_misfit_below(low):
+        low = last_within(0, misfit)
     size = allowed_up_to(low)
     return size if size > 0 or (size == 0 and fits(0)) else -1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import repeat
 from numbers import Integral
@@ -21,6 +21,7 @@ from shapewise.analysis.nodes import main_nodes, with_bodies_opened
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown, Worst
 from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.regions import Region
+from shapewise.analysis.replayed import Replayed
 from shapewise.analysis.requirements import clause_at, merged
 from shapewise.analysis.roles.inference import check_stated
 from shapewise.analysis.roles.record import PAST, SEQUENCE, Roles
@@ -54,17 +55,6 @@ from shapewise.units import read_bytes
 def model_of(source: Source, unknown_names: Mapping[str, str] | None = None) -> SizedModel:
     derivation = first_derivation(Program(source, unknown_names))
     return SizedModel(Narrowing.of(derivation), Region(derivation, source.traced) if source.traced else None)
-
-
-@dataclass(frozen=True)
-class Replayed:
-    """A figure whose number at given sizes is tighter than its formula. It grows with `guide`, which is exact."""
-
-    figure: Callable[[SizedModel], Size]
-    guide: Callable[[SizedModel], Size]
-
-    def __call__(self, model: SizedModel) -> Size:
-        return self.figure(model)
 
 
 class SizedModel:

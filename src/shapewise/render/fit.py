@@ -15,7 +15,7 @@ from shapewise.render.summary import draw_gaps, draw_title
 from shapewise.render.wording import worded
 from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
-from shapewise.results.needs import overhead_advice, uncounted_what_if
+from shapewise.results.needs import count_for, overhead_advice, uncounted_what_if
 from shapewise.units import in_bytes
 
 
@@ -34,7 +34,7 @@ def draw_fit(page: Page, fit: Fit) -> None:
         _draw_what_counts(page, fit)
     else:
         _draw_figures(page, fit)
-    draw_worst_cases(page, sized, {"The memory needed": fit.needed_by})
+    draw_worst_cases(page, sized, {"The memory needed": count_for(fit.budget)})
     for name, rows in position_limits(sized):
         page.paragraph(f"Whatever fits, the values of {name} must be below {rows:,}.", "yellow")
     if sized.gaps:

@@ -70,12 +70,11 @@ class Fit:
         if self.largest is not None:
             self.at_largest = model.at({self.solve: self.largest})
 
-    @property
-    def needed_by(self) -> Callable[[SizedModel], Size]:
-        """Gives the bytes that count against the budget."""
-        return count_for(self.budget)
+    def needed_by(self, model: SizedModel) -> Size:
+        """The bytes that count against the budget."""
+        return needed_by(model, self.budget)
 
-    @property
+    @cached_property
     def needed(self) -> Size:
         return self.needed_by(self.at_largest)
 
@@ -84,7 +83,7 @@ class Fit:
         """The parts of what onnxruntime takes, where the verdict is for that."""
         if self.runtime_name != ONNXRUNTIME:
             return None
-        return footprint_of(at_larger_branches(self.at_largest.at_worst(self.needed_by)), ONNXRUNTIME)
+        return footprint_of(at_larger_branches(self.at_largest.at_worst(count_for(self.budget))), ONNXRUNTIME)
 
     @cached_property
     def in_pieces(self) -> int | None:
@@ -131,5 +130,5 @@ class Fit:
     def to_dict(self) -> dict[str, Any]:
         keys = ("solve", "fits", "largest", "needed", "runtime_name", "runtime", "in_pieces")
         answer = {key: getattr(self, key) for key in keys}
-        totals = totals_of(self.at_largest, needed=self.needed_by)
+        totals = totals_of(self.at_largest, needed=count_for(self.budget))
         return document({**totals, **what_ifs_of(self.inner), **answer, **self.budget.to_dict()})

@@ -10,10 +10,12 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import placeholder
 from shapewise.dims import Size, total
+from shapewise.memory.budget import ONNXRUNTIME, Budget
 from shapewise.memory.lifetimes import Buffer
 from shapewise.memory.plan import Plan
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import footprint_of
+from shapewise.results.needs import count_for
 
 INTERMEDIATE = "intermediate"
 
@@ -40,7 +42,7 @@ class MemoryUse:
     def __init__(self, model: SizedModel, plan: Plan | None, runtime: str | None = None) -> None:
         self.runtime = None
         if runtime is not None:
-            self.runtime = footprint_of(model.at_worst(lambda each: footprint_of(each, runtime).at_most), runtime)
+            self.runtime = footprint_of(model.at_worst(count_for(Budget(0, runtime=ONNXRUNTIME))), runtime)
         self.asked, model = model, model.at_worst(attrgetter("peak_memory"))
         self.inner, self.plan, self.sample = model, plan, SampleSizes(model)
         self._kinds = _kinds_in(model)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import at_larger_branches
-from shapewise.analysis.model import Replayed
+from shapewise.analysis.replayed import Replayed
 from shapewise.dims import Size, maximum
 from shapewise.errors import UsageError, not_found
 from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
@@ -41,6 +41,7 @@ def uncounted_what_if(model: SizedModel, runtime: str) -> str | None:
     return None
 
 
+@lru_cache(16)  # one object for each budget, by which a model remembers its worst case
 def count_for(budget: Budget) -> Callable[[SizedModel], Size]:
     """`needed_by`, in the form that a search over sizes takes."""
     count = partial(needed_by, budget=budget)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
-from itertools import count
+from itertools import count, zip_longest
 
 from shapewise.analysis.records import Worst
-from shapewise.dims import Size, at_least, maximum, symbols_of
+from shapewise.analysis.replayed import samples_below
+from shapewise.dims import Size, at_least, ceil_divide, maximum, symbols_of
 from shapewise.dims.expr.core import all_atoms, from_terms, terms_of
 from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves, interval, points_in, top_of
 
@@ -39,6 +40,26 @@ def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: 
     if count_of(box) <= walks:
         return worst_of([Worst(value_at(point), point) for point in points_in(box)])
     return worst
+
+
+def greatest_replayed(
+    guide: Size, box: Box, guide_at: Callable[[Point], Size], value_at: Callable[[Point], Size], walks: int
+) -> Worst:
+    """For a figure that mostly grows with `guide`: its greatest value where that is highest, at the top, and below."""
+    if count_of(box) <= walks:
+        return worst_of([Worst(value_at(point), point) for point in points_in(box)])
+    highest = greatest(guide, box, guide_at, walks)
+    peaks = [top_of(box), highest.sizes]
+    lines = [[peak | {name: size} for size in samples_below(box[name], peak[name])] for peak in peaks for name in box]
+    nearest_first = [point for points in zip_longest(*lines) for point in points if point]
+    below = list(dict.fromkeys(tuple(point[name] for name in box) for point in nearest_first))[:walks]
+    points = sorted({*below, *(tuple(peak[name] for name in box) for peak in peaks)})
+    worst = worst_of([Worst(value_at(point), point) for point in (dict(zip(box, each)) for each in points)])
+    if highest.is_exact:
+        return worst
+    # The guide has only a bound, and the figure grows in proportion up to that.
+    reached = maximum(guide_at(highest.sizes), 1)
+    return Worst(ceil_divide(worst.value * highest.value, reached), worst.sizes, is_exact=False)
 
 
 def worst_of(cases: list[Worst]) -> Worst:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from operator import attrgetter
 
 from onnx import GraphProto
 
 from shapewise.analysis.annotate import annotate
 from shapewise.analysis.derivation import WhatIf
-from shapewise.analysis.model import Replayed, SizedModel
-from shapewise.analysis.ranges.greatest import greatest, worst_of
+from shapewise.analysis.model import SizedModel
+from shapewise.analysis.ranges.greatest import greatest, greatest_replayed, worst_of
 from shapewise.analysis.ranges.largest import largest_throughout
 from shapewise.analysis.ranges.pieces import Cover
 from shapewise.analysis.records import NodeInfo, Worst
+from shapewise.analysis.replayed import Replayed
 from shapewise.analysis.sizes import read_ranges, spelt
 from shapewise.dims import Condition, Size
 from shapewise.dims.solver.boxes import Box, Point, holds_throughout, length_of, top_of
@@ -50,34 +51,33 @@ class RangedModel(SizedModel):
         top = self._cover.at(top_of(ranges))
         super().__init__(top.narrowing, top.traced_region)
         self.ranges, self.is_proved = ranges, self._cover.is_proved
-        self._worst: dict[tuple[Size, ...], Worst] = {}
+        self._worst: dict[object, Worst] = {}
 
     @property
     def unranged(self) -> SizedModel:
         return self._unranged
 
     def worst(self, figure: Callable[[SizedModel], Size]) -> Worst:
+        if figure in self._worst:
+            return self._worst[figure]
         cover = self._cover
-        if isinstance(figure, Replayed):
-            return self._worst_by_guide(figure)
-        formulas = tuple(figure(piece.model) for piece in cover.pieces)
-        if formulas not in self._worst:
 
-            def value_at(point: Point) -> Size:
-                return figure(cover.at(point))
+        def at_point(figure: Callable[[SizedModel], Size]) -> Callable[[Point], Size]:
+            return lambda point: figure(cover.at(point))
 
+        value_at = at_point(cache(figure))
+        # While other sizes are free, a replayed figure is a formula like any other.
+        if isinstance(figure, Replayed) and isinstance(value_at(top_of(self.ranges)), int):
+            key: object = figure
+            guide, guide_at = figure.guide, at_point(figure.guide)
+            cases = [greatest_replayed(guide(x), box, guide_at, value_at, cover.walks) for x, box in cover.pieces]
+        else:
+            key = formulas = tuple(figure(piece.model) for piece in cover.pieces)  # many nodes and axes share them
+            if key in self._worst:
+                return self._worst[key]
             cases = [greatest(each, piece.box, value_at, cover.walks) for each, piece in zip(formulas, cover.pieces)]
-            self._worst[formulas] = worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
-        return self._worst[formulas]
-
-    def _worst_by_guide(self, figure: Replayed) -> Worst:
-        """The figure where its guide is greatest. It grows in proportion where that has only a bound."""
-        worst = self.worst(figure.guide)
-        model = self._cover.at(worst.sizes)
-        value, reached = figure(model), figure.guide(model)
-        if isinstance(reached, int) and isinstance(worst.value, int) and worst.value > reached > 0:
-            value = value * worst.value // reached
-        return worst._replace(value=value)
+        self._worst[key] = worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
+        return self._worst[key]
 
     def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
         return self._cover.at(self.worst(figure).sizes)

@@ -8,24 +8,27 @@ from collections.abc import Hashable, Iterable
 Request = tuple[Hashable, int]  # a buffer and its bytes. The second request for a buffer frees it
 
 FIRST_REGION = 2**20
+ALWAYS_MAPPED = 2**25  # bytes. glibc maps and unmaps a block of this size, and may keep a smaller one in its heap
 _MOST_PADDING = 2**27  # a chunk is split where more than this, or than half of it, would be left over
 _BYTES_PER_HANDLE = 32  # a region has a table of 8 bytes for every 256, which is filled at once
 _SPACING = 2**80  # between the addresses of regions, which never merge
+_HEAP = -(_SPACING**2)  # below all that is mapped
 
 
-def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends: bool = False) -> int:
+def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_below: float = 0) -> int:
     """The pages that an arena has touched after these requests. It never gives any back.
 
     It takes the smallest free chunk that fits, or else adds a region of the next power of two. With a `scale`, regions
     are so many times as large, which is how the rounding falls for a model that is that much smaller.
-    Of equal chunks it takes the lowest. A new region usually lies below the last, unless it `ascends` in the heap.
+    Of equal chunks it takes the lowest. A new region lies below the last if it is mapped, and above it if it comes from
+    the heap, as one of less than `ascends_below` bytes does.
     """
     free: list[tuple[int, int]] = []  # the length and address of each chunk, in order
     length_at: dict[int, int] = {}  # of the free chunks, by their start
     start_of: dict[int, int] = {}  # and by their end
     used: dict[Hashable, tuple[int, int]] = {}
     touched: set[tuple[int, int]] = set()
-    next_region, reserved, base = int(FIRST_REGION * scale), 0, 0
+    next_region, reserved, regions = int(FIRST_REGION * scale), 0, 0
 
     def release(start: int, length: int) -> None:
         insort(free, (length, start))
@@ -54,8 +57,8 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends: bo
             while length < nbytes:
                 length *= 2
             next_region = length if length > next_region else 2 * length
-            start = base = base + (_SPACING if ascends else -_SPACING)
-            reserved += length
+            regions, reserved = regions + 1, reserved + length
+            start = _HEAP + regions * _SPACING if length < ascends_below * scale else -regions * _SPACING
         if length >= 2 * nbytes or length - nbytes >= _MOST_PADDING * scale:
             release(start + nbytes, length - nbytes)
             length = nbytes

@@ -78,6 +78,7 @@ class KernelGraph:
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.constants: list[Value] = []  # each that loading makes, whether or not it is still read
+        self.stored: list[Value] = []  # those that the file has
         self._kernels: dict[Kernel, None] = {}
         self._indices = count()
 

@@ -63,6 +63,7 @@ class Lowering:
             if name not in scope and name in trace.facts:
                 stored = graph.constant(trace.facts[name], is_mapped=self._is_mapped(proto))
                 scope[name] = self.stored[trace.graph, name] = stored
+                graph.stored.append(stored)
         self.nodes += len(trace.steps)
         for node, step in zip(trace.graph.nodes, trace.steps):
             scope.update(zip(node.outputs, self._add_node(graph, trace, node, step, scope, seen)))
@@ -83,6 +84,7 @@ class Lowering:
         if is_constant(node):
             graph.constant(step.outputs[0])  # the node's own copy
             self.stored[trace.graph, node.outputs[0]] = stored = graph.constant(step.outputs[0])
+            graph.stored.append(stored)
             return [stored]
         is_pure = not step.bodies and step.operator is not None and not step.operator.random
         if is_pure and node.op_type == "Identity" and inputs[0].is_constant:

@@ -7,9 +7,9 @@ and a smaller input may then take more than a larger. So the requests are replay
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import ceil, log2
+from math import ceil, inf, log2
 
-from shapewise.memory.onnxruntime.arena import Request, resident_bytes
+from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED, Request, resident_bytes
 
 _ROUNDINGS = 12  # spread over a factor of two
 _LARGEST = 4  # requests, at which a region that just fits, and one that just does not, is tried
@@ -25,14 +25,16 @@ def safe_bytes(requests: Sequence[Request]) -> int:
     """
     spread, critical = _replays(requests)
     common = sorted(spread.values())[-(_ROUNDINGS // 4)] if spread else 0
-    reached = (nbytes / max(scale, 1) for scale, nbytes in (spread | critical).items())
-    return max(common, ceil(_ALLOWANCE * max(reached, default=0)))
+    # A scale below 1 stands for requests that are larger than we count, which is itself an allowance.
+    reached = (nbytes / scale * (_ALLOWANCE if scale >= 1 else 1) for scale, nbytes in (spread | critical).items())
+    mapped_upwards = resident_bytes(requests, ascends_below=inf)  # as on Linux with an unlimited stack
+    return max(common, mapped_upwards, ceil(max(reached, default=0)))
 
 
 def worst_bytes(requests: Sequence[Request]) -> int:
     """No less than what is resident at any rounding."""
     spread, critical = _replays(requests)
-    return ceil(_ALLOWANCE * max((spread | critical).values(), default=0))
+    return ceil(_ALLOWANCE * max([*spread.values(), *critical.values(), resident_bytes(requests, ascends_below=inf)]))
 
 
 def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float, int]]:
@@ -45,7 +47,7 @@ def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float,
 
     def replayed(regions: list[float]) -> dict[float, int]:
         scales = enumerate(map(_scale_with, regions))
-        return {scale: resident_bytes(requests, scale, ascends=at % 2 == 1) for at, scale in scales}
+        return {scale: resident_bytes(requests, scale, ascends_below=at % 2 * ALWAYS_MAPPED) for at, scale in scales}
 
     return replayed(spread), replayed(critical)
 

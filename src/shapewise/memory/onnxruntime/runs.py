@@ -9,11 +9,11 @@ from shapewise.dims import Size
 from shapewise.memory.onnxruntime.arena import Request, pattern_bytes
 from shapewise.memory.onnxruntime.planner import Allocation, Schedule, Subgraph
 
-Key = int | None  # of a buffer in the requests, if it is large enough to be there
+Key = int | None  # of a buffer in the requests, unless it is empty
 
 _RUNS = 3  # the arena has settled by then
 _ITERATIONS = 4  # of a loop, which stand for all
-_NEGLIGIBLE = 4096  # bytes
+_GRAIN = 256  # bytes, to which the arena rounds a request
 
 
 def requests_of(
@@ -38,9 +38,10 @@ class _Runs:
         self.requests: list[Request] = []
 
     def _take(self, nbytes: int) -> Key:
-        if nbytes < _NEGLIGIBLE:
+        """Even the smallest request counts: where no chunk is free, it adds a region as large as the last."""
+        if nbytes == 0:
             return None
-        self.requests.append((key := len(self.requests), nbytes))
+        self.requests.append((key := len(self.requests), -(-nbytes // _GRAIN) * _GRAIN))
         return key
 
     def free(self, keys: list[Key]) -> None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shapewise.dims import Size, maximum, total
+from shapewise.dims import Size, maximum, minimum, total
 from shapewise.graph.dtypes import FLOAT
+from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
 from shapewise.memory.onnxruntime.workspace import multiplies_integers
-
-_ALWAYS_MAPPED = 2**25  # bytes. glibc returns a freed block of this size to the system, and may keep any smaller one
 
 # The inputs that a kernel packs into a layout of its own, where they are constants.
 _PACKED = {
@@ -28,32 +28,56 @@ class Loaded(NamedTuple):
 
 def loaded(graph: KernelGraph) -> Loaded:
     """Each rewrite of a weight makes a copy. The small ones that are freed may stay in the heap, so they count."""
-    graphs = list(_with_bodies(graph))
-    packed = [each for inner in graphs for kernel in inner.kernels() for each in _packed(kernel)]
-    packings: dict[Value, int] = {}
-    for value, _ in packed:
-        packings[value] = packings.get(value, 0) + 1
-    resident = [nbytes for _, nbytes in packed]
+    graphs = list(_with_bodies(graph, 0))
+    packings = Counter(value for inner, _ in graphs for value, _ in _packed_in(inner))
+    resident: list[Size] = []
     passing: list[Size] = []
-    largest: list[Size] = [0]
-    for value in (value for inner in graphs for value in inner.constants):
-        nbytes = value.nbytes
-        is_small = isinstance(nbytes, int) and nbytes < _ALWAYS_MAPPED
-        if len(value.readers) > packings.get(value, 0) or value.is_output or (is_small and not value.is_mapped):
-            resident.append(nbytes)
-        elif not value.is_mapped and value not in packings:
-            passing.append(nbytes)
-        # One at a time is read, rewritten or packed. A convolution's weights exist in two more copies meanwhile.
-        largest.append(nbytes * (2 if any(each.op_type == "BlockedConv" for each in value.readers) else 1))
-    return Loaded(total(resident), total([*resident, *passing, maximum(*set(largest))]))
+    largest: set[Size] = {0}
+    for inner, depth in graphs:
+        resident += [nbytes for _, nbytes in _packed_in(inner)]
+        for value in inner.constants:
+            is_read = len(value.readers) > packings[value] or value.is_output or (depth > 0 and value in packings)
+            if is_read or (_is_small(value) and not value.is_mapped):
+                resident.append(value.nbytes)
+            elif not value.is_mapped and value not in packings:
+                passing.append(value.nbytes)
+            # One at a time is read, rewritten or packed. A convolution's weights exist in two more copies meanwhile.
+            largest.add(value.nbytes * (2 if any(each.op_type == "BlockedConv" for each in value.readers) else 1))
+        if depth:
+            copies = _copies_of_body(inner, depth)
+            resident.append(copies.resident)
+            passing.append(copies.peak - copies.resident)
+    return Loaded(total(resident), total([*resident, *passing, maximum(*largest)]))
 
 
-def _with_bodies(graph: KernelGraph) -> Iterator[KernelGraph]:
-    yield graph
+def _copies_of_body(body: KernelGraph, depth: int) -> Loaded:
+    """Each node around a body keeps a copy of it, weights included, and makes another for a moment.
+
+    What is made of the weights takes the place of that second copy.
+    """
+    inline = [value for value in body.stored if not value.is_mapped]
+    kept = depth * total(value.nbytes for value in inline)
+    rewritten = total(value.nbytes for value in body.constants) - total(value.nbytes for value in body.stored)
+    freed = maximum(0, kept - rewritten - total(nbytes for _, nbytes in _packed_in(body)))
+    in_heap = minimum(freed, depth * total(value.nbytes for value in inline if _is_small(value)))
+    return Loaded(kept + in_heap, kept + freed)
+
+
+def _is_small(value: Value) -> bool:
+    return isinstance(nbytes := value.nbytes, int) and nbytes < ALWAYS_MAPPED
+
+
+def _with_bodies(graph: KernelGraph, depth: int) -> Iterator[tuple[KernelGraph, int]]:
+    yield graph, depth
     for kernel in graph.kernels():
         # A loop that was followed iteration by iteration has one body several times.
         for inner in {body.trace.graph: inner for body, inner in kernel.bodies}.values():
-            yield from _with_bodies(inner)
+            yield from _with_bodies(inner, depth + 1)
+
+
+def _packed_in(graph: KernelGraph) -> Iterator[tuple[Value, Size]]:
+    for kernel in graph.kernels(*_PACKED):
+        yield from _packed(kernel)
 
 
 def _packed(kernel: Kernel) -> Iterator[tuple[Value, Size]]:

@@ -12,6 +12,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from shapewise.analysis import SizedModel
 from shapewise.io.checkpoint import Storage
+from shapewise.memory.budget import ONNXRUNTIME
 from shapewise.render.checkpoint import stored_in_words
 from shapewise.render.fit import verdict_is_for
 from shapewise.render.memory import what_if_notes
@@ -28,6 +29,8 @@ _SCRIPTS = (
     "dom units formulas engine model point address sliders remedies status command caveats totals fit interface "
     "breakdown chart memory scaling search nodes serving views main"
 )
+
+_WORST_ROUNDING = " It allows for the worst rounding in the arena, so the command fit may allow somewhat more."
 
 
 def report_page(
@@ -65,7 +68,7 @@ def report_page(
         data=data,
         serving=serving,
         serving_refusal=refusal,
-        verdict_is_for=verdict_is_for(analysis, runtime),
+        verdict_is_for=verdict_is_for(analysis, runtime) + (_WORST_ROUNDING if runtime == ONNXRUNTIME else ""),
         **_facts(analysis, lint),
     )
 

@@ -1,4 +1,4 @@
-// What the model takes in its runtime, and whether that fits in a budget. The figure and the verdict are `fit`'s.
+// What the model takes in its runtime, and whether that fits in a budget. The figure is the formula of `fit`'s.
 
 function fitView(model, page) {
   const figure = model.figure.peak_memory;

@@ -1,0 +1,106 @@
+"""The verdict for onnxruntime, against the resident memory of a process that runs the model."""
+
+import sys
+
+import pytest
+
+import shapewise as sw
+from shapewise.analysis.fitting import largest_by_trial
+from shapewise.analysis.replayed import Replayed
+from shapewise.dims import symbol
+from shapewise.runtime.measuring import measured
+
+from support.models import model
+from support.tiling import with_weights
+
+MIB = 2**20
+BUDGET = 160 * MIB
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+MODELS = {
+    "a tiny output": ("(float[n,256] x) => (y) { a = Exp(x) b = Relu(a) y = ReduceSum(b) }", {}),
+    "convolutions": (
+        """(float[1,3,n,256] x) => (y) { a = Conv<pads=[1,1,1,1]>(x, v) b = Relu(a)
+            c = ConvTranspose<strides=[2,2]>(b, w) y = ArgMax<axis=1>(c) }""",
+        {"v": (32, 3, 3, 3), "w": (32, 8, 2, 2)},
+    ),
+    "recurrent": (
+        '(float[n,16,8] x) => (y) { a = LSTM<hidden_size=16, direction="bidirectional">(x, w, r) y = Tanh(a) }',
+        {"w": (2, 64, 8), "r": (2, 64, 16)},
+    ),
+    "float16": ("(float16[n,256] x) => (y) { a = Sin(x) b = Mul(a, x) y = Add(a, b) }", {}),
+    "quantised": (
+        """(float[n,64] x) => (y) { q, s, z = DynamicQuantizeLinear(x) k = Cast<to=3>(w)
+            p = MatMulInteger(q, k, z) f = Cast<to=1>(p) y = Mul(f, s) }""",
+        {"w": (64, 256)},
+    ),
+    "Scan": (
+        """(float[6,n,256] x) => (y) { y = Scan<num_scan_inputs=1, body = b (float[n,256] r) => (float[n,256] s) {
+            t = Concat<axis=1>(r, r, r, r) u = Sin(t) s = MatMul(u, w) }>(x) }""",
+        {"w": (1024, 256)},
+    ),
+    "Loop": (
+        """(float[n,256] x) => (y, z) <int64 times = {12}> {
+            y, z = Loop<body = b (int64 i, bool go, float[n,256] r) => (bool on, float[n,256] s, float[n,256] t) {
+            on = Identity(go) t = Sin(r) s = Add(t, r) }>(times, "", x) }""",
+        {},
+    ),
+    "If": (
+        """(float[n,256] x) => (y) <float low = {-9}> { m = ReduceMax<keepdims=0>(x) c = Greater(m, low)
+            y = If<then_branch = t () => (float[n,256] p) { a = Sin(x) b = Cos(a) p = Add(a, b) },
+                   else_branch = e () => (float[n,256] q) { q = Neg(x) }>(c) }""",
+        {},
+    ),
+}
+
+
+def taken(sized):
+    session, loading, rise = measured(sized.inner)
+    return max(loading, session + rise)
+
+
+@on_linux
+@pytest.mark.parametrize("name", MODELS)
+def test_the_process_takes_most_of_the_budget_and_no_more(name):
+    text, weights = MODELS[name]
+    analysis = sw.analyze(with_weights(text, 17, **weights))
+    assert BUDGET / 2 <= taken(analysis.at(n=analysis.largest("n", BUDGET))) <= BUDGET
+
+
+@on_linux
+def test_weights_in_a_body_are_copied():
+    names = [f"w{at}" for at in range(24)]
+    products = " ".join(f"t{at + 1} = MatMul(t{at}, {name})" for at, name in enumerate(names))
+    body = f"b (float[1,512] t0) => (float[1,512] t24) {{ {products} }}"
+    proto = model(f"(float[2,1,512] x) => (y) {{ y = Scan<body = {body}, num_scan_inputs=1>(x) }}", 17)
+    weights = with_weights("() => () {}", **dict.fromkeys(names, (512, 512))).graph.initializer
+    proto.graph.node[0].attribute[0].g.initializer.extend(weights)
+    analysis = sw.analyze(proto)
+    assert analysis.fit("1GiB").needed / 2 <= taken(analysis) <= analysis.fit("1GiB").needed
+
+
+@pytest.mark.parametrize("budget", ["48MiB", "100MiB", "1GiB"])
+def test_the_sizes_below_the_largest_fit_too(budget):
+    text, weights = MODELS["convolutions"]
+    analysis = sw.analyze(with_weights(text, 17, **weights))
+    largest = analysis.largest("n", budget)
+    assert analysis.at(n=range(1, largest + 1)).fit(budget).fits
+    assert all(analysis.at(n=n).fit(budget).fits for n in range(largest, 0, -(largest // 16 + 1)))
+    assert not analysis.at(n=range(1, 2 * largest)).fit(budget).fits
+
+
+@pytest.mark.parametrize(("misfits", "largest"), [((), 1000), (range(900, 940), 899), ((999,), 998)])
+def test_the_search_stays_below_a_size_that_does_not_fit(misfits, largest):
+    def fits(size):
+        return size <= 1000 and size not in misfits
+
+    assert largest_by_trial("n", symbol("n"), 1000, [], lambda _: True, fits) == largest
+
+
+@pytest.mark.parametrize(("sizes", "bump"), [("1..40", range(7, 8)), ("1..1000", range(900, 940))])
+def test_a_range_finds_a_size_that_takes_more_than_its_top(sizes, bump):
+    ranged = sw.analyze(model("(float[n] x) => (y) { y = Sin(x) }")).at(n=sizes).inner
+    figure = Replayed(lambda each: 10**6 if each.sizes["n"] in bump else each.peak_memory, lambda x: x.peak_memory)
+    worst = ranged.worst(figure)
+    assert worst.value == 10**6 and worst.sizes["n"] in bump
