@@ -9,7 +9,7 @@ import sys
 
 import torch
 from common import print_header, print_row, reset_high_water, resident
-from eager_modules import CASES, UNSEEN
+from eager_modules import CASES
 
 import shapewise as sw
 
@@ -17,7 +17,7 @@ BUDGETS = 96, 256, 768  # MiB
 
 
 def rise(name, shapes):
-    build, inputs, _ = (CASES | UNSEEN)[name]
+    build, inputs, _ = CASES[name]
     with torch.device("meta"):
         build()  # for its imports
     ctypes.CDLL(None).malloc_trim(0)
@@ -34,7 +34,7 @@ def rise(name, shapes):
 
 
 def cells(name, pool):
-    build, inputs, sizes = (CASES | UNSEEN)[name]
+    build, inputs, sizes = CASES[name]
     analysis = sw.analyze(build().eval(), inputs).at(sizes)
     (free,) = analysis.symbols
     for budget in BUDGETS:
@@ -49,5 +49,5 @@ if __name__ == "__main__":
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     print_header("Module", *(f"Share of {budget} MiB" for budget in BUDGETS))
     with context.Pool(1, maxtasksperchild=1) as pool:
-        for name in sys.argv[1:] or CASES | UNSEEN:
+        for name in sys.argv[1:] or CASES:
             print_row(name, *cells(name, pool))

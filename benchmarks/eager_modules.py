@@ -116,9 +116,9 @@ CASES = {
         {"seq": 128},
     ),
 }
-# These played no part in making the figure.
-PIXELS, SMALL = {"pixel_values": IMAGE}, {"vocab_size": 4000, "n_embd": 128, "n_layer": 3, "n_head": 4}
-UNSEEN = {
+PIXELS = {"pixel_values": IMAGE}
+SMALL = {"vocab_size": 4000, "n_embd": 128, "n_layer": 3, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+CASES |= {
     "MobileNet blocks": (mobile, [IMAGE], {}),
     "Vocoder": (vocoder, [(1, 80, "frames")], {}),
     "Upscaler": (upscaler, [(1, 3, "height", 320)], {}),

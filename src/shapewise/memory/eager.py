@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import cache, partial
 
 from shapewise.cost.placeholders import known_part
 from shapewise.cost.widths import Widths
@@ -44,27 +45,34 @@ class EagerRun:
         allocated = self.allocated(figure)
         if known_part(allocated) != allocated:
             return allocated
-        in_heap = Profile(_in_heap(self._lifetimes, figure)).peak
-        if known_part(in_heap) != in_heap:  # too many nodes compete for a formula
-            in_heap = allocated
-        ramp = _STEEPNESS * maximum(allocated + weight_bytes - _TOY, 0)
-        return allocated + minimum(_HOLES * in_heap + self._libraries, ramp)
+
+        @cache
+        def share(nbytes: Size, is_input: bool, of_heap: bool) -> Size:
+            """An input is made once, and leaves no holes."""
+            nbytes = figure(nbytes)
+            if is_input:
+                return 0 if of_heap else nbytes
+            is_small = le(nbytes, _LARGEST_IN_HEAP)
+            return nbytes * (is_small if of_heap else is_small.negated()).indicator()
+
+        def peak(*, of_heap: bool) -> Size:
+            part = Profile(_resized(self._lifetimes, partial(share, of_heap=of_heap))).peak
+            return part if known_part(part) == part else allocated  # where too many nodes compete for a formula
+
+        # The heap stays at its largest while mapped blocks come and go, so the two peaks add up.
+        whole = peak(of_heap=False) + (1 + _HOLES) * peak(of_heap=True) + self._libraries
+        return minimum(whole, allocated + _STEEPNESS * maximum(allocated + weight_bytes - _TOY, 0))
 
 
-def _in_heap(lifetimes: Lifetimes, figure: Callable[[Size], Size]) -> Lifetimes:
-    """Only the blocks that each run takes from malloc's heap."""
-    small: dict[Size, Size] = {}
-    heap = copy(lifetimes)
-    heap.buffers = []
-    for buffer in lifetimes.buffers:
-        if buffer.nbytes is not None and not buffer.pinned:
-            if buffer.nbytes not in small:
-                nbytes = figure(buffer.nbytes)
-                small[buffer.nbytes] = nbytes * le(nbytes, _LARGEST_IN_HEAP).indicator()
-            heap.buffers.append(replace(buffer, nbytes=small[buffer.nbytes]))
-    heap.buffer_of = {name: buffer for buffer in heap.buffers for name in buffer.names}
-    heap.bodies = {at: [_in_heap(body, figure) for body in bodies] for at, bodies in lifetimes.bodies.items()}
-    return heap
+def _resized(lifetimes: Lifetimes, size: Callable[[Size, bool], Size]) -> Lifetimes:
+    """`size` is given a buffer's bytes, and whether it is an input."""
+    resized = copy(lifetimes)
+    resized.buffers = [
+        replace(each, nbytes=size(each.nbytes, each.pinned)) for each in lifetimes.buffers if each.nbytes is not None
+    ]
+    resized.buffer_of = {name: buffer for buffer in resized.buffers for name in buffer.names}
+    resized.bodies = {at: [_resized(body, size) for body in bodies] for at, bodies in lifetimes.bodies.items()}
+    return resized
 
 
 def _as_python_runs_it(lifetimes: Lifetimes) -> None:

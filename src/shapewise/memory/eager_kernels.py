@@ -206,7 +206,8 @@ def _in_onednn(call: _Call, image: Tensor, weight: Tensor, result: Tensor, is_tr
     source = 0 if image.shape[1] in (1, 2, 3) and not is_pointwise else blocked(image)  # a picture is read as it is
     if is_pointwise and image.shape[2:] != result.shape[2:]:  # the pixels that a stride picks are gathered first
         source += blocked(image.with_shape([*image.shape[:2], *result.shape[2:]]))
-    return [blocked(result), maximum(source + weights - made, 0)]  # those two are freed before the result is made
+    # The copies of the input and the weights are freed before the result is made.
+    return [source, blocked(result) + maximum(weights - made, -source)]
 
 
 @_kernel("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_attention_math")
@@ -252,12 +253,14 @@ def _recurrence(call: _Call) -> _Blocks:
     # torch's own loop projects all the inputs at once, keeps a tensor for each step, and stacks those.
     each_step = call.nbytes(result) + 2 * length * _TENSOR_OBJECT
     native = [maximum(copy, below), steps * gates * width, *[each_step] * directions]
+    if directions > 1:  # the heap keeps the pages of the forward direction's steps
+        native.append(call.nbytes(result) // 2)
     if node.op_type != "lstm" or len(matrices) > 2 * layers * directions or call.dtype(x) == DOUBLE:
         return native
     # oneDNN reorders the weights, and keeps the cell state of every step. It reserves room for each step's input and
     # output too, but only the backward direction writes there, and pages that are never written are not resident.
     widest = maximum(x.shape[-1], hidden, (layers > 1) * result.shape[-1])
-    row = 4 * _padded_row(hidden) + (directions - 1) * 2 * width * _padded_row(widest)
+    row = directions * 4 * _padded_row(hidden) + (directions - 1) * 2 * width * _padded_row(widest)
     in_onednn = [copy, below, (steps + batch) * row, gates * (widest + hidden) * width]
     return in_onednn if call.dtype(x) == FLOAT else _at_least(total(native), in_onednn)
 
