@@ -5,6 +5,7 @@ The figure is the rise of the peak resident memory over building the module, mak
 
 import ctypes
 import multiprocessing
+import os
 import sys
 
 import torch
@@ -45,6 +46,7 @@ def cells(name, pool):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin are very slow on shared cores
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     print_header("Module", *(f"Share of {budget} MiB" for budget in BUDGETS))

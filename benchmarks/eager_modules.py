@@ -1,4 +1,4 @@
-"""The modules of benchmarks/eager.py. Each case is a constructor, its inputs, and the symbol that grows."""
+"""The modules of benchmarks/eager.py. A case is a constructor, its inputs, and the sizes that stay fixed."""
 
 from itertools import pairwise
 
@@ -99,7 +99,76 @@ def upscaler():
     return nn.Sequential(block(3, 48), nn.Conv2d(48, 48, 3, padding=1), nn.PixelShuffle(2), nn.Conv2d(12, 3, 3))
 
 
+def volume():
+    def stage(taken, made, stride):
+        return nn.Conv3d(taken, made, 3, stride, 1), nn.InstanceNorm3d(made), nn.PReLU()
+
+    grow = nn.Upsample(scale_factor=2, mode="trilinear")
+    return nn.Sequential(*stage(1, 8, 1), *stage(8, 24, 2), grow, nn.Conv3d(24, 4, 1), nn.Softmax(1))
+
+
+def decoder():
+    def stage(taken, made):
+        mirrored = nn.Conv2d(taken, made, 3, padding=1, padding_mode="reflect")
+        return nn.GroupNorm(8, taken), nn.SiLU(), nn.Upsample(scale_factor=2), mirrored
+
+    return nn.Sequential(nn.Conv2d(4, 64, 1), *stage(64, 32), *stage(32, 16), nn.Conv2d(16, 3, 1)).half()
+
+
+class Spotter(nn.Module):
+    """Finds keywords in a spectrogram."""
+
+    def __init__(self):
+        super().__init__()
+        self.mel, self.rnn = nn.Linear(257, 40, bias=False), nn.RNN(40, 32, batch_first=True)
+
+    def forward(self, x):
+        power = torch.stft(x, 512, 128, window=torch.hann_window(512), return_complex=True).abs() ** 2
+        return self.rnn(self.mel(power.mT).abs().log1p())[0].amax(1)
+
+
+class Neighbours(nn.Module):
+    """An edge convolution over a cloud of points."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.edge = nn.Linear(3, 32), mlp(64, 64)
+
+    def forward(self, x):
+        nearest = torch.cdist(x, x).topk(8, largest=False).indices
+        own = self.embed(x)
+        others = own[nearest]
+        return self.edge(torch.cat([others - own[:, None], others], -1)).max(1).values
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.Parameter(torch.ones(2, 200, 96))
+        self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(96, 4, 256, batch_first=True), 2)
+        self.align = nn.MultiheadAttention(96, 4, batch_first=True)
+
+    def forward(self, x):
+        x = self.decoder(x, self.memory)
+        return self.align(x, x, x)
+
+
+class Warp(nn.Module):
+    """Predicts a flow, warps by it, and filters each patch."""
+
+    def __init__(self):
+        super().__init__()
+        self.flow, self.filters = nn.Sequential(block(3, 12), nn.Conv2d(12, 2, 3, padding=1)), nn.Linear(75, 75)
+
+    def forward(self, x):
+        warped = functional.grid_sample(x, self.flow(x).permute(0, 2, 3, 1).tanh(), align_corners=False)
+        patches = self.filters(functional.unfold(warped, 5, stride=2).mT).mT
+        return functional.interpolate(functional.fold(patches, (128, 128), 5, stride=2), scale_factor=3, mode="bicubic")
+
+
 TEXT = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 4}
+PIXELS = {"pixel_values": IMAGE}
+SMALL = {"vocab_size": 4000, "n_embd": 128, "n_layer": 3, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
 CASES = {
     "MLP": (lambda: mlp(256, 1024, 1024, 512, 10), [("batch", 256)], {}),
     "CNN": (cnn, [IMAGE], {}),
@@ -115,10 +184,6 @@ CASES = {
         {"input_ids": TOKENS},
         {"seq": 128},
     ),
-}
-PIXELS = {"pixel_values": IMAGE}
-SMALL = {"vocab_size": 4000, "n_embd": 128, "n_layer": 3, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-CASES |= {
     "MobileNet blocks": (mobile, [IMAGE], {}),
     "Vocoder": (vocoder, [(1, 80, "frames")], {}),
     "Upscaler": (upscaler, [(1, 3, "height", 320)], {}),
@@ -131,4 +196,10 @@ CASES |= {
         PIXELS,
         {},
     ),
+    "3D segmenter": (volume, [(1, 1, "depth", 64, 64)], {}),
+    "Image decoder, float16": (decoder, [("batch", 4, 24, 24)], {}),
+    "Keyword spotter": (Spotter, [("batch", 16000)], {}),
+    "Point cloud": (Neighbours, [("points", 3)], {}),
+    "TransformerDecoder": (Translator, [(2, "seq", 96)], {}),
+    "Warp and patches": (Warp, [IMAGE], {}),
 }

@@ -137,6 +137,18 @@ KERNELS = {
     "under a mask": (Net(masked, encoder_layer(batch_first=True)), STEPS),
     "unfused encoder layer": (encoder_layer(), (64, 64, 32)),
     "GRU": (nn.GRU(32, 64, batch_first=True, bidirectional=True), (128, 12, 32)),
+    "GRU cell": (nn.GRUCell(32, 64), (512, 32)),
+    "small resize": (nn.Upsample(scale_factor=1.25), IMAGE),
+    "large resize": (nn.Upsample(scale_factor=2), IMAGE),
+    "bilinear picture": (nn.Upsample(scale_factor=2, mode="bilinear"), (2, 3, 64, 64)),
+    "unfold": (nn.Unfold(3), IMAGE),
+    "median": (Net(lambda x: x.median(0)), (256, 256)),
+    "count": (Net(lambda x: x.count_nonzero(0)), IMAGE),
+    "magnitude": (Net(lambda x: torch.view_as_complex(x).abs()), (256, 256, 2)),
+    "similarity of all pairs": (Net(lambda x: functional.cosine_similarity(x[:, None], x, -1)), (64, 64)),
+    "closeness": (Net(lambda x: x.isclose(x)), IMAGE),
+    "distances": (Net(lambda x: torch.cdist(x, x)), (256, 256)),
+    "without a rule for its workspace": (Net(torch.fft.fft2), IMAGE),
 }
 
 
@@ -153,10 +165,48 @@ def test_a_kernel_has_its_workspace(name):
     assert 0.95 * real <= allocated(sw.analyze(module, {"x": x})) <= 1.25 * real
 
 
+@pytest.mark.parametrize("body", [lambda x: x @ x, lambda x: x.mm(x), lambda x: functional.linear(x, x)])
+def test_a_product_in_bfloat16_adds_up_in_float32(body):
+    x = torch.ones(256, 256, dtype=torch.bfloat16)
+    assert allocated(sw.analyze(Net(body), {"x": x})) == (2 + 2 + 4) * 256 * 256
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [(nn.Conv1d(32, 256, 1), (1, 32, 2048)), (nn.GRU(32, 64), (8, 128, 32)), (nn.GRUCell(32, 64), (512, 32))],
+)
+def test_layers_in_bfloat16_have_room_for_their_sums(module, shape):
+    x = torch.ones(shape, dtype=torch.bfloat16)
+    assert profiled(module.bfloat16(), x) <= allocated(sw.analyze(module, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("equation", "path", "partial"),
+    [
+        ("ia,ja,jb->ib", None, 64 * 64),
+        ("...a,ja,jb->...b", None, 64 * 64),
+        ("ia,ja,jb", None, 64 * 64),
+        ("ia,ja,jb->ib", [1, 2, 0, 1], 8 * 8),
+    ],
+)
+def test_an_einsum_has_partial_results(equation, path, partial):
+    net = Net(lambda x: torch.ops.aten.einsum(equation, [x, x, x], path=path))
+    given, permuted, made = 64 * 8, 3 * 64 * 8, 64 * 8
+    expected = 4 * (given + permuted + 2 * partial + made)
+    assert profiled(net, torch.ones(64, 8)) <= allocated(sw.analyze(net, {"x": (64, 8)})) == expected
+
+
 def test_an_lstm_keeps_its_cell_states():
     analysis = sw.analyze(nn.LSTM(16, 32), {"x": (10, 1, 16)})
     given, made, cells, weights = 10 * 16 + 2 * 32, 10 * 32 + 2 * 32, 11 * 32, 4 * 32 * (32 + 32)
     assert allocated(analysis) == 4 * (given + made + cells + weights)
+
+
+def test_an_lstm_keeps_the_cell_states_of_both_directions():
+    analysis = sw.analyze(nn.LSTM(16, 32, bidirectional=True), {"x": (10, 1, 16)})
+    given, made, weights = 10 * 16 + 2 * 2 * 32, 10 * 64 + 2 * 2 * 32, 4 * 32 * (32 + 32)
+    cells, backward = 2 * 11 * 32, 2 * 11 * 32
+    assert allocated(analysis) == 4 * (given + made + cells + backward + weights)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +220,25 @@ def test_an_lstm_keeps_its_cell_states():
 def test_a_process_takes_more_than_its_tensors(mib, needed):
     analysis = sw.analyze(sequence(3), {"x": ("n", 256)}).at(n=int(1024 * mib))
     assert [analysis.fit(int(needed * MIB) - less).fits for less in (0, 1)] == [True, False]
+
+
+def test_the_heap_stays_large_while_blocks_are_mapped():
+    analysis = sw.analyze(Net(lambda x: x.sin().cos().repeat(4, 1)), {"x": (10 * 1024, 256)})
+    given, mapped, heap = 10, 40, 3 * (10 + 10)  # the sine is freed before the mapped block is made
+    assert [analysis.fit((given + mapped + heap + 28) * MIB - less).fits for less in (0, 1)] == [True, False]
+
+
+def test_a_small_copy_beside_a_large_result_is_in_the_heap():
+    analysis = sw.analyze(nn.Conv2d(16, 64, 1, bias=False), {"x": (16, 16, 128, 128)})
+    given, copy, result = 16, 16, 64
+    assert not analysis.fit((given + 3 * copy + result + (result - copy) + 36) * MIB).fits
+    assert analysis.fit((given + 3 * copy + 2 * result + 36) * MIB).fits
+
+
+def test_each_direction_of_an_lstm_has_its_result_in_the_heap():
+    analysis = sw.analyze(nn.LSTM(16, 32, bidirectional=True), {"x": (160, 1024, 16)})
+    given, each_direction, states = 10, 20, 80
+    assert not analysis.fit((given + 3 * 2 * each_direction + states + 28) * MIB).fits
 
 
 def test_the_largest_size_may_lie_beyond_the_heap():
