@@ -34,6 +34,15 @@ def profiled(module, *tensors, **named):
     return max(accumulate(changes)) + sum(each.nbytes for each in (*tensors, *named.values()))
 
 
+def profiled_on_one_thread(module, x):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # each has a buffer, which counts with the libraries
+    try:
+        return profiled(module, x)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def named(x):
     a = x.sin()
     b = a.cos()
@@ -156,12 +165,7 @@ KERNELS = {
 def test_a_kernel_has_its_workspace(name):
     module, shape = KERNELS[name]
     x = torch.ones(shape, dtype=next(module.parameters(), torch.ones(())).dtype)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # each has a buffer, which counts with the libraries
-    try:
-        real = profiled(module.eval(), x)
-    finally:
-        torch.set_num_threads(threads)
+    real = profiled_on_one_thread(module.eval(), x)
     assert 0.95 * real <= allocated(sw.analyze(module, {"x": x})) <= 1.25 * real
 
 
@@ -177,7 +181,7 @@ def test_a_product_in_bfloat16_adds_up_in_float32(body):
 )
 def test_layers_in_bfloat16_have_room_for_their_sums(module, shape):
     x = torch.ones(shape, dtype=torch.bfloat16)
-    assert profiled(module.bfloat16(), x) <= allocated(sw.analyze(module, {"x": x}))
+    assert profiled_on_one_thread(module.bfloat16(), x) <= allocated(sw.analyze(module, {"x": x}))
 
 
 @pytest.mark.parametrize(
