@@ -155,6 +155,7 @@ KERNELS = {
     "count": (Net(lambda x: x.count_nonzero(0)), IMAGE),
     "magnitude": (Net(lambda x: torch.view_as_complex(x).abs()), (256, 256, 2)),
     "similarity of all pairs": (Net(lambda x: functional.cosine_similarity(x[:, None], x, -1)), (64, 64)),
+    "masks": (Net(lambda x: (x > 0) & (x < 2)), IMAGE),
     "closeness": (Net(lambda x: x.isclose(x)), IMAGE),
     "distances": (Net(lambda x: torch.cdist(x, x)), (256, 256)),
     "without a rule for its workspace": (Net(torch.fft.fft2), IMAGE),

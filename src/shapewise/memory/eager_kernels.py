@@ -72,10 +72,11 @@ def workspace(node: Node, step: Step, widths: Widths) -> _Blocks:
     if any(not isinstance(each, Tensor) or each.dims is None for each in (*step.inputs, *step.outputs)):
         return []  # the peak is unknown already
     call = _Call(node, step, widths)
-    if kernel := _KERNELS.get(node.op_type.removesuffix("_")):
+    name = node.op_type if node.op_type.startswith("__") else node.op_type.removesuffix("_")  # add_ is add
+    if kernel := _KERNELS.get(name):
         blocks = kernel(call)
         return blocks if isinstance(blocks, list) else [blocks]
-    if node.op_type.removesuffix("_") in ELEMENTWISE:
+    if name in ELEMENTWISE:
         return [_promotions(call)] if len(call.results) == 1 else []
     # Any other operator is allowed a copy of all that it reads and writes.
     return [call.nbytes(each) for each in (*call.operands, *call.results)]
