@@ -93,7 +93,8 @@ class Estimate:
     def rise(self) -> Size:
         if self._evaluate is None:
             return self.allocated
-        return self._inputs + resident_bytes(requests_of(self._process.schedules[0], self._evaluate))
+        requests = requests_of(self._process.schedules[0], self._evaluate)
+        return self._inputs + resident_bytes(requests) + self._tables(self._evaluate)
 
     @property
     def rise_low(self) -> Size:
@@ -105,12 +106,16 @@ class Estimate:
     def upper_end(self, *, has_pattern: bool = True, keeps_outputs: bool = False) -> Size:
         def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request]], int]) -> int:
             schedules = self._process.schedules
-            return max(measure(requests_of(each, evaluate, has_pattern, keeps_outputs)) for each in schedules)
+            arena = max(measure(requests_of(each, evaluate, has_pattern, keeps_outputs)) for each in schedules)
+            return arena + self._tables(evaluate)
 
         if self._evaluate:
             return self._inputs + replayed(self._evaluate, safe_bytes)
         ratio = max(replayed(each, worst_bytes) / max(each(self._both_peaks), FIRST_REGION) for each in self._samples())
         return self._inputs + FIRST_REGION + ceil(_SHARE * max(ratio, 1)) * self._both_peaks // _SHARE
+
+    def _tables(self, evaluate: Evaluate) -> int:
+        return max(map(evaluate, self._process.tables))
 
     @cached_property
     def _both_peaks(self) -> Size:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from shapewise.dims import Size
 from shapewise.graph.dtypes import BITS
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
+from shapewise.memory.onnxruntime.tables import table_bytes
 from shapewise.memory.onnxruntime.workspace import workspace
 from shapewise.memory.peak import in_largest_iteration
 from shapewise.opkit.tensor import Tensor
@@ -52,6 +53,7 @@ class _Buffer:
 class Planner:
     def __init__(self) -> None:
         self.is_complete = True  # whether every size is known
+        self.tables: set[Size] = {0}  # the bytes that each kernel takes outside the arena
 
     def schedule(self, graph: KernelGraph) -> Schedule:
         return self._plan(graph, None, set())[0]
@@ -72,6 +74,7 @@ class Planner:
             fresh = [homes[x].allocation for x in kernel.outputs if x in homes and homes[x].allocation not in made]
             made.update(fresh)
             scratch = [self._allocation(nbytes, body) for nbytes in workspace(kernel)]
+            self.tables.add(self._allocation(table_bytes(kernel), body).nbytes)
             if kernel.bodies:
                 schedule += self._with_bodies(kernel, fresh)
             else:

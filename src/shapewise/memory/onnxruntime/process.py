@@ -42,6 +42,7 @@ class Process:
             if not lowering.has_partial_blocks:
                 break
         self._is_complete &= planner.is_complete
+        self.tables = planner.tables
         own = _RUNTIME_BYTES + _NODE_BYTES * lowering.nodes
         resident, peak = (own + maximum(*each) for each in zip(*loads))
         self.load = Load(resident, peak, total(value.nbytes for value in lowering.stored.values()))
@@ -50,7 +51,7 @@ class Process:
     def sizes(self) -> set[Size] | None:
         """Of all that is allocated, or None if some are unknown."""
         entries = (each for schedule in self.schedules for each in _flattened(schedule))
-        return {each.nbytes for each in entries} if self._is_complete else None
+        return {each.nbytes for each in entries} | self.tables if self._is_complete else None
 
     @cached_property
     def live(self) -> Peak:

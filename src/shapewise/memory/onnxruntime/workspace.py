@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from shapewise.dims import Size, maximum, minimum, product
+from shapewise.dims import Size, maximum, minimum, product, total
 from shapewise.graph.dtypes import BITS, FLOAT16, INT8
 from shapewise.memory.onnxruntime.kernels import Kernel, Value
 
@@ -22,7 +22,7 @@ _NEED_NONE = frozenset({
     *("LpNormalization", "LpPool", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MaxPool", "OneHot", "Pad"),
     *("QLinearAdd", "QLinearConcat", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
     *("QuantizeLinear", "QuickGelu", "Range", "ReorderInput", "ReorderOutput", "RoiAlign", "RotaryEmbedding", "STFT"),
-    *("Shape", "Size", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu", "Upsample"),
+    *("Shape", "Size", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"),
 })  # fmt: skip
 
 
@@ -141,11 +141,14 @@ def _recurrence(kernel: Kernel) -> Sequence[Size]:
     states = _FLOAT * product(x.dims[:2]) * hidden
     gates = {"GRU": 3, "RNN": 1}.get(kernel.op_type, 4) * states
     direction = kernel.attribute("direction", b"forward")
-    buffers = [gates] * (2 if direction == b"bidirectional" else 1)
+    # For one step: an LSTM's states, or a GRU's with its biases repeated for the whole batch.
+    steps = [_FLOAT * product(x.dims[1:2]) * hidden] * {"GRU": 7, "RNN": 1}.get(kernel.op_type, 5)
+    directions = 2 if direction == b"bidirectional" else 1
+    buffers = [*steps, gates] * directions
     if direction != b"forward":
         buffers += [x.nbytes, states]
     if kernel.outputs[0].nbytes == 0 and (kernel.op_type == "RNN" or kernel.has_input(4)):
-        buffers.append(states * len(buffers[:2]))
+        buffers.append(states * directions)
     return [*buffers, _count(x)] if kernel.op_type == "DynamicQuantizeLSTM" else buffers
 
 
@@ -216,10 +219,14 @@ def _two_copies(kernel: Kernel) -> Sequence[Size]:
     return [kernel.inputs[0].nbytes] * 2
 
 
-@_rule("Resize")
+@_rule("Resize", "Upsample")
 def _resize(kernel: Kernel) -> Sequence[Size]:
-    """With antialiasing it goes one axis at a time."""
-    return [maximum(kernel.inputs[0].nbytes, kernel.outputs[0].nbytes)] if kernel.attribute("antialias") else ()
+    """With antialiasing it goes one axis at a time. A linear one has two indices and two weights for each place."""
+    x, y = kernel.inputs[0], kernel.outputs[0]
+    if kernel.attribute("antialias"):
+        return [maximum(x.nbytes, y.nbytes)]
+    index = _POINTER if len(y.dims) % 2 else _FLOAT  # the kernel for three axes has wider ones
+    return [2 * (index + _FLOAT) * total(y.dims)] if kernel.attribute("mode") == b"linear" else ()
 
 
 @_rule("Einsum")
