@@ -29,6 +29,14 @@ MODELS = {
         '(float[n,16,8] x) => (y) { a = LSTM<hidden_size=16, direction="bidirectional">(x, w, r) y = Tanh(a) }',
         {"w": (2, 64, 8), "r": (2, 64, 16)},
     ),
+    "a GRU with a large batch": (
+        "(float[1,n,8] x) => (y) { y = GRU<hidden_size=16, linear_before_reset=1>(x, w, r, b) }",
+        {"w": (1, 48, 8), "r": (1, 48, 16), "b": (1, 96)},
+    ),
+    "a resampled signal": (
+        '(float[1,2,n] x) => (y) <float[3] s = {1, 1, 4}> { y = Resize<mode="linear">(x, "", s) }',
+        {},
+    ),
     "float16": ("(float16[n,256] x) => (y) { a = Sin(x) b = Mul(a, x) y = Add(a, b) }", {}),
     "quantised": (
         """(float[n,64] x) => (y) { q, s, z = DynamicQuantizeLinear(x) k = Cast<to=3>(w)

@@ -28,7 +28,7 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_bel
     start_of: dict[int, int] = {}  # and by their end
     used: dict[Hashable, tuple[int, int]] = {}
     touched: set[tuple[int, int]] = set()
-    next_region, reserved, regions = int(FIRST_REGION * scale), 0, 0
+    next_region, reserved, regions = FIRST_REGION * scale, 0, 0
 
     def release(start: int, length: int) -> None:
         insort(free, (length, start))
@@ -53,10 +53,10 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_bel
             start = free[best][1]
             length = claim(start)
         else:
-            length = next_region
-            while length < nbytes:
-                length *= 2
-            next_region = length if length > next_region else 2 * length
+            region = next_region
+            while region < nbytes:
+                region *= 2
+            length, next_region = int(region), region if region > next_region else 2 * region
             regions, reserved = regions + 1, reserved + length
             start = _HEAP + regions * _SPACING if length < ascends_below * scale else -regions * _SPACING
         if length >= 2 * nbytes or length - nbytes >= _MOST_PADDING * scale:

@@ -6,13 +6,13 @@ and a smaller input may then take more than a larger. So the requests are replay
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import ceil, inf, log2
+from collections.abc import Iterable, Sequence
+from math import ceil, frexp, inf
 
 from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED, Request, resident_bytes
 
 _ROUNDINGS = 12  # spread over a factor of two
-_LARGEST = 4  # requests, at which a region that just fits, and one that just does not, is tried
+_LARGEST = 4  # requests, at which a region that fits exactly is tried, and one a little larger and smaller
 _TOLERANCE = 1.1  # a request that is this much larger than we count still gets its own rounding
 _ALLOWANCE = 1 + 1 / 8  # for the buffers that the model of the runtime misses, and for another order among them
 
@@ -43,15 +43,21 @@ def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float,
     if not largest:
         return {}, {}
     spread = [largest[-1] * 2 ** ((step + 0.5) / _ROUNDINGS) for step in range(_ROUNDINGS)]
-    critical = [1.0, 1.0001, *(nbytes * nudge for nbytes in largest for nudge in (0.9999, 1.0001))]
+    exact = [1.0, *largest]  # sizes that are powers of two fill a region exactly, which is a case of its own
+    tighter, looser = [0.9999 * each for each in largest], [1.0001 * each for each in exact]
 
-    def replayed(regions: list[float]) -> dict[float, int]:
-        scales = enumerate(map(_scale_with, regions))
-        return {scale: resident_bytes(requests, scale, ascends_below=at % 2 * ALWAYS_MAPPED) for at, scale in scales}
+    def replayed(regions: Iterable[float], ascends_below: int = 0) -> dict[float, int]:
+        scales = set(map(_scale_with, regions))
+        return {scale: resident_bytes(requests, scale, ascends_below=ascends_below) for scale in scales}
 
-    return replayed(spread), replayed(critical)
+    # Half of the replays take small regions from the heap.
+    return (
+        replayed(spread[::2]) | replayed(spread[1::2], ALWAYS_MAPPED),
+        replayed([*exact, *tighter]) | replayed(looser, ALWAYS_MAPPED),
+    )
 
 
 def _scale_with(region: float) -> float:
     """The scale at which some region has this size. It is at least 1 / _TOLERANCE, and less than twice that."""
-    return float(2 ** (log2(region * _TOLERANCE) % 1)) / _TOLERANCE
+    mantissa, _ = frexp(region)
+    return mantissa if mantissa >= 1 / _TOLERANCE else 2 * mantissa
