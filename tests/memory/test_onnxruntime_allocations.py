@@ -71,13 +71,13 @@ LIVE = {
         "(float[256,4,8] x) => (y) { y = LSTM<hidden_size=16>(x, w, r) }",
         {"w": (1, 64, 8), "r": (1, 64, 16)},
         32,
-        64 + 4 * 64,
+        64 + 4 * 64 + 5 / 4,  # and five states
     ),
     "a GRU has three": (
         "(float[256,4,8] x) => (y) { y = GRU<hidden_size=16>(x, w, r) }",
         {"w": (1, 48, 8), "r": (1, 48, 16)},
         32,
-        64 + 3 * 64,
+        64 + 3 * 64 + 7 / 4,
     ),
     "ConvTranspose has a column for each position": (
         "(float[1,4,1024] x) => (y) { y = ConvTranspose<strides=[2], pads=[1,1]>(x, w) }",
@@ -104,7 +104,7 @@ LIVE = {
 @pytest.mark.parametrize("name", LIVE)
 def test_what_a_run_allocates(name):
     text, weights, inputs, peak = LIVE[name]
-    assert footprint(text, **weights).rise_low // KIB == inputs + peak
+    assert footprint(text, **weights).rise_low // KIB == int(inputs + peak)
 
 
 def test_index_tables_come_on_top_of_the_arena():
