@@ -99,8 +99,7 @@ def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measur
     page.table(columns, rows, has_total=True)
     page.paragraph(
         f"The rise is at most {about(estimate.rise_without_pattern)} with the session option enable_mem_pattern=False,"
-        f" and about {about(estimate.rise_low)} with enable_cpu_mem_arena=False too. It is at most"
-        f" {about(estimate.rise_with_outputs_kept)} if the outputs of one run are kept during the next.",
+        f" and at most {about(estimate.rise_with_outputs_kept)} if the outputs of one run are kept during the next.",
         "dim",
     )
 

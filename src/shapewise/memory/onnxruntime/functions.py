@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from shapewise.graph.dtypes import BOOL, FLOAT16
+from shapewise.graph.dtypes import BOOL, FLOAT16, INT64
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
+from shapewise.opkit.tensor import Tensor
 
-# The nodes that read a whole tensor: an operator, and the places of its operands among the input and the results.
+# For each node: an operator, and the places of its operands among the input and the results.
 Definition = tuple[tuple[str, *tuple[int, ...]], ...]
 
 _SECOND_INPUT = -1
@@ -17,8 +18,10 @@ _ALWAYS: dict[str, Definition] = {
     "Swish": (("Mul", 0), ("Sigmoid", 1), ("Mul", 0, 2)),
     "Mish": (("Softplus", 0), ("Tanh", 1), ("Mul", 0, 2)),
     "GroupNormalization": (
-        *(("Cast", 0), ("Reshape", 1), ("Mul", 2, 2), ("ReduceMean", 3), ("Sub", 2), ("Div", 5, 4), ("Cast", 6)),
-        *(("Mul", 7), ("Add", 8), ("Reshape", 9)),
+        *(("Cast", 0), ("Shape", 1), ("Shape", 0), ("Div", 3), ("Shape", 0), ("Shape", 0), ("Concat", 5, 4, 6)),
+        *(("Reshape", 1, 7), ("ReduceMean", 8), ("Mul", 8, 8), ("ReduceMean", 10), ("Mul", 9, 9), ("Sub", 11, 12)),
+        *(("Add", 13), ("Sqrt", 14), ("Sub", 8, 9), ("Div", 16, 15), ("Reshape", 17, 2), ("Cast", 18), ("Mul", 19)),
+        *(("Add", 20), ("Reshape", 21, 2)),
     ),
 }
 _SOFTMAX: Definition = (("ReduceMax", 0), ("Sub", 0, 1), ("Exp", 2), ("ReduceSum", 3))
@@ -59,6 +62,8 @@ def _expand(graph: KernelGraph, kernel: Kernel, definition: Definition) -> None:
 
 
 def _result(op_type: str, operands: list[Value]) -> Value:
+    if op_type == "Shape":
+        return Value(Tensor(INT64, (len(operands[0].dims),)), size_names=())
     if op_type == "Reshape":
         return Value(operands[0].fact)
     if op_type.startswith("Reduce"):
