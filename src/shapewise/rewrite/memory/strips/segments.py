@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
+from shapewise.graph.dtypes import BITS
 from shapewise.rewrite.memory.strips.halos import Halo, Spoilage
 from shapewise.rewrite.memory.strips.schedule import Key, Schedule
+from shapewise.rewrite.memory.strips.stacks import stacked_type
 
 # Work is counted in FLOPs, and these are the rough prices of everything else on a CPU.
 _FOR_A_BYTE = 8
@@ -84,6 +86,11 @@ class Prices:
     def _spread(self, amount: float, over: Key) -> Amount:
         return Amount(amount, amount / self._extents[over])
 
+    def _stacked_bytes(self, key: Key) -> int:
+        flow, nbytes = self._schedule.flow, self._schedule.nbytes(key)
+        own, stacked = flow.tensor(key.name).dtype, stacked_type(flow, key.name)
+        return nbytes if stacked == own else nbytes * BITS[stacked] // BITS[own]
+
     def segments(self) -> Iterator[Segment]:
         for start in self._schedule.cuts[:-1]:
             yield from self._starting_at(start)
@@ -127,7 +134,7 @@ class Prices:
             halo, extents = spoilage.halo, [self._extents[key] for key in (*outputs, *folded)]
             if halo.both * halo.unit > max(extents):
                 return  # a strip would be the whole
-            results, sizes = Amount(), list(map(schedule.nbytes, outputs))
+            results, sizes = Amount(), list(map(self._stacked_bytes, outputs))
             for key in outputs:
                 results = results.plus(self._bytes[key])
             yield Segment(

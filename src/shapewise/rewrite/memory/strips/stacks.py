@@ -6,12 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from onnx import TensorProto
 
+from shapewise.analysis.flow import Flow
 from shapewise.dims import Size
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.memory.strips.windows import along
+
+
+def stacked_type(flow: Flow, name: str) -> int:
+    """The labels that an ArgMax picks among a few classes are stacked as bytes."""
+    node = flow.producer[name]
+    if node.signature.qualified_name in ("ArgMax", "ArgMin"):
+        classes = flow.dims(node.inputs[0])[node.attribute("axis", 0)]
+        if isinstance(classes, int) and classes <= 256:
+            return TensorProto.UINT8
+    return flow.tensor(name).dtype
 
 
 def rows_first(editor: Editor, x: ir.Value, axis: int, rank: int) -> ir.Value:

@@ -20,7 +20,7 @@ from shapewise.rewrite.memory.strips.halos import Spoilage
 from shapewise.rewrite.memory.strips.resampling import Resampler
 from shapewise.rewrite.memory.strips.schedule import Key, Step, only_measures
 from shapewise.rewrite.memory.strips.segments import Strips
-from shapewise.rewrite.memory.strips.stacks import Stack, rows_first
+from shapewise.rewrite.memory.strips.stacks import Stack, rows_first, stacked_type
 from shapewise.rewrite.memory.strips.statistics import MOMENTS, Affine, combined, strip_moments, without_copies
 from shapewise.rewrite.memory.strips.stencils import Kind
 from shapewise.rewrite.memory.strips.windows import Layout, Strip
@@ -96,16 +96,19 @@ class Writer:
             editor.replace(node.outputs[0], combined(editor, self._sizes(node), layout, node, stacks[0]))
 
     def _outputs(self, strips: Strips, steps: Sequence[Step], keys: Sequence[Key], place: Node) -> None:
-        editor = self._editor
-        outputs = [(key.name, self._frames.parts[key.name].axis, self._flow.tensor(key.name)) for key in keys]
+        editor, flow = self._editor, self._flow
+        outputs = [(key.name, self._frames.parts[key.name].axis, flow.tensor(key.name)) for key in keys]
+        like = [Tensor(stacked_type(flow, name), fact.shape) for name, _, fact in outputs]
 
         def cropped(strip: Strip, windows: Sequence[ir.Value]) -> Sequence[ir.Value]:
             return [
-                rows_first(editor, strip.cropped(name, window, axis), axis, fact.rank)
-                for (name, axis, fact), window in zip(outputs, windows)
+                converted(
+                    editor, rows_first(editor, strip.cropped(name, x, axis), axis, fact.rank), fact.dtype, y.dtype
+                )
+                for (name, axis, fact), x, y in zip(outputs, windows, like)
             ]
 
-        layout, stacks = self._pass(strips, steps, keys, place, cropped, [fact for _, _, fact in outputs])
+        layout, stacks = self._pass(strips, steps, keys, place, cropped, like)
         sizes = self._sizes(place)
         for (name, axis, fact), value in zip(outputs, stacks):
             stack = Stack(value, fact.shape, axis, layout.step(name))
@@ -113,9 +116,13 @@ class Writer:
                 self._stacks[name] = stack  # the joined tensor then has no reader, and goes
             may_be_empty = layout.given(name) != stack.step
             if may_be_empty or prod(self._schedule.sizes.shapes[name][axis + 1 :]) >= _LONG_ROW:
-                editor.replace(name, stack.joined_by_rows(editor, sizes))
+                joined = stack.joined_by_rows(editor, sizes)
             else:
-                editor.replace(name, stack.joined_in_bulk(editor, sizes, layout.count))
+                joined = stack.joined_in_bulk(editor, sizes, layout.count)
+            editor.replace(name, self._widened(name, joined))
+
+    def _widened(self, name: str, stacked: ir.Value) -> ir.Value:
+        return converted(self._editor, stacked, stacked_type(self._flow, name), self._flow.tensor(name).dtype)
 
     def _pass(
         self,
@@ -158,7 +165,7 @@ class Writer:
     def _read(self, name: str, axis: int, rows: ir.Value) -> ir.Value:
         stack = self._stacks.get(name)
         if stack and stack.axis == axis:
-            return stack.rows(self._editor, rows)
+            return self._widened(name, stack.rows(self._editor, rows))
         return self._editor.add("Gather", name, rows, axis=axis)
 
     def _step(
