@@ -79,6 +79,7 @@ class KernelGraph:
         self.outputs: list[Value] = []
         self.constants: list[Value] = []  # each that loading makes, whether or not it is still read
         self.stored: list[Value] = []  # those that the file has
+        self.has_pattern = True  # whether later runs take one block for its tensors
         self._kernels: dict[Kernel, None] = {}
         self._indices = count()
 

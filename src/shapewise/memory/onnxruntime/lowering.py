@@ -39,6 +39,7 @@ class Lowering:
         for name in trace.graph.captures:
             captured = (outer or {}).get(name, self._absent)
             scope[name] = captured if captured.is_constant else Value(captured.fact, captured.size_names)
+            graph.has_pattern &= isinstance(captured.fact, Tensor)
         for name in inputs:
             scope[name] = self._value(trace, name)
             graph.inputs.append(scope[name])

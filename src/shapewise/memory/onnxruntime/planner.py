@@ -63,7 +63,7 @@ class Planner:
     ) -> tuple[Schedule, dict[Value, Allocation]]:
         """`placed` are outputs that are written into a buffer of the caller's."""
         order = graph.in_running_order()
-        homes = self._share_buffers(order, body)
+        homes = self._share_buffers(order, body, graph.has_pattern)
         freed: dict[int, list[Allocation]] = defaultdict(list)
         for buffer in dict.fromkeys(homes.values()):
             if buffer.readers == 0:
@@ -89,7 +89,7 @@ class Planner:
         self.is_complete &= nbytes is not None
         return Allocation(0 if nbytes is None else nbytes, is_in_pattern)
 
-    def _share_buffers(self, order: list[Kernel], body: Body | None) -> dict[Value, _Buffer]:
+    def _share_buffers(self, order: list[Kernel], body: Body | None, has_pattern: bool) -> dict[Value, _Buffer]:
         """A dead buffer is kept for the next tensor of the same known shape, however much later that comes."""
         homes: dict[Value, _Buffer] = {}
         dead: dict[Hashable, list[_Buffer]] = defaultdict(list)
@@ -108,8 +108,10 @@ class Planner:
                 elif (shape := _planned_shape(value)) and dead[shape]:
                     buffer = dead[shape].pop()
                 else:
-                    allocation = self._allocation(value.fact.nbytes, body, is_in_pattern=isinstance(value.fact, Tensor))
-                    buffer = _Buffer(allocation, shape=shape)
+                    is_in_pattern = has_pattern and isinstance(value.fact, Tensor)
+                    buffer = _Buffer(
+                        self._allocation(value.fact.nbytes, body, is_in_pattern=is_in_pattern), shape=shape
+                    )
                 homes[value] = buffer
                 buffer.readers += len(value.readers) + 1
             for value in (*kernel.inputs, *kernel.outputs):

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from shapewise.analysis import SizedModel
 from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.fitting import require_settled
+from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size
 from shapewise.results.optimization import TiledRegion
 from shapewise.rewrite.memory.runs import peak_with_outputs_reserved
@@ -29,6 +30,9 @@ class Tiled:
     # A runtime may keep the outputs apart from its other tensors. A smaller tensor then saves it memory even where an
     # output is what sets the peak, as logits often do. With this, `peak` counts the outputs as live from the start.
     reserves_outputs: bool = field(default=False, kw_only=True)
+    has_pattern: bool = field(
+        default=True, kw_only=True
+    )  # false once the nodes are out of onnxruntime's memory pattern
 
     @cached_property
     def sized(self) -> SizedModel:
@@ -39,6 +43,15 @@ class Tiled:
     def peak(self) -> int:
         require_settled(peak := self.sized.peak_memory, "a memory budget")
         return max(int(peak), peak_with_outputs_reserved(self.sized)) if self.reserves_outputs else int(peak)
+
+    @property
+    def has_halos(self) -> bool:
+        return any(each.halo for each in self.regions)
+
+    def work_beyond(self, other: Tiled) -> float:
+        """The FLOPs that it adds to the other's, as a share of those. Only the nodes that are understood count."""
+        old, new = (known_part(each.sized.flops) for each in (other, self))
+        return new / old - 1 if isinstance(old, int) and isinstance(new, int) and old else 0
 
     @property
     def has_low_loop_overhead(self) -> bool:

@@ -17,7 +17,6 @@ from shapewise.results.pass_report import Report, Section, grouped, nonempty_not
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.memory.search import Trial, cheapest_that_fits
 from shapewise.rewrite.memory.tiled import Tiled
-from shapewise.rewrite.memory.tilers import Tilers
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
@@ -29,11 +28,12 @@ _COLUMNS: Final = (
     ("Of at most", "number"),
     ("Halo", "number"),
 )
+_NO_PATTERN = "The nodes now lie in an If. There onnxruntime has no memory pattern, which would hold the tensors twice."
 
 
 @working_on("Tiling to meet the memory budget")
 def _tiled(whole: Tiled, budget: Budget, asked: Asked) -> Trial:
-    return cheapest_that_fits(whole, Tilers(whole).within, budget, asked)
+    return cheapest_that_fits(whole, budget, asked)
 
 
 def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
@@ -41,10 +41,9 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     if (budget := request.budget) is None:
         return None
     whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
-    tiled, needed = _tiled(whole, budget, request.asked)
-    old, new = (known_part(each.sized.flops) for each in (whole, tiled))
-    extra_work = new / old - 1 if isinstance(old, int) and isinstance(new, int) and old else None
-    report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work)
+    tiled, needed, _ = _tiled(whole, budget, request.asked)
+    extra_work = tiled.work_beyond(whole) if isinstance(known_part(whole.sized.flops), int) else None
+    report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work, tiled.has_pattern)
     long = {name for region in tiled.regions if region.halo for name in symbols_of(region.along)}
     return Done(tiled.model, report, variants=tiled.variants, long=long)
 
@@ -58,13 +57,15 @@ class TilingReport(Report):
     regions: tuple[TiledRegion, ...]
     nonempty: tuple[str, ...]  # symbols that must be at least 1
     extra_work: float | None  # the FLOPs that the tiles add at the given sizes, as a share of those without them
+    memory_pattern: bool  # false where the nodes have moved into an If, in which onnxruntime has none
 
     @property
     def runtime(self) -> str:
         return self.budget.runtime
 
     def entries(self, after: SizedModel) -> dict[str, object]:
-        found = {key: getattr(self, key) for key in ("runtime", "needed", "regions", "nonempty", "extra_work")}
+        keys = "runtime", "needed", "regions", "nonempty", "extra_work", "memory_pattern"
+        found = {key: getattr(self, key) for key in keys}
         return {"splitting": self.budget.to_dict() | found}
 
     def sections(self, after: SizedModel) -> Iterator[Section]:
@@ -84,7 +85,7 @@ class TilingReport(Report):
             f"{how}, {self._what_it_takes}",
             _COLUMNS if has_halos else _COLUMNS[:-1],
             [(first, more, *cells) for first, more, cells in alike],
-            [*work, *nonempty_notes(self.nonempty)],
+            [*work, *([] if self.memory_pattern else [_NO_PATTERN]), *nonempty_notes(self.nonempty)],
         )
 
     @property
