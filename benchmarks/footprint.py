@@ -16,7 +16,6 @@ import onnxruntime
 from common import SHARED, print_header, print_row, reset_high_water, resident, save_model, spelt
 from footprint_models import BUILT
 
-MIB = 2**20
 PADDLE = "p2o.DynamicDimension"
 CORPUS = {
     "minilm": ({"sequence_length": 128}, "512MiB"),
@@ -37,14 +36,16 @@ CORPUS = {
 BUDGETS = "64MiB", "192MiB", "640MiB"  # which the built models take in turn
 
 
-def process_peak(path, inputs):
+def process_peak(path, inputs, keeps_outputs):
     """The rise from before the session is made, over three runs."""
     before = reset_high_water()
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     # Integers are ones, which suits a mask and any table of two rows or more.
     feeds = {name: np.ones(shape, dtype) for name, (shape, dtype) in inputs.items()}
     for _ in range(3):
-        session.run(None, feeds)
+        outputs = session.run(None, feeds)
+        if not keeps_outputs:
+            outputs.clear()
     return resident("VmHWM") - before
 
 
@@ -59,10 +60,10 @@ def judge(title, path, sizes, memory):
     inputs = {
         name: (sized.shape(name), onnx.helper.tensor_dtype_to_np_dtype(sized.dtype(name))) for name in sized.inputs
     }
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        taken = fresh.submit(process_peak, str(path), inputs).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        taken = [fresh.submit(process_peak, str(path), inputs, keeps).result() for keeps in (False, True)]
     largest = f"{fit.solve}={fit.largest}" + " (its own limit)" * bool(fit.limits)
-    print_row(title, spelt(sizes), memory, largest, f"{taken / MIB:,.0f}", f"{taken / fit.memory:.2f}")
+    print_row(title, spelt(sizes), memory, largest, *(f"{each / fit.memory:.2f}" for each in taken))
 
 
 def judge_own(folder, memory):
@@ -80,7 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", metavar="FILE[:SIZES]")
     parser.add_argument("--memory", help="one budget for all. For files it is 512MiB by default")
     arguments = parser.parse_args()
-    print_header("Model", "Sizes", "Budget", "Largest", "Measured, MiB", "Measured / budget")
+    print_header("Model", "Sizes", "Budget", "Largest", "Share of the budget", "With outputs kept")
     for each in arguments.models:
         file, _, assignments = each.partition(":")
         given = {name: int(size) for name, size in (pair.split("=") for pair in assignments.split(",") if pair)}

@@ -51,8 +51,8 @@ def test_the_safe_figure_covers_every_smaller_size():
     runs = [requests(f"a{4 * n} b{n} a b c{5 * n} c") for n in range(8, 70)]
     taken = [resident_bytes(each) for each in runs]
     assert taken != sorted(taken)
-    assert all(max(taken[: at + 1]) <= safe_bytes(each) for at, each in enumerate(runs))
-    assert all(safe_bytes(each) <= 1.01 * worst_bytes(each) for each in runs)
+    assert all(max(taken[: at + 1]) <= safe_bytes(each, 9 / 8) for at, each in enumerate(runs))
+    assert all(safe_bytes(each, 9 / 8) <= 1.01 * worst_bytes(each, 9 / 8) for each in runs)
 
 
 def footprint(text, sizes=None, **weights):
@@ -124,5 +124,5 @@ def test_the_figures_are_in_order_and_a_formula_covers_them():
     formula = footprint(text).rise_high
     for n in (1, 1000, 24_576, 100_000):
         found = footprint(text, sizes={"n": n})
-        assert found.rise_low <= found.rise <= found.rise_high <= found.rise_with_outputs_kept
+        assert found.rise_low <= found.rise <= found.rise_with_outputs_dropped <= found.rise_high
         assert found.rise_without_pattern <= found.rise_high <= formula.at(n=n)

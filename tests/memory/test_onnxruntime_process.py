@@ -1,7 +1,9 @@
 """The verdict for onnxruntime, against the resident memory of a process that runs the model."""
 
+import subprocess
 import sys
 
+import onnx
 import pytest
 
 import shapewise as sw
@@ -74,6 +76,25 @@ def test_the_process_takes_most_of_the_budget_and_no_more(name):
     text, weights = MODELS[name]
     analysis = sw.analyze(with_weights(text, 17, **weights))
     assert BUDGET / 2 <= taken(analysis.at(n=analysis.largest("n", BUDGET))) <= BUDGET
+
+
+KEEPING = """
+import re, sys, numpy, onnxruntime
+def resident(field): return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = resident("VmRSS")
+session, x = onnxruntime.InferenceSession(sys.argv[1]), numpy.ones((int(sys.argv[2]), 4), "f")
+for _ in range(3):
+    y = session.run(None, {"x": x})
+print(resident("VmHWM") - before)
+"""
+
+
+@on_linux
+def test_the_budget_holds_where_outputs_are_kept_during_the_next_run(tmp_path):
+    onnx.save(with_weights("(float[n,4] x) => (y) { y = MatMul(x, w) }", 17, w=(4, 1024)), path := tmp_path / "m.onnx")
+    largest = sw.analyze(path).largest("n", BUDGET)
+    kept = int(subprocess.check_output([sys.executable, "-c", KEEPING, path, str(largest)]))
+    assert max(BUDGET / 2, 2 * largest * 4096) < kept <= BUDGET
 
 
 @on_linux

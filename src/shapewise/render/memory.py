@@ -99,7 +99,7 @@ def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measur
     page.table(columns, rows, has_total=True)
     page.paragraph(
         f"The rise is at most {about(estimate.rise_without_pattern)} with the session option enable_mem_pattern=False,"
-        f" and at most {about(estimate.rise_with_outputs_kept)} if the outputs of one run are kept during the next.",
+        f" and at most {about(estimate.rise_with_outputs_dropped)} if each run's outputs are released before the next.",
         "dim",
     )
 

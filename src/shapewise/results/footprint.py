@@ -21,6 +21,9 @@ Evaluate = Callable[[Size], int]
 _SAMPLED_BYTES = range(2**24, 2**34)
 _SAMPLED_FACTORS = [8**power for power in range(10)]
 _MOST_SAMPLES, _MOST_DIRECTIONS = 3, 4  # along one direction; symbols that are scaled alone
+# For the buffers that the model of the runtime misses, by whether outputs are kept. That replay is the higher only
+# where the outputs are most of the memory, and their sizes are exact.
+_ALLOWANCES = {False: 1 + 1 / 8, True: 1 + 1 / 32}
 _SHARE = 64  # a formula's factor is in these parts
 
 
@@ -35,7 +38,7 @@ class Footprint:
     rise_low: Size
     rise_high: Size
     rise_without_pattern: Size  # the upper end, with `enable_mem_pattern = False`
-    rise_with_outputs_kept: Size  # the upper end, where one run's outputs are held during the next
+    rise_with_outputs_dropped: Size  # the upper end, where each run's outputs are released before the next
 
     @property
     def at_most(self) -> Size:
@@ -53,7 +56,7 @@ def footprint_of(model: SizedModel, runtime: str) -> Footprint:
     if runtime != "onnxruntime":
         raise not_found("runtime", runtime, ["onnxruntime"])
     found = estimate_for(model)
-    options = found.upper_end(has_pattern=False), found.upper_end(keeps_outputs=True)
+    options = found.upper_end(has_pattern=False), found.upper_end(keeps_outputs=False)
     return Footprint(runtime, found.session, found.loading, found.rise, found.rise_low, found.rise_high, *options)
 
 
@@ -103,10 +106,15 @@ class Estimate:
         requests = requests_of(self._process.schedules[0], self._evaluate, has_pattern=False)
         return self._inputs + live_bytes(requests)
 
-    def upper_end(self, *, has_pattern: bool = True, keeps_outputs: bool = False) -> Size:
-        def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request]], int]) -> int:
-            schedules = self._process.schedules
-            arena = max(measure(requests_of(each, evaluate, has_pattern, keeps_outputs)) for each in schedules)
+    def upper_end(self, *, has_pattern: bool = True, keeps_outputs: bool = True) -> Size:
+        """With `keeps_outputs`, it also holds for a caller who keeps one run's outputs during the next."""
+
+        def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request], float], int]) -> int:
+            arena = max(
+                measure(requests_of(schedule, evaluate, has_pattern, is_kept), _ALLOWANCES[is_kept])
+                for schedule in self._process.schedules
+                for is_kept in {False, keeps_outputs}
+            )
             return arena + self._tables(evaluate)
 
         if self._evaluate:

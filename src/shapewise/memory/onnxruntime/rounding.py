@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import ceil, frexp, inf
+from operator import or_
 
 from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED, Request, resident_bytes
 
 _ROUNDINGS = 12  # spread over a factor of two
 _LARGEST = 4  # requests, at which a region that fits exactly is tried, and one a little larger and smaller
 _TOLERANCE = 1.1  # a request that is this much larger than we count still gets its own rounding
-_ALLOWANCE = 1 + 1 / 8  # for the buffers that the model of the runtime misses, and for another order among them
 
 
-def safe_bytes(requests: Sequence[Request]) -> int:
-    """No less than what is resident at these sizes, or at smaller ones.
+def safe_bytes(requests: Sequence[Request], allowance: float) -> int:
+    """No less than what is resident at these sizes, or at smaller ones. `allowance` is a factor.
 
     A rounding that is bad for a quarter of all sizes counts at every size, since a small difference in the order of
     the requests would move it. A rarer one counts from just below the size at which it falls.
@@ -26,15 +26,16 @@ def safe_bytes(requests: Sequence[Request]) -> int:
     spread, critical = _replays(requests)
     common = sorted(spread.values())[-(_ROUNDINGS // 4)] if spread else 0
     # A scale below 1 stands for requests that are larger than we count, which is itself an allowance.
-    reached = (nbytes / scale * (_ALLOWANCE if scale >= 1 else 1) for scale, nbytes in (spread | critical).items())
+    reached = (nbytes / scale * (allowance if scale >= 1 else 1) for scale, nbytes in (spread | critical).items())
     mapped_upwards = resident_bytes(requests, ascends_below=inf)  # as on Linux with an unlimited stack
     return max(common, mapped_upwards, ceil(max(reached, default=0)))
 
 
-def worst_bytes(requests: Sequence[Request]) -> int:
+def worst_bytes(requests: Sequence[Request], allowance: float) -> int:
     """No less than what is resident at any rounding."""
-    spread, critical = _replays(requests)
-    return ceil(_ALLOWANCE * max([*spread.values(), *critical.values(), resident_bytes(requests, ascends_below=inf)]))
+    replays = or_(*_replays(requests))
+    reached = (nbytes * max(allowance, 1 / scale) for scale, nbytes in replays.items())
+    return ceil(max([*reached, allowance * resident_bytes(requests, ascends_below=inf)]))
 
 
 def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float, int]]:
