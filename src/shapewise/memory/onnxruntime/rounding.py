@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import ceil, frexp, inf
-from operator import or_
 
 from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED, Request, resident_bytes
 
@@ -33,9 +32,9 @@ def safe_bytes(requests: Sequence[Request], allowance: float) -> int:
 
 def worst_bytes(requests: Sequence[Request], allowance: float) -> int:
     """No less than what is resident at any rounding."""
-    replays = or_(*_replays(requests))
-    reached = (nbytes * max(allowance, 1 / scale) for scale, nbytes in replays.items())
-    return ceil(max([*reached, allowance * resident_bytes(requests, ascends_below=inf)]))
+    spread, critical = _replays(requests)
+    most = max([*spread.values(), *critical.values(), resident_bytes(requests, ascends_below=inf)])
+    return ceil(max(allowance, _TOLERANCE) * most)
 
 
 def _replays(requests: Sequence[Request]) -> tuple[dict[float, int], dict[float, int]]:
