@@ -159,6 +159,8 @@ class Network:
             pooled = self.add(kind, x)
         else:
             pooled = self.add(kind, x, axes) if self.opset >= 18 else self.add(kind, x, axes=axes)
+        if len(self.nodes) % 2:
+            pooled = self.conv(pooled, self.channels[x], [1] * self.rank, strides=[1] * self.rank)
         return self.add("Mul", x, self.add("Sigmoid", pooled))
 
     def residual(self, x, depth):

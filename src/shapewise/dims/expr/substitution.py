@@ -17,12 +17,13 @@ class Substitution:
     The ceiling of a symbol that stays is rewritten too, or later proofs would rest on a stale bound.
     """
 
-    def __init__(self, sizes: Mapping[str, Size]) -> None:
+    def __init__(self, sizes: Mapping[str, Size], parts: Mapping[Atom, Size] = {}) -> None:
+        """`parts` replaces other atoms than symbols."""
         self.sizes = sizes
-        self._done: dict[Dim | Atom, Size] = {}
+        self._done: dict[Dim | Atom, Size] = dict(parts.items())
 
     def __call__(self, size: Size) -> Size:
-        if not isinstance(size, Dim) or not self.sizes:
+        if not isinstance(size, Dim) or not (self.sizes or self._done):
             return size
         done = self._done
         result = done.get(size)

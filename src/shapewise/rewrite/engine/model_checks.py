@@ -117,11 +117,13 @@ def _require_equal(model: SizedModel, what: str, expected: Size, found: Size, *p
 def _refuse_dropped_checks(before: SizedModel, after: SizedModel, copied: Collection[Node]) -> None:
     """A size that depends on the data may have another name afterwards, so only a copy must answer for one."""
     kept, symbols = after.trace.findings.clauses, set(before.symbols)
+    new = [clause for clause in kept if clause not in before.trace.findings.clauses]
     dropped = {
         node: requirement.wording
         for node, requirement in enforcers(before.trace)
         if node in copied or names_in(requirement.clause) <= symbols
         if not requirement.follows_from(kept)
+        if node not in copied or not requirement.follows_by_cases(new)
     }
     if dropped:
         raise DroppedChecks(dropped)

@@ -7,8 +7,10 @@ from collections.abc import Set as AbstractSet
 from enum import Enum, auto
 from typing import NamedTuple
 
-from shapewise.dims import Condition, Substitution, examples, first_contradiction, simplify
-from shapewise.dims.solver.conditions import length, names_in
+from shapewise.dims import Condition, Substitution, examples, first_contradiction, ge, simplify
+from shapewise.dims.expr.atoms import Extreme
+from shapewise.dims.expr.core import all_atoms
+from shapewise.dims.solver.conditions import length, mapped, names_in, sides
 from shapewise.infer.knowledge import Knowledge
 from shapewise.opkit.trace import Clause
 
@@ -65,6 +67,21 @@ def implies(premises: Sequence[Clause], clause: Clause) -> bool:
     if any(map(knowledge.decide, clause)) or any(set(each) <= set(clause) for each in knowledge.clauses):
         return True
     return first_contradiction([*premises, *_negated(clause)]) is not None
+
+
+def implies_by_cases(premise: Clause, clause: Clause, known: Sequence[Clause] = (), splits: int = 3) -> bool:
+    """As `implies`, for each operand in turn that a max or a min in the premise may equal."""
+    found = (atom for size in sides([premise]) for atom in all_atoms(size) if isinstance(atom, Extreme))
+    own = {atom for size in sides([clause]) for atom in all_atoms(size)}
+    if not splits or not (extremes := [atom for atom in found if atom not in own]):
+        return implies([*known, premise], clause)
+    atom = extremes[-1]
+    for operand in atom.operands:
+        wins = [(ge(atom.sign * operand, atom.sign * other),) for other in atom.operands if other != operand]
+        case = mapped(premise, Substitution({}, {atom: operand}))
+        if not implies_by_cases(case, clause, [*known, *wins], splits - 1):
+            return False
+    return True
 
 
 def _negated(clause: Clause) -> list[Clause]:

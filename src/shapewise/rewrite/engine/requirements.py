@@ -10,7 +10,7 @@ from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.solver.conditions import length, names_in, sides
 from shapewise.graph.records import Node
 from shapewise.opkit.trace import Clause, Trace, binding
-from shapewise.rewrite.engine.proofs import LONGEST_SOLVED, implies
+from shapewise.rewrite.engine.proofs import LONGEST_SOLVED, implies, implies_by_cases
 
 _LONGEST_SHOWN = 200
 
@@ -33,6 +33,12 @@ class Enforced:
         if (given := tuple(dict.fromkeys(others))) not in self._answers:
             self._answers[given] = self._follows_from(given)
         return self._answers[given]
+
+    def follows_by_cases(self, others: Iterable[Clause]) -> bool:
+        """Whether one of these is the same check on a tile, whose length has a max or a min. It takes longer."""
+        names = names_in(self.clause)
+        alike = (each for each in others if names <= names_in(each) and length([each]) <= LONGEST_SOLVED)
+        return any(implies_by_cases(each, self.clause) for each in alike)
 
     def _follows_from(self, given: Sequence[Clause]) -> bool:
         if self.clause in given or not given:

@@ -54,7 +54,10 @@ class Frames:
                 yield stencil_of(self.flow, node, at, self.parts[name])
         if axes := spatial_axes(self.flow, node):
             axis = axes[min(self.direction, len(axes) - 1)]
-            yield stencil_of(self.flow, node, 0, Part(axis, self.flow.dims(node.inputs[0])[axis]))
+            stencil = stencil_of(self.flow, node, 0, Part(axis, self.flow.dims(node.inputs[0])[axis]))
+            # What is made of a pooled tensor, as the gate in squeeze-and-excite, is no part of the image.
+            if stencil and all(part.length != 1 for part in stencil.outputs.values()):
+                yield stencil
 
     def _backward(self, node: Node) -> Iterator[Stencil | None]:
         if part := self.parts.get(node.outputs[0]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
 from shapewise.analysis.flow import Flow
@@ -14,6 +15,7 @@ from shapewise.rewrite.memory.strips.stencils import Kind, Stencil
 
 _MOST_CUTS = 64  # the search is quadratic in them
 _LONGEST_RECOMPUTATION = 48  # nodes
+_LONG_ROW = 64  # elements, beside which an index for each row costs little
 
 
 class Sizes(NamedTuple):
@@ -97,6 +99,9 @@ class Schedule:
         assert step.stencil is not None  # only a stencil gives a tensor a merged axis
         at, reach = next(iter(step.stencil.inputs.items()))
         return self.rows(step.takes[at]) * reach.times // reach.over
+
+    def has_long_rows(self, name: str) -> bool:
+        return prod(self.sizes.shapes.get(name, ())[self.frames.parts[name].axis + 1 :]) >= _LONG_ROW
 
     def is_storable(self, key: Key) -> bool:
         part = self.frames.parts.get(key.name)

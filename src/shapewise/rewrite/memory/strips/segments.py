@@ -14,8 +14,10 @@ from shapewise.rewrite.memory.strips.stacks import stacked_type
 
 # Work is counted in FLOPs, and these are the rough prices of everything else on a CPU.
 _FOR_A_BYTE = 8
+_FOR_A_SCATTERED_BYTE = 128  # Gather copies the last axis element by element
 _FOR_A_NODE = 500_000
 _COPIES = 2  # a window is gathered and transposed, and so is a result
+_NEGLIGIBLE, _MOST_SHORTENING = 0.01, 4  # for this share of the work, strips may be so many times shorter than fit
 
 
 class Amount(NamedTuple):
@@ -59,7 +61,7 @@ class Segment:
     plain_work: float  # of the same steps without tiling
 
     def within(self, limit: int) -> Strips | None:
-        """The longest even strips that fit. None where none do."""
+        """Even strips that fit, with nearly the least work. None where none do."""
         if self.must_join and self.joining > limit:
             return None
         excess, halo = self.stored + self.memory.whole - limit, self.halo
@@ -68,9 +70,15 @@ class Segment:
         if length < halo.least:
             return None
         count = ceil(self.longest / length)
-        length = max(ceil(self.longest / count), halo.least)
-        work = self.work.without(max(self.shortest - length - halo.both, 0) * halo.unit) + self.nodes * _FOR_A_NODE
-        return Strips(self, length, count, count * work - self.plain_work)
+        # A runtime's memory is the sum of what different segments leave, so room that saves next to no work stays free.
+        cheap = int(_NEGLIGIBLE * self.plain_work / self._work_of(0))
+        length = max(ceil(self.longest / min(count + cheap, _MOST_SHORTENING * count)), halo.least)
+        count = ceil(self.longest / length)
+        return Strips(self, length, count, count * self._work_of(length) - self.plain_work)
+
+    def _work_of(self, length: int) -> float:
+        left_out = max(self.shortest - length - self.halo.both, 0) * self.halo.unit
+        return max(self.work.without(left_out), 0) + self.nodes * _FOR_A_NODE
 
 
 class Prices:
@@ -85,6 +93,9 @@ class Prices:
 
     def _spread(self, amount: float, over: Key) -> Amount:
         return Amount(amount, amount / self._extents[over])
+
+    def _price_to_read(self, key: Key) -> int:
+        return _COPIES * _FOR_A_BYTE if self._schedule.has_long_rows(key.name) else _FOR_A_SCATTERED_BYTE
 
     def _stacked_bytes(self, key: Key) -> int:
         flow, nbytes = self._schedule.flow, self._schedule.nbytes(key)
@@ -112,7 +123,7 @@ class Prices:
                 spoilage.add(step)
                 made = [step.makes[place] for place in step.stencil.outputs]
                 for key in sources:
-                    memory, work = memory.plus(self._bytes[key]), work.plus(self._bytes[key], _COPIES * _FOR_A_BYTE)
+                    memory, work = memory.plus(self._bytes[key]), work.plus(self._bytes[key], self._price_to_read(key))
                 if step.takes_a_pass:
                     folded.append(step.takes[0])
                     peak = max(peak, memory.plus(self._bytes[step.takes[0]], _COPIES))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 
 import onnx_ir as ir
 
@@ -25,7 +24,6 @@ from shapewise.rewrite.memory.strips.statistics import MOMENTS, Affine, combined
 from shapewise.rewrite.memory.strips.stencils import Kind
 from shapewise.rewrite.memory.strips.windows import Layout, Strip
 
-_LONG_ROW = 64  # elements, beside which an index for each row costs little
 _TO_THE_END = 2**31 - 1
 
 
@@ -101,12 +99,7 @@ class Writer:
         like = [Tensor(stacked_type(flow, name), fact.shape) for name, _, fact in outputs]
 
         def cropped(strip: Strip, windows: Sequence[ir.Value]) -> Sequence[ir.Value]:
-            return [
-                converted(
-                    editor, rows_first(editor, strip.cropped(name, x, axis), axis, fact.rank), fact.dtype, y.dtype
-                )
-                for (name, axis, fact), x, y in zip(outputs, windows, like)
-            ]
+            return [self._for_stack(strip, key.name, window) for key, window in zip(keys, windows)]
 
         layout, stacks = self._pass(strips, steps, keys, place, cropped, like)
         sizes = self._sizes(place)
@@ -115,11 +108,19 @@ class Writer:
             if name not in self._read_whole:
                 self._stacks[name] = stack  # the joined tensor then has no reader, and goes
             may_be_empty = layout.given(name) != stack.step
-            if may_be_empty or prod(self._schedule.sizes.shapes[name][axis + 1 :]) >= _LONG_ROW:
+            if may_be_empty or self._schedule.has_long_rows(name):
                 joined = stack.joined_by_rows(editor, sizes)
             else:
                 joined = stack.joined_in_bulk(editor, sizes, layout.count)
             editor.replace(name, self._widened(name, joined))
+
+    def _for_stack(self, strip: Strip, name: str, window: ir.Value) -> ir.Value:
+        """A Gather of short rows is slow, so those are cropped once they are the first axis."""
+        editor, axis, fact = self._editor, self._frames.parts[name].axis, self._flow.tensor(name)
+        window = converted(editor, window, fact.dtype, stacked_type(self._flow, name))
+        if self._schedule.has_long_rows(name):
+            return rows_first(editor, strip.cropped(name, window, axis), axis, fact.rank)
+        return strip.cropped(name, rows_first(editor, window, axis, fact.rank), 0)
 
     def _widened(self, name: str, stacked: ir.Value) -> ir.Value:
         return converted(self._editor, stacked, stacked_type(self._flow, name), self._flow.tensor(name).dtype)
