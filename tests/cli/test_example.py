@@ -7,10 +7,11 @@ import pytest
 from support.cli import DECODER, run_json
 
 
-def test_the_script_makes_the_committed_model():
-    made = runpy.run_path(str(DECODER.with_name("make_decoder.py")))["decoder"]()
+@pytest.mark.parametrize("name", ["decoder", "upscaler"])
+def test_the_script_makes_the_committed_model(name):
+    made = runpy.run_path(str(DECODER.with_name(f"make_{name}.py")))[name]()
     onnx.checker.check_model(made, full_check=True)
-    assert made == onnx.load(DECODER)
+    assert made == onnx.load(DECODER.with_stem(name))
 
 
 def test_decoding_with_the_cache_matches_one_pass_and_our_shapes():

@@ -21,6 +21,7 @@ from shapewise.results.memory import INTERMEDIATE, LiveRow, MemoryUse, cache_byt
 from shapewise.units import counted, in_bytes, share
 
 _ROWS = 8
+_WORTH_SAYING = 0.9  # of the rise
 
 
 def draw_bytes(page: Page, figures: Sequence[tuple[str, Size]], notation: Notation, has_total: bool = True) -> None:
@@ -97,11 +98,13 @@ def draw_footprint(page: Page, analysis: SizedModel, estimate: Footprint, measur
         rows = [[*row, in_bytes(nbytes)] for row, nbytes in zip(rows, real)]
         columns.append(Column("Measured", number=True))
     page.table(columns, rows, has_total=True)
-    page.paragraph(
-        f"The rise is at most {about(estimate.rise_without_pattern)} with the session option enable_mem_pattern=False,"
-        f" and at most {about(estimate.rise_with_outputs_dropped)} if each run's outputs are released before the next.",
-        "dim",
+    savings = (
+        (estimate.rise_without_pattern, "with the session option enable_mem_pattern=False"),
+        (estimate.rise_with_outputs_dropped, "if each run's outputs are released before the next"),
     )
+    for rise, how in savings:
+        if sample(rise) < _WORTH_SAYING * sample(estimate.rise_high):
+            page.paragraph(f"The rise is at most {about(rise)} {how}.", "dim")
 
 
 def _draw_live(page: Page, use: MemoryUse, notation: Notation, every_row: bool) -> None:

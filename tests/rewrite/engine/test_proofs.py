@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import shapewise as sw
-from shapewise.dims import eq, ge, le, minimum, symbol
+from shapewise.dims import eq, ge, le, maximum, minimum, symbol
 from shapewise.rewrite.engine import registry
-from shapewise.rewrite.engine.proofs import Status, judge
+from shapewise.rewrite.engine.proofs import Status, implies_by_cases, judge
 from shapewise.rewrite.engine.registry import RewriteRule
 
 from support.cli import run, saved
@@ -156,3 +156,12 @@ def test_a_new_node_may_not_need_a_tensor_to_have_one_element(op_type, x, scalar
     text = f"(float[n] x, int64[r] s) => (y) {{ some = Reshape(x, s) a = Relu({x}) y = Add(a, some) }}"
     result = sw.optimize(model(text), mine("Relu", with_scalar))
     assert not result.applied and "Mine" in result.skipped
+
+
+@pytest.mark.parametrize(("window", "follows"), [(3, True), (1, False)])
+def test_a_check_on_a_window_implies_the_check_on_the_whole(window, follows):
+    """Two lengths must be equal, or one be 1. A window of one row would be broadcast at any odd length."""
+    half = (N + 1) // 2
+    left_out = 2 * maximum(0, half - window)
+    on_window = eq(2 * half - left_out, N - left_out), eq(N - left_out, 1)
+    assert implies_by_cases(on_window, (eq(2 * half, N), eq(N, 1))) == follows
