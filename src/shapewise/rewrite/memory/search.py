@@ -22,7 +22,7 @@ from shapewise.results.needs import count_for, needed_by
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.memory.pattern import without_memory_pattern
 from shapewise.rewrite.memory.shortfall import shortfall
-from shapewise.rewrite.memory.tiled import Tiled
+from shapewise.rewrite.memory.tiled import Tiled, TileWithin
 from shapewise.rewrite.memory.tilers import Tilers
 
 _STEPS_DOWN, _STEPS_UP = 3, 3  # the most limits that are tried before one fits, and after
@@ -48,30 +48,29 @@ class Point(NamedTuple):
 
 def cheapest_that_fits(whole: Tiled, budget: Budget, asked: Asked) -> Trial:
     """A result must fit at every size that was `asked`. Raises BudgetError where no tiling that was tried does."""
-    search = _Search(whole, budget, asked, keeps_pattern=True)
+    searching = partial(_Search, whole, Tilers(whole).within, budget, asked)
+    search = searching(keeps_pattern=True)
     if budget.runtime == ARENA:
         return search.result()
-    # Without a pattern, the outputs take memory that other tensors have left.
-    nested = partial(_Search, replace(whole, reserves_outputs=False), budget, asked, keeps_pattern=False)
     try:
         best = search.result()
     except BudgetError as first_error:
         if not search.met_halos:
             raise
         try:
-            return nested().result()
+            return searching(keeps_pattern=False).result()
         except BudgetError as error:
             raise min(first_error, error, key=attrgetter("least")) from None
     if search.is_wasteful(best):
         with suppress(BudgetError):
-            other = nested().result()
+            other = searching(keeps_pattern=False).result()
             return other if best.tiled.work_beyond(other.tiled) > _LITTLE_WORK else best
     return best
 
 
 class _Search:
-    def __init__(self, whole: Tiled, budget: Budget, asked: Asked, *, keeps_pattern: bool) -> None:
-        self.within, self.budget, self.asked, self._keeps_pattern = Tilers(whole).within, budget, asked, keeps_pattern
+    def __init__(self, whole: Tiled, within: TileWithin, budget: Budget, asked: Asked, *, keeps_pattern: bool) -> None:
+        self.within, self.budget, self.asked, self._keeps_pattern = within, budget, asked, keeps_pattern
         self.met_halos = False
         self._given, self.whole = whole, self._judged(whole)
         self.last = self.whole

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from shapewise.rewrite.memory.editing import places_to_try
 from shapewise.rewrite.memory.strips.frames import spatial_axes
@@ -17,6 +17,7 @@ class Tilers:
 
     def __init__(self, whole: Tiled) -> None:
         self._whole, self._plain = whole, Tiler(whole)
+        self._after_strips = lru_cache(1)(Tiler)
 
     def within(self, limit: int) -> Tiled:
         """A `TileWithin`."""
@@ -41,4 +42,4 @@ class Tilers:
             if alone.least <= max(limit, first.least):
                 yield alone.within(limit)
             elif (strips := first.within(limit)).regions:
-                yield Tiler(strips).within(limit)
+                yield self._after_strips(strips).within(limit)

@@ -21,6 +21,7 @@ from shapewise.rewrite.memory.tiles import add_loop
 
 _THRESHOLD_STEP = 1.25  # tensors that differ less in size are tiled together
 _NEGLIGIBLE = 1024  # a tensor this many times smaller than the largest is never tiled
+_PATIENCE, _PROGRESS = 3, 0.95  # smaller tensors are left once so many tilings in a row fail to lower the peak so far
 _SMALL_TILE = 16  # a tile that takes this many times less than the limit adds little to it
 _ROWS_TO_VERIFY = 2  # at the small sizes of verification, the real tiles would hold everything
 
@@ -144,8 +145,10 @@ class Tiler:
     def _finest_tilings(self, places: Sequence[Place]) -> Iterator[Finest]:
         """First of the largest tensors only, and then of smaller and smaller ones."""
         sizes = [size for place in places for name, size in place.nbytes.items() if name not in place.flow.fixed]
-        tried = set[object]()
+        tried, peaks = set[object](), [self._whole.peak]
         for threshold in _thresholds(sizes):
+            if len(peaks) > _PATIENCE and min(peaks[-_PATIENCE:]) > _PROGRESS * min(peaks[:-_PATIENCE]):
+                return
             while sites := [Site(place, region) for place in places for region in Finder(place, threshold).regions()]:
                 key = tuple((place, tuple(region.inputs), tuple(region.outputs)) for place, region in sites)
                 if key in tried:
@@ -162,6 +165,7 @@ class Tiler:
                 else:
                     if isinstance(peak, int):
                         self._least = min(self._least, tiled, key=lambda each: each.peak)
+                        peaks.append(tiled.peak)
                         yield Finest(tiling, tiled.peak, _rooms(tiled, loops))
                     break
 
