@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import shapewise as sw
+from shapewise.analysis.ranges.zeros import TAKE_EMPTY_INPUTS
 
 from support.cli import DECODER, refusal, run, run_json, saved
 from support.graphs import random_graph
@@ -28,6 +29,13 @@ SUM = "(float[n] x, float[m] z) => (y) { y = Add(x, z) }"
 TENTH = "(float[n] x) => (y) <int64 i = {9}> { y = Gather(x, i) }"
 LOOKUP = """(float[n] x) => (y) <int64[6] order = {0, 1, 2, 1, 7, 0}, float[3] table = {1, 2, 3}, int64[1] zero = {0}> {
     n = Shape(x) first = Slice(order, zero, n) y = Gather(table, first) }"""
+# It makes 1000 floats for each element past the last square, which no formula follows.
+PAST_A_SQUARE = """(float[n] x) => (y) <int64[1] k = {1000}> { n = Shape(x) f = Cast<to = 1>(n) r = Sqrt(f)
+    root = Cast<to = 7>(r) square = Mul(root, root) over = Sub(n, square) size = Mul(over, k)
+    y = ConstantOfShape(size) }"""
+# At some sizes, float32 rounds the resized length down to 223.
+RESIZED = """(float[n] x, float[224] w) => (y) <float[1] wanted = {224}> { n = Shape(x) f = Cast<to = 1>(n)
+    scale = Div(wanted, f) a = Resize(x, "", scale) y = Add(a, w) }"""
 FIGURES = ("macs", "flops", "traffic", "peak_memory")
 
 
@@ -62,6 +70,8 @@ def outputs_in_onnxruntime(text, ranges):
         (LOOKUP, {"n": range(200)}),
         (PADDING, {"b": range(3), "n": range(3, 40)}),
         (SHORT_IS_SQUARE, {"n": range(1, 200)}),
+        (PAST_A_SQUARE, {"n": range(20, 301)}),
+        (RESIZED, {"n": range(1, 301)}),
     ],
 )
 def test_onnxruntime_agrees_on_what_runs_and_on_the_longest_axes(text, ranges):
@@ -131,6 +141,46 @@ def test_what_the_formulas_may_miss_is_not_called_proved(tmp_path):
     assert "in the range runs" not in run(path, "--at=n=1..999").out
 
 
+def test_a_size_without_a_formula_is_found_by_trying_each():
+    ranged = sw.analyze(model(PAST_A_SQUARE)).at(n="20..300")
+    assert ranged.worst("peak_memory") == (4 * (288 + 32_000) + 8, {"n": 288}, True)
+    assert ranged.fit("1GiB").fits and not ranged.fit(100_000, runtime="arena").fits
+
+
+def test_a_worst_case_that_nothing_bounds_is_unknown(tmp_path):
+    words = saved(tmp_path, PAST_A_SQUARE), "--at=n=20..99999"
+    assert any(line.startswith("Peak memory at least") for line in run(*words).lines)
+    for command in ("summary", "memory", "cost"):
+        screen = " ".join(run(command, *words).lines)
+        assert "the worst case is unknown" in screen and "upper bound" not in screen
+    assert "each size can be tried" in refusal("fit", *words, "--memory=1GiB")
+
+
+def test_a_size_that_the_search_for_the_totals_finds_to_fail_is_an_error_at_once():
+    analysis = sw.analyze(model(RESIZED))
+    assert analysis.at(n=1).shape("y") == analysis.at(n=2048).shape("y") == (224,)
+    with pytest.raises(sw.ShapeError, match="not every size"):
+        analysis.at(n="1..2048")
+
+
+def test_nothing_is_claimed_of_a_kernel_with_an_empty_input(tmp_path):
+    text = "(float[n,b,1] x, float[1,3,1] w) => (y) { y = GRU<hidden_size = 1>(x, w, w) }"  # onnxruntime aborts
+    path = saved(tmp_path, text)
+    for sizes in ("n=8,b=0..12", "n=1..8,b=0"):
+        screen = run(path, "--at", sizes).out
+        assert "in the range runs" not in screen and "At b=0, a runtime may still refuse" in screen
+        assert run_json(path, "--at", sizes)["is_proved"] is False
+    assert run_json(path, "--at=n=8,b=1..12")["is_proved"]
+
+
+@pytest.mark.parametrize("op_type", sorted(TAKE_EMPTY_INPUTS))
+def test_onnxruntime_runs_what_is_said_to_take_empty_inputs(op_type):
+    calls = {"Cast": "<to = 7>(x)", "Concat": "<axis = 0>(x, x)", "Slice": "(x, i, i)"}
+    calls |= dict.fromkeys(("Unsqueeze", "Gather"), "(x, i)") | dict.fromkeys(("Add", "Sub", "Mul", "Div"), "(x, x)")
+    text = f"(float[2,n] x) => (y) <int64[1] i = {{0}}> {{ y = {op_type}{calls.get(op_type, '(x)')} }}"
+    assert all(shape is not None for _, shape in outputs_in_onnxruntime(text, {"n": range(2)}))
+
+
 @pytest.mark.parametrize(("last", "is_proved"), [(0, True), (3000, False)])
 def test_positions_that_are_cut_from_a_stored_range(last, is_proved):
     proto = model("""(float[n] x) => (y) <int64[1] zero = {0}> {
@@ -145,7 +195,8 @@ def test_a_budget_holds_at_every_size(runtime):
     analysis = sw.analyze(model(PADDING))
     fit = analysis.at(n="1..60").fit("64MiB", runtime=runtime)
     each = [analysis.at(n=n).largest("b", "64MiB", runtime=runtime) for n in range(1, 61)]
-    assert (fit.solve, fit.largest) == ("b", min(each)) and min(each) < each[-1]
+    assert fit.solve == "b" and min(each) < each[-1]
+    assert fit.largest == min(each) if runtime == "arena" else fit.largest < min(each)  # one session runs them all
     assert analysis.at(b=fit.largest, n="1..60").fit("64MiB", runtime=runtime).fits
     assert not analysis.at(b=fit.largest + 1, n="1..60").fit("64MiB", runtime=runtime).fits
 

@@ -97,6 +97,37 @@ def test_the_budget_holds_where_outputs_are_kept_during_the_next_run(tmp_path):
     assert max(BUDGET / 2, 2 * largest * 4096) < kept <= BUDGET
 
 
+SERVING = """
+import re, sys, numpy, onnxruntime
+def resident(field): return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = resident("VmRSS")
+session = onnxruntime.InferenceSession(sys.argv[1])
+for n in map(int, sys.argv[2:]):
+    for _ in range(2):
+        y = session.run(None, {each.name: numpy.ones((n, 4), "f") for each in session.get_inputs()})
+print(resident("VmHWM") - before)
+"""
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("(float[n,4] x) => (y) { a = MatMul(x, w) y = ReduceSum(a) }", range(500, 9001, 500)),
+        ("(float[n,4] x) => (y) { y = MatMul(x, w) }", range(500, 9001, 500)),
+        # The two inputs give every size the same key, so the second size holds the first one's block.
+        ("(float[n,4] x, float[n,4] z) => (y) { s = Add(x, z) a = MatMul(s, w) y = ReduceSum(a) }", (9000, 8999)),
+    ],
+    ids=["rising", "rising with outputs", "the block of another size"],
+)
+def test_a_range_holds_for_one_session_that_runs_many_sizes(text, sizes, tmp_path):
+    onnx.save(with_weights(text, 17, w=(4, 1024)), path := tmp_path / "m.onnx")
+    served = int(subprocess.check_output([sys.executable, "-c", SERVING, path, *map(str, sizes)]))
+    fit = sw.analyze(path).at(n="1..9000").fit("1GiB")
+    assert 2 * 9000 * 4096 < served <= fit.needed < 2 * served
+    assert fit.runtime.at_most == fit.needed
+
+
 @on_linux
 def test_weights_in_a_body_are_copied():
     names = [f"w{at}" for at in range(24)]
@@ -114,7 +145,6 @@ def test_the_sizes_below_the_largest_fit_too(budget):
     text, weights = MODELS["convolutions"]
     analysis = sw.analyze(with_weights(text, 17, **weights))
     largest = analysis.largest("n", budget)
-    assert analysis.at(n=range(1, largest + 1)).fit(budget).fits
     assert all(analysis.at(n=n).fit(budget).fits for n in range(largest, 0, -(largest // 16 + 1)))
     assert not analysis.at(n=range(1, 2 * largest)).fit(budget).fits
 

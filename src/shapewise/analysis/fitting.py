@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from shapewise.analysis.replayed import samples_below
-from shapewise.cost.placeholders import has_quantized_bytes, known_part
+from shapewise.cost.placeholders import excess_in_range, has_quantized_bytes, known_part
 from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
 from shapewise.errors import UndecidedError, UsageError
 from shapewise.opkit.trace import Clause
@@ -19,6 +19,9 @@ def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> N
     if has_quantized_bytes(figure):
         unknown = "the bytes of the weights, and the quantization_config is not understood"
         raise UsageError(f"{purpose} needs {unknown}: put the safetensors files beside it, or use llm with --weights")
+    if str(excess_in_range()) in symbols_of(figure):
+        unknown = "the worst case, and the model computes a size that no formula bounds"
+        raise UsageError(f"{purpose} needs {unknown}: give a range so short that each size can be tried")
     if known_part(figure) != figure:
         raise UsageError(f"{purpose} needs the size of every tensor: strings, gaps or inputs of no shape hide some")
     if free := sorted(symbols_of(figure) - {but_for}):

@@ -6,7 +6,7 @@ import re
 
 from shapewise.dims import Dim, Size, Substitution, symbol, symbols_of
 
-_NAME = re.compile(r"unknown_(macs|flops|traffic|bytes)_\w+")
+_NAME = re.compile(r"unknown_(macs|flops|traffic|bytes|excess)_\w+")
 
 
 def placeholder(figure: str, place: str) -> Dim:
@@ -16,6 +16,11 @@ def placeholder(figure: str, place: str) -> Dim:
 def quantized_bytes(index: int) -> Dim:
     """For a weight of a checkpoint whose quantisation is not understood."""
     return placeholder("bytes", f"quantized_{index}")
+
+
+def excess_in_range() -> Dim:
+    """By how much a figure's worst case in a range is above the greatest value that was found."""
+    return placeholder("excess", "in_range")
 
 
 def has_quantized_bytes(figure: Size) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.ranges.model import RangedModel
 from shapewise.analysis.sizes import spelt
-from shapewise.dims import Size
+from shapewise.cost.placeholders import excess_in_range, known_part
+from shapewise.dims import Size, symbols_of
 from shapewise.render.page import Page
 
 
@@ -17,6 +19,11 @@ def draw_whether_all_run(page: Page, model: SizedModel) -> None:
     provided = f", provided that {left[0]}{' and so on' * (len(left) > 1)}" if left else ""
     if model.is_proved:
         page.paragraph(f"Every size in {ranges} runs{provided}.", "green")
+    elif isinstance(model, RangedModel) and model.doubt_at_zero:
+        zeros, node = model.doubt_at_zero
+        page.paragraph(f"The shapes agree at every size in {ranges}{provided}.", "green")
+        doubt = f"At {spelt(zeros)}, a runtime may still refuse the empty input of {node.name!r} ({node.op_type})."
+        page.paragraph(doubt, "yellow")
     elif model.gaps:
         page.paragraph(
             f"Every size in {ranges} meets the known requirements{provided}. Some nodes are not understood.", "yellow"
@@ -51,6 +58,11 @@ def draw_worst_cases(
         value = f", {case.value:,}," if isinstance(case.value, int) else ""
         if case.is_exact:
             page.paragraph(f"{title}: the worst case{value} is at {spelt(case.sizes)}.")
+        elif str(excess_in_range()) in symbols_of(case.value):
+            found = f" It is at least {least:,}." if isinstance(least := known_part(case.value), int) else ""
+            page.paragraph(f"{title}: the worst case is unknown, since no formula bounds it.{found}", "yellow")
+        elif shown and not value:
+            page.paragraph(f"{title}: the worst case may be at other sizes, and greater.", "yellow")
         else:
             page.paragraph(f"{title}: the worst case{value} is an upper bound, and may not be reached.", "yellow")
     if shown is None and len(special) < len(cases):

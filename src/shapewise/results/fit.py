@@ -20,6 +20,7 @@ from shapewise.errors import ShapeError, UsageError
 from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import Footprint, footprint_of
+from shapewise.results.many_sizes import ManySizes
 from shapewise.results.needs import count_for, needed_by, overhead_advice, runtime_for
 
 _AMPLE = 2**70
@@ -83,7 +84,8 @@ class Fit:
         """The parts of what onnxruntime takes, where the verdict is for that."""
         if self.runtime_name != ONNXRUNTIME:
             return None
-        return footprint_of(at_larger_branches(self.at_largest.at_worst(count_for(self.budget))), ONNXRUNTIME)
+        worst = at_larger_branches(self.at_largest.at_worst(count_for(self.budget)))
+        return footprint_of(worst, ONNXRUNTIME, ManySizes.of(self.at_largest))
 
     @cached_property
     def in_pieces(self) -> int | None:

@@ -15,6 +15,7 @@ from shapewise.errors import UsageError, not_found
 from shapewise.memory.onnxruntime.arena import FIRST_REGION, Request, live_bytes, resident_bytes
 from shapewise.memory.onnxruntime.rounding import safe_bytes, worst_bytes
 from shapewise.memory.onnxruntime.runs import requests_of
+from shapewise.results.many_sizes import ANY_ORDER, ManySizes
 
 Evaluate = Callable[[Size], int]
 
@@ -52,19 +53,20 @@ class Measured:
     rise: int
 
 
-def footprint_of(model: SizedModel, runtime: str) -> Footprint:
+def footprint_of(model: SizedModel, runtime: str, many: ManySizes | None = None) -> Footprint:
     if runtime != "onnxruntime":
         raise not_found("runtime", runtime, ["onnxruntime"])
-    found = estimate_for(model)
+    found = estimate_for(model, many)
     options = found.upper_end(has_pattern=False), found.upper_end(keeps_outputs=False)
     return Footprint(runtime, found.session, found.loading, found.rise, found.rise_low, found.rise_high, *options)
 
 
-def estimate_for(model: SizedModel) -> Estimate:
+def estimate_for(model: SizedModel, many: ManySizes | None = None) -> Estimate:
+    """With `many`, the upper ends are for a session that also runs at the other sizes of a range."""
     model.source.require_onnx("an estimate for onnxruntime")
     if model.derivation.what_if.shared:
         raise UsageError("the estimate for onnxruntime is for its default settings, in which no KV cache is shared")
-    return Estimate(model)
+    return Estimate(model, many)
 
 
 class Estimate:
@@ -74,8 +76,8 @@ class Estimate:
     worst ratio that replays at sample sizes show.
     """
 
-    def __init__(self, model: SizedModel) -> None:
-        general = model.narrowing.general
+    def __init__(self, model: SizedModel, many: ManySizes | None = None) -> None:
+        general, self._many = model.narrowing.general, many
         self._model, self._process = model, model.derivation.process(general)
         # A session loads both branches of an If, and only the walk with every symbol free has both.
         load = general.process(general).load
@@ -108,19 +110,25 @@ class Estimate:
 
     def upper_end(self, *, has_pattern: bool = True, keeps_outputs: bool = True) -> Size:
         """With `keeps_outputs`, it also holds for a caller who keeps one run's outputs during the next."""
+        many, schedules, fixed = self._many, self._process.schedules, self._inputs
+        if many and has_pattern:
+            fixed += max(map(many.patterns_bytes, schedules))
 
         def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request], float], int]) -> int:
             arena = max(
                 measure(requests_of(schedule, evaluate, has_pattern, is_kept), _ALLOWANCES[is_kept])
-                for schedule in self._process.schedules
+                for schedule in schedules
                 for is_kept in {False, keeps_outputs}
             )
+            if many:
+                in_turn = (many.arena_bytes(each, evaluate, has_pattern, keeps_outputs) for each in schedules)
+                arena = max(ceil(ANY_ORDER * arena), *in_turn)
             return arena + self._tables(evaluate)
 
         if self._evaluate:
-            return self._inputs + replayed(self._evaluate, safe_bytes)
+            return fixed + replayed(self._evaluate, safe_bytes)
         ratio = max(replayed(each, worst_bytes) / max(each(self._both_peaks), FIRST_REGION) for each in self._samples())
-        return self._inputs + FIRST_REGION + ceil(_SHARE * max(ratio, 1)) * self._both_peaks // _SHARE
+        return fixed + FIRST_REGION + ceil(_SHARE * max(ratio, 1)) * self._both_peaks // _SHARE
 
     def _tables(self, evaluate: Evaluate) -> int:
         return max(map(evaluate, self._process.tables))

@@ -15,6 +15,7 @@ from shapewise.memory.lifetimes import Buffer
 from shapewise.memory.plan import Plan
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import footprint_of
+from shapewise.results.many_sizes import ManySizes
 from shapewise.results.needs import count_for
 
 INTERMEDIATE = "intermediate"
@@ -42,7 +43,8 @@ class MemoryUse:
     def __init__(self, model: SizedModel, plan: Plan | None, runtime: str | None = None) -> None:
         self.runtime = None
         if runtime is not None:
-            self.runtime = footprint_of(model.at_worst(count_for(Budget(0, runtime=ONNXRUNTIME))), runtime)
+            worst = model.at_worst(count_for(Budget(0, runtime=ONNXRUNTIME)))
+            self.runtime = footprint_of(worst, runtime, ManySizes.of(model))
         self.asked, model = model, model.at_worst(attrgetter("peak_memory"))
         self.inner, self.plan, self.sample = model, plan, SampleSizes(model)
         self._kinds = _kinds_in(model)

@@ -12,6 +12,7 @@ from shapewise.dims import Size, maximum
 from shapewise.errors import UsageError, not_found
 from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
 from shapewise.results.footprint import estimate_for
+from shapewise.results.many_sizes import ManySizes
 from shapewise.units import in_bytes
 
 
@@ -47,7 +48,11 @@ def count_for(budget: Budget) -> Callable[[SizedModel], Size]:
     count = partial(needed_by, budget=budget)
     if budget.runtime != ONNXRUNTIME:
         return count
-    return Replayed(count, lambda model: estimate_for(at_larger_branches(model)).allocated)
+
+    def in_one_session(model: SizedModel, ranged: SizedModel) -> Size:
+        return _in_onnxruntime(at_larger_branches(model), budget, ManySizes.of(ranged))
+
+    return Replayed(count, lambda model: estimate_for(at_larger_branches(model)).allocated, in_one_session)
 
 
 def needed_by(model: SizedModel, budget: Budget) -> Size:
@@ -56,14 +61,18 @@ def needed_by(model: SizedModel, budget: Budget) -> Size:
         return model.worst(count_for(budget)).value
     model = at_larger_branches(model)
     if budget.runtime == ONNXRUNTIME:
-        estimate = estimate_for(model)
-        running = estimate.session + estimate.rise_high
-        return maximum(estimate.loading, running) if budget.weights else running - model.weight_bytes
+        return _in_onnxruntime(model, budget)
     if budget.runtime == TORCH:
         peak = model.derivation.eager_run.resident(model.figure, model.weight_bytes)
     else:
         peak = model.peak_memory
     return peak + (model.weight_bytes if budget.weights else 0)
+
+
+def _in_onnxruntime(model: SizedModel, budget: Budget, many: ManySizes | None = None) -> Size:
+    estimate = estimate_for(model, many)
+    running = estimate.session + estimate.rise_high
+    return maximum(estimate.loading, running) if budget.weights else running - model.weight_bytes
 
 
 def overhead_advice(model: SizedModel, budget: Budget) -> str | None:

@@ -8,11 +8,16 @@ from shapewise.dims.solver.boxes import Box, holds_throughout
 from shapewise.dims.solver.conditions import names_in
 
 
+def settled_by_one_size(model: SizedModel, box: Box, at_one_size: SizedModel) -> set[str]:
+    """The unknowns that are computed from sizes in a way that no formula follows."""
+    return model.free.keys() - at_one_size.free.keys() - box.keys()
+
+
 def formulas_show_every_fault(model: SizedModel, box: Box, at_one_size: SizedModel) -> bool:
     findings = model.trace.findings
     if findings.may_hide_faults or not all(_is_cut_from_valid_indices(model, x) for x in findings.open_indices):
         return False
-    settled = model.free.keys() - at_one_size.free.keys() - box.keys()  # unknowns to which one size gives a value
+    settled = settled_by_one_size(model, box, at_one_size)
     for constraint in findings.constraints:
         names = names_in(clause := clause_at(constraint.clause, model.pending))
         is_unchecked = not names.isdisjoint(settled) or (constraint.branch and not names.isdisjoint(box))

@@ -8,6 +8,7 @@ from itertools import count, zip_longest
 
 from shapewise.analysis.records import Worst
 from shapewise.analysis.replayed import samples_below
+from shapewise.cost.placeholders import excess_in_range
 from shapewise.dims import Size, at_least, ceil_divide, maximum, symbols_of
 from shapewise.dims.expr.core import all_atoms, from_terms, terms_of
 from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves, interval, points_in, top_of
@@ -15,10 +16,11 @@ from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves
 _TERMS_BOUNDED, _FEWEST_STEPS = 200_000, 128  # in one search
 
 
-def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: int) -> Worst:
+def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: int, is_tried: bool = False) -> Worst:
     """`formula` is at least the figure throughout the box. `value_at` is exact, and is asked at most `walks` times.
 
-    The top of the box wins a tie.
+    With `is_tried`, it may be asked at every size. The top of the box wins a tie. Where only a walk gives an unknown
+    its size, and nothing bounds it, the value is the greatest that was found plus a placeholder.
     """
     top = top_of(box)
     at_top = value_at(top)
@@ -37,29 +39,41 @@ def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: 
         return worst
     if not loose and at_least(value_at(worst.sizes), as_symbols(box)(formula)):
         return Worst(value_at(worst.sizes), worst.sizes)
-    if count_of(box) <= walks:
+    if is_tried or count_of(box) <= walks:
         return worst_of([Worst(value_at(point), point) for point in points_in(box)])
-    return worst
+    if loose.isdisjoint(symbols_of(worst.value)):
+        return worst
+    found = worst_of([Worst(value_at(point), point) for point in _at_and_below([top], box, walks)])
+    return Worst(found.value + excess_in_range(), found.sizes, is_exact=False)
 
 
 def greatest_replayed(
-    guide: Size, box: Box, guide_at: Callable[[Point], Size], value_at: Callable[[Point], Size], walks: int
+    highest: Worst, box: Box, guide_at: Callable[[Point], Size], value_at: Callable[[Point], Size], walks: int
 ) -> Worst:
-    """For a figure that mostly grows with `guide`: its greatest value where that is highest, at the top, and below."""
+    """For a figure that mostly grows with a guide: the most where that is `highest`, at the top, and below."""
     if count_of(box) <= walks:
         return worst_of([Worst(value_at(point), point) for point in points_in(box)])
-    highest = greatest(guide, box, guide_at, walks)
-    peaks = [top_of(box), highest.sizes]
+    points = _at_and_below([top_of(box), highest.sizes], box, walks)
+    worst = worst_of([Worst(value_at(point), point) for point in points])
+    if highest.is_exact:
+        return worst
+    # The guide has only a bound, and the figure grows in proportion up to that.
+    return Worst(in_proportion(worst.value, highest.value, guide_at(highest.sizes)), worst.sizes, is_exact=False)
+
+
+def in_proportion(value: Size, bound: Size, reached: Size) -> Size:
+    """`value`, times as much as `bound` is above `reached`."""
+    if str(excess_in_range()) in symbols_of(bound):
+        return value + excess_in_range()
+    return ceil_divide(value * bound, maximum(reached, 1))
+
+
+def _at_and_below(peaks: list[Point], box: Box, walks: int) -> list[Point]:
     lines = [[peak | {name: size} for size in samples_below(box[name], peak[name])] for peak in peaks for name in box]
     nearest_first = [point for points in zip_longest(*lines) for point in points if point]
     below = list(dict.fromkeys(tuple(point[name] for name in box) for point in nearest_first))[:walks]
     points = sorted({*below, *(tuple(peak[name] for name in box) for peak in peaks)})
-    worst = worst_of([Worst(value_at(point), point) for point in (dict(zip(box, each)) for each in points)])
-    if highest.is_exact:
-        return worst
-    # The guide has only a bound, and the figure grows in proportion up to that.
-    reached = maximum(guide_at(highest.sizes), 1)
-    return Worst(ceil_divide(worst.value * highest.value, reached), worst.sizes, is_exact=False)
+    return [dict(zip(box, each)) for each in points]
 
 
 def worst_of(cases: list[Worst]) -> Worst:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.model import SizedModel
+from shapewise.analysis.replayed import Replayed
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Size
 from shapewise.dims.solver.boxes import top_of
@@ -22,9 +23,10 @@ def largest_throughout(model: SizedModel, name: str, limit: int, count: Callable
     So every larger size is ruled out by some witness.
     """
     witness, most = model.unranged.at(top_of(model.ranges)), _AS_GOOD_AS_ENDLESS
-    is_endless = witness.largest(name, limit, count) is None
+    at_one_size = count.throughout(model) if isinstance(count, Replayed) else count
+    is_endless = witness.largest(name, limit, at_one_size) is None
     for _ in range(_MOST_WITNESSES):
-        size = _proposed(witness, name, limit, count, most)
+        size = _proposed(witness, name, limit, at_one_size, most)
         try:
             worst = model.at({name: size}).worst(count)
         except ShapeError as error:
@@ -34,7 +36,7 @@ def largest_throughout(model: SizedModel, name: str, limit: int, count: Callable
             if worst.value <= limit:
                 return None if is_endless and size > _AS_GOOD_AS_ENDLESS // 2 else size
             failing = worst.sizes
-            if count(model.unranged.at({**failing, name: size})) <= limit:
+            if at_one_size(model.unranged.at({**failing, name: size})) <= limit:
                 return _by_the_bound(model, witness, name, limit, count, size)
         witness, most = model.unranged.at(failing), size - 1
     raise UndecidedError(f"the search for the largest {name} gave up near {most:,}: try sizes one at a time")

@@ -12,15 +12,17 @@ from onnx import GraphProto
 from shapewise.analysis.annotate import annotate
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.model import SizedModel
-from shapewise.analysis.ranges.greatest import greatest, greatest_replayed, worst_of
+from shapewise.analysis.ranges.greatest import greatest, greatest_replayed, in_proportion, worst_of
 from shapewise.analysis.ranges.largest import largest_throughout
-from shapewise.analysis.ranges.pieces import Cover
+from shapewise.analysis.ranges.pieces import Cover, Piece
 from shapewise.analysis.records import NodeInfo, Worst
 from shapewise.analysis.replayed import Replayed
 from shapewise.analysis.sizes import read_ranges, spelt
+from shapewise.cost.placeholders import known_part
 from shapewise.dims import Condition, Size
 from shapewise.dims.solver.boxes import Box, Point, holds_throughout, length_of, top_of
 from shapewise.errors import UsageError
+from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Constraint
 from shapewise.units import read_bytes
@@ -39,6 +41,10 @@ def _worst_case(key: str) -> property:
     return property(lambda model: model.worst(attrgetter(key)).value)
 
 
+def _worst_of(cases: list[Worst]) -> Worst:
+    return worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
+
+
 class RangedModel(SizedModel):
     """What it does not override, such as `sizes` and `figure`, is for the top of the ranges."""
 
@@ -52,32 +58,56 @@ class RangedModel(SizedModel):
         super().__init__(top.narrowing, top.traced_region)
         self.ranges, self.is_proved = ranges, self._cover.is_proved
         self._worst: dict[object, Worst] = {}
+        if self._cover.may_fail_later:  # the search for a worst case tries more sizes, so let it fail here
+            for key in ("flops", "traffic", "peak_memory"):
+                self.worst(attrgetter(key))
+
+    @property
+    def doubt_at_zero(self) -> tuple[Point, Node] | None:
+        """Sizes of 0 and a node that may refuse them, where all else is proved."""
+        return self._cover.doubt_at_zero
 
     @property
     def unranged(self) -> SizedModel:
         return self._unranged
 
     def worst(self, figure: Callable[[SizedModel], Size]) -> Worst:
-        if figure in self._worst:
-            return self._worst[figure]
-        cover = self._cover
+        if not isinstance(figure, Replayed):
+            return self._worst_by_formula(figure)
+        if figure not in self._worst:
+            self._worst[figure] = self._in_one_session(figure, self._worst_alone(figure))
+        return self._worst[figure]
 
-        def at_point(figure: Callable[[SizedModel], Size]) -> Callable[[Point], Size]:
-            return lambda point: figure(cover.at(point))
+    def _worst_by_formula(self, figure: Callable[[SizedModel], Size]) -> Worst:
+        pieces = self._cover.pieces
+        formulas = tuple(figure(piece.model) for piece in pieces)  # many nodes and axes share them
+        if formulas not in self._worst:
+            value_at = self._at_point(figure)
+            self._worst[formulas] = _worst_of([self._greatest(*each, value_at) for each in zip(formulas, pieces)])
+        return self._worst[formulas]
 
-        value_at = at_point(cache(figure))
-        # While other sizes are free, a replayed figure is a formula like any other.
-        if isinstance(figure, Replayed) and isinstance(value_at(top_of(self.ranges)), int):
-            key: object = figure
-            guide, guide_at = figure.guide, at_point(figure.guide)
-            cases = [greatest_replayed(guide(x), box, guide_at, value_at, cover.walks) for x, box in cover.pieces]
-        else:
-            key = formulas = tuple(figure(piece.model) for piece in cover.pieces)  # many nodes and axes share them
-            if key in self._worst:
-                return self._worst[key]
-            cases = [greatest(each, piece.box, value_at, cover.walks) for each, piece in zip(formulas, cover.pieces)]
-        self._worst[key] = worst_of(sorted(cases, key=lambda case: tuple(case.sizes.values())))
-        return self._worst[key]
+    def _worst_alone(self, figure: Replayed[SizedModel]) -> Worst:
+        """Of the sizes, each in a process of its own."""
+        value_at, guide_at = self._at_point(figure), self._at_point(figure.guide)
+        if not isinstance(value_at(top_of(self.ranges)), int):  # while other sizes are free, it is a formula too
+            return self._worst_by_formula(figure)
+        cases = []
+        for piece in self._cover.pieces:
+            highest = self._greatest(figure.guide(piece.model), piece, guide_at)
+            cases.append(greatest_replayed(highest, piece.box, guide_at, value_at, self._cover.walks))
+        return _worst_of(cases)
+
+    def _in_one_session(self, figure: Replayed[SizedModel], alone: Worst) -> Worst:
+        at_worst = self._cover.at(alone.sizes)
+        value = figure.throughout(self)(at_worst)
+        return alone._replace(value=value if alone.is_exact else in_proportion(value, alone.value, figure(at_worst)))
+
+    def _at_point(self, figure: Callable[[SizedModel], Size]) -> Callable[[Point], Size]:
+        remembered = cache(figure)
+        return lambda point: remembered(self._cover.at(point))
+
+    def _greatest(self, formula: Size, piece: Piece, value_at: Callable[[Point], Size]) -> Worst:
+        return greatest(formula, piece.box, value_at, self._cover.walks, self._cover.has_tried(piece.box))
 
     def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
         return self._cover.at(self.worst(figure).sizes)
@@ -95,7 +125,12 @@ class RangedModel(SizedModel):
         def length(model: SizedModel, axis: int) -> Size:
             return (model.shape(tensor) or ())[axis]
 
-        return tuple(self.worst(partial(length, axis=axis)).value for axis in range(len(dims or ())))
+        def longest(axis: int) -> Size:
+            """One placeholder for all that have no bound would make them look equal."""
+            size = self.worst(partial(length, axis=axis)).value
+            return size if known_part(size) == size else length(self._unranged, axis)
+
+        return tuple(map(longest, range(len(dims or ()))))
 
     def fact(self, tensor: str) -> Fact:
         fact = super().fact(tensor)

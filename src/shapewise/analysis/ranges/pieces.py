@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from shapewise.analysis.model import SizedModel
-from shapewise.analysis.ranges.faults import formulas_show_every_fault
+from shapewise.analysis.ranges.faults import formulas_show_every_fault, settled_by_one_size
+from shapewise.analysis.ranges.zeros import node_that_may_refuse_zeros
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Dim, Substitution, eq, symbol, symbols_of
 from shapewise.dims.solver.boxes import (
@@ -26,9 +28,11 @@ from shapewise.dims.solver.boxes import (
 from shapewise.dims.solver.conditions import Clause, names_in
 from shapewise.dims.solver.regions import contains
 from shapewise.errors import ShapeError, UndecidedError
+from shapewise.graph.records import Node
 from shapewise.opkit.trace import Trace
 
 _NODES_WALKED, _FEWEST_WALKS, _MOST_WALKS = 20_000, 4, 64  # for one question about single sizes
+_MOST_TRIALS = 1024  # of a piece in which only a walk tells some size
 _MOST_PIECES = 48
 
 
@@ -49,10 +53,24 @@ class Cover:
         self._points: dict[tuple[int, ...], SizedModel] = {}
         nodes = sum(len(trace.steps) for trace in _traces_in(model.trace))
         self.walks = min(max(_NODES_WALKED // max(nodes, 1), _FEWEST_WALKS), _MOST_WALKS)
-        self.is_proved = not model.gaps
+        self._trials = min(max(_NODES_WALKED // max(nodes, 1), _FEWEST_WALKS), _MOST_TRIALS)
+        self._tried: list[Box] = []
+        self.is_proved, self.may_fail_later = not model.gaps, False
         self.pieces: list[Piece] = []
         for part in self._apart_from_zeros(box):
             self._add(part)
+        self.doubt_at_zero = self._first_doubt_at_zero() if self.is_proved else None
+        self.is_proved &= self.doubt_at_zero is None
+
+    def has_tried(self, box: Box) -> bool:
+        """Whether every size in this piece has been walked."""
+        return box in self._tried
+
+    def _first_doubt_at_zero(self) -> tuple[Point, Node] | None:
+        for _, box in self.pieces:
+            if node := node_that_may_refuse_zeros(model := self.at(bottom_of(box))):
+                return {name: 0 for name, size in model.sizes.items() if size == 0}, node
+        return None
 
     def at(self, point: Point) -> SizedModel:
         key = tuple(point[name] for name in self._box)
@@ -111,12 +129,26 @@ class Cover:
     def _try_single_sizes(self, piece: Piece) -> None:
         """A walk at one size may find a fault that formulas do not show, such as an index that is out of range."""
         model, box = piece
-        if not model.trace.findings.provisional or formulas_show_every_fault(model, box, self.at(top_of(box))):
+        if not model.trace.findings.provisional:
             return
-        is_small = count_of(box) <= self.walks
-        self.is_proved &= is_small
-        for point in points_in(box) if is_small else (bottom_of(box), top_of(box)):
-            self.at(point)
+        top = self.at(top_of(box))
+        # Where no formula follows some size, the figures need each walk too.
+        lacks_formulas = bool(settled_by_one_size(model, box, top))
+        if not lacks_formulas and formulas_show_every_fault(model, box, top):
+            return
+        if count_of(box) <= (self._trials if lacks_formulas else self.walks):
+            for point in points_in(box):
+                self.at(point)
+            self._tried.append(box)
+            return
+        self.at(bottom_of(box))
+        if not formulas_show_every_fault(model, box, top):
+            self.is_proved = False
+            self.may_fail_later |= lacks_formulas
+            if lacks_formulas:
+                lowest = {name: sizes[: self.walks] for name, sizes in box.items()}
+                for point in islice(points_in(lowest), self.walks):
+                    self.at(point)
 
     def _by_branch(self, piece: Piece) -> Iterator[Piece]:
         """Where the branches take turns too often, the rest keeps the formulas that count the costlier one."""
