@@ -7,15 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import onnx_ir as ir
+
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.dims import Size, maximum
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atoms_of
 from shapewise.errors import LimitError, UsageError
+from shapewise.graph.dtypes import FLOAT16
 from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
-from shapewise.opkit.tensor import Shape
+from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.results.optimization import TiledRegion
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.editor import Editor
@@ -60,6 +63,14 @@ def finished(
     model = named_as(whole.model, editor.finish(partial(check_bodies, whole.model, main.flow, edited)))
     regions, variants = (*whole.regions, *regions), (*whole.variants, variant)
     return replace(whole, model=model, regions=regions, nonempty=nonempty, variants=variants)
+
+
+def kept_in_its_type(editor: Editor, part: ir.Value, of: Tensor) -> ir.Value:
+    """For a part that a body gathers from a whole tensor.
+
+    onnxruntime runs a lone float16 node among float kernels in float too, and would cast the whole for each part.
+    """
+    return editor.add("Reshape", part, [0] * of.rank) if of.dtype == FLOAT16 else part
 
 
 def bar(places: Sequence[Place], nodes: Collection[Node]) -> bool:

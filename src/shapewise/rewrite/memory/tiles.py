@@ -14,6 +14,7 @@ from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.building import axis_size, ceil_divided, extreme, with_element
 from shapewise.rewrite.engine.edit import Operand
 from shapewise.rewrite.engine.editor import Editor
+from shapewise.rewrite.memory.editing import kept_in_its_type
 from shapewise.rewrite.memory.places import Place
 from shapewise.rewrite.memory.regions import Region, Tile
 
@@ -86,8 +87,11 @@ def add_loop(editor: Editor, place: Place, region: Region, longest: int) -> str:
     def body(iteration: ir.Value) -> list[ir.Value]:
         span = Span(whole, editor.add("Mul", iteration, length), length)
         rows = editor.add("Mod", editor.add("Add", offsets, span.start), whole)
-        tiles = add_tile(editor, flow, region, span, lambda x, axis: editor.add("Gather", x, rows, axis=axis))
-        return list(map(transposed, tiles, orders))
+
+        def gathered(name: str, axis: int) -> ir.Value:
+            return kept_in_its_type(editor, editor.add("Gather", name, rows, axis=axis), flow.tensor(name))
+
+        return list(map(transposed, add_tile(editor, flow, region, span, gathered), orders))
 
     loop = editor.loop(count, body, facts)
     places = editor.add_with_axes("Unsqueeze", editor.add("Range", 0, total, 1), [1])

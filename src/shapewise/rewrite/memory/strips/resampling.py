@@ -59,9 +59,10 @@ class Resampler:
         marks = add("Cast", add("Equal", add("Mod", numbers, count), np.arange(count)), to=FLOAT)
         weights = self._resized(editor, sizes, marks, count)
         products = self._resized(editor, sizes, add("Mul", marks, add("Cast", numbers, to=FLOAT)), count)
-        rows = add(
-            "Round", add("Div", products, add("Where", add("Equal", weights, np.float32(0)), np.float32(1), weights))
-        )
+        is_unused = add("Equal", weights, np.float32(0))
+        rows = add("Round", add("Div", products, add("Where", is_unused, np.float32(1), weights)))
+        # A tap without weight reads a row that is read anyway, or it would spread a NaN from far away.
+        rows = add("Where", is_unused, editor.add_with_axes("ReduceMax", rows, [1]), rows)
         rows = add("Cast", add("Clip", rows, np.float32(0), add("Cast", sizes.scalar(length - 1), to=FLOAT)), to=INT64)
         self._taps = [[add("Gather", each, tap, axis=1) for each in (rows, weights)] for tap in range(count)]
 

@@ -144,6 +144,8 @@ class Schedule:
             if run and step.stencil and not step.stencil.is_pointwise:
                 optional.append(min(reversed(run), key=self.live.__getitem__))  # late, so as to part no fusion
                 run = []
+        for cut in forced & unstorable:  # as after a Reshape that flattens the image
+            forced.add(max(at for at in range(cut) if at not in unstorable))
         size = len(optional) // _MOST_CUTS + 1
         groups = (optional[first : first + size] for first in range(0, len(optional), size))
         return sorted(forced.union(min(group, key=self.live.__getitem__) for group in groups))

@@ -53,6 +53,7 @@ class Segment:
     shortest: int  # the whole units in the shortest result
     longest: int  # the units, with a partial one, in the longest
     stored: int  # bytes
+    partial: int  # the bytes that each strip adds to those, as its share of a reduction
     joining: int  # the bytes that are live while its largest output is put together, if that must be done
     must_join: bool
     memory: Amount  # of a strip
@@ -64,17 +65,24 @@ class Segment:
         """Even strips that fit, with nearly the least work. None where none do."""
         if self.must_join and self.joining > limit:
             return None
-        excess, halo = self.stored + self.memory.whole - limit, self.halo
-        left_out = ceil(excess / (self.memory.slope * halo.unit)) if excess > 0 else 0
-        length = self.shortest - left_out - halo.both if left_out else max(self.longest, halo.least)
-        if length < halo.least:
-            return None
-        count = ceil(self.longest / length)
+        halo, count = self.halo, 0
+        while True:  # more strips leave more partial results, and so less room
+            length = self._longest_within(limit - self.stored - count * self.partial)
+            if length < halo.least:
+                return None
+            if length * count >= self.longest:
+                break
+            count = ceil(self.longest / length)
         # A runtime's memory is the sum of what different segments leave, so room that saves next to no work stays free.
         cheap = int(_NEGLIGIBLE * self.plain_work / self._work_of(0))
         length = max(ceil(self.longest / min(count + cheap, _MOST_SHORTENING * count)), halo.least)
         count = ceil(self.longest / length)
         return Strips(self, length, count, count * self._work_of(length) - self.plain_work)
+
+    def _longest_within(self, room: int) -> int:
+        if (excess := self.memory.whole - room) <= 0:
+            return max(self.longest, self.halo.least)
+        return self.shortest - ceil(excess / (self.memory.slope * self.halo.unit)) - self.halo.both
 
     def _work_of(self, length: int) -> float:
         left_out = max(self.shortest - length - self.halo.both, 0) * self.halo.unit
@@ -112,7 +120,7 @@ class Prices:
         held: dict[Key, bool] = {}  # the live strips, each with whether the segment makes it
         folded: list[Key] = []
         memory = peak = work = passes = Amount()
-        nodes, nodes_in_passes, plain_work = 0, 0, 0.0
+        nodes, nodes_in_passes, partial, plain_work = 0, 0, 0, 0.0
         for at, step in enumerate(schedule.steps[start:], start):
             sources = [key for key in dict.fromkeys(step.takes.values()) if key not in held]
             if any(map(held.get, step.wholes)) or not all(map(schedule.is_storable, sources)):
@@ -126,6 +134,7 @@ class Prices:
                     memory, work = memory.plus(self._bytes[key]), work.plus(self._bytes[key], self._price_to_read(key))
                 if step.takes_a_pass:
                     folded.append(step.takes[0])
+                    partial = max(partial, 0 if made else schedule.new_bytes(at))
                     peak = max(peak, memory.plus(self._bytes[step.takes[0]], _COPIES))
                     passes, nodes_in_passes = passes.plus(work), nodes_in_passes + nodes + 1
                 own = schedule.sizes.flops[step.node] + _FOR_A_BYTE * schedule.new_bytes(at)
@@ -156,6 +165,7 @@ class Prices:
                 shortest=min(extents) // halo.unit,
                 longest=ceil(max(extents) / halo.unit),
                 stored=stored + sum(sizes),
+                partial=partial,
                 joining=schedule.live[at + 1] + max(sizes, default=0),
                 must_join=any(key.name in schedule.flow.outputs for key in outputs),
                 memory=max(peak, memory.plus(results)),

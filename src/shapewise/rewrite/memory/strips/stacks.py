@@ -62,7 +62,9 @@ class Stack(NamedTuple):
     def joined_in_bulk(self, editor: Editor, sizes: SizeBuilder, count: Size) -> ir.Value:
         """The whole tensor in two copies, without indices. It must have a row."""
         # Each 0 copies a size, which is right for an empty tensor too.
-        target = sizes.tensor(Tensor.vector([1, count * self.step, *[0] * (len(self.shape) - 1)]))
+        # onnxruntime would put -1 in a target that Concat makes, and that fails for an empty tensor.
+        others = [0] * (len(self.shape) - 1)
+        target = editor.add("Add", editor.add("Mul", sizes.scalar(count), [0, self.step, *others]), [1, 0, *others])
         rows = editor.add_with_axes("Squeeze", editor.add("Reshape", self.value, target), [0])
         end = sizes.tensor(Tensor.vector([self.shape[self.axis]]))
         return self._restored(editor, editor.add("Slice", rows, [0], end))

@@ -14,6 +14,7 @@ from shapewise.rewrite.engine.building import converted, with_element
 from shapewise.rewrite.engine.edit import Operand
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
+from shapewise.rewrite.memory.editing import kept_in_its_type
 from shapewise.rewrite.memory.strips.choice import Plan
 from shapewise.rewrite.memory.strips.halos import Spoilage
 from shapewise.rewrite.memory.strips.resampling import Resampler
@@ -167,7 +168,9 @@ class Writer:
         stack = self._stacks.get(name)
         if stack and stack.axis == axis:
             return self._widened(name, stack.rows(self._editor, rows))
-        return self._editor.add("Gather", name, rows, axis=axis)
+        return kept_in_its_type(
+            self._editor, self._editor.add("Gather", name, rows, axis=axis), self._flow.tensor(name)
+        )
 
     def _step(
         self, strip: Strip, step: Step, windows: Mapping[int, ir.Value], resamplers: Mapping[Node, Resampler]
