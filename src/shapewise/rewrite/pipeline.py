@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shapewise.errors import BudgetError
-from shapewise.rewrite.passes.budget import tile_to_budget
+from shapewise.rewrite.passes.budget import keep_pattern_off, tile_to_budget
 from shapewise.rewrite.passes.freezing import fix_sizes
 from shapewise.rewrite.passes.inlining import inline_functions
 from shapewise.rewrite.passes.last_token import keep_last_token
@@ -21,6 +21,7 @@ PASSES: list[Pass] = [
     apply_rules,
     keep_last_token,
     reorder_nodes,
+    keep_pattern_off,
     tile_to_budget,
 ]
 

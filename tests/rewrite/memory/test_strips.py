@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import shapewise as sw
@@ -14,6 +15,7 @@ from shapewise.runtime.measuring import measured
 
 from support.cli import run, run_json
 from support.convolutional import assert_agree, runner
+from support.models import model
 from support.shared import ROOT
 from support.tiling import KIB, in_arena, with_weights
 
@@ -101,6 +103,60 @@ def test_labels_are_stacked_as_bytes_where_they_fit(classes, is_narrowed, tmp_pa
     assert_same_at_many_sizes(proto, tiled)
 
 
+def test_a_flattened_result_is_tiled_up_to_its_reshape(tmp_path):
+    last = "d = Conv<pads=[1,1,1,1]>(b, down) all = Constant<value_ints=[-1]>() y = Reshape(d, all)"
+    proto = network(LAYERS["a residual sum"], last)
+    assert_same_at_many_sizes(proto, written(tiled_to(1 / 4, proto), tmp_path))
+
+
+def test_a_local_function_is_tiled_through(tmp_path):
+    proto = network("b = Relu(a)")
+    call = proto.graph.node[1]
+    call.domain, call.op_type = "local", "Swish"
+    text = '<domain: "local", opset_import: ["": 21]> Swish (u) => (v) { s = Sigmoid(u) v = Mul(u, s) }'
+    proto.functions.append(onnx.parser.parse_function(text))
+    proto.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    assert_same_at_many_sizes(proto, written(tiled_to(1 / 4, proto), tmp_path))
+
+
+def test_a_nan_spreads_no_further_through_a_resize(tmp_path):
+    layer = """s = Shape(a) k = Constant<value_ints=[1,1,3,3]>() t = Mul(s, k)
+        b = Resize<mode="linear">(a, "", "", t)"""
+    tiled = written(tiled_to(1 / 4, proto := network(layer)), tmp_path)
+    x = np.ones((1, 1, 64, 8), "f")
+    x[0, 0, 0, 0] = np.nan
+    old, new = (np.isnan(runner(each)(x)[0]).any(3) for each in (proto, tiled))
+    assert 0 < old.sum() < 20 and (old == new).all()
+
+
+def test_an_empty_batch_of_signals_runs(tmp_path):
+    text = "(float[b,1,n] x) => (y) { a = Conv<pads=[1,1]>(x, up) y = Conv<pads=[1,1]>(a, down) }"
+    proto = with_weights(text, up=(32, 1, 3), down=(1, 32, 3))
+    tiled = written(tiled_to(1 / 4, proto, {"b": 1, "n": 20_000}), tmp_path)
+    assert runner(tiled, optimised=True)(np.ones((0, 1, 32), "f"))[0].shape == (0, 1, 32)
+
+
+def test_a_reduction_over_the_axis_counts_its_partial_results():
+    proto = network("k = Constant<value_ints=[2]>()", "y = ReduceMax(a, k)")
+    sizes = {"h": 256, "w": 256}
+    with pytest.raises(sw.BudgetError) as refused:
+        in_arena(proto, at=sizes, memory=1)
+    assert refused.value.least < sw.analyze(proto).at(sizes).peak_memory / 3
+
+
+def test_a_float16_input_is_not_cast_whole_for_each_strip(tmp_path):
+    text = f"(float16[1,1,h,w] x) => (y) {{ {WIDE} b = Relu(a) {NARROW} }}"
+    proto = model(text, 21)
+    for name in ("up", "down"):
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(WEIGHTS[name], np.float16), name))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
+    tiled_to(1 / 4, proto).save(tmp_path / "tiled.onnx")
+    onnxruntime.InferenceSession(tmp_path / "tiled.onnx", options)
+    _, body = graphs_in(onnx.load(tmp_path / "as_run.onnx").graph)
+    assert {node.op_type for node in body.node if "x" in node.input} <= {"Gather", "Shape"}
+
+
 # In onnxruntime's process
 
 HD = {"batch": 1, "height": 720, "width": 1280}
@@ -120,6 +176,13 @@ def test_a_process_without_the_pattern_takes_most_of_its_budget(tmp_path):
     written(sw.optimize(UPSCALER, at=HD, memory="240MiB"), tmp_path)
     session, _, rise = measured(sw.analyze(tmp_path / "tiled.onnx").at(HD).inner)
     assert 120 * MIB < session + rise <= 240 * MIB
+
+
+@pytest.mark.parametrize("options", [{}, {"fix": HD}, {"at": HD, "memory": "240MiB"}], ids=["plain", "fixed", "budget"])
+def test_a_result_still_fits_when_it_is_optimised_again(options, tmp_path):
+    written(sw.optimize(UPSCALER, at=HD, memory="240MiB"), tmp_path)
+    again = sw.optimize(tmp_path / "tiled.onnx", **options).after
+    assert (again if "fix" in options else again.at(HD)).fit("240MiB").fits
 
 
 def test_the_if_leaves_the_interface_as_it_was():

@@ -24,6 +24,11 @@ from shapewise.rewrite.engine.names import Names, graphs_in
 _STEM = "no_memory_pattern"
 
 
+def has_memory_pattern(model: SizedModel) -> bool:
+    """False for what `without_memory_pattern` has written."""
+    return not any(node.op_type == "If" and node.name.startswith(_STEM) for node in model.source.proto.graph.node)
+
+
 def without_memory_pattern(model: SizedModel) -> SizedModel:
     """Raises Refusal."""
     proto = ModelProto()

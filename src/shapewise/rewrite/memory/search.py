@@ -20,7 +20,7 @@ from shapewise.errors import BudgetError
 from shapewise.memory.budget import ARENA, Budget
 from shapewise.results.needs import count_for, needed_by
 from shapewise.rewrite.engine.edit import Refusal
-from shapewise.rewrite.memory.pattern import without_memory_pattern
+from shapewise.rewrite.memory.pattern import has_memory_pattern, without_memory_pattern
 from shapewise.rewrite.memory.shortfall import shortfall
 from shapewise.rewrite.memory.tiled import Tiled, TileWithin
 from shapewise.rewrite.memory.tilers import Tilers
@@ -166,9 +166,9 @@ class _Search:
     def _judged(self, tiled: Tiled) -> Trial:
         peak = tiled.peak
         self.met_halos |= tiled.has_halos
-        if tiled.has_halos and not self._keeps_pattern:
+        if tiled.has_halos and not self._keeps_pattern and has_memory_pattern(tiled.model):
             with suppress(Refusal):
-                tiled = replace(tiled, model=without_memory_pattern(tiled.model), has_pattern=False)
+                tiled = replace(tiled, model=without_memory_pattern(tiled.model))
         require_settled(needed := needed_by(self._as_asked(tiled), self.budget), "a memory budget")
         return Trial(tiled, int(needed), peak)
 

@@ -30,9 +30,6 @@ class Tiled:
     # A runtime may keep the outputs apart from its other tensors. A smaller tensor then saves it memory even where an
     # output is what sets the peak, as logits often do. With this, `peak` counts the outputs as live from the start.
     reserves_outputs: bool = field(default=False, kw_only=True)
-    has_pattern: bool = field(
-        default=True, kw_only=True
-    )  # false once the nodes are out of onnxruntime's memory pattern
 
     @cached_property
     def sized(self) -> SizedModel:

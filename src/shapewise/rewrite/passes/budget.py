@@ -15,6 +15,7 @@ from shapewise.progress import working_on
 from shapewise.results.optimization import TiledRegion
 from shapewise.results.pass_report import Report, Section, grouped, nonempty_notes
 from shapewise.results.unknown_names import named_as
+from shapewise.rewrite.memory.pattern import has_memory_pattern, without_memory_pattern
 from shapewise.rewrite.memory.search import Trial, cheapest_that_fits
 from shapewise.rewrite.memory.tiled import Tiled
 from shapewise.rewrite.request import Done, Request
@@ -43,9 +44,16 @@ def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
     tiled, needed, _ = _tiled(whole, budget, request.asked)
     extra_work = tiled.work_beyond(whole) if isinstance(known_part(whole.sized.flops), int) else None
-    report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work, tiled.has_pattern)
+    report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work, has_memory_pattern(tiled.model))
     long = {name for region in tiled.regions if region.halo for name in symbols_of(region.along)}
     return Done(tiled.model, report, variants=tiled.variants, long=long)
+
+
+def keep_pattern_off(model: SizedModel, request: Request) -> Done | None:
+    """The rules inline the If of an earlier result, which would then exceed the budget that it was made for."""
+    if not has_memory_pattern(request.before) and has_memory_pattern(model):
+        return Done(without_memory_pattern(model), Report())
+    return None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Inlining the local functions that may hold attention. A function's shapes are known only where it is called."""
+"""Inlining the local functions that are to be fused or tiled. A function's shapes are known only where it is called."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from shapewise.rewrite.request import Done, Request
 
 
 def inline_functions(model: SizedModel, request: Request) -> Done | None:
-    """Inline those that hold a Softmax, at any depth of calls, unless their opset differs from the model's."""
-    if not (request.selection.get("Attention") and has_attention_kernel(request.options, opset_of(model))):
+    """For a budget all of them, and otherwise those that hold a Softmax. None whose opset differs from the model's."""
+    fuses = request.selection.get("Attention") and has_attention_kernel(request.options, opset_of(model))
+    if not fuses and request.budget is None:
         return None
     proto = model.source.proto
     opsets = opsets_of(proto.opset_import)
@@ -26,7 +27,7 @@ def inline_functions(model: SizedModel, request: Request) -> Done | None:
         for function in proto.functions
         if all(opsets.get(domain) == version for domain, version in opsets_of(function.opset_import).items())
     }
-    holding = {("", "Softmax")}
+    holding = {("", "Softmax")} if request.budget is None else set(calls)
     while callers := {name for name, called in calls.items() if name not in holding and called & holding}:
         holding |= callers
     chosen = sorted(holding & calls.keys())
