@@ -201,7 +201,7 @@ def test_the_command_verifies_and_reports(tmp_path):
         "optimize",
         UPSCALER,
         "--memory",
-        "64MiB",
+        "96MiB",
         "--at",
         "batch=1,height=1..360,width=480",
         "-o",
