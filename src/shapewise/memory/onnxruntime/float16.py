@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.memory.onnxruntime.fusions import remove_no_ops
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value, set_input, set_output
 
+_MOST_MERGED = 8  # elements
 _HAVE_KERNELS = frozenset({
     *("Attention", "Cast", "Clip", "Compress", "Concat", "ConstantOfShape", "DequantizeLinear", "Dropout", "Expand"),
     *("Flatten", "Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "GroupQueryAttention", "Identity"),
@@ -22,6 +25,7 @@ def run_in_float(graph: KernelGraph) -> None:
     if not widened:
         return
     widened |= {kernel for kernel in halves if _is_isolated(kernel, widened)}
+    _merge_equal_constants(halves)
     wide: dict[Value, Value] = {}
     narrowings = []
     for kernel in graph.in_running_order():
@@ -37,6 +41,15 @@ def run_in_float(graph: KernelGraph) -> None:
     for cast in narrowings:
         graph.remove_if_unread(cast)
     remove_no_ops(graph)
+
+
+def _merge_equal_constants(kernels: list[Kernel]) -> None:
+    """Small constants of equal value become one, which then has several readers."""
+    first: dict[Hashable, Value] = {}
+    for kernel in kernels:
+        for at, value in enumerate(kernel.inputs):
+            if value.is_constant and _is_half(value) and isinstance(value.count, int) and value.count <= _MOST_MERGED:
+                set_input(kernel, at, first.setdefault((value.dims, value.fact.values), value))
 
 
 def _is_half(value: Value) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from shapewise.dims import Size
+from shapewise.dims import Size, product
+from shapewise.graph.dtypes import BITS
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Fact, Shape, Tensor
 from shapewise.opkit.trace import Body, Step
@@ -20,6 +21,7 @@ class Value:
     home: KernelGraph | None = None  # for a constant, the graph that stores it
     is_mapped: bool = False  # a constant that stays in its data file
     is_output: bool = False
+    is_absent: bool = False  # an optional input or output that the node leaves out
     producer: Kernel | None = None
     readers: list[Kernel] = field(default_factory=list)  # once for each input through which they read it
 
@@ -43,6 +45,16 @@ class Value:
         return 0 if nbytes is None else nbytes
 
     @property
+    def count(self) -> Size:
+        """Of its elements. 0 for a scalar, and where the rank is unknown."""
+        return product(self.dims) if self.dims else 0
+
+    @property
+    def width(self) -> int:
+        """The bytes of an element."""
+        return max(BITS.get(self.fact.dtype, 0) // 8, 1)
+
+    @property
     def only_reader(self) -> Kernel | None:
         return self.readers[0] if len(self.readers) == 1 and not self.is_output else None
 
@@ -58,7 +70,7 @@ class Value:
 @dataclass(eq=False, slots=True)
 class Kernel:
     op_type: str
-    inputs: list[Value]  # an absent one is a constant of no size
+    inputs: list[Value]  # an absent one counts as a constant
     outputs: list[Value]
     index: int  # onnxruntime's, by which it orders the run. A node that a rewrite adds gets the next one
     node: Node | None = None  # the node that it stands for, or the main one of a fusion
@@ -70,7 +82,7 @@ class Kernel:
         return self.node.attribute(name, default) if self.node else default
 
     def has_input(self, at: int) -> bool:
-        return at < len(self.inputs) and self.inputs[at].nbytes != 0
+        return at < len(self.inputs) and not self.inputs[at].is_absent
 
 
 class KernelGraph:

@@ -29,7 +29,7 @@ class Lowering:
         """`block` is the number of channels in a block of the CPU's layout for convolutions."""
         self._source, self._planned, self._block = source, planned_shapes, block
         self._opset = max((each.version for each in source.proto.opset_import if not each.domain), default=0)
-        self._absent = KernelGraph().constant(Tensor(UNDEFINED, None))
+        self._absent = Value(Tensor(UNDEFINED, None), size_names=(), home=KernelGraph(), is_absent=True)
         self.stored: dict[tuple[Graph, str], Value] = {}  # the weights, as the file has them
         self.nodes = 0
         self.has_partial_blocks = False  # so that another CPU would allocate other sizes
@@ -57,6 +57,8 @@ class Lowering:
         return graph
 
     def _value(self, trace: Trace, name: str) -> Value:
+        if not name:
+            return Value(Tensor(UNDEFINED, (0,)), is_absent=True)
         return Value(trace.facts.get(name) or self._absent.fact, self._planned.get(name))
 
     def _add_nodes(self, graph: KernelGraph, trace: Trace, scope: Scope, seen: dict[Hashable, Kernel]) -> list[Value]:
@@ -102,7 +104,7 @@ class Lowering:
         ):
             return seen[key].outputs  # a common subexpression
         captured = (scope[name] for name in node.signature.captures if name in scope and not scope[name].is_constant)
-        outputs = [self._value(trace, name) if name else Value(Tensor(UNDEFINED, (0,))) for name in node.outputs]
+        outputs = [self._value(trace, name) for name in node.outputs]
         kernel = seen[key] = graph.add(node.op_type, [*inputs, *captured], outputs)
         kernel.node, kernel.step = node, step
         kernel.bodies = [(body, self._body(body, scope)) for body in step.bodies]

@@ -95,7 +95,7 @@ class Planner:
         dead: dict[Hashable, list[_Buffer]] = defaultdict(list)
         for at, kernel in enumerate(order):
             for value in kernel.outputs:
-                if value.fact.dims == (0,):
+                if value.is_absent:
                     continue
                 if value.is_output:  # it is the caller's to free, so even a view is copied
                     buffer = _Buffer(self._allocation(value.fact.nbytes, body), readers=1)

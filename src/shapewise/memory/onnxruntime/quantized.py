@@ -60,7 +60,7 @@ def _is_unsigned(value: Value) -> bool:
 
 def _fuse_between_pairs(graph: KernelGraph, kernel: Kernel, unsigned: set[Value]) -> None:
     """Dequantize, an operator, Quantize"""
-    operands = kernel.inputs[:1] if kernel.op_type in _MOVES else [x for x in kernel.inputs if x.nbytes != 0]
+    operands = kernel.inputs[:1] if kernel.op_type in _MOVES else [x for x in kernel.inputs if not x.is_absent]
     before = [each for value in operands if (each := value.made_by("DequantizeLinear"))]
     readers = (value.only_reader for value in kernel.outputs)
     after = [each for each in readers if each and each.op_type == "QuantizeLinear"]

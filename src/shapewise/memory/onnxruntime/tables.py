@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from shapewise.dims import Size, product, total
+from shapewise.memory.onnxruntime.attention import attention_heap_bytes
 from shapewise.memory.onnxruntime.kernels import Kernel
 
 _INDEX, _FLOAT = 8, 4  # bytes
@@ -55,6 +56,7 @@ def _batched_product(kernel: Kernel) -> Size:
 
 
 _RULES: dict[str, Callable[[Kernel], Size]] = {
+    "Attention": attention_heap_bytes,
     "Resize": _resize,
     "Upsample": _resize,
     "Expand": _expand,

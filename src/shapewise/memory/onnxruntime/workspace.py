@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from shapewise.dims import Size, maximum, minimum, product, total
-from shapewise.graph.dtypes import BITS, FLOAT16, INT8
+from shapewise.graph.dtypes import FLOAT16, INT8
+from shapewise.memory.onnxruntime.attention import attention_buffers
 from shapewise.memory.onnxruntime.kernels import Kernel, Value
 
 Rule = Callable[[Kernel], Sequence[Size]]
 
 _FLOAT, _POINTER = 4, 8  # bytes
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"), attention_buffers),
+}
 
 # Beside these, element-wise operators and reductions need nothing.
 _NEED_NONE = frozenset({
@@ -36,7 +39,7 @@ def workspace(kernel: Kernel) -> Sequence[Size]:
         return ()
     # For any other kernel, allow a copy in float of everything that it reads and writes, and its scores.
     operands = [value for value in (*kernel.inputs, *kernel.outputs) if not value.is_constant]
-    return [*(maximum(value.nbytes, _FLOAT * _count(value)) for value in operands), *_scores(kernel)]
+    return [*(maximum(value.nbytes, _FLOAT * value.count) for value in operands), *_scores(kernel)]
 
 
 def _rule(*op_types: str) -> Callable[[Rule], Rule]:
@@ -45,14 +48,6 @@ def _rule(*op_types: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-def _count(value: Value) -> Size:
-    return product(value.dims) if value.dims else 0
-
-
-def _width(value: Value) -> int:
-    return max(BITS.get(value.fact.dtype, 0) // 8, 1)
 
 
 def _positions(value: Value) -> Size:
@@ -82,7 +77,7 @@ def _conv(kernel: Kernel) -> Sequence[Size]:
 @_rule("ConvTranspose", "ConvTransposeWithDynamicPads")
 def _conv_transpose(kernel: Kernel) -> Sequence[Size]:
     x, weight = kernel.inputs[:2]
-    return [_width(x) * product(weight.dims[1:]) * _positions(x)]
+    return [x.width * product(weight.dims[1:]) * _positions(x)]
 
 
 @_rule("ConvInteger")
@@ -108,12 +103,12 @@ def _quantized_conv(kernel: Kernel) -> Sequence[Size]:
 
 @_rule("QLinearMatMul", "QGemm")
 def _quantized_product(kernel: Kernel) -> Sequence[Size]:
-    return [_FLOAT * _count(kernel.outputs[0])]
+    return [_FLOAT * kernel.outputs[0].count]
 
 
 @_rule("DynamicQuantizeMatMul")
 def _dynamically_quantized_product(kernel: Kernel) -> Sequence[Size]:
-    return [_count(kernel.inputs[0])]
+    return [kernel.inputs[0].count]
 
 
 def multiplies_integers(narrow_product: Kernel) -> bool:
@@ -126,9 +121,9 @@ def multiplies_integers(narrow_product: Kernel) -> bool:
 def _narrow_product(kernel: Kernel) -> Sequence[Size]:
     """At accuracy level 4 it quantises its input. Without a kernel for its weights, it dequantises them whole."""
     x, y = kernel.inputs[0], kernel.outputs[0]
-    in_float = [_FLOAT * _count(x), _FLOAT * _count(y)] if x.fact.dtype == FLOAT16 else []
+    in_float = [_FLOAT * x.count, _FLOAT * y.count] if x.fact.dtype == FLOAT16 else []
     if multiplies_integers(kernel):
-        return [*in_float, 2 * _count(x)]
+        return [*in_float, 2 * x.count]
     if kernel.attribute("bits", 4) == 4 and not kernel.has_input(4):
         return in_float
     return [*in_float, _FLOAT * kernel.attribute("K", 0) * kernel.attribute("N", 0)]
@@ -147,32 +142,14 @@ def _recurrence(kernel: Kernel) -> Sequence[Size]:
     buffers = [*steps, gates] * directions
     if direction != b"forward":
         buffers += [x.nbytes, states]
-    if kernel.outputs[0].nbytes == 0 and (kernel.op_type == "RNN" or kernel.has_input(4)):
+    if kernel.outputs[0].is_absent and (kernel.op_type == "RNN" or kernel.has_input(4)):
         buffers.append(states * directions)
-    return [*buffers, _count(x)] if kernel.op_type == "DynamicQuantizeLSTM" else buffers
+    return [*buffers, x.count] if kernel.op_type == "DynamicQuantizeLSTM" else buffers
 
 
 def _scores(kernel: Kernel) -> list[Size]:
     scores = kernel.step.scores if kernel.step else None
     return [] if scores is None or scores.nbytes is None else [scores.nbytes]
-
-
-@_rule("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention")
-def _attention(kernel: Kernel) -> Sequence[Size]:
-    """Queries, keys, values and the result by head; the scores; and a mask for each pair of a query and a key."""
-    y, scores = kernel.outputs[0], kernel.step.scores if kernel.step else None
-    is_standard = kernel.node is not None and not kernel.node.signature.domain
-    if kernel.op_type == "GroupQueryAttention":  # queries and keys are copied again when they are rotated
-        copies = [value.nbytes for value in kernel.inputs[:3]] * 2
-    elif kernel.op_type == "MultiHeadAttention":
-        copies = [*(value.nbytes for value in kernel.inputs[:3]), y.nbytes]
-    else:
-        copies = [] if is_standard else [3 * y.nbytes, y.nbytes]
-    if scores is None or scores.dims is None:
-        return copies
-    mask = _FLOAT * scores.dims[0] * product(scores.dims[2:])
-    in_float = [_FLOAT * _count(value) for value in kernel.inputs[:3] if value.fact.dtype == FLOAT16]
-    return [*copies, *in_float, *([] if kernel.op_type == "GroupQueryAttention" else [mask]), *_scores(kernel)]
 
 
 @_rule("Softmax", "LogSoftmax", "Hardmax", "QLinearSoftmax")
@@ -187,7 +164,7 @@ def _where(kernel: Kernel) -> Sequence[Size]:
     """Each side is selected on its own, at the shape that it has with the condition, and the two are merged."""
     condition, y = kernel.inputs[0], kernel.outputs[0]
     sides = kernel.inputs[1:]
-    return [_width(y) * _count(condition) if _count(side) in (0, 1) else y.nbytes for side in sides]
+    return [y.width * condition.count if side.count in (0, 1) else y.nbytes for side in sides]
 
 
 @_rule("Sum", "Mean", "Max", "Min")
@@ -206,7 +183,7 @@ def _biased_activation(kernel: Kernel) -> Sequence[Size]:
 )
 def _normalization(kernel: Kernel) -> Sequence[Size]:
     x = kernel.inputs[0]
-    return [_FLOAT * _count(x)] * 3 if x.fact.dtype == FLOAT16 and kernel.op_type.startswith("Skip") else ()
+    return [_FLOAT * x.count] * 3 if x.fact.dtype == FLOAT16 and kernel.op_type.startswith("Skip") else ()
 
 
 @_rule("HardSwish")
@@ -237,4 +214,4 @@ def _einsum(kernel: Kernel) -> Sequence[Size]:
 
 @_rule("GatherND", "ScatterND", "ScatterElements")
 def _offsets(kernel: Kernel) -> Sequence[Size]:
-    return [_POINTER * _count(kernel.inputs[1])]
+    return [_POINTER * kernel.inputs[1].count]
