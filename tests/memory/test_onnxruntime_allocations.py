@@ -108,9 +108,12 @@ def test_what_a_run_allocates(name):
 
 
 def test_index_tables_come_on_top_of_the_arena():
-    """A nearest Resize has 8 bytes for each place of its output, which is twice a signal of one channel."""
+    """A nearest Resize has 8 bytes for each place of its output, which is twice a signal of one channel.
+
+    The table of the last run may still be in the heap.
+    """
     found = footprint('(float[1,1,1024] x) => (y) <float[3] s = {1, 1, 1024}> { y = Resize(x, "", s) }')
-    assert found.rise // MIB == 4 + 8
+    assert found.rise // MIB == 4 + 2 * 8
 
 
 def test_packing_leaves_a_small_weight_in_the_heap():

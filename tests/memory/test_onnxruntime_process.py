@@ -56,6 +56,13 @@ MODELS = {
             on = Identity(go) t = Sin(r) s = Add(t, r) }>(times, "", x) }""",
         {},
     ),
+    "a Loop whose states grow": (
+        """(float[n,1024] x) => (y) <int64 times = {100}> { a, b, c, d = Loop<body = b (
+            int64 i, bool go, float[?,?] p, float[?,?] q, float[?,?] r, float[?,?] s) => (bool on, t, u, v, w) {
+            on = Identity(go) t = Concat<axis=0>(p, x) u = Concat<axis=0>(q, x) v = Concat<axis=0>(r, x)
+            w = Concat<axis=0>(s, x) }>(times, "", x, x, x, x) y = ReduceMax(a) }""",
+        {},
+    ),
     "If": (
         """(float[n,256] x) => (y) <float low = {-9}> { m = ReduceMax<keepdims=0>(x) c = Greater(m, low)
             y = If<then_branch = t () => (float[n,256] p) { a = Sin(x) b = Cos(a) p = Add(a, b) },

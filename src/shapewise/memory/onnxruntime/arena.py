@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 Request = tuple[Hashable, int]  # a buffer and its bytes. The second request for a buffer frees it
 
 FIRST_REGION = 2**20
+GRAIN = 256  # bytes, to which a request is rounded up
 ALWAYS_MAPPED = 2**25  # bytes. glibc maps and unmaps a block of this size, and may keep a smaller one in its heap
 _MOST_PADDING = 2**27  # a chunk is split where more than this, or than half of it, would be left over
 _BYTES_PER_HANDLE = 32  # a region has a table of 8 bytes for every 256, which is filled at once

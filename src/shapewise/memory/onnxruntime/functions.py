@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from shapewise.graph.dtypes import BOOL, FLOAT16, INT64
+from shapewise.graph.dtypes import BOOL, DOUBLE, FLOAT16, INT64
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
 from shapewise.opkit.tensor import Tensor
 
@@ -17,6 +17,10 @@ _ALWAYS: dict[str, Definition] = {
     "HardSwish": (("HardSigmoid", 0), ("Mul", 0, 1)),
     "Swish": (("Mul", 0), ("Sigmoid", 1), ("Mul", 0, 2)),
     "Mish": (("Softplus", 0), ("Tanh", 1), ("Mul", 0, 2)),
+    "SoftmaxCrossEntropyLoss": (
+        *(("Transpose", 0), ("LogSoftmax", 1), ("Transpose", 2)),
+        ("NegativeLogLikelihoodLoss", 3, _SECOND_INPUT),
+    ),
     "GroupNormalization": (
         *(("Cast", 0), ("Shape", 1), ("Shape", 0), ("Div", 3), ("Shape", 0), ("Shape", 0), ("Concat", 5, 4, 6)),
         *(("Reshape", 1, 7), ("ReduceMean", 8), ("Mul", 8, 8), ("ReduceMean", 10), ("Mul", 9, 9), ("Sub", 11, 12)),
@@ -41,14 +45,16 @@ _IN_FLOAT16: dict[str, tuple[Container[int], Definition]] = {
     "HardSigmoid": ((18,), (("Mul", 0), ("Add", 1), ("Min", 2), ("Max", 3))),
     "Softplus": ((18,), (("Exp", 0), ("Add", 1), ("Log", 2))),
 }
+_HAVE_DOUBLE_KERNELS = ("Softmax", "LogSoftmax", "Relu")
 
 
 def expand_functions(graph: KernelGraph, opset: int) -> None:
-    for kernel in graph.kernels(*_ALWAYS, *_IN_FLOAT16):
-        if kernel.op_type in _ALWAYS:
-            _expand(graph, kernel, _ALWAYS[kernel.op_type])
-        elif kernel.inputs[0].fact.dtype == FLOAT16 and opset in _IN_FLOAT16[kernel.op_type][0]:
-            _expand(graph, kernel, _IN_FLOAT16[kernel.op_type][1])
+    for kernel in graph.kernels(*_ALWAYS):
+        _expand(graph, kernel, _ALWAYS[kernel.op_type])
+    for kernel in graph.kernels(*_IN_FLOAT16):
+        dtype, (opsets, definition) = kernel.inputs[0].fact.dtype, _IN_FLOAT16[kernel.op_type]
+        if (dtype == FLOAT16 and opset in opsets) or (dtype == DOUBLE and kernel.op_type not in _HAVE_DOUBLE_KERNELS):
+            _expand(graph, kernel, definition)
 
 
 def _expand(graph: KernelGraph, kernel: Kernel, definition: Definition) -> None:
@@ -57,8 +63,8 @@ def _expand(graph: KernelGraph, kernel: Kernel, definition: Definition) -> None:
     for op_type, *places in definition:
         operands = [each for at in places for each in (kernel.inputs[1:2] if at == _SECOND_INPUT else [values[at]])]
         is_last = len(values) == len(definition)
-        values.append(kernel.outputs[0] if is_last else _result(op_type, operands))
-        graph.add(op_type, operands, values[-1:])
+        results = kernel.outputs if is_last else [_result(op_type, operands)]
+        values.append(graph.add(op_type, operands, results).outputs[0])
 
 
 def _result(op_type: str, operands: list[Value]) -> Value:

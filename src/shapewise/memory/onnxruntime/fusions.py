@@ -11,6 +11,8 @@ _DIVISIONS = (("Div", "Mul"), ("Div", "Mul", "Mul"), ("Reciprocal", "Mul", "Mul"
 def remove_no_ops(graph: KernelGraph) -> None:
     for kernel in graph.kernels("Identity", "Dropout", "Cast", "CastLike"):
         source, result = kernel.inputs[0], kernel.outputs[0]
+        if kernel.op_type == "Dropout" and kernel.inputs[1:] and source.producer is None:
+            continue  # with several inputs, it is removed only after another node
         if source.fact.dtype == result.fact.dtype and not any(value.readers for value in kernel.outputs[1:]):
             graph.bypass(kernel, [source])
 

@@ -91,6 +91,8 @@ class KernelGraph:
         self.outputs: list[Value] = []
         self.constants: list[Value] = []  # each that loading makes, whether or not it is still read
         self.stored: list[Value] = []  # those that the file has
+        self.folded: list[list[Value]] = []  # the inputs of each node that was folded
+        self.attribute_bytes = 0  # that its nodes' attributes take, in all their copies
         self.has_pattern = True  # whether later runs take one block for its tensors
         self._kernels: dict[Kernel, None] = {}
         self._indices = count()

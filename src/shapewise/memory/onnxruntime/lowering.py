@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
+from functools import cache
 
 from onnx import SparseTensorProto, TensorProto
 
 from shapewise.cost.weights import is_constant
-from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.dtypes import UINT8, UNDEFINED
 from shapewise.graph.records import Graph, Node
 from shapewise.io.source import Source
 from shapewise.io.tensors import is_external
@@ -16,6 +17,7 @@ from shapewise.memory.onnxruntime.float16 import run_in_float
 from shapewise.memory.onnxruntime.functions import expand_functions
 from shapewise.memory.onnxruntime.fusions import fold_into_weights, fuse, remove_no_ops
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
+from shapewise.memory.onnxruntime.parsing import attribute_bytes, widened_bytes
 from shapewise.memory.onnxruntime.quantized import fuse_quantized
 from shapewise.memory.onnxruntime.shapes import Names
 from shapewise.opkit.tensor import Tensor
@@ -31,6 +33,7 @@ class Lowering:
         self._opset = max((each.version for each in source.proto.opset_import if not each.domain), default=0)
         self._absent = Value(Tensor(UNDEFINED, None), size_names=(), home=KernelGraph(), is_absent=True)
         self.stored: dict[tuple[Graph, str], Value] = {}  # the weights, as the file has them
+        self._attribute_bytes = cache(attribute_bytes)
         self.nodes = 0
         self.has_partial_blocks = False  # so that another CPU would allocate other sizes
 
@@ -67,11 +70,16 @@ class Lowering:
                 stored = graph.constant(trace.facts[name], is_mapped=self._is_mapped(proto))
                 scope[name] = self.stored[trace.graph, name] = stored
                 graph.stored.append(stored)
+                self._add_widened(graph, proto)
         self.nodes += len(trace.steps)
         for node, step in zip(trace.graph.nodes, trace.steps):
             scope.update(zip(node.outputs, self._add_node(graph, trace, node, step, scope, seen)))
             scope[""] = self._absent
         return [scope.get(name, self._absent) for name in trace.graph.outputs]
+
+    def _add_widened(self, graph: KernelGraph, proto: TensorProto | SparseTensorProto) -> None:
+        if nbytes := widened_bytes(self._source, proto):
+            graph.constant(Tensor(UINT8, (nbytes,)))
 
     def _is_mapped(self, proto: TensorProto | SparseTensorProto) -> bool:
         return isinstance(proto, TensorProto) and is_external(proto) and self._source.skipped_span(proto) is None
@@ -86,14 +94,18 @@ class Lowering:
             return self._add_nodes(graph, function, bound | {"": self._absent}, seen)
         if is_constant(node):
             graph.constant(step.outputs[0])  # the node's own copy
+            if value := node.signature.attributes.get("value"):
+                self._add_widened(graph, value.t)
             self.stored[trace.graph, node.outputs[0]] = stored = graph.constant(step.outputs[0])
             graph.stored.append(stored)
             return [stored]
+        graph.attribute_bytes += self._attribute_bytes(node.signature)
         is_pure = not step.bodies and step.operator is not None and not step.operator.random
         if is_pure and node.op_type == "Identity" and inputs[0].is_constant:
             return inputs
         # Quantised weights are not folded, so that the fusions can find them.
         if is_pure and node.op_type != "DequantizeLinear" and all(value.is_constant for value in inputs):
+            graph.folded.append(inputs)
             return [graph.constant(fact) for fact in step.outputs]
         key = (node.signature, *map(_identity, inputs))
         if (

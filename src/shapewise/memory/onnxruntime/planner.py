@@ -7,13 +7,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from shapewise.dims import Size
-from shapewise.graph.dtypes import BITS
+from shapewise.dims import Size, Substitution, minimum, total
+from shapewise.graph.dtypes import BITS, DOUBLE
+from shapewise.memory.onnxruntime.arena import ALWAYS_MAPPED, GRAIN
 from shapewise.memory.onnxruntime.kernels import Kernel, KernelGraph, Value
 from shapewise.memory.onnxruntime.tables import table_bytes
 from shapewise.memory.onnxruntime.workspace import workspace
 from shapewise.memory.peak import in_largest_iteration
-from shapewise.opkit.tensor import Tensor
+from shapewise.opkit.containers import TensorSequence
+from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Body
 
 _VIEWS = frozenset(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "ExpandDims"))
@@ -21,6 +23,9 @@ _IN_PLACE = frozenset({
     *("Relu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "LeakyRelu", "Elu", "Selu", "Softplus", "Softsign", "Celu"),
     *("ThresholdedRelu", "Softmax", "LogSoftmax", "Cast", "Trilu"),
 })  # fmt: skip
+_OUTPUTS_LAST = ("Where", "Einsum")  # they ask for their outputs while they hold their own buffers
+# Bytes in the heap. A tensor has its record, its place in a list and its arena's chunk, and those lists double.
+_TENSOR_RECORD, _PATTERN_ENTRY = 512, 64
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +34,7 @@ class Allocation:
 
     nbytes: Size
     is_in_pattern: bool = False  # later runs find it in the block that the first has planned
+    growing: Size | None = None  # its bytes by a loop's counter, where `nbytes` is what they grow to
 
 
 class Subgraph(NamedTuple):
@@ -37,6 +43,7 @@ class Subgraph(NamedTuple):
     schedule: Schedule
     times: Size
     gathered: dict[Allocation, Allocation]  # an output of one iteration, and those of all together
+    counter: str | None = None  # the iteration's symbol, where some allocation grows with it
 
 
 Schedule: TypeAlias = list["Allocation | Subgraph"]
@@ -53,10 +60,16 @@ class _Buffer:
 class Planner:
     def __init__(self) -> None:
         self.is_complete = True  # whether every size is known
-        self.tables: set[Size] = {0}  # the bytes that each kernel takes outside the arena
+        self.heap: set[Size] = set()  # the bytes outside the arena, while each kernel runs
+        self._tables: set[Size] = {0}
+        self._records: list[Size] = []  # of tensors and patterns that are as many as a size says
 
     def schedule(self, graph: KernelGraph) -> Schedule:
-        return self._plan(graph, None, set())[0]
+        self._records = []
+        schedule, _ = self._plan(graph, None, set())
+        # A table that was freed may stay in the heap, where a small block keeps the next from taking its place.
+        self.heap |= {total([each, minimum(each, ALWAYS_MAPPED), *self._records]) for each in self._tables}
+        return schedule
 
     def _plan(
         self, graph: KernelGraph, body: Body | None, placed: set[Value]
@@ -74,9 +87,13 @@ class Planner:
             fresh = [homes[x].allocation for x in kernel.outputs if x in homes and homes[x].allocation not in made]
             made.update(fresh)
             scratch = [self._allocation(nbytes, body) for nbytes in workspace(kernel)]
-            self.tables.add(self._allocation(table_bytes(kernel), body).nbytes)
+            self._tables.add(self._allocation(table_bytes(kernel), body).nbytes)
+            if (count := total(_tensors_in(value.fact) for value in kernel.outputs)) != 0:
+                self._records.append(self._allocation(_TENSOR_RECORD * count, body).nbytes)
             if kernel.bodies:
-                schedule += self._with_bodies(kernel, fresh)
+                schedule += self._with_bodies(kernel, fresh, body)
+            elif kernel.op_type in _OUTPUTS_LAST:
+                schedule += [*scratch, *fresh, *scratch[::-1]]
             else:
                 schedule += [*fresh, *scratch, *scratch[::-1]]
             schedule += freed[at]
@@ -84,10 +101,12 @@ class Planner:
         return schedule, outputs
 
     def _allocation(self, nbytes: Size | None, body: Body | None, *, is_in_pattern: bool = False) -> Allocation:
-        if nbytes is not None and body is not None:
-            nbytes = in_largest_iteration(nbytes, body)
-        self.is_complete &= nbytes is not None
-        return Allocation(0 if nbytes is None else nbytes, is_in_pattern)
+        largest, growing = nbytes, None
+        if nbytes is not None and body is not None and body.counter is not None:
+            largest = in_largest_iteration(nbytes, body)
+            growing = nbytes if largest != Substitution({str(body.counter): 0})(nbytes) else None
+        self.is_complete &= largest is not None
+        return Allocation(0) if largest is None else Allocation(largest, is_in_pattern, growing)
 
     def _share_buffers(self, order: list[Kernel], body: Body | None, has_pattern: bool) -> dict[Value, _Buffer]:
         """A dead buffer is kept for the next tensor of the same known shape, however much later that comes."""
@@ -98,7 +117,7 @@ class Planner:
                 if value.is_absent:
                     continue
                 if value.is_output:  # it is the caller's to free, so even a view is copied
-                    buffer = _Buffer(self._allocation(value.fact.nbytes, body), readers=1)
+                    buffer = _Buffer(self._allocation(_taken(value.fact), body), readers=1)
                 elif kernel.op_type in _VIEWS:
                     if kernel.inputs[0] not in homes:
                         continue
@@ -110,7 +129,7 @@ class Planner:
                 else:
                     is_in_pattern = has_pattern and isinstance(value.fact, Tensor)
                     buffer = _Buffer(
-                        self._allocation(value.fact.nbytes, body, is_in_pattern=is_in_pattern), shape=shape
+                        self._allocation(_taken(value.fact), body, is_in_pattern=is_in_pattern), shape=shape
                     )
                 homes[value] = buffer
                 buffer.readers += len(value.readers) + 1
@@ -121,7 +140,7 @@ class Planner:
                         dead[used.shape].append(used)
         return homes
 
-    def _with_bodies(self, kernel: Kernel, outputs: list[Allocation]) -> Schedule:
+    def _with_bodies(self, kernel: Kernel, outputs: list[Allocation], outer: Body | None) -> Schedule:
         if kernel.op_type == "Scan":
             return [*outputs, *self._scan(kernel)]
         runs: Schedule = []
@@ -130,8 +149,14 @@ class Planner:
         for body, graph in kernel.bodies:
             schedule, results = self._plan(graph, body, set())
             stacked = graph.outputs[1 + carried :] if kernel.op_type == "Loop" else ()
-            pieces = {results[x]: Allocation(results[x].nbytes * body.times) for x in stacked if x in results}
-            runs.append(Subgraph(schedule, 1 if kernel.op_type == "If" else body.times, pieces))
+            pieces = {
+                results[x]: Allocation(_in_grains(results[x].nbytes) * body.times) for x in stacked if x in results
+            }
+            grows = any(isinstance(each, Allocation) and each.growing is not None for each in schedule)
+            counter = str(body.counter) if grows else None
+            runs.append(Subgraph(schedule, 1 if kernel.op_type == "If" else body.times, pieces, counter))
+            patterns = _TENSOR_RECORD + _PATTERN_ENTRY * len(graph.kernels()) if counter else 0  # one for each shape
+            self._records.append(self._allocation(body.times * (_TENSOR_RECORD * len(pieces) + patterns), outer).nbytes)
             gathered += pieces.values()
         if kernel.op_type == "If":  # the branch's outputs become the node's
             for allocation in outputs:
@@ -155,12 +180,29 @@ class Planner:
         return [*copies, *runs, *copies]
 
 
+def _tensors_in(fact: Fact) -> Size:
+    return total(count for count, _ in fact.runs) if isinstance(fact, TensorSequence) and fact.runs else 0
+
+
+def _taken(fact: Fact) -> Size | None:
+    """Each tensor of a sequence is a request of its own."""
+    if not isinstance(fact, TensorSequence) or fact.nbytes is None:
+        return fact.nbytes
+    return total(count * _in_grains(each) for count, item in fact.runs or () if (each := item.nbytes) is not None)
+
+
+def _in_grains(nbytes: Size) -> Size:
+    return -(-nbytes // GRAIN) * GRAIN if isinstance(nbytes, int) else nbytes + GRAIN
+
+
 def _planned_shape(value: Value) -> Hashable:
     return None if value.size_names is None else (value.fact.dims, value.size_names, BITS.get(value.fact.dtype))
 
 
 def _overwritten(kernel: Kernel, result: Value, homes: dict[Value, _Buffer]) -> _Buffer | None:
     """A few kernels may overwrite their input, and a convolution what it adds to, if their shape is known."""
+    if kernel.op_type.endswith("Softmax") and result.fact.dtype == DOUBLE:
+        return None
     operands = kernel.inputs[2:3] if kernel.op_type == "BlockedConv" else kernel.inputs[: kernel.op_type in _IN_PLACE]
     for value in operands:
         if value in homes and homes[value].readers == 1 and result.size_names is not None:

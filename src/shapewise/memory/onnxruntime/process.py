@@ -42,7 +42,7 @@ class Process:
             if not lowering.has_partial_blocks:
                 break
         self._is_complete &= planner.is_complete
-        self.tables = planner.tables
+        self.tables = planner.heap
         own = _RUNTIME_BYTES + _NODE_BYTES * lowering.nodes
         resident, peak = (own + maximum(*each) for each in zip(*loads))
         self.load = Load(resident, peak, total(value.nbytes for value in lowering.stored.values()))

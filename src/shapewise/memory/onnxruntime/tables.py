@@ -38,6 +38,8 @@ def _reduction(kernel: Kernel) -> Size:
 def _resize(kernel: Kernel) -> Size:
     """Each place on each axis has its source. The cubic kernel caches what it has interpolated along the rows."""
     x, y, mode = kernel.inputs[0].dims, kernel.outputs[0].dims, kernel.attribute("mode", b"nearest")
+    if kernel.attribute("antialias"):
+        return 2 * _INDEX * total(y)  # the ends of each window
     if mode == b"cubic":
         return _CACHED * product((*x[-2:-1], *y[-1:]))
     return (_INDEX if mode == b"nearest" else _FLOAT) * total(y)
@@ -49,6 +51,11 @@ def _expand(kernel: Kernel) -> Size:
     while x and y and x[-1] == y[-1]:
         del x[-1], y[-1]
     return _INDEX * product(x)
+
+
+def _offsets(kernel: Kernel) -> Size:
+    """One for each tuple of indices."""
+    return _INDEX * product(kernel.inputs[1].dims[:-1])
 
 
 def _batched_product(kernel: Kernel) -> Size:
@@ -63,5 +70,9 @@ _RULES: dict[str, Callable[[Kernel], Size]] = {
     "MatMul": _batched_product,
     "FusedMatMul": _batched_product,
     "GridSample": lambda kernel: _SAMPLE * product(kernel.outputs[0].dims[2:]),
+    "GatherND": _offsets,
+    "ScatterND": _offsets,
+    "ScatterElements": lambda kernel: _INDEX * kernel.inputs[1].count,
+    "Dropout": lambda kernel: kernel.inputs[0].count,  # the mask
     "OneHot": lambda kernel: _INDEX * product(kernel.inputs[0].dims),
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from shapewise.dims import Size, maximum, minimum, product, total
 from shapewise.graph.dtypes import FLOAT16, INT8
 from shapewise.memory.onnxruntime.attention import attention_buffers
+from shapewise.memory.onnxruntime.einsum import einsum_buffers
 from shapewise.memory.onnxruntime.kernels import Kernel, Value
 
 Rule = Callable[[Kernel], Sequence[Size]]
@@ -14,6 +15,7 @@ Rule = Callable[[Kernel], Sequence[Size]]
 _FLOAT, _POINTER = 4, 8  # bytes
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"), attention_buffers),
+    "Einsum": einsum_buffers,
 }
 
 # Beside these, element-wise operators and reductions need nothing.
@@ -26,6 +28,7 @@ _NEED_NONE = frozenset({
     *("QLinearAdd", "QLinearConcat", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
     *("QuantizeLinear", "QuickGelu", "Range", "ReorderInput", "ReorderOutput", "RoiAlign", "RotaryEmbedding", "STFT"),
     *("Shape", "Size", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"),
+    *("Dropout", "GatherND", "ScatterElements", "ScatterND"),
 })  # fmt: skip
 
 
@@ -201,17 +204,23 @@ def _resize(kernel: Kernel) -> Sequence[Size]:
     """With antialiasing it goes one axis at a time. A linear one has two indices and two weights for each place."""
     x, y = kernel.inputs[0], kernel.outputs[0]
     if kernel.attribute("antialias"):
-        return [maximum(x.nbytes, y.nbytes)]
+        resized = [(old, new) for old, new in zip(x.dims, y.dims) if old != new]
+        filters = [_FLOAT * (4 * maximum(old, new) + 3 * new) for old, new in resized]  # a cubic one's, the widest
+        between = y.width * product(map(maximum, x.dims, y.dims))
+        return [*filters, *[between] * max(len(resized) - 1, 1)]
     index = _POINTER if len(y.dims) % 2 else _FLOAT  # the kernel for three axes has wider ones
     return [2 * (index + _FLOAT) * total(y.dims)] if kernel.attribute("mode") == b"linear" else ()
 
 
-@_rule("Einsum")
-def _einsum(kernel: Kernel) -> Sequence[Size]:
-    """Each operand is copied and transposed, and so is the product."""
-    return [value.nbytes for value in (*kernel.inputs, kernel.outputs[0])] + [kernel.outputs[0].nbytes]
+@_rule("DeformConv")
+def _deformable_conv(kernel: Kernel) -> Sequence[Size]:
+    """Columns for the whole batch; four indices and four weights for each sample; and a product to scatter."""
+    x, weight, offsets, y = *kernel.inputs[:3], kernel.outputs[0]
+    columns = x.width * product(x.dims[:2]) * _positions(weight) * _positions(y)
+    return [columns, 2 * (_FLOAT + x.width) * offsets.count, y.nbytes]
 
 
-@_rule("GatherND", "ScatterND", "ScatterElements")
-def _offsets(kernel: Kernel) -> Sequence[Size]:
-    return [_POINTER * kernel.inputs[1].count]
+@_rule("NegativeLogLikelihoodLoss")
+def _likelihood(kernel: Kernel) -> Sequence[Size]:
+    """The nodes of its definition, none of which makes more than an index for each label."""
+    return [_POINTER * kernel.inputs[1].count] * 8
