@@ -36,6 +36,9 @@ PAST_A_SQUARE = """(float[n] x) => (y) <int64[1] k = {1000}> { n = Shape(x) f = 
 # At some sizes, float32 rounds the resized length down to 223.
 RESIZED = """(float[n] x, float[224] w) => (y) <float[1] wanted = {224}> { n = Shape(x) f = Cast<to = 1>(n)
     scale = Div(wanted, f) a = Resize(x, "", scale) y = Add(a, w) }"""
+# Its output is greatest at n=155, and the peak ties there with n=156.
+HUMP = """(float[n,64] x) => (y) <int64[1] k = {310}, int64[1] one = {1}> { n = Shape<end = 1>(x) m = Sub(k, n)
+    times = Concat<axis = 0>(one, m) y = Tile(x, times) }"""
 FIGURES = ("macs", "flops", "traffic", "peak_memory")
 
 
@@ -199,6 +202,39 @@ def test_a_budget_holds_at_every_size(runtime):
     assert fit.largest == min(each) if runtime == "arena" else fit.largest < min(each)  # one session runs them all
     assert analysis.at(b=fit.largest, n="1..60").fit("64MiB", runtime=runtime).fits
     assert not analysis.at(b=fit.largest + 1, n="1..60").fit("64MiB", runtime=runtime).fits
+
+
+@pytest.mark.parametrize(("runtime", "memory"), [("arena", "4MiB"), ("onnxruntime", "20MiB")])
+def test_the_largest_size_lies_beyond_those_that_do_not_fit(runtime, memory, tmp_path):
+    analysis = sw.analyze(model(HUMP))
+    assert analysis.largest("n", memory, runtime=runtime) == 310
+    assert not analysis.at(n=155).fit(memory, runtime=runtime).fits
+    assert (
+        "is smaller, and does not fit"
+        in run("fit", saved(tmp_path, HUMP), "--memory", memory, "--runtime", runtime).out
+    )
+
+
+def test_the_report_starts_at_the_worst_case_and_names_the_range(tmp_path):
+    page = tmp_path / "report.html"
+    assert run_json("report", saved(tmp_path, HUMP), "-o", page, "--at=n=1..300")["start"] == {"n": 156}
+    assert "At n=1..300," in page.read_text() and "the peak is 5.90 MiB" in page.read_text()  # 4*64*155*156 bytes
+
+
+def test_a_long_verdict_keeps_its_budget(tmp_path):
+    first, second = "a_rather_long_name_for_one_size", "and_as_long_a_name_for_another"
+    path = saved(tmp_path, f"(float[b,{first},{second}] x) => (y) {{ y = Neg(x) }}")
+    lines = run("fit", path, "--memory=1MiB", "--runtime=arena", f"--at={first}=1..16,{second}=1..16").lines
+    assert "The largest b in 1.00 MiB is 512" in lines and f"throughout {first}=1..16, {second}=1..16" in " ".join(
+        lines
+    )
+
+
+def test_a_size_that_the_data_decides_is_not_asked_for_where_its_bound_fits():
+    analysis = sw.analyze(model("(float[n] x) => (y) { y = NonZero(x) }")).at(n=300)
+    assert analysis.fit("1GiB").fits and analysis.fit(300 * (4 + 8), runtime="arena").fits
+    with pytest.raises(sw.UsageError, match="nonzero1"):
+        analysis.fit(300 * (4 + 8) - 1, runtime="arena")
 
 
 def test_a_solved_size_meets_the_requirements_throughout():

@@ -131,7 +131,7 @@ def test_a_range_holds_for_one_session_that_runs_many_sizes(text, sizes, tmp_pat
     onnx.save(with_weights(text, 17, w=(4, 1024)), path := tmp_path / "m.onnx")
     served = int(subprocess.check_output([sys.executable, "-c", SERVING, path, *map(str, sizes)]))
     fit = sw.analyze(path).at(n="1..9000").fit("1GiB")
-    assert 2 * 9000 * 4096 < served <= fit.needed < 2 * served
+    assert 2 * 9000 * 4096 < served <= fit.needed < 2.5 * served
     assert fit.runtime.at_most == fit.needed
 
 
@@ -156,12 +156,22 @@ def test_the_sizes_below_the_largest_fit_too(budget):
     assert not analysis.at(n=range(1, 2 * largest)).fit(budget).fits
 
 
-@pytest.mark.parametrize(("misfits", "largest"), [((), 1000), (range(900, 940), 899), ((999,), 998)])
-def test_the_search_stays_below_a_size_that_does_not_fit(misfits, largest):
-    def fits(size):
-        return size <= 1000 and size not in misfits
+@pytest.mark.parametrize(
+    ("fits", "largest"),
+    [
+        (lambda n: n <= 1000, 1000),
+        (lambda n: n <= 1000 and n not in range(900, 940), 1000),
+        (lambda n: n <= 700 or (n <= 1303 and n % 4 == 0), 1300),
+    ],
+)
+def test_the_search_finds_the_largest_size_that_fits(fits, largest):
+    assert largest_by_trial("n", symbol("n"), symbol("n"), 1000, [], lambda _: True, fits) == largest
 
-    assert largest_by_trial("n", symbol("n"), 1000, [], lambda _: True, fits) == largest
+
+def test_a_range_finds_a_short_period():
+    ranged = sw.analyze(model("(float[n] x) => (y) { y = Sin(x) }")).at(n="1..640").inner
+    figure = Replayed(lambda each: each.peak_memory * (1 + (each.sizes["n"] % 4 == 1)), lambda x: x.peak_memory)
+    assert ranged.worst(figure).sizes == {"n": 637}
 
 
 @pytest.mark.parametrize(("sizes", "bump"), [("1..40", range(7, 8)), ("1..1000", range(900, 940))])

@@ -162,7 +162,13 @@ def test_the_verdict_is_that_of_fit_or_safer(opened, runtime, share):
     shown, needed = number(page.text_content("#fit .exact")), analysis.at(batch=batch).fit(1, runtime=runtime).needed
     assert share * shown <= needed <= shown and runtime in page.text_content("#fit")
     assert page.text_content("#fit-verdict") == "It fits in 64.0 MiB"
-    resize(page, batch=largest + 1)
+    if runtime == "onnxruntime":  # near the budget, the formula cannot tell
+        page.fill("#fit-budget", f"{shown}B")
+        assert page.text_content("#fit-verdict").startswith("It probably fits")
+        page.fill("#fit-budget", "64MiB")
+        resize(page, batch=largest + 1)
+        assert page.text_content("#fit-verdict").startswith("It may not fit")
+    resize(page, batch=largest + 1 if runtime == "arena" else 4 * largest)
     page.reload()
     assert page.text_content("#fit-verdict") == "It does not fit in 64.0 MiB"
     assert ("--runtime arena" in page.text_content("#command")) == (runtime == "arena")

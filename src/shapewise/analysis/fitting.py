@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 
-from shapewise.analysis.replayed import samples_below
 from shapewise.cost.placeholders import excess_in_range, has_quantized_bytes, known_part
 from shapewise.dims import Condition, Size, Substitution, at_least, nearest, symbol, symbols_of
 from shapewise.errors import UndecidedError, UsageError
 from shapewise.opkit.trace import Clause
 
 _ENDLESS = 2**62
+_STRIDES = 32, 8, 4, 2, 1  # a size that they divide may need less than its neighbours
 _MOST_STEPS, _MOST_REFUSALS = 100_000, 256
 
 
@@ -31,6 +32,7 @@ def require_settled(figure: Size, purpose: str, but_for: str | None = None) -> N
 def largest_by_trial(
     name: str,
     roughly: Size,
+    guide: Size,
     limit: int,
     clauses: Sequence[Clause],
     runs: Callable[[int], bool],
@@ -38,39 +40,46 @@ def largest_by_trial(
 ) -> int | None:
     """As `largest_size`, where the formula gives only a first guess, and `fits` judges each size.
 
-    The answer fits, and so do the samples below it by which a range would be judged.
+    What a size needs mostly grows with `guide`. The answer fits. The next size does not, nor the next multiples of
+    the usual strides, nor the largest size at which the guide is no higher.
     """
     guess = largest_size(name, roughly, limit, clauses, runs)
     if guess is None:
         return None
     runs, fits = cache(runs), cache(fits)
+    top = largest_size(name, 0, limit, clauses, runs)
+    ceiling = _ENDLESS if top is None else top + 1
 
     def allowed_up_to(bound: int) -> int:
         return bound if runs(bound) else largest_size(name, symbol(name), bound, clauses, runs) or 0
 
     def is_within(bound: int) -> bool:
-        return (size := allowed_up_to(bound)) <= 0 or fits(size)
+        return bound < ceiling and ((size := allowed_up_to(bound)) <= 0 or fits(size))
 
-    def first_misfit_below(bound: int) -> int | None:
-        size = allowed_up_to(bound)
-        samples = samples_below(range(1, size + 1), size) if size > 0 else []
-        return next((each for each in samples if not is_within(each)), None)
-
-    def last_within(low: int, high: int) -> int:
+    def last_within(start: int, stride: int, leap: int) -> int:
+        """Among the multiples of `stride` above `start`, by doubling the leap and then by bisection."""
+        low = start // stride
+        while is_within(stride * (low + leap)):
+            low, leap = low + leap, 2 * leap
+        high = low + leap
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if is_within(middle) else (low, middle)
-        return low
+            low, high = (middle, high) if is_within(stride * middle) else (low, middle)
+        return max(start, stride * low)
 
-    top = largest_size(name, 0, limit, clauses, runs)
-    ceiling = _ENDLESS if top is None else top + 1
-    low, high = 0, max(guess, 1)
-    while high < ceiling and is_within(high):
-        low, high = high, min(2 * high, ceiling)
-    low = last_within(low, high)
-    while misfit := first_misfit_below(low):
-        low = last_within(0, misfit)
-    size = allowed_up_to(low)
+    def no_higher_than(bound: int) -> int:
+        if (size := allowed_up_to(bound)) > 0 and isinstance(level := Substitution({name: size})(guide), int):
+            with suppress(UndecidedError):
+                if (far := largest_size(name, guide, level, clauses, runs) or 0) > bound and fits(far):
+                    return far
+        return bound
+
+    best, before = last_within(0, 1, max(guess, 1)), -1
+    while best != before:
+        best = no_higher_than(before := best)
+        for stride in _STRIDES:
+            best = last_within(best, stride, 1)
+    size = allowed_up_to(best)
     return size if size > 0 or (size == 0 and fits(0)) else -1
 
 

@@ -269,18 +269,18 @@ class SizedModel:
             bounds = [each.bound for each in self.unknowns if each.name == symbol and each.bound is not None]
             bounds += [] if at_most is None else [at_most]
             clauses = [*self.clauses, *self.stated_limits, *((le(self.free[symbol], bound),) for bound in bounds)]
-
-            def fits(size: int, count: Callable[[SizedModel], Size] = count) -> bool:
-                return self.fits({symbol: size}, limit, count)
-
+            runs, fits = (self._fitting(symbol, limit, each) for each in (lambda _: 0, count))
             if isinstance(count, Replayed):
-                size = largest_by_trial(symbol, needed, limit, clauses, lambda each: fits(each, lambda _: 0), fits)
+                size = largest_by_trial(symbol, needed, count.guide(self), limit, clauses, runs, fits)
             else:
                 size = largest_size(symbol, needed, limit, clauses, fits)
         # An empty KV cache is an answer, but an empty batch is not.
         if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
             raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")
         return size
+
+    def _fitting(self, symbol: str, limit: int, count: Callable[[SizedModel], Size]) -> Callable[[int], bool]:
+        return lambda size: self.fits({symbol: size}, limit, count)
 
     def fits(self, sizes: Mapping[str, int], limit: int, count: Callable[[SizedModel], Size]) -> bool:
         try:

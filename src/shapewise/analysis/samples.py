@@ -48,9 +48,10 @@ class SampleSizes:
         """What the figure is at least, at these sizes. Where they give no number it is 0, and so ranks last."""
         return figure if isinstance(figure, int) else _evaluated(known_part(figure), self._put) or 0
 
-    def scaled(self, names: Container[str], factor: int) -> Callable[[Size], int]:
-        """A function that evaluates a figure with these sizes multiplied by `factor`. A size of 0 counts as 1."""
-        put = Substitution({x: max(size, 1) * factor if x in names else size for x, size in self.sizes.items()})
+    def scaled(self, names: Container[str], factor: int, less: int = 0) -> Callable[[Size], int]:
+        """A function that evaluates a figure with these sizes times `factor`, less `less`. None falls below 1."""
+        grown = {x: max(max(size, 1) * factor - less, 1) for x, size in self.sizes.items() if x in names}
+        put = Substitution(self.sizes | grown)
         return lambda figure: _evaluated(known_part(figure), put) or 0
 
     def made_up(self, figures: Iterable[Size]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mimetypes
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from shapewise.analysis import SizedModel
@@ -23,18 +24,20 @@ class Report:
     def __init__(self, model: SizedModel, at: Mapping[str, object], runtime: str | None = None) -> None:
         self._runtime = runtime_for(model, runtime)
         self._model, self._at_start = model, model.at(at) if at else model
-        given = {name: size for name, size in self._at_start.sizes.items() if name in model.free}
+        worst = self._at_start.at_worst(attrgetter("peak_memory"))
+        given = {name: size for name, size in worst.sizes.items() if name in model.free}
         numbers = {name: size for name, size in given.items() if isinstance(size, int)}
         if numbers != given:
             raise UsageError("a slider starts at a whole number: tie sizes with `at` on the analysis")
         zeros: dict[str, int] = {}
-        if (region := self._at_start.traced_region) and region is not model.traced_region:
+        if (region := worst.traced_region) and region is not model.traced_region:
             self._model = model = model.in_region(region)  # the page has the formulas of one trace
             zeros = {
                 name: numbers.pop(name) for name in given if name not in model.free
             }  # that trace has no slider for them
         self.start = SampleSizes(model, numbers).sizes
-        self.html = report_page(model, self.start, numbers, lint_of(model.as_written), zeros, self._runtime)
+        lint = lint_of(model.as_written)
+        self.html = report_page(model, self.start, numbers, lint, zeros, self._runtime, self._at_start)
         self._output: str | None = None
 
     def __repr__(self) -> str:

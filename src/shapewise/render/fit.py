@@ -12,6 +12,7 @@ from shapewise.render.notation import Notation
 from shapewise.render.page import Page
 from shapewise.render.ranges import draw_worst_cases
 from shapewise.render.summary import draw_gaps, draw_title
+from shapewise.render.text import width_of
 from shapewise.render.wording import worded
 from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
@@ -27,8 +28,16 @@ def draw_fit(page: Page, fit: Fit) -> None:
     reason = f"the model's own limit: {', and '.join(conditions)}" if conditions else ""
     if sized.is_past_stated_limit and sized.source.checkpoint:
         reason = f"the model's own limit is {sized.source.checkpoint.context_limit:,} tokens"
-    page.heading(_verdict(fit), reason, "bold green" if fit.fits else "bold red")
+    verdict, throughout = _verdict(fit), ""
+    if fit.inner.ranges:  # a heading that is too long loses its middle, so the ranges then go under it
+        throughout = f"throughout {spelt(fit.inner.ranges)}"
+        if width_of(whole := _verdict(fit, f" {throughout}")) <= page.width:
+            verdict, throughout = whole, ""
+    page.heading(verdict, "; ".join(filter(None, (throughout, reason))), "bold green" if fit.fits else "bold red")
     page.paragraph(verdict_is_for(sized, fit.runtime_name))
+    if smaller := fit.smaller_misfit():
+        remedy = f"To cover every smaller size, give a range, as in --at {fit.solve}=1..{fit.largest}."
+        page.paragraph(f"{fit.solve}={smaller} is smaller, and does not fit. {remedy}", "yellow")
     if runtime := fit.runtime:
         draw_footprint(page, sized, runtime)
         _draw_what_counts(page, fit)
@@ -85,9 +94,9 @@ def _advice(fit: Fit, reached: int) -> tuple[str, str]:
     return "Tiling would not be enough", f"it would still need {in_bytes(reached)}"
 
 
-def _verdict(fit: Fit) -> str:
+def _verdict(fit: Fit, throughout: str = "") -> str:
     limit = in_bytes(fit.memory) + (f" less {float(fit.budget.headroom) * 100:g}%" if fit.budget.headroom else "")
-    limit += f" throughout {spelt(fit.inner.ranges)}" if fit.inner.ranges else ""
+    limit += throughout
     if fit.solve is None:
         return f"It fits in {limit}" if fit.fits else f"It does not fit in {limit}"
     if not fit.fits:

@@ -14,9 +14,11 @@ from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.followers import unsized_followers
-from shapewise.dims import Size, Substitution, gt, simplify, symbols_of
+from shapewise.analysis.replayed import samples_below
+from shapewise.dims import Size, Substitution, at_least, gt, simplify, symbols_of
+from shapewise.dims.expr.core import bounds
 from shapewise.dims.solver.regions import is_empty
-from shapewise.errors import ShapeError, UsageError
+from shapewise.errors import ShapeError, UndecidedError, UsageError
 from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import Footprint, footprint_of
@@ -24,6 +26,7 @@ from shapewise.results.many_sizes import ManySizes
 from shapewise.results.needs import count_for, needed_by, overhead_advice, runtime_for
 
 _AMPLE = 2**70
+_MOST_UNKNOWNS = 4  # that are given ranges
 
 
 def largest_in(model: SizedModel, symbol: str, budget: Budget) -> int | None:
@@ -34,6 +37,18 @@ def largest_in(model: SizedModel, symbol: str, budget: Budget) -> int | None:
         if advice := overhead_advice(model, budget):
             error.args = (f"{error}. {advice}",)
         raise
+
+
+def _whatever_the_data(model: SizedModel, budget: Budget) -> SizedModel:
+    """The model over every size that the data can give its unknowns, if it fits there. If not, the user must choose."""
+    limits = {each.name: each.bound for each in model.unknowns if isinstance(each.bound, int)}
+    free = symbols_of(needed_by(model, budget)) if limits else frozenset()
+    if free and free <= limits.keys() and len(free) <= _MOST_UNKNOWNS:
+        ranges = {name: range(int(bounds(model.free[name])[0]), limits[name] + 1) for name in sorted(free)}
+        with suppress(ShapeError, UndecidedError):
+            if at_least(budget.usable, needed_by(ranged := model.at(ranges), budget)):
+                return ranged
+    return model
 
 
 class Fit:
@@ -57,6 +72,8 @@ class Fit:
         if len(model.unranged.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:
             following = {name: size for name, size in unsized_followers(model).items() if name != solve}
             model = model.at(following) if following else model
+        if solve is None and not model.symbols:
+            model = _whatever_the_data(model, budget)
         self.inner = self.at_largest = model
         self.solve = model.symbols[0] if solve is None and len(model.symbols) == 1 else solve
         self.largest: int | None = None
@@ -97,6 +114,16 @@ class Fit:
             return None
         with suppress(ShapeError, UsageError):
             return self._least_with_tiling(self.inner.at({self.solve: 1}) if self.solve else self.inner, self.budget)
+        return None
+
+    def smaller_misfit(self) -> int | None:
+        """A size below the largest that runs and does not fit, if one is found among a few samples."""
+        if self.solve is None or not self.largest or self.inner.ranges or not self.inner.source.is_onnx:
+            return None
+        for size in samples_below(range(1, self.largest + 1), self.largest):
+            with suppress(ShapeError):
+                if at_least(self.budget.usable, self.needed_by(self.inner.at({self.solve: size}))) is False:
+                    return size
         return None
 
     def __repr__(self) -> str:

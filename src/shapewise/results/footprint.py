@@ -21,6 +21,7 @@ Evaluate = Callable[[Size], int]
 
 _SAMPLED_BYTES = range(2**24, 2**34)
 _SAMPLED_FACTORS = [8**power for power in range(10)]
+_UNEVEN = 3  # less, for a size that strides do not divide. Tensors that were equal then differ a little
 _MOST_SAMPLES, _MOST_DIRECTIONS = 3, 4  # along one direction; symbols that are scaled alone
 # For the buffers that the model of the runtime misses, by whether outputs are kept. That replay is the higher only
 # where the outputs are most of the memory, and their sizes are exact.
@@ -152,10 +153,11 @@ class Estimate:
         sample = SampleSizes(self._model)
         names = sorted(symbols_of(self._both_peaks) & sample.sizes.keys())
         for grown in dict.fromkeys([tuple(names), *((name,) for name in names[:_MOST_DIRECTIONS])]):
-            scaled = [sample.scaled(grown, factor) for factor in _SAMPLED_FACTORS]
-            usual = [each for each in scaled if each(self._both_peaks) in _SAMPLED_BYTES]
-            for each in usual[:: ceil(len(usual) / _MOST_SAMPLES)] if usual else scaled[:1]:
-                yield partial(self._evaluated, each)
+            usual = [x for x in _SAMPLED_FACTORS if sample.scaled(grown, x)(self._both_peaks) in _SAMPLED_BYTES]
+            factors = usual[:: ceil(len(usual) / _MOST_SAMPLES)] if usual else _SAMPLED_FACTORS[:1]
+            for factor in factors:
+                yield partial(self._evaluated, sample.scaled(grown, factor))
+            yield partial(self._evaluated, sample.scaled(grown, factors[-1], _UNEVEN))
 
     def _evaluated(self, sample: Evaluate, size: Size) -> int:
         return sample(self._model.sized(size))

@@ -16,7 +16,7 @@ from shapewise.memory.onnxruntime.runs import requests_of
 # No one order of sizes is the worst for every model. Where another beat the rising one, searches found it to take up
 # to 1.49 of the figure for one size.
 ANY_ORDER = 3 / 2
-_ALLOWANCE = 1 + 1 / 8  # for the buffers that the model of the runtime misses, and for orders near those replayed
+_ALLOWANCE = 1 + 1 / 4  # for the buffers that the model of the runtime misses, and for orders near those replayed
 _STEPS = 12  # sizes in a replay
 _SCALES = 1, 0.91, 1.15, 1.4  # of the regions: as we count them, and where the rounding falls otherwise
 _MOST_SHAPES = 4096

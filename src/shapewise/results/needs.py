@@ -69,6 +69,14 @@ def needed_by(model: SizedModel, budget: Budget) -> Size:
     return peak + (model.weight_bytes if budget.weights else 0)
 
 
+def least_needed_by(model: SizedModel, budget: Budget) -> Size:
+    """No more than what the model takes. It is lower than `needed_by` only for onnxruntime, whose arena may waste."""
+    if budget.runtime != ONNXRUNTIME:
+        return needed_by(model, budget)
+    estimate = estimate_for(at_larger_branches(model))
+    return estimate.session + estimate.rise_low
+
+
 def _in_onnxruntime(model: SizedModel, budget: Budget, many: ManySizes | None = None) -> Size:
     estimate = estimate_for(model, many)
     running = estimate.session + estimate.rise_high

@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     sized = at_given_sizes(general, options)
     adjustable = _with_ties_and_values(general, sized, options)
     free = adjustable.inner.free
-    start = {name: size for name, size in sized.inner.sizes.items() if isinstance(size, int) and name in free}
+    start = {name: size for name, size in sized.inner.asked.items() if isinstance(size, int | range) and name in free}
     report = adjustable.report(at=start, runtime=options.runtime)
     document = report.to_dict() if options.json else None  # fail before any file is written
     report.save(options.output)

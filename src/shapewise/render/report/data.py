@@ -15,7 +15,7 @@ from shapewise.dims.expr.core import bounds
 from shapewise.errors import ShapewiseError
 from shapewise.graph.dtypes import name_of
 from shapewise.graph.records import Node
-from shapewise.memory.budget import IN_WORDS, Budget
+from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.render.figures import FIGURES, PEAK
 from shapewise.render.interface import tensor_groups
@@ -28,7 +28,7 @@ from shapewise.render.text import safe
 from shapewise.render.wording import axis_behind, in_words
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.memory import cache_bytes
-from shapewise.results.needs import needed_by
+from shapewise.results.needs import least_needed_by, needed_by
 from shapewise.units import in_bytes
 
 _TOTALS = {**FIGURES, "peak_memory": PEAK}
@@ -65,6 +65,7 @@ def page_data(analysis: SizedModel, start: Mapping[str, int], given: Collection[
         "held": [writer.named(name, size) for name, size in analysis.sizes.items()],
         "command": command_for(analysis, runtime),
         "runtime": IN_WORDS[runtime],
+        "estimated": runtime == ONNXRUNTIME,
         "mainCount": len(analysis.trace.steps),
         "variants": variants,
         **writer.tables(),
@@ -98,6 +99,7 @@ class _Writer:
             "totals": [self._shown(getattr(analysis, key), _TOTAL_WIDTH) for key in _TOTALS],
             "cache": list(map(self._formulas.figure, cache_bytes(analysis))),
             "needed": self._formulas.figure(needed_by(analysis, self._budget)),
+            "least": self._formulas.figure(least_needed_by(analysis, self._budget)),
             "spare": [self._formulas.size(limit.gap) for (limit,) in analysis.stated_limits],  # in tokens
             "rows": self._node_rows(analysis),
             "parts": list(self._cost_parts(analysis)),

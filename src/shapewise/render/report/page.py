@@ -17,6 +17,7 @@ from shapewise.render.checkpoint import stored_in_words
 from shapewise.render.fit import verdict_is_for
 from shapewise.render.memory import what_if_notes
 from shapewise.render.report.data import page_data
+from shapewise.render.report.ranges import ranges_in_words
 from shapewise.render.report.serving import serving_view
 from shapewise.render.text import safe
 from shapewise.render.wording import note_in_words, tied_in_words
@@ -30,7 +31,10 @@ _SCRIPTS = (
     "breakdown chart memory scaling search nodes serving views main"
 )
 
-_WORST_ROUNDING = " It allows for the worst rounding in the arena, so the command fit may allow somewhat more."
+_FROM_SAMPLES = (
+    " It is a formula from sample sizes. The command fit works out these sizes, and has the last word:"
+    " its figure is usually lower, at times by more than half, and can be higher."
+)
 
 
 def report_page(
@@ -40,10 +44,11 @@ def report_page(
     lint: Lint,
     fixed: Mapping[str, int],
     runtime: str,
+    asked: SizedModel,
 ) -> str:
     """`start` has a size for every symbol and unknown that is free in the analysis. The user chose the `given`.
 
-    They also chose the `fixed`, which a module's trace has as numbers.
+    They also chose the `fixed`, which a module's trace has as numbers. `asked` has their sizes and ranges.
     """
     environment = Environment(
         loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -68,7 +73,8 @@ def report_page(
         data=data,
         serving=serving,
         serving_refusal=refusal,
-        verdict_is_for=verdict_is_for(analysis, runtime) + (_WORST_ROUNDING if runtime == ONNXRUNTIME else ""),
+        ranges=ranges_in_words(asked, runtime),
+        verdict_is_for=verdict_is_for(analysis, runtime) + (_FROM_SAMPLES if runtime == ONNXRUNTIME else ""),
         **_facts(analysis, lint),
     )
 

@@ -11,8 +11,13 @@ function fitView(model, page) {
     if (room === null || value === null || !point.valid) return ["", ""];
     const isPastLimit = point.variant.spare.some((place) => point.value(place) < 0n);
     if (isPastLimit) return ["broken", "It does not fit: these sizes are past the model's own limit"];
-    if (value > room) return ["broken", `It does not fit in ${rounded(room, true)}`];
+    const least = point.read(point.variant.least).value;
+    if (least !== null && least > room) return ["broken", `It does not fit in ${rounded(room, true)}`];
+    if (value > room) return ["warning", `It may not fit in ${rounded(room, true)}: ask shapewise fit`];
     if (atLeast) return ["warning", `Whether it fits in ${rounded(room, true)} is unknown`];
+    // The formula comes from replays at sample sizes, and one at these sizes may give a little more.
+    const isClose = model.estimated && 9n * value > 8n * room;
+    if (isClose) return ["warning", `It probably fits in ${rounded(room, true)}: ask shapewise fit`];
     return ["fine", `It fits in ${rounded(room, true)}`];
   }
 
