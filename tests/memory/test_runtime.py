@@ -41,7 +41,7 @@ def test_fit_goes_by_the_runtime_the_headroom_and_the_weights(tmp_path):
     assert a.at(n=16384).fit("40MiB", runtime="arena").fits and not a.at(n=16384).fit("40MiB").fits
     assert "is not a share" in refusal("fit", saved(tmp_path, text), "--memory", "1MiB", "--headroom", "10")
     shown = run("fit", tmp_path / "model.onnx", "--memory", "1GiB", "--runtime", "onnxruntime").out
-    assert "enable_mem_pattern=False" in shown
+    assert "outputs are released before the next" in " ".join(shown.split())  # the output is all that a run makes
 
 
 def test_what_is_live_is_grouped_by_kind():

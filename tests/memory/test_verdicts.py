@@ -27,7 +27,7 @@ def test_the_default_is_what_onnxruntime_may_take(chain):
 def test_the_screen_and_the_json_name_the_runtime():
     words = "fit", DECODER, "--memory=1GiB", "--at=batch=1,seq=8,past=0"
     assert run_json(*words)["runtime_name"] == "onnxruntime"
-    assert "is for onnxruntime's process" in run(*words).out and "enable_" in run(*words).out
+    assert "is for onnxruntime's process" in run(*words).out
     arena = run_json(*words, "--runtime=Arena")
     assert (arena["runtime_name"], arena["runtime"]) == ("arena", None)
     assert arena["needed"] == arena["weight_bytes"] + arena["peak_memory"]
