@@ -5,6 +5,7 @@ import pytest
 import shapewise as sw
 from shapewise.memory.onnxruntime.arena import live_bytes, pattern_bytes, resident_bytes
 from shapewise.memory.onnxruntime.rounding import safe_bytes, worst_bytes
+from shapewise.memory.onnxruntime.runs import requests_of
 
 from support.tiling import with_weights
 
@@ -105,6 +106,19 @@ LIVE = {
 def test_what_a_run_allocates(name):
     text, weights, inputs, peak = LIVE[name]
     assert footprint(text, **weights).rise_low // KIB == int(inputs + peak)
+
+
+def test_a_scan_allocates_an_output_of_unknown_shape_in_its_first_iteration():
+    text = """(float[8,n] x) => (y) {
+        y = Scan<num_scan_inputs=1, body = b (float[n] r) => (float[n] s) { t = Sin(r) s = Cos(t) }>(x) }"""
+    inner = sw.analyze(with_weights(text)).at(n=1024).inner
+    schedule = inner.derivation.process(inner.narrowing.general).schedules[0]
+    assert [nbytes // KIB for _, nbytes in requests_of(schedule, inner.figure)[:3]] == [4, 8 * 4, 0]
+
+
+def test_a_lone_float16_gather_casts_all_its_input():
+    text = "(float16[256,256] x, int64[1] at) => (y) { i = Abs(at) a = Gather(x, i) y = Sin(a) }"
+    assert footprint(text).rise_low // KIB == 128 + 256 + 1
 
 
 def test_index_tables_come_on_top_of_the_arena():

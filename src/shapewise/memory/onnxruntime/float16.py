@@ -19,7 +19,8 @@ _HAVE_KERNELS = frozenset({
 })  # fmt: skip
 
 
-def run_in_float(graph: KernelGraph) -> None:
+def run_in_float(graph: KernelGraph, *, is_body: bool) -> None:
+    """A body casts its weights in each run, so its convolutions stay plain."""
     halves = [kernel for kernel in graph.kernels() if any(map(_is_half, (*kernel.inputs, *kernel.outputs)))]
     widened = {kernel for kernel in halves if not _has_kernel(kernel)}
     if not widened:
@@ -32,7 +33,7 @@ def run_in_float(graph: KernelGraph) -> None:
         for at, value in enumerate(kernel.inputs):
             if _is_half(value) and (kernel in widened or (kernel.op_type == "Cast" and value in wide)):
                 if value not in wide:
-                    wide[value] = _in_float(graph, value)
+                    wide[value] = _in_float(graph, value, is_body)
                 set_input(kernel, at, wide[value])
         for at, value in enumerate(kernel.outputs if kernel in widened else ()):
             if _is_half(value):
@@ -66,15 +67,17 @@ def _is_isolated(kernel: Kernel, widened: set[Kernel]) -> bool:
     results = list(filter(_is_half, kernel.outputs))
     if kernel.bodies or not results or any(value.is_output for value in results):
         return False
-    before = (value.producer for value in kernel.inputs if _is_half(value) and not value.is_constant)
+    before = (value.producer for value in kernel.inputs if _is_half(value) and value.producer)
     neighbours = [*before, *(reader for value in results for reader in value.readers)]
-    is_fed = kernel.op_type == "Cast" or any(value.producer in widened for value in kernel.inputs)
+    is_fed = kernel.op_type == "Cast" or any(value.producer for value in kernel.inputs)  # computed indices will do
     return is_fed and widened.issuperset(neighbours)
 
 
-def _in_float(graph: KernelGraph, value: Value) -> Value:
+def _in_float(graph: KernelGraph, value: Value, is_body: bool) -> Value:
     result = value.like(dtype=FLOAT)
-    if value.is_constant and len(value.readers) == 1:  # weights that several nodes share are cast in each run
+    if (
+        value.is_constant and len(value.readers) == 1 and not is_body
+    ):  # weights that several nodes share are cast in each run
         return graph.constant(result.fact)
     graph.add("Cast", [value], [result])
     return result

@@ -53,7 +53,7 @@ class Lowering:
         fold_into_weights(graph)
         fuse_quantized(graph)
         expand_functions(graph, self._opset)
-        run_in_float(graph)
+        run_in_float(graph, is_body=outer is not None)
         fuse(graph)
         self.has_partial_blocks |= has_partial_blocks(graph)
         block_channels(graph, self._block)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -35,6 +35,8 @@ class Allocation:
     nbytes: Size
     is_in_pattern: bool = False  # later runs find it in the block that the first has planned
     growing: Size | None = None  # its bytes by a loop's counter, where `nbytes` is what they grow to
+    is_late: bool = False  # a Scan's output, which is allocated only when its body first makes a part of it
+    part_of: Allocation | None = None  # that output, for an empty entry that marks the place in the body
 
 
 class Subgraph(NamedTuple):
@@ -66,15 +68,15 @@ class Planner:
 
     def schedule(self, graph: KernelGraph) -> Schedule:
         self._records = []
-        schedule, _ = self._plan(graph, None, set())
+        schedule, _ = self._plan(graph, None, {})
         # A table that was freed may stay in the heap, where a small block keeps the next from taking its place.
         self.heap |= {total([each, minimum(each, ALWAYS_MAPPED), *self._records]) for each in self._tables}
         return schedule
 
     def _plan(
-        self, graph: KernelGraph, body: Body | None, placed: set[Value]
+        self, graph: KernelGraph, body: Body | None, placed: Mapping[Value, Allocation | None]
     ) -> tuple[Schedule, dict[Value, Allocation]]:
-        """`placed` are outputs that are written into a buffer of the caller's."""
+        """`placed` are outputs that are written into a buffer of the caller's, each with that buffer if it is late."""
         order = graph.in_running_order()
         homes = self._share_buffers(order, body, graph.has_pattern)
         freed: dict[int, list[Allocation]] = defaultdict(list)
@@ -90,7 +92,14 @@ class Planner:
             self._tables.add(self._allocation(table_bytes(kernel), body).nbytes)
             if (count := total(_tensors_in(value.fact) for value in kernel.outputs)) != 0:
                 self._records.append(self._allocation(_TENSOR_RECORD * count, body).nbytes)
-            if kernel.bodies:
+            for whole in filter(None, map(placed.get, kernel.outputs)):
+                schedule += [Allocation(0, part_of=whole)] * 2
+            if kernel.op_type == "Scan":
+                schedule += [
+                    *fresh,
+                    *self._scan(kernel, {x: homes[x].allocation for x in kernel.outputs if x in homes}),
+                ]
+            elif kernel.bodies:
                 schedule += self._with_bodies(kernel, fresh, body)
             elif kernel.op_type in _OUTPUTS_LAST:
                 schedule += [*scratch, *fresh, *scratch[::-1]]
@@ -141,13 +150,11 @@ class Planner:
         return homes
 
     def _with_bodies(self, kernel: Kernel, outputs: list[Allocation], outer: Body | None) -> Schedule:
-        if kernel.op_type == "Scan":
-            return [*outputs, *self._scan(kernel)]
         runs: Schedule = []
         gathered: list[Allocation] = []
         carried = len(kernel.node.inputs) - 2 if kernel.node and kernel.op_type == "Loop" else 0
         for body, graph in kernel.bodies:
-            schedule, results = self._plan(graph, body, set())
+            schedule, results = self._plan(graph, body, {})
             stacked = graph.outputs[1 + carried :] if kernel.op_type == "Loop" else ()
             pieces = {
                 results[x]: Allocation(_in_grains(results[x].nbytes) * body.times) for x in stacked if x in results
@@ -165,7 +172,7 @@ class Planner:
         states = [Allocation(each.nbytes) for each in outputs[:carried]]
         return [*runs, *states, *outputs, *states, *gathered]
 
-    def _scan(self, kernel: Kernel) -> Schedule:
+    def _scan(self, kernel: Kernel, outputs: Mapping[Value, Allocation]) -> Schedule:
         """A body writes into the Scan's outputs, and into two buffers for each state. Other axes than 0 take a copy."""
         scanned = kernel.attribute("num_scan_inputs", 0)
         states = len(kernel.node.inputs) - scanned if kernel.node else 0
@@ -174,9 +181,13 @@ class Planner:
             *(y for y, axis in zip(kernel.outputs[states:], kernel.attribute("scan_output_axes", ())) if axis),
         ]
         copies = [Allocation(value.nbytes) for value in (*kernel.inputs[:states] * 2, *turned)]
-        runs = [
-            Subgraph(self._plan(graph, body, set(graph.outputs))[0], body.times, {}) for body, graph in kernel.bodies
-        ]
+        runs: Schedule = []
+        for body, graph in kernel.bodies:
+            placed: dict[Value, Allocation | None] = dict.fromkeys(graph.outputs)
+            for part, whole in zip(graph.outputs[states:], kernel.outputs[states:]):
+                if part.producer and part.size_names != () and whole in outputs and not placed[part]:
+                    placed[part], outputs[whole].is_late = outputs[whole], True
+            runs.append(Subgraph(self._plan(graph, body, placed)[0], body.times, {}))
         return [*copies, *runs, *copies]
 
 

@@ -36,6 +36,9 @@ class _Runs:
     def __init__(self, evaluate: Callable[[Size], int], has_pattern: bool) -> None:
         self._evaluate, self._has_pattern = evaluate, has_pattern
         self._blocks: dict[Hashable, int] = {}  # by the schedule's identity, and by the iteration where sizes grow
+        self._late: dict[
+            Allocation, tuple[dict[Allocation, Key], int]
+        ] = {}  # each with its run's buffers, and its bytes
         self.requests: list[Request] = []
 
     def _take(self, nbytes: int) -> Key:
@@ -66,7 +69,14 @@ class _Runs:
                 self.free(pieces.pop(entry))
             elif entry in live:
                 self.free([live.pop(entry)])
-            elif not (is_planned and entry.is_in_pattern):
+            elif entry.part_of and entry.part_of in self._late:
+                holder, nbytes = self._late.pop(entry.part_of)
+                holder[entry.part_of], live[entry] = self._take(nbytes), None
+            elif is_planned and entry.is_in_pattern:
+                continue
+            elif entry.is_late:
+                live[entry], self._late[entry] = None, (live, self._bytes(entry, iteration))
+            else:
                 live[entry] = self._take(self._bytes(entry, iteration))
         self.free([block, *(each for keys in pieces.values() for each in keys)])
         if self._has_pattern and not is_planned:
