@@ -110,6 +110,11 @@ class Prices:
         own, stacked = flow.tensor(key.name).dtype, stacked_type(flow, key.name)
         return nbytes if stacked == own else nbytes * BITS[stacked] // BITS[own]
 
+    def _joining_bytes(self, key: Key) -> int:
+        """Short rows are joined in two steps. The first may not use the room that is reserved for an output."""
+        is_reserved = key.name in self._schedule.sizes.reserved
+        return self._stacked_bytes(key) * (2 if is_reserved and not self._schedule.has_long_rows(key.name) else 1)
+
     def segments(self) -> Iterator[Segment]:
         for start in self._schedule.cuts[:-1]:
             yield from self._starting_at(start)
@@ -166,7 +171,7 @@ class Prices:
                 longest=ceil(max(extents) / halo.unit),
                 stored=stored + sum(sizes),
                 partial=partial,
-                joining=schedule.live[at + 1] + max(sizes, default=0),
+                joining=schedule.live[at + 1] + max(map(self._joining_bytes, outputs), default=0),
                 must_join=any(key.name in schedule.flow.outputs for key in outputs),
                 memory=max(peak, memory.plus(results)),
                 work=work.plus(passes).plus(results, 2 * _COPIES * _FOR_A_BYTE),

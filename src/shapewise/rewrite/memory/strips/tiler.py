@@ -76,13 +76,14 @@ class StripTiler:
 
     def within(self, limit: int) -> Tiled:
         """The strips with the least extra work that keep within the limit, or else those that come nearest."""
-        aim = limit
-        for _ in range(_CORRECTIONS):
-            tiled = self._planned(aim)
-            if tiled.peak <= limit or aim <= self.least or self._leaving_others:
-                return tiled
-            aim = int(aim * limit / tiled.peak * _MARGIN)
-        return self._planned(0)
+        aim, best = limit, self._planned(limit)
+        for left in reversed(range(_CORRECTIONS)):
+            if best.peak <= limit or aim <= self.least or self._leaving_others:
+                break
+            aim = int(aim * limit / best.peak * _MARGIN) if left else 0
+            if (tiled := self._planned(aim)).peak <= max(limit, best.peak * _MARGIN):  # else they are thin for nothing
+                best = tiled
+        return best
 
     def _planned(self, limit: int) -> Tiled:
         while True:
