@@ -8,7 +8,9 @@ import onnx
 import pytest
 
 import shapewise as sw
+from shapewise.analysis.ranges.greatest import greatest
 from shapewise.analysis.ranges.zeros import TAKE_EMPTY_INPUTS
+from shapewise.dims import maximum, symbol
 
 from support.cli import DECODER, refusal, run, run_json, saved
 from support.graphs import random_graph
@@ -304,3 +306,10 @@ def test_a_bad_range_is_refused(text, message):
 def test_what_needs_one_size_refuses_a_range(words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "range" in refusal(words[0], DECODER, *words[1:], "--at=seq=1..5")
+
+
+def test_a_strips_length_has_a_tight_bound_over_two_ranges():
+    b, n = symbol("b"), symbol("n")
+    rows = b * (n - 16 * maximum(0, n // 16 - 9))  # at most 9 * 16 + 15 for each
+    worst = greatest(rows, {"b": range(1, 9), "n": range(1, 8001)}, rows.at, walks=8)
+    assert 8 * 159 <= worst.value <= 8 * 175

@@ -5,15 +5,18 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable
 from itertools import count, zip_longest
+from math import gcd
 
 from shapewise.analysis.records import Worst
 from shapewise.analysis.replayed import samples_below
 from shapewise.cost.placeholders import excess_in_range
-from shapewise.dims import Size, at_least, ceil_divide, maximum, symbols_of
+from shapewise.dims import Size, Substitution, at_least, ceil_divide, maximum, symbol, symbols_of
+from shapewise.dims.expr.atoms import Quotient
 from shapewise.dims.expr.core import all_atoms, from_terms, terms_of
-from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves, interval, points_in, top_of
+from shapewise.dims.solver.boxes import Box, Point, as_symbols, count_of, halves, interval, length_of, points_in, top_of
 
-_TERMS_BOUNDED, _FEWEST_STEPS = 200_000, 128  # in one search
+_TERMS_BOUNDED, _FEWEST_STEPS = 50_000, 24  # in one search
+_LONGEST_STRIDE = 64
 
 
 def greatest(formula: Size, box: Box, value_at: Callable[[Point], Size], walks: int, is_tried: bool = False) -> Worst:
@@ -94,17 +97,19 @@ def _searched(
     newest_first, unsettled = count(0, -1), best
     heap: list[tuple[int, int, Box]] = []
 
-    def push(part: Box) -> None:
-        heapq.heappush(heap, (-int(interval(formula, part, loose).high), next(newest_first), part))
+    def bounded(part: Box) -> tuple[int, int, Box]:
+        return -_bound(formula, part), next(newest_first), part
 
-    push({name: sizes if name in names else sizes[-1:] for name, sizes in box.items()})
+    heap.append(bounded({name: sizes if name in names else sizes[-1:] for name, sizes in box.items()}))
     for _ in range(max(_TERMS_BOUNDED // terms, _FEWEST_STEPS)):
         if not heap or not walks or -heap[0][0] <= best:
             break
         bound, _, part = heapq.heappop(heap)
         if count_of(part) > 1:
-            for half in halves(part, names):
-                push(half)
+            longest_first = sorted((x for x in part if length_of(part[x]) > 1), key=lambda x: -length_of(part[x]))
+            splits = (list(map(bounded, halves(part, [name]))) for name in longest_first)
+            for half in max(splits, key=lambda pair: min(pair)[0]):  # the one that lowers the bound most
+                heapq.heappush(heap, half)
             continue
         value, walks = value_at(top_of(part)), walks - 1
         if not isinstance(value, int):
@@ -113,3 +118,20 @@ def _searched(
             best, where = value, top_of(part)
     high = max(best, unsettled, -heap[0][0] if heap else best)
     return Worst(high, where, high == best)
+
+
+def _bound(formula: Size, box: Box) -> int:
+    """Tighter than `interval` where terms cancel, as in a strip's length: n - 16 * max(0, n // 16 - 9).
+
+    A max with one winner in the box goes, and a long range is written as multiples of its stride and a remainder.
+    """
+    sizes, names = dict(as_symbols(box).sizes), {*box, *symbols_of(formula)}
+    divisions = [atom for atom in all_atoms(formula) if isinstance(atom, Quotient)]
+    for name, own in box.items():
+        divisors = (x.denominator for x in divisions if name in x.names and isinstance(x.denominator, int))
+        stride = max((gcd(each, _LONGEST_STRIDE) for each in divisors), default=1)
+        if own.step == 1 and 1 < stride <= length_of(own) // 2:
+            multiple = symbol(name, own[0] // stride, own[-1] // stride)
+            sizes[name] = stride * multiple + symbol(remainder := f"{name} % {stride}", 0, stride - 1)
+            names.add(remainder)
+    return int(interval(Substitution(sizes)(formula), {}, names).high)
