@@ -22,6 +22,7 @@ CASES = {
     "dense_upscaler": {"batch": 1, "height": 360, "width": 480},
     "shuffling_upscaler": {"batch": 1, "height": 360, "width": 480},
     "vocoder": {"batch": 1, "frames": 8000},
+    "fcn_segmenter": {"batch": 1, "height": 2048, "width": 2048},
     "unet_segmenter": {"batch": 1, "height": 1080, "width": 1920},
     "resizing_segmenter": {"batch": 1, "height": 2160, "width": 3840},
     "image_decoder": {"batch": 1, "height": 96, "width": 96},

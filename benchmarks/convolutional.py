@@ -107,6 +107,12 @@ class ResizingSegmenter(nn.Module):
         return F.interpolate(self.layers(x), x.shape[2:], mode="bilinear").argmax(1)
 
 
+def fcn_segmenter():
+    """Logits at a quarter of the size, which are resized by a fixed scale."""
+    stem = conv(3, 32, stride=2), nn.ReLU(), conv(32, 64, stride=2), nn.ReLU()
+    return Labels(*stem, two_convs(64, 64), conv(64, 21, 1), nn.Upsample(scale_factor=4, mode="bilinear"))
+
+
 class Attention(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -143,6 +149,7 @@ NETWORKS = {
     "dense_upscaler": (dense_upscaler, (1, 3, 16, 16), IMAGE),
     "shuffling_upscaler": (shuffling_upscaler, (1, 3, 16, 16), IMAGE),
     "vocoder": (vocoder, (1, 80, 16), SOUND),
+    "fcn_segmenter": (fcn_segmenter, (1, 3, 32, 32), IMAGE),
     "unet_segmenter": (unet_segmenter, (1, 3, 32, 32), IMAGE),
     "resizing_segmenter": (ResizingSegmenter, (1, 3, 32, 32), IMAGE),
     "image_decoder": (image_decoder, (1, 4, 8, 8), IMAGE),

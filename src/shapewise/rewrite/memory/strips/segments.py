@@ -15,6 +15,7 @@ from shapewise.rewrite.memory.strips.stacks import stacked_type
 # Work is counted in FLOPs, and these are the rough prices of everything else on a CPU.
 _FOR_A_BYTE = 8
 _FOR_A_SCATTERED_BYTE = 128  # Gather copies the last axis element by element
+_FOR_AN_UNBLOCKED_BYTE = 64  # onnxruntime resizes quickly only in the layout that a convolution leaves
 _FOR_A_NODE = 500_000
 _COPIES = 2  # a window is gathered and transposed, and so is a result
 _NEGLIGIBLE, _MOST_SHORTENING = 0.01, 4  # for this share of the work, strips may be so many times shorter than fit
@@ -124,6 +125,7 @@ class Prices:
         spoilage, stored = Spoilage(schedule.frames.pitch), schedule.live[start]
         held: dict[Key, bool] = {}  # the live strips, each with whether the segment makes it
         folded: list[Key] = []
+        unblocked: set[Key] = set()  # stored tensors, and what is made of them without a convolution
         memory = peak = work = passes = Amount()
         nodes, nodes_in_passes, partial, plain_work = 0, 0, 0, 0.0
         for at, step in enumerate(schedule.steps[start:], start):
@@ -143,6 +145,11 @@ class Prices:
                     peak = max(peak, memory.plus(self._bytes[step.takes[0]], _COPIES))
                     passes, nodes_in_passes = passes.plus(work), nodes_in_passes + nodes + 1
                 own = schedule.sizes.flops[step.node] + _FOR_A_BYTE * schedule.new_bytes(at)
+                unblocked.update(key for key in sources if key in schedule.made)
+                if step.node.op_type != "Conv" and not unblocked.isdisjoint(step.takes.values()):
+                    unblocked.update(made)
+                    for key in made if step.node.op_type == "Resize" else ():
+                        work = work.plus(self._bytes[key], _FOR_AN_UNBLOCKED_BYTE)
                 work, nodes = work.plus(self._spread(own, (made or folded)[-1])), nodes + 1
                 plain_work += 0 if step.is_copy else own
                 held |= dict.fromkeys(sources, False) | dict.fromkeys(made, True)
