@@ -14,14 +14,13 @@ from shapewise.analysis.annotate import annotate
 from shapewise.analysis.collector import collector_paused
 from shapewise.analysis.conflicts import find_conflicts
 from shapewise.analysis.derivation import Derivation, WhatIf, first_derivation
-from shapewise.analysis.fitting import largest_by_trial, largest_size, require_settled
+from shapewise.analysis.fitting import require_settled
+from shapewise.analysis.largest import largest_of
 from shapewise.analysis.metadata import write_metadata
 from shapewise.analysis.narrowing import Narrowing
 from shapewise.analysis.nodes import main_nodes, with_bodies_opened
 from shapewise.analysis.records import Conflict, Gap, NodeInfo, Requirement, Unknown, Worst
-from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.regions import Region
-from shapewise.analysis.replayed import Replayed
 from shapewise.analysis.requirements import clause_at, merged
 from shapewise.analysis.roles.inference import check_stated
 from shapewise.analysis.roles.record import PAST, SEQUENCE, Roles
@@ -37,7 +36,7 @@ from shapewise.analysis.sizes import (
     sizes_from_shapes,
     spelt,
 )
-from shapewise.dims import Condition, Dim, Size, Substitution, at_least, le, total
+from shapewise.dims import Condition, Dim, Size, Substitution, at_least, le
 from shapewise.dims.expr.ranges import has_extremes
 from shapewise.dims.solver.regions import contains
 from shapewise.errors import ShapeError, UsageError, not_found
@@ -250,37 +249,7 @@ class SizedModel:
         self, symbol: str, memory: int | str, count: Callable[[SizedModel], Size], at_most: int | None = None
     ) -> int | None:
         """`count` gives the bytes that a model needs. The search may leave out the sizes above `at_most`."""
-        limit = read_bytes(memory)
-        if not isinstance(symbol, str):
-            raise UsageError(f"a symbol comes as its name, not as {type(symbol).__name__}")
-        symbol = self.nameable.own_name(symbol)
-        if symbol in self.sizes or symbol in self.pending.sizes:
-            raise UsageError(f"{symbol} has been given a size: leave it free to find its largest")
-        if symbol not in self.free:
-            raise not_found("free symbol", symbol, self.free)
-        if self.is_past_stated_limit:
-            raise ShapeError(f"no {symbol} fits, since the tokens are past the model's own limit")
-        needed = count(self)
-        require_settled(needed, f"the largest {symbol}", but_for=symbol)
-        if self.traced_region and symbol in self.symbols:
-            require_settled(total(map(self.free.__getitem__, self.symbols)), f"the largest {symbol}", but_for=symbol)
-            size = RegionalSearch(self, self.traced_region, symbol, limit, count).largest()
-        else:
-            bounds = [each.bound for each in self.unknowns if each.name == symbol and each.bound is not None]
-            bounds += [] if at_most is None else [at_most]
-            clauses = [*self.clauses, *self.stated_limits, *((le(self.free[symbol], bound),) for bound in bounds)]
-            runs, fits = (self._fitting(symbol, limit, each) for each in (lambda _: 0, count))
-            if isinstance(count, Replayed):
-                size = largest_by_trial(symbol, needed, count.guide(self), limit, clauses, runs, fits)
-            else:
-                size = largest_size(symbol, needed, limit, clauses, fits)
-        # An empty KV cache is an answer, but an empty batch is not.
-        if size == -1 or (size == 0 and self.at({symbol: 0}).flops == self.at({symbol: 0}).load_flops):
-            raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {self.weight_bytes:,}")
-        return size
-
-    def _fitting(self, symbol: str, limit: int, count: Callable[[SizedModel], Size]) -> Callable[[int], bool]:
-        return lambda size: self.fits({symbol: size}, limit, count)
+        return largest_of(self, symbol, read_bytes(memory), count, at_most)
 
     def fits(self, sizes: Mapping[str, int], limit: int, count: Callable[[SizedModel], Size]) -> bool:
         try:
