@@ -11,7 +11,7 @@ from shapewise.opkit.node_map import NodeMap
 from support.models import model
 from support.rewrites import assert_same, operators, outputs_of
 
-BUDGET = {"memory": 64 * 1024, "at": {"n": 200}, "weights": False}
+BUDGET = {"memory": 64 * 1024, "at": {"n": 200}, "weights": False, "runtime": "arena"}
 
 
 @pytest.fixture(autouse=True)
