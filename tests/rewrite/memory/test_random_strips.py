@@ -31,6 +31,15 @@ def crashes_the_runtime(network, analysis, x):
     return any(evaluate(size, sizes) <= 0 for name in normalised for size in analysis.shape(name)[2:])
 
 
+def is_invalid(network, analysis, x):
+    """Older releases run some such sizes, and give garbage where a reflection is longer than the axis."""
+    try:
+        analysis.at(dict(zip(("batch", *network.axes), (len(x), *x.shape[2:]))))
+    except sw.ShapeError:
+        return True
+    return False
+
+
 def check(seed):
     """Gives whether the network was tiled."""
     network = Network(seed)
@@ -49,7 +58,9 @@ def check(seed):
         result = runner(model.source.proto)
         for x in (x for x in inputs(network, axis) if not crashes_the_runtime(network, whole.model, x)):
             try:
-                if (expected := original(x)) is not None or x.size:  # a check of an empty input may go
+                if (expected := original(x)) is not None and is_invalid(network, whole.model, x):
+                    continue
+                if expected is not None or x.size:  # a check of an empty input may go
                     assert_agree(expected, result(x))
             except AssertionError as error:
                 error.add_note(f"seed {seed}, at {x.shape}:\n{onnx.printer.to_text(network.model.graph):.6000}")

@@ -21,6 +21,7 @@ from support.tiling import KIB, in_arena, with_weights
 
 MIB = 1024 * KIB
 UPSCALER = ROOT / "examples" / "upscaler.onnx"
+SIZES = (1, 1), (2, 2), (1, 6), (6, 4), (97, 5), (4, 301), (350, 6), (512, 16), (1111, 4)
 TALL = {"h": 512, "w": 16}
 WIDE = "a = Conv<pads=[1,1,1,1]>(x, up)"
 NARROW = "y = Conv<pads=[1,1,1,1]>(b, down)"
@@ -56,10 +57,10 @@ def written(result, folder):
     return proto
 
 
-def assert_same_at_many_sizes(original, tiled):
+def assert_same_at_many_sizes(original, tiled, least=1):
     old, new = runner(original, optimised=True), runner(tiled, optimised=True)
     rng = np.random.default_rng(0)
-    for size in (1, 1), (2, 2), (1, 6), (6, 4), (97, 5), (4, 301), (350, 6), (512, 16), (1111, 4):
+    for size in (each for each in SIZES if min(each) >= least):
         x = rng.standard_normal((1, 1, *size), "f") + np.linspace(0, 3, size[0], dtype="f")[:, None]
         assert_agree(old(x), new(x))
 
@@ -68,7 +69,8 @@ def assert_same_at_many_sizes(original, tiled):
 def test_a_layer_is_tiled_and_keeps_its_outputs_and_its_errors(name, tmp_path):
     result = tiled_to(1 / 4, proto := network(LAYERS[name]))
     assert any(each.halo and each.pieces > 1 for each in result.splitting.regions)
-    assert_same_at_many_sizes(proto, written(result, tmp_path))
+    least = 3 if name in ("Pad, reflect", "Pad, wrap") else 1  # older releases read past the end of a shorter axis
+    assert_same_at_many_sizes(proto, written(result, tmp_path), least)
 
 
 def test_a_halo_that_is_one_row_short_shows(monkeypatch, tmp_path):
