@@ -30,7 +30,7 @@ def rise(name, shapes):
     }
     with torch.no_grad():
         for _ in range(3):
-            module(**tensors) if isinstance(inputs, dict) else module(*tensors.values())
+            _kept = module(**tensors) if isinstance(inputs, dict) else module(*tensors.values())
     return resident("VmHWM") - before
 
 

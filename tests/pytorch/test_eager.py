@@ -218,8 +218,8 @@ def test_an_lstm_keeps_the_cell_states_of_both_directions():
     ("mib", "needed"),
     [
         (0.25, 0.75),  # a toy
-        (10, 3 * 10 + 2 * (2 * 10) + 28),  # the heap has holes beside the two activations
-        (100, 3 * 100 + 28),  # each tensor is mapped on its own
+        (10, 4 * 10 + 2 * (2 * 10) + 28),  # the heap has holes beside the two activations
+        (100, 4 * 100 + 28),  # the input, two activations and the last result, each mapped on its own
     ],
 )
 def test_a_process_takes_more_than_its_tensors(mib, needed):
@@ -230,25 +230,25 @@ def test_a_process_takes_more_than_its_tensors(mib, needed):
 def test_the_heap_stays_large_while_blocks_are_mapped():
     analysis = sw.analyze(Net(lambda x: x.sin().cos().repeat(4, 1)), {"x": (10 * 1024, 256)})
     given, mapped, heap = 10, 40, 3 * (10 + 10)  # the sine is freed before the mapped block is made
-    assert [analysis.fit((given + mapped + heap + 28) * MIB - less).fits for less in (0, 1)] == [True, False]
+    assert [analysis.fit((given + 2 * mapped + heap + 28) * MIB - less).fits for less in (0, 1)] == [True, False]
 
 
 def test_a_small_copy_beside_a_large_result_is_in_the_heap():
     analysis = sw.analyze(nn.Conv2d(16, 64, 1, bias=False), {"x": (16, 16, 128, 128)})
     given, copy, result = 16, 16, 64
-    assert not analysis.fit((given + 3 * copy + result + (result - copy) + 36) * MIB).fits
-    assert analysis.fit((given + 3 * copy + 2 * result + 36) * MIB).fits
+    assert not analysis.fit((given + 3 * copy + 2 * result + (result - copy) + 36) * MIB).fits
+    assert analysis.fit((given + 3 * copy + 3 * result + 36) * MIB).fits
 
 
 def test_each_direction_of_an_lstm_has_its_result_in_the_heap():
     analysis = sw.analyze(nn.LSTM(16, 32, bidirectional=True), {"x": (160, 1024, 16)})
-    given, each_direction, states = 10, 20, 80
-    assert not analysis.fit((given + 3 * 2 * each_direction + states + 28) * MIB).fits
+    given, each_direction, states, kept = 10, 20, 80, 40
+    assert not analysis.fit((given + 3 * 2 * each_direction + states + kept + 28) * MIB).fits
 
 
 def test_the_largest_size_may_lie_beyond_the_heap():
     analysis = sw.analyze(sequence(3), {"x": ("n", 256)})
-    assert analysis.largest("n", 160 * MIB) == 44 * 1024
+    assert analysis.largest("n", 160 * MIB) == (160 - 28) // 4 * 1024
     assert not analysis.at(n=30 * 1024).fit(160 * MIB).fits
 
 

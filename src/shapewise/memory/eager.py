@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from shapewise.cost.placeholders import known_part
 from shapewise.cost.widths import Widths
-from shapewise.dims import Size, le, maximum, minimum
+from shapewise.dims import Size, le, maximum, minimum, total
 from shapewise.memory.eager_kernels import workspace
 from shapewise.memory.eager_scopes import held_until
 from shapewise.memory.lifetimes import Buffer, Lifetimes
@@ -34,6 +34,9 @@ class EagerRun:
         self._lifetimes = Lifetimes(trace, inputs, widths, shared=shared, allows=lambda *_: False)
         _as_python_runs_it(self._lifetimes)
         self._profile = Profile(self._lifetimes)
+        outputs = (self._lifetimes.buffer_of.get(name) for name in trace.graph.outputs)
+        made = {id(each): each.nbytes for each in outputs if each and not each.pinned and each.nbytes is not None}
+        self._kept = total(made.values())  # in a loop, `y = module(x)` holds the last result during the next run
         self._libraries = _LIBRARIES + _CONVOLUTIONS * any("conv" in node.op_type for node in trace.graph.nodes)
 
     def allocated(self, figure: Callable[[Size], Size]) -> Size:
@@ -60,7 +63,7 @@ class EagerRun:
             return part if known_part(part) == part else allocated  # where too many nodes compete for a formula
 
         # The heap stays at its largest while mapped blocks come and go, so the two peaks add up.
-        whole = peak(of_heap=False) + (1 + _HOLES) * peak(of_heap=True) + self._libraries
+        whole = peak(of_heap=False) + (1 + _HOLES) * peak(of_heap=True) + self._libraries + figure(self._kept)
         return minimum(whole, allocated + _STEEPNESS * maximum(allocated + weight_bytes - _TOY, 0))
 
 
