@@ -313,3 +313,14 @@ def test_a_strips_length_has_a_tight_bound_over_two_ranges():
     rows = b * (n - 16 * maximum(0, n // 16 - 9))  # at most 9 * 16 + 15 for each
     worst = greatest(rows, {"b": range(1, 9), "n": range(1, 8001)}, rows.at, walks=8)
     assert 8 * 159 <= worst.value <= 8 * 175
+
+
+@pytest.mark.parametrize(("stride", "is_proved"), [(2, True), (3, False)])
+def test_a_pool_whose_same_padding_may_be_negative_leaves_a_range_unproved(stride, is_proved, tmp_path):
+    """At n=6, two windows of 2 with a stride of 3 need five elements, so the padding is -1."""
+    pool = model(
+        f'(float[1,2,n] x) => (y) {{ y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[2], strides=[{stride}]>(x) }}'
+    )
+    onnx.save(pool, path := tmp_path / "pool.onnx")
+    shown = run(path, "--at", "n=5..8").out
+    assert ("Every size in the range runs" in shown) == is_proved == ("may still refuse" not in shown)

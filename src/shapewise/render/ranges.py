@@ -19,11 +19,15 @@ def draw_whether_all_run(page: Page, model: SizedModel) -> None:
     provided = f", provided that {left[0]}{' and so on' * (len(left) > 1)}" if left else ""
     if model.is_proved:
         page.paragraph(f"Every size in {ranges} runs{provided}.", "green")
-    elif isinstance(model, RangedModel) and model.doubt_at_zero:
-        zeros, node = model.doubt_at_zero
+    elif isinstance(model, RangedModel) and (model.doubt_at_zero or model.doubtful_pool):
         page.paragraph(f"The shapes agree at every size in {ranges}{provided}.", "green")
-        doubt = f"At {spelt(zeros)}, a runtime may still refuse the empty input of {node.name!r} ({node.op_type})."
-        page.paragraph(doubt, "yellow")
+        if model.doubt_at_zero:
+            zeros, node = model.doubt_at_zero
+            doubt = f"At {spelt(zeros)}, a runtime may still refuse the empty input of {node.name!r} ({node.op_type})."
+            page.paragraph(doubt, "yellow")
+        if pool := model.doubtful_pool:
+            doubt = f"onnxruntime may still refuse sizes at which {pool.name!r} ({pool.op_type}) pads by less than 0."
+            page.paragraph(doubt, "yellow")
     elif model.gaps:
         page.paragraph(
             f"Every size in {ranges} meets the known requirements{provided}. Some nodes are not understood.", "yellow"

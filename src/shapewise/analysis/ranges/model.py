@@ -57,6 +57,7 @@ class RangedModel(SizedModel):
         top = self._cover.at(top_of(ranges))
         super().__init__(top.narrowing, top.traced_region)
         self.ranges, self.is_proved = ranges, self._cover.is_proved
+        self.doubtful_pool = self._cover.doubtful_pool
         self._worst: dict[object, Worst] = {}
         if self._cover.may_fail_later:  # the search for a worst case tries more sizes, so let it fail here
             for key in ("flops", "traffic", "peak_memory"):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shapewise.analysis.model import SizedModel
 from shapewise.analysis.ranges.faults import formulas_show_every_fault, settled_by_one_size
+from shapewise.analysis.ranges.padding import pool_that_may_refuse_sizes
 from shapewise.analysis.ranges.zeros import node_that_may_refuse_zeros
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Dim, Substitution, eq, symbol, symbols_of
@@ -60,7 +61,8 @@ class Cover:
         for part in self._apart_from_zeros(box):
             self._add(part)
         self.doubt_at_zero = self._first_doubt_at_zero() if self.is_proved else None
-        self.is_proved &= self.doubt_at_zero is None
+        self.doubtful_pool = pool_that_may_refuse_sizes(_traces_in(model.trace)) if self.is_proved else None
+        self.is_proved &= self.doubt_at_zero is None and self.doubtful_pool is None
 
     def has_tried(self, box: Box) -> bool:
         """Whether every size in this piece has been walked."""
