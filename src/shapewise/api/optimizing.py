@@ -84,6 +84,8 @@ def optimize(
     verify: bool | Mapping[str, object] = False,
     target: str = "onnx",
     no_padding: bool = False,
+    skip_padding: bool = False,
+    shared_cache: bool = False,
     memory: int | str | None = None,
     headroom: float | str = 0,
     weights: bool = True,
@@ -98,13 +100,15 @@ def optimize(
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
     `target="onnxruntime"` allows the fused operators of that runtime's releases from 1.23, and `"onnxruntime:1.32"`
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
+    `skip_padding` computes only the real tokens even where an output shows padded positions, and makes those 0.
+    `shared_cache` lets each past of a KV cache and its present be bound to one buffer, which is written in place.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom`, `weights` and
     `runtime`. The largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
     Where `at` has ranges, the budget holds at every size in them.
     `last_token` keeps only the last position's logits; it may name their output, or give that name and an axis.
     `explain` names rules whose nearest misses to keep.
     """
-    options = Options(target, bool(no_padding))
+    options = Options(target, bool(no_padding), bool(skip_padding), bool(shared_cache))
     selection, given = select(rules, options.runtime).explaining(explain), analyze(model).inner
     general, at = given.as_written, given.asked if at is None else at
     if memory is None and (headroom or not weights or runtime is not None):

@@ -38,6 +38,8 @@ def first_to_load(opset: int) -> Release:
 class Options:
     target: str = STANDARD  # `onnxruntime` may name its oldest release, as in `onnxruntime:1.32`
     no_padding: bool = False  # attention's masks are all ones
+    skip_padding: bool = False  # outputs may become 0 at padded positions
+    shared_cache: bool = False  # each past and its present may be one buffer
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, str) or self.runtime not in TARGETS:

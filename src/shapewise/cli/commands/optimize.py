@@ -39,6 +39,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--no-padding", action="store_true", help="promise that attention's masks are all ones; the result checks it"
     )
     parser.add_argument(
+        "--skip-padding", action="store_true", help="compute only real tokens; outputs are 0 at padded positions"
+    )
+    parser.add_argument(
+        "--shared-cache", action="store_true", help="let each past and its present be one buffer, written in place"
+    )
+    parser.add_argument(
         "--memory", metavar="AMOUNT", help="tile the largest tensors, so that it fits in this at the --at sizes"
     )
     add_budget_options(parser)
@@ -105,6 +111,8 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         verify=(inputs or True) if options.verify else False,
         target=options.target,
         no_padding=options.no_padding,
+        skip_padding=options.skip_padding,
+        shared_cache=options.shared_cache,
         memory=options.memory,
         headroom=options.headroom,
         weights=not options.no_weights,
