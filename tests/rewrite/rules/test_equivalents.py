@@ -110,7 +110,9 @@ def test_a_tied_weight_is_stored_once(change):
     head = table.T.copy()
     head[5, 7] += change
     text = "(int64[b,n] ids) => (y) { x = Gather(table, ids) h = Tanh(x) y = MatMul(h, head) }"
-    result = rewritten(with_tables(text, table=table, head=head))
+    proto = with_tables(text, table=table, head=head)
+    assert operators(rewritten(proto)) == ["Gather", "Tanh", "MatMul"]  # which the quantisers take
+    result = rewritten(proto, "default+TiedWeight")
     assert result.after.parameters == 64 * 32 * (1 + change) and "Transpose" not in operators(result)
 
 

@@ -101,7 +101,8 @@ def transpose_matmul(edit: Edit, x: ir.Value, y: ir.Value, inner: Size) -> ir.Va
     return edit.add("Gemm", *inputs, **flags) if flags and edit.at_least_one(inner) else None
 
 
-@rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), rounds=True)
+# No default: MatMulNBitsQuantizer skips a Gemm, and the head is often a small decoder's largest weight.
+@rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), default=False, rounds=True)
 def tied_weight(edit: Edit, x: ir.Value, weight: ir.Value, inner: Size, columns: Size) -> ir.Value | None:
     """Store once an embedding that a MatMul has a transposed copy of, and let a Gemm transpose it."""
     fact = edit.fact(weight)
