@@ -19,6 +19,7 @@ from shapewise.errors import (
 if TYPE_CHECKING:
     from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Roles, Unknown
     from shapewise.api.analysis import Analysis, analyze
+    from shapewise.api.benching import bench
     from shapewise.api.comparing import diff
     from shapewise.api.figures import evaluate
     from shapewise.api.listing import Listing, listing, pretty_onnx
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from shapewise.dims import Dim, unpickle_dim
     from shapewise.extension import Op, Tensor, operator
     from shapewise.memory.plan import Plan
+    from shapewise.results.bench.result import Bench
     from shapewise.results.breakdown import Breakdown
     from shapewise.results.check import Check
     from shapewise.results.diff.result import Diff
@@ -47,6 +49,7 @@ __version__ = "0.3.0"  # the build reads it here
 _HOMES = {
     "shapewise.analysis": ("Conflict", "Gap", "NodeInfo", "Requirement", "Roles", "Unknown"),
     "shapewise.api.analysis": ("Analysis", "analyze"),
+    "shapewise.api.benching": ("bench",),
     "shapewise.api.comparing": ("diff",),
     "shapewise.api.figures": ("evaluate",),
     "shapewise.api.listing": ("Listing", "listing", "pretty_onnx"),
@@ -60,6 +63,7 @@ _HOMES = {
     "shapewise.dims": ("Dim", "unpickle_dim"),
     "shapewise.extension": ("Op", "Tensor", "operator"),
     "shapewise.memory.plan": ("Plan",),
+    "shapewise.results.bench.result": ("Bench",),
     "shapewise.results.breakdown": ("Breakdown",),
     "shapewise.results.check": ("Check",),
     "shapewise.results.diff.result": ("Diff",),
@@ -72,6 +76,7 @@ _HOMES = {
 
 __all__ = [
     "Analysis",
+    "Bench",
     "Breakdown",
     "BudgetError",
     "Check",
@@ -104,6 +109,7 @@ __all__ = [
     "VerificationError",
     "Why",
     "analyze",
+    "bench",
     "diff",
     "evaluate",
     "list_rules",

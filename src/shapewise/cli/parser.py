@@ -27,6 +27,7 @@ COMMANDS = {
     "why": "the nodes that give a dimension its formula",
     "reshape": "make dimensions dynamic, or change, fix or rename them",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
+    "bench": "measure the time and memory of one model, or of two in turn, in onnxruntime",
     "diff": "what changes from one model to another, with a limit on growth for CI",
     "report": "write one web page with a slider for each size, and what a checkpoint needs to serve",
 }

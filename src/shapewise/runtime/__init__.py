@@ -1,1 +1,1 @@
-"""Running a model in onnxruntime, to check what we say about it."""
+"""Running a model in onnxruntime, to check what we say about it, and to measure it."""

@@ -24,15 +24,12 @@ from shapewise.graph.metadata import subgraphs
 from shapewise.io.save import save
 from shapewise.io.source import Source
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
+from shapewise.runtime.runner import FATAL_ONLY, reason_of
+from shapewise.runtime.runner import RunRefused as RunRefused
 
-_FATAL_ONLY = 4
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
 _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
-
-
-class RunRefused(Exception):
-    """onnxruntime does not run the model on these inputs."""
 
 
 class Session:
@@ -40,11 +37,11 @@ class Session:
         self._runtime = import_extra("onnxruntime", "check")
         options = self._runtime.SessionOptions()
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = FATAL_ONLY
         try:
             self._session = self._runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
-            raise ModelError(f"onnxruntime cannot load the model: {_reason(error)}") from None
+            raise ModelError(f"onnxruntime cannot load the model: {reason_of(error)}") from None
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -52,7 +49,7 @@ class Session:
         try:
             return dict(zip(self.outputs, self._session.run(None, dict(feeds))))
         except Exception as error:
-            raise RunRefused(_reason(error)) from None
+            raise RunRefused(reason_of(error)) from None
 
     def types_and_shapes(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
         """Of each output that is a tensor, those of types that numpy lacks included."""
@@ -64,7 +61,7 @@ class Session:
             values = {name: wrap(x, helper.np_dtype_to_tensor_dtype(x.dtype)) for name, x in feeds.items()}
             results = zip(self.outputs, self._session.run_with_ort_values(self.outputs, values))
         except Exception as error:
-            raise RunRefused(_reason(error)) from None
+            raise RunRefused(reason_of(error)) from None
         return {name: (x.element_type(), tuple(x.shape())) for name, x in results if x.has_value() and x.is_tensor()}
 
 
@@ -119,10 +116,6 @@ def operators_in(proto: ModelProto) -> set[tuple[str, str]]:
 def child_environment() -> dict[str, str]:
     """An environment in which a child Python finds the same packages as this one."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
 
 
 def installed_release() -> tuple[int, int]:

@@ -14,6 +14,7 @@ from shapewise.dims import Size
 from shapewise.graph.dtypes import BOOL, FLOATS, INTEGERS
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Shape
+from shapewise.opkit.trace import Trace
 
 _ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Clip", "Where", "Concat")
 # For each operator that picks rows of a table: the place of the indices, and that of the table.
@@ -122,6 +123,18 @@ class Inputs:
     def _turns_into_angles(self, name: str) -> bool:
         uses = (use for use, _ in self._paths.follow(name, None, _scaling).uses)
         return any(use.node.op_type in ("Sin", "Cos") or _takes_positions(use) for use in uses)
+
+
+def table_lengths(trace: Trace, inputs: Collection[str]) -> dict[str, int]:
+    """For each input that looks up stored tables, the entries in the shortest of them."""
+    paths, lengths = Paths(trace, inputs), dict[str, int]()
+    for name in (each for each in inputs if trace.facts[each].dtype in INTEGERS):
+        for use, _ in paths.follow(name, None, _passing_numbers).uses:
+            if _looks_up(use) and (table := _table_of(use.flow, use.node)):
+                axis = use.node.attribute("axis" if use.node.op_type == "Gather" else "gather_axis") or 0
+                if isinstance(length := table[axis], int):
+                    lengths[name] = min(length, lengths.get(name, length))
+    return lengths
 
 
 def _table_of(flow: Flow, node: Node) -> Shape | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -30,14 +30,17 @@ def input_names(pair: Pair) -> list[str]:
     return list(dict.fromkeys(name for side in pair for name in side.general.program.graph.inputs))
 
 
-def narrowed(pair: Pair, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> Pair:
+def narrowed(
+    pair: Pair, sizes: Mapping[str, object], inputs: Mapping[str, object], stages: Sequence[str] = STAGES
+) -> Pair:
+    """`stages` tell the two models apart in an error."""
     symbols, names = shared_symbols(pair), input_names(pair)
     ranges, sizes = read_ranges(sizes, Aliased(symbols, {}))
     shared = _shared_sizes(sizes, symbols)
     if strangers := [name for name in inputs if name not in names]:
         raise not_found("input", strangers[0], names)
     sides = []
-    for stage, side in zip(STAGES, pair):
+    for stage, side in zip(stages, pair):
         with _blamed(stage, side):
             own = dict(_own_sizes(side, shared)), dict(_own_inputs(side, inputs, symbols))
             sides.append(side.with_sized(side.sized.narrowed(*own)))
@@ -46,7 +49,7 @@ def narrowed(pair: Pair, sizes: Mapping[str, object], inputs: Mapping[str, objec
     ranged = {str(symbols[alias]): each for alias, each in ranges.items()}
     if twice := [name for name in ranged if name not in Pair(*sides).symbols]:
         raise UsageError(f"{twice[0]} cannot take a range, since it is no free dimension of the inputs")
-    for at, stage in enumerate(STAGES):
+    for at, stage in enumerate(stages):
         with _blamed(stage, sides[at]):
             sides[at] = sides[at].at(settled).at(ranged)
     return Pair(*sides)
