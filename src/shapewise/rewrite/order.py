@@ -52,7 +52,7 @@ ORDER = {
     """,
     Stage.KERNELS: """
         EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization
-        BiasGelu QuickGelu FusedMatMul
+        BiasGelu QuickGelu FusedMatMul KeyBias
     """,
     Stage.LAST: "Reorder",
 }

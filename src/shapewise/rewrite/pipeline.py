@@ -11,7 +11,7 @@ from shapewise.rewrite.passes.inlining import inline_functions
 from shapewise.rewrite.passes.last_token import keep_last_token
 from shapewise.rewrite.passes.opsets import raise_opset
 from shapewise.rewrite.passes.ordering import reorder_nodes
-from shapewise.rewrite.passes.rules import apply_rules
+from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
 from shapewise.rewrite.request import Done, Pass, Request
 
 PASSES: list[Pass] = [
@@ -20,6 +20,7 @@ PASSES: list[Pass] = [
     inline_functions,
     apply_rules,
     keep_last_token,
+    fold_key_bias,
     reorder_nodes,
     keep_pattern_off,
     tile_to_budget,

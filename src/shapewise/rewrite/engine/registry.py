@@ -134,6 +134,9 @@ class Selection(NamedTuple):
         rules = [each for each in self.rules if each != unwanted]
         return self._replace(rules=rules, left_out=(*self.left_out, (unwanted.name, reason)))
 
+    def excluding(self, name: str) -> Selection:
+        return self._replace(rules=[each for each in self.rules if each.name != name])
+
     def including(self, *names: str) -> Selection:
         wanted = {*names, *(each.name for each in self.rules)}
         known = {each.name: each for each in (*all_rules(), *self.rules)}

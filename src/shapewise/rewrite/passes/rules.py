@@ -1,14 +1,18 @@
-"""The pass that runs the rewrite rules."""
+"""The passes that run the rewrite rules."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from onnx import GraphProto
+
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import LazyModel
 from shapewise.graph.metadata import write_entries
 from shapewise.io.source import Source
+from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.attempts import Attempts
+from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.request import Done, Request
 
@@ -16,7 +20,7 @@ _NO_PADDING_KEY = "shapewise.no_padding"  # in the model's metadata: the masks t
 
 
 def apply_rules(model: SizedModel, request: Request) -> Done:
-    selection = request.selection
+    selection = request.selection.excluding("KeyBias")
     # These two rules let a tensor be computed in parts, which only tiling and --last-token gain from.
     if request.budget or request.logits:
         selection = selection.including("ShapesFromInputs")
@@ -35,3 +39,17 @@ def apply_rules(model: SizedModel, request: Request) -> Done:
 
     result = LazyModel(outcome.source)
     return Done(result, outcome.report, blame=blame, all_ones=outcome.all_ones, excused=outcome.excused)
+
+
+def fold_key_bias(model: SizedModel, request: Request) -> Done | None:
+    """KeyBias waits for the passes that read attention's bias. The other rules then tidy up after it."""
+    if not request.selection.get("KeyBias") or not any(map(_has_repeated_bias, graphs_in(model.source.proto.graph))):
+        return None
+    selection = request.selection.excluding("Attention")
+    outcome = Attempts(model, model, selection, Pricing(request.sizes), request.options).best_outcome()
+    return Done(LazyModel(outcome.source), Tally(outcome.report.applied)) if outcome.history else None
+
+
+def _has_repeated_bias(graph: GraphProto) -> bool:
+    repeated = {node.output[0] for node in graph.node if node.op_type == "Expand"}
+    return any(node.op_type == "MultiHeadAttention" and repeated.intersection(node.input[5:6]) for node in graph.node)

@@ -22,10 +22,9 @@ from shapewise.rewrite.rules.attention.bias import ABSORBING, LOWEST, Bias, scal
 from shapewise.rewrite.rules.attention.block import Block, block_around
 from shapewise.rewrite.rules.attention.feeds import Feeds
 from shapewise.rewrite.rules.attention.report import conclude
-from shapewise.rewrite.rules.layout.factors import Axis, Layout, ValueWithLayout, size_of
+from shapewise.rewrite.rules.layout.factors import Layout, ValueWithLayout, size_of
 
 _Attributes = dict[str, Size | float | None]
-_FEWEST_KEYS_TO_FOLD = 128  # with fewer, the scores are so small that copying queries and keys costs more
 
 
 # A kernel's mask and scores can be tiled along fewer axes than the nodes that it replaces.
@@ -171,7 +170,7 @@ class _Fusion:
         return self._merged(self.arrange(ValueWithLayout(filled, layout), *self._by_token))
 
     def _multi_head(self) -> Replacements:
-        edit, feeds, bias = self.edit, self.feeds, self.bias
+        feeds, bias = self.feeds, self.bias
         feeds.use_type(FLOAT)  # the only type that its kernel has
         has_one_width = size_of(feeds.roles.width) == size_of(feeds.roles.value_width)
         if not has_one_width:
@@ -181,37 +180,18 @@ class _Fusion:
             feeds.guard_against_empty_inputs()
         roles, is_by_head = feeds.roles, feeds.is_by_head and has_one_width
         attributes: _Attributes = {"num_heads": size_of(roles.heads), "scale": feeds.scale}
-        has_many_keys = not edit.holds(le(size_of(roles.keys), _FEWEST_KEYS_TO_FOLD))
-        if bias is not None and bias.is_by_key and has_many_keys and not (feeds.caches or is_by_head):
-            inputs, attributes["scale"] = self._with_bias_in_keys(), 1.0
-        else:
-            inputs = feeds.by_token(roles.heads, by_head=is_by_head)
-            inputs += [None, None, feeds.for_each_score(feeds.arranged_bias()) if bias else None, *feeds.pasts]
+        inputs = feeds.by_token(roles.heads, by_head=is_by_head)
+        inputs += [None, None, feeds.for_each_score(self._without_repeated_rows(bias)) if bias else None, *feeds.pasts]
         node = self._kernel("com.microsoft.MultiHeadAttention", inputs, attributes)
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
 
-    def _with_bias_in_keys(self) -> list[ir.Value | None]:
-        """Each key gets its bias as one more element, and each query a matching 1.
-
-        Only without a bias does the kernel work in blocks, which is faster and makes no tensor of scores.
-        """
-        edit, feeds, roles, arrange = self.edit, self.feeds, self.feeds.roles, self.arrange
-        row, (batch, heads, queries, keys) = feeds.arranged_bias()
-        if queries:
-            row = edit.add("Slice", row, [0], [1], [2])
-        q = ValueWithLayout(edit.add("Mul", edit.cast(feeds.q.value, FLOAT), scalar(edit, feeds.scale)), feeds.q.layout)
-
-        def widened(tensor: ValueWithLayout, last: ValueWithLayout, rows: Axis) -> ir.Value:
-            axes = roles.batch, rows, roles.heads
-            parts = feeds.typed(tensor, *axes, roles.width), arrange(last, *axes, ())
-            shape = [size_of(roles.batch), size_of(rows), size_of(roles.heads) * (size_of(roles.width) + 1)]
-            return arrange.reshaped(edit.add("Concat", *parts, axis=3), shape)
-
-        return [
-            widened(q, ValueWithLayout(scalar(edit, 1), ()), roles.queries),
-            widened(feeds.k, ValueWithLayout(row, (batch, heads, (), keys)), roles.keys),
-            feeds.typed(feeds.v, roles.batch, roles.keys, roles.heads + roles.value_width),
-        ]
+    def _without_repeated_rows(self, bias: Bias) -> ValueWithLayout:
+        """A bias that is the same for every query becomes an Expand of one row, by which later passes know it."""
+        arranged = self.feeds.arranged_bias()
+        rows, (batch, heads, queries, keys) = arranged
+        if not (queries and bias.is_by_key):
+            return arranged
+        return ValueWithLayout(self.edit.add("Slice", rows, [0], [1], [2]), (batch, heads, (), keys))
 
     def _guarded(self, y: ir.Value) -> ir.Value:
         """With finite inputs, only a row that is all -inf gives NaNs, and then every element of its result is one."""
