@@ -32,6 +32,7 @@ def test_two_models_with_their_figures():
         "dtype": "int64",
         "shape": [1, 4],
         "values": "random ids below 256",
+        "is_guess": False,
     }
     assert found["speedup_interval"][0] <= found["speedup_interval"][1] and len(found["models"]) == 2
     for each in found["models"]:
@@ -156,6 +157,14 @@ def test_the_bound_is_unknown_where_a_size_cannot_be_seen(tmp_path):
     assert run_json(*words, "--at", "nonzero1_if1a=9")["models"][0]["bound"] > 0
 
 
+@pytest.mark.parametrize(("value", "passes"), [(1, 2), (0, 1)])
+def test_the_bound_is_for_the_branch_that_the_data_takes(value, passes):
+    text = """(float[n] x) => (y) { m = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(m) y = If(c) <
+        then_branch = a () => (p) { e = Exp(x) p = Sin(e) }, else_branch = b () => (q) { q = Neg(x) }> }"""
+    found = sw.bench(model(text), inputs={"x": np.full(10_000, value)}, device="1e12,1e3", seconds=0)
+    assert found.models[0].bound == pytest.approx(40 * (1 + 2 * passes), 0.01)  # x is 40 kB
+
+
 def test_padding_needs_a_mask_that_is_made_up(tmp_path):
     assert "no input is known to be one" in refusal("bench", saved(tmp_path, RELU), "--at", "n=2", "--padding", "0.5")
     words = "bench", saved(tmp_path, MASKED), "--at", "b=1,s=2", "--padding"
@@ -196,7 +205,7 @@ def test_missing_weights_are_made_up(tmp_path):
 
 def test_integers_are_0_where_1_is_refused():
     found = sw.bench(model("(float[1] x, int64[3] i) => (y) { y = Gather(x, i) }"), seconds=0)
-    assert found.feeds["i"].tolist() == [0, 0, 0]
+    assert found.feeds["i"].tolist() == [0, 0, 0] and [each.is_guess for each in found.inputs] == [False, True]
 
 
 def test_the_model_that_fails_is_named(tmp_path):

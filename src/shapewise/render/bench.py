@@ -46,6 +46,9 @@ def _draw_inputs(page: Page, bench: Bench) -> None:
         page.table([Column(path=True), Column(style="cyan"), Column()], rows[:_INPUTS])
     if rows[_INPUTS:]:
         page.paragraph(f"and {len(rows) - _INPUTS:,} more, which --json shows", "dim")
+    if guesses := [each.name for each in bench.inputs if each.is_guess]:
+        advice = "If they bear on the work, as a length does, give them with --value or --inputs."
+        page.paragraph(f"The values of {', '.join(guesses[:_INPUTS])} are a guess. {advice}", "yellow")
 
 
 def _draw_times(page: Page, bench: Bench, models: dict[str, Measurement]) -> None:
@@ -71,7 +74,9 @@ def _draw_times(page: Page, bench: Bench, models: dict[str, Measurement]) -> Non
         if each.bound is None:
             unseen = [name for name in each.unknowns if name not in seen][:_UNKNOWNS]
             reason = f"needs {', '.join(unseen)}, which the data decides and --at can give"
-            page.paragraph(f"{subject} {reason if unseen else 'needs sizes that the analysis cannot tell'}.", "dim")
+            page.paragraph(
+                f"{subject} {reason if unseen else 'depends on a size or a branch that cannot be seen'}.", "dim"
+            )
         elif seen:
             listed = spelt(dict(list(seen.items())[:_UNKNOWNS])) + (" and more" if len(seen) > _UNKNOWNS else "")
             page.paragraph(f"{subject} is at {listed}, as these inputs gave.", "dim")

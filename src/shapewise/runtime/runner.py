@@ -87,7 +87,9 @@ class Runner:
         try:
             self._run()
         except Exception as error:
-            raise RunRefused(reason_of(error)[-_REASON_LENGTH:]) from None
+            reason = reason_of(error)
+            ending = "... " + reason[-_REASON_LENGTH:].partition(" ")[2]
+            raise RunRefused(ending if len(reason) > _REASON_LENGTH else reason) from None
         return time.perf_counter() - start
 
 

@@ -16,6 +16,7 @@ from shapewise.dims import Dim
 from shapewise.errors import UsageError
 from shapewise.runtime.feeds import feeds_like
 
+GIVEN = "given"
 _SPECIAL_IDS = 4  # a vocabulary's first ids may mean padding, which some models look for
 _SMALL_VOCABULARY = 16
 
@@ -23,7 +24,7 @@ _SMALL_VOCABULARY = 16
 class Fed(NamedTuple):
     array: NDArray[Any]
     values: str  # in words, for the reader to judge
-    is_informed: bool = True  # False where nothing shows what the input is for
+    is_guess: bool = False  # for integers and booleans of which nothing shows the purpose
 
 
 def typical_inputs(
@@ -37,9 +38,11 @@ def typical_inputs(
 
     def typical(name: str, plain: NDArray[Any]) -> Fed:
         if facts[name].values is not None and name in model.given.inputs:
-            return Fed(plain, "given")
+            return Fed(plain, GIVEN)
         if name in padded:
             return _padded(plain, roles.masks[name], padded[name], padding or Fraction())
+        if name in roles.masks and roles.masks[name] is None:
+            return Fed(np.ones_like(plain), "all 1", is_guess=True)
         if name in roles.masks:
             return Fed(_mask(np.ones(plain.shape, bool), roles.masks[name], plain.dtype), "no padding")
         if name in roles.positions and plain.ndim:
@@ -55,11 +58,11 @@ def typical_inputs(
         if plain.dtype.kind == "b" and plain.size == 1 and roles.symbols_for(PAST):  # it says whether to use the cache
             return Fed(np.full_like(plain, past > 0), f"all {past > 0}")
         if plain.dtype.kind in "iubO":
-            return Fed(plain, f"all {plain.item(0)!r}" if plain.size else "empty", is_informed=False)
-        return Fed(plain, "random" if plain.size else "empty", is_informed=False)
+            return Fed(plain, f"all {plain.item(0)!r}" if plain.size else "empty", is_guess=plain.size > 0)
+        return Fed(plain, "random" if plain.size else "empty")
 
     made = {name: typical(name, plain) for name, plain in feeds_like(facts, integers).items()}
-    made |= {name: Fed(array, "given") for name, array in given.items()}
+    made |= {name: Fed(array, GIVEN) for name, array in given.items()}
     return {name: made[name] for name in model.program.graph.inputs if name in made}
 
 
@@ -99,10 +102,11 @@ def _masks_to_pad(model: SizedModel, roles: Roles, given: Mapping[str, object]) 
     free = [name for name in masks if name not in given and model.fact(name).values is None]
     if not free:
         raise UsageError(f"the mask {masks[0]!r} is given, which settles the padding: leave one of the two out")
-    if unclear := [name for name in free if roles.masks[name] is None]:
-        advice = f"say so with --role {unclear[0]}=mask:0, or mask:1"
-        raise UsageError(f"the graph does not show which value of {unclear[0]!r} means padding: {advice}")
-    return {name: _length_axis(model, roles, name) for name in free}
+    clear = [name for name in free if roles.masks[name] is not None]
+    if not clear:
+        advice = f"say so with --role {free[0]}=mask:0, or mask:1"
+        raise UsageError(f"the graph does not show which value of {free[0]!r} means padding: {advice}")
+    return {name: _length_axis(model, roles, name) for name in clear}
 
 
 def _is_square(dims: tuple[object, ...]) -> bool:

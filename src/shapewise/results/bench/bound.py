@@ -2,45 +2,85 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from shapewise.analysis import SizedModel
+from onnx import ModelProto, numpy_helper
+
+from shapewise.analysis import SizedModel, model_of
 from shapewise.cost.devices import Device
 from shapewise.errors import ModelError, ShapeError, UsageError
+from shapewise.infer.inputs import fresh_name
+from shapewise.opkit.trace import Step
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.latency import Latency
 from shapewise.runtime.runner import Feeds, RunRefused
 from shapewise.runtime.session import IsolatedSession, runnable_file
 
 
-def sizes_in_run(model: SizedModel, feeds: Feeds) -> dict[str, int]:
-    """The sizes that depend on the data, such as the number of real tokens, as one run of the model shows them.
+class Bound(NamedTuple):
+    seconds: float | None  # None where the cost depends on a size or a branch that could not be seen
+    unknowns: dict[str, int | None]  # the sizes that depend on the data, as they were in the run
 
-    Only a tensor of the main graph can be looked at, so a size that stays inside a subgraph is left out.
-    """
-    unknowns = {model.free[each.name]: each.name for each in model.unknowns if each.name in model.free}
+
+def bound_for(model: SizedModel, feeds: Feeds, shared: Mapping[str, str], device: Device) -> Bound:
+    """What the data decides is read from a run. Only the main graph's tensors can be looked at."""
+    model = _with_branches_taken(model, feeds)
+    sizes = _sizes_in_run(model, feeds)
+    unknowns = {each.name: sizes.get(each.name) for each in model.unknowns}
+    with suppress(ShapeError, UsageError):
+        model = model.at(sizes) if sizes else model
+        if not _has_open_choice(model.trace.steps):  # the costlier branch would count, which is no lower bound
+            model = model.with_shared_cache(shared) if shared else model
+            return Bound(Latency(Breakdown(model, "op"), device).seconds, unknowns)
+    return Bound(None, unknowns)
+
+
+def _has_open_choice(steps: Iterable[Step]) -> bool:
+    return any(body.is_choice or _has_open_choice(body.trace.steps) for step in steps for body in step.bodies)
+
+
+def _with_branches_taken(model: SizedModel, feeds: Feeds) -> SizedModel:
+    """The model with a constant for the condition of each If that the analysis left open."""
+    steps = zip(model.trace.graph.nodes, model.trace.steps)
+    choices = [node for node, step in steps if any(body.is_choice for body in step.bodies)]
+    conditions = _observed(model, feeds, (node.inputs[0] for node in choices), values=True)
+    if not conditions:
+        return model
+    proto = ModelProto()
+    proto.CopyFrom(model.source.proto)
+    taken = set(model.trace.facts)
+    for node in choices:
+        taken.add(name := fresh_name(f"taken_{node.index}", taken))
+        proto.graph.initializer.append(numpy_helper.from_array(conditions[node.inputs[0]], name))
+        proto.graph.node[node.index].input[0] = name
+    with suppress(ShapeError, UsageError):
+        return model_of(replace(model.source, proto=proto)).with_given(model.given)
+    return model
+
+
+def _sizes_in_run(model: SizedModel, feeds: Feeds) -> dict[str, int]:
+    free = model.free
+    unknowns = {free[each.name]: each.name for each in model.unknowns if each.name in free}
     places: dict[str, tuple[str, int]] = {}
     for node in model.trace.graph.nodes if unknowns else ():
         for tensor in filter(None, node.outputs):
             for axis, size in enumerate(model.shape(tensor) or ()):
                 if not isinstance(size, int) and size in unknowns:
                     places.setdefault(unknowns[size], (tensor, axis))
-    if not places:
-        return {}
-    tensors = dict.fromkeys(tensor for tensor, _ in places.values())
-    with (
-        runnable_file(model.source.proto, model.source, tensors) as path,
-        closing(IsolatedSession(path)) as session,
-        suppress(RunRefused, ModelError),
-    ):
-        found = session.types_and_shapes(feeds)
-        return {name: found[tensor][1][axis] for name, (tensor, axis) in places.items() if tensor in found}
+    found = _observed(model, feeds, (tensor for tensor, _ in places.values()), values=False)
+    return {name: found[tensor][1][axis] for name, (tensor, axis) in places.items() if tensor in found}
+
+
+def _observed(model: SizedModel, feeds: Feeds, tensors: Iterable[str], *, values: bool) -> dict[str, Any]:
+    """Each tensor's value, or else its type and shape. Nothing where the model does not run without optimisations."""
+    if outputs := dict.fromkeys(tensors):
+        with (
+            runnable_file(model.source.proto, model.source, outputs) as path,
+            closing(IsolatedSession(path)) as session,
+            suppress(RunRefused, ModelError),
+        ):
+            return session.run(feeds) if values else session.types_and_shapes(feeds)
     return {}
-
-
-def least_seconds(model: SizedModel, sizes: dict[str, int], device: Device) -> float | None:
-    """None where the cost depends on a size that is still unknown."""
-    try:
-        return Latency(Breakdown(model.at(sizes) if sizes else model, "op"), device).seconds
-    except (ShapeError, UsageError):
-        return None

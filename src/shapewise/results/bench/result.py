@@ -19,7 +19,7 @@ from shapewise.cost.placeholders import known_part
 from shapewise.errors import ModelError, UsageError, import_extra
 from shapewise.graph.dtypes import name_of
 from shapewise.progress import working_on
-from shapewise.results.bench.bound import least_seconds, sizes_in_run
+from shapewise.results.bench.bound import bound_for
 from shapewise.results.bench.noise import Speedup, Timing
 from shapewise.results.bench.shared_cache import shared_pairs, with_room
 from shapewise.results.bench.workload import Entrant, Workload
@@ -29,7 +29,7 @@ from shapewise.runtime.measuring import in_fresh_process
 from shapewise.runtime.resident import available_bytes
 from shapewise.runtime.runner import Feeds, Job, ProcessMemory, RunRefused, time_sessions, watch_memory
 from shapewise.runtime.session import runnable_file
-from shapewise.runtime.typical import Fed
+from shapewise.runtime.typical import GIVEN, Fed
 from shapewise.units import duration, in_bytes
 
 
@@ -39,6 +39,7 @@ class BenchInput:
     dtype: str
     shape: tuple[int, ...]
     values: str  # "given", or what was made up
+    is_guess: bool  # it holds integers or booleans, and nothing shows which values are usual
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Measurement:
     model: str
     time: Timing
     memory: ProcessMemory | None  # None where the platform has no figure
-    bound: float | None  # the least seconds on the device; None without one, or where a size stays unknown
+    bound: float | None  # the least seconds on the device; None without one, or where it is not known
     unknowns: Mapping[str, int | None]  # with a device, the sizes that depend on the data, as they were in the run
     shared_cache: bool  # each past and its present were bound to one buffer
     missing_files: Sequence[str]  # of weights, which were made up
@@ -117,7 +118,7 @@ def _arrays(fed: Mapping[str, Fed]) -> dict[str, np.ndarray]:
 
 def _indices(fed: Mapping[str, Fed]) -> Feeds:
     """The made-up values that the analysis can use: to pick a branch, or to refuse a position beyond its table."""
-    return {name: x.array for name, x in fed.items() if x.array.dtype.kind in "iub" and x.is_informed}
+    return {name: x.array for name, x in fed.items() if x.array.dtype.kind in "iub" and not x.is_guess}
 
 
 @contextmanager
@@ -150,17 +151,18 @@ def _with_zeros(
 ) -> tuple[dict[str, Fed], list[Entrant], list[Job], list[ProcessMemory | None]]:
     """A second try, with 0 in the integers that were guessed. If that fails too, the first failure is reported."""
     fed = workload.inputs(0)
-    guessed = [name for name, each in fed.items() if each.values != refused[name].values]
-    if guessed:
+    if any(each.values != refused[name].values for name, each in fed.items()):
         with suppress(RunRefused):
             entrants = [each.with_inputs(_indices(fed)) for each in workload.entrants]
             return fed, entrants, *_each_alone(entrants, paths, fed)
-    advice = ". If the made-up inputs do not suit it, give your own with --inputs or --value" if guessed else ""
+    is_made_up = any(each.values != GIVEN for each in refused.values())
+    advice = ". If the made-up inputs do not suit it, give your own with --inputs or --value" if is_made_up else ""
     raise ModelError(f"{str(refusal).rstrip('.')}{advice}") from None
 
 
 def _described(name: str, fed: Fed) -> BenchInput:
-    return BenchInput(name, name_of(helper.np_dtype_to_tensor_dtype(fed.array.dtype)), fed.array.shape, fed.values)
+    dtype = name_of(helper.np_dtype_to_tensor_dtype(fed.array.dtype))
+    return BenchInput(name, dtype, fed.array.shape, fed.values, fed.is_guess)
 
 
 def _measurement(
@@ -171,6 +173,5 @@ def _measurement(
     if device is None:
         return found
     with working_on("Working out the bound"):
-        sizes = sizes_in_run(model, feeds)
-        bound = least_seconds(model.with_shared_cache(pairs) if pairs else model, sizes, device)
-    return replace(found, bound=bound, unknowns={each.name: sizes.get(each.name) for each in model.unknowns})
+        bound = bound_for(model, feeds, pairs, device)
+    return replace(found, bound=bound.seconds, unknowns=bound.unknowns)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from shapewise.analysis import SizedModel
-from shapewise.errors import UsageError
+from shapewise.errors import ModelError, UsageError
 from shapewise.runtime.runner import Feeds
 
 _KEY = "shapewise.shared_cache"
@@ -15,9 +17,14 @@ _KEY = "shapewise.shared_cache"
 
 def shared_pairs(model: SizedModel) -> Mapping[str, str]:
     """The inputs to bind, each with its output. Empty unless the model's metadata says that they may be."""
-    proto = model.source.proto
-    is_shared = any(entry.key.startswith(_KEY) for entry in (*proto.metadata_props, *proto.graph.metadata_props))
-    return model.roles.cache if is_shared else {}
+    stated = next((entry.value for entry in model.source.proto.metadata_props if entry.key == _KEY), None)
+    if stated is None:
+        return {}
+    with suppress(ValueError, TypeError, KeyError):
+        pairs = dict(json.loads(stated)["pairs"])
+        if all(past in model.inputs and present in model.outputs for past, present in pairs.items()):
+            return pairs
+    raise ModelError(f"its metadata {_KEY} does not name pairs of its inputs and outputs")
 
 
 def with_room(feeds: Feeds, model: SizedModel, pairs: Mapping[str, str]) -> Feeds:
