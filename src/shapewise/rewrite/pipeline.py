@@ -9,8 +9,10 @@ from shapewise.rewrite.passes.budget import keep_pattern_off, tile_to_budget
 from shapewise.rewrite.passes.freezing import fix_sizes
 from shapewise.rewrite.passes.inlining import inline_functions
 from shapewise.rewrite.passes.last_token import keep_last_token
+from shapewise.rewrite.passes.norms_apart import keep_norms_apart
 from shapewise.rewrite.passes.opsets import raise_opset
 from shapewise.rewrite.passes.ordering import reorder_nodes
+from shapewise.rewrite.passes.quantizers import prepare_for_quantizers
 from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
 from shapewise.rewrite.request import Done, Pass, Request
 
@@ -21,9 +23,11 @@ PASSES: list[Pass] = [
     apply_rules,
     keep_last_token,
     fold_key_bias,
+    keep_norms_apart,
     reorder_nodes,
     keep_pattern_off,
     tile_to_budget,
+    prepare_for_quantizers,
 ]
 
 

@@ -122,4 +122,4 @@ def test_embeddings_and_their_norm_take_negative_indices():
     shapes = {"words": (9, 4), "positions": (5, 4), "gain": 4, "bias": 4}
     proto = with_tables(text, **{name: np.random.default_rng(1).standard_normal(size) for name, size in shapes.items()})
     values = {"ids": [[0, -1, 8], [3, -9, 2]], "places": [[4, 0, -2]]}
-    assert operators(rewritten(proto, target="onnxruntime", values=values))[-1] == "EmbedLayerNormalization"
+    assert operators(rewritten(proto, "EmbedLayerNormalization", values=values))[-1] == "EmbedLayerNormalization"

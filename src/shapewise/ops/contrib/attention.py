@@ -118,6 +118,11 @@ def quantised_attention(
     weight_zero: Tensor | None = None,
     past: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if len(weights.dims or ()) > 2:  # these are the keys of a standard Attention
+        raise CannotRun(
+            "quantize_dynamic made it from a standard Attention, which it takes for onnxruntime's own."
+            ' Quantise again with op_types_to_quantize=["MatMul", "Gather"]'
+        )
     return projected_attention(op, x.blank(bias.dtype), weights, bias, mask, past)
 
 

@@ -175,7 +175,8 @@ class Driver:
     ) -> str | None:
         """Call the rule's function, and commit what it returns. Gives the reason if nothing came of it."""
         hint = f"{rule.name}Pattern_{place}" if place else rule.name
-        proposal.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=rule.name in self.selection.exact)
+        is_exact, is_named = rule.name in self.selection.exact, rule.name in self.selection.named
+        proposal.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=is_exact, is_named=is_named)
         try:
             if match is not None:
                 self._protection.guard_match(rule, proposal, match)

@@ -61,9 +61,10 @@ class Proposal:
         self.edit = Edit(self)
         self.begin("", 0)
 
-    def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False) -> None:
+    def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False, is_named: bool = False) -> None:
         """`hint` is the stem of new values' names, and `matched` counts the nodes of the rule's pattern."""
         self.hint, self.matched, self.keeps_every_bit = hint, matched, keeps_every_bit
+        self.is_named = is_named
         self.nodes: dict[ir.Node, Applied | None] = {}
         self.rewired: dict[ir.Node, Rewiring] = {}
         self.failures: dict[ir.Node, str] = {}  # why a new node cannot run
@@ -106,6 +107,11 @@ class Edit:
     def roles(self) -> Roles:
         """The roles in the model before any rule ran. A role may choose what to try, but proves nothing."""
         return self._workspace.roles
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the user asked for this rule by its name, and so wants it whatever it costs."""
+        return self._proposal.is_named
 
     @property
     def nodes_added(self) -> int:

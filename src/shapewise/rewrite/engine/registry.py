@@ -110,7 +110,8 @@ def _load_built_in() -> None:
     rules = importlib.import_module("shapewise.rewrite.rules")
     for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
         importlib.import_module(module.name)
-    importlib.import_module("shapewise.rewrite.passes.ordering")  # a pass that users choose as a rule
+    for name in ("norms_apart", "ordering"):  # passes that users choose as rules
+        importlib.import_module(f"shapewise.rewrite.passes.{name}")
 
 
 def all_rules() -> list[RewriteRule]:

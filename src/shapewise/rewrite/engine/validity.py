@@ -45,14 +45,19 @@ _JUDGES: dict[str, Callable[[bytes], None]] = {
 }
 
 
-def objections(model: ModelProto) -> dict[str, str]:
-    """The first line of each checker's complaint, by checker. Weights are left out, so this is quick."""
+def without_weights(model: ModelProto) -> ModelProto:
+    """A copy that onnx's checker and its shape inference take quickly."""
     light = ModelProto()
     light.CopyFrom(model)
     for tensor in all_tensors(light):
         if is_external(tensor) or (tensor.data_type != tensor.STRING and tensor.ByteSize() > 2 * INLINE_BYTES):
             point_to(tensor, _IN_MEMORY, 0, 0)
-    data, found = light.SerializeToString(), {}
+    return light
+
+
+def objections(model: ModelProto) -> dict[str, str]:
+    """The first line of each checker's complaint, by checker."""
+    data, found = without_weights(model).SerializeToString(), {}
     for name, judge in _JUDGES.items():
         try:
             judge(data)

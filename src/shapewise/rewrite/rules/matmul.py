@@ -12,7 +12,15 @@ from shapewise.rewrite.pattern.terms import const, op, optional, var
 from shapewise.rewrite.rules.arithmetic import as_scaling, store_factor
 from shapewise.rewrite.rules.layout.factors import Arranger
 from shapewise.rewrite.rules.layout.views import permutation
-from shapewise.rewrite.rules.operands import ANY_FLOAT, input_at, is_own_weight, is_quantised, operand, rebuilt
+from shapewise.rewrite.rules.operands import (
+    ANY_FLOAT,
+    input_at,
+    is_own_weight,
+    is_quantised,
+    keep_quantisable,
+    operand,
+    rebuilt,
+)
 
 _SMALLEST_TIED = 1024  # elements: a smaller copy is not worth two more nodes
 _SCALING = op("Mul", "Div")(...)
@@ -56,6 +64,7 @@ def matmul_add(edit: Edit, product: ir.Node, bias: ir.Value) -> ir.Value:
     """Merge an Add with the MatMul of two matrices, or the Gemm without a bias, before it."""
     if edit.opset < 7 or not _takes_bias(edit, product, bias):
         raise Mismatch("a Gemm takes two matrices of floats that are not quantised, and one bias that fits")
+    keep_quantisable(edit, product)
     return edit.add("Gemm", *product.inputs[:2], bias, **{**product.attributes, "beta": None})
 
 
@@ -90,10 +99,11 @@ def reshape_gemm_reshape(
 
 
 @rule("TransposeMatMul", op.MatMul(var("x", ["rows", "inner"]), var("y", ["inner", "columns"])), rounds=True)
-def transpose_matmul(edit: Edit, x: ir.Value, y: ir.Value, inner: Size) -> ir.Value | None:
+def transpose_matmul(edit: Edit, node: ir.Node, x: ir.Value, y: ir.Value, inner: Size) -> ir.Value | None:
     """Use a Gemm, which transposes by itself, for the product of two matrices after a Transpose."""
     if is_quantised(edit, x, y) or edit.opset < 11 or edit.fact(x).dtype not in ANY_FLOAT:
         return None
+    keep_quantisable(edit, node)
     flags, inputs = {}, [x, y]
     for at, flag in enumerate(("transA", "transB")):
         if (transpose := edit.producer(inputs[at], "Transpose")) and not is_quantised(edit, operand(transpose)):

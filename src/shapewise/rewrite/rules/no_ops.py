@@ -9,6 +9,7 @@ from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.rules.layout.parts import joined
 from shapewise.rewrite.rules.layout.views import RESHAPES, is_view
+from shapewise.rewrite.rules.runtime.barriers import is_barrier
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
 
@@ -20,7 +21,7 @@ def _input_if_shape_stays(edit: Edit, node: ir.Node, index: int = 0) -> ir.Value
 @rule("Reshape", *RESHAPES)
 def reshape(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Remove a Reshape, Flatten or Squeeze that keeps the shape."""
-    return _input_if_shape_stays(edit, node)
+    return None if is_barrier(edit, node) else _input_if_shape_stays(edit, node)
 
 
 @rule("Expand", "Expand", "Tile")

@@ -20,6 +20,7 @@ WIDE_FLOATS = (FLOAT, DOUBLE)
 ANY_FLOAT = (FLOAT16, *WIDE_FLOATS)
 ELEMENTWISE, BROADCASTING = elementwise_operators(), elementwise_operators(broadcasting=True)
 FREE_BYTES = 512  # what may be stored for each removed node, since a node takes room in the file too
+_SMALLEST_QUANTISED = 256  # elements: nobody misses the quantisation of a smaller weight
 
 
 def data(edit: Edit, value: ir.Value | None) -> NDArray[Any]:
@@ -55,6 +56,19 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
 def is_quantised(edit: Edit, *values: ir.Value | None) -> bool:
     """Whether any comes from a DequantizeLinear. Runtimes recognise a quantised product only in its original form."""
     return any(edit.producer(each, "DequantizeLinear", shared=True) for each in values)
+
+
+def keep_quantisable(edit: Edit, product: ir.Node) -> None:
+    """Ends a rule that would turn a MatMul by a weight into another operator, which the quantisers skip.
+
+    No speed is lost, since onnxruntime makes the same fusions as it loads the model.
+    """
+    weight = operand(product, 1)
+    if product.op_type != "MatMul" or edit.is_named or not edit.is_constant(weight):
+        return
+    fact = edit.fact(weight)
+    if fact.rank == 2 and fact.size >= _SMALLEST_QUANTISED:
+        raise Mismatch("onnxruntime's quantisers take a weight only from a MatMul")
 
 
 def at_rank(shape: Shape, rank: int) -> Shape:

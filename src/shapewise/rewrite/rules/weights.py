@@ -83,14 +83,19 @@ def _require_absorbing(edit: Edit, layer: ir.Node, *, scales: bool) -> None:
         raise Mismatch(f"the weights of its {layer.op_type} are not constants in float or double, or are shared")
 
 
-def _fold_norm(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
-    if not _is_fixed_norm(edit, node):
+def _scale_and_shift(edit: Edit, norm: ir.Node, layer: ir.Node) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Of a BatchNormalization that the layer can take in."""
+    if not _is_fixed_norm(edit, norm):
         raise Mismatch("its statistics are not constants")
     _require_absorbing(edit, layer, scales=True)
-    gain, bias, mean, variance = (data(edit, value) for value in node.inputs[1:])
+    gain, bias, mean, variance = (data(edit, value) for value in norm.inputs[1:])
     with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return _absorbed(edit, layer, scale, bias - mean * scale)
+        scale = gain / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+        return scale, bias - mean * scale
+
+
+def _fold_norm(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
+    return _absorbed(edit, layer, *_scale_and_shift(edit, node, layer))
 
 
 def _fold_arithmetic(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
@@ -112,10 +117,21 @@ def conv_batch_normalization(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Va
     return _fold_norm(edit, node, layer)
 
 
-@rule("GemmBatchNormalization", op.BatchNormalization(_layer("Gemm"), ...), rounds=True)
-def gemm_batch_normalization(edit: Edit, node: ir.Node, layer: ir.Node) -> ir.Value:
-    """Fold a BatchNormalization into the Gemm before it."""
-    return _fold_norm(edit, node, layer)
+_LINEAR = _layer("Gemm") | _layer("MatMul") + const("bias")
+
+
+@rule("GemmBatchNormalization", op.BatchNormalization(_LINEAR, ...), rounds=True)
+def gemm_batch_normalization(edit: Edit, node: ir.Node, layer: ir.Node, bias: ir.Value | None) -> ir.Value:
+    """Fold a BatchNormalization into the Gemm, or the MatMul and Add, before it."""
+    if bias is None:
+        return _fold_norm(edit, node, layer)
+    product = layer.outputs[0]
+    if edit.fact(product).rank != 2 or not _varies_only_along(edit, bias, -1, product):
+        raise Mismatch("its product is no matrix, or its bias does not go by column")
+    scale, shift = _scale_and_shift(edit, node, layer)
+    with np.errstate(all="ignore"):
+        new_bias = store_as(edit, data(edit, bias).ravel() * scale + shift, bias)
+    return edit.add("Add", _absorbed(edit, layer, scale, None), new_bias)
 
 
 @rule("ConvMul", op("Mul", "Div")(_layer(*_CONVOLUTIONS), const("c")), rounds=True)

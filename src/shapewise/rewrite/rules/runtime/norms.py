@@ -68,7 +68,8 @@ def _is_read_elsewhere(value: ir.Value, nodes: Sequence[ir.Node]) -> bool:
     return value.is_graph_output() or any(each not in nodes for each in value.consumers())
 
 
-@rule("SkipLayerNormalization", _LAYER_NORM, rounds=True, target=ONNXRUNTIME)
+# No default: it is faster than the nodes apart only before onnxruntime 1.30.
+@rule("SkipLayerNormalization", _LAYER_NORM, default=False, rounds=True)
 def skip_layer_normalization(
     edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe, bias: _Maybe
 ) -> Replacements:
@@ -99,7 +100,8 @@ def _look_ups(edit: Edit, value: ir.Value) -> list[ir.Node]:
     raise Mismatch("its input is not a sum of look-ups, by indices of rank 2, that nothing else reads")
 
 
-@rule("EmbedLayerNormalization", _LAYER_NORM, rounds=True, target=ONNXRUNTIME)
+# No default: quantize_dynamic drops the kernel's positions, and counts from 0 instead.
+@rule("EmbedLayerNormalization", _LAYER_NORM, default=False, rounds=True)
 def embed_layer_normalization(
     edit: Edit, nodes: Sequence[ir.Node], x: ir.Value, epsilon: _Maybe, scale: _Maybe, bias: _Maybe
 ) -> ir.Value:

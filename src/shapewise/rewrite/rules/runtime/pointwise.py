@@ -12,7 +12,7 @@ from shapewise.rewrite.pattern.terms import const, op, var
 from shapewise.rewrite.rules.arithmetic import scaling
 from shapewise.rewrite.rules.fusion.activations import GELU, in_float
 from shapewise.rewrite.rules.layout.views import permutation
-from shapewise.rewrite.rules.operands import is_quantised, number, operand
+from shapewise.rewrite.rules.operands import is_quantised, keep_quantisable, number, operand
 
 _X = var("x")
 
@@ -64,6 +64,7 @@ def fused_matmul(edit: Edit, node: ir.Node, product: ir.Node) -> ir.Value:
         raise Mismatch("it is fused together with the scale after it")
     if any(edit.fact(each).rank < 2 or is_quantised(edit, each) for each in product.inputs):
         raise Mismatch("one of its inputs is a vector, or is quantised")
+    keep_quantisable(edit, product)
     inputs, attributes = list(product.inputs), dict[str, float]()
     for at, flag in enumerate(("transA", "transB")):
         if transpose := edit.producer(inputs[at], "Transpose"):
