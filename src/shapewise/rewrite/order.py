@@ -54,6 +54,6 @@ ORDER = {
         EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization
         BiasGelu QuickGelu FusedMatMul KeyBias
     """,
-    Stage.LAST: "NormApart Reorder",
+    Stage.LAST: "UnreadElements NormApart Reorder",
 }
 STAGES = {name: stage for stage, names in ORDER.items() for name in names.split()}

@@ -185,10 +185,12 @@ def multi_head_attention(
     is_plain = mask is None and score_bias is None and past_key is None and not op.attribute("unidirectional")
     if not is_plain or is_cross or any(map(op.wants, (1, 2, 3))):  # otherwise the kernel tiles its scores
         op.holds_scores(query.with_shape(scores))
-    if query.rank == 3 and mask is None and not any(op.inputs[8:]):
-        op.link(0, dict.fromkeys((0, 1, 2, 5, 6, 7), 0))
-        if not op.attribute("unidirectional") and not any(map(op.wants, (1, 2, 3))) and key is not None:
-            op.link(1, {0: 1, 5: 2})
+    if query.rank == 3 and not any(op.inputs[8:]):
+        if mask is None:
+            op.link(0, dict.fromkeys((0, 1, 2, 5, 6, 7), 0))
+        is_by_query = not op.attribute("unidirectional") and not any(map(op.wants, (1, 2, 3))) and key is not None
+        if is_by_query and (mask is None or mask.dims is not None):
+            op.link(1, {0: 1, 5: 2, **({4: 1} if mask is not None and mask.rank == 3 else {})})
     return [query.with_shape(shape) for shape in (result.merged, *present, scores)]
 
 

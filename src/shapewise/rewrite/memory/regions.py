@@ -35,11 +35,12 @@ def upstream(
     wanted: Sequence[Tile],
     takes_in: Callable[[str, bool], bool],
     barred: Container[Node] = (),
+    can_slice: Callable[[Tile], bool] = lambda _: False,
 ) -> tuple[list[Member], list[Tile]] | None:
     """Grow `members` by the producers of the `wanted` tiles. Returns them, and the tiles to slice from whole tensors.
 
     `takes_in(name, only_this_tile_is_read)` says whether a tensor's producer joins. A tile of part of a merged axis
-    cannot be sliced, so it must be computed. Where that fails, the view that asked for it stays outside.
+    must be computed, unless the caller `can_slice` it. Where that fails, the view that asked for it stays outside.
     """
     outside: set[Node] = set()
     while True:
@@ -66,7 +67,7 @@ def upstream(
                             heapq.heappush(pending, (-_made_at(flow, each[0]), len(came_from), each))
                     continue
             inputs.append(tile)
-        if not (stuck := [came_from[tile] for tile in inputs if not tile[1].is_whole]):
+        if not (stuck := [came_from[tile] for tile in inputs if not tile[1].is_whole and not can_slice(tile)]):
             return sorted(found, key=lambda member: flow.position[member.node]), inputs
         if None in stuck:
             return None

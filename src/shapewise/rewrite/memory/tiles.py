@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from shapewise.analysis.flow import Flow, Member
 from shapewise.dims import symbols_of
+from shapewise.opkit.indexing import Part
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.building import axis_size, ceil_divided, extreme, with_element
 from shapewise.rewrite.engine.edit import Operand
@@ -28,14 +29,14 @@ class Span(NamedTuple):
 
 
 def add_tile(
-    editor: Editor, flow: Flow, region: Region, span: Span, slice_tile: Callable[[str, int], ir.Value]
+    editor: Editor, flow: Flow, region: Region, span: Span, slice_tile: Callable[[str, Part], ir.Value]
 ) -> list[ir.Value]:
-    """Add the nodes for one tile, and return the tiles of the outputs. `slice_tile` takes a tensor and an axis."""
+    """Add the nodes for one tile, and return the tiles of the outputs. `slice_tile` cuts one from a tensor."""
     made: dict[Tile, ir.Value] = {}
 
     def value_of(tile: Tile) -> ir.Value:
         if tile not in made:
-            made[tile] = slice_tile(tile[0], tile[1].axis)
+            made[tile] = slice_tile(*tile)
         return made[tile]
 
     for member in region.members:
@@ -50,8 +51,12 @@ def _adjusted(editor: Editor, flow: Flow, member: Member, span: Span) -> dict[in
     inputs, link = member.node.inputs, member.link
     if link.stated is not None:
         at, element = link.stated
-        size = span.length
-        if not member.outputs[0].is_whole:
+        size, part = span.length, member.outputs[0]
+        if isinstance(size, int) and isinstance(count := part.outer * size * part.inner, int):
+            size = count
+            if (target := flow.tensor(inputs[at]).ints) is not None:
+                return {at: [*target[:element], count, *target[element + 1 :]]}
+        elif not part.is_whole:
             size = editor.add("Mul", editor.add("Div", editor.add("Gather", inputs[at], element), span.whole), size)
         return {at: with_element(editor, inputs[at], int((flow.shape(inputs[at]) or ())[0]), element, size)}
     if link.shifted is not None:
@@ -88,8 +93,8 @@ def add_loop(editor: Editor, place: Place, region: Region, longest: int) -> str:
         span = Span(whole, editor.add("Mul", iteration, length), length)
         rows = editor.add("Mod", editor.add("Add", offsets, span.start), whole)
 
-        def gathered(name: str, axis: int) -> ir.Value:
-            return kept_in_its_type(editor, editor.add("Gather", name, rows, axis=axis), flow.tensor(name))
+        def gathered(name: str, part: Part) -> ir.Value:
+            return kept_in_its_type(editor, editor.add("Gather", name, rows, axis=part.axis), flow.tensor(name))
 
         return list(map(transposed, add_tile(editor, flow, region, span, gathered), orders))
 
