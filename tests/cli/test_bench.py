@@ -165,6 +165,21 @@ def test_the_bound_is_for_the_branch_that_the_data_takes(value, passes):
     assert found.models[0].bound == pytest.approx(40 * (1 + 2 * passes), 0.01)  # x is 40 kB
 
 
+def test_a_shared_cache_is_written_into_the_buffer_of_its_past(monkeypatch):
+    step = model("""(float[1,1,8] q, float[1,1,p,8] k, float[1,1,p,8] v) => (y, k2, v2)
+        <int32[1] last = {3}, int32 total = {4}> {
+        y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, q, q, k, v, last, total) }""")
+    onnx.helper.set_model_props(step, {"shapewise.shared_cache": '{"pairs": {"k": "k2", "v": "v2"}}'})
+    jobs = []
+    monkeypatch.setattr(result, "in_fresh_process", lambda call, job, *rest: jobs.append(job) or call(job, *rest))
+    found = sw.bench(step, at={"p": 3}, seconds=0)
+    assert found.models[0].shared_cache
+    assert np.array_equal(jobs[0].feeds["k"], np.concatenate([found.feeds["k"], found.feeds["q"][None]], 2))
+    onnx.helper.set_model_props(step, {"shapewise.shared_cache": "yes"})
+    with pytest.raises(sw.ModelError, match="does not name pairs"):
+        sw.bench(step, at={"p": 3})
+
+
 def test_padding_needs_a_mask_that_is_made_up(tmp_path):
     assert "no input is known to be one" in refusal("bench", saved(tmp_path, RELU), "--at", "n=2", "--padding", "0.5")
     words = "bench", saved(tmp_path, MASKED), "--at", "b=1,s=2", "--padding"

@@ -60,6 +60,12 @@ def test_a_mask_is_padded_with_its_own_value(dtype, role, real, padded):
     assert made_up(text, roles, Fraction(1, 4), b=2, s=4)["m"].tolist() == [[real] * 4, [real, real, padded, padded]]
 
 
+def test_after_a_past_the_padding_is_on_the_left():
+    text = "(int64[b,t] m, float[b,p] past) => (y) { y = Identity(m) }"
+    mask = made_up(text, {"m": "mask:0", "p": "past"}, Fraction(1, 4), b=2, t=4, p=3)["m"]
+    assert mask.tolist() == [[1, 1, 1, 1], [0, 0, 1, 1]]
+
+
 def test_a_mask_is_padded_along_its_keys():
     roles, rows = {"m": "mask:0", "b": "batch", "s": "sequence"}, np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
     for shape, expected in ("s,b", rows.T), ("b,1,s,s", np.broadcast_to(rows[:, None, None], (2, 1, 4, 4))):

@@ -40,7 +40,7 @@ def typical_inputs(
         if facts[name].values is not None and name in model.given.inputs:
             return Fed(plain, GIVEN)
         if name in padded:
-            return _padded(plain, roles.masks[name], padded[name], padding or Fraction())
+            return _padded(plain, roles.masks[name], padded[name], padding or Fraction(), on_left=past > 0)
         if name in roles.masks and roles.masks[name] is None:
             return Fed(np.ones_like(plain), "all 1", is_guess=True)
         if name in roles.masks:
@@ -125,11 +125,13 @@ def _along(values: NDArray[Any], axis: int, rank: int) -> NDArray[Any]:
     return values.reshape(shape)
 
 
-def _padded(plain: NDArray[Any], value: str | None, axis: int, padding: Fraction) -> Fed:
+def _padded(plain: NDArray[Any], value: str | None, axis: int, padding: Fraction, *, on_left: bool) -> Fed:
+    """A decoder's new tokens come last, so after a past its rows are padded on the left."""
     row_axis = -1 if axis == 0 else 0
     rows, length = plain.shape[row_axis] if plain.ndim > 1 else 1, plain.shape[axis]
     lengths = row_lengths(rows, length, padding)
-    is_real = _along(np.arange(length), axis, plain.ndim) < _along(np.array(lengths), row_axis, plain.ndim)
+    places = np.arange(length)[::-1] if on_left else np.arange(length)
+    is_real = _along(places, axis, plain.ndim) < _along(np.array(lengths), row_axis, plain.ndim)
     mask = _mask(np.broadcast_to(is_real, plain.shape), value, plain.dtype)
     if not mask.size:
         return Fed(mask, "empty")
