@@ -147,14 +147,16 @@ def test_the_bound_is_at_the_number_of_real_tokens():
     )
 
 
-def test_the_bound_is_unknown_where_a_size_cannot_be_seen(tmp_path):
+def test_the_bound_leaves_out_what_cannot_be_seen(tmp_path):
     text = """(float[n] x) => (y) { m = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(m) y = If(c) <
         then_branch = a () => (p) { i = NonZero(x) f = Cast<to = 1>(i) p = ReduceSum<keepdims = 0>(f) },
         else_branch = b () => (q) { q = Identity(m) }> }"""
     words = "bench", saved(tmp_path, text), "--device", "t4", "--at", "n=9", *QUICK
-    shown = " ".join(run(*words).lines)
-    assert " unknown " in shown and "needs nonzero1_if1a" in shown
-    assert run_json(*words, "--at", "nonzero1_if1a=9")["models"][0]["bound"] > 0
+    assert "It leaves out 1 node whose cost is unknown." in run(*words).lines
+    partial, whole = (run_json(*words, *more)["models"][0] for more in ([], ["--at", "nonzero1_if1a=9"]))
+    assert partial["bound"] == pytest.approx(((36 + 4) + (4 + 1)) / 320e9)  # the ReduceMax and the Cast
+    assert (partial["unknowns"], whole["left_out"]) == ({"nonzero1_if1a": None}, 0)
+    assert whole["bound"] > partial["bound"]
 
 
 @pytest.mark.parametrize(("value", "passes"), [(1, 2), (0, 1)])

@@ -10,7 +10,7 @@ from shapewise.render.page import Column, Page
 from shapewise.results.bench.noise import CONFIDENCE
 from shapewise.results.bench.result import Bench, Measurement
 from shapewise.results.bench.workload import LETTERS
-from shapewise.units import amount, duration, in_bytes
+from shapewise.units import amount, counted, duration, in_bytes
 
 _INPUTS, _UNKNOWNS = 8, 3
 
@@ -59,7 +59,7 @@ def _draw_times(page: Page, bench: Bench, models: dict[str, Measurement]) -> Non
     rows = []
     for letter, each in models.items():
         time, spread = each.time, f"{duration(each.time.low)} to {duration(each.time.high)}"
-        bound = "" if bench.device is None else "unknown" if each.bound is None else duration(each.bound)
+        bound = "" if each.bound is None else "unknown" if each.left_out and not each.bound else duration(each.bound)
         above = f"{time.median / each.bound:,.1f}" if each.bound else ""
         rows.append((letter, duration(time.median), spread, duration(time.fastest), bound, above))
     page.table(columns, rows)
@@ -71,15 +71,11 @@ def _draw_times(page: Page, bench: Bench, models: dict[str, Measurement]) -> Non
     for letter, each in models.items():
         subject = f"{letter}'s bound" if letter else "It"
         seen = {name: size for name, size in each.unknowns.items() if size is not None}
-        if each.bound is None:
-            unseen = [name for name in each.unknowns if name not in seen][:_UNKNOWNS]
-            reason = f"needs {', '.join(unseen)}, which the data decides and --at can give"
-            page.paragraph(
-                f"{subject} {reason if unseen else 'depends on a size or a branch that cannot be seen'}.", "dim"
-            )
-        elif seen:
+        if seen:
             listed = spelt(dict(list(seen.items())[:_UNKNOWNS])) + (" and more" if len(seen) > _UNKNOWNS else "")
             page.paragraph(f"{subject} is at {listed}, as these inputs gave.", "dim")
+        if each.left_out:
+            page.paragraph(f"{subject} leaves out {counted(each.left_out, 'node')} whose cost is unknown.", "yellow")
 
 
 def _draw_memory(page: Page, models: dict[str, Measurement]) -> None:

@@ -49,6 +49,11 @@ class Latency:
         return document({"device": self.device.to_dict(), **figures, "rows": self.rows})
 
 
+def least_seconds(model: SizedModel, nodes: Iterable[NodeInfo], device: Device) -> float:
+    """The bound for some of a model's nodes."""
+    return _least("", nodes, device, _rates(model, device)).seconds
+
+
 def _rates(model: SizedModel, device: Device) -> Callable[[NodeInfo], float]:
     """A node that reads a narrower type may run at that type's rate. No node gets less than the rate for 16 bits."""
     facts, widths = model.trace.facts, model.derivation.widths

@@ -9,33 +9,43 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto, numpy_helper
 
-from shapewise.analysis import SizedModel, model_of
+from shapewise.analysis import NodeInfo, SizedModel, model_of
+from shapewise.analysis.nodes import with_bodies_opened
 from shapewise.cost.devices import Device
 from shapewise.errors import ModelError, ShapeError, UsageError
 from shapewise.infer.inputs import fresh_name
 from shapewise.opkit.trace import Step
-from shapewise.results.breakdown import Breakdown
-from shapewise.results.latency import Latency
+from shapewise.results.latency import least_seconds
 from shapewise.runtime.runner import Feeds, RunRefused
 from shapewise.runtime.session import IsolatedSession, runnable_file
 
 
 class Bound(NamedTuple):
-    seconds: float | None  # None where the cost depends on a size or a branch that could not be seen
+    seconds: float
+    left_out: int  # the nodes whose cost is not known, without which it is still a lower bound
     unknowns: dict[str, int | None]  # the sizes that depend on the data, as they were in the run
 
 
 def bound_for(model: SizedModel, feeds: Feeds, shared: Mapping[str, str], device: Device) -> Bound:
     """What the data decides is read from a run. Only the main graph's tensors can be looked at."""
     model = _with_branches_taken(model, feeds)
-    sizes = _sizes_in_run(model, feeds)
-    unknowns = {each.name: sizes.get(each.name) for each in model.unknowns}
-    with suppress(ShapeError, UsageError):
+    sizes, names = _sizes_in_run(model, feeds), [each.name for each in model.unknowns]
+    try:
         model = model.at(sizes) if sizes else model
-        if not _has_open_choice(model.trace.steps):  # the costlier branch would count, which is no lower bound
-            model = model.with_shared_cache(shared) if shared else model
-            return Bound(Latency(Breakdown(model, "op"), device).seconds, unknowns)
-    return Bound(None, unknowns)
+    except ShapeError:  # a model that draws random numbers may contradict the run that showed its branches
+        sizes = {}
+    if shared:
+        model = model.with_shared_cache(shared)
+    nodes = model.nodes_without_memory
+    known = [_has_known_cost(node, step) for node, step in zip(nodes, model.trace.steps)]
+    counted = tuple(x if is_known else replace(x, macs=0, flops=0, traffic=0) for x, is_known in zip(nodes, known))
+    seconds = least_seconds(model, with_bodies_opened(model.derivation.work, counted, model.figure), device)
+    return Bound(seconds, known.count(False), {name: sizes.get(name) for name in names})
+
+
+def _has_known_cost(node: NodeInfo, step: Step) -> bool:
+    """Of an open choice the analysis counts the costlier branch, which is no lower bound."""
+    return isinstance(node.flops, int) and isinstance(node.traffic, int) and not _has_open_choice([step])
 
 
 def _has_open_choice(steps: Iterable[Step]) -> bool:

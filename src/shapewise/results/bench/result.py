@@ -47,7 +47,8 @@ class Measurement:
     model: str
     time: Timing
     memory: ProcessMemory | None  # None where the platform has no figure
-    bound: float | None  # the least seconds on the device; None without one, or where it is not known
+    bound: float | None  # the least seconds on the device, if one is given
+    left_out: int  # the nodes that the bound does not count, since their cost is not known
     unknowns: Mapping[str, int | None]  # with a device, the sizes that depend on the data, as they were in the run
     shared_cache: bool  # each past and its present were bound to one buffer
     missing_files: Sequence[str]  # of weights, which were made up
@@ -169,9 +170,9 @@ def _measurement(
     entrant: Entrant, feeds: Feeds, time: Timing, memory: ProcessMemory | None, device: Device | None
 ) -> Measurement:
     model, pairs = entrant.model, shared_pairs(entrant.model)
-    found = Measurement(entrant.name, time, memory, None, {}, bool(pairs), model.source.missing_files())
+    found = Measurement(entrant.name, time, memory, None, 0, {}, bool(pairs), model.source.missing_files())
     if device is None:
         return found
     with working_on("Working out the bound"):
         bound = bound_for(model, feeds, pairs, device)
-    return replace(found, bound=bound.seconds, unknowns=bound.unknowns)
+    return replace(found, bound=bound.seconds, left_out=bound.left_out, unknowns=bound.unknowns)
