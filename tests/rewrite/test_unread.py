@@ -20,6 +20,7 @@ WEIGHTS = {
     "bqkv": (3 * D,),
     "table": (10, D),
     "kernel": (32, 8, 3, 3),
+    "filter_bias": (32,),
     "pointwise": (32, 8, 1, 1),
 }
 X = "float[b,n,64] x"
@@ -149,6 +150,20 @@ def test_a_weight_is_stored_cut_unless_it_is_shared():
     assert stored_shapes(rewritten(built(nodes, **columns))) == [(16,), (D, 16)]
     shared = rewritten(built(nodes + " e = Exp(x) z = MatMul(e, w)", outputs="y, z", **columns))
     assert stored_shapes(shared) == [(16,), (D, D)] and shared.after.at(b=1, n=1).macs == D * (D + 16)
+
+
+def test_some_channels_of_a_convolution():
+    nodes, image = "c = Conv(x, kernel, filter_bias) h = Relu(c) " + SLICE, "float[b,8,16,16] x"
+    assert stored_shapes(rewritten(built(nodes, image, **bounds(8, 24)))) == [(16,), (16, 8, 3, 3)]
+    grouped = nodes.replace("Conv", "Conv<group = 2>")
+    assert not kept(rewritten(built(grouped, "float[b,16,16,16] x", **bounds(8, 24))))
+
+
+def test_no_product_is_computed_twice():
+    nodes = """e = MatMul(x, wq) flat = Reshape(e, matrix) z = Gemm(flat, wk) g = Gemm(flat, w) size = Shape(x)
+        back = Reshape(g, size) h = Add(back, x) y = Gather<axis = 1>(h, first)"""
+    result = rewritten(built(nodes, outputs="y, z", **TARGETS), "UnreadElements")
+    assert result.after.at(b=1, n=100).macs == 201 * D * D
 
 
 def test_a_crop_passes_a_pointwise_convolution_and_stops_at_a_window():

@@ -47,16 +47,17 @@ def derive(program: Program, given: Given, *, certain: bool = False) -> Trace:
     return trace
 
 
-def certain_trace(program: Program, nonempty: Container[str] = ()) -> Trace:
+def certain_trace(program: Program, nonempty: Container[str] = (), empty: Container[str] = ()) -> Trace:
     """What a rewrite may rely on: a walk in which a symbol may be 0 unless the model itself needs more.
 
-    Any default may be replaced, and nothing is assumed but that the symbols in `nonempty` are at least 1.
+    Any default may be replaced, and nothing is assumed but that the symbols in `nonempty` are at least 1,
+    and that those in `empty` are 0.
     """
     program = program.without_formula_names()
     inputs, symbols, _ = read_inputs(program.source, (), trust_formulas=False)
     lows = {name: int(name in nonempty) for name in symbols}
     while True:
-        sizes = {name: symbol(name, low) for name, low in lows.items()}
+        sizes = {name: 0 if name in empty else symbol(name, low) for name, low in lows.items()}
         trace = derive(program, Given(sizes, inputs), certain=True)
         raised = [name for name, size in sizes.items() if not lows[name] and trace.decide(ge(size, 1))]
         if not raised:

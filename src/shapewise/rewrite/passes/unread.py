@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,6 +26,7 @@ from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.request import Done, Request
 from shapewise.rewrite.rules.shape_arithmetic import is_known
 from shapewise.rewrite.unread.cuts import Cut
+from shapewise.rewrite.unread.empty_inputs import MOST_SYMBOLS, require_same_when_empty
 from shapewise.rewrite.unread.planning import Planner, Policy
 from shapewise.rewrite.unread.savings import Savings
 from shapewise.rewrite.unread.writing import write
@@ -100,22 +102,37 @@ def unread_elements(
     if not glance.seeds:
         return None
     glance.excuse_measures(lambda _: True)
-    if not glance.plan():
+    if not glance.reach:
         return None
-    trace = certain_trace(model.program, nonempty)
-    planner, editor = Planner(trace, savings, policy), Editor(model, trace)
-    flow = planner.flow
+    certain = Planner(certain_trace(model.program, nonempty), savings, policy)
+    certain.excuse_measures(lambda _: True)
+    if not certain.reach >= glance.reach:
+        shapes = (model.shape(name) or () for node in glance.reach for name in node.outputs if name)
+        symbols = {name for shape in set(shapes) for name in emptying(shape)}.intersection(model.symbols) - nonempty
+        if 0 < len(symbols) <= MOST_SYMBOLS:
+            planner = Planner(certain_trace(model.program, nonempty | symbols), savings, policy)
+            with suppress(Rejected):
+                if done := _edited(model, planner, partial(require_same_when_empty, model, symbols, nonempty)):
+                    return done
+    return _edited(model, Planner(certain.flow.trace, savings, policy)) if certain.reach else None
+
+
+def _edited(
+    model: SizedModel, planner: Planner, check: Callable[[SizedModel], None] | None = None
+) -> tuple[SizedModel, list[Kept]] | None:
+    """A node that enforces a requirement which its copy would not is left whole, and the cuts are planned again."""
+    flow, editor = planner.flow, Editor(model, planner.flow.trace)
     planner.excuse_measures(partial(_follows_from_inputs, flow, SizeBuilder(editor)))
     while cuts := planner.plan(partial(_may_round_differently, editor, flow)):
         write(editor, flow, cuts, planner.measures)
         try:
             is_unmerging = len(cuts) > 1 and cuts[0].region is cuts[1].region
-            return editor.finish(), [] if is_unmerging else list(map(_kept, cuts))
+            return editor.finish(check), [] if is_unmerging else list(map(_kept, cuts))
         except DroppedChecks as refusal:
             if flow.barred.issuperset(checking := [node.index for node in refusal.nodes]):
                 raise
             flow.barred.update(checking)
-            editor = Editor(model, trace)
+            editor = Editor(model, flow.trace)
     return None
 
 

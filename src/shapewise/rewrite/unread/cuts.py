@@ -15,6 +15,21 @@ from shapewise.rewrite.memory.regions import Region, Tile, upstream
 from shapewise.rewrite.unread.picks import Pick, Rows, hull
 
 
+class ChannelFlow(Flow):
+    """A Conv can also compute some of its channels. Its index map leaves that out, so that no tiler splits filters."""
+
+    def making(self, name: str, part: Part) -> Member | None:
+        node = self.producer.get(name)
+        if node is None or node.signature.qualified_name != "Conv" or part.axis != 1:
+            return super().making(name, part)
+        if node.attribute("group", 1) != 1 or name in self.fixed or self.stays_whole(node):
+            return None
+        weights = {at: part._replace(axis=0) for at, each in enumerate(node.inputs) if at and each}
+        if not all(self.dims(node.inputs[at])[:1] == (part.axis_size,) for at in weights):
+            return None
+        return Member(node, Link(dict.fromkeys(weights, 0), {0: 1}), weights, {0: part})
+
+
 @dataclass(eq=False)
 class Cut:
     """`region.replaced` are the members whose originals go."""
@@ -47,12 +62,17 @@ def cuts_behind(flow: Flow, picks: Sequence[Pick], may_join: Callable[[Member], 
         return name in flow.trace.graph.initializers and name in flow.fixed and isinstance(part.axis_size, int)
 
     def is_allowed(member: Member, members: Sequence[Member]) -> bool:
-        return _stays_loud(flow, member, members) and not _may_copy_the_cut_size(flow, member) and may_join(member)
+        if _may_copy_the_cut_size(flow, member) or _reads_dequantised(flow, member):
+            return False
+        return _stays_loud(flow, member, members) and may_join(member)
 
     while found := upstream(flow, list(readers.values()), wanted, takes_in, barred, is_stored):
         members = [each for each in found[0] if each.outputs]
         if refused := [x for x in members if not is_allowed(x, members)]:
             barred.add(refused[-1].node)  # the others may be behind it, or be excused by it
+            continue
+        if twice := _needlessly_twice(flow, members, picks):
+            barred.update(twice)
             continue
         for group, own in _connected(members, picks):
             made = {tile for member in group for tile in member.makes}
@@ -81,6 +101,12 @@ def _stays_loud(flow: Flow, member: Member, members: Sequence[Member]) -> bool:
         for other in flow.consumers[indices[0]]
         if other not in cut
     )
+
+
+def _reads_dequantised(flow: Flow, member: Member) -> bool:
+    """A Slice after a DequantizeLinear would keep a runtime from running the product on integers."""
+    is_product = bool(flow.steps[member.node].contractions)
+    return is_product and any(flow.made_by(name) == "DequantizeLinear" for name, _ in member.takes)
 
 
 def _may_copy_the_cut_size(flow: Flow, member: Member) -> bool:
@@ -114,6 +140,17 @@ def _connected(members: Sequence[Member], picks: Sequence[Pick]) -> Iterator[tup
         if (tile := (pick.tensor, pick.part)) in maker:
             groups[root(maker[tile])][1].append(pick)
     return (group for group in groups.values() if group[1])
+
+
+def _needlessly_twice(flow: Flow, members: Sequence[Member], picks: Sequence[Pick]) -> list[Node]:
+    """The members whose originals stay, where a Slice would do, or where the copy would read a weight again."""
+    gone = set(_unneeded(flow, members, picks))
+    return [
+        member.node
+        for member in members
+        if member.node not in gone and member.node.op_type != "Expand"
+        if flow.steps[member.node].contractions or all(part.is_whole for part in member.outputs.values())
+    ]
 
 
 def _unneeded(flow: Flow, members: Sequence[Member], picks: Sequence[Pick]) -> list[Node]:

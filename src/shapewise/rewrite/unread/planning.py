@@ -10,7 +10,7 @@ from shapewise.analysis.flow import Flow, Member
 from shapewise.dims import Size, le
 from shapewise.graph.records import Node
 from shapewise.opkit.trace import Trace
-from shapewise.rewrite.unread.cuts import Cut, cuts_behind, unmerged
+from shapewise.rewrite.unread.cuts import ChannelFlow, Cut, cuts_behind, unmerged
 from shapewise.rewrite.unread.picks import Pick, hull, picks_in
 from shapewise.rewrite.unread.savings import Savings
 
@@ -28,18 +28,17 @@ class Policy:
 
 
 class Planner:
-    """The Shape nodes in `measures` need no tensor, because their values can be had from the model's inputs."""
-
     def __init__(self, trace: Trace, savings: Savings, policy: Policy) -> None:
         self._trace, self._savings, self._policy = trace, savings, policy
         self._picks = list(picks_in(trace))
-        self.measures: dict[str, list[Node]] = {}
+        self.measures: dict[str, list[Node]] = {}  # the excused ones, by the tensor that they read
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self._trace)
+        return ChannelFlow(self._trace)
 
     def excuse_measures(self, can_replace: Callable[[Node], bool]) -> None:
+        """A Shape or a Size does not need its tensor whole, if its value can be had from the model's inputs."""
         for node in self.flow.nodes:
             is_measure = node.signature.qualified_name in ("Shape", "Size") and node.inputs[0] in self.flow.producer
             if is_measure and can_replace(node):
@@ -62,12 +61,8 @@ class Planner:
                 groups.setdefault((length, from_end), []).extend(picks)
         return list(groups.values())
 
-    def plan(self, may_change: Callable[[Member], bool] = lambda _: True) -> list[Cut]:
+    def plan(self, may_join: Callable[[Member], bool] = lambda _: True) -> list[Cut]:
         """Cuts that can be made together. Where a projection must be unmerged first, only the cuts that do that."""
-
-        def may_join(member: Member) -> bool:
-            return not _reads_dequantised(self.flow, member) and may_change(member)
-
         chosen: list[Cut] = []
         taken: set[Node] = set()
         for _, cut in sorted(self._wanted(may_join), key=lambda each: -each[0]):
@@ -78,6 +73,12 @@ class Planner:
                 chosen.append(cut)
                 taken |= cut.nodes
         return chosen
+
+    @cached_property
+    def reach(self) -> set[Node]:
+        """The nodes that would compute fewer rows, if last bits were no concern."""
+        cuts = [*self.plan(), *(cut for _, cut in self._wanted(lambda _: True))]
+        return {node for cut in cuts for node in cut.region.replaced}
 
     def _wanted(self, may_join: Callable[[Member], bool]) -> Iterator[tuple[float, Cut]]:
         for picks in self.seeds:
@@ -92,9 +93,3 @@ class Planner:
                 saved = self._savings.of(self.flow, cut)
                 if self._policy.demands(cut) or (self._policy.paying and saved > 0):
                     yield saved, cut
-
-
-def _reads_dequantised(flow: Flow, member: Member) -> bool:
-    """A Slice after a DequantizeLinear would keep a runtime from running the product on integers."""
-    is_product = bool(flow.steps[member.node].contractions)
-    return is_product and any(flow.made_by(name) == "DequantizeLinear" for name, _ in member.takes)
