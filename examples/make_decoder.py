@@ -1,4 +1,7 @@
-"""Writes decoder.onnx: a two-layer decoder over bytes, with a key/value cache and untrained weights."""
+"""Writes decoder.onnx: a two-layer decoder over bytes, with a key/value cache and untrained weights.
+
+masked_decoder.onnx is the same with an attention mask.
+"""
 
 from pathlib import Path
 
@@ -19,10 +22,26 @@ EMBEDDING = """
     ["/embed/positions/Range"] places = Range (past_length, total_length, one)
     ["/embed/positions/Gather"] positions = Gather ("embed.positions", places)
     ["/embed/Add"] x_0 = Add (tokens, positions)
+"""
+CAUSAL_MASK = """
     ["/mask/Concat"] mask_shape = Concat <axis = 0> (seq, total)
     ["/mask/Expand"] blocked = Expand (never, mask_shape)
     ["/mask/Add"] diagonal = Add (past_length, one)
     ["/mask/Trilu"] mask = Trilu (blocked, diagonal)
+"""
+CAUSAL_AND_PADDING_MASK = """
+    ["/mask/Range"] keys = Range (zero, total_length, one)
+    ["/mask/Unsqueeze_places"] queries = Unsqueeze (places, last_axis)
+    ["/mask/LessOrEqual"] is_earlier = LessOrEqual (keys, queries)
+    ["/mask/Gather"] given = Gather <axis = 1> (attention_mask, keys)
+    ["/mask/Unsqueeze"] by_key = Unsqueeze (given, middle_axes)
+    ["/mask/Cast"] is_token = Cast <to = 9> (by_key)
+    ["/mask/And"] is_seen = And (is_earlier, is_token)
+    ["/mask/Where"] mask = Where (is_seen, nothing, lowest)
+"""
+PADDING_CONSTANTS = """
+    int64 zero = {0}, int64[1] last_axis = {-1}, int64[2] middle_axes = {1, 2},
+    float nothing = {0}, float lowest = {-3.4028234e38}
 """
 PROJECTION = """
     ["/layers.{n}/attention/{part}/MatMul"] {part}_flat_{n} = MatMul (normed_{n}, "layers.{n}.{part}")
@@ -76,17 +95,21 @@ def weights():
         yield onnx.numpy_helper.from_array((pattern / 128).astype(np.float32).reshape(shape), name)
 
 
-def decoder():
+def decoder(*, is_masked=False):
+    inputs = "int64[batch, seq] input_ids" + ", int64[batch, total] attention_mask" * is_masked
+    mask, constants = (
+        (CAUSAL_AND_PADDING_MASK, PADDING_CONSTANTS) if is_masked else (CAUSAL_MASK, "float never = {-1e9}")
+    )
     present = cache("present", '"past+seq"')
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 21]>
-        decoder (int64[batch, seq] input_ids, {cache("past", "past")})
+        decoder ({inputs}, {cache("past", "past")})
             => (float[batch, seq, {VOCABULARY}] logits, {present})
         <
-            int64 one = {{1}}, float never = {{-1e9}}, float scale = {{{HEAD**-0.5}}},
+            int64 one = {{1}}, {constants}, float scale = {{{HEAD**-0.5}}},
             int64[4] split_heads = {{0, 0, {HEADS}, {HEAD}}}, int64[3] join_heads = {{0, 0, {WIDTH}}}
         >
-        {{ {EMBEDDING} {"".join(map(layer, range(LAYERS)))} {TIED_HEAD} }}
+        {{ {EMBEDDING} {mask} {"".join(map(layer, range(LAYERS)))} {TIED_HEAD} }}
     """)
     model.graph.initializer.extend(weights())
     return model
@@ -94,3 +117,4 @@ def decoder():
 
 if __name__ == "__main__":
     onnx.save(decoder(), Path(__file__).with_name("decoder.onnx"))
+    onnx.save(decoder(is_masked=True), Path(__file__).with_name("masked_decoder.onnx"))

@@ -52,6 +52,7 @@ class WorkSheet:
     ) -> None:
         """`shared` maps an input to the output that lives in its buffer."""
         self._in_place = _written_in_place(trace, shared) if shared else set()
+        self._shared = shared or {}
         self.trace, self._widths, self._place = trace, widths, place
         self.fixed = fixed_tensors(trace, varying)
 
@@ -67,7 +68,9 @@ class WorkSheet:
             at_load = self.fixed.issuperset(node.outputs) and any(node.outputs)
             appends = tuple(each for each in step.appends if (node, each.output) in self._in_place)
             densities = tuple(map(self._densities.get, node.inputs)) if self._densities else ()
-            key = step, at_load, densities, tuple(name in self.fixed for name in node.reads) if step.bodies else appends
+            key: Hashable = step, at_load, densities, appends
+            if step.bodies:
+                key = key, tuple(name in self.fixed for name in node.reads), tuple(self._shared_outputs(node).values())
             work = known.get(key)
             if work is None:
                 figures = (
@@ -105,7 +108,13 @@ class WorkSheet:
     def of_body(self, node: Node, body: Body, which: int) -> WorkSheet:
         """For one iteration of one of a node's bodies."""
         place = f"{self._place}{node.index}_{which}_"
-        return WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place)
+        shared = {old: body.trace.graph.outputs[at] for old, at in self._shared_outputs(node).items()}
+        return WorkSheet(body.trace, varying_in(body, node, self.fixed), self._widths, place, shared=shared)
+
+    def _shared_outputs(self, node: Node) -> dict[str, int]:
+        """By input, the output of an If that lives in its buffer. A branch writes straight into that."""
+        outputs = node.outputs if node.op_type == "If" else ()
+        return {old: outputs.index(new) for old, new in self._shared.items() if new in outputs}
 
     def _of_bodies(self, node: Node, step: Step) -> tuple[Size | None, ...]:
         choices = []

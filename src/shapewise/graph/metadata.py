@@ -13,6 +13,7 @@ INPLACE_REUSE, RELEASE_AFTER = "onnx_light.inplace_reuse", "onnx_light.release_a
 WHOLE_RELEASE_AFTER = "shapewise.release_after"
 MACS, FLOPS, TRAFFIC = "shapewise.macs", "shapewise.flops", "shapewise.traffic"
 SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
+SHARED_CACHE = "shapewise.shared_cache"  # of a model, in JSON: the mask, and the pairs that may be one buffer
 
 _REUSE = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):(\w+)")
 

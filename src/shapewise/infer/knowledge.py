@@ -73,8 +73,9 @@ class Knowledge:
             return answer
         if relation.sign == "<=":
             margin = relation.right - relation.left
-            if any(le(known_margin, margin).decide() for known_margin in self._margins[-_MARGINS_TRIED:]):
-                return True
+            for answer, gap in (True, margin), (False, -margin - 1):
+                if any(le(known_margin, gap).decide() for known_margin in self._margins[-_MARGINS_TRIED:]):
+                    return answer
         return None
 
     def _as_known(self, size: Size) -> Size:

@@ -17,6 +17,7 @@ from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.options import FIRST_OPSET, Release
 from shapewise.rewrite.passes.budget import TilingReport
+from shapewise.rewrite.passes.shared_cache import require_shareable
 from shapewise.rewrite.pipeline import run_passes
 from shapewise.rewrite.request import Done, Request
 from shapewise.runtime.session import installed_release
@@ -29,6 +30,8 @@ _WITHOUT_WEIGHTS = """
 
 
 def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimization:
+    if request.options.shared_cache:
+        require_shareable(request)
     request.before.source.fetch_data_files()
     with _blaming_damage(request.before.source), working_on("Optimising"):
         request, work = run_passes(request)
@@ -45,7 +48,10 @@ def _verified(request: Request, work: list[Done], inputs: Mapping[str, object]) 
     long = {name for done in work for name in done.long}
     forms = [(at, _as_expected(each(), work[at + 1 :])) for at, done in enumerate(work) for each in done.variants]
     original = _as_expected(request.before, work)
-    with verifier(original, request.sizes, inputs, all_ones=all_ones, excused=excused, long=long) as judge:
+    buffers = next((done.buffers for done in work if done.buffers), None)
+    with verifier(
+        original, request.sizes, inputs, all_ones=all_ones, excused=excused, long=long, buffers=buffers
+    ) as judge:
         for at, model in [*forms, (len(work) - 1, work[-1].model)]:
             try:
                 found = judge.verify(model.source)

@@ -14,6 +14,7 @@ from shapewise.rewrite.passes.opsets import raise_opset
 from shapewise.rewrite.passes.ordering import reorder_nodes
 from shapewise.rewrite.passes.quantizers import prepare_for_quantizers
 from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
+from shapewise.rewrite.passes.shared_cache import share_cache
 from shapewise.rewrite.passes.unread import cut_unread
 from shapewise.rewrite.request import Done, Pass, Request
 
@@ -22,6 +23,7 @@ PASSES: list[Pass] = [
     raise_opset,
     inline_functions,
     apply_rules,
+    share_cache,
     keep_last_token,
     cut_unread,
     fold_key_bias,

@@ -18,6 +18,7 @@ from shapewise.results.pass_report import Report
 from shapewise.rewrite.engine.registry import Selection
 from shapewise.rewrite.memory.token_axis import Logits
 from shapewise.rewrite.options import Options
+from shapewise.runtime.buffers import Buffers
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Done:
     blame: Callable[[Callable[[Source], bool]], str] | None = None
     all_ones: Collection[str] = ()  # inputs for which the model takes nothing but ones
     excused: Set[str] = frozenset()  # symbols whose requirements may have gone
+    buffers: Buffers | None = None  # the pasts that are now buffers, to be bound to their presents
     name: str = ""  # of the pass, which the pipeline fills in
 
 

@@ -17,9 +17,9 @@ def serve(path: Path) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not pass for an answer
     session = cache(Session)
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined, union-attr, unused-ignore]
-        method, feeds = pickle.load(sys.stdin.buffer)
+        method, *arguments = pickle.load(sys.stdin.buffer)
         try:
-            answer = getattr(session(path), method)(feeds)
+            answer = getattr(session(path), method)(*arguments)
         except (RunRefused, ShapewiseError) as error:
             answer = error
         pickle.dump(answer, answers)

@@ -51,6 +51,24 @@ class Session:
         except Exception as error:
             raise RunRefused(reason_of(error)) from None
 
+    def run_in_place(self, feeds: Mapping[str, NDArray[Any]], pairs: Mapping[str, str]) -> dict[str, Any]:
+        """As `run`, with each input in `pairs` bound to the same buffer as its output."""
+        binding, wrap = self._session.io_binding(), self._runtime.OrtValue.ortvalue_from_numpy
+        arrays = {name: np.array(x, order="C") for name, x in feeds.items()}
+        others = [name for name in self.outputs if name not in pairs.values()]
+        try:
+            for name in others:
+                binding.bind_output(name)
+            for name, array in arrays.items():
+                binding.bind_ortvalue_input(name, value := wrap(array))
+                if name in pairs:
+                    binding.bind_ortvalue_output(pairs[name], value)
+            self._session.run_with_iobinding(binding)
+            results = dict(zip(others, binding.copy_outputs_to_cpu()))
+        except Exception as error:
+            raise RunRefused(reason_of(error)) from None
+        return results | {output: arrays[name] for name, output in pairs.items()}
+
     def types_and_shapes(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
         """Of each output that is a tensor, those of types that numpy lacks included."""
         if any(array.dtype.kind == "O" for array in feeds.values()):  # strings can be fed only as arrays
@@ -75,10 +93,13 @@ class IsolatedSession(Session):
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         return self._ask("run", feeds)
 
+    def run_in_place(self, feeds: Mapping[str, NDArray[Any]], pairs: Mapping[str, str]) -> dict[str, Any]:
+        return self._ask("run_in_place", feeds, pairs)
+
     def types_and_shapes(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
         return self._ask("types_and_shapes", feeds)
 
-    def _ask(self, method: str, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    def _ask(self, method: str, *arguments: Mapping[str, Any]) -> dict[str, Any]:
         self.child = child = self.child or subprocess.Popen(
             [sys.executable, "-P", "-m", "shapewise.runtime.child", self._path],
             stdin=subprocess.PIPE,
@@ -88,7 +109,7 @@ class IsolatedSession(Session):
         )
         assert child.stdin and child.stdout
         try:
-            pickle.dump((method, dict(feeds)), child.stdin)
+            pickle.dump((method, *map(dict, arguments)), child.stdin)
             child.stdin.flush()
             answer: dict[str, Any] | Exception = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from shapewise.io.source import Source
 from shapewise.opkit.registry import find_operator
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.progress import working_on
+from shapewise.runtime.buffers import Buffers, has_shared_cache
 from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
@@ -62,15 +64,18 @@ def verifier(
     all_ones: Collection[str] = (),
     excused: Set[str] = frozenset(),
     long: Set[str] = frozenset(),
+    buffers: Buffers | None = None,
 ) -> Iterator[Verifier]:
     """Runs the original. Raises UsageError where it runs on none of the inputs that we make up."""
     source, analysis = before.source, before.with_inputs(inputs) if inputs else before
     given = {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
     limits = ["the weights' file is missing, so both models ran with made-up weights"] if source.missing_files() else []
     trials = trials_for(before, analysis, at, limits, excused, long)
+    if buffers and not (trials := buffers.trials(analysis, trials)):
+        raise UsageError(f"cannot verify: {buffers.mask} must be as long as the past and the new tokens")
     feeds_like(trials[0].inputs, 1)  # an input that we cannot make is refused before the model is loaded
     with open_session(source.proto, source) as original:
-        yield Verifier(before, original, given, trials, limits, all_ones)
+        yield Verifier(before, original, given, trials, limits, all_ones, buffers)
 
 
 class Verifier:
@@ -84,9 +89,10 @@ class Verifier:
         trials: list[Trial],
         limits: list[str],
         all_ones: Collection[str],
+        buffers: Buffers | None = None,
     ) -> None:
         self._outputs, self._masks, self._limits = analysis.outputs, analysis.roles.masks, limits
-        self._original, self._given, self._all_ones = original, given, all_ones
+        self._original, self._given, self._all_ones, self._buffers = original, given, all_ones, buffers
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
         self.informative: set[str] = set()  # outputs that held something other than NaNs and infinities
@@ -130,7 +136,7 @@ class Verifier:
         """Compare the result with `expected`, on inputs that the original does not accept."""
         with open_session(after.proto, after) as session:
             self._compare(
-                session, sizes, feeds, {k: v for k, v in expected.items() if k not in self.random}, is_own=False
+                session.run, sizes, feeds, {k: v for k, v in expected.items() if k not in self.random}, is_own=False
             )
 
     def feeds_for(self, inputs: Mapping[str, Fact]) -> _Feeds:
@@ -152,7 +158,9 @@ class Verifier:
             with open_session(after.proto, after) as optimised:
                 for sizes, feeds, outputs in self._cases:
                     if outputs is not None:
-                        self._compare(optimised, sizes, feeds, outputs)
+                        self._compare(optimised.run, sizes, feeds, outputs)
+                        if self._buffers and has_shared_cache(after.proto):
+                            self._compare(partial(self._buffers.run_in_place, optimised), sizes, feeds, outputs)
                     elif _runs(optimised, feeds):
                         raise VerificationError(f"at {spelt(sizes)}, the original fails, but the result runs")
         except ModelError as error:
@@ -202,11 +210,13 @@ class Verifier:
             return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
         # Keep each row's first position: a fully masked row gives nothing but rounding errors.
         holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
+        if self._buffers:  # its guard refuses a row that ends in padding
+            holes[..., -1] = False
         return [{name: holes if self._masks[name] == "1" else ~holes}] if self._masks_have_holes else []
 
     def _compare(
         self,
-        optimised: Session,
+        run: Callable[[_Feeds], dict[str, Any]],
         sizes: Mapping[str, Size],
         feeds: _Feeds,
         expected: dict[str, Any],
@@ -214,7 +224,7 @@ class Verifier:
         is_own: bool = True,
     ) -> None:
         try:
-            actual = optimised.run(feeds)
+            actual = run(feeds)
         except RunRefused as refusal:
             reason = str(refusal)[-REASON_LENGTH:]
             raise VerificationError(f"at {spelt(sizes)}, only the original runs: {reason}") from None

@@ -22,7 +22,8 @@ _NO_PADDING_KEY = "shapewise.no_padding"  # in the model's metadata: the masks t
 def apply_rules(model: SizedModel, request: Request) -> Done:
     selection = request.selection.excluding("KeyBias")
     # These two rules let a tensor be computed in parts, which only tiling and --last-token gain from.
-    if request.budget or request.logits:
+    # The first also takes Shapes off a present, which would keep a kernel from taking over the KV cache.
+    if request.budget or request.logits or request.options.shared_cache:
         selection = selection.including("ShapesFromInputs")
     if request.budget and not selection.exact:
         selection = selection.including("TabulateDifferences")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import permutations
 
 from shapewise.dims import Dim, Relation, Size, at_least, eq, first_contradiction, le, maximum
-from shapewise.dims.expr.atoms import symbols_in
+from shapewise.dims.expr.atoms import Extreme, symbols_in
+from shapewise.dims.expr.core import atom_of
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Graph
 from shapewise.opkit.op import CannotRun, Op
@@ -51,10 +53,12 @@ def if_(op: Op, condition: Tensor, *, then_branch: Graph, else_branch: Graph) ->
 
 
 def _include_both(op: Op, traces: dict[str, Trace], guards: dict[str, Sequence[Relation]]) -> None:
-    in_both = set.intersection(*(set(trace.findings.clauses) for trace in traces.values()))
-    for constraint in traces["then"].findings.constraints:
-        if constraint.clause in in_both:
-            op.adopt(constraint)
+    in_both: set[Clause] = set()
+    for trace, other in permutations(traces.values()):
+        for constraint in trace.findings.constraints:
+            if constraint.clause not in in_both and _holds_in(other, constraint.clause):
+                in_both.add(constraint.clause)
+                op.adopt(constraint)
     for name, trace in traces.items():
         trace.findings.constraints = [
             constraint
@@ -63,6 +67,11 @@ def _include_both(op: Op, traces: dict[str, Trace], guards: dict[str, Sequence[R
         ]
         unless = tuple(guard.negated() for guard in guards[name])
         op.include(Body(trace, is_choice=True), unless, None if unless else f"the {name} branch of {op.name}")
+
+
+def _holds_in(trace: Trace, clause: Clause) -> bool:
+    """Whether that branch needs it too, or meets one of its alternatives anyway."""
+    return clause in trace.findings.clauses or (len(clause) > 1 and any(map(trace.decide, clause)))
 
 
 def _is_ensured(clause: Clause, guards: Sequence[Relation]) -> bool:
@@ -77,7 +86,7 @@ def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
 
     def agreed(first: Size, second: Size) -> Size | None:
         """One of the two, if it is right on both branches."""
-        return first if other.decide(eq(first, second)) else second if taken.decide(eq(first, second)) else None
+        return first if _are_equal(other, first, second) else second if _are_equal(taken, first, second) else None
 
     def sizes(first: Size, second: Size) -> Size:
         if (size := agreed(first, second)) is not None:
@@ -98,6 +107,16 @@ def _merger(op: Op, flag: Size | None, taken: Trace, other: Trace) -> Merger:
         return first if first == second else None
 
     return Merger(sizes, elements)
+
+
+def _are_equal(trace: Trace, first: Size, second: Size) -> bool:
+    """On this branch. Its condition may settle a `max` that the other branch leaves open."""
+    if trace.decide(eq(first, second)):
+        return True
+    for size, atom in (first, atom_of(second)), (second, atom_of(first)):
+        if isinstance(atom, Extreme) and atom.sign > 0 and size in atom.operands:
+            return all(trace.decide(le(each, size)) for each in atom.operands)
+    return False
 
 
 def _is_0_by_its_bound(size: Size, trace: Trace) -> bool:

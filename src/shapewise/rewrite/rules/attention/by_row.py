@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, Proposal, qualified_name
 from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.surgery import Replacements, commit, remove_unread
@@ -40,26 +41,44 @@ def _without_lengths(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
     inputs, results = list(kernel.inputs[: _BIAS + 1]), list(map(edit.fact, kernel.outputs))
     while inputs[-1] is None:
         inputs.pop()
-
-    def call(operands: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
-        return edit.add_node(qualified_name(kernel), operands, kernel.attributes, len(results)).outputs
-
-    def row_by_row() -> list[ir.Value]:
-        """Scan takes the first axis off, so each tensor first gets a second one, as its batch of one."""
-        operands = dict(enumerate(inputs))
-        repeat = edit.producer(inputs[_LAST_KEYS], "Expand", shared=True)
-        if repeat and edit.simplest_shape(repeat.inputs[0]) == [1]:
-            operands[_LAST_KEYS] = repeat.inputs[0]
-        batched = {at: x for at, x in operands.items() if x and edit.simplest_shape(x)[:1] not in ([], [1])}
-        rows = [fact.with_shape([1, *fact.shape[1:]]) for fact in map(edit.fact, batched.values())]
-        body = edit.add_body(lambda *row: call(list((operands | dict(zip(batched, row))).values())), rows, results)
-        scanned = [edit.add_with_axes("Unsqueeze", x, [1]) for x in batched.values()]
-        scan = edit.add_node("Scan", scanned, {"body": body, "num_scan_inputs": len(scanned)}, len(results))
-        return [edit.add_with_axes("Squeeze", each, [1]) for each in scan.outputs]
-
     condition = _takes_whole_batch(edit, inputs[_QUERY], inputs[_PAST_KEY])
-    whole, by_row = edit.add_body(lambda: call(inputs), [], results), edit.add_body(row_by_row, [], results)
+    whole = edit.add_body(lambda: _call(edit, kernel, inputs), [], results)
+    by_row = edit.add_body(lambda: row_by_row(edit, kernel, inputs, results), [], results)
     return edit.add_node("If", [condition], {"then_branch": whole, "else_branch": by_row}, len(results)).outputs
+
+
+def _call(edit: Edit, kernel: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+    return edit.add_node(qualified_name(kernel), inputs, kernel.attributes, len(kernel.outputs)).outputs
+
+
+def row_by_row(
+    edit: Edit, kernel: ir.Node, inputs: Sequence[ir.Value | None], results: Sequence[Tensor]
+) -> list[ir.Value]:
+    """Scan takes the first axis off, so each tensor first gets a second one, as its batch of one."""
+    operands = dict(enumerate(inputs))
+    repeat = edit.producer(inputs[_LAST_KEYS], "Expand", shared=True)
+    if repeat and edit.simplest_shape(repeat.inputs[0]) == [1]:
+        operands[_LAST_KEYS] = repeat.inputs[0]
+    batched = {at: x for at, x in operands.items() if x and edit.simplest_shape(x)[:1] not in ([], [1])}
+    rows = [fact.with_shape([1, *fact.shape[1:]]) for fact in map(edit.fact, batched.values())]
+
+    def one_row(*row: ir.Value) -> Sequence[ir.Value]:
+        return _call(edit, kernel, list((operands | dict(zip(batched, row))).values()))
+
+    body = edit.add_body(one_row, rows, results)
+    scanned = [edit.add_with_axes("Unsqueeze", x, [1]) for x in batched.values()]
+    scan = edit.add_node("Scan", scanned, {"body": body, "num_scan_inputs": len(scanned)}, len(results))
+    return [edit.add_with_axes("Squeeze", each, [1]) for each in scan.outputs]
+
+
+def kernel_behind(node: ir.Node) -> ir.Node | None:
+    """Where the node is such an If, the kernel that takes the whole batch."""
+    if qualified_name(node) != "If":
+        return None
+    whole, by_row = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
+    others = [each.op_type for each in by_row.all_nodes() if each.op_type not in ("Unsqueeze", "Squeeze")]
+    is_ours = [each.op_type for each in whole] == [_KERNEL] and others == ["Scan", _KERNEL]
+    return whole[0] if is_ours and not whole.initializers and list(whole.outputs) == list(whole[0].outputs) else None
 
 
 def _takes_whole_batch(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:

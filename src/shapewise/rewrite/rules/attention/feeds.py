@@ -51,14 +51,22 @@ class Feeds:
         if dtype != self.cache_type:
             self.caches = None
 
+    def widen_to_float(self) -> None:
+        """A float16 KV cache that is to be shared stays with the kernel, between Casts, where that pass finds it."""
+        if self._edit.options.shared_cache:
+            self.dtype = FLOAT
+        else:
+            self.use_type(FLOAT)
+
     def unshare_heads(self) -> bool:
         """For a kernel that needs a head of keys for each head of queries. Says whether the queries were folded.
 
         So that it can still take over a KV cache, the heads that share a key become more queries. Kernels give each
         head a thread, so where that would leave one head, the cache stays with its Concat and the keys are repeated.
+        That does not go for a cache that is to be shared, whose steps get another kernel.
         """
         roles = self.roles
-        if self.caches and roles.repeats and roles.groups:
+        if self.caches and roles.repeats and (roles.groups or self._edit.options.shared_cache):
             self.roles = roles._replace(queries=roles.queries + roles.repeats, repeats=())
             return True
         if roles.repeats:
@@ -117,7 +125,7 @@ class Feeds:
 
     @property
     def pasts(self) -> list[ir.Value | None]:
-        return [each.past for each in self.caches or ()]
+        return [self._edit.cast(each.past, self.dtype) for each in self.caches or ()]
 
     def typed(self, tensor: ValueWithLayout, *axes: Axis) -> ir.Value:
         return self._edit.cast(self.arrange(tensor, *axes), self.dtype)

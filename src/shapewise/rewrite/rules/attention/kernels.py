@@ -171,7 +171,7 @@ class _Fusion:
 
     def _multi_head(self) -> Replacements:
         feeds, bias = self.feeds, self.bias
-        feeds.use_type(FLOAT)  # the only type that its kernel has
+        feeds.widen_to_float()  # the only type that its kernel has
         has_one_width = size_of(feeds.roles.width) == size_of(feeds.roles.value_width)
         if not has_one_width:
             feeds.caches = None
@@ -217,7 +217,7 @@ class _Fusion:
         old = self.block.result
         new = self.arrange(y._replace(value=self.edit.cast(y.value, self.edit.fact(old.value).dtype)), *old.layout)
         presents = zip((each.present for each in self.feeds.caches or ()), kernel.outputs[1:])
-        return {old.value: new, **dict(presents)}
+        return {old.value: new, **{was: self.edit.cast(now, self.edit.fact(was).dtype) for was, now in presents}}
 
 
 def _is_causal_in_effect(bias: Bias) -> bool:
