@@ -11,7 +11,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 import shapewise as sw
 from shapewise.rewrite.engine.names import graphs_in
 
-from support.encoder import encoder, operators_in, with_weights
+from support.encoder import encoder, operators_in, operators_when_loaded, with_weights
 from support.models import model
 from support.rewrites import operators, outputs_of, rewritten
 
@@ -104,3 +104,22 @@ def test_types_are_declared_in_the_body_that_a_later_pass_writes(tmp_path):
     quantised = in_int8(result, tmp_path, extra_options={"EnableSubgraph": True})
     inputs = {"x": np.random.default_rng(0).standard_normal((1, 3, 32), np.float32)}
     assert_quantised_alike(in_int8(proto, tmp_path), quantised, inputs)
+
+
+def test_the_bias_before_a_gelu_is_left_to_the_quantised_product(tmp_path):
+    text = "(float[b,n,32] x) => (float[b,n,16] y) { p = MatMul(x, w)  s = Add(p, b)  y = Gelu(s) }"
+    proto = with_weights(model(text), w=(32, 16), b=16)
+    result = rewritten(proto, target="onnxruntime").model
+    assert operators_when_loaded(result, tmp_path) == {"MatMul": 1, "BiasGelu": 1}
+    assert operators_when_loaded(in_int8(result, tmp_path), tmp_path) == {"DynamicQuantizeMatMul": 1, "Gelu": 1}
+
+
+def test_the_names_that_the_quantiser_makes_up_bring_no_slow_norm_about(tmp_path):
+    """The Slice has a length without a name. Only the quantiser's copy tells onnxruntime that both terms have it."""
+    text = """(float[b,n,32] x) => (float[b,m,32] y) <int64[1] one = {1}, int64[1] far = {99}> {
+        rest = Slice(x, one, far, one)  p = MatMul(rest, w)  sizes = Shape(p)  same = Abs(sizes)
+        hidden = Reshape(p, same)  total = Add(hidden, rest)  y = LayerNormalization(total, g, g) }"""
+    proto = with_weights(model(text), w=(32, 32), g=32)
+    forms = proto, sw.optimize(proto, "default-NormApart").model, sw.optimize(proto).model
+    fused = [operators_when_loaded(in_int8(each, tmp_path), tmp_path)["SkipLayerNormalization"] for each in forms]
+    assert fused == [0, 1, 0]

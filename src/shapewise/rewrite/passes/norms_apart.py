@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from operator import gt
 
 import onnx
 import onnx_ir as ir
@@ -37,7 +38,7 @@ def keep_norms_apart(model: SizedModel, request: Request) -> Done | None:
         return None
     # Other runtimes gain nothing, so for them it only keeps onnxruntime from fusing more than it did in the original.
     is_wanted = request.options.runtime == ONNXRUNTIME or chosen.name in request.selection.named
-    if not is_wanted and _fused_on_loading(proto) <= _fused_on_loading(request.before.source.proto):
+    if not is_wanted and not _fuses_more(proto, request.before.source.proto):
         return None
     alone = Selection([replace(chosen, stage=Stage.KERNELS)], frozenset(), frozenset())
     outcome = Attempts(request.before, model, alone, Pricing(request.sizes), request.options).best_outcome()
@@ -53,21 +54,25 @@ def _sums_before_norms(graph: GraphProto) -> list[NodeProto]:
     return [node for node in graph.node if node.op_type == "Add" and is_layer_norm(readers[node.output[0]])]
 
 
-def _fused_on_loading(model: ModelProto) -> int:
-    """The sums of which ONNX's shape inference, as onnxruntime runs it, knows that they do not broadcast."""
+def _fuses_more(result: ModelProto, original: ModelProto) -> bool:
+    after = _fused_on_loading(result)
+    return any(after) and any(map(gt, after, _fused_on_loading(original)))
+
+
+def _fused_on_loading(model: ModelProto) -> tuple[int, int]:
+    """The sums that onnxruntime knows not to broadcast: in this file, and in what quantize_dynamic makes of it.
+
+    Both run ONNX's shape inference, but only the quantiser keeps the names that it makes up for unknown sizes.
+    """
     try:
-        inferred = onnx.shape_inference.infer_shapes(without_weights(model))
+        shapes = _declared_shapes(onnx.shape_inference.infer_shapes(without_weights(model)))
     except onnx.shape_inference.InferenceError:
-        return 0
-    # onnxruntime does not make up names for unknown sizes, as onnx does.
-    given = {size for shape in _declared_shapes(model).values() for size in shape if size}
-    shapes = {
-        name: shape
-        for name, shape in _declared_shapes(inferred).items()
-        if len(shape) == RANK and all(isinstance(size, int) or size in given for size in shape)
-    }
+        return 0, 0
+    given = {size for shape in _declared_shapes(model).values() for size in shape}
     sums = (node.input for graph in graphs_in(model.graph) for node in _sums_before_norms(graph))
-    return sum(terms[0] in shapes and shapes[terms[0]] == shapes.get(terms[-1]) for terms in sums)
+    pairs = ((shapes.get(terms[0], []), shapes.get(terms[-1])) for terms in sums)
+    known = [left for left, right in pairs if left == right and len(left) == RANK and all(left)]
+    return sum(all(isinstance(size, int) or size in given for size in shape) for shape in known), len(known)
 
 
 def _declared_shapes(model: ModelProto) -> dict[str, list[int | str]]:

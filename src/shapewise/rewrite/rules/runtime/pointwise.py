@@ -24,16 +24,17 @@ def _require_float(edit: Edit, value: ir.Value) -> None:
 
 @rule("BiasGelu", op.Gelu(_X, approximate=var("form")) | in_float(GELU), rounds=True, target=ONNXRUNTIME)
 def bias_gelu(edit: Edit, nodes: tuple[ir.Node, ...], x: ir.Value, form: str | None, tanh: ir.Node | None) -> ir.Value:
-    """Fuse a Gelu, and the bias before it, into BiasGelu, FastGelu or onnxruntime's Gelu."""
+    """Fuse a Gelu into FastGelu or onnxruntime's Gelu. When it is named, take in the bias before it too."""
     _require_float(edit, x)
     is_fast, add = tanh is not None or form == "tanh", edit.producer(x, "Add", shared=True)
-    if add and not x.is_graph_output() and all(each in nodes for each in x.consumers()):
+    # onnxruntime takes the bias in as it loads, but leaves it to a quantised product, which adds it for nothing.
+    if edit.is_named and add and not x.is_graph_output() and all(each in nodes for each in x.consumers()):
         for source, bias in (add.inputs, add.inputs[::-1]):
             shape = edit.fact(source).shape
             if shape and edit.is_constant(bias) and edit.same(edit.fact(bias).shape, shape[-1:]):
                 return edit.add("com.microsoft.FastGelu" if is_fast else "com.microsoft.BiasGelu", source, bias)
     if form is not None:
-        raise Mismatch("it is one node already, and has no bias")
+        raise Mismatch("it is one node already, and has no bias to take in")
     if is_fast and not edit.fact(x).rank:
         raise Mismatch("FastGelu takes no scalar")
     return edit.add("com.microsoft.FastGelu" if is_fast else "com.microsoft.Gelu", x)
