@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 from shapewise.analysis.followers import followers
 from shapewise.analysis.model import SizedModel
+from shapewise.analysis.named_sizes import named_bounds
 from shapewise.analysis.records import Unknown
 from shapewise.analysis.requirements import clause_at
 from shapewise.analysis.roles.record import BATCH
@@ -168,11 +169,13 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
 
 
 def _unknowns_up_to(most: int, model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
-    """`most`, or the bound where that is less. A bound may name an earlier unknown."""
-    preferred: dict[str, int] = {}
+    """`most`, or the bound where that is less, or where it counts real tokens. A bound may name an earlier unknown."""
+    preferred, named = dict[str, int](), named_bounds(model)
     for unknown in (each for each in model.unknowns if each.name not in sizes):
         bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **preferred}))
         preferred[unknown.name] = most if bound is None else min(max(bound, 0), most)
+        if unknown.name in named and bound is not None:
+            preferred[unknown.name] = bound
         if unknown.about is not None and bound is not None:
             preferred[unknown.name] = bound - 1
     return preferred

@@ -12,6 +12,7 @@ NODE_TAG, VALUE_TAG = "onnx_light.node_tag", "onnx_light.value_tag"
 INPLACE_REUSE, RELEASE_AFTER = "onnx_light.inplace_reuse", "onnx_light.release_after"
 WHOLE_RELEASE_AFTER = "shapewise.release_after"
 MACS, FLOPS, TRAFFIC = "shapewise.macs", "shapewise.flops", "shapewise.traffic"
+SIZE_NAME = "shapewise.size="  # starts a node's doc string, since nodes have metadata only from IR version 10
 SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
 SHARED_CACHE = "shapewise.shared_cache"  # of a model, in JSON: the mask, and the pairs that may be one buffer
 
@@ -34,6 +35,12 @@ def as_text(text: str | bytes) -> str:
 
 def read_entry(node: NodeProto, key: str) -> str:
     return next((as_text(entry.value) for entry in node.metadata_props if entry.key == key), "")
+
+
+def size_name(node: NodeProto) -> str:
+    """What the node calls the size that it takes from the data, or ""."""
+    text = as_text(node.doc_string)
+    return name if text.startswith(SIZE_NAME) and (name := text.removeprefix(SIZE_NAME)).isidentifier() else ""
 
 
 def write_entries(holder: ModelProto | NodeProto | TensorProto | ValueInfoProto, entries: Mapping[str, str]) -> None:

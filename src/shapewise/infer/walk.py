@@ -13,6 +13,7 @@ from shapewise.dims.solver.conditions import all_of, names_in
 from shapewise.errors import LimitError, ModelError, ShapeError, ShapewiseError, UndecidedError, UsageError
 from shapewise.graph.build import MAX_NESTING, build_function, opsets_of
 from shapewise.graph.dtypes import UNDEFINED
+from shapewise.graph.metadata import size_name
 from shapewise.graph.records import Graph, Node, Signature
 from shapewise.infer.fallback import Fallback, schema_function
 from shapewise.infer.indices import StoredIndices
@@ -47,6 +48,7 @@ class Shared:
     walked: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)  # each body, and if it has a gap
     certain: bool = False  # a node that would need an assumption is a gap instead, and declared shapes are ignored
     nested_nodes: int = 0
+    named: dict[str, Invented] = field(default_factory=dict)  # the unknowns that nodes name in their metadata
     _indices: dict[Graph, StoredIndices] = field(default_factory=dict)
 
     def indices_of(self, graph: Graph, opsets: Mapping[str, int]) -> StoredIndices:
@@ -319,6 +321,8 @@ class Walk:
     def _invent(self, origin: Hashable, node: Node, suffix: str, low: int, high: Size | None) -> Dim:
         self._shareable = False
         self.findings.provisional = True
+        if (name := size_name(node.proto)) and name not in self.shared.symbols:
+            return self._named(name, node, high)
         if origin not in self._unknowns:
             # The name is the same in a walk at other sizes, and in whatever order the file lists its nodes.
             self._names.add(name := fresh_name(f"{self.graph.label_of(node)}{suffix}{self.label}", self._names))
@@ -328,6 +332,16 @@ class Walk:
             )
             self.findings.unknowns.append(Invented(size, node, high, by_place))
         return self._unknowns[origin]
+
+    def _named(self, name: str, node: Node, high: Size | None) -> Dim:
+        """As for the inputs' dimensions, sizes with one name are equal, and are at least 1."""
+        found = self.shared.named.setdefault(name, Invented(symbol(name, 1, high), node, high, name))
+        self._add_unknowns([found])
+        return found.symbol
+
+    def _add_unknowns(self, found: Sequence[Invented]) -> None:
+        listed = [each for each in self.shared.named.values() if each in self.findings.unknowns]
+        self.findings.unknowns += [each for each in found if each not in listed]
 
     def run(self, node: Node, graph: Graph, inputs: Sequence[Fact], assuming: Sequence[Relation]) -> Trace:
         if len(inputs) > len(graph.inputs) or set(graph.inputs[len(inputs) :]) - graph.initializers.keys():
@@ -360,7 +374,7 @@ class Walk:
                 self.findings.constraints.append(constraint)
             else:
                 self.require(constraint)
-        self.findings.unknowns += found.unknowns
+        self._add_unknowns(found.unknowns)
         self.findings.approximations |= found.approximations
         self.findings.gaps += found.gaps
         self.findings.assumptions += found.assumptions

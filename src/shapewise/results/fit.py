@@ -14,6 +14,7 @@ from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
 from shapewise.analysis.followers import unsized_followers
+from shapewise.analysis.named_sizes import without_padding
 from shapewise.analysis.replayed import samples_below
 from shapewise.dims import Size, Substitution, at_least, gt, simplify, symbols_of
 from shapewise.dims.expr.core import bounds
@@ -66,7 +67,7 @@ class Fit:
         runtime: str | None,
         least_in_pieces: Callable[[SizedModel, Budget], int | None],
     ) -> None:
-        budget = replace(budget, runtime=runtime_for(model, runtime))
+        budget, model = replace(budget, runtime=runtime_for(model, runtime)), without_padding(model, but_for=solve)
         self.budget, self.memory, self.runtime_name = budget, budget.memory, budget.runtime
         self._least_with_tiling = least_in_pieces
         if len(model.unranged.symbols) > 1 and symbols_of(needed_by(model, budget)) - {solve}:

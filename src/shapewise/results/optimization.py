@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.named_sizes import named_bounds, without_padding
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, symbols_of
 from shapewise.io.source import Source
@@ -129,9 +130,13 @@ class Optimization:
         return next((each for each in self.reports if isinstance(each, kind)), None)
 
     def stages(self, *, sized: bool) -> Stages:
-        """The figures before and after, and the saving. That is None where an unknown size or cost hides it."""
-        before, after = (_figures(model, self.sizes if sized else {}) for model in (self.before, self.after))
-        shared = set(self.before.free)
+        """The figures before and after, and the saving. That is None where an unknown size or cost hides it.
+
+        Where the result skips padding, its formulas have the number of real tokens, and its numbers are for no padding.
+        """
+        models = map(without_padding, (self.before, self.after)) if sized else (self.before, self.after)
+        before, after = (_figures(model, self.sizes if sized else {}) for model in models)
+        shared = {*self.before.free, *named_bounds(self.after)}
         known = {key for key in SAVED if known_part(before[key]) == before[key] and symbols_of(after[key]) <= shared}
         saved = {key: before[key] - after[key] if key in known else None for key in SAVED}
         return {"before": {**before}, "after": {**after}, "saved": saved}

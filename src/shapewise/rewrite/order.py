@@ -54,6 +54,6 @@ ORDER = {
         EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization
         BiasGelu QuickGelu FusedMatMul KeyBias
     """,
-    Stage.LAST: "UnreadElements NormApart Reorder",
+    Stage.LAST: "UnreadElements SkipPadding NormApart Reorder",
 }
 STAGES = {name: stage for stage, names in ORDER.items() for name in names.split()}

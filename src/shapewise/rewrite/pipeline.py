@@ -12,6 +12,7 @@ from shapewise.rewrite.passes.last_token import keep_last_token
 from shapewise.rewrite.passes.norms_apart import keep_norms_apart
 from shapewise.rewrite.passes.opsets import raise_opset
 from shapewise.rewrite.passes.ordering import reorder_nodes
+from shapewise.rewrite.passes.padding import skip_padding
 from shapewise.rewrite.passes.quantizers import prepare_for_quantizers
 from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
 from shapewise.rewrite.passes.shared_cache import share_cache
@@ -26,6 +27,7 @@ PASSES: list[Pass] = [
     share_cache,
     keep_last_token,
     cut_unread,
+    skip_padding,
     fold_key_bias,
     keep_norms_apart,
     reorder_nodes,

@@ -101,6 +101,11 @@ class Editor(Edit):
         new.attributes.pop(without, None)
         return new.outputs
 
+    def add_like(self, record: Node, inputs: Sequence[Operand]) -> Sequence[ir.Value]:
+        """As `copy`, with these inputs alone."""
+        self._copied.add(record)
+        return self._twin(self._node(record), self._operands(inputs), record.outputs).outputs
+
     def _twin(self, old: ir.Node, operands: Sequence[ir.Value | None], names: Sequence[str | None]) -> ir.Node:
         fresh = self._workspace.names.fresh
         outputs = [ir.Value(name=name and fresh(name)) for name in names]

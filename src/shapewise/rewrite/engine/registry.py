@@ -110,7 +110,7 @@ def _load_built_in() -> None:
     rules = importlib.import_module("shapewise.rewrite.rules")
     for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
         importlib.import_module(module.name)
-    for name in ("norms_apart", "ordering", "unread"):  # passes that users choose as rules
+    for name in ("norms_apart", "ordering", "padding", "unread"):  # passes that users choose as rules
         importlib.import_module(f"shapewise.rewrite.passes.{name}")
 
 

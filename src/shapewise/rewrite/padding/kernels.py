@@ -1,0 +1,62 @@
+"""The attention kernels whose treatment of padding is known, in the forms in which it is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from shapewise.analysis.flow import Flow
+from shapewise.graph.records import Node
+
+QUERIES, KEYS, VALUES = 0, 1, 2
+
+
+class Kernel(NamedTuple):
+    bias: int  # the input
+    causal: str  # the attribute
+    attributes: Collection[str]  # the others that it may have
+    inputs: Collection[int] = ()  # the others that it may have
+    is_causal_by_default: bool = False
+    lengths: int | None = None  # the input that holds each row's last key
+
+
+_KERNELS = {
+    "Attention": Kernel(3, "is_causal", ("q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision")),
+    "com.microsoft.MultiHeadAttention": Kernel(5, "unidirectional", ("num_heads", "scale"), inputs=[3]),
+    "com.microsoft.GroupQueryAttention": Kernel(
+        10, "causal", ("num_heads", "kv_num_heads", "scale", "softcap"), [5, 6], is_causal_by_default=True, lengths=5
+    ),
+}
+
+
+def kernel_of(flow: Flow, node: Node) -> Kernel | None:
+    """For attention with a bias, and with no KV cache, window or other mask that would hide more keys."""
+    kernel = _KERNELS.get(node.signature.qualified_name)
+    if kernel is None or not node.signature.attributes.keys() <= {kernel.causal, *kernel.attributes}:
+        return None
+    given, needed = {at for at, name in enumerate(node.inputs) if name}, {QUERIES, KEYS, VALUES, kernel.bias}
+    if not needed <= given <= needed.union(kernel.inputs):
+        return None
+    queries, keys, bias = (flow.dims(node.inputs[at]) for at in (QUERIES, KEYS, kernel.bias))
+    if {len(queries), len(keys)} - {3, 4} or not bias or not flow.same(bias[-1], keys[-2]):
+        return None
+    if is_causal(node, kernel) and not flow.same(queries[-2], keys[-2]):
+        return None
+    if kernel.lengths is not None:
+        span = flow.tensor(node.inputs[kernel.lengths]).span
+        return kernel if span and all(end is not None and flow.same(end, keys[-2] - 1) for end in span) else None
+    return kernel
+
+
+def is_causal(node: Node, kernel: Kernel) -> bool:
+    return bool(node.attribute(kernel.causal, kernel.is_causal_by_default))
+
+
+def unrepeated(flow: Flow, bias: str) -> str:
+    """The one row of a bias that is an Expand of it for each query. Any other bias as it is."""
+    if flow.made_by(bias) == "Expand":
+        row = flow.producer[bias].inputs[0]
+        old, new = flow.dims(row), flow.dims(bias)
+        if len(old) == len(new) == 4 and old[2] == 1 and flow.same(old[3], new[3]):
+            return row
+    return bias

@@ -1,0 +1,116 @@
+"""The pass that skips padding. docs/padding.md says when it applies, and `rewrite/padding/` has its parts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.lazy import opset_of
+from shapewise.analysis.named_sizes import named_bounds
+from shapewise.dims import Size
+from shapewise.errors import LimitError, UsageError
+from shapewise.rewrite.engine.edit import Refusal
+from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
+from shapewise.rewrite.padding.batch import Batch
+from shapewise.rewrite.padding.plan import Plan
+from shapewise.rewrite.padding.report import RULE, PaddingReport
+from shapewise.rewrite.padding.zeros import zeroed
+from shapewise.rewrite.request import Done, Request
+
+_ZEROED_KEY = "shapewise.skip_padding"  # in the model's metadata: the outputs that are 0 at padded positions
+_RANGES_KEY = "shapewise.skip_padding.ranges"  # there too, where dynamic quantisation sees other tokens
+_WITH_A_BUDGET = "tiles for --memory are planned for sizes that do not depend on the data"
+
+
+def skip_padding(model: SizedModel, request: Request) -> Done | None:
+    if request.options.skip_padding:
+        try:
+            return _on_request(model, request)
+        except (Refusal, LimitError) as refusal:
+            raise UsageError(f"cannot skip padding: {refusal}") from None
+    # Without the target, the default rules only say whether skipping would pay.
+    advises = request.options.runtime != ONNXRUNTIME and request.selection.get("Attention")
+    if not (advises or request.selection.get(RULE)):
+        return None
+    try:
+        batch = _padded_batch(model, request)
+    except (Refusal, LimitError):
+        return None
+    try:
+        return None if batch is None else _by_default(batch, request)
+    except (Refusal, LimitError) as refusal:
+        return Done(model, PaddingReport(reason=str(refusal)))
+
+
+def _by_default(batch: Batch, request: Request) -> Done | None:
+    """Compute only the real tokens of a padded batch, where no output depends on the others."""
+    is_chosen = request.selection.get(RULE) is not None
+    if (plan := batch.exact) is None:
+        if batch.permitted:
+            return _advice(batch, batch.permitted, batch.obstacle, "--skip-padding", changes_outputs=True)
+        return Done(batch.model, PaddingReport(reason=batch.obstacle)) if is_chosen else None
+    if not is_chosen:
+        return _advice(batch, plan, "only results for onnxruntime skip it by default", "--skip-padding")
+    if batch.symbols and not batch.has_fused_attention:  # a fused kernel may refuse an empty batch already
+        return _advice(batch, plan, "the result would refuse an empty batch or sequence", "--skip-padding")
+    model, plan = batch.packed(is_exact=True, metadata={})
+    return Done(model, _report(batch, plan))
+
+
+rule(RULE, whole_graph=True, rounds=True, target=ONNXRUNTIME)(_by_default)  # users choose it like a rule
+
+
+def _on_request(model: SizedModel, request: Request) -> Done | None:
+    if (batch := _padded_batch(model, request)) is None:
+        return None
+    if batch.permitted is None:
+        raise Refusal(batch.reader)
+    shown, expected = batch.shown, None
+    if shown:
+        paddings = request.before.roles.masks
+        if (mask := next((name for name in batch.masks if paddings.get(name)), None)) is None:
+            raise Refusal(f"{batch.obstacle}, and no mask says which those are. If one does, give --role NAME=mask")
+        expected = partial(zeroed, mask=mask, padding=paddings[mask] or "", outputs=shown, key=_ZEROED_KEY)
+        batch = Batch(expected(model), batch.masks)
+    changes_ranges = bool(batch.permitted and batch.changes_ranges(batch.permitted))
+    model, plan = batch.packed(is_exact=False, metadata={_RANGES_KEY: "real tokens" if changes_ranges else ""})
+    nonempty = () if batch.has_fused_attention else batch.symbols
+    report = replace(_report(batch, plan), zeroed=tuple(shown), changes_ranges=changes_ranges, nonempty=nonempty)
+    return Done(model, report, expected=expected)
+
+
+def _padded_batch(model: SizedModel, request: Request) -> Batch | None:
+    """Of several shapes of mask, the one with most to save. None where the model skips its padding already."""
+    before = request.before
+    if request.options.no_padding:
+        raise Refusal("--no-padding promises that there is none")
+    if request.budget:
+        raise Refusal(_WITH_A_BUDGET)
+    shapes: dict[tuple[Size, ...], list[str]] = {}
+    for name in before.roles.masks or before.roles.tokens:  # a model may make its mask from the token ids
+        if len(shape := before.shape(name) or ()) == 2 and shape[1] != 1:
+            shapes.setdefault(tuple(shape), []).append(name)
+    if before.roles.cache:
+        raise Refusal("its KV cache holds the padded positions too")
+    if not shapes:
+        raise Refusal("no input is a mask of [batch, seq]. If one is, give --role NAME=mask")
+    if opset_of(model) < FIRST_OPSET:
+        raise Refusal(f"it needs --opset {FIRST_OPSET}, or a later one")
+    if named_bounds(model):
+        return None
+    first, *others = (Batch(model, masks) for masks in shapes.values())
+    return max(first, *others, key=lambda each: each.share(each.permitted)) if others else first
+
+
+def _report(batch: Batch, plan: Plan) -> PaddingReport:
+    nodes = len(plan.packed) + len(plan.by_row)
+    return PaddingReport(nodes, batch.size_names[0], batch.saved_flops(plan), round(batch.share(plan) / 2, 3))
+
+
+def _advice(batch: Batch, plan: Plan, reason: str, option: str, *, changes_outputs: bool = False) -> Done:
+    report = replace(_report(batch, plan), nodes=0, reason=reason, option=option)
+    if changes_outputs:
+        report = replace(report, zeroed=tuple(batch.shown), changes_ranges=batch.changes_ranges(plan))
+    return Done(batch.model, report)
