@@ -157,6 +157,7 @@ ROWS = [
     ),
     ("float[2,3,16] x, int64[2,3] p, float[5,4] c", f"y = {MS}RotaryEmbedding(x, p, c, c)"),
     ("float[2,2,3,8] x, int64[2,3] p, float[5,4] c", f"y = {MS}RotaryEmbedding(x, p, c, c)"),
+    ("float[2,3,16] x, int64[1] p, float[5,4] c", f"y = {MS}RotaryEmbedding(x, p, c, c)"),
     (
         "float[2,3,16] x, int64[3,2,3] p, float[5,4] c",
         f"y = {MS}MRotaryEmbedding<num_heads=2, mrope_section=[2,1,1]>(x, p, c, c)",

@@ -20,6 +20,9 @@ def fused_rotary_embedding(
     if positions.rank < 2:  # the position of the first token
         op.require_equal(positions.size, 1)
         look_up(op, 2, positions, length, length - 1)
+        if op.op_type == "RotaryEmbedding" and not is_packed_batching:
+            op.link(0, {0: 0})
+            op.link(-2, {0: -2}, shifted=(1, 1))
     else:
         streams = (3,) if op.op_type == "MRotaryEmbedding" else ()
         op.require_same_shape(positions.shape, (*streams, batch, length))

@@ -75,17 +75,23 @@ class Batch:
         return Needs(grid, {name: ignored.get(name, ()) for name in self.model.outputs}, opset_of(self.model))
 
     def _if_worth_it(self, plan: Plan | None) -> Plan | None:
-        return plan if plan and self.share(plan) >= _LEAST_SHARE else None
+        """Most of the products on the tokens must be packed. The keys and values alone always could be."""
+        if plan is None or self.share(plan) < _LEAST_SHARE:
+            return None
+        grid, products = self.grid, (node for node in self.flow.nodes if self.flow.steps[node].contractions)
+        by_token = [node for node in products if grid.has_matrix(node.outputs[0]) and not kernel_of(self.flow, node)]
+        own, whole = (self._sample(self._flops_per_token(nodes)) for nodes in (plan.packed, by_token))
+        return plan if 2 * own > whole else None
 
     # What to tell the user
 
     def share(self, plan: Plan | None) -> float:
         """Of the FLOPs at sample sizes, those of the packed nodes."""
-        sample = self._sample
-        return sample(self._flops_per_token(plan) * self._positions) / max(sample(self.model.flops), 1) if plan else 0
+        flops = self._flops_per_token(plan.packed if plan else ()) * self._positions
+        return self._sample(flops) / max(self._sample(self.model.flops), 1)
 
     def saved_flops(self, plan: Plan) -> Size:
-        return self._flops_per_token(plan) * (self._positions - symbol(self.size_names[0], 1))
+        return self._flops_per_token(plan.packed) * (self._positions - symbol(self.size_names[0], 1))
 
     def changes_ranges(self, plan: Plan) -> bool:
         return any(map(self.grid.takes_a_range, plan.packed))
@@ -121,8 +127,8 @@ class Batch:
         batch, seq = self.model.shape(self.masks[0]) or ()
         return batch * seq
 
-    def _flops_per_token(self, plan: Plan) -> Size:
-        packed, work = {node.index for node in plan.packed}, self.model.derivation.work
+    def _flops_per_token(self, nodes: Collection[Node]) -> Size:
+        packed, work = {node.index for node in nodes}, self.model.derivation.work
         flops = (each.flops for node, each in zip(work.trace.graph.nodes, work.by_node) if node.index in packed)
         return total(exact_quotient(each, self._positions) or 0 for each in flops)
 

@@ -48,6 +48,7 @@ class Grid:
         self.flow, self.masks, self._ranges_may_change = flow, masks, ranges_may_change
         self.batch, self.seq = flow.dims(next(iter(masks)))
         self.activations: set[str] = set()
+        self.by_token: set[str] = set()  # what is made from a contraction, token by token
         self.masked = set(masks)  # what is made from the masks' elements
         self.places: dict[str, dict[Place, None]] = {}
         self._onward: dict[tuple[Step, int, Place], Mapping[int, Place]] = {}
@@ -80,6 +81,10 @@ class Grid:
             for place in self.places.get(name, ()):
                 for output, found in self.onward(node, at, place).items():
                     self.places.setdefault(node.outputs[output], {})[found] = None
+                    if found.token and (name in self.by_token or self.flow.steps[node].contractions):
+                        self.by_token.add(node.outputs[output])
+        if node.signature.qualified_name == "Softmax":  # it mixes the keys, and yet leaves each where it was
+            self.places[node.outputs[0]] = dict(self.places.get(node.inputs[0], {}))
         if self.flow.steps[node].contractions or not self.activations.isdisjoint(reads):
             self.activations.update(outputs)
         else:
@@ -122,6 +127,9 @@ class Grid:
         else:
             leading, fills = 2, {batch.axis, token.axis} == {0, 1} and batch.is_whole and token.is_whole
         return fills and all(isinstance(size, int) and size > 0 for size in dims[leading:])
+
+    def has_matrix(self, name: str) -> bool:
+        return any(self.is_matrix(name, place) for place in self.places.get(name, ()))
 
     def packed_shape(self, name: str, place: Place, tokens: Size) -> list[Size]:
         """For a matrix: a batch of 1, with so many tokens."""

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shapewise.analysis.flow import Flow
+from shapewise.dims import Dim, Size
 from shapewise.graph.records import Node
 
 QUERIES, KEYS, VALUES = 0, 1, 2
@@ -42,10 +43,15 @@ def kernel_of(flow: Flow, node: Node) -> Kernel | None:
         return None
     if is_causal(node, kernel) and not flow.same(queries[-2], keys[-2]):
         return None
-    if kernel.lengths is not None:
-        span = flow.tensor(node.inputs[kernel.lengths]).span
-        return kernel if span and all(end is not None and flow.same(end, keys[-2] - 1) for end in span) else None
-    return kernel
+    return (
+        kernel if kernel.lengths is None or _is_filled_with(flow, node.inputs[kernel.lengths], keys[-2] - 1) else None
+    )
+
+
+def _is_filled_with(flow: Flow, name: str, size: Size) -> bool:
+    while not flow.facts[name].values and flow.made_by(name) in ("Expand", "Gather"):
+        name = flow.producer[name].inputs[0]
+    return all(isinstance(each, int | Dim) and flow.same(each, size) for each in flow.facts[name].values or [None])
 
 
 def is_causal(node: Node, kernel: Kernel) -> bool:

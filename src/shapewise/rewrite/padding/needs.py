@@ -31,7 +31,7 @@ class Needs:
         self.proofs: dict[str, dict[Place, Proof]] = {
             name: dict.fromkeys(places, frozenset([real])) for name, places in outputs.items()
         }
-        self.readers: list[Node] = []  # those at which a proof ends, from the last
+        self.readers: list[Node] = []  # those that may read dropped positions, from the last
         self._hidden: dict[tuple[Node, int], dict[Place, Proof]] = {}  # scores that a mask is about to hide
         for node in reversed(self._flow.nodes):
             if node.op_type not in READS_SHAPE and any(map(self._is_read, node.outputs)):
@@ -44,7 +44,7 @@ class Needs:
         for at, name in enumerate(node.inputs):
             places = self._grid.places.get(name, {}) if name in self._grid.activations else {}
             found = {place: proof for place in places if (proof := self.of_input(node, at, place)) is not None}
-            if any(place.token and place not in found and self._grid.is_matrix(name, place) for place in places):
+            if name in self._grid.by_token and not any(place.token for place in found):
                 self.readers.append(node)
             earlier = self.proofs.get(name, found)
             self.proofs[name] = {place: proof | earlier[place] for place, proof in found.items() if place in earlier}

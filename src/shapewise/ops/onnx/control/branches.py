@@ -75,8 +75,8 @@ def _holds_in(trace: Trace, clause: Clause) -> bool:
 
 
 def _is_ensured(clause: Clause, guards: Sequence[Relation]) -> bool:
-    """Whether the branch's condition implies the clause. The walk misses that: it tries each alternative alone."""
-    if not guards or len(clause) < 2:
+    """Whether the branch's condition implies the clause. The walk may miss that: it tries each part alone."""
+    if not guards:
         return False
     return first_contradiction([*((each,) for each in guards), *((each.negated(),) for each in clause)]) is not None
 

@@ -1,0 +1,200 @@
+"""Skipping padding, held against the original in onnxruntime under masks of every kind."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+import shapewise as sw
+from shapewise.dims.expr.parser import parse
+from shapewise.rewrite.padding import kept
+
+from support.encoder import operators_in
+from support.padded import CHOICES, WORDS, Encoder, tokens_computed
+from support.rewrites import assert_same, outputs_of
+
+RUNTIME = {"target": "onnxruntime"}
+WAYS = [RUNTIME, {"skip_padding": True}, {"skip_padding": True, "opset": 23}]
+RIGHT = np.array([[1] * 9, [1] * 4 + [0] * 5, [1] + [0] * 8])
+
+
+def check(encoder, result, change=lambda y, real: y):
+    before, after = outputs_of(encoder.build()), outputs_of(result.model)
+    for real in encoder.masks():
+        feeds = encoder.feeds(real)
+        # With a mask of -10000, a row that sees no key has scores that are rounded to a thousandth.
+        tolerance = 2e-2 if encoder.masking == "mild" else 1e-3
+        assert_same([change(before(feeds)[0], real)], after(feeds), tolerance=tolerance)
+
+
+def check_random(seed):
+    encoder = Encoder.random(seed)
+    has_no_proof = (encoder.shape, encoder.pooling) == ("1,n", "product") or (
+        encoder.pattern == "causal" and encoder.pooling in ("first", "last")
+    )
+    result = sw.optimize(encoder.build(), **RUNTIME if has_no_proof else WAYS[seed % 3])
+    assert has_no_proof or result.applied["SkipPadding"] == 1
+    check(encoder, result)
+
+
+def computed(encoder, result, real):
+    return outputs_of(tokens_computed(result.model))(encoder.feeds(real))[-1].size
+
+
+def padding_of(result):
+    return result.to_dict()["padding"]
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+@pytest.mark.parametrize(
+    ("field", "choice"), sorted({(x, str(y)) for x in CHOICES if x != "opset" for y in CHOICES[x]})
+)
+def test_each_form_is_packed_and_equal(field, choice, options):
+    encoder = Encoder(**{field: choice})
+    result = sw.optimize(encoder.build(), **options)
+    assert result.applied["SkipPadding"] == 1 and padding_of(result)["zeroed"] == []
+    onnx.checker.check_model(result.model, full_check=True)
+    check(encoder, result)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_masks_on_random_encoders(seed):
+    check_random(seed)
+
+
+def test_long_run(long_run_seeds):
+    for seed in long_run_seeds:
+        check_random(seed)
+
+
+def test_the_comparison_fails_if_a_blind_query_loses_its_row(monkeypatch):
+    monkeypatch.setattr(kept.Kept, "_needing_whole_row", lambda *_: None)
+    encoder = Encoder(pooling="first")
+    with pytest.raises(AssertionError):
+        check(encoder, sw.optimize(encoder.build(), **RUNTIME))
+
+
+@pytest.mark.parametrize("pattern", ["full", "causal", "window", "relative"])
+@pytest.mark.parametrize("pooling", ["first", "last_real", "mean", "max", "product", "attention"])
+def test_only_the_real_tokens_are_computed(pooling, pattern):
+    encoder = Encoder(pooling=pooling, pattern=pattern)
+    assert computed(encoder, sw.optimize(encoder.build(), **RUNTIME), RIGHT) == 14
+
+
+def test_what_an_odd_mask_costs():
+    encoder = Encoder(pooling="first")
+    result = sw.optimize(encoder.build(), **RUNTIME)
+    assert computed(encoder, result, np.array([[1, 0, 1, 0], [0, 0, 1, 1]])) == 2 + 3  # the class token too
+    assert computed(encoder, result, np.array([[1, 0, 0, 0], [0, 0, 0, 0]])) == 1 + 4  # all of a row of zeros
+
+
+def test_a_mask_of_other_numbers_than_0_and_1():
+    encoder = Encoder(masking="mild", mask_type="float")
+    before, after = outputs_of(encoder.build()), outputs_of(sw.optimize(encoder.build(), **RUNTIME).model)
+    feeds = encoder.feeds(np.array([[1, 0.9999, 0, 0.25], [0.5, 0.4999, 0, 0], [0.001, 0, 0, 0]]))
+    assert_same(before(feeds), after(feeds), tolerance=2e-2)
+
+
+@pytest.mark.parametrize(("pooling", "node"), [("plain_sum", "ReduceSum"), ("neighbours", "CumSum")])
+def test_a_model_that_reads_its_padding_is_left_and_told_why(pooling, node):
+    encoder = Encoder(pooling=pooling)
+    result = sw.optimize(encoder.build(), **RUNTIME)
+    assert "SkipPadding" not in result.applied and f"({node})" in padding_of(result)["reason"]
+    with pytest.raises(sw.UsageError, match=f"cannot skip padding.*{node}"):
+        sw.optimize(encoder.build(), skip_padding=True)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_an_output_that_shows_padding_is_kept_and_the_report_offers_the_option(target):
+    encoder = Encoder(pooling="none")
+    result = sw.optimize(encoder.build(), target=target)
+    found = padding_of(result)
+    assert (found["nodes"], found["option"], found["zeroed"]) == (0, "--skip-padding", ["y"])
+    check(encoder, result)
+
+
+@pytest.mark.parametrize("mask_type", CHOICES["mask_type"])
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_skip_padding_makes_padded_positions_0(target, mask_type):
+    encoder = Encoder(pooling="none", mask_type=mask_type)
+    result = sw.optimize(encoder.build(), target=target, skip_padding=True, verify=True)
+    check(encoder, result, lambda y, real: y * real[..., None].astype(np.float32))
+    assert {each.key: each.value for each in result.model.metadata_props}["shapewise.skip_padding"] == "y"
+    assert computed(encoder, result, RIGHT) == 14
+
+
+@pytest.mark.parametrize("options", WAYS[:2], ids=str)
+def test_an_output_that_the_model_fills_in_keeps_its_filling(options):
+    encoder = Encoder(pooling="masked")
+    result = sw.optimize(encoder.build(), **options)
+    assert result.applied["SkipPadding"] == 1
+    check(encoder, result)
+
+
+def test_the_saving_is_a_formula_in_a_named_size(tmp_path):
+    result = sw.optimize(Encoder().build(), **RUNTIME)
+    result.save(tmp_path / "packed.onnx")
+    for after in result.after, sw.analyze(tmp_path / "packed.onnx"):
+        assert [str(each) for each in after.unknowns] == ["tokens <= b*n", "row_tokens <= n"]
+        full, half = (after.at(b=4, n=10, tokens=tokens, row_tokens=10).macs for tokens in (40, 20))
+        assert full - half == 20 * 12 * 64 * 64
+    saved = parse(padding_of(result)["saved_flops"], {"b": 4, "n": 10, "tokens": 20})
+    assert 2 * 20 * 12 * 64 * 64 <= saved < 2 * 20 * 13 * 64 * 64
+    assert json.dumps(result.to_dict())
+
+
+def test_a_verdict_on_the_result_is_for_a_batch_without_padding():
+    after = sw.optimize(Encoder().build(), **RUNTIME).after
+    largest = after.at(n=32).fit("64MiB", runtime="arena").largest
+    assert after.at(b=largest, n=32, tokens=32 * largest, row_tokens=32).fit("64MiB", runtime="arena").fits
+
+
+def test_a_bad_id_at_a_padded_position_still_fails():
+    encoder = Encoder()
+    feeds = encoder.feeds(RIGHT)
+    feeds["ids"][2, 8] = WORDS
+    with pytest.raises(Exception, match=r"out of (data )?bounds|out of range"):
+        outputs_of(sw.optimize(encoder.build(), **RUNTIME).model)(feeds)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rules": "default-SkipPadding"},
+        {"rules": "exact"},
+        {"no_padding": True},
+        {"memory": "1GiB", "at": {"b": 2, "n": 8}},
+    ],
+)
+def test_where_it_is_not_the_default(options):
+    assert "NonZero" not in operators_in(sw.optimize(Encoder().build(), **RUNTIME, **options).model)
+
+
+@pytest.mark.parametrize("options", [{"no_padding": True}, {"memory": "1GiB", "at": {"b": 2, "n": 8}}])
+def test_options_that_exclude_it(options):
+    with pytest.raises(sw.UsageError, match="cannot skip padding"):
+        sw.optimize(Encoder().build(), skip_padding=True, **options)
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_a_second_run_keeps_the_result(options):
+    encoder = Encoder()
+    again = sw.optimize(sw.optimize(encoder.build(), **options).model, verify=True, **options)
+    assert computed(encoder, again, RIGHT) == 14
+    check(encoder, again)
+
+
+def test_dynamic_quantisation_before_and_after(tmp_path):
+    encoder, first, last = Encoder(), tmp_path / "first.onnx", tmp_path / "last.onnx"
+    quantize_dynamic(encoder.build(), first)
+    found = padding_of(sw.optimize(first, **RUNTIME))
+    assert (found["nodes"], found["changes_ranges"]) == (0, True)
+    quantize_dynamic(sw.optimize(encoder.build(), **RUNTIME).model, last)
+    feeds = encoder.feeds(RIGHT)
+    exact, quantised = (outputs_of(each)(feeds)[0] for each in (encoder.build(), onnx.load(first)))
+    for proto in sw.optimize(first, skip_padding=True, **RUNTIME).model, onnx.load(last):
+        y, tokens = outputs_of(tokens_computed(proto))(feeds)
+        assert tokens.size == 14 and operators_in(proto)["MatMulInteger"] == 12
+        assert np.linalg.norm(y - exact) < 2 * np.linalg.norm(quantised - exact)
