@@ -182,6 +182,13 @@ def test_a_shared_cache_is_written_into_the_buffer_of_its_past(monkeypatch):
         sw.bench(step, at={"p": 3})
 
 
+def test_a_result_of_shared_cache_runs_beside_its_original():
+    original = sw.analyze(DECODER.with_name("masked_decoder.onnx"))
+    shared = sw.optimize(original, target="onnxruntime", shared_cache=True)
+    found = sw.bench(original, shared, at={"batch": 2, "seq": 1, "past": 15}, padding=0.25, seconds=0)
+    assert [each.shared_cache for each in found.models] == [False, True]
+
+
 def test_padding_needs_a_mask_that_is_made_up(tmp_path):
     assert "no input is known to be one" in refusal("bench", saved(tmp_path, RELU), "--at", "n=2", "--padding", "0.5")
     words = "bench", saved(tmp_path, MASKED), "--at", "b=1,s=2", "--padding"

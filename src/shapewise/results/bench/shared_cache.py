@@ -10,21 +10,20 @@ import numpy as np
 
 from shapewise.analysis import SizedModel
 from shapewise.errors import ModelError, UsageError
+from shapewise.graph.metadata import SHARED_CACHE
 from shapewise.runtime.runner import Feeds
-
-_KEY = "shapewise.shared_cache"
 
 
 def shared_pairs(model: SizedModel) -> Mapping[str, str]:
     """The inputs to bind, each with its output. Empty unless the model's metadata says that they may be."""
-    stated = next((entry.value for entry in model.source.proto.metadata_props if entry.key == _KEY), None)
+    stated = next((entry.value for entry in model.source.proto.metadata_props if entry.key == SHARED_CACHE), None)
     if stated is None:
         return {}
     with suppress(ValueError, TypeError, KeyError):
         pairs = dict(json.loads(stated)["pairs"])
         if all(past in model.inputs and present in model.outputs for past, present in pairs.items()):
             return pairs
-    raise ModelError(f"its metadata {_KEY} does not name pairs of its inputs and outputs")
+    raise ModelError(f"its metadata {SHARED_CACHE} does not name pairs of its inputs and outputs")
 
 
 def with_room(feeds: Feeds, model: SizedModel, pairs: Mapping[str, str]) -> Feeds:
