@@ -110,6 +110,9 @@ class Grid:
                 yield 0, place
         elif not ((operator := flow.steps[node].operator) and operator.random):
             batches, *tokens = (flow.node_map(node).forward(part, at).outputs for part in place.parts)
+            if self.batch == 1:  # it would fit anywhere, so it is always said to start the first axis
+                shapes = {output: flow.dims(name) for output, name in enumerate(node.outputs) if name}
+                batches = {output: Part(0, 1, inner=shape[0]) for output, shape in shapes.items() if shape}
             for output, batch in batches.items():
                 if all(output in each for each in tokens):
                     yield output, Place(batch, tokens[0][output] if tokens else None)

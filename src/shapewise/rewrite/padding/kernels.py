@@ -66,3 +66,15 @@ def unrepeated(flow: Flow, bias: str) -> str:
         if len(old) == len(new) == 4 and old[2] == 1 and flow.same(old[3], new[3]):
             return row
     return bias
+
+
+def nan_guard(flow: Flow, node: Node) -> tuple[Node, Node] | None:
+    """The two nodes of `Where(IsNaN(y), number, y)`, where nothing else reads the kernel's result `y`."""
+    y, readers = node.outputs[0], flow.consumers[node.outputs[0]]
+    if y in flow.outputs or [each.signature.qualified_name for each in readers] != ["IsNaN", "Where"]:
+        return None
+    test, choice = readers
+    flags, number, kept = choice.inputs
+    is_only_use = flags not in flow.outputs and flow.consumers.get(flags) == [choice]
+    is_number = number in flow.fixed and flow.facts[number].dims == ()
+    return (test, choice) if (flags, kept) == (test.outputs[0], y) and is_only_use and is_number else None

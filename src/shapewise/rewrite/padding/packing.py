@@ -11,7 +11,7 @@ from shapewise.opkit.indexing import Part
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.padding.grid import Grid, Place
 from shapewise.rewrite.padding.kept import Kept, is_batch_first
-from shapewise.rewrite.padding.kernels import VALUES
+from shapewise.rewrite.padding.kernels import VALUES, nan_guard
 from shapewise.rewrite.padding.plan import Packed, Plan
 from shapewise.rewrite.padding.rows import Operand, RowAttention
 
@@ -34,7 +34,8 @@ def pack(editor: Editor, grid: Grid, plan: Plan, size_names: tuple[str, str]) ->
             packer.copy(node, plan.packed[node])
         else:
             operands = [packer.operand(name) for name in node.inputs[: VALUES + 1]]
-            editor.replace(node.outputs[0], attention.write(node, operands))
+            last = guard[-1] if (guard := nan_guard(flow, node)) else node
+            editor.replace(last.outputs[0], attention.write(node, operands))
 
 
 class _Packer:

@@ -11,7 +11,7 @@ from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.rewrite.padding.demands import Demand, Picked
 from shapewise.rewrite.padding.grid import Grid, Place
-from shapewise.rewrite.padding.kernels import KEYS, QUERIES, VALUES, kernel_of
+from shapewise.rewrite.padding.kernels import KEYS, QUERIES, VALUES, kernel_of, nan_guard
 from shapewise.rewrite.padding.needs import Needs
 
 
@@ -45,6 +45,8 @@ def planned(grid: Grid, needs: Needs, barred: Container[Node] = ()) -> Plan | No
         if node not in barred and (found_by_row := _by_row(grid, needs, node)) is not None:
             by_row.append(node)
             demands |= found_by_row
+            for guard in nan_guard(flow, node) or ():  # it goes along with the kernel
+                packed.pop(guard, None)
     return Plan(packed, by_row, demands)
 
 

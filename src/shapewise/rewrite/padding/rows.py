@@ -18,7 +18,7 @@ from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.padding.grid import Grid
 from shapewise.rewrite.padding.kept import Kept
-from shapewise.rewrite.padding.kernels import kernel_of, unrepeated
+from shapewise.rewrite.padding.kernels import kernel_of, nan_guard, unrepeated
 
 _Make: TypeAlias = Callable[[], ir.Value]
 
@@ -38,27 +38,29 @@ class RowAttention:
         self._by_row = cache(self._with_batch_axis)
 
     def write(self, node: Node, operands: Sequence[Operand]) -> ir.Value:
-        """Gives the result as [batch, seq, width], with any numbers at the dropped positions."""
+        """Gives the result, after any NaN guard, as [batch, seq, width], with any numbers at the dropped positions."""
         editor, grid, kept, add = self._editor, self._grid, self._kept, self._editor.add
         kernel = kernel_of(grid.flow, node)
         assert kernel is not None
         bias, result = unrepeated(grid.flow, node.inputs[kernel.bias]), grid.flow.tensor(node.outputs[0])
-        is_by_key = grid.flow.dims(bias)[2] == 1
+        is_by_key, guard = grid.flow.dims(bias)[2] == 1, nan_guard(grid.flow, node)
         # All that the bodies share is made first, in the graph around them.
         shapes = [kept.sizes.vector([grid.batch, grid.seq, each.width]) for each in operands]
         count, is_full, ranks, biases = kept.sizes.scalar(grid.batch), kept.is_all, kept.ranks, self._by_row(bias)
         unbiased_batch, unbiased_rows = self._is_unbiased(bias) if is_by_key else (None, None)
 
         def attention(inputs: list[ir.Value], is_unbiased: ir.Value | None, make_bias: _Make) -> ir.Value:
-            """The kernel is faster without a bias, and then makes no tensor of scores."""
+            """Without a bias the kernel is faster, makes no tensor of scores, and gives no NaNs to guard against."""
 
             def call(*last: ir.Value) -> ir.Value:
                 others = [name or None for name in node.inputs[len(inputs) : kernel.bias]]
                 return editor.add_like(node, [*inputs, *others, *last] if last or any(others) else inputs)[0]
 
-            if is_unbiased is None:
-                return call(make_bias())
-            return self._choice(is_unbiased, call, lambda: call(make_bias()), result)
+            def biased() -> ir.Value:
+                y = call(make_bias())
+                return add("Where", add("IsNaN", y), guard[1].inputs[1], y) if guard else y
+
+            return biased() if is_unbiased is None else self._choice(is_unbiased, call, biased, result)
 
         def whole_batch() -> ir.Value:
             inputs = [add("Reshape", each.matrix, shape) for each, shape in zip(operands, shapes)]
