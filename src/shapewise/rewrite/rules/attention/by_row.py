@@ -72,12 +72,12 @@ def row_by_row(
 
 
 def kernel_behind(node: ir.Node) -> ir.Node | None:
-    """Where the node is such an If, the kernel that takes the whole batch."""
+    """Where the node is such an If, or one of `steps.py`, the kernel that takes the whole batch."""
     if qualified_name(node) != "If":
         return None
     whole, by_row = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
     others = [each.op_type for each in by_row.all_nodes() if each.op_type not in ("Unsqueeze", "Squeeze")]
-    is_ours = [each.op_type for each in whole] == [_KERNEL] and others == ["Scan", _KERNEL]
+    is_ours = [each.op_type for each in whole] == [_KERNEL] and others in (["Scan", _KERNEL], ["MultiHeadAttention"])
     return whole[0] if is_ours and not whole.initializers and list(whole.outputs) == list(whole[0].outputs) else None
 
 

@@ -22,6 +22,7 @@ from shapewise.rewrite.rules.attention.bias import ABSORBING, LOWEST, Bias, scal
 from shapewise.rewrite.rules.attention.block import Block, block_around
 from shapewise.rewrite.rules.attention.feeds import Feeds
 from shapewise.rewrite.rules.attention.report import conclude
+from shapewise.rewrite.rules.attention.steps import mark_for_steps
 from shapewise.rewrite.rules.layout.factors import Layout, ValueWithLayout, size_of
 
 _Attributes = dict[str, Size | float | None]
@@ -144,9 +145,18 @@ class _Fusion:
         attributes: _Attributes = {"num_heads": size_of(roles.heads), "kv_num_heads": size_of(roles.groups)}
         attributes |= {"scale": feeds.scale, "softcap": self.softcap, "causal": None if is_causal else 0}
         node = self._kernel("com.microsoft.GroupQueryAttention", inputs, attributes, outputs=3)
+        if is_causal and self._has_slow_steps():
+            mark_for_steps(node)
         if is_causal and bias is not None and mask is not None:
             return self._replacing(self._with_masked_rows_filled(node, bias), node)
         return self._replacing(self._merged(self._guarded(node.outputs[0])), node)
+
+    def _has_slow_steps(self) -> bool:
+        """Whether GroupQueryAttention would copy a KV cache that MultiHeadAttention can take as it is."""
+        feeds = self.feeds
+        if not feeds.caches or self.edit.options.shared_cache or self.edit.fact(feeds.caches[0].past).shape[2] == 0:
+            return False
+        return feeds.dtype == FLOAT and not feeds.roles.repeats and not self.softcap
 
     def _with_masked_rows_filled(self, node: ir.Node, bias: Bias) -> ValueWithLayout:
         """In a fully masked row, a Softmax weighs all keys equally, but a causal kernel ignores the later ones."""

@@ -11,6 +11,7 @@ from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.options import has_attention_kernel
 from shapewise.rewrite.rules.attention.block import rows_of
 from shapewise.rewrite.rules.attention.by_row import drop_query_lengths
+from shapewise.rewrite.rules.attention.steps import add_step_kernels
 from shapewise.units import counted
 
 
@@ -29,6 +30,7 @@ class AttentionReport:
 
 
 def conclude(run: RuleRun) -> Conclusion:
+    add_step_kernels(run.workspace)
     drop_query_lengths(run.workspace)
     left = tuple(Unfused(node.name or node.outputs[0].name or "", why) for node, why in run.refused.items())
     report = AttentionReport(run.applied, left, run.nonempty, run.all_ones)

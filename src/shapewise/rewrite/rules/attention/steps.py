@@ -1,0 +1,73 @@
+"""MultiHeadAttention for the steps of a decoder whose heads share no keys.
+
+GroupQueryAttention fills each present with zeros, on one thread, before it copies the past there. Where it saves no
+repetition of keys, that makes a step slower than the nodes that it replaced. An If keeps it for prompts, for which it
+makes no tensor of scores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from shapewise.graph.dtypes import INT64
+from shapewise.rewrite.engine.edit import Edit, Proposal, qualified_name
+from shapewise.rewrite.engine.surgery import Replacements, commit, remove_unread
+from shapewise.rewrite.engine.workspace import Workspace
+from shapewise.rewrite.rules.attention.bias import LOWEST
+from shapewise.rewrite.rules.operands import input_at
+
+_MARK = "has_steps"
+_QUERY, _PAST_KEY, _PAST_VALUE, _BIAS = 0, 3, 4, 10
+_LONGEST_STEP = 128  # tokens. With more, the zeros count for little and the scores for much
+
+
+def mark_for_steps(kernel: ir.Node) -> None:
+    """It must be causal, in float and without a soft cap, and read the whole past. Any bias has the causal mask."""
+    kernel.meta[_MARK] = True
+
+
+def add_step_kernels(workspace: Workspace) -> None:
+    """After the last rule, so that the rules see one form of each kernel."""
+    for scope in workspace.scopes.values():
+        proposal = Proposal(workspace, scope)
+        for kernel in [node for node in scope.graph if node.meta.get(_MARK)]:
+            proposal.begin(f"{kernel.outputs[0].name}_part", 1)
+            replacements = Replacements(zip(kernel.outputs, _either_kernel(proposal.edit, kernel)))
+            remove_unread(proposal, commit(proposal, kernel, replacements))
+    workspace.sweep()
+
+
+def _either_kernel(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
+    results, bias = list(map(edit.fact, kernel.outputs)), input_at(kernel, _BIAS)
+
+    def for_prompt() -> Sequence[ir.Value]:
+        inputs = [*kernel.inputs[:_BIAS], bias] if bias else [each for each in kernel.inputs[:_BIAS] if each]
+        return edit.add_node(qualified_name(kernel), inputs, kernel.attributes, len(results)).outputs
+
+    def for_step() -> Sequence[ir.Value]:
+        inputs = [*kernel.inputs[:_PAST_KEY], None, None, bias, kernel.inputs[_PAST_KEY], kernel.inputs[_PAST_VALUE]]
+        attributes = {name: kernel.attributes[name].value for name in ("num_heads", "scale")}
+        if bias is None:
+            attributes |= {"unidirectional": 1, "mask_filter_value": LOWEST}
+        return edit.add_node("com.microsoft.MultiHeadAttention", inputs, attributes, len(results)).outputs
+
+    condition = _is_prompt(edit, kernel.inputs[_QUERY], kernel.inputs[_PAST_KEY])
+    prompt, step = edit.add_body(for_prompt, [], results), edit.add_body(for_step, [], results)
+    return edit.add_node("If", [condition], {"then_branch": prompt, "else_branch": step}, len(results)).outputs
+
+
+def _is_prompt(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
+    """No past, or one row of many tokens: every release takes both. Also no tokens, which crash the other kernel.
+
+    That is past * seq * (batch - 1 + is_short) == 0, which layers with the same sizes share.
+    """
+    if (key := (*edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])) not in edit.memory:
+        shapes = edit.add("Concat", edit.add("Shape", query), edit.add("Shape", past), axis=0)
+        sizes = edit.add("Gather", shapes, [0, 1, 5])  # of [batch, seq, _] and [_, _, past, _]
+        is_long = edit.add("Greater", edit.add("Gather", sizes, 1), _LONGEST_STEP)
+        factors = edit.add("Sub", sizes, edit.add("Mul", edit.add("Cast", is_long, to=INT64), [1, 0, 0]))
+        edit.memory[key] = edit.add("Equal", edit.add("ReduceProd", factors, keepdims=0), 0)
+    condition: ir.Value = edit.memory[key]
+    return condition

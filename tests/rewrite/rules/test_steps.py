@@ -1,0 +1,58 @@
+"""A decoder whose heads share no keys takes its steps in MultiHeadAttention, and its prompts in GroupQueryAttention."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+import shapewise as sw
+
+from support.fused import DECODER, INSTALLED, RUNTIME, assert_agree, fused, nodes_in
+from support.rewrites import outputs_of
+from support.runtime import is_refusal
+
+UNSHARED = replace(DECODER, kv_heads=DECODER.heads)
+PROMPT, STEP = "GroupQueryAttention", "MultiHeadAttention"
+
+
+def kernels_that_ran(proto, feeds, folder):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    session.run(None, feeds)
+    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    return {each.get("args", {}).get("op_name") for each in events} & {PROMPT, STEP}
+
+
+@pytest.mark.parametrize("options", [RUNTIME, INSTALLED], ids=["any", "installed"])
+@pytest.mark.parametrize("change", [{}, {"mask": "causal"}, {"fill": -float("inf"), "guard": True}], ids=str)
+def test_each_size_gets_its_kernel_and_the_same_outputs(change, options, tmp_path):
+    spec = replace(UNSHARED, **change)
+    result = fused(spec, **options).model
+    before, after = outputs_of(spec.model()), outputs_of(result)
+    expected = {(2, 3, 0): PROMPT, (1, 129, 2): PROMPT, (1, 128, 2): STEP, (2, 129, 2): STEP, (1, 1, 5): STEP}
+    for sizes, kernel in expected.items():
+        feeds = spec.feeds(*sizes, "holes")
+        assert_agree(spec, before(feeds), after(feeds))
+        assert kernels_that_ran(result, feeds, tmp_path) == {kernel}
+
+
+def test_an_empty_step_kills_no_process():
+    run = outputs_of(sw.optimize(UNSHARED.model(), **RUNTIME).model)
+    for feeds in UNSHARED.empty_feeds():
+        try:
+            run(feeds)
+        except Exception as error:
+            assert is_refusal(error)
+
+
+@pytest.mark.parametrize("spec", [DECODER, replace(UNSHARED, softcap=True), replace(UNSHARED, kind="self")])
+def test_shared_keys_a_soft_cap_and_a_block_without_a_cache_keep_one_kernel(spec):
+    assert STEP not in {node.op_type for node in nodes_in(sw.optimize(spec.model(), **RUNTIME).model.graph)}
+
+
+def test_the_cache_of_an_earlier_result_can_still_be_shared():
+    earlier = sw.optimize(UNSHARED.model(), **RUNTIME).model
+    assert sw.optimize(earlier, shared_cache=True, verify=True, **RUNTIME).verification
