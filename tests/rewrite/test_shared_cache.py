@@ -127,6 +127,21 @@ def test_a_step_does_not_copy_the_cache(spec, batch, past, target):
     assert step.with_shared_cache().traffic < batch * 2 * 2 * 4096 * 8 * 4  # the bytes of the two buffers
 
 
+@pytest.mark.parametrize("name", SPECS)
+def test_each_form_loads_quietly_and_writes_in_place(name, capfd):
+    result = shared(SPECS[name].model())
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 2
+    onnxruntime.set_default_logger_severity(2)
+    try:
+        onnxruntime.InferenceSession(result.model.SerializeToString(), options)
+    finally:
+        onnxruntime.set_default_logger_severity(4)
+    assert not capfd.readouterr().err
+    bound = converse(SPECS[name], result, batch=1, past=3, chunks=[1])
+    assert all(np.isnan(buffer[:, :, 4:]).all() for buffer in bound.buffers.values())
+
+
 def test_a_long_step_takes_the_heads_as_queries():
     """That form writes a copy of the new key for the second head of each pair."""
     keys = converse(DECODER, shared(DECODER.model()), batch=1, past=600, chunks=[1]).buffers["past_k"]
@@ -298,6 +313,36 @@ def test_verification_binds_longer_buffers(monkeypatch):
 def test_refusals(spec, options, reason):
     with pytest.raises(sw.UsageError, match=f"cannot share the KV cache: .*({reason})"):
         shared(spec.model(), **options)
+
+
+def test_standard_attention_is_refused():
+    with pytest.raises(sw.UsageError, match="opset below 23"):
+        shared(sw.optimize(DECODER.model(), opset=23).model)
+
+
+@pytest.mark.parametrize(("padding", "token"), [(1, 0), (-1e30, 0)], ids=["ones hide", "additive"])
+def test_other_kinds_of_mask(padding, token):
+    proto = onnx.load(EXAMPLE)
+    (cast,) = (node for node in proto.graph.node if node.name == "/mask/Cast")
+    proto.graph.input[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    cast.CopyFrom(helper.make_node("Equal", ["by_key", "nothing"], ["is_token"]))
+    result = shared(sw.analyze(proto, roles={"attention_mask": "mask:1" if padding == 1 else "mask:-inf"}))
+    pasts = {each.name: np.ones((1, 4, 2, 8), np.float32) for each in proto.graph.input[2:]}
+    feeds = {"input_ids": np.array([[7]]), "attention_mask": np.float32([[padding, token, token]]), **pasts}
+    np.testing.assert_allclose(Bound(result, feeds, 5)(feeds)[0], outputs_of(proto)(feeds)[0], atol=1e-4)
+    with pytest.raises(Exception, match="may end in padding"):
+        Bound(result, feeds, 5)(feeds | {"attention_mask": np.float32([[token, token, padding]])})
+
+
+def test_a_models_own_kernel_gets_its_length_from_the_mask():
+    lengths = "old = Shape<start=2, end=3>(past_key)  new = Shape<start=1, end=2>(x)  total = Add(old, new)"
+    proto = own_kernel(f"{lengths}  same = Reshape(attention_mask, total)")
+    proto.graph.output.append(helper.make_tensor_value_info("same", onnx.TensorProto.INT64, [None]))
+    result, rng = shared(proto), np.random.default_rng(0)
+    shapes = {"x": (1, 2, 8), "past_key": (1, 1, 3, 8), "past_value": (1, 1, 3, 8)}
+    feeds = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    feeds["attention_mask"] = np.ones((1, 5), np.int64)
+    np.testing.assert_allclose(Bound(result, feeds, 9)(feeds)[0], outputs_of(proto)(feeds)[0], atol=1e-5)
 
 
 def test_a_cache_that_is_cut_to_a_window_is_refused():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
+from shapewise.graph.build import standard
 from shapewise.graph.metadata import SHARED_CACHE
 from shapewise.results.pass_report import Report, Section
 from shapewise.rewrite.engine.edit import Refusal
@@ -67,8 +68,11 @@ def share_cache(model: SizedModel, request: Request) -> Done | None:
         return None
     if pairs := shared_already(model, request.before.roles):
         return Done(model, SharedCache(pairs))
-    if not any("Attention" in name for _, name in operators_in(model.source.proto)):
+    domains = {standard(domain) for domain, name in operators_in(model.source.proto) if name.endswith("Attention")}
+    if not domains:
         raise Unshareable("no attention is fused. Without --shared-cache, the report says why")
+    if domains == {""}:
+        raise Unshareable("the standard Attention operator cannot write in place. Export at an opset below 23")
     decoder = decoder_of(model, request.before)
     sharing = Sharing(decoder, request.options.oldest_release(opset_of(model)))
     if not sharing.kernels:

@@ -94,7 +94,9 @@ class Calls:
     def _grouped(self, heads: int, keys: Size, bias: ir.Value | None, queries: Size | None) -> Callable[..., Any]:
         """A GroupQueryAttention of q, k and v. `queries` is their number, for a batch that has several."""
         edit, given = self._edit, self._kernel.call.attributes
-        inputs = [*self._kernel.pasts, self._for_each_row(keys - 1), self._int32(keys), None, None, None, bias]
+        # onnxruntime logs a warning on loading where a body reads both a Cast and that Cast's input.
+        total = self._shared(("total", keys), lambda: edit.add("Add", self._int32(keys - 1), np.int32(1)))
+        inputs = [*self._kernel.pasts, self._for_each_row(keys - 1), total, None, None, None, bias]
         inputs += [] if queries is None else [*[None] * 5, self._for_each_row(queries)]
         while inputs[-1] is None:
             inputs.pop()
