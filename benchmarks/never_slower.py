@@ -34,7 +34,7 @@ def sizes(names, *rows):
 
 
 def decoding(batch="batch", seq="seq", past="past", total="total", **fixed):
-    steps = {"1 after 16": (1, 16), "a prompt of 64": (64, 0), "1 after 1,000": (1, 1000)}
+    steps = {"1 after 16": (1, 16), "a prompt of 256": (256, 0), "1 after 1,000": (1, 1000)}
     return {label: {batch: 1, seq: new, past: old, total: new + old, **fixed} for label, (new, old) in steps.items()}
 
 

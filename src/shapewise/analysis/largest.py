@@ -10,6 +10,7 @@ from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.replayed import Replayed
 from shapewise.dims import Size, le, total
 from shapewise.errors import ShapeError, UsageError, not_found
+from shapewise.opkit.trace import Trace
 
 if TYPE_CHECKING:
     from shapewise.analysis.model import SizedModel
@@ -41,10 +42,18 @@ def largest_of(
             size = largest_by_trial(symbol, needed, count.guide(model), limit, clauses, runs, fits)
         else:
             size = largest_size(symbol, needed, limit, clauses, fits)
+            # The formula counts the larger branch of an If, and a size may choose the smaller.
+            if size is not None and size > 0 and _chooses_by_size(model.trace) and fits(size + 1):
+                size = largest_by_trial(symbol, needed, needed, limit, clauses, runs, fits)
     # An empty KV cache is an answer, but an empty batch is not.
     if size == -1 or (size == 0 and model.at({symbol: 0}).flops == model.at({symbol: 0}).load_flops):
         raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {model.weight_bytes:,}")
     return size
+
+
+def _chooses_by_size(trace: Trace) -> bool:
+    bodies = (body for step in trace.steps for body in step.bodies)
+    return any((body.is_choice and body.branch is None) or _chooses_by_size(body.trace) for body in bodies)
 
 
 def _fitting(model: SizedModel, symbol: str, limit: int, count: Callable[[SizedModel], Size]) -> Callable[[int], bool]:

@@ -1,4 +1,4 @@
-"""A decoder whose heads share no keys takes its steps in MultiHeadAttention, and its prompts in GroupQueryAttention."""
+"""A decoder whose heads share no keys takes steps in MultiHeadAttention, and long prompts in GroupQueryAttention."""
 
 import json
 from dataclasses import replace
@@ -32,10 +32,11 @@ def test_each_size_gets_its_kernel_and_the_same_outputs(change, options, tmp_pat
     spec = replace(UNSHARED, **change)
     result = fused(spec, **options).model
     before, after = outputs_of(spec.model()), outputs_of(result)
-    expected = {(2, 3, 0): PROMPT, (1, 129, 2): PROMPT, (1, 128, 2): STEP, (2, 129, 2): STEP, (1, 1, 5): STEP}
+    expected = {(2, 641, 0): PROMPT, (1, 641, 2): PROMPT, (1, 640, 0): STEP, (2, 641, 2): STEP, (1, 1, 5): STEP}
     for sizes, kernel in expected.items():
-        feeds = spec.feeds(*sizes, "holes")
-        assert_agree(spec, before(feeds), after(feeds))
+        for mask in ("holes", "left"):
+            feeds = spec.feeds(*sizes, mask)
+            assert_agree(spec, before(feeds), after(feeds))
         assert kernels_that_ran(result, feeds, tmp_path) == {kernel}
 
 
@@ -56,3 +57,9 @@ def test_shared_keys_a_soft_cap_and_a_block_without_a_cache_keep_one_kernel(spec
 def test_the_cache_of_an_earlier_result_can_still_be_shared():
     earlier = sw.optimize(UNSHARED.model(), **RUNTIME).model
     assert sw.optimize(earlier, shared_cache=True, verify=True, **RUNTIME).verification
+
+
+def test_the_longest_prompt_is_not_limited_by_the_scores_of_a_step():
+    prompts = sw.optimize(UNSHARED.model(), **RUNTIME).after.at(batch=1, past=0, total="seq")
+    longest = prompts.largest("seq", "100MiB", runtime="arena")
+    assert [prompts.at(seq=seq).fit("100MiB", runtime="arena").fits for seq in (longest, longest + 1)] == [True, False]

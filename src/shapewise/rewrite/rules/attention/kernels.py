@@ -154,7 +154,7 @@ class _Fusion:
     def _has_slow_steps(self) -> bool:
         """Whether GroupQueryAttention would copy a KV cache that MultiHeadAttention can take as it is."""
         feeds = self.feeds
-        if not feeds.caches or self.edit.options.shared_cache or self.edit.fact(feeds.caches[0].past).shape[2] == 0:
+        if not feeds.caches or self.edit.options.shared_cache:
             return False
         return feeds.dtype == FLOAT and not feeds.roles.repeats and not self.softcap
 

@@ -1,8 +1,8 @@
 """MultiHeadAttention for the steps of a decoder whose heads share no keys.
 
 GroupQueryAttention fills each present with zeros, on one thread, before it copies the past there. Where it saves no
-repetition of keys, that makes a step slower than the nodes that it replaced. An If keeps it for prompts, for which it
-makes no tensor of scores.
+repetition of keys, that makes a step slower than the nodes that it replaced. An If keeps it for long prompts, for which
+it makes no tensor of scores.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from shapewise.rewrite.rules.operands import input_at
 
 _MARK = "has_steps"
 _QUERY, _PAST_KEY, _PAST_VALUE, _BIAS = 0, 3, 4, 10
-_LONGEST_STEP = 128  # tokens. With more, the zeros count for little and the scores for much
+_LONGEST_STEP = 640  # tokens. With more, GroupQueryAttention is the faster, since it skips the keys after each query
 
 
 def mark_for_steps(kernel: ir.Node) -> None:
@@ -53,21 +53,21 @@ def _either_kernel(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
             attributes |= {"unidirectional": 1, "mask_filter_value": LOWEST}
         return edit.add_node("com.microsoft.MultiHeadAttention", inputs, attributes, len(results)).outputs
 
-    condition = _is_prompt(edit, kernel.inputs[_QUERY], kernel.inputs[_PAST_KEY])
+    condition = _is_long_prompt(edit, kernel.inputs[_QUERY], kernel.inputs[_PAST_KEY])
     prompt, step = edit.add_body(for_prompt, [], results), edit.add_body(for_step, [], results)
     return edit.add_node("If", [condition], {"then_branch": prompt, "else_branch": step}, len(results)).outputs
 
 
-def _is_prompt(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
-    """No past, or one row of many tokens: every release takes both. Also no tokens, which crash the other kernel.
+def _is_long_prompt(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
+    """Many tokens, in one row or without a past, as every release takes them. Also none, which crash the other kernel.
 
-    That is past * seq * (batch - 1 + is_short) == 0, which layers with the same sizes share.
+    That is seq * ((batch - 1) * past + is_short) == 0, which layers with the same sizes share.
     """
-    if (key := (*edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])) not in edit.memory:
+    if (key := ("is long", *edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])) not in edit.memory:
         shapes = edit.add("Concat", edit.add("Shape", query), edit.add("Shape", past), axis=0)
-        sizes = edit.add("Gather", shapes, [0, 1, 5])  # of [batch, seq, _] and [_, _, past, _]
-        is_long = edit.add("Greater", edit.add("Gather", sizes, 1), _LONGEST_STEP)
-        factors = edit.add("Sub", sizes, edit.add("Mul", edit.add("Cast", is_long, to=INT64), [1, 0, 0]))
-        edit.memory[key] = edit.add("Equal", edit.add("ReduceProd", factors, keepdims=0), 0)
+        batch, seq, cached = (edit.add("Gather", shapes, at) for at in (0, 1, 5))  # of [batch, seq, _, _, _, past, _]
+        is_short = edit.add("Cast", edit.add("Less", seq, _LONGEST_STEP + 1), to=INT64)
+        obstacles = edit.add("Add", edit.add("Mul", edit.add("Sub", batch, 1), cached), is_short)
+        edit.memory[key] = edit.add("Equal", edit.add("Mul", seq, obstacles), 0)
     condition: ir.Value = edit.memory[key]
     return condition
