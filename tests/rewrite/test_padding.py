@@ -11,7 +11,8 @@ import shapewise as sw
 from shapewise.dims.expr.parser import parse
 from shapewise.rewrite.padding import kept
 
-from support.encoder import operators_in
+from support.encoder import operators_in, with_weights
+from support.models import model
 from support.padded import CHOICES, WORDS, Encoder, tokens_computed
 from support.rewrites import assert_same, outputs_of
 
@@ -81,6 +82,21 @@ def test_the_comparison_fails_if_a_blind_query_loses_its_row(monkeypatch):
 def test_only_the_real_tokens_are_computed(pooling, pattern):
     encoder = Encoder(pooling=pooling, pattern=pattern)
     assert computed(encoder, sw.optimize(encoder.build(), **RUNTIME), RIGHT) == 14
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("mask", ["Identity(narrow)", "ReduceSum<keepdims=0>(narrow, axis)"])
+def test_a_model_that_onnxruntime_has_fused(mask, causal):
+    proto = model(f"""(int64[b,n] ids, int64[b,n] mask) => (float[b,64] y) <int64[1] axis = {{1}}, int64 first = {{0}}> {{
+        x = Gather(words, ids) narrow = Cast<to=6>(mask) index = {mask}
+        a = com.microsoft.Attention<num_heads=2, unidirectional={causal}>(x, qkv, bias, index)
+        up = MatMul(a, wu) active = Tanh(up) h = MatMul(active, wd)
+        z = com.microsoft.Attention<num_heads=2>(h, qkv, bias, index) y = Gather<axis=1>(z, first) }}""")
+    with_weights(proto, words=(WORDS, 64), qkv=(64, 192), bias=192, wu=(64, 256), wd=(256, 64))
+    result, encoder = sw.optimize(proto, **RUNTIME), Encoder()
+    assert computed(encoder, result, RIGHT) == 14
+    for feeds in map(encoder.feeds, encoder.masks()):
+        assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds), tolerance=2e-2)
 
 
 def test_what_an_odd_mask_costs():

@@ -104,11 +104,11 @@ class Batch:
     @property
     def obstacle(self) -> str:
         """Why there is no exact plan."""
+        if self.permitted is None:
+            return self.reader
         if shown := list(self.shown):
             return f"{' and '.join(shown)} show{'' if shown[1:] else 's'} the padded positions"
-        if self.permitted and self.changes_ranges(self.permitted):
-            return "dynamic quantisation takes its ranges from the padded positions too"
-        return self.reader
+        return "dynamic quantisation takes its ranges from the padded positions too"
 
     @property
     def reader(self) -> str:

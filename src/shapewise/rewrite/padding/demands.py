@@ -34,6 +34,7 @@ class VisibleKeys:
     keys: Place
     queries: Part | None  # where the results of dropped queries do not matter
     is_causal: bool = False
+    is_mask: bool = False  # the tensor is no bias yet, but a mask of [batch, seq] or each row's length
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class Kept:
             return None
         (batch, keys), bias = demand.keys.parts, self._bias(demand)
         if demand.is_causal:
-            columns = editor.add("Range", 0, self.sizes.scalar(self._grid.seq), 1)
+            columns = self._all_columns
             is_later = editor.add("Greater", columns, editor.add_with_axes("Unsqueeze", columns, [1]))
             bias = editor.add("Where", is_later, LOWEST, bias)
         best = editor.add_with_axes("ReduceMax", bias, [keys.axis])
@@ -109,7 +109,7 @@ class Kept:
     def _bias_of(self, demand: VisibleKeys) -> ir.Value:
         editor = self._editor
         if isinstance(demand.bias, str):
-            bias = editor.value(demand.bias)
+            bias = self._from_mask(demand.bias) if demand.is_mask else editor.value(demand.bias)
         else:
             first = demand.bias[0]
             bias = scalar(editor, 0, self._flow.facts[first.node.inputs[first.inputs.index("")]].dtype)
@@ -118,6 +118,17 @@ class Kept:
         if editor.fact(bias).dtype == BOOL:
             bias = editor.add("Where", bias, 0.0, LOWEST)
         return self._of_rank(editor.cast(bias, FLOAT), demand.rank)
+
+    def _from_mask(self, name: str) -> ir.Value:
+        """[batch, 1, 1, seq]: whether each key is visible."""
+        editor, mask = self._editor, self._editor.cast(self._editor.value(name), INT64)
+        if len(self._flow.dims(name)) == 2:
+            return editor.add("Greater", editor.add_with_axes("Unsqueeze", mask, [1, 2]), 0)
+        return editor.add("Greater", editor.add_with_axes("Unsqueeze", mask, [1, 2, 3]), self._all_columns)
+
+    @cached_property
+    def _all_columns(self) -> ir.Value:
+        return self._editor.add("Range", 0, self.sizes.scalar(self._grid.seq), 1)
 
     def _picked(self, demand: Picked) -> ir.Value:
         editor, add, (batch, token) = self._editor, self._editor.add, demand.place.parts

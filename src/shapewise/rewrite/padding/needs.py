@@ -15,7 +15,7 @@ from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.rewrite.padding.demands import Demand, Picked, RowsWith, VisibleKeys, Weighted
 from shapewise.rewrite.padding.grid import READS_SHAPE, Grid, Place
-from shapewise.rewrite.padding.kernels import KEYS, VALUES, Kernel, is_causal, kernel_of, unrepeated
+from shapewise.rewrite.padding.kernels import KEYS, QUERIES, VALUES, Kernel, is_causal, kernel_of, unrepeated
 from shapewise.rewrite.padding.scores import Masked, is_readable, masking_of, softmax_axis
 
 Proof: TypeAlias = frozenset[Demand]  # the dropped positions do not matter if these are met
@@ -58,6 +58,8 @@ class Needs:
     def _proofs(self, node: Node, at: int, place: Place) -> Iterator[Proof]:
         if kernel := kernel_of(self._flow, node):
             yield from self._in_kernel(node, kernel, at, place)
+            if kernel.projects:  # its input is the keys and values too, so a claim on the result is not enough
+                return
         elif place.token and place.token.axis == softmax_axis(self._grid, node, self._opset):
             self._hide_scores(node, place)
         yield from self._handed_on(node, at, place)
@@ -88,21 +90,23 @@ class Needs:
     def _in_kernel(self, node: Node, kernel: Kernel, at: int, place: Place) -> Iterator[Proof]:
         grid, bias = self._grid, node.inputs[kernel.bias]
         rank = len(self._flow.dims(node.inputs[at]))
-        is_bias = at == kernel.bias
-        if place != grid.at(0, 3 if is_bias else rank - 2) or not (is_bias or at in (KEYS, VALUES)):
+        is_bias, causal = at == kernel.bias, is_causal(node, kernel)
+        if place != grid.at(0, 3 if is_bias else rank - 2) or not (
+            at == QUERIES if kernel.projects else is_bias or at in (KEYS, VALUES)
+        ):
             return
         # The other outputs are the keys and values again.
         proof = self._of_outputs(node, range(1, len(node.outputs)), grid.onward(node, at, place.row))
         by_query = self.proofs.get(node.outputs[0], {}).get(grid.at(0, len(self._flow.dims(node.outputs[0])) - 2))
-        if proof is None:
+        if proof is None or (kernel.projects and (by_query is None or bias in grid.activations)):
             return
         keys, queries = grid.at(0, 3), None if by_query is None else Part(2, grid.seq)
         proof |= by_query or set()
         if bias not in grid.activations:
             if bias in grid.masked:
-                yield proof | {VisibleKeys(unrepeated(self._flow, bias), 4, keys, queries, is_causal(node, kernel))}
+                yield proof | {VisibleKeys(unrepeated(self._flow, bias), 4, keys, queries, causal, kernel.projects)}
         elif len(self._flow.dims(bias)) == 4 and (masked := masking_of(grid, bias, keys.parts)) and masked.name == bias:
-            proof |= {VisibleKeys(masked.steps, 4, keys, queries, is_causal(node, kernel))}
+            proof |= {VisibleKeys(masked.steps, 4, keys, queries, causal)}
             if is_bias:
                 self._hidden.setdefault(masked.entry, {})[keys] = proof
             else:

@@ -114,7 +114,7 @@ def _by_row(grid: Grid, needs: Needs, node: Node) -> set[Demand] | None:
     """For self-attention on tensors of [batch, seq, width], of which only the result is read."""
     flow, place = grid.flow, grid.at(0, 1)
     kernel = kernel_of(flow, node)
-    if kernel is None or kernel.lengths is not None or any(node.outputs[1:]):
+    if kernel is None or kernel.lengths is not None or kernel.projects or any(node.outputs[1:]):
         return None
     tensors, bias = (*node.inputs[: VALUES + 1], node.outputs[0]), flow.tensor(node.inputs[kernel.bias])
     if not all(len(flow.dims(name)) == 3 and place in grid.places.get(name, ()) for name in tensors):
