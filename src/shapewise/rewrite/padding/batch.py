@@ -130,7 +130,8 @@ class Batch:
     def _flops_per_token(self, nodes: Collection[Node]) -> Size:
         packed, work = {node.index for node in nodes}, self.model.derivation.work
         flops = (each.flops for node, each in zip(work.trace.graph.nodes, work.by_node) if node.index in packed)
-        return total(exact_quotient(each, self._positions) or 0 for each in flops)
+        quotients = (exact_quotient(each, self._positions) for each in flops)
+        return total(each for each in quotients if each is not None)
 
     # The result
 
