@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 
 from shapewise.analysis import SizedModel
@@ -27,13 +27,13 @@ _LEAST_SHARE = 0.1  # of the FLOPs that must be packed, since gathering the toke
 
 
 class Batch:
-    """`masks` are the inputs of [batch, seq] that say where the padding is."""
+    """The input `like` has its shape. `masks` say where its padding is, each with the value that means padding."""
 
-    def __init__(self, model: SizedModel, masks: Sequence[str]) -> None:
-        self.model, self.masks = model, masks
-        self.symbols = tuple(sorted({name for size in model.shape(masks[0]) or () for name in symbols_of(size)}))
+    def __init__(self, model: SizedModel, like: str, masks: Mapping[str, str | None]) -> None:
+        self.model, self.like, self.masks = model, like, masks
+        self.symbols = tuple(sorted({name for size in model.shape(like) or () for name in symbols_of(size)}))
         self.flow = Flow(certain_trace(model.program, self.symbols))
-        self.grid = Grid(self.flow, masks, ranges_may_change=True)
+        self.grid = Grid(self.flow, like, masks, ranges_may_change=True)
         taken = set(model.nameable)
         self.size_names = fresh_name("tokens", taken), fresh_name("row_tokens", taken)
 
@@ -42,7 +42,7 @@ class Batch:
     @cached_property
     def _strict_grid(self) -> Grid:
         has_ranges = any(map(self.grid.takes_a_range, self.flow.nodes))
-        return Grid(self.flow, self.masks, ranges_may_change=False) if has_ranges else self.grid
+        return Grid(self.flow, self.like, self.masks, ranges_may_change=False) if has_ranges else self.grid
 
     @cached_property
     def _strict_needs(self) -> Needs:
@@ -59,19 +59,23 @@ class Batch:
         return self._if_worth_it(planned(self.grid, self._needs(self.grid, self.shown)))
 
     @cached_property
-    def shown(self) -> dict[str, list[Place]]:
+    def shown(self) -> dict[str, dict[Place, str]]:
         """The outputs that have an axis of tokens, and that need work to be done at padded positions."""
         outputs = (name for name in self.model.outputs if name in self.grid.activations)
-        places = {name: found for name in outputs if (found := places_to_zero(self.grid, name))}
+        places = {
+            name: found
+            for name in outputs
+            if (found := places_to_zero(self.grid, self._strict_needs, self.masks, name))
+        }
 
-        def contractions(ignored: Mapping[str, list[Place]]) -> set[Node]:
+        def contractions(ignored: Mapping[str, Collection[Place]]) -> set[Node]:
             plan = planned(self.grid, self._needs(self.grid, ignored))
             return {node for node in (plan.packed if plan else ()) if self.flow.steps[node].contractions}
 
         most = contractions(places) if places else set()
         return {x: places[x] for x in places if contractions({y: places[y] for y in places if y != x}) != most}
 
-    def _needs(self, grid: Grid, ignored: Mapping[str, Sequence[Place]]) -> Needs:
+    def _needs(self, grid: Grid, ignored: Mapping[str, Collection[Place]]) -> Needs:
         return Needs(grid, {name: ignored.get(name, ()) for name in self.model.outputs}, opset_of(self.model))
 
     def _if_worth_it(self, plan: Plan | None) -> Plan | None:
@@ -115,7 +119,7 @@ class Batch:
         """Why there is no plan at all."""
         readers = self._needs(self.grid, self.shown).readers
         if not readers:
-            return "too little of its work is known to go token by token"
+            return f"too little of its work is known to go token by token, along the axes of {self.like}"
         return f"it is unproved that node {readers[0].name!r} ({readers[0].op_type}) ignores the padded positions"
 
     @cached_property
@@ -124,7 +128,7 @@ class Batch:
 
     @cached_property
     def _positions(self) -> Size:
-        batch, seq = self.model.shape(self.masks[0]) or ()
+        batch, seq = self.model.shape(self.like) or ()
         return batch * seq
 
     def _flops_per_token(self, nodes: Collection[Node]) -> Size:

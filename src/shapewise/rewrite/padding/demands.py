@@ -36,6 +36,11 @@ class VisibleKeys:
     is_causal: bool = False
     is_mask: bool = False  # the tensor is no bias yet, but a mask of [batch, seq] or each row's length
 
+    @property
+    def sources(self) -> list[str]:
+        """The tensors that make the bias."""
+        return [self.bias] if isinstance(self.bias, str) else [name for step in self.bias for name in step.inputs]
+
 
 @dataclass(frozen=True)
 class Weighted:
@@ -60,7 +65,7 @@ class Picked:
 
     node: Node
     place: Place
-    shape: Shape  # for those numbers
+    others: Shape  # the shape for those numbers, with 1 on the axes of the place
 
 
 Demand: TypeAlias = VisibleKeys | Weighted | RowsWith | Picked

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from shapewise.analysis.flow import Flow
@@ -38,27 +38,31 @@ class Place(NamedTuple):
 
 
 class Grid:
-    """The [batch, seq] positions of the inputs in `masks`, followed forward by the index maps.
+    """The [batch, seq] positions of the input `like`, followed forward by the index maps.
 
     An activation is a tensor after a contraction. Only activations are ever packed, so all the other tensors are as in
     the original, and can be computed first. With `ranges_may_change`, dynamic quantisation counts as token by token.
     """
 
-    def __init__(self, flow: Flow, masks: Collection[str], *, ranges_may_change: bool) -> None:
-        self.flow, self.masks, self._ranges_may_change = flow, masks, ranges_may_change
-        self.batch, self.seq = flow.dims(next(iter(masks)))
+    def __init__(self, flow: Flow, like: str, masks: Collection[str], *, ranges_may_change: bool) -> None:
+        self.flow, self.like, self._ranges_may_change = flow, like, ranges_may_change
+        self.batch, self.seq = flow.dims(like)
         self.activations: set[str] = set()
         self.by_token: set[str] = set()  # what is made from a contraction, token by token
-        self.masked = set(masks)  # what is made from the masks' elements
-        self.places: dict[str, dict[Place, None]] = {}
+        self.masked = {name: frozenset([name]) for name in masks}  # the masks from whose elements a tensor is made
+        # Each place has the inputs whose tokens it holds, since two texts may have one shape.
+        self.places: dict[str, dict[Place, frozenset[str]]] = {}
         self._onward: dict[tuple[Step, int, Place], Mapping[int, Place]] = {}
         for name in flow.trace.graph.inputs:
-            self._seed(name)
+            self._seed(name, frozenset([name]).difference(masks))
         for node in flow.nodes:
             self._follow(node)
 
     def at(self, batch_axis: int, token_axis: int) -> Place:
         return Place(Part(batch_axis, self.batch), Part(token_axis, self.seq))
+
+    def masks_in(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(mask for name in names for mask in self.masked.get(name, ()))
 
     def is_sizes(self, node: Node) -> bool:
         """Whether it gives sizes that the graph's inputs settle, so that it need not read its operand."""
@@ -66,21 +70,26 @@ class Grid:
         settled = {size for name in self.flow.trace.graph.inputs for size in self.flow.dims(name)} if values else ()
         return values is not None and all(isinstance(size, int) or size in settled for size in values)
 
-    def _seed(self, name: str) -> None:
+    def _seed(self, name: str, inputs: frozenset[str] = frozenset()) -> None:
         dims = self.flow.dims(name)
         if len(dims) >= 2 and self.flow.same(dims[0], self.batch) and self.flow.same(dims[1], self.seq):
-            self.places.setdefault(name, {}).update(dict.fromkeys([self.at(0, 1), self.at(0, 1).row]))
+            self._add(name, self.at(0, 1), inputs)
+            self._add(name, self.at(0, 1).row, inputs)
+
+    def _add(self, name: str, place: Place, inputs: frozenset[str]) -> None:
+        places = self.places.setdefault(name, {})
+        places[place] = inputs.union(places.get(place, ()))
 
     def _follow(self, node: Node) -> None:
         outputs, reads = list(filter(None, node.outputs)), node.reads
         if self.is_sizes(node) or self.flow.fixed.issuperset(outputs):
             return
-        if not self.masked.isdisjoint(reads):
-            self.masked.update(outputs)
+        if masks := self.masks_in(reads):
+            self.masked.update(dict.fromkeys(outputs, masks))
         for at, name in enumerate(node.inputs):
-            for place in self.places.get(name, ()):
+            for place, inputs in self.places.get(name, {}).items():
                 for output, found in self.onward(node, at, place).items():
-                    self.places.setdefault(node.outputs[output], {})[found] = None
+                    self._add(node.outputs[output], found, inputs)
                     if found.token and (name in self.by_token or self.flow.steps[node].contractions):
                         self.by_token.add(node.outputs[output])
         if node.signature.qualified_name == "Softmax":  # it mixes the keys, and yet leaves each where it was
@@ -110,12 +119,17 @@ class Grid:
                 yield 0, place
         elif not ((operator := flow.steps[node].operator) and operator.random):
             batches, *tokens = (flow.node_map(node).forward(part, at).outputs for part in place.parts)
-            if self.batch == 1:  # it would fit anywhere, so it is always said to start the first axis
-                shapes = {output: flow.dims(name) for output, name in enumerate(node.outputs) if name}
-                batches = {output: Part(0, 1, inner=shape[0]) for output, shape in shapes.items() if shape}
+            if self.batch == 1:
+                batches = {
+                    at: self.single_row(name) for at, name in enumerate(node.outputs) if name and flow.dims(name)
+                }
             for output, batch in batches.items():
                 if all(output in each for each in tokens):
                     yield output, Place(batch, tokens[0][output] if tokens else None)
+
+    def single_row(self, name: str) -> Part:
+        """A batch of 1 would fit anywhere, so it is always said to start the first axis."""
+        return Part(0, 1, inner=self.flow.dims(name)[0])
 
     def takes_a_range(self, node: Node) -> bool:
         return self._ranges_may_change and node.signature.qualified_name in TAKES_A_RANGE

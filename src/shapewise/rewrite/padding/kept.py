@@ -32,9 +32,12 @@ class Kept:
         self.flags = self._flags(sorted(demands, key=repr))  # [batch, seq]
         add, flat = editor.add, editor.add("Reshape", self.flags, [-1])
         self.positions = self.named(add("NonZero", flat), size_name)  # [1, tokens], each as row * seq + column
-        counts = add("CumSum", editor.cast(flat, INT64), 0)
-        # [batch, seq]. A dropped position points at some other token, so that all values stay finite.
-        self.numbers = add("Reshape", add("Sub", counts, 1), self.shape)
+        # A dropped position points at a token of its own row, so that a NaN in one row stays there.
+        ones = editor.cast(self.flags, INT64)
+        counts = add("CumSum", ones, 1)
+        offsets = add("CumSum", editor.add_with_axes("ReduceSum", ones, [1]), 0, exclusive=1)
+        self.ranks = add("Sub", counts, editor.cast(add("Greater", counts, 0), INT64))  # [batch, seq]: in the row
+        self.numbers = add("Add", self.ranks, offsets)  # and in the batch
 
     @staticmethod
     def named(value: ir.Value, size_name: str) -> ir.Value:
@@ -54,12 +57,6 @@ class Kept:
         """Whether nothing is dropped."""
         add = self._editor.add
         return add("Equal", add("Size", self.positions), self.sizes.scalar(self._grid.batch * self._grid.seq))
-
-    @cached_property
-    def ranks(self) -> ir.Value:
-        """As `numbers`, but counted within each row."""
-        add = self._editor.add
-        return add("Sub", add("CumSum", add("Cast", self.flags, to=INT64), 1), 1)
 
     @cached_property
     def columns(self) -> ir.Value:
@@ -133,11 +130,12 @@ class Kept:
     def _picked(self, demand: Picked) -> ir.Value:
         editor, add, (batch, token) = self._editor, self._editor.add, demand.place.parts
         numbers = self.all_positions if is_batch_first(demand.place) else add("Transpose", self.all_positions)
-        leading = max(batch.axis, token.axis) + 1
-        ones = [1] * (len(demand.shape) - leading)
-        numbers = add("Reshape", numbers, [*([0, 0] if leading == 2 else [-1]), *ones])
-        if list(demand.shape[leading:]) != ones:
-            numbers = add("Expand", numbers, list(map(int, demand.shape[leading:])))
+        if batch.axis == token.axis:
+            numbers = add("Reshape", numbers, [-1])
+        if ones := [axis for axis in range(len(demand.others)) if axis not in (batch.axis, token.axis)]:
+            numbers = editor.add_with_axes("Unsqueeze", numbers, ones)
+        if set(demand.others) != {1}:
+            numbers = add("Expand", numbers, list(map(int, demand.others)))
         taken = add("Reshape", editor.copy(demand.node, {0: numbers})[0], [-1])
         zeros = add("Mul", add("Reshape", self.all_positions, [-1]), 0)
         return add("Reshape", add("Greater", add("ScatterElements", zeros, taken, add("Add", taken, 1)), 0), self.shape)
@@ -162,6 +160,6 @@ class Kept:
 
 
 def is_batch_first(place: Place) -> bool:
-    """For a matrix: whether its positions go row after row, and not column after column."""
+    """Whether a tensor's positions go row after row, and not column after column."""
     batch, token = place.parts
     return batch.axis < token.axis or (batch.axis == token.axis and batch.outer == 1)

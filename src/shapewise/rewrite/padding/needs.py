@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
 from shapewise.dims import symbols_of
-from shapewise.graph.dtypes import FLOATS
 from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.rewrite.padding.demands import Demand, Picked, RowsWith, VisibleKeys, Weighted
 from shapewise.rewrite.padding.grid import READS_SHAPE, Grid, Place
 from shapewise.rewrite.padding.kernels import KEYS, QUERIES, VALUES, Kernel, is_causal, kernel_of, unrepeated
+from shapewise.rewrite.padding.products import place_in_other_factor
 from shapewise.rewrite.padding.scores import Masked, is_readable, masking_of, softmax_axis
 
 Proof: TypeAlias = frozenset[Demand]  # the dropped positions do not matter if these are met
@@ -27,11 +27,12 @@ class Needs:
     def __init__(self, grid: Grid, outputs: Mapping[str, Collection[Place]], opset: int) -> None:
         """`outputs` has the places at which each is taken not to matter, to see what making it 0 there would allow."""
         self._grid, self._flow, self._opset = grid, grid.flow, opset
-        real = Weighted(next(iter(grid.masks)), 2, grid.at(0, 1))
+        real = Weighted(grid.like, 2, grid.at(0, 1))
         self.proofs: dict[str, dict[Place, Proof]] = {
             name: dict.fromkeys(places, frozenset([real])) for name, places in outputs.items()
         }
         self.readers: list[Node] = []  # those that may read dropped positions, from the last
+        self.masks_of: dict[str, set[str]] = {}  # by input, the masks that hide its tokens as keys
         self._hidden: dict[tuple[Node, int], dict[Place, Proof]] = {}  # scores that a mask is about to hide
         for node in reversed(self._flow.nodes):
             if node.op_type not in READS_SHAPE and any(map(self._is_read, node.outputs)):
@@ -104,9 +105,10 @@ class Needs:
         proof |= by_query or set()
         if bias not in grid.activations:
             if bias in grid.masked:
-                yield proof | {VisibleKeys(unrepeated(self._flow, bias), 4, keys, queries, causal, kernel.projects)}
+                demand = VisibleKeys(unrepeated(self._flow, bias), 4, keys, queries, causal, kernel.projects)
+                yield proof | {self._noted(demand, node.inputs[at], place)}
         elif len(self._flow.dims(bias)) == 4 and (masked := masking_of(grid, bias, keys.parts)) and masked.name == bias:
-            proof |= {VisibleKeys(masked.steps, 4, keys, queries, causal)}
+            proof |= {self._noted(VisibleKeys(masked.steps, 4, keys, queries, causal), node.inputs[at], place)}
             if is_bias:
                 self._hidden.setdefault(masked.entry, {})[keys] = proof
             else:
@@ -129,29 +131,24 @@ class Needs:
             return None
         rank = len(self._flow.dims(masked.name))
         demand = VisibleKeys(masked.steps, rank, Place(batch, key), next(iter(query), None))
-        return masked, frozenset([demand, *(later[by_query] if by_query else ())])
+        return masked, frozenset([self._noted(demand, softmax.inputs[0], keys), *(later[by_query] if by_query else ())])
+
+    def _noted(self, demand: VisibleKeys, keys: str, place: Place) -> VisibleKeys:
+        for name in self._grid.places.get(keys, {}).get(place, ()):
+            self.masks_of.setdefault(name, set()).update(self._grid.masks_in(demand.sources))
+        return demand
 
     # Products with zeros
 
     def _times_zero(self, node: Node, at: int, place: Place) -> Iterator[Proof]:
-        op_type = node.signature.qualified_name
-        if op_type not in ("Mul", "MatMul") or place.token is None or not is_readable(place):
+        if (found := place_in_other_factor(self._flow, node, at, place)) is None:
             return
-        x, weights = (self._flow.shape(node.inputs[each]) for each in (at, 1 - at))
-        if x is None or weights is None or self._flow.facts[node.inputs[at]].dtype not in FLOATS:
-            return
-        rank = max(len(x), len(weights))
-        place = place.shifted(rank - len(x))
-        if op_type == "MatMul":
-            own, other = (rank - 1, rank - 2) if at == 0 else (rank - 2, rank - 1)
-            if min(len(x), len(weights)) < 3 or place.parts[1].axis != own or place.batch.axis >= rank - 2:
-                return
-            place = Place(place.batch, Part(other, self._grid.seq))
+        place, rank = found
         name = node.inputs[1 - at]
         if name not in self._grid.activations:
             if name in self._grid.masked:
                 yield frozenset([Weighted(name, rank, place)])
-        elif len(weights) == rank:
+        elif len(self._flow.dims(name)) == rank:
             handed_on = ((x, self._handed_on(node, 1 - at, x)) for x in self._grid.places.get(name, ()))
             yield from self._softmax_zeros(name, place, {x: proof for x, proofs in handed_on for proof in proofs})
 
@@ -199,13 +196,21 @@ class Needs:
         grid, flow, op_type = self._grid, self._flow, node.signature.qualified_name
         if op_type not in ("Slice", "Gather", "GatherND", "GatherElements") or at != 0:
             return
-        if not grid.is_matrix(node.inputs[0], place) or not grid.activations.isdisjoint(node.inputs[1:]):
-            return
         dims, result = flow.dims(node.inputs[0]), flow.shape(node.outputs[0])
-        if result is None or any(symbols_of(size) & symbols_of(grid.seq) for size in result):
+        if result is None or not grid.activations.isdisjoint(node.inputs[1:]):
+            return
+        if any(symbols_of(size) & symbols_of(grid.seq) for size in result):
             return  # it may take nearly all the positions
-        leading = max(part.axis for part in place.parts) + 1
-        is_apart = [bool(flow.node_map(node).forward(Part(axis, size)).outputs) for axis, size in enumerate(dims)]
-        rest = (1 if apart and op_type != "GatherElements" else size for size, apart in zip(dims, is_apart))
-        if not all(is_apart[:leading]):
-            yield frozenset([Picked(node, place, (*dims[:leading], *list(rest)[leading:]))])
+        route, (batch, token) = flow.node_map(node).forward, place.parts
+        acts_along = {axis for axis, size in enumerate(dims) if not route(Part(axis, size)).outputs}
+        if token.axis not in acts_along:
+            return
+        # The numbers need their true size only along the axes that it acts along, or that its indices spell out.
+        sized = range(len(dims)) if op_type == "GatherElements" else acts_along
+        others = tuple(
+            size if axis in sized and axis not in (batch.axis, token.axis) else 1 for axis, size in enumerate(dims)
+        )
+        is_merged = batch.axis == token.axis and grid.is_matrix(node.inputs[0], place)
+        is_plain = is_readable(place) and (batch.is_whole or (batch.axis not in sized and op_type != "GatherND"))
+        if (is_merged or is_plain) and all(isinstance(size, int) for size in others):
+            yield frozenset([Picked(node, place, others)])

@@ -84,11 +84,10 @@ def _with_inputs(grid: Grid, node: Node, outputs: Mapping[int, Place]) -> Packed
     inputs, by_column = dict[int, Place](), dict[int, Part]()
     for at, token in by_token.inputs.items():
         name = node.inputs[at]
-        own = (x for x in grid.places.get(name, ()) if x.token == token and grid.is_matrix(name, x))
-        place = Place(by_batch.inputs[at], token) if at in by_batch.inputs else next(own, None)
-        if place and grid.is_matrix(name, place):
-            inputs[at] = place
-        elif place is None and token.is_whole:
+        batch = grid.single_row(name) if grid.batch == 1 else by_batch.inputs.get(at)
+        if batch and grid.is_matrix(name, Place(batch, token)):
+            inputs[at] = Place(batch, token)
+        elif (batch is None or grid.batch == 1) and token.is_whole:
             by_column[at] = token
         else:
             return None

@@ -12,7 +12,6 @@ from shapewise.rewrite.padding.grid import Grid, Place
 
 # The inputs at which the scores may enter. Small scores then move the result only a little.
 _MASKING = {"Add": (0, 1), "Sub": (0,), "Max": (0, 1), "Where": (1, 2), "Cast": (0,)}
-_SCALING = ("Mul", "Div")
 
 
 class Masked(NamedTuple):
@@ -38,7 +37,7 @@ def masking_of(grid: Grid, name: str, parts: list[Part]) -> Masked | None:
     while _has_one_reader(grid, scores) and (step := _step(grid, flow.producer[scores])):
         steps.insert(0, step)
         scores = step.node.inputs[step.inputs.index("")]
-    is_masked = any(not grid.masked.isdisjoint(step.inputs) for step in steps)
+    is_masked = any(grid.masks_in(step.inputs) for step in steps)
     has_one_shape = len(flow.dims(scores)) == len(flow.dims(name)) and all(
         flow.same(flow.dims(scores)[part.axis], part.axis_size) for part in parts
     )
@@ -79,7 +78,7 @@ def _may_hide_keys(grid: Grid, scores: str) -> bool:
             if name in grid.activations:
                 seen.add(name)
                 pending.append(name)
-            elif fact.dtype in FLOATS and not (node.op_type in _SCALING and all(n == 1 for n in fact.dims or ())):
+            elif fact.dtype in FLOATS and (fact.dims is None or any(size != 1 for size in fact.dims)):
                 return True
     return False
 

@@ -10,6 +10,8 @@ from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.named_sizes import named_bounds
 from shapewise.dims import Size
 from shapewise.errors import LimitError, UsageError
+from shapewise.results.pass_report import Tally
+from shapewise.rewrite.engine.driver import excuse_for
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
@@ -34,14 +36,16 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
     advises = request.options.runtime != ONNXRUNTIME and request.selection.get("Attention")
     if not (advises or request.selection.get(RULE)):
         return None
+    batch = None
     try:
         batch = _padded_batch(model, request)
-    except (Refusal, LimitError):
-        return None
-    try:
         return None if batch is None else _by_default(batch, request)
     except (Refusal, LimitError) as refusal:
-        return Done(model, PaddingReport(reason=str(refusal)))
+        return None if batch is None else Done(model, PaddingReport(reason=str(refusal)))
+    except Exception as error:
+        if not (excuse := excuse_for(_RULE, error)):
+            raise
+        return Done(model, Tally(skipped={RULE: excuse}))
 
 
 def _by_default(batch: Batch, request: Request) -> Done | None:
@@ -59,7 +63,7 @@ def _by_default(batch: Batch, request: Request) -> Done | None:
     return Done(model, _report(batch, plan))
 
 
-rule(RULE, whole_graph=True, rounds=True, target=ONNXRUNTIME)(_by_default)  # users choose it like a rule
+_RULE = rule(RULE, whole_graph=True, rounds=True, target=ONNXRUNTIME)(_by_default)  # users choose it like a rule
 
 
 def _on_request(model: SizedModel, request: Request) -> Done | None:
@@ -69,11 +73,8 @@ def _on_request(model: SizedModel, request: Request) -> Done | None:
         raise Refusal(batch.reader)
     shown, expected = batch.shown, None
     if shown:
-        paddings = request.before.roles.masks
-        if (mask := next((name for name in batch.masks if paddings.get(name)), None)) is None:
-            raise Refusal(f"{batch.obstacle}, and no mask says which those are. If one does, give --role NAME=mask")
-        expected = partial(zeroed, mask=mask, padding=paddings[mask] or "", outputs=shown, key=_ZEROED_KEY)
-        batch = Batch(expected(model), batch.masks)
+        expected = partial(zeroed, outputs=shown, paddings=batch.masks, key=_ZEROED_KEY)
+        batch = Batch(expected(model), batch.like, batch.masks)
     changes_ranges = bool(batch.permitted and batch.changes_ranges(batch.permitted))
     model, plan = batch.packed(is_exact=False, metadata={_RANGES_KEY: "real tokens" if changes_ranges else ""})
     nonempty = () if batch.has_fused_attention else batch.symbols
@@ -88,19 +89,20 @@ def _padded_batch(model: SizedModel, request: Request) -> Batch | None:
         raise Refusal("--no-padding promises that there is none")
     if request.budget:
         raise Refusal(_WITH_A_BUDGET)
-    shapes: dict[tuple[Size, ...], list[str]] = {}
-    for name in before.roles.masks or before.roles.tokens:  # a model may make its mask from the token ids
+    masks = before.roles.masks or dict.fromkeys(before.roles.tokens)  # a model may make its mask from the token ids
+    shapes: dict[tuple[Size, ...], str] = {}
+    for name in (*masks, *before.roles.tokens):  # an export may give the ids' dimensions other names than the mask's
         if len(shape := before.shape(name) or ()) == 2 and shape[1] != 1:
-            shapes.setdefault(tuple(shape), []).append(name)
+            shapes.setdefault(tuple(shape), name)
     if before.roles.cache:
         raise Refusal("its KV cache holds the padded positions too")
     if not shapes:
-        raise Refusal("no input is a mask of [batch, seq]. If one is, give --role NAME=mask")
+        raise Refusal("no input is a mask of [batch, seq]. Where one is, give --role NAME=mask")
     if opset_of(model) < FIRST_OPSET:
         raise Refusal(f"it needs --opset {FIRST_OPSET}, or a later one")
     if named_bounds(model):
         return None
-    first, *others = (Batch(model, masks) for masks in shapes.values())
+    first, *others = (Batch(model, like, masks) for like in shapes.values())
     return max(first, *others, key=lambda each: each.share(each.permitted)) if others else first
 
 
