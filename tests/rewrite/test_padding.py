@@ -99,6 +99,60 @@ def test_a_model_that_onnxruntime_has_fused(mask, causal):
         assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds), tolerance=2e-2)
 
 
+def one_head(x, mask, y):
+    return f"""{y}_k = MatMul({x}, w) {y}_t = Transpose<perm=[0,2,1]>({y}_k) {y}_s = MatMul({x}, {y}_t)
+        {y}_c = Cast<to=9>({mask}) {y}_r = Unsqueeze({y}_c, axis) {y}_m = Where({y}_r, {y}_s, hiding)
+        {y}_p = Softmax({y}_m) {y}_a = MatMul({y}_p, {y}_k) {y}_u = MatMul({y}_a, up) {y}_h = Tanh({y}_u)
+        {y} = MatMul({y}_h, down)"""
+
+
+def small(inputs, outputs, nodes, hiding=-3.4e38):
+    proto = model(f"({inputs}) => ({outputs}) <int64[1] axis = {{1}}> {{ {nodes} }}")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(hiding), "hiding"))
+    return with_weights(proto, w=(32, 32), up=(32, 256), down=(256, 32))
+
+
+def embedded(seed=0):
+    return np.random.default_rng(seed).standard_normal((*RIGHT.shape, 32), np.float32)
+
+
+def test_each_output_is_zeroed_by_its_own_mask():
+    inputs = "float[b,n,32] x, int64[b,n] mask, float[b,n,32] other, int64[b,n] other_mask, float[b,n,32] third"
+    nodes = f"{one_head('x', 'mask', 'y')} {one_head('other', 'other_mask', 'z')} unmasked = MatMul(third, w)"
+    proto = small(inputs, "float[b,n,32] y, float[b,n,32] z, float[b,n,32] unmasked", nodes)
+    feeds = {"x": embedded(), "mask": RIGHT, "other": embedded(1), "other_mask": RIGHT[::-1], "third": embedded(2)}
+    y, z, unmasked = outputs_of(proto)(feeds)
+    expected = np.where(RIGHT[..., None], y, 0), np.where(RIGHT[::-1, :, None], z, 0), unmasked
+    assert_same(expected, outputs_of(sw.optimize(proto, skip_padding=True).model)(feeds), tolerance=1e-3)
+
+
+POOLED = "weights = Cast<to=1>(mask) y = Einsum<equation='bnh,bn->bh'>(h, weights)".replace("'", '"')
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_the_nans_of_a_row_of_zeros_stay_in_that_row(options):
+    proto = small(
+        "float[b,n,32] x, int64[b,n] mask", "float[b,32] y", f"{one_head('x', 'mask', 'h')} {POOLED}", -np.inf
+    )
+    feeds = {"x": embedded(), "mask": RIGHT[:, ::-1] * [[0], [1], [1]]}
+    result, (expected,) = sw.optimize(proto, **options), outputs_of(proto)(feeds)
+    assert result.applied["SkipPadding"] == 1 and np.isnan(expected[:, 0]).tolist() == [True, False, False]
+    assert_same([expected], outputs_of(result.model)(feeds), tolerance=1e-3)
+
+
+def test_a_node_that_sums_over_the_rows_of_the_batch():
+    nodes = f'{one_head("x", "mask", "g")} h = Einsum<equation="bnh,cnh->bnh">(g, x) {POOLED}'
+    proto, feeds = small("float[b,n,32] x, int64[b,n] mask", "float[b,32] y", nodes), {"x": embedded(), "mask": RIGHT}
+    result = sw.optimize(proto, skip_padding=True)
+    assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds), tolerance=1e-3)
+
+
+def test_a_refusal_points_to_dimensions_that_have_other_names():
+    proto = Encoder(pooling="plain_sum").build()
+    proto.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rows"
+    assert "reshape --rename" in padding_of(sw.optimize(proto, **RUNTIME))["reason"]
+
+
 def test_what_an_odd_mask_costs():
     encoder = Encoder(pooling="first")
     result = sw.optimize(encoder.build(), **RUNTIME)

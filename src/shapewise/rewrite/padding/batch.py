@@ -117,10 +117,9 @@ class Batch:
     @property
     def reader(self) -> str:
         """Why there is no plan at all."""
-        readers = self._needs(self.grid, self.shown).readers
-        if not readers:
+        if (node := self._needs(self.grid, self.shown).obstacle) is None:
             return f"too little of its work is known to go token by token, along the axes of {self.like}"
-        return f"it is unproved that node {readers[0].name!r} ({readers[0].op_type}) ignores the padded positions"
+        return f"it is unproved that node {node.name!r} ({node.op_type}) ignores the padded positions"
 
     @cached_property
     def _sample(self) -> SampleSizes:

@@ -31,12 +31,21 @@ class Needs:
         self.proofs: dict[str, dict[Place, Proof]] = {
             name: dict.fromkeys(places, frozenset([real])) for name, places in outputs.items()
         }
-        self.readers: list[Node] = []  # those that may read dropped positions, from the last
+        self._readers: list[tuple[Node, str]] = []  # that may read a tensor's dropped positions, from the last
         self.masks_of: dict[str, set[str]] = {}  # by input, the masks that hide its tokens as keys
         self._hidden: dict[tuple[Node, int], dict[Place, Proof]] = {}  # scores that a mask is about to hide
         for node in reversed(self._flow.nodes):
             if node.op_type not in READS_SHAPE and any(map(self._is_read, node.outputs)):
                 self._go_back(node)
+
+    @property
+    def obstacle(self) -> Node | None:
+        """The last node that may read dropped positions, other than those that the model has just masked."""
+
+        def is_masked(name: str) -> bool:
+            return any(place.token for each in self._flow.producer[name].inputs for place in self.proofs.get(each, ()))
+
+        return next((node for node, name in self._readers if not is_masked(name)), None)
 
     def _is_read(self, name: str) -> bool:
         return name in self.proofs
@@ -46,7 +55,7 @@ class Needs:
             places = self._grid.places.get(name, {}) if name in self._grid.activations else {}
             found = {place: proof for place in places if (proof := self.of_input(node, at, place)) is not None}
             if name in self._grid.by_token and not any(place.token for place in found):
-                self.readers.append(node)
+                self._readers.append((node, name))
             earlier = self.proofs.get(name, found)
             self.proofs[name] = {place: proof | earlier[place] for place, proof in found.items() if place in earlier}
         self.proofs.update({name: {} for name in node.signature.captures})

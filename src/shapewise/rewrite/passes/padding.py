@@ -9,7 +9,7 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.named_sizes import named_bounds
 from shapewise.dims import Size
-from shapewise.errors import LimitError, UsageError
+from shapewise.errors import LimitError, ShapewiseError, UsageError
 from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.driver import excuse_for
 from shapewise.rewrite.engine.edit import Refusal
@@ -31,7 +31,7 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
         try:
             return _on_request(model, request)
         except (Refusal, LimitError) as refusal:
-            raise UsageError(f"cannot skip padding: {refusal}") from None
+            raise UsageError(f"cannot skip padding: {refusal}. {_about_names(request)}".rstrip(". ")) from None
     # Without the target, the default rules only say whether skipping would pay.
     advises = request.options.runtime != ONNXRUNTIME and request.selection.get("Attention")
     if not (advises or request.selection.get(RULE)):
@@ -41,9 +41,10 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
         batch = _padded_batch(model, request)
         return None if batch is None else _by_default(batch, request)
     except (Refusal, LimitError) as refusal:
-        return None if batch is None else Done(model, PaddingReport(reason=str(refusal)))
+        return None if batch is None else Done(model, PaddingReport(reason=_about_names(request) or str(refusal)))
     except Exception as error:
-        if not (excuse := excuse_for(_RULE, error)):
+        fault = RuntimeError(str(error)) if isinstance(error, ShapewiseError) else error  # the model has no part in it
+        if not (excuse := excuse_for(_RULE, fault)):
             raise
         return Done(model, Tally(skipped={RULE: excuse}))
 
@@ -54,7 +55,7 @@ def _by_default(batch: Batch, request: Request) -> Done | None:
     if (plan := batch.exact) is None:
         if batch.permitted:
             return _advice(batch, batch.permitted, batch.obstacle, "--skip-padding", changes_outputs=True)
-        return Done(batch.model, PaddingReport(reason=batch.obstacle)) if is_chosen else None
+        return Done(batch.model, PaddingReport(reason=_about_names(request) or batch.obstacle)) if is_chosen else None
     if not is_chosen:
         return _advice(batch, plan, "only results for onnxruntime skip it by default", "--skip-padding")
     if batch.symbols and not batch.has_fused_attention:  # a fused kernel may refuse an empty batch already
@@ -103,7 +104,21 @@ def _padded_batch(model: SizedModel, request: Request) -> Batch | None:
     if named_bounds(model):
         return None
     first, *others = (Batch(model, like, masks) for like in shapes.values())
-    return max(first, *others, key=lambda each: each.share(each.permitted)) if others else first
+    return (
+        max(first, *others, key=lambda each: (each.share(each.permitted), len(each.grid.by_token))) if others else first
+    )
+
+
+def _about_names(request: Request) -> str:
+    """Where no mask has the shape of any token ids, that is the likeliest cause of a refusal."""
+    model, roles = request.before, request.before.roles
+    if roles.cache or not roles.tokens or not roles.masks:
+        return ""
+    ids, mask = roles.tokens[0], next(iter(roles.masks))
+    if not set(map(model.shape, roles.tokens)).isdisjoint(map(model.shape, roles.masks)):
+        return ""
+    sizes = f"{ids} is {model.fact(ids)!r} and {mask} is {model.fact(mask)!r}"
+    return f"{sizes}. If their sizes are always equal, give them the same names with `shapewise reshape --rename`"
 
 
 def _report(batch: Batch, plan: Plan) -> PaddingReport:
