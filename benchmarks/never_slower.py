@@ -63,16 +63,20 @@ CASES = {
     "vit_dynamo": BATCHES,
     "whisper_dynamo": sizes("batch tgt", (1, 1), (1, 32), (1, 224)),
 }
-# The transformers in float. Each is quantised after it is optimised. minilm_int8 and smollm_int4 show the other order.
+# Each is quantised after it is optimised. minilm_int8 and smollm_int4 show the other order. The quantisers find no
+# weight in the originals of silero_vad and ppocr_cls, and fail on those of ppocr_det and minilm_fused.
 QUANTISED = {
-    "int8": ["minilm", "swin_script", "t5_script", "vit_dynamo", "whisper_dynamo", "gpt2_script"],
+    "int8": [
+        *("gpt2_script", "minilm", "swin_script", "t5_script", "vit_dynamo", "whisper_dynamo"),
+        *("magika", "piper", "resnet50_script", "unet_script"),
+    ],
     "int4": ["llama_dynamo", "llama_script"],
 }
 
 
 def quantize(source, path, dtype):
     if dtype == "int8":
-        quantize_dynamic(source, path, op_types_to_quantize=["MatMul", "Gather"])
+        quantize_dynamic(source, path)
     else:
         quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True, accuracy_level=4)
         quantizer.process()

@@ -17,7 +17,7 @@ from support.rewrites import operators, outputs_of, rewritten
 
 TOKENS = {"ids": np.array([[5, 9, 60, 1]]), "places": np.array([[7, 3, 11, 2]])}
 FORMS = {"default": {}, "onnxruntime": {"target": "onnxruntime"}, "opset 23": {"opset": 23}}
-ADVISED = {"op_types_to_quantize": ["MatMul", "Gather"]}
+ADVISED = {"op_types_to_quantize": ["MatMul", "Gather", "Conv", "LSTM"]}
 
 
 def in_int8(proto, folder, **options):

@@ -121,7 +121,7 @@ def quantised_attention(
     if len(weights.dims or ()) > 2:  # these are the keys of a standard Attention
         raise CannotRun(
             "quantize_dynamic made it from a standard Attention, which it takes for onnxruntime's own."
-            ' Quantise again with op_types_to_quantize=["MatMul", "Gather"]'
+            ' Quantise again with op_types_to_quantize=["MatMul", "Gather", "Conv", "LSTM"]'
         )
     return projected_attention(op, x.blank(bias.dtype), weights, bias, mask, past)
 

@@ -19,7 +19,8 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 _RUNTIME_DOMAIN = "com.microsoft"
 _ADVICE = (
     "onnxruntime's quantize_dynamic takes standard Attention for its own operator, and writes a QAttention that cannot"
-    ' load. Give it op_types_to_quantize=["MatMul", "Gather"], or quantise first, or use --target onnxruntime.'
+    ' load. Give it op_types_to_quantize=["MatMul", "Gather", "Conv", "LSTM"], or quantise first, or use'
+    " --target onnxruntime."
 )
 
 
