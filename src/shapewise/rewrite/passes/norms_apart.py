@@ -56,6 +56,8 @@ def _sums_before_norms(graph: GraphProto) -> list[NodeProto]:
 
 def _fuses_more(result: ModelProto, original: ModelProto) -> bool:
     after = _fused_on_loading(result)
+    if any(node.op_type == "MatMulInteger" for node in result.graph.node):
+        after = after[0], 0  # it has been through the quantiser already
     return any(after) and any(map(gt, after, _fused_on_loading(original)))
 
 
