@@ -32,7 +32,7 @@ def test_each_size_gets_its_kernel_and_the_same_outputs(change, options, tmp_pat
     spec = replace(UNSHARED, **change)
     result = fused(spec, **options).model
     before, after = outputs_of(spec.model()), outputs_of(result)
-    expected = {(2, 641, 0): PROMPT, (1, 641, 2): PROMPT, (1, 640, 0): STEP, (2, 641, 2): STEP, (1, 1, 5): STEP}
+    expected = {(2, 641, 0): PROMPT, (1, 641, 2): PROMPT, (1, 384, 0): STEP, (2, 641, 2): STEP, (1, 1, 5): STEP}
     for sizes, kernel in expected.items():
         for mask in ("holes", "left"):
             feeds = spec.feeds(*sizes, mask)

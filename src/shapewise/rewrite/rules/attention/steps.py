@@ -20,7 +20,8 @@ from shapewise.rewrite.rules.operands import input_at
 
 _MARK = "has_steps"
 _QUERY, _PAST_KEY, _PAST_VALUE, _BIAS = 0, 3, 4, 10
-_LONGEST_STEP = 640  # tokens. With more, GroupQueryAttention is the faster, since it skips the keys after each query
+# Tokens. With more, GroupQueryAttention is as fast or faster, since it skips the keys after each query.
+_LONGEST_STEP, _LONGEST_STEP_WITH_BIAS = 384, 640
 
 
 def mark_for_steps(kernel: ir.Node) -> None:
@@ -53,20 +54,23 @@ def _either_kernel(edit: Edit, kernel: ir.Node) -> Sequence[ir.Value]:
             attributes |= {"unidirectional": 1, "mask_filter_value": LOWEST}
         return edit.add_node("com.microsoft.MultiHeadAttention", inputs, attributes, len(results)).outputs
 
-    condition = _is_long_prompt(edit, kernel.inputs[_QUERY], kernel.inputs[_PAST_KEY])
+    longest_step = _LONGEST_STEP_WITH_BIAS if bias else _LONGEST_STEP
+    condition = _is_long_prompt(edit, kernel.inputs[_QUERY], kernel.inputs[_PAST_KEY], longest_step)
     prompt, step = edit.add_body(for_prompt, [], results), edit.add_body(for_step, [], results)
     return edit.add_node("If", [condition], {"then_branch": prompt, "else_branch": step}, len(results)).outputs
 
 
-def _is_long_prompt(edit: Edit, query: ir.Value | None, past: ir.Value | None) -> ir.Value:
+def _is_long_prompt(edit: Edit, query: ir.Value | None, past: ir.Value | None, longest_step: int) -> ir.Value:
     """Many tokens, in one row or without a past, as every release takes them. Also none, which crash the other kernel.
 
     That is seq * ((batch - 1) * past + is_short) == 0, which layers with the same sizes share.
     """
-    if (key := ("is long", *edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])) not in edit.memory:
+    if (
+        key := ("is long", longest_step, *edit.simplest_shape(query)[:2], edit.simplest_shape(past)[2])
+    ) not in edit.memory:
         shapes = edit.add("Concat", edit.add("Shape", query), edit.add("Shape", past), axis=0)
         batch, seq, cached = (edit.add("Gather", shapes, at) for at in (0, 1, 5))  # of [batch, seq, _, _, _, past, _]
-        is_short = edit.add("Cast", edit.add("Less", seq, _LONGEST_STEP + 1), to=INT64)
+        is_short = edit.add("Cast", edit.add("Less", seq, longest_step + 1), to=INT64)
         obstacles = edit.add("Add", edit.add("Mul", edit.add("Sub", batch, 1), cached), is_short)
         edit.memory[key] = edit.add("Equal", edit.add("Mul", seq, obstacles), 0)
     condition: ir.Value = edit.memory[key]
