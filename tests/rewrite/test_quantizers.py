@@ -1,11 +1,13 @@
 """onnxruntime's quantisers, run on a result, do what they do to the original."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import shapewise as sw
@@ -13,6 +15,7 @@ from shapewise.rewrite.engine.names import graphs_in
 
 from support.encoder import encoder, operators_in, operators_when_loaded, with_weights
 from support.models import model
+from support.padded import Encoder
 from support.rewrites import operators, outputs_of, rewritten
 
 TOKENS = {"ids": np.array([[5, 9, 60, 1]]), "places": np.array([[7, 3, 11, 2]])}
@@ -123,3 +126,56 @@ def test_the_names_that_the_quantiser_makes_up_bring_no_slow_norm_about(tmp_path
     forms = proto, sw.optimize(proto, "default-NormApart").model, sw.optimize(proto).model
     fused = [operators_when_loaded(in_int8(each, tmp_path), tmp_path)["SkipLayerNormalization"] for each in forms]
     assert fused == [0, 1, 0]
+
+
+class Calibration(CalibrationDataReader):
+    def __init__(self, feeds):
+        self._left = iter([feeds])
+
+    def get_next(self):
+        return next(self._left, None)
+
+
+def run_with_default_options(proto, feeds, folder):
+    """In a process of its own, since a fault here is an abort."""
+    onnx.save(proto, folder / "result.onnx")
+    np.savez(folder / "feeds.npz", **feeds)
+    code = "import numpy, onnxruntime as o; o.InferenceSession('result.onnx').run(None, dict(numpy.load('feeds.npz')))"
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+
+
+@pytest.mark.parametrize("opset", [17, 21])
+@pytest.mark.parametrize("order", ["quantised first", "optimised first"])
+def test_static_quantisation_of_a_padded_classifier_loads(order, opset, tmp_path):
+    padded = Encoder(pooling="first", opset=opset)
+    proto, feeds = padded.build(), padded.feeds(np.array([[1, 1, 1, 1], [1, 1, 0, 0]]))
+    if order == "optimised first":
+        proto = sw.optimize(proto, target="onnxruntime").model
+    weighted = {each.name for each in proto.graph.initializer}
+    others = [node for node in proto.graph.node if weighted.isdisjoint(node.input)]
+    for at, node in enumerate(proto.graph.node):
+        node.name = node.name or f"node{at}"
+    options = {"op_types_to_quantize": ["MatMul"], "nodes_to_exclude": [node.name for node in others]}
+    onnx.save(proto, tmp_path / "float.onnx")
+    quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(feeds), **options)
+    quantised = onnx.load(tmp_path / "int8.onnx")
+    result = (
+        sw.optimize(quantised, target="onnxruntime", verify=True).model if order == "quantised first" else quantised
+    )
+    run_with_default_options(result, feeds, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) t = Transpose(d) y = Exp(t)",
+        "e = Exp(x) t = Transpose(e) q = QuantizeLinear(t, s, z) d = DequantizeLinear(q, s, z) y = Exp(d)",
+    ],
+)
+def test_a_move_beside_a_pair_in_int8_gets_its_own(nodes, tmp_path):
+    proto = model(f"(float[n,4] x) => (float[4,n] y) <float s = {{0.05}}, int8 z = {{3}}> {{ {nodes} }}", 19)
+    assert "QuantizedPair" not in sw.optimize(proto).applied
+    result, feeds = sw.optimize(proto, opset=21), {"x": np.linspace(-9, 9, 12, dtype=np.float32).reshape(3, 4)}
+    assert result.applied["QuantizedPair"] == 1
+    np.testing.assert_array_equal(outputs_of(result.model)(feeds), outputs_of(proto)(feeds))
+    run_with_default_options(result.model, feeds, tmp_path)

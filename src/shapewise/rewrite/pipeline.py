@@ -13,6 +13,7 @@ from shapewise.rewrite.passes.norms_apart import keep_norms_apart
 from shapewise.rewrite.passes.opsets import raise_opset
 from shapewise.rewrite.passes.ordering import reorder_nodes
 from shapewise.rewrite.passes.padding import skip_padding
+from shapewise.rewrite.passes.quantized_pairs import complete_quantized_pairs
 from shapewise.rewrite.passes.quantizers import prepare_for_quantizers
 from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
 from shapewise.rewrite.passes.shared_cache import share_cache
@@ -30,6 +31,7 @@ PASSES: list[Pass] = [
     skip_padding,
     fold_key_bias,
     keep_norms_apart,
+    complete_quantized_pairs,
     reorder_nodes,
     keep_pattern_off,
     tile_to_budget,

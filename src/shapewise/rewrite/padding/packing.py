@@ -96,7 +96,9 @@ class _Packer:
         """With one axis for the positions."""
         if _is_merged(place):
             return x
-        return self._editor.add("Reshape", x, [-1, *map(int, self._grid.flow.dims(name)[2:])])
+        rest = list(map(int, self._grid.flow.dims(name)[2:]))
+        # After quantize_static, onnxruntime aborts on loading where a subgraph reads a Reshape, and not a Flatten.
+        return self._editor.add("Flatten", x, axis=2) if len(rest) == 1 else self._editor.add("Reshape", x, [-1, *rest])
 
 
 def _is_merged(place: Place) -> bool:
