@@ -165,7 +165,7 @@ def test_a_prompt_may_be_padded_on_the_right():
         (1, [[1] * 9] * 2, 6, "the KV cache must hold the past"),
         (3, [[1] * 12] * 2, 6, "the KV cache must hold the past"),
         (1, [[1] * 7] * 2, 6, "shape"),
-        (3, [[1] * 8] * 2, 6, "shape|total_sequence_length"),
+        (3, [[1] * 8] * 2, 6, "shape|must have room for the new tokens"),
     ],
 )
 def test_what_cannot_be_honoured_fails(spec, seq, mask, capacity, message):
@@ -308,6 +308,12 @@ def test_verification_binds_longer_buffers(monkeypatch):
         (replace(DECODER, mask="causal"), {}, "no input is a mask"),
         (replace(DECODER, width=6, value_width=6), {}, "multiple of 8"),
         (replace(DECODER, value_width=16), {}, "one width"),
+        (ALIBI, {"fix": {"seq": 3}}, "only in a step of one token, and the model takes 3"),
+        (
+            replace(DECODER, half=True, rotary=False, fill=HALF_LOWEST, masking="where"),
+            {},
+            "not proved to be a float16",
+        ),
     ],
 )
 def test_refusals(spec, options, reason):
@@ -332,6 +338,102 @@ def test_other_kinds_of_mask(padding, token):
     np.testing.assert_allclose(Bound(result, feeds, 5)(feeds)[0], outputs_of(proto)(feeds)[0], atol=1e-4)
     with pytest.raises(Exception, match="may end in padding"):
         Bound(result, feeds, 5)(feeds | {"attention_mask": np.float32([[token, token, padding]])})
+
+
+def example_with(*changes, mask=None):
+    """Each change is a node's text. It takes the place of the node with its last output, or else goes before the next."""
+    proto = onnx.load(EXAMPLE)
+    nodes, pending = list(proto.graph.node), []
+    for node in map(onnx.parser.parse_node, changes):
+        pending.append(node)
+        for at in [at for at, old in enumerate(nodes) if old.output == node.output]:
+            nodes[at : at + 1], pending = pending, []
+    graph = helper.make_graph(nodes, "g", proto.graph.input, proto.graph.output, proto.graph.initializer)
+    if mask:
+        graph.input[1].CopyFrom(helper.make_tensor_value_info("attention_mask", onnx.TensorProto.INT64, mask))
+    return helper.make_model(graph, opset_imports=proto.opset_import, ir_version=proto.ir_version)
+
+
+def example_step(mask, seq=2):
+    """The feeds for some tokens after three."""
+    rng, names = np.random.default_rng(0), [f"past.{n}.{part}" for n in (0, 1) for part in ("key", "value")]
+    pasts = {name: rng.random((2, 4, 3, 8), np.float32) for name in names}
+    return {"input_ids": np.full((2, seq), 7), "attention_mask": mask, **pasts}
+
+
+@pytest.mark.parametrize(
+    ("dims", "changes"),
+    [
+        (["batch", "seq", "total"], ["a = Constant<value_ints=[1]>()", "by_key = Unsqueeze(attention_mask, a)"]),
+        (["batch", 1, "seq", "total"], ["by_key = Identity(attention_mask)"]),
+        (["batch", 1, 1, "total"], ["by_key = Identity(attention_mask)"]),
+        (["seq", "total"], ["by_key = Identity(attention_mask)"]),
+        (["total"], ["by_key = Identity(attention_mask)"]),
+    ],
+)
+def test_a_mask_of_any_rank_may_not_end_in_padding(dims, changes):
+    proto = example_with("given = Identity(attention_mask)", *changes, mask=dims)
+    mask = np.ones([{"batch": 2, "seq": 2, "total": 5}.get(each, 1) for each in dims], np.int64)
+    mask[..., 0] = 0
+    if "seq" in dims:
+        mask[..., 0, -1] = 0  # it is in the first query's future
+    result, feeds = shared(proto, verify=True), example_step(mask)
+    np.testing.assert_allclose(Bound(result, feeds, 9)(feeds)[0], outputs_of(proto)(feeds)[0], atol=1e-4)
+    with pytest.raises(Exception, match="may end in padding"):
+        Bound(result, feeds, 9)(feeds | {"attention_mask": np.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, 4)])})
+
+
+def test_a_mask_whose_padding_is_not_known_needs_a_role():
+    proto = example_with("real = Cast<to=1>(by_key)", "root = Sqrt(real)", "is_token = Cast<to=9>(root)")
+    with pytest.raises(sw.UsageError, match=r"which value of 'attention_mask' means padding.*--role"):
+        shared(proto)
+    result = shared(sw.analyze(proto, roles={"attention_mask": "mask:0"}))
+    feeds = example_step(np.array([[1] * 5 + [0] * 4] * 2))
+    with pytest.raises(Exception, match="may end in padding"):
+        Bound(result, feeds, 9)(feeds)
+
+
+def test_tokens_are_taken_back_unbound_by_cutting_the_pasts():
+    result, feeds = outputs_of(shared(DECODER.model()).model), DECODER.feeds(2, 3, 4, "ones")
+    longer = {name: np.pad(feeds[name], [(0, 0), (0, 0), (0, 1), (0, 0)]) for name in ("past_k", "past_v")}
+    with pytest.raises(Exception, match="must have room for the new tokens, or be exactly as long as the past"):
+        result(feeds | longer)
+    assert_agree(DECODER, outputs_of(DECODER.model())(feeds), result(feeds))
+
+
+@pytest.mark.parametrize("seq", [1, 2])
+def test_positions_that_are_cut_from_the_mask(seq):
+    """The presents' lengths then depend on the mask's, and only a requirement makes them `past + seq`."""
+    proto = example_with(
+        "columns = Range(zero, total_length, one)",
+        "picked = Gather<axis=1>(attention_mask, columns)",
+        "sums = CumSum(attention_mask, one)",
+        "axis = Constant<value_ints=[1]>()",
+        f"end = Constant<value_ints=[{2**63 - 1}]>()",
+        "cut = Slice(sums, past, end, axis)",
+        'positions = Gather("embed.positions", cut)',
+        "given = Identity(picked)",
+        "rows = Shape(input_ids)",
+        "heads = Constant<value_ints=[4, 8]>()",
+        "by_head = Concat<axis=0>(rows, heads)",
+        *(f"query_split_{n} = Reshape(query_flat_{n}, by_head)" for n in (0, 1)),
+    )
+    feeds = example_step(np.array([[0, 1, 1] + [1] * seq, [1] * (3 + seq)]), seq)
+    result = shared(proto, verify=True)
+    np.testing.assert_allclose(Bound(result, feeds, 9)(feeds)[0], outputs_of(proto)(feeds)[0], atol=1e-4)
+
+
+def test_a_cache_that_an_earlier_result_left_outside_its_kernel():
+    with pytest.raises(sw.UsageError, match=r"fused before.*as it was exported"):
+        shared(sw.optimize(replace(ALIBI, kv_heads=1).model(), **RUNTIME).model)
+
+
+def test_a_present_that_another_node_reads():
+    proto = DECODER.model()
+    proto.graph.node.append(helper.make_node("Neg", [proto.graph.output[0].name], ["negated"], "other"))
+    proto.graph.output.append(helper.make_tensor_value_info("negated", onnx.TensorProto.FLOAT, [None] * 4))
+    with pytest.raises(sw.UsageError, match="the Neg node 'other' does"):
+        shared(proto)
 
 
 def test_a_models_own_kernel_gets_its_length_from_the_mask():

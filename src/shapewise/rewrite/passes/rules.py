@@ -8,15 +8,13 @@ from onnx import GraphProto
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import LazyModel
-from shapewise.graph.metadata import write_entries
+from shapewise.graph.metadata import NO_PADDING, write_entries
 from shapewise.io.source import Source
 from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.attempts import Attempts
 from shapewise.rewrite.engine.names import graphs_in
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.request import Done, Request
-
-_NO_PADDING_KEY = "shapewise.no_padding"  # in the model's metadata: the masks that must be all ones
 
 
 def apply_rules(model: SizedModel, request: Request) -> Done:
@@ -30,7 +28,7 @@ def apply_rules(model: SizedModel, request: Request) -> Done:
     attempts = Attempts(request.before, model, selection, Pricing(request.sizes), request.options)
     outcome = attempts.best_outcome()
     if outcome.all_ones:
-        write_entries(outcome.source.proto, {_NO_PADDING_KEY: ",".join(outcome.all_ones)})
+        write_entries(outcome.source.proto, {NO_PADDING: ",".join(outcome.all_ones)})
 
     def blame(fails: Callable[[Source], bool]) -> str:
         if (rewrite := attempts.first_at_fault(outcome, fails)) is None:

@@ -16,15 +16,11 @@ from shapewise.rewrite.options import ONNXRUNTIME, RUNTIME_FROM
 from shapewise.rewrite.request import Done, Request
 from shapewise.rewrite.shared_cache.calls import FEWEST_KEYS_TO_STACK
 from shapewise.rewrite.shared_cache.decoder import LENGTH_AXIS, Unshareable, decoder_of, shared_already
+from shapewise.rewrite.shared_cache.reasons import why_no_kernel
 from shapewise.rewrite.shared_cache.sharing import Sharing
 from shapewise.runtime.buffers import Buffers
 from shapewise.runtime.session import operators_in
 from shapewise.units import counted
-
-_NO_KERNEL = (
-    "no kernel can write it in place. A past must go straight into the Concat that makes its present, whose only reader"
-    " is a fused block, and keys and values must have one width, which is a multiple of 8"
-)
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class SharedCache(Report):
         notes = [
             f"{capacity} is now the buffers' capacity, and a present is at least that long.",
             f"{self.mask} must be exactly as long as the past and the new tokens.",
-            "After a past, the result fails if a row of it ends in padding.",
+            "After a past, the result fails if a row of it has a token and ends in padding.",
         ]
         warnings = [f"No kernel writes these in place, so each run copies them: {', '.join(self.copied)}"]
         yield Section("Shared KV cache", remark, notes=notes, warnings=warnings if self.copied else [], is_warning=True)
@@ -76,7 +72,7 @@ def share_cache(model: SizedModel, request: Request) -> Done | None:
     decoder = decoder_of(model, request.before)
     sharing = Sharing(decoder, request.options.oldest_release(opset_of(model)))
     if not sharing.kernels:
-        raise Unshareable(_NO_KERNEL)
+        raise Unshareable(f"no kernel can write it in place: {why_no_kernel(sharing.editor, decoder, request.before)}")
     sharing.editor.metadata[SHARED_CACHE] = json.dumps({"mask": decoder.mask, "pairs": decoder.pairs})
     try:
         result = sharing.result()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 from shapewise.analysis import Roles, SizedModel, model_of
 from shapewise.analysis.roles.caches import growing_axes
 from shapewise.analysis.roles.record import PAST, TOTAL
-from shapewise.dims import Size, Substitution, symbols_of
+from shapewise.dims import Size, Substitution, eq, le, symbols_of
 from shapewise.dims.expr.atoms import Extreme
 from shapewise.dims.expr.core import atom_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import UsageError
+from shapewise.graph.metadata import NO_PADDING
 from shapewise.infer.inputs import fresh_name
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.interface import dim_protos
@@ -30,13 +33,17 @@ class Decoder:
     model: SizedModel  # in which the mask's length is a symbol of its own
     pairs: dict[str, str]  # each past that grows by the new tokens, and its present
     mask: str
-    padding: str | None  # the mask's value for it, as in `Roles`
+    padding: str  # the mask's value for it, as in `Roles`
     new: Size  # the number of new tokens
 
     @property
     def total(self) -> Size:
         """The length of the mask."""
         return (self.model.shape(self.mask) or ())[-1]
+
+    @property
+    def batch(self) -> Size:
+        return (self.model.shape(next(iter(self.pairs))) or ())[0]
 
     def capacity(self, past: str) -> Size:
         """The size that was the past's length, and becomes its buffer's."""
@@ -97,9 +104,9 @@ def decoder_of(model: SizedModel, original: SizedModel) -> Decoder:
         raise Unshareable(_why_none_grows(roles))
     if len(set(growths.values())) > 1:
         raise Unshareable(f"its parts grow by different lengths: {', '.join(sorted(set(map(str, growths.values()))))}")
-    mask = _mask_of(original, {(original.shape(past) or ())[LENGTH_AXIS] for past in growths})
     pairs, new = {past: roles.cache[past] for past in growths}, next(iter(growths.values()))
-    decoder = Decoder(_with_own_length(model, mask), pairs, mask, roles.masks[mask], new)
+    mask, padding = _mask_of(original, {(original.shape(past) or ())[LENGTH_AXIS] for past in growths}, new)
+    decoder = Decoder(_with_own_length(model, mask), pairs, mask, padding, new)
     for name in (each for each in model.inputs if each not in pairs):
         if any(map(decoder.depends_on_past, decoder.model.shape(name) or ())):
             raise Unshareable(f"{name!r} is as long as the past, but does not come out again with the new tokens added")
@@ -111,9 +118,18 @@ def _growth(model: SizedModel, past: str, present: str) -> Size | None:
     shape, changed = model.shape(past) or (), growing_axes(model.fact(past), model.fact(present))
     if len(shape) != 4 or [old for old, _ in changed] != [length := shape[LENGTH_AXIS]]:
         return None
-    new = changed[0][1] - length
-    is_from_other_inputs = symbols_of(new) <= set(model.symbols) - {str(length)}
-    return new if str(length) in model.symbols and shape.count(length) == 1 and is_from_other_inputs else None
+    if str(length) not in model.symbols or shape.count(length) != 1:
+        return None
+    growths = (each - length for each in _equals_of(model, changed[0][1]))
+    return next((new for new in growths if symbols_of(new) <= set(model.symbols) - {str(length)}), None)
+
+
+def _equals_of(model: SizedModel, size: Size) -> Iterator[Size]:
+    """The size, and what the model requires it to equal. Positions cut from the mask put its length into others."""
+    yield size
+    for relation, *alternatives in filter(None, model.clauses):
+        if relation.sign == "==" and not alternatives:
+            yield from (b for a, b in permutations((relation.left, relation.right)) if a == size)
 
 
 def _why_none_grows(roles: Roles) -> str:
@@ -122,22 +138,34 @@ def _why_none_grows(roles: Roles) -> str:
     return "no past is [batch, heads, length, width] and is proved to come out again whole, with the new tokens added"
 
 
-def _mask_of(model: SizedModel, pasts: set[Size]) -> str:
-    """The mask whose last axis covers the past and the new tokens."""
+def _mask_of(model: SizedModel, pasts: set[Size], new: Size) -> tuple[str, str]:
+    """The mask whose last axis covers the past and the new tokens, and its value for padding."""
     roles, names = model.roles, set(map(str, pasts))
 
     def covers_both(length: Size) -> bool:
         if roles.symbols.get(str(length)) == TOTAL:
             return any(str(length) in used and not names.isdisjoint(used) for used in map(names_in, model.clauses))
-        return length not in pasts and not names.isdisjoint(symbols_of(length))
+        ties = {tie(past + new, length) for past in pasts for tie in (eq, le)} | {eq(length, x + new) for x in pasts}
+        is_tied = any(not ties.isdisjoint(clause) for clause in model.clauses)
+        return length not in pasts and (is_tied or not names.isdisjoint(symbols_of(length)))
 
     masks = [name for name in roles.masks if (shape := model.shape(name)) and covers_both(shape[-1])]
+    if not masks and any(entry.key == NO_PADDING for entry in model.source.proto.metadata_props):
+        raise Unshareable(
+            "an earlier --no-padding freed its mask's length. Give both options the model as it was exported"
+        )
     if not masks:
         raise Unshareable(
             "no input is a mask of the past and the new tokens, so nothing would say how full a buffer is."
             " Export the model with an attention mask"
         )
-    return masks[0]
+    for name in masks:
+        if (padding := roles.masks[name]) is not None:
+            return name, padding
+    raise Unshareable(
+        f"the graph does not show which value of {masks[0]!r} means padding, so a mask that is padded to the buffer's"
+        f" length could not be told from a full one. Say so with --role {masks[0]}=mask:0, or mask:1 or mask:-inf"
+    )
 
 
 def _with_own_length(model: SizedModel, mask: str) -> SizedModel:

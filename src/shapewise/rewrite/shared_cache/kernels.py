@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from shapewise.dims import Size, Substitution
+from shapewise.dims import Dim, Size, Substitution
 from shapewise.rewrite.engine.edit import Edit, qualified_name
 from shapewise.rewrite.rules.attention.bias import ABSORBING
 from shapewise.rewrite.rules.attention.by_row import kernel_behind
@@ -101,7 +101,7 @@ def _heads_of(edit: Edit, decoder: Decoder, call: ir.Node) -> Heads | None:
     (_, queries, hidden), keys, values = (edit.fact(operand(call, at)).shape for at in range(3))
     count = call.attributes["num_heads"].as_int()
     groups, width = call.attributes.get_int("kv_num_heads", count), hidden // count
-    rows = 1 if qualified_name(call) == GROUPED else _for_one_token(decoder, queries)
+    rows = 1 if qualified_name(call) == GROUPED else _for_one_token(decoder, decoder.from_mask(queries))
     if not isinstance(rows, int) or not isinstance(width, int) or width % 8 or keys != values:
         return None
     return Heads(groups, count // groups * rows, width, is_stacked=rows > 1)
@@ -111,7 +111,8 @@ def _fills_rows_alike(edit: Edit, decoder: Decoder, call: ir.Node) -> bool:
     """Whether each row has the whole past and all the new tokens. A model's own kernel may give rows other lengths."""
     total = edit.fact(call.inputs[3]).shape[2] + decoder.new
     wanted = ((input_at(call, at), size) for at, size in ((5, total - 1), (6, total), (16, decoder.new)))
-    return all(_repeated_size(edit, x) == size for x, size in wanted if x)
+    found = ((_repeated_size(edit, x), size) for x, size in wanted if x)
+    return all(isinstance(own, int | Dim) and decoder.from_mask(own) == decoder.from_mask(size) for own, size in found)
 
 
 def _repeated_size(edit: Edit, value: ir.Value) -> object:

@@ -41,7 +41,7 @@ class Sharing:
         readers = {value: [use for use in value.uses() if use.node not in taken] for value in (*pasts, *presents)}
         self._go_to_start()
         lengths = Lengths(editor, decoder)
-        guard = lengths.guard()
+        guard = lengths.guard(is_grouped=any(kernel.is_grouped for kernel in self.kernels))
         for buffer, uses in readers.items():
             self._show_only_tokens(lengths, buffer, lengths.past if buffer in pasts else lengths.total, uses)
         for kernel, fill in zip(self.kernels, fills):
