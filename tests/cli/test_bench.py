@@ -15,6 +15,7 @@ from shapewise.runtime import resident, runner
 from shapewise.runtime.measuring import in_fresh_process
 
 from support.cli import DECODER, refusal, run, run_json, saved
+from support.fused import DECODER as GROUPED_DECODER
 from support.models import model
 
 QUICK = ("--seconds", "0")
@@ -187,6 +188,52 @@ def test_a_result_of_shared_cache_runs_beside_its_original():
     shared = sw.optimize(original, target="onnxruntime", shared_cache=True)
     found = sw.bench(original, shared, at={"batch": 2, "seq": 1, "past": 15}, padding=0.25, seconds=0)
     assert [each.shared_cache for each in found.models] == [False, True]
+
+
+def test_a_shared_cache_holds_the_tokens_that_its_mask_covers():
+    proto = onnx.load(DECODER.with_name("masked_decoder.onnx"))
+    proto.graph.input.append(
+        onnx.helper.make_tensor_value_info("position_ids", onnx.TensorProto.INT64, ["batch", "seq"])
+    )
+    next(node for node in proto.graph.node if node.output == ["positions"]).input[1] = "position_ids"
+    shared = sw.optimize(proto, target="onnxruntime", shared_cache=True)
+    step = sw.bench(shared, at={"batch": 2, "seq": 2, "past": 1024, "total": 20}, padding=0.25, seconds=0).feeds
+    assert step["position_ids"].tolist() == [[18, 19]] * 2 and step["attention_mask"][1, [0, -1]].tolist() == [0, 1]
+    prompt = sw.bench(shared, at={"batch": 2, "seq": 4, "past": 1024, "total": 4}, padding=0.25, seconds=0).feeds
+    assert prompt["position_ids"][0].tolist() == [0, 1, 2, 3] and prompt["attention_mask"][1].tolist() == [1, 1, 0, 0]
+
+
+def test_a_shared_cache_does_the_work_of_its_original(monkeypatch):
+    original, jobs = GROUPED_DECODER.model(), []
+    shared = sw.optimize(original, target="onnxruntime", shared_cache=True)
+    monkeypatch.setattr(result, "in_fresh_process", lambda call, job, *rest: jobs.append(job) or call(job, *rest))
+    sw.bench(original, shared, at={"batch": 1, "seq": 1, "past": 600}, seconds=0)
+    # The buffer has a row for the new token, and a spare one for the second head that shares a key.
+    assert [(job.feeds["past_k"].shape[2], job.feeds["mask"].shape[1]) for job in jobs[:2]] == [(600, 601), (602, 601)]
+    original = onnx.load(DECODER.with_name("masked_decoder.onnx"))
+    picking = next(node for node in original.graph.node if node.output == ["given"])
+    picking.CopyFrom(onnx.helper.make_node("Identity", ["attention_mask"], ["given"]))
+    shared = sw.optimize(original, target="onnxruntime", shared_cache=True)
+    with pytest.raises(sw.UsageError, match="would not do the same work"):  # the original broadcasts this mask
+        sw.bench(original, shared, at={"batch": 1, "seq": 1, "past": 9, "total": 1})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "array", "message"),
+    [
+        ("float", np.zeros(2, [("a", "f4"), ("b", "f4")]), "needs an array of numbers, not of"),
+        ("float", np.zeros(2, "V2"), "needs an array of numbers, not of"),
+        ("float", np.array(["2020"], "M8[Y]"), "not of datetime64"),
+        ("int64", np.array([1], "m8[s]"), "not of timedelta64"),
+        ("float", np.array([1j]), "cannot hold complex numbers"),
+        ("string", np.array([1]), "needs an array of strings, not of int64"),
+        ("string", np.array([b"\xff"]), "not UTF-8"),
+        ("bfloat16", np.ones(2), "input 'x' is bfloat16, which onnxruntime does not exchange"),
+    ],
+)
+def test_arrays_that_cannot_be_fed(tmp_path, dtype, array, message):
+    np.save(path := tmp_path / "x.npy", array)
+    assert message in refusal("bench", saved(tmp_path, f"({dtype}[n] x) => (y) {{ y = Shape(x) }}"), "--inputs", path)
 
 
 def test_padding_needs_a_mask_that_is_made_up(tmp_path):

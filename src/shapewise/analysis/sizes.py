@@ -199,6 +199,10 @@ def _valued(name: str, array: np.ndarray, dtype: int) -> Tensor:
         return Tensor(dtype, array.shape)
     if array.dtype.kind in "OUS":
         raise UsageError(f"input {name!r} needs a shape (a tuple) or an array of numbers")
+    if array.dtype.kind in "mM" or array.dtype.type is np.void:
+        raise UsageError(f"input {name!r} needs an array of numbers, not of {array.dtype}")
+    if array.dtype.kind == "c" and dtype != UNDEFINED and helper.tensor_dtype_to_np_dtype(dtype).kind != "c":
+        raise UsageError(f"input {name!r} is {name_of(dtype)}, which cannot hold complex numbers")
     if dtype == UNDEFINED:
         dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,15 @@ _SPARE_ROWS = 131  # more than the heads that share a key, each of which a long 
 
 def has_shared_cache(proto: ModelProto) -> bool:
     return any(entry.key == SHARED_CACHE for entry in proto.metadata_props)
+
+
+def mask_of_shared_cache(model: SizedModel) -> str | None:
+    """The input that, by the model's metadata, says how full its buffers are."""
+    stated = {entry.key: entry.value for entry in model.source.proto.metadata_props}
+    with suppress(ValueError, TypeError, KeyError):
+        if (mask := json.loads(stated[SHARED_CACHE])["mask"]) in model.inputs and model.shape(mask):
+            return str(mask)
+    return None
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from shapewise.analysis import Roles, SizedModel
 from shapewise.analysis.roles.inputs import table_lengths
-from shapewise.analysis.roles.record import ADDITIVE, BATCH, PAST, SEQUENCE
+from shapewise.analysis.roles.record import ADDITIVE, BATCH, PAST, SEQUENCE, TOTAL
 from shapewise.dims import Dim
 from shapewise.errors import UsageError
+from shapewise.runtime.buffers import mask_of_shared_cache
 from shapewise.runtime.feeds import feeds_like
 
 GIVEN = "given"
@@ -34,7 +35,7 @@ def typical_inputs(
     facts = {name: model.fact(name) for name in model.inputs if name not in given}
     padded = {} if padding is None else _masks_to_pad(model, roles, given)
     tables, rng = table_lengths(model.narrowing.general.trace, model.inputs), np.random.default_rng(0)
-    past = max((int(model.sizes.get(name, 0)) for name in roles.symbols_for(PAST)), default=0)
+    past = _tokens_so_far(model, roles)
 
     def typical(name: str, plain: NDArray[Any]) -> Fed:
         if facts[name].values is not None and name in model.given.inputs:
@@ -64,6 +65,23 @@ def typical_inputs(
     made = {name: typical(name, plain) for name, plain in feeds_like(facts, integers).items()}
     made |= {name: Fed(array, GIVEN) for name, array in given.items()}
     return {name: made[name] for name in model.program.graph.inputs if name in made}
+
+
+def _tokens_so_far(model: SizedModel, roles: Roles) -> int:
+    """The length of the KV cache. Where that is a buffer's capacity, it is the mask's length less the new tokens."""
+
+    def sizes(role: str) -> list[int]:
+        return [int(model.sizes.get(name, 0)) for name in roles.symbols_for(role)]
+
+    if mask := mask_of_shared_cache(model):
+        total = int((model.shape(mask) or ())[-1])
+    elif sizes(TOTAL) and roles.cache and all(model.shape(a) == model.shape(b) for a, b in roles.cache.items()):
+        total = sizes(TOTAL)[0]  # nothing grows, as in onnxruntime-genai's graphs
+    else:
+        return max(sizes(PAST), default=0)
+    by_token = (name for name in (*roles.positions, *roles.tokens) if name in model.inputs)
+    new = [int(shape[_length_axis(model, roles, name)]) for name in by_token if (shape := model.shape(name))]
+    return max(total - [*new, *sizes(SEQUENCE), 1][0], 0)
 
 
 def row_lengths(rows: int, length: int, padding: Fraction) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,17 @@ from shapewise.analysis.followers import completed, followers
 from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Size
 from shapewise.errors import ModelError, ShapeError, UsageError, blamed_on
-from shapewise.graph.dtypes import UNDEFINED, name_of
+from shapewise.graph.dtypes import STRING, UNDEFINED, name_of
+from shapewise.results.bench.shared_cache import require_same_tokens
 from shapewise.results.diff.pairing import paired
 from shapewise.results.diff.sizes import narrowed
 from shapewise.runtime.typical import Fed, typical_inputs
 
 LETTERS = ("A", "B")
 _MOST_NAMED = 3
+_INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_INPUT_TYPES = frozenset(["float16", "float", "double", "bool", "string", *_INTEGERS])
+_OUTPUT_TYPES = _INPUT_TYPES | {"float8e4m3fn"}  # which it gives as bytes
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,15 @@ class Workload:
         inputs: Mapping[str, object],
         padding: Fraction | None,
     ) -> None:
+        for each in entrants:
+            with each.blamed():
+                _require_numpy_types(each.model)
         if len(entrants) > 1:
             _require_same_inputs(entrants[0], entrants[1], inputs)
         inputs = {name: _shape_or_array(entrants[0].model, name, value) for name, value in inputs.items()}
         self.entrants, self._padding = _with_every_size(_narrowed(entrants, sizes, inputs)), padding
+        for one, other in permutations(self.entrants, 2):
+            require_same_tokens(one.model, other.model)
         first = self.entrants[0].model
         self.given = {name: _typed(x, first.dtype(name)) for name, x in inputs.items() if isinstance(x, np.ndarray)}
         self.sizes = {name: size for name, size in first.sizes.items() if name in first.narrowing.symbols}
@@ -74,6 +84,17 @@ class Workload:
         first, last = self.entrants[0].model.roles, self.entrants[-1].model.roles
         masks = {name: first.masks.get(name) or last.masks.get(name) for name in {**first.masks, **last.masks}}
         return replace(first, masks=masks)
+
+
+def _require_numpy_types(model: SizedModel) -> None:
+    """onnxruntime takes and gives arrays only of numpy's own real types, and of strings."""
+    for side, names, types in ("input", model.inputs, _INPUT_TYPES), ("output", model.outputs, _OUTPUT_TYPES):
+        for name in names:
+            if (dtype := model.fact(name).dtype) != UNDEFINED and name_of(dtype) not in types:
+                raise UsageError(
+                    f"{side} {name!r} is {name_of(dtype)}, which onnxruntime does not exchange as a numpy array."
+                    f" To measure the model, give that {side} another type, with a Cast in the graph"
+                )
 
 
 def _require_same_inputs(a: Entrant, b: Entrant, given: Mapping[str, object]) -> None:
@@ -106,7 +127,19 @@ def _some(names: Sequence[str]) -> str:
 def _shape_or_array(model: SizedModel, name: str, value: object) -> object:
     if isinstance(value, tuple | list) or name not in model.program.graph.inputs:
         return value
-    return with_rank_of(name, np.asarray(value), model.shape(name))
+    array = np.asarray(value)
+    return with_rank_of(name, _as_text(name, array) if model.fact(name).dtype == STRING else array, model.shape(name))
+
+
+def _as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """onnxruntime would take the repr of anything else, bytes included."""
+    if array.dtype.kind not in "OUST" or not all(isinstance(each, str | bytes) for each in array.flat):
+        raise UsageError(f"input {name!r} needs an array of strings, not of {array.dtype}")
+    try:
+        texts = [each.decode() if isinstance(each, bytes) else str(each) for each in array.flat]
+    except UnicodeDecodeError:
+        raise UsageError(f"input {name!r} needs strings, and the bytes given are not UTF-8") from None
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _typed(array: NDArray[Any], dtype: int) -> NDArray[Any]:
