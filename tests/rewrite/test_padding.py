@@ -153,6 +153,12 @@ def test_a_refusal_points_to_dimensions_that_have_other_names():
     assert "reshape --rename" in padding_of(sw.optimize(proto, **RUNTIME))["reason"]
 
 
+@pytest.mark.parametrize(("pattern", "padded", "count"), [("full", 1, 20), ("full", 2, 18), ("relative", 3, 20)])
+def test_a_little_padding_is_not_worth_a_scan(pattern, padded, count):
+    encoder, real = Encoder(pattern=pattern), np.array([[1] * 10, [1] * (10 - padded) + [0] * padded])
+    assert computed(encoder, sw.optimize(encoder.build(), **RUNTIME), real) == count
+
+
 def test_what_an_odd_mask_costs():
     encoder = Encoder(pooling="first")
     result = sw.optimize(encoder.build(), **RUNTIME)

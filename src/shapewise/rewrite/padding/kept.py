@@ -24,12 +24,17 @@ _HIDDEN, _VISIBLE = HIDING / 2, HIDING / 10
 class Kept:
     """The positions that the demands ask for, row after row. Every row has at least one."""
 
-    def __init__(self, editor: Editor, grid: Grid, demands: Iterable[Demand], size_name: str) -> None:
+    def __init__(
+        self, editor: Editor, grid: Grid, demands: Iterable[Demand], size_name: str, most: float | None
+    ) -> None:
+        """`most` is for attention row by row: the greatest share of the positions at which that pays."""
         self._editor, self._grid, self._flow = editor, grid, grid.flow
         self.sizes = SizeBuilder(editor)
         self.shape = self.sizes.vector([grid.batch, grid.seq])
         self._bias = cache(self._bias_of)
         self.flags = self._flags(sorted(demands, key=repr))  # [batch, seq]
+        if most is not None:
+            self.flags = editor.add("Or", self.flags, self._saves_too_little(most))
         add, flat = editor.add, editor.add("Reshape", self.flags, [-1])
         self.positions = self.named(add("NonZero", flat), size_name)  # [1, tokens], each as row * seq + column
         # A dropped position points at a token of its own row, so that a NaN in one row stays there.
@@ -76,6 +81,14 @@ class Kept:
         if spreading := [found for each in demands if (found := self._needing_whole_row(each))]:
             whole = add("Or", whole, in_row(add("And", wanted, reduce(partial(add, "Or"), spreading))))
         return add("Or", wanted, whole)
+
+    def _saves_too_little(self, most: float) -> ir.Value:
+        """A call of the kernel for each row costs about as much as one token."""
+        editor, add, (batch, seq) = self._editor, self._editor.add, (self._grid.batch, self._grid.seq)
+        limit = editor.cast(self.sizes.scalar(batch * seq - batch), FLOAT)
+        if most < 1:
+            limit = add("Min", limit, add("Mul", editor.cast(self.sizes.scalar(batch * seq), FLOAT), most))
+        return add("Greater", add("ReduceSum", editor.cast(self.flags, FLOAT)), limit)
 
     # Each demand's flags broadcast to [batch, seq].
 

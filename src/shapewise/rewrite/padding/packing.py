@@ -13,7 +13,7 @@ from shapewise.rewrite.padding.grid import Grid, Place
 from shapewise.rewrite.padding.kept import Kept, is_batch_first
 from shapewise.rewrite.padding.kernels import VALUES, nan_guard
 from shapewise.rewrite.padding.plan import Packed, Plan
-from shapewise.rewrite.padding.rows import Operand, RowAttention
+from shapewise.rewrite.padding.rows import Operand, RowAttention, most_worth_packing
 
 
 def pack(editor: Editor, grid: Grid, plan: Plan, size_names: tuple[str, str]) -> None:
@@ -21,7 +21,8 @@ def pack(editor: Editor, grid: Grid, plan: Plan, size_names: tuple[str, str]) ->
     flow = grid.flow
     nodes = [node for node in flow.nodes if node in plan.packed or node in plan.by_row]
     editor.go_to(nodes[0], "padding")
-    kept = Kept(editor, grid, plan.demands, size_names[0])
+    most = min((most_worth_packing(grid, node) for node in plan.by_row), default=None)
+    kept = Kept(editor, grid, plan.demands, size_names[0], most)
     # An activation that is read only for its shape would have to be scattered, and the mask might wait for it.
     for node in flow.nodes:
         if grid.is_sizes(node) and node.inputs[0] in grid.activations:

@@ -23,6 +23,12 @@ from shapewise.rewrite.padding.kernels import kernel_of, nan_guard, unrepeated
 _Make: TypeAlias = Callable[[], ir.Value]
 
 
+def most_worth_packing(grid: Grid, node: Node) -> float:
+    """As a share of the positions. Gathering a bias by query and key costs what dropping a fifth saves."""
+    kernel = kernel_of(grid.flow, node)
+    return 0.8 if kernel and grid.flow.dims(unrepeated(grid.flow, node.inputs[kernel.bias]))[2] != 1 else 1
+
+
 class Operand(NamedTuple):
     """Queries, keys or values."""
 
