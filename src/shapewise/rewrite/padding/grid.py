@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from shapewise.analysis.flow import Flow
-from shapewise.dims import Size
+from shapewise.dims import Size, symbols_of
 from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.opkit.trace import Step
 from shapewise.rewrite.padding.kernels import QUERIES, kernel_of
 
-READS_SHAPE = ("Shape", "Size")
+_READS_SHAPE = ("Shape", "Size")
 # Token by token, but for a range that they take from all the tokens of the batch.
 TAKES_A_RANGE = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 
@@ -47,6 +47,7 @@ class Grid:
     def __init__(self, flow: Flow, like: str, masks: Collection[str], *, ranges_may_change: bool) -> None:
         self.flow, self.like, self._ranges_may_change = flow, like, ranges_may_change
         self.batch, self.seq = flow.dims(like)
+        self._symbols = {x for name in flow.trace.graph.inputs for size in flow.dims(name) for x in symbols_of(size)}
         self.activations: set[str] = set()
         self.by_token: set[str] = set()  # what is made from a contraction, token by token
         self.masked = {name: frozenset([name]) for name in masks}  # the masks from whose elements a tensor is made
@@ -64,9 +65,14 @@ class Grid:
     def masks_in(self, names: Iterable[str]) -> frozenset[str]:
         return frozenset(mask for name in names for mask in self.masked.get(name, ()))
 
+    def reads_no_data(self, node: Node) -> bool:
+        """Whether it is a Shape or a Size of a tensor whose sizes do not depend on the data."""
+        dims = self.flow.facts[node.inputs[0]].dims if node.op_type in _READS_SHAPE else None
+        return dims is not None and all(symbols_of(size) <= self._symbols for size in dims)
+
     def is_sizes(self, node: Node) -> bool:
         """Whether it gives sizes that the graph's inputs settle, so that it need not read its operand."""
-        values = self.flow.facts[node.outputs[0]].values if node.op_type in READS_SHAPE else None
+        values = self.flow.facts[node.outputs[0]].values if node.op_type in _READS_SHAPE else None
         settled = {size for name in self.flow.trace.graph.inputs for size in self.flow.dims(name)} if values else ()
         return values is not None and all(isinstance(size, int) or size in settled for size in values)
 

@@ -13,7 +13,7 @@ from shapewise.dims import symbols_of
 from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.rewrite.padding.demands import Demand, Picked, RowsWith, VisibleKeys, Weighted
-from shapewise.rewrite.padding.grid import READS_SHAPE, Grid, Place
+from shapewise.rewrite.padding.grid import Grid, Place
 from shapewise.rewrite.padding.kernels import KEYS, QUERIES, VALUES, Kernel, is_causal, kernel_of, unrepeated
 from shapewise.rewrite.padding.products import place_in_other_factor
 from shapewise.rewrite.padding.scores import Masked, is_readable, masking_of, softmax_axis
@@ -35,7 +35,7 @@ class Needs:
         self.masks_of: dict[str, set[str]] = {}  # by input, the masks that hide its tokens as keys
         self._hidden: dict[tuple[Node, int], dict[Place, Proof]] = {}  # scores that a mask is about to hide
         for node in reversed(self._flow.nodes):
-            if node.op_type not in READS_SHAPE and any(map(self._is_read, node.outputs)):
+            if not grid.reads_no_data(node) and any(map(self._is_read, node.outputs)):
                 self._go_back(node)
 
     @property
@@ -152,6 +152,8 @@ class Needs:
     def _times_zero(self, node: Node, at: int, place: Place) -> Iterator[Proof]:
         if (found := place_in_other_factor(self._flow, node, at, place)) is None:
             return
+        if next(self._softmax_zeros(node.inputs[at], place, {}), None):
+            return  # its own zeros may excuse the other factor, so they must stay
         place, rank = found
         name = node.inputs[1 - at]
         if name not in self._grid.activations:

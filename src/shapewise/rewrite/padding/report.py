@@ -24,7 +24,7 @@ class PaddingReport(Report):
     saving_at_half: float | None = None  # their share of all FLOPs, with half the tokens padding
     zeroed: tuple[str, ...] = ()  # outputs that are 0 at padded positions
     changes_ranges: bool = False  # of dynamic quantisation
-    nonempty: tuple[str, ...] = ()  # symbols that must be at least 1, and did not have to be
+    nonempty: tuple[str, ...] = ()  # symbols that must be at least 1
     reason: str | None = None
     option: str | None = None  # that would skip it
 

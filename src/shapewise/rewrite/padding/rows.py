@@ -1,6 +1,6 @@
 """Self-attention on packed tokens: one row of the batch at a time, each over its own tokens.
 
-Hidden keys cost more than their share, since their weights are denormal numbers, which a CPU multiplies slowly.
+The kernels are slower with hidden keys than with visible ones, so leaving those out saves more than their share.
 A batch with nothing to drop goes to the kernel whole.
 """
 

@@ -78,8 +78,7 @@ def _on_request(model: SizedModel, request: Request) -> Done | None:
         batch = Batch(expected(model), batch.like, batch.masks)
     changes_ranges = bool(batch.permitted and batch.changes_ranges(batch.permitted))
     model, plan = batch.packed(is_exact=False, metadata={_RANGES_KEY: "real tokens" if changes_ranges else ""})
-    nonempty = () if batch.has_fused_attention else batch.symbols
-    report = replace(_report(batch, plan), zeroed=tuple(shown), changes_ranges=changes_ranges, nonempty=nonempty)
+    report = replace(_report(batch, plan), zeroed=tuple(shown), changes_ranges=changes_ranges)
     return Done(model, report, expected=expected)
 
 
@@ -123,7 +122,8 @@ def _about_names(request: Request) -> str:
 
 def _report(batch: Batch, plan: Plan) -> PaddingReport:
     nodes = len(plan.packed) + len(plan.by_row)
-    return PaddingReport(nodes, batch.size_names[0], batch.saved_flops(plan), round(batch.share(plan) / 2, 3))
+    saving = round(batch.share(plan) / 2, 3)
+    return PaddingReport(nodes, batch.size_names[0], batch.saved_flops(plan), saving, nonempty=batch.symbols)
 
 
 def _advice(batch: Batch, plan: Plan, reason: str, option: str, *, changes_outputs: bool = False) -> Done:
