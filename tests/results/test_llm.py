@@ -6,6 +6,7 @@ import shapewise as sw
 from shapewise.cost.devices import read_device
 
 from support.cli import refusal, run, run_json, saved
+from support.encoder import operators_in
 from support.shared import ROOT, SHARED, corpus, needs_shared
 
 DECODER = ROOT / "examples" / "decoder.onnx"
@@ -117,7 +118,7 @@ def test_sizes_that_llm_varies_must_be_free():
 
 def test_a_fused_kernel_has_its_query_heads():
     fused = sw.optimize(DECODER, target="onnxruntime:1.32").model
-    assert any(node.op_type.endswith("Attention") for node in fused.graph.node)
+    assert any(name.endswith("Attention") for name in operators_in(fused))
     llm = sw.analyze(fused).llm()
     assert (llm.device_counts, llm.active_parameters) == ((1, 2, 4), llm.parameters)
 

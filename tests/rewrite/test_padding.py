@@ -152,19 +152,20 @@ def test_a_node_that_sums_over_the_rows_of_the_batch():
     [
         ("int64 z", "is_positive = Greater(h, zero) found = NonZero(is_positive) z = Size(found)"),
         (
-            "float[b,1,1] z",
+            "float[b,1,1] z, float[b,32] both",
             """score = MatMul(h, probe) is_real = Cast<to=9>(mask) column = Unsqueeze(is_real, last)
-            low = Where(column, score, hiding) share = Softmax<axis=1>(low) a = Transpose<perm=[1,0,2]>(share)
-            square = Mul(a, a) total = ReduceSum(square, first) z = Transpose<perm=[1,0,2]>(total)""",
+            low = Where(column, score, hiding) share = Softmax<axis=1>(low) a = Cast<to=11>(share)
+            b = Cast<to=1>(a) square = Mul(b, b) z = ReduceSum(square, axis)
+            weighed = Mul(b, h) both = Einsum<equation="bnh,bn->bh">(weighed, weights)""",
         ),
     ],
     ids=["a count of elements", "a square of weights"],
 )
 def test_a_second_output_that_packing_could_spoil(output, nodes):
-    constants = "zero = Constant<value_float=0.0>() first = Constant<value_ints=[0]>() last = Neg(axis)"
+    constants = "zero = Constant<value_float=0.0>() last = Neg(axis)"
     nodes = f"{constants} {one_head('x', 'mask', 'h')} {POOLED} {nodes}"
     proto = with_weights(small("float[b,n,32] x, int64[b,n] mask", f"float[b,32] y, {output}", nodes), probe=(32, 1))
-    feeds, result = {"x": embedded(), "mask": RIGHT}, sw.optimize(proto, **RUNTIME)
+    feeds, result = {"x": embedded(), "mask": RIGHT}, sw.optimize(proto, "Attention,SkipPadding", **RUNTIME)
     assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds), tolerance=1e-3)
 
 
