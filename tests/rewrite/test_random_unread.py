@@ -12,8 +12,8 @@ import pytest
 import shapewise as sw
 
 from support.models import model
+from support.optimizing import outcome
 from support.rewrites import assert_same, outputs_of
-from support.runtime import is_refusal
 
 END = 2**63 - 1
 # Each makes a [b,n,6] from one or two, `x` and `z`. Names that start with `_` are the step's own.
@@ -89,15 +89,6 @@ def random_model(seed):
     used = {name for node in proto.graph.node for name in node.input}
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items() if name in used)
     return proto, length
-
-
-def outcome(run, feeds):
-    try:
-        return run(feeds)
-    except Exception as error:
-        if not is_refusal(error):
-            raise
-        return None
 
 
 def is_cut_rightly(seed):

@@ -18,7 +18,7 @@ def _is_valid(model):
     return True
 
 
-def _outcome(run, feeds):
+def outcome(run, feeds):
     try:
         return run(feeds)
     except Exception as error:
@@ -35,7 +35,7 @@ def check_optimised(graph, rewrite=lambda model, **options: sw.optimize(model, *
     model, trial = graph.disguised(), Trial(graph)
     if model.opset_import[0].version < 11 and not _is_valid(model):  # a step used a later form, such as a negative axis
         return None
-    if not _is_valid(model) and _outcome(outputs_of, model) is None:  # it does not load
+    if not _is_valid(model) and outcome(outputs_of, model) is None:  # it does not load
         return None
     try:
         if (result := rewrite(model, **options)) is None:
@@ -50,9 +50,9 @@ def check_optimised(graph, rewrite=lambda model, **options: sw.optimize(model, *
         if trial.may_crash(sizes):
             continue
         feeds = graph.feeds(sizes)
-        if (expected := _outcome(before, feeds)) is None:
+        if (expected := outcome(before, feeds)) is None:
             if all_count and trial.is_refused_loudly(sizes):
-                assert _outcome(after, feeds) is None, f"only the result runs at {sizes}"
+                assert outcome(after, feeds) is None, f"only the result runs at {sizes}"
         elif trial.check(sizes):
             actual = after(feeds)
             assert_same(expected, actual, tolerance=1e-3)
