@@ -12,14 +12,14 @@ from shapewise.errors import ShapewiseError
 from shapewise.runtime.session import RunRefused, Session
 
 
-def serve(path: Path) -> None:
+def serve(path: Path, optimised: bool) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not pass for an answer
     session = cache(Session)
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined, union-attr, unused-ignore]
         method, *arguments = pickle.load(sys.stdin.buffer)
         try:
-            answer = getattr(session(path), method)(*arguments)
+            answer = getattr(session(path, optimised), method)(*arguments)
         except (RunRefused, ShapewiseError) as error:
             answer = error
         pickle.dump(answer, answers)
@@ -27,4 +27,4 @@ def serve(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), "optimised" in sys.argv[2:])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,13 @@ TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _TYPICAL = 90  # a percentile, since the greatest element may be a mask's
 _MASKED = 1e30
 _ROUNDINGS = 8  # the rounding errors that a sum which should cancel to 0 may leave
+NOISE_FACTOR = 3  # a value may be this many times as far off as the original is from itself
 
 
 class Comparison(NamedTuple):
     difference: str | None = None
     error: float = 0  # the greatest, in the tolerance's unit
+    noise: float = 0  # the same of the original against itself, where the tolerance alone was not met
 
 
 def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
@@ -36,31 +38,57 @@ def count_finite(value: Any) -> int:
     return sum(int(np.isfinite(x).sum()) if x.dtype.kind in "fc" else x.size for x in arrays_in(value))
 
 
-def compare(expected: Any, actual: Any, least_tolerance: float = 0) -> Comparison:
-    """Integers, booleans and strings must be equal, and NaNs and infinities in the same places."""
+def compare(
+    expected: Any, actual: Any, least_tolerance: float = 0, *, tolerance: float | None = None, noise: Sequence[Any] = ()
+) -> Comparison:
+    """Integers, booleans and strings must be equal, and NaNs and infinities in the same places.
+
+    Floats have their type's tolerance, or `least_tolerance` if that is more. `tolerance`, the user's, replaces both.
+    `noise` has other values that the original gives for the same inputs. A float may be NOISE_FACTOR times as far
+    off as those are, at worst and on average.
+    """
     old, new = list(arrays_in(expected)), list(arrays_in(actual))
     if len(old) != len(new):
         return Comparison(f"has {len(new)} tensors instead of {len(old)}")
-    parts = [_compare_arrays(*pair, least_tolerance) for pair in zip(old, new)]
+    others = [each for each in (list(arrays_in(value)) for value in noise) if len(each) == len(old)]
+    parts = []
+    for one, two, *again in zip(old, new, *others):
+        usual = max(TOLERANCES.get(one.itemsize, 0), least_tolerance)
+        parts.append(_compare_arrays(one, two, usual if tolerance is None else tolerance, again))
     return max(parts, key=lambda part: (part.difference is not None, part.error), default=Comparison())
 
 
-def _compare_arrays(old: NDArray[Any], new: NDArray[Any], least_tolerance: float) -> Comparison:
+def _compare_arrays(old: NDArray[Any], new: NDArray[Any], tolerance: float, noise: list[NDArray[Any]]) -> Comparison:
     if (old.dtype, old.shape) != (new.dtype, new.shape):
         return Comparison(f"is {new.dtype}{list(new.shape)} instead of {old.dtype}{list(old.shape)}")
-    wrong, error = old != new, 0.0
+    wrong, error, worst_noise = old != new, 0.0, 0.0
     if old.dtype.kind == "f" and wrong.any():
-        tolerance = max(TOLERANCES[old.itemsize], least_tolerance)
-        sizes = np.abs(old, dtype=float)
-        ordinary = sizes[sizes < _MASKED]
-        typical = np.percentile(ordinary, _TYPICAL) if ordinary.size else 0
-        floor = _ROUNDINGS * float(np.finfo(old.dtype).eps) / TOLERANCES[old.itemsize]
-        with np.errstate(invalid="ignore", over="ignore"):
-            errors = np.abs(np.subtract(new, old, dtype=float)) / (sizes + typical + floor)
+        errors = _errors(old, new)
         wrong = wrong & ~(errors <= tolerance) & ~(np.isnan(old) & np.isnan(new))
-        error = float(np.max(errors, initial=0, where=np.isfinite(errors)))
+        error, mean = _worst_and_mean(errors)
+        levels = [_worst_and_mean(_errors(old, x)) for x in noise if x.shape == old.shape and wrong.any()]
+        if levels:
+            worst_noise, mean_noise = map(max, zip(*levels))
+            if mean <= max(NOISE_FACTOR * mean_noise, tolerance):
+                wrong = wrong & ~(errors <= NOISE_FACTOR * worst_noise)
     if not wrong.any():
-        return Comparison(None, error)
+        return Comparison(None, error, worst_noise)
     first = tuple(map(int, np.argwhere(wrong)[0]))
     counted = f"differs in {int(wrong.sum()):,} of {old.size:,} elements"
-    return Comparison(f"{counted}, first at {list(first)}: {new[first]!s} instead of {old[first]!s}", error)
+    return Comparison(
+        f"{counted}, first at {list(first)}: {new[first]!s} instead of {old[first]!s}", error, worst_noise
+    )
+
+
+def _errors(old: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    sizes = np.abs(old, dtype=float)
+    ordinary = sizes[sizes < _MASKED]
+    typical = np.percentile(ordinary, _TYPICAL) if ordinary.size else 0
+    floor = _ROUNDINGS * float(np.finfo(old.dtype).eps) / TOLERANCES[old.itemsize]
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.abs(np.subtract(new, old, dtype=float)) / (sizes + typical + floor))
+
+
+def _worst_and_mean(errors: NDArray[Any]) -> tuple[float, float]:
+    finite = errors[np.isfinite(errors)]
+    return (float(finite.max()), float(finite.mean())) if finite.size else (0.0, 0.0)

@@ -1,4 +1,4 @@
-"""An onnxruntime session on a model as it is written."""
+"""An onnxruntime session on a model as it is written, or with the optimisations that users have on."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from shapewise.errors import ModelError, import_extra
 from shapewise.graph.dtypes import FLOATS, INT8, UINT8
-from shapewise.graph.metadata import subgraphs
 from shapewise.io.save import save
 from shapewise.io.source import Source
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
 from shapewise.runtime.runner import FATAL_ONLY, reason_of
 from shapewise.runtime.runner import RunRefused as RunRefused
+from shapewise.runtime.stand_ins import all_nodes, copy_of
 
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
@@ -33,10 +33,11 @@ _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
 
 
 class Session:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, optimised: bool = False) -> None:
         self._runtime = import_extra("onnxruntime", "check")
         options = self._runtime.SessionOptions()
-        options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not optimised:
+            options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
         try:
             self._session = self._runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
@@ -86,8 +87,8 @@ class Session:
 class IsolatedSession(Session):
     """A session in a child process, so that a crash is a refusal. The next run starts a new child."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, optimised: bool = False) -> None:
+        self._arguments = [str(path), *(["optimised"] if optimised else [])]
         self.child: subprocess.Popen[bytes] | None = None
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -101,7 +102,7 @@ class IsolatedSession(Session):
 
     def _ask(self, method: str, *arguments: Mapping[str, Any]) -> dict[str, Any]:
         self.child = child = self.child or subprocess.Popen(
-            [sys.executable, "-P", "-m", "shapewise.runtime.child", self._path],
+            [sys.executable, "-P", "-m", "shapewise.runtime.child", *self._arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -128,10 +129,8 @@ class IsolatedSession(Session):
 
 def operators_in(proto: ModelProto) -> set[tuple[str, str]]:
     """The domain and name of each operator that it uses, in subgraphs and functions too."""
-    pending: list[NodeProto] = [*proto.graph.node, *(node for each in proto.functions for node in each.node)]
-    for node in pending:
-        pending += [inner for _, body in subgraphs(node.attribute) for inner in body.node]
-    return {(node.domain, node.op_type) for node in pending}
+    holders = [proto.graph.node, *(function.node for function in proto.functions)]
+    return {(node.domain, node.op_type) for nodes in holders for node in all_nodes(nodes)}
 
 
 def child_environment() -> dict[str, str]:
@@ -149,12 +148,15 @@ def _is_sturdy_release() -> bool:
 
 
 @contextmanager
-def open_session(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Session]:
+def open_session(
+    proto: ModelProto, source: Source, outputs: Iterable[str] | None = None, *, optimised: bool = False
+) -> Iterator[Session]:
+    """`optimised` leaves onnxruntime's own optimisations on, as they are by default."""
     with runnable_file(proto, source, outputs) as path:
         if _is_sturdy_release() and _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
-            yield Session(path)
+            yield Session(path, optimised)
         else:
-            with closing(IsolatedSession(path)) as session:
+            with closing(IsolatedSession(path, optimised)) as session:
                 yield session
 
 
@@ -163,8 +165,7 @@ def runnable_file(proto: ModelProto, source: Source, outputs: Iterable[str] | No
     """Weights whose file is missing are made up. `outputs` names tensors to give in place of the model's own."""
     import_extra("onnxruntime", "check")
     source.fetch_data_files()
-    copy = ModelProto()
-    copy.CopyFrom(proto)
+    copy = copy_of(proto)
     if outputs is not None:
         _forget_shapes(copy.graph)
         copy.graph.ClearField("output")

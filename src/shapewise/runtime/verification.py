@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -23,16 +23,16 @@ from shapewise.opkit.registry import find_operator
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.progress import working_on
 from shapewise.runtime.buffers import Buffers, has_shared_cache
-from shapewise.runtime.comparison import TOLERANCES, arrays_in, compare, count_finite
+from shapewise.runtime.comparison import TOLERANCES, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
 from shapewise.runtime.trials import Expectation, Trial, trials_for
+from shapewise.runtime.varied import InputMaker
 
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
 _ORDINARY_CASES = 2  # the second has no sizes of 1
 _REPEATS = 24  # a fair coin repeats one side this often once in 16 million tries
-_INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of iterations
 _QUANTISERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
 _COMPARABLE = 100  # a rewrite may move an output this many times further than a last-bit change of the inputs
 _ROUNDING_NOTE = (
@@ -93,6 +93,7 @@ class Verifier:
     ) -> None:
         self._outputs, self._masks, self._limits = analysis.outputs, analysis.roles.masks, limits
         self._original, self._given, self._all_ones, self._buffers = original, given, all_ones, buffers
+        self._maker = InputMaker(analysis, given, all_ones, ends_in_token=buffers is not None)
         self.error = 0.0
         self.random: set[str] = set()  # outputs that differ between runs of the original
         self.informative: set[str] = set()  # outputs that held something other than NaNs and infinities
@@ -101,7 +102,6 @@ class Verifier:
         operators = (find_operator(domain, name, opsets.get(domain, 1)) for domain, name in used)
         self._may_be_random = any(operator is None or operator.random for operator in operators)
         names = {name for _, name in used}
-        self._masks_have_holes = "GroupQueryAttention" not in names  # that kernel reads a mask only as a length
         # An output is only as exact as the narrowest type on the way to it.
         widths = [BITS[fact.dtype] // 8 for fact in analysis.trace.facts.values() if fact.dtype in FLOATS]
         self._tolerance = TOLERANCES[2 if names & _QUANTISERS else max(min(widths, default=8), 2)]
@@ -128,7 +128,10 @@ class Verifier:
         """Runs of the original, at one size, that differ in the inputs named."""
         case = [each for each in self._cases if each.outputs is not None][:_ORDINARY_CASES][-1]
         facts = {name: Tensor(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in case.feeds.items()}
-        others = (self._varied(facts, seed)[0] for seed in range(len(self._cases), len(self._cases) + count))
+        others = (
+            self._maker.varied(facts, self._original.run, seed)[0]
+            for seed in range(len(self._cases), len(self._cases) + count)
+        )
         feeds = [case.feeds | {name: each[name] for name in varied} for each in others]
         return case.sizes, [(each, self._original.run(each)) for each in feeds]
 
@@ -169,50 +172,13 @@ class Verifier:
     @working_on("Running the original model")
     def _case(self, trial: Trial, seed: int) -> _Case | None:
         try:
-            return _Case(trial.sizes, *self._varied(trial.inputs, seed))
+            return _Case(trial.sizes, *self._maker.varied(trial.inputs, self._original.run, seed))
         except RunRefused as refusal:
             if trial.expectation is Expectation.RUNS:
                 reason = str(refusal)[-REASON_LENGTH:]
                 self._limits.append(f"the original does not run at {spelt(trial.sizes)} ({reason})")
         must_fail = trial.expectation is Expectation.FAILS
-        return _Case(trial.sizes, self._feeds(trial.inputs, 1, seed), None) if must_fail else None
-
-    def _feeds(self, inputs: Mapping[str, Fact], integers: int, seed: int) -> _Feeds:
-        feeds = feeds_like(inputs, integers, seed)
-        feeds |= {name: np.ones_like(x) for name, x in feeds.items() if name in self._all_ones}
-        return feeds | {name: value.astype(feeds[name].dtype) for name, value in self._given.items()}
-
-    def _varied(self, inputs: Mapping[str, Fact], seed: int) -> tuple[_Feeds, dict[str, Any]]:
-        """Start from plain inputs, and randomise each as long as the original still runs and gives no more NaNs."""
-        try:
-            outputs = self._original.run(feeds := self._feeds(inputs, 1, seed))
-        except RunRefused:
-            outputs = self._original.run(feeds := self._feeds(inputs, 0, seed))
-        rng = np.random.default_rng(seed)
-        free = {name: x for name, x in feeds.items() if name not in (*self._given, *self._all_ones) and x.size}
-        floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
-        groups = [[floats]] if floats else []
-        groups += [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]
-        for choices in groups:
-            for choice in choices:
-                changed = feeds | {name: np.asarray(x, feeds[name].dtype) for name, x in choice.items()}
-                with suppress(RunRefused):
-                    if _count_lost(results := self._original.run(changed)) <= _count_lost(outputs):
-                        feeds, outputs = changed, results
-                        break
-        return feeds, outputs
-
-    def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator, seed: int) -> list[dict[str, Any]]:
-        if name not in self._masks or plain.ndim == 0:
-            if plain.dtype.kind == "b" and plain.size == 1:  # a flag, which may pick a branch
-                return [{name: np.full(plain.shape, seed % 2)}]
-            ranges = _INTEGER_RANGES[1:] if plain.dtype.kind == "b" else _INTEGER_RANGES
-            return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
-        # Keep each row's first position: a fully masked row gives nothing but rounding errors.
-        holes = (rng.random(plain.shape) < 0.3) & (np.arange(plain.shape[-1]) > 0)
-        if self._buffers:  # its guard refuses a row that ends in padding
-            holes[..., -1] = False
-        return [{name: holes if self._masks[name] == "1" else ~holes}] if self._masks_have_holes else []
+        return _Case(trial.sizes, self._maker.plain(trial.inputs, 1, seed), None) if must_fail else None
 
     def _compare(
         self,
@@ -229,7 +195,7 @@ class Verifier:
             reason = str(refusal)[-REASON_LENGTH:]
             raise VerificationError(f"at {spelt(sizes)}, only the original runs: {reason}") from None
         for name, value in expected.items():
-            difference, error = compare(value, actual[name], self._tolerance)
+            difference, error, _ = compare(value, actual[name], self._tolerance)
             if difference is None:
                 self.error = max(self.error, error)
                 self.informative.update([name] if count_finite(value) else [])
@@ -263,7 +229,3 @@ def _runs(session: Session, feeds: _Feeds) -> bool:
     except RunRefused:
         return False
     return True
-
-
-def _count_lost(outputs: dict[str, Any]) -> int:
-    return sum(x.size - count_finite(x) for x in arrays_in(list(outputs.values())))
