@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -25,6 +26,7 @@ from shapewise.rewrite.optimizer import optimized
 from shapewise.rewrite.options import Options
 from shapewise.rewrite.passes.budget import TilingReport
 from shapewise.rewrite.passes.last_token import LastToken
+from shapewise.rewrite.quantizing.report import Quantization
 from shapewise.rewrite.request import Request
 from shapewise.rewrite.rules.attention.report import AttentionReport
 
@@ -36,6 +38,7 @@ class Optimized:
     `corrected` says, by output, how its declared shape was wrong. `attention` has the number of blocks that
     were `fused`, and those that were `left`, each with the reason. `misses` answers `explain`.
     `splitting` says how a memory budget was met, and `last_token` names the output that was cut along `token_axis`.
+    `quantization` says what was quantised, what stayed in float, and with what `error`.
     """
 
     def __init__(self, inner: Optimization) -> None:
@@ -46,6 +49,7 @@ class Optimized:
         self.attention = cast(AttentionReport, rules.own_entries.get("attention", AttentionReport()))
         self.last_token, self.token_axis = cut.output if cut else None, cut.axis if cut else None
         self.splitting, self.reshaping = inner.report(TilingReport), inner.report(Reshaping)
+        self.quantization = inner.report(Quantization)
         self._output: str | None = None
 
     def __repr__(self) -> str:
@@ -86,6 +90,7 @@ def optimize(
     no_padding: bool = False,
     skip_padding: bool = False,
     shared_cache: bool = False,
+    quantize: str | None = None,
     memory: int | str | None = None,
     headroom: float | str = 0,
     weights: bool = True,
@@ -102,6 +107,7 @@ def optimize(
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
     `skip_padding` computes only the real tokens even where an output shows padded positions, and makes those 0.
     `shared_cache` lets each past of a KV cache and its present be bound to one buffer, which is written in place.
+    `quantize` is "int8" or "int4". The error against the original is measured, and is in `quantization`.
     `memory` is a budget at the sizes of `at`, counted as by `Analysis.fit`, with its `headroom`, `weights` and
     `runtime`. The largest tensors are tiled to meet it, and BudgetError is raised where that is not enough.
     Where `at` has ranges, the budget holds at every size in them.
@@ -122,6 +128,7 @@ def optimize(
     sizes = _judged_sizes(general, at, fix)
     logits = logits_of(general, last_token) if last_token else None
     request = Request(general, selection, options, at=sizes, fix=fix or {}, opset=opset, budget=budget, logits=logits)
+    request = replace(request, quantize=quantize, inputs={} if isinstance(verify, bool) else verify)
     return Optimized(optimized(request, verify))
 
 

@@ -15,6 +15,7 @@ MACS, FLOPS, TRAFFIC = "shapewise.macs", "shapewise.flops", "shapewise.traffic"
 SIZE_NAME = "shapewise.size="  # starts a node's doc string, since nodes have metadata only from IR version 10
 SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
 NO_PADDING = "shapewise.no_padding"  # of a model: the masks that must be all ones
+QUANTIZED = "shapewise.quantized"  # of a model: int8 or int4
 SHARED_CACHE = "shapewise.shared_cache"  # of a model, in JSON: the mask, and the pairs that may be one buffer
 
 _REUSE = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):(\w+)")

@@ -108,7 +108,10 @@ def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) ->
 def draw_verification(page: Page, verification: Verification) -> None:
     closeness = f"to within {verification.error:.0e}" if verification.error else "exactly"
     title, style = ("Verified in part", "bold yellow") if verification.limits else ("Verified", "bold green")
-    page.heading(title, f"the outputs agree {closeness} in {counted(len(verification.runs), 'run')}", style)
+    when = "before quantising, " if verification.is_of_float else ""
+    page.heading(title, f"{when}the outputs agree {closeness} in {counted(len(verification.runs), 'run')}", style)
+    if verification.is_of_float:
+        page.paragraph("The quantised model runs at the same sizes. Its error is given above.", "dim")
     for sizes in verification.runs:
         page.paragraph(spelt(sizes))
     for limit in verification.limits:

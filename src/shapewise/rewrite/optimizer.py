@@ -17,6 +17,7 @@ from shapewise.rewrite.engine.registry import select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.options import FIRST_OPSET, Release
 from shapewise.rewrite.passes.budget import TilingReport
+from shapewise.rewrite.passes.quantizing import judged, require_quantizable, with_error
 from shapewise.rewrite.passes.shared_cache import require_shareable
 from shapewise.rewrite.pipeline import run_passes
 from shapewise.rewrite.request import Done, Request
@@ -33,16 +34,38 @@ def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimiza
     if request.options.shared_cache:
         require_shareable(request)
     request.before.source.fetch_data_files()
+    if request.quantize is not None:
+        require_quantizable(request)
     with _blaming_damage(request.before.source), working_on("Optimising"):
         request, work = run_passes(request)
+    work = [_measured(request, work) if done.is_approximate else done for done in work]
     result = Optimization(request.before, work[-1].model, [done.report for done in work], request.asked)
     if verify is not False:
-        result.verification = _verified(request, work, {} if verify is True else verify)
+        result.verification = _verified_in_stages(request, work, {} if verify is True else verify)
     return result
 
 
+def _measured(request: Request, work: list[Done]) -> Done:
+    done = next(each for each in work if each.is_approximate)
+    return with_error(done, _as_expected(request.before, work), work[-1].model, request)
+
+
+def _verified_in_stages(request: Request, work: list[Done], inputs: Mapping[str, object]) -> Verification:
+    """The passes before quantising are held against the original, and tiling against the quantised model."""
+    at = next((at for at, done in enumerate(work) if done.is_approximate), None)
+    if at is None:
+        return _verified(request, work, inputs)
+    found = _verified(request, work[:at], inputs, approximation=work[-1].model)
+    limits = judged(work[at])
+    if request.budget:
+        _verified(replace(request, before=work[at].model), work[at + 1 :], inputs)
+    return replace(found, limits=(*found.limits, *limits), is_of_float=True)
+
+
 @working_on("Verifying in onnxruntime")
-def _verified(request: Request, work: list[Done], inputs: Mapping[str, object]) -> Verification:
+def _verified(
+    request: Request, work: list[Done], inputs: Mapping[str, object], approximation: SizedModel | None = None
+) -> Verification:
     all_ones = [name for done in work for name in done.all_ones]
     excused = {name for done in work for name in done.excused}
     long = {name for done in work for name in done.long}
@@ -63,6 +86,8 @@ def _verified(request: Request, work: list[Done], inputs: Mapping[str, object]) 
                         " which is installed. Upgrade it, or give a lower --target or --opset"
                     ) from None
                 raise VerificationError(f"{error}. {_blame(judge, work, at)}") from None
+        if approximation:
+            judge.require_running(approximation.source)
     return found
 
 

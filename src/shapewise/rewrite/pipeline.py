@@ -15,6 +15,7 @@ from shapewise.rewrite.passes.ordering import reorder_nodes
 from shapewise.rewrite.passes.padding import skip_padding
 from shapewise.rewrite.passes.quantized_pairs import complete_quantized_pairs
 from shapewise.rewrite.passes.quantizers import prepare_for_quantizers
+from shapewise.rewrite.passes.quantizing import quantize_weights
 from shapewise.rewrite.passes.rules import apply_rules, fold_key_bias
 from shapewise.rewrite.passes.shared_cache import share_cache
 from shapewise.rewrite.passes.unread import cut_unread
@@ -32,6 +33,7 @@ PASSES: list[Pass] = [
     fold_key_bias,
     keep_norms_apart,
     complete_quantized_pairs,
+    quantize_weights,
     reorder_nodes,
     keep_pattern_off,
     tile_to_budget,

@@ -33,6 +33,8 @@ class Request:
     opset: int | None = None
     budget: Budget | None = None
     logits: Logits | None = None  # of which only the last token is wanted
+    quantize: str | None = None  # int8 or int4
+    inputs: Mapping[str, object] = field(default_factory=dict)  # the user's, on which quantising is judged
 
     @cached_property
     def asked(self) -> Mapping[str, Size | range]:
@@ -71,6 +73,7 @@ class Done:
     all_ones: Collection[str] = ()  # inputs for which the model takes nothing but ones
     excused: Set[str] = frozenset()  # symbols whose requirements may have gone
     buffers: Buffers | None = None  # the pasts that are now buffers, to be bound to their presents
+    is_approximate: bool = False  # its outputs are only close to the original's, so its report measures them
     name: str = ""  # of the pass, which the pipeline fills in
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 # By the bytes in a float: the error allowed, relative to an element's magnitude plus the tensor's typical one.
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _TYPICAL = 90  # a percentile, since the greatest element may be a mask's
-_MASKED = 1e30
+MASKED = 1e30
 _ROUNDINGS = 8  # the rounding errors that a sum which should cancel to 0 may leave
 NOISE_FACTOR = 3  # a value may be this many times as far off as the original is from itself
 
@@ -82,7 +82,7 @@ def _compare_arrays(old: NDArray[Any], new: NDArray[Any], tolerance: float, nois
 
 def _errors(old: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
     sizes = np.abs(old, dtype=float)
-    ordinary = sizes[sizes < _MASKED]
+    ordinary = sizes[sizes < MASKED]
     typical = np.percentile(ordinary, _TYPICAL) if ordinary.size else 0
     floor = _ROUNDINGS * float(np.finfo(old.dtype).eps) / TOLERANCES[old.itemsize]
     with np.errstate(invalid="ignore", over="ignore"):

@@ -63,7 +63,7 @@ class InputMaker:
             for choice in choices:
                 changed = feeds | {name: np.asarray(x, feeds[name].dtype) for name, x in choice.items()}
                 with suppress(RunRefused):
-                    if _count_lost(results := run(changed)) <= _count_lost(outputs):
+                    if count_lost(results := run(changed)) <= count_lost(outputs):
                         feeds, outputs = changed, results
                         break
         return feeds, outputs
@@ -86,5 +86,5 @@ class InputMaker:
         return any(name == "GroupQueryAttention" for _, name in operators_in(self.model.source.proto))
 
 
-def _count_lost(outputs: Outputs) -> int:
+def count_lost(outputs: Outputs) -> int:
     return sum(x.size - count_finite(x) for x in arrays_in(list(outputs.values())))

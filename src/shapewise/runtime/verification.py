@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ from shapewise.runtime.comparison import TOLERANCES, compare, count_finite
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.session import RunRefused, Session, open_session, operators_in
 from shapewise.runtime.trials import Expectation, Trial, trials_for
-from shapewise.runtime.varied import InputMaker
+from shapewise.runtime.varied import InputMaker, count_lost
 
 _Feeds: TypeAlias = dict[str, NDArray[Any]]
 
@@ -47,6 +48,7 @@ class Verification:
     runs: tuple[Mapping[str, Size], ...]  # the sizes at which the outputs agreed
     error: float  # the greatest difference, relative to an element's size plus its tensor's typical size
     limits: tuple[str, ...]  # what the comparison does not show
+    is_of_float: bool = False  # `error` is of the model before it was quantised. The quantised one ran at those sizes
 
 
 class _Case(NamedTuple):
@@ -147,6 +149,19 @@ class Verifier:
         case = [each for each in self._cases if each.outputs is not None][:_ORDINARY_CASES][-1]
         shapes = {name: x.shape for name, x in feeds_like(inputs, 1).items()}
         return {name: np.resize(case.feeds[name], shape) for name, shape in shapes.items()}
+
+    @working_on("Running the quantised model")
+    def require_running(self, after: Source) -> None:
+        """For a result whose values are only close: it must run where the original does, and lose none to NaN."""
+        try:
+            with open_session(after.proto, after, optimised=True) as session:
+                runs: list[Callable[[_Feeds], dict[str, Any]]] = [session.run]
+                runs += [partial(self._buffers.run_in_place, session)] if self._buffers else []
+                for (sizes, feeds, outputs), run in product(self._cases, runs):
+                    if outputs is not None and count_lost(run(feeds)) > count_lost(outputs):
+                        raise VerificationError(f"at {spelt(sizes)}, the quantised model gives NaNs or infinities")
+        except (ModelError, RunRefused) as error:
+            raise VerificationError(f"the quantised model is broken: {str(error)[-REASON_LENGTH:]}") from None
 
     def fails(self, after: Source) -> bool:
         try:

@@ -45,6 +45,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--shared-cache", action="store_true", help="let each past and its present be one buffer, written in place"
     )
     parser.add_argument(
+        "--quantize", type=str.lower, choices=("int8", "int4"), help="store the weights so, and report the error"
+    )
+    parser.add_argument(
         "--memory", metavar="AMOUNT", help="tile the largest tensors, so that it fits in this at the --at sizes"
     )
     add_budget_options(parser)
@@ -113,6 +116,7 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         no_padding=options.no_padding,
         skip_padding=options.skip_padding,
         shared_cache=options.shared_cache,
+        quantize=options.quantize,
         memory=options.memory,
         headroom=options.headroom,
         weights=not options.no_weights,

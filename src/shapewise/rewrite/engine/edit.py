@@ -295,12 +295,12 @@ class Edit:
             return self.store_tensor(ir.serde.TensorProtoTensor(numpy_helper.from_array(array)), key)
         return self.store_tensor(ir.tensor(np.array(array, order="C")), key)
 
-    def store_tensor(self, tensor: ir.TensorProtocol, key: Hashable = None) -> ir.Value:
+    def store_tensor(self, tensor: ir.TensorProtocol, key: Hashable = None, stem: str = "weight") -> ir.Value:
         """A constant whose data need not be loaded."""
         if isinstance(tensor, ir.serde.TensorProtoTensor | ir.ExternalTensor):
             # Renaming must not reach the caller's proto.
             tensor = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
-        tensor.name = self._workspace.names.fresh("weight" if key is None else "constant")
+        tensor.name = self._workspace.names.fresh(stem if key is None else "constant")
         value = self._proposal.stored[key or object()] = ir.Value(name=tensor.name, const_value=tensor)
         return value
 

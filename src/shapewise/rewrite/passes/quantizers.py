@@ -38,7 +38,7 @@ def prepare_for_quantizers(model: SizedModel, request: Request) -> Done | None:
     nodes = _nodes_of(model.source.proto)
     if any(node.domain == _RUNTIME_DOMAIN for node in nodes):
         _declare_types(model.trace)
-    is_quantised = any(node.op_type == "MatMulInteger" for node in nodes)
+    is_quantised = request.quantize or any(node.op_type == "MatMulInteger" for node in nodes)
     if _has_standard_attention(nodes) and not is_quantised:
         return Done(model, QuantizerAdvice())
     return None
