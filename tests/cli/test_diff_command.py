@@ -82,7 +82,7 @@ def test_a_name_that_stands_for_another_axis_is_kept_apart(diff):
     after = "(float[k] x, float[n] z) => (y) { y = Relu(z) }"
     words = diff(relu("float[n] x"), after)
     assert run_json(*words)["after"]["flops"] == "n_after"
-    assert run(*words, "--fail-above", "flops=0").status == 2
+    assert run(*words, "--ignore-interface", "--fail-above", "flops=0").status == 2
 
 
 def test_unnamed_axes_take_the_other_models_name(diff):
@@ -123,7 +123,7 @@ def test_refusals_name_their_cause(diff):
 @pytest.mark.parametrize("sizes", [(), ("--at", "n=7")])
 def test_the_limit_is_exact(diff, limit, status, sizes):
     command, *models = diff(dense(20), dense(21))
-    assert run(command, *sizes, "--fail-above", *limit, *models).status == status
+    assert run(command, *sizes, "--ignore-interface", "--fail-above", *limit, *models).status == status
 
 
 @pytest.mark.parametrize("limit", ["", "five", "nan", "=5", "flops=", "5%%", "1,5", "speed=5", "flops=-1"])
@@ -132,19 +132,19 @@ def test_a_senseless_limit_is_refused(limit):
 
 
 def test_growth_that_depends_on_the_sizes_asks_for_them(diff):
-    words = (*diff(dense(20), SQUARE), "--fail-above", "macs=5%")
+    words = (*diff(dense(20), SQUARE), "--ignore-interface", "--fail-above", "macs=5%")
     result = run(*words, "--json")
     assert (result.status, json.loads(result.out)["passed"]) == (2, None) and "give n with --at" in result.err
     assert [run(*words, "--at", f"n={n}").status for n in (21, 22)] == [0, 1]
 
 
 def test_growth_from_nothing_fails(diff):
-    assert run(*diff(relu("float[n, 4] x"), dense(1)), "--fail-above", "macs=1000").status == 1
+    assert run(*diff(relu("float[n, 4] x"), dense(1)), "--ignore-interface", "--fail-above", "macs=1000").status == 1
 
 
 @pytest.mark.parametrize("models", [(OPAQUE, OPAQUE.replace("Relu", "Neg")), (dense(20), OPAQUE), (OPAQUE, dense(20))])
 def test_an_unknown_cost_never_passes(diff, models):
-    result = run(*diff(*models), "--at", "n=2", "--fail-above", "flops=5")
+    result = run(*diff(*models), "--ignore-interface", "--at", "n=2", "--fail-above", "flops=5")
     assert result.status == 2 and "is not known" in result.err
 
 

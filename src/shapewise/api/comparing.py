@@ -14,14 +14,19 @@ from shapewise.results.diff.result import Diff
 
 
 def diff(
-    before: object, after: object, *, fail_above: float | str | Sequence[str] | Mapping[str, float | str] = ()
+    before: object,
+    after: object,
+    *,
+    fail_above: float | str | Sequence[str] | Mapping[str, float | str] = (),
+    ignore_interface: bool = False,
 ) -> Diff:
     """What changes from one model to another. Each is given as for `analyze`, or as an Analysis, with its sizes.
 
     `fail_above` limits growth, in percent: `"5%"` for every figure, or `{"flops": 5, "peak_memory": 10}`.
+    With a limit, a change that breaks callers does not pass either, unless `ignore_interface` is set.
     """
     limits = read_limits(fail_above)
-    return Diff(paired(*map(_analysed, STAGES, (before, after))), limits)
+    return Diff(paired(*map(_analysed, STAGES, (before, after))), limits, bool(ignore_interface))
 
 
 def _analysed(stage: str, model: object) -> SizedModel:

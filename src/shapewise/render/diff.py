@@ -20,7 +20,6 @@ from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.text import wrapped
 from shapewise.results.diff.changes import Change, Total, added
-from shapewise.results.diff.gate import outcome
 from shapewise.results.diff.pairing import STAGES, Pair
 from shapewise.results.diff.result import Diff
 from shapewise.units import counted
@@ -37,6 +36,7 @@ class _DiffPage:
     def __init__(self, diff: Diff, every_row: bool) -> None:
         self.pair, self.verdicts, self.every_row = diff.inner, diff.limits, every_row
         self.changes, self.formulas, self.numbers = diff.changes, diff.formulas, diff.numbers
+        self.diff = diff
 
     def draw(self, page: Page) -> None:
         pair = self.pair
@@ -54,6 +54,8 @@ class _DiffPage:
             for stage, found in gaps:
                 kinds = ", ".join(dict.fromkeys(gap.op_type for gap in found))
                 page.paragraph(f"{stage}: {counted(len(found), 'node')} ({kinds})")
+        if self.diff.breaks:
+            self._draw_breaks(page)
         if self.verdicts:
             self._draw_verdicts(page)
 
@@ -120,10 +122,21 @@ class _DiffPage:
         named = {name: sizes[name] for name in chain(self.pair.symbols, *made_up) if name in sizes}
         return f"at sample sizes {spelt(named)}" if named else ""
 
+    def _draw_breaks(self, page: Page) -> None:
+        rows = [
+            (each.kind, each.name, partial(wrapped, each.what + ("" if each.is_proved else " (this may be no change)")))
+            for each in self.diff.breaks
+        ]
+        title = "Breaks callers" if any(each.is_proved for each in self.diff.breaks) else "May break callers"
+        self._section(page, title, [Column(style="dim"), Column(path=True), Column(style="yellow")], rows)
+
     def _draw_verdicts(self, page: Page) -> None:
-        title, style = _OUTCOMES[outcome(self.verdicts)]
+        title, style = _OUTCOMES[self.diff.passed]
         page.heading(title, style=style)
         rows = []
+        if self.diff.guards_interface and self.diff.breaks:
+            verb = "breaks" if any(each.is_proved for each in self.diff.breaks) else "may break"
+            rows.append(("Interface", "", f"{verb} callers: --ignore-interface allows that"))
         for verdict in self.verdicts:
             total, limit = self.numbers[verdict.figure], f"{verdict.limit:g}%"
             if verdict.passed is None:

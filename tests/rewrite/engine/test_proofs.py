@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import shapewise as sw
+from shapewise.analysis.proofs import Status, implies_by_cases, judge
 from shapewise.dims import eq, ge, le, maximum, minimum, symbol
 from shapewise.rewrite.engine import registry
-from shapewise.rewrite.engine.proofs import Status, implies_by_cases, judge
 from shapewise.rewrite.engine.registry import RewriteRule
 
 from support.cli import run, saved

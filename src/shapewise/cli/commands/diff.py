@@ -21,7 +21,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PERCENT",
-        help="exit with 1 where a figure grows by more: 5%% for all, or flops=5%%,peak_memory=10%%",
+        help="exit with 1 where callers break, or a figure grows by more: 5%% for all, or flops=5%%,peak_memory=10%%",
+    )
+    parser.add_argument(
+        "--ignore-interface", action="store_true", help="let --fail-above pass a change that breaks callers"
     )
     parser.add_argument("--all", action="store_true", help="show every changed tensor, requirement and operator")
     add_plot_option(parser, "FLOPs by operator and the totals, before and after")
@@ -35,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
     check_plot(options, options.before, options.after)
     models = (analysed(each, options) if options.role else each for each in (options.before, options.after))
-    diff = shapewise.diff(*models, fail_above=options.fail_above)
+    diff = shapewise.diff(*models, fail_above=options.fail_above, ignore_interface=options.ignore_interface)
     pair = diff.inner
     diff = diff.narrowed(typed_sizes(options, shared_symbols(pair)), typed_inputs(options, input_names(pair)))
     if options.plot:
@@ -46,5 +49,5 @@ def run(options: argparse.Namespace) -> int:
         with printed_page(uncut_in_pipe=options.all) as page:
             draw_diff(page, diff, every_row=options.all)
     if diff.passed is None:
-        raise UndecidedError(why_undecided(diff.limits))
+        raise UndecidedError(why_undecided(diff.limits, diff.breaks if diff.guards_interface else ()))
     return 0 if diff.passed else 1

@@ -14,6 +14,7 @@ from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution, at_least, symbol, symbols_of
 from shapewise.errors import UsageError, not_found
 from shapewise.results.diff.changes import COMPARED, figure_of
+from shapewise.results.diff.interface import Break
 from shapewise.results.diff.pairing import STAGES, Pair, Side
 
 _GATED = [key for key in COMPARED if key != "nodes"]  # a count of nodes is no cost, so it is gated only by name
@@ -58,8 +59,8 @@ def judge(pair: Pair, limits: Mapping[str, Decimal]) -> list[Verdict]:
     return verdicts
 
 
-def outcome(verdicts: Iterable[Verdict]) -> bool | None:
-    answers = {verdict.passed for verdict in verdicts}
+def outcome(verdicts: Iterable[Verdict], breaks: Iterable[Break] = ()) -> bool | None:
+    answers = {verdict.passed for verdict in verdicts} | {False if each.is_proved else None for each in breaks}
     return False if False in answers else None if None in answers else True
 
 
@@ -90,7 +91,7 @@ def _apart(side: Side, stage: str) -> Substitution:
     return Substitution(sizes)
 
 
-def why_undecided(verdicts: Iterable[Verdict]) -> str:
+def why_undecided(verdicts: Iterable[Verdict], breaks: Iterable[Break] = ()) -> str:
     undecided = [verdict for verdict in verdicts if verdict.passed is None]
     reasons = []
     if needs := dict.fromkeys(name for verdict in undecided for name in verdict.needs):
@@ -98,6 +99,8 @@ def why_undecided(verdicts: Iterable[Verdict]) -> str:
         reasons.append(f"{figures} without sizes: give {', '.join(needs)} with --at")
     if figures := ", ".join(verdict.figure for verdict in undecided if not verdict.needs):
         reasons.append(f"{figures}, of which a part is not known: add rules with --plugin, or limit other figures")
+    if doubt := next(iter(breaks), None):
+        reasons.append(f"whether callers break ({doubt.name!r} {doubt.what}): if not, give --ignore-interface")
     return f"--fail-above cannot judge {'; nor '.join(reasons)}"
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from shapewise.dims import Size
 from shapewise.results.diff.changes import Changes, Total, totals
 from shapewise.results.diff.gate import Verdict, judge, outcome
+from shapewise.results.diff.interface import Break, breaks
 from shapewise.results.diff.pairing import STAGES, Pair
 from shapewise.results.diff.sizes import narrowed
 from shapewise.results.documents import document
@@ -25,10 +26,14 @@ class DiffRow:
 
 
 class Diff:
-    """`rows` has the totals, `changes` all else that differs, and `limits` a verdict for each limit on growth."""
+    """`rows` has the totals, `changes` all else that differs, and `limits` a verdict for each limit on growth.
 
-    def __init__(self, pair: Pair, percentages: Mapping[str, Decimal]) -> None:
+    `breaks` lists what would break the callers of the first model.
+    """
+
+    def __init__(self, pair: Pair, percentages: Mapping[str, Decimal], ignore_interface: bool = False) -> None:
         self.inner, self._percentages = pair, percentages
+        self.guards_interface = bool(percentages) and not ignore_interface
 
     def __repr__(self) -> str:
         return f"<Diff from {self.inner.before.title!r} to {self.inner.after.title!r}>"
@@ -42,11 +47,17 @@ class Diff:
         return self.narrowed({}, inputs)
 
     def narrowed(self, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> Diff:
-        return Diff(narrowed(self.inner, sizes, inputs), self._percentages) if sizes or inputs else self
+        if not (sizes or inputs):
+            return self
+        return Diff(narrowed(self.inner, sizes, inputs), self._percentages, not self.guards_interface)
 
     @cached_property
     def changes(self) -> Changes:
         return Changes(self.inner)
+
+    @cached_property
+    def breaks(self) -> list[Break]:
+        return breaks(self.inner)
 
     @cached_property
     def formulas(self) -> dict[str, Total]:
@@ -66,8 +77,8 @@ class Diff:
 
     @property
     def passed(self) -> bool | None:
-        """Whether every limit is met. None where that is proved neither way."""
-        return outcome(self.limits)
+        """Whether every limit is met, and no caller breaks. None where that is proved neither way."""
+        return outcome(self.limits, self.breaks if self.guards_interface else ())
 
     def to_dict(self) -> dict[str, Any]:
         def stages(figures: dict[str, Total]) -> dict[str, Any]:
@@ -87,6 +98,7 @@ class Diff:
                 "at": stages(self.numbers) if is_sized else None,
                 "gaps": {stage: side.sized.gaps for stage, side in sides.items()},
                 **({"region": regions} if any(regions.values()) else {}),
+                "breaks": self.breaks,
                 "limits": self.limits,
                 "passed": self.passed,
             }

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from shapewise.analysis.proofs import PROVED, REFUTED, UNKNOWN, Status, Verdict, judge
 from shapewise.dims import Condition, eq
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, VerificationError
@@ -18,7 +19,6 @@ from shapewise.infer.one_node import Applied
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
 from shapewise.rewrite.engine.edit import Proposal, Refusal, Unproved, qualified_name
-from shapewise.rewrite.engine.proofs import PROVED, REFUTED, UNKNOWN, Status, Verdict, judge
 from shapewise.rewrite.engine.requirements import Enforced, only_bars_empty_inputs
 from shapewise.rewrite.engine.structure import are_computed_alike, have_one_type, matching_nodes, takes_any_shape
 from shapewise.rewrite.engine.surgery import Replacements

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.proofs import Status, judge
 from shapewise.dims import Condition, Size, Substitution, eq, ge, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError, VerificationError
@@ -13,7 +14,6 @@ from shapewise.graph.records import Node
 from shapewise.opkit.trace import Clause
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.interface import Interface
-from shapewise.rewrite.engine.proofs import Status, judge
 from shapewise.rewrite.engine.requirements import enforcers
 from shapewise.rewrite.engine.validity import objections
 

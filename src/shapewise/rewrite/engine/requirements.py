@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from shapewise.analysis.proofs import LONGEST_SOLVED, implies, implies_by_cases
 from shapewise.dims import Condition, Substitution, simplify, symbol
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.solver.conditions import length, names_in, sides
 from shapewise.graph.records import Node
 from shapewise.opkit.trace import Clause, Trace, binding
-from shapewise.rewrite.engine.proofs import LONGEST_SOLVED, implies, implies_by_cases
 
 _LONGEST_SHOWN = 200
 

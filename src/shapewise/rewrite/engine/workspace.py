@@ -17,6 +17,7 @@ from onnx import ModelProto, helper
 
 from shapewise.analysis import Roles
 from shapewise.analysis.derivation import first_derivation
+from shapewise.analysis.proofs import Verdict
 from shapewise.dims import Relation, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.errors import ShapeError
@@ -31,7 +32,6 @@ from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Trace
 from shapewise.rewrite.engine.names import Names
 from shapewise.rewrite.engine.nonempty import NonEmpty
-from shapewise.rewrite.engine.proofs import Verdict
 from shapewise.rewrite.engine.requirements import Enforced, enforcers, only_bars_empty_inputs, required_by_then
 from shapewise.rewrite.engine.sensitivity import Reach, last_bit_reach, zero_sign_reach
 from shapewise.rewrite.engine.stand_ins import StandIns

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
+from shapewise.analysis.proofs import Status, judge
 from shapewise.dims import Condition, Size, Substitution
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import from_atom
@@ -16,7 +17,6 @@ from shapewise.infer.derive import certain_trace
 from shapewise.opkit.trace import Body, Clause, Constraint, Trace
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
-from shapewise.rewrite.engine.proofs import Status, judge
 from shapewise.rewrite.engine.requirements import only_bars_empty_inputs
 from shapewise.rewrite.memory.places import Place
 

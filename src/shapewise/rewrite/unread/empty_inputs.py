@@ -9,11 +9,11 @@ from collections.abc import Set
 from itertools import combinations
 
 from shapewise.analysis import SizedModel
+from shapewise.analysis.proofs import Status, judge
 from shapewise.errors import ShapeError
 from shapewise.infer.derive import certain_trace
 from shapewise.opkit.trace import Trace
 from shapewise.rewrite.engine.model_checks import Rejected
-from shapewise.rewrite.engine.proofs import Status, judge
 
 MOST_SYMBOLS = 3  # each subset of them takes two walks
 
