@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -6,7 +8,7 @@ import shapewise as sw
 from shapewise.io.source import load
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.comparison import compare
-from shapewise.runtime.session import RunRefused, open_session
+from shapewise.runtime.session import IsolatedSession, RunRefused, Session, open_session
 
 from support.cli import DECODER, run, saved
 from support.models import model
@@ -55,13 +57,30 @@ def test_sizes_that_are_too_large_are_said_to_be():
     assert verification.limits == (f"past={2**40} is too large to run",)
 
 
-def test_random_outputs_are_neither_passed_nor_failed():
-    extra_draw = wrong("RandomNormalLike", lambda e, n: None if n.attributes else e.add(n.op_type, *n.inputs, seed=1.0))
-    (limit,) = sw.optimize(model(NOISY), extra_draw, verify=True).verification.limits
+@pytest.mark.parametrize(("scale", "is_same"), [(1.0, True), (1.01, False)])
+def test_both_models_get_the_same_draws(scale, is_same):
+    text = "(float[N,8] x) => (y) { i = NonZero(x) f = Cast<to = 1>(i) y = RandomNormalLike(f) }"
+    rule = wrong("RandomNormalLike", lambda e, n: None if n.attributes else e.add(n.op_type, *n.inputs, scale=scale))
+    with nullcontext() if is_same else pytest.raises(sw.VerificationError, match="output 'y' differs"):
+        found = sw.optimize(model(text), rule, verify=True).verification
+        assert (found.same_draws, found.error, found.limits) == (True, 0, ())
+
+
+def test_draws_that_cannot_be_stored_are_neither_passed_nor_failed():
+    text = """(float[N,64] x, float k) => (y, z) <bool on = {1}>
+    { y = Dropout(x, k, on) n = Neg(x) z = Neg(n) }"""
+    half, none = ({"k": np.float32(ratio)} for ratio in (0.5, 0))
+    (limit,) = sw.optimize(model(text), verify=half).verification.limits
     assert limit.endswith("not compared: y")
-    assert sw.optimize(model(NOISY), extra_draw, verify={"k": np.float32(0)}).verification.limits == ()
+    assert sw.optimize(model(text), verify=none).verification.limits == ()
     with pytest.raises(sw.UsageError, match=r"cannot verify.*random"):
-        sw.optimize(model(NOISY.replace("(y, z)", "(y)")), extra_draw, verify=True)
+        sw.optimize(model(text.replace("(y, z)", "(y)")), verify=half)
+
+
+def test_a_random_output_is_left_out_of_a_new_batch():
+    text = "(float[1,8] x) => (y, z) { r = RandomNormalLike(x) y = Add(x, r) z = Exp(x) }"
+    found = sw.reshape(model(text), {"x": ("batch", 8)}, verify=True).verification
+    assert found.limits == ("random outputs were compared only at the old batch: y",) and {"batch": 3} in found.runs
 
 
 def test_nothing_but_nans_proves_nothing():
@@ -116,9 +135,73 @@ def test_outputs_are_compared_by_type(old, new, same):
     assert (compare(old, new).difference is None) == same
 
 
-@pytest.mark.parametrize(("scale", "is_noted"), [(1e7, True), (1, False)])
-def test_a_model_that_amplifies_rounding_is_said_to(scale, is_noted):
-    text = f"(float[N,64] x) => (y) <float k = {{{scale:.1f}}}> {{ big = Mul(x, k) s = Sin(big) y = Neg(s) }}"
-    with pytest.raises(sw.VerificationError, match="differs") as caught:
-        sw.optimize(model(text), wrong("Neg"), verify=True)
-    assert ("may be rounding" in str(caught.value)) == is_noted
+def scaling(op_type, factor):
+    """A rule that makes this operator's output so much larger."""
+
+    def rewrite(edit, node):
+        if node.outputs[0].is_graph_output():
+            return edit.add("Mul", edit.add(op_type, *node.inputs), np.float32(factor))
+        return None
+
+    return wrong(op_type, rewrite)
+
+
+@pytest.mark.parametrize(
+    ("gain", "fault", "outcome"),
+    [
+        (1, 1e-5, "tolerance"),
+        (1, 4e-4, "fails"),
+        (3e3, 4e-4, "noise"),  # a last bit of the input moves the sine by about 1e-7 * gain
+        (3e3, 2e-2, "fails"),
+        (2e5, 4e-4, "in part"),
+        (1e8, 4e-4, "cannot"),
+        (1e8, 1.0, "cannot"),
+    ],
+)
+def test_a_difference_is_judged_against_the_noise_of_the_original(gain, fault, outcome):
+    text = f"(float[4,64] x) => (y) <float k = {{{gain:.1f}}}> {{ big = Mul(x, k) s = Sin(big) y = Neg(s) }}"
+    errors = {"fails": (sw.VerificationError, "differs"), "cannot": (sw.UsageError, "cannot verify.*may be rounding")}
+    error, message = errors.get(outcome, (None, None))
+    with pytest.raises(error, match=message) if error else nullcontext():
+        found = sw.optimize(model(text), scaling("Neg", 1 + fault), verify=True).verification
+        assert (found.noise > 0, len(found.limits)) == (outcome != "tolerance", outcome == "in part")
+
+
+def test_the_users_tolerance_replaces_the_usual_one():
+    proto = model("(float[4,64] x) => (y) { y = Neg(x) }")
+    assert 1e-3 < sw.optimize(proto, scaling("Neg", 1.01), verify=True, tolerance=0.01).verification.error < 0.01
+    with pytest.raises(sw.VerificationError):
+        sw.optimize(proto, scaling("Neg", 1.00001), verify=True, tolerance=1e-6)
+    for options in {"tolerance": 0.1}, *({"verify": True, "tolerance": x} for x in (-1, np.nan, np.inf, "1", True)):
+        with pytest.raises(sw.UsageError, match="tolerance"):
+            sw.optimize(proto, **options)
+
+
+@pytest.mark.parametrize("command", [["optimize"], ["reshape", "--rename", "N=rows"], ["lint", "--fix"]])
+def test_the_commands_take_the_users_inputs(tmp_path, command):
+    words = command[0], saved(tmp_path, "(float[N,2] x) => (y) { y = Neg(x) }"), *command[1:]
+    np.savez(arrays := tmp_path / "inputs.npz", x=np.ones((17, 2)))
+    assert "N=17" in run(*words, "--verify", "--inputs", arrays, "--tolerance", "0").out
+    assert "go with --verify" in run(*words, "--inputs", arrays).err
+
+
+def test_a_fault_that_only_the_users_inputs_show():
+    proto, rule = model("(float[N] x) => (y) <float top = {99}> { y = Min(x, top) }"), wrong("Min")
+    sw.optimize(proto, rule, verify=True)
+    with pytest.raises(sw.VerificationError, match=r"100\.0 instead of 99\.0"):
+        sw.optimize(proto, rule, verify={"x": np.float32([1, 100])})
+
+
+@pytest.mark.parametrize("original_too", [False, True])
+def test_the_result_is_also_run_with_onnxruntimes_optimisations_on(monkeypatch, original_too):
+    def faulty(run):
+        def run_with_fault(self, feeds):
+            is_hit = self._optimised and (original_too or b"Mul" in self._path.read_bytes())
+            return {name: x + 1 if is_hit else x for name, x in run(self, feeds).items()}
+
+        return run_with_fault
+
+    for kind in Session, IsolatedSession:
+        monkeypatch.setattr(kind, "run", faulty(kind.run))
+    with nullcontext() if original_too else pytest.raises(sw.VerificationError, match=r"optimisations on.*Wrong"):
+        sw.optimize(model("(float[8] x) => (y) { y = Relu(x) }"), scaling("Relu", 1), verify=True)

@@ -14,7 +14,7 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.sizes import read_ranges, spelt
 from shapewise.api.analysis import Analysis, analyze
 from shapewise.dims import Size
-from shapewise.errors import UsageError, import_extra
+from shapewise.errors import UsageError
 from shapewise.io.save import save
 from shapewise.memory.budget import Budget
 from shapewise.results.documents import document
@@ -29,6 +29,7 @@ from shapewise.rewrite.passes.last_token import LastToken
 from shapewise.rewrite.quantizing.report import Quantization
 from shapewise.rewrite.request import Request
 from shapewise.rewrite.rules.attention.report import AttentionReport
+from shapewise.runtime.terms import Terms
 
 
 class Optimized:
@@ -86,6 +87,7 @@ def optimize(
     fix: Mapping[str, object] | None = None,
     opset: int | None = None,
     verify: bool | Mapping[str, object] = False,
+    tolerance: float | None = None,
     target: str = "onnx",
     no_padding: bool = False,
     skip_padding: bool = False,
@@ -103,6 +105,7 @@ def optimize(
     `at` gives the sizes at which rules that trade one cost for another are judged, and freezes nothing.
     `fix` does freeze dimensions. `opset` raises the opset first. `verify` compares the outputs in onnxruntime, and
     raises VerificationError on a difference: it is True, or some of the inputs, given as for `with_inputs`.
+    `tolerance` is the relative error that it allows, in place of that of the types and of the original's own noise.
     `target="onnxruntime"` allows the fused operators of that runtime's releases from 1.23, and `"onnxruntime:1.32"`
     those of a later one. `no_padding` promises that attention's masks are all ones: the result fails on any other.
     `skip_padding` computes only the real tokens even where an output shows padded positions, and makes those 0.
@@ -121,15 +124,12 @@ def optimize(
         raise UsageError("headroom, a runtime and leaving out the weights go with a memory budget")
     general.source.require_onnx("optimising")
     budget = None if memory is None else Budget.read(memory, headroom, weights, runtime_for(general, runtime))
-    if not isinstance(verify, bool | Mapping):
-        raise UsageError(f"verify is True, False or a mapping of inputs, not {type(verify).__name__}")
-    if verify is not False:
-        import_extra("onnxruntime", "check")
+    terms = Terms.read(verify, tolerance)
     sizes = _judged_sizes(general, at, fix)
     logits = logits_of(general, last_token) if last_token else None
     request = Request(general, selection, options, at=sizes, fix=fix or {}, opset=opset, budget=budget, logits=logits)
-    request = replace(request, quantize=quantize, inputs={} if isinstance(verify, bool) else verify)
-    return Optimized(optimized(request, verify))
+    request = replace(request, quantize=quantize, inputs=terms.inputs if terms else {})
+    return Optimized(optimized(request, terms))
 
 
 def _judged_sizes(

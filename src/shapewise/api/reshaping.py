@@ -15,6 +15,7 @@ from shapewise.rewrite.reshaping.doubts import Choices
 from shapewise.rewrite.reshaping.repairing import repaired
 from shapewise.rewrite.reshaping.request import request_of
 from shapewise.rewrite.reshaping.reshaper import followable, reshaped
+from shapewise.runtime.terms import Terms
 
 
 def reshape(
@@ -26,11 +27,12 @@ def reshape(
     keep: str | Iterable[str] = (),
     follow: str | Iterable[str] = (),
     verify: bool | Mapping[str, object] = False,
+    tolerance: float | None = None,
 ) -> Optimized:
     """A copy of a model with other input shapes, in which each dimension is a size or a name.
 
-    `rename` gives symbols other names, and `values` turns inputs into constants. `verify` is as for `optimize`, and
-    also compares a new batch with its rows.
+    `rename` gives symbols other names, and `values` turns inputs into constants. `verify` and `tolerance` are as for
+    `optimize`, and `verify` also compares a new batch with its rows.
 
     Raises DoubtError where constants may or may not stand for an old size. `keep` and `follow` settle those, by the
     names of their nodes or with "all". Raises ShapeError, naming the node, where a size cannot be freed.
@@ -42,7 +44,7 @@ def reshape(
     general = analyze(model).inner.as_written
     request = request_of(general, inputs or {}, rename or {})
     choices = _choices(general, keep, follow)
-    return _with_idle_names(reshaped(general, request, values or {}, choices, verify), choices)
+    return _with_idle_names(reshaped(general, request, values or {}, choices, Terms.read(verify, tolerance)), choices)
 
 
 def repair(
@@ -52,6 +54,7 @@ def repair(
     keep: str | Iterable[str] = (),
     follow: str | Iterable[str] = (),
     verify: bool | Mapping[str, object] = False,
+    tolerance: float | None = None,
 ) -> Optimized:
     """A copy of a model without the defects that `lint` finds.
 
@@ -63,7 +66,7 @@ def repair(
     sized.require_no_ranges("an export")
     exported = {name: int(size) for name, size in sized.sizes.items()}
     choices = _choices(general, keep, follow)
-    return _with_idle_names(repaired(general, exported, choices, verify), choices)
+    return _with_idle_names(repaired(general, exported, choices, Terms.read(verify, tolerance)), choices)
 
 
 def _choices(model: SizedModel, keep: object, follow: object) -> Choices:

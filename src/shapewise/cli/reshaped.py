@@ -6,6 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from shapewise.cli.output import note, print_json, printed_page
+from shapewise.cli.verifying import add_verify_options
 
 if TYPE_CHECKING:
     from shapewise.api.optimizing import Optimized
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
-    parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    add_verify_options(parser)
     for option, effect in (("--keep", "stays as it is"), ("--follow", "changes with the size")):
         about = f"settle a doubt: the constant of this node, or of all, {effect}"
         parser.add_argument(option, action="append", default=[], metavar="NODE", help=about)

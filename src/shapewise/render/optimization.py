@@ -105,13 +105,24 @@ def _draw_misses(page: Page, rule: str, applied: int, misses: Sequence[Miss]) ->
         page.paragraph("No node is left at which it could start.")
 
 
+def _closeness(error: float) -> str:
+    return f"to within {error:.0e}" if error else "exactly"
+
+
 def draw_verification(page: Page, verification: Verification) -> None:
-    closeness = f"to within {verification.error:.0e}" if verification.error else "exactly"
+    closeness = "to within the original's own noise" if verification.noise else _closeness(verification.error)
     title, style = ("Verified in part", "bold yellow") if verification.limits else ("Verified", "bold green")
     when = "before quantising, " if verification.is_of_float else ""
     page.heading(title, f"{when}the outputs agree {closeness} in {counted(len(verification.runs), 'run')}", style)
     if verification.is_of_float:
         page.paragraph("The quantised model runs at the same sizes. Its error is given above.", "dim")
+    if verification.noise:
+        figures = f"They differ by {verification.error:.0e}, and rounding alone moves the original"
+        page.paragraph(f"{figures} by {verification.noise:.0e}.", "dim")
+    if (sharper := verification.unrounded_error) is not None:
+        page.paragraph(f"With the activations of both kept in float, they agree {_closeness(sharper)}.", "dim")
+    if verification.same_draws:
+        page.paragraph("Both models got the same random draws.", "dim")
     for sizes in verification.runs:
         page.paragraph(spelt(sizes))
     for limit in verification.limits:

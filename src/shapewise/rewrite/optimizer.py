@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import LazyModel, opset_of
@@ -22,7 +23,8 @@ from shapewise.rewrite.passes.shared_cache import require_shareable
 from shapewise.rewrite.pipeline import run_passes
 from shapewise.rewrite.request import Done, Request
 from shapewise.runtime.session import installed_release
-from shapewise.runtime.verification import Verification, Verifier, verifier
+from shapewise.runtime.terms import Terms
+from shapewise.runtime.verification import Verification, Verifier
 
 _WITHOUT_WEIGHTS = """
     DeadCode Constant Identity CommonSubexpression KnownValue ReshapeTarget ExpandTarget SliceBounds Reshape Expand
@@ -30,7 +32,7 @@ _WITHOUT_WEIGHTS = """
 """
 
 
-def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimization:
+def optimized(request: Request, terms: Terms | None) -> Optimization:
     if request.options.shared_cache:
         require_shareable(request)
     request.before.source.fetch_data_files()
@@ -40,8 +42,8 @@ def optimized(request: Request, verify: bool | Mapping[str, object]) -> Optimiza
         request, work = run_passes(request)
     work = [_measured(request, work) if done.is_approximate else done for done in work]
     result = Optimization(request.before, work[-1].model, [done.report for done in work], request.asked)
-    if verify is not False:
-        result.verification = _verified_in_stages(request, work, {} if verify is True else verify)
+    if terms:
+        result.verification = _verified_in_stages(request, work, terms)
     return result
 
 
@@ -50,21 +52,21 @@ def _measured(request: Request, work: list[Done]) -> Done:
     return with_error(done, _as_expected(request.before, work), work[-1].model, request)
 
 
-def _verified_in_stages(request: Request, work: list[Done], inputs: Mapping[str, object]) -> Verification:
+def _verified_in_stages(request: Request, work: list[Done], terms: Terms) -> Verification:
     """The passes before quantising are held against the original, and tiling against the quantised model."""
     at = next((at for at, done in enumerate(work) if done.is_approximate), None)
     if at is None:
-        return _verified(request, work, inputs)
-    found = _verified(request, work[:at], inputs, approximation=work[-1].model)
+        return _verified(request, work, terms)
+    found = _verified(request, work[:at], terms, approximation=work[-1].model)
     limits = judged(work[at])
     if request.budget:
-        _verified(replace(request, before=work[at].model), work[at + 1 :], inputs)
+        _verified(replace(request, before=work[at].model), work[at + 1 :], terms)
     return replace(found, limits=(*found.limits, *limits), is_of_float=True)
 
 
 @working_on("Verifying in onnxruntime")
 def _verified(
-    request: Request, work: list[Done], inputs: Mapping[str, object], approximation: SizedModel | None = None
+    request: Request, work: list[Done], terms: Terms, approximation: SizedModel | None = None
 ) -> Verification:
     all_ones = [name for done in work for name in done.all_ones]
     excused = {name for done in work for name in done.excused}
@@ -72,22 +74,20 @@ def _verified(
     forms = [(at, _as_expected(each(), work[at + 1 :])) for at, done in enumerate(work) for each in done.variants]
     original = _as_expected(request.before, work)
     buffers = next((done.buffers for done in work if done.buffers), None)
-    with verifier(
-        original, request.sizes, inputs, all_ones=all_ones, excused=excused, long=long, buffers=buffers
-    ) as judge:
-        for at, model in [*forms, (len(work) - 1, work[-1].model)]:
-            try:
-                found = judge.verify(model.source)
-            except VerificationError as error:
-                installed, oldest = Release(*installed_release()), request.options.oldest_release(opset_of(model))
-                if installed < oldest:
-                    raise UsageError(
-                        f"cannot verify: the result is for onnxruntime {oldest} and later, and fails in {installed},"
-                        " which is installed. Upgrade it, or give a lower --target or --opset"
-                    ) from None
-                raise VerificationError(f"{error}. {_blame(judge, work, at)}") from None
-        if approximation:
-            judge.require_running(approximation.source)
+    judge = Verifier(original, request.sizes, terms, all_ones=all_ones, excused=excused, long=long, buffers=buffers)
+    for at, model in [*forms, (len(work) - 1, work[-1].model)]:
+        try:
+            found = judge.verify(model.source)
+        except VerificationError as error:
+            installed, oldest = Release(*installed_release()), request.options.oldest_release(opset_of(model))
+            if installed < oldest:
+                raise UsageError(
+                    f"cannot verify: the result is for onnxruntime {oldest} and later, and fails in {installed},"
+                    " which is installed. Upgrade it, or give a lower --target or --opset"
+                ) from None
+            raise VerificationError(f"{error}. {_blame(partial(judge.repeats, error), work, at)}") from None
+    if approximation:
+        judge.require_running(approximation.source)
     return found
 
 
@@ -98,7 +98,7 @@ def _as_expected(model: SizedModel, later: list[Done]) -> SizedModel:
     return model
 
 
-def _blame(judge: Verifier, work: list[Done], failing: int) -> str:
+def _blame(differs: Callable[[Source], bool], work: list[Done], failing: int) -> str:
     """The first pass from which the model stays wrong, up to the one at `failing`."""
 
     def fails(source: Source, after: int) -> bool:
@@ -106,7 +106,7 @@ def _blame(judge: Verifier, work: list[Done], failing: int) -> str:
             comparable = _as_expected(LazyModel(source), work[after + 1 :])
         except ShapewiseError:  # it is too broken to be edited
             return True
-        return judge.fails(comparable.source)
+        return differs(comparable.source)
 
     while failing and fails(work[failing - 1].model.source, failing - 1):
         failing -= 1

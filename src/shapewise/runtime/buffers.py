@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,20 @@ from shapewise.graph.metadata import SHARED_CACHE
 from shapewise.opkit.tensor import Tensor
 from shapewise.runtime.session import Session
 from shapewise.runtime.trials import Trial, is_affordable
+from shapewise.runtime.varied import Run
 
 _SPARE_ROWS = 131  # more than the heads that share a key, each of which a long step needs one for
 
 
 def has_shared_cache(proto: ModelProto) -> bool:
     return any(entry.key == SHARED_CACHE for entry in proto.metadata_props)
+
+
+def runs_of(session: Session, proto: ModelProto, buffers: Buffers | None) -> list[Run]:
+    """The ways to run a model: plainly, and in place if its cache is shared."""
+    if buffers and has_shared_cache(proto):
+        return [session.run, partial(buffers.run_in_place, session)]
+    return [session.run]
 
 
 def mask_of_shared_cache(model: SizedModel) -> str | None:

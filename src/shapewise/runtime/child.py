@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from functools import cache
 from pathlib import Path
 
 from shapewise.errors import ShapewiseError
 from shapewise.runtime.session import RunRefused, Session
 
 
-def serve(path: Path, optimised: bool) -> None:
+def serve(path: Path) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not pass for an answer
-    session = cache(Session)
+    session: Session | None = None
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined, union-attr, unused-ignore]
-        method, *arguments = pickle.load(sys.stdin.buffer)
+        optimised, method, *arguments = pickle.load(sys.stdin.buffer)
         try:
-            answer = getattr(session(path, optimised), method)(*arguments)
+            session = session or Session(path, optimised)
+            session.load(optimised)
+            answer = getattr(session, method)(*arguments)
         except (RunRefused, ShapewiseError) as error:
             answer = error
         pickle.dump(answer, answers)
@@ -27,4 +28,4 @@ def serve(path: Path, optimised: bool) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), "optimised" in sys.argv[2:])
+    serve(Path(sys.argv[1]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,12 @@ class Comparison(NamedTuple):
     difference: str | None = None
     error: float = 0  # the greatest, in the tolerance's unit
     noise: float = 0  # the same of the original against itself, where the tolerance alone was not met
+    is_gross: bool = False  # no tolerance would do: types, shapes, integers or NaNs differ
+    is_unsteady: bool = False  # the difference is gross, but so is one of the original against itself
+
+    @property
+    def distance(self) -> float:
+        return inf if self.is_gross else self.error
 
 
 def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
@@ -39,44 +46,55 @@ def count_finite(value: Any) -> int:
 
 
 def compare(
-    expected: Any, actual: Any, least_tolerance: float = 0, *, tolerance: float | None = None, noise: Sequence[Any] = ()
+    expected: Any,
+    actual: Any,
+    least_tolerance: float = 0,
+    *,
+    tolerance: float | None = None,
+    noise: Sequence[Any] = (),
+    factor: float = NOISE_FACTOR,
 ) -> Comparison:
     """Integers, booleans and strings must be equal, and NaNs and infinities in the same places.
 
     Floats have their type's tolerance, or `least_tolerance` if that is more. `tolerance`, the user's, replaces both.
-    `noise` has other values that the original gives for the same inputs. A float may be NOISE_FACTOR times as far
+    `noise` has other values that the original gives for the same inputs. A float may be `factor` times as far
     off as those are, at worst and on average.
     """
     old, new = list(arrays_in(expected)), list(arrays_in(actual))
-    if len(old) != len(new):
-        return Comparison(f"has {len(new)} tensors instead of {len(old)}")
-    others = [each for each in (list(arrays_in(value)) for value in noise) if len(each) == len(old)]
-    parts = []
-    for one, two, *again in zip(old, new, *others):
-        usual = max(TOLERANCES.get(one.itemsize, 0), least_tolerance)
-        parts.append(_compare_arrays(one, two, usual if tolerance is None else tolerance, again))
-    return max(parts, key=lambda part: (part.difference is not None, part.error), default=Comparison())
+    if len(old) == len(new):
+        others = [each for each in (list(arrays_in(value)) for value in noise) if len(each) == len(old)]
+        parts = []
+        for one, two, *again in zip(old, new, *others):
+            usual = max(TOLERANCES.get(one.itemsize, 0), least_tolerance)
+            parts.append(_compare_arrays(one, two, usual if tolerance is None else tolerance, again, factor))
+        found = max(parts, key=lambda part: (part.difference is not None, part.distance), default=Comparison())
+    else:
+        found = Comparison(f"has {len(new)} tensors instead of {len(old)}", is_gross=True)
+    return found._replace(is_unsteady=found.is_gross and any(compare(expected, each).is_gross for each in noise))
 
 
-def _compare_arrays(old: NDArray[Any], new: NDArray[Any], tolerance: float, noise: list[NDArray[Any]]) -> Comparison:
+def _compare_arrays(
+    old: NDArray[Any], new: NDArray[Any], tolerance: float, noise: list[NDArray[Any]], factor: float
+) -> Comparison:
     if (old.dtype, old.shape) != (new.dtype, new.shape):
-        return Comparison(f"is {new.dtype}{list(new.shape)} instead of {old.dtype}{list(old.shape)}")
-    wrong, error, worst_noise = old != new, 0.0, 0.0
+        return Comparison(f"is {new.dtype}{list(new.shape)} instead of {old.dtype}{list(old.shape)}", is_gross=True)
+    wrong, error, worst_noise, is_gross = old != new, 0.0, 0.0, True
     if old.dtype.kind == "f" and wrong.any():
         errors = _errors(old, new)
         wrong = wrong & ~(errors <= tolerance) & ~(np.isnan(old) & np.isnan(new))
+        is_gross = not np.isfinite(errors[wrong]).all()
         error, mean = _worst_and_mean(errors)
         levels = [_worst_and_mean(_errors(old, x)) for x in noise if x.shape == old.shape and wrong.any()]
         if levels:
             worst_noise, mean_noise = map(max, zip(*levels))
-            if mean <= max(NOISE_FACTOR * mean_noise, tolerance):
-                wrong = wrong & ~(errors <= NOISE_FACTOR * worst_noise)
+            if mean <= max(factor * mean_noise, tolerance):
+                wrong = wrong & ~(errors <= factor * worst_noise)
     if not wrong.any():
         return Comparison(None, error, worst_noise)
     first = tuple(map(int, np.argwhere(wrong)[0]))
     counted = f"differs in {int(wrong.sum()):,} of {old.size:,} elements"
     return Comparison(
-        f"{counted}, first at {list(first)}: {new[first]!s} instead of {old[first]!s}", error, worst_noise
+        f"{counted}, first at {list(first)}: {new[first]!s} instead of {old[first]!s}", error, worst_noise, is_gross
     )
 
 

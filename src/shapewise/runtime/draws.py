@@ -36,7 +36,10 @@ class Draws:
     """`Draws(a).fixed(a)` and `Draws(a).fixed(b)` draw the same numbers in every run."""
 
     def __init__(self, original: ModelProto) -> None:
-        self._own = _draws_in(_opened(original))
+        opened = _opened(original)
+        self._own = _draws_in(opened)
+        self.are_stored = bool(self._own) and opset_in(opened) >= _RANGE_FROM
+        self.outputs = _outputs_after_draws(opened.graph) if self._own else []  # those that may depend on them
 
     def fixed(self, proto: ModelProto) -> ModelProto:
         """A copy with stored draws, or the model itself if it has none to store.
@@ -71,6 +74,14 @@ def _draws_in(proto: ModelProto) -> list[_Draw]:
     return [_Draw(node.output[0], node.name, node.op_type.removesuffix("Like")) for node in nodes]
 
 
+def _outputs_after_draws(graph: GraphProto) -> list[str]:
+    reached = set[str]()
+    for node in graph.node:
+        if any(_is_draw(each) or not reached.isdisjoint(each.input) for each in all_nodes([node])):
+            reached.update(filter(None, node.output))
+    return [output.name for output in graph.output if output.name in reached]
+
+
 def _opened(proto: ModelProto) -> ModelProto:
     """Each call of a function draws for itself, so functions that draw are inlined."""
     draws = any(_is_draw(node) for function in proto.functions for node in all_nodes(function.node))
@@ -99,7 +110,9 @@ class _Tables:
             places = new.add("Range", np.int64(0), count, np.int64(1))
             for counter in counters:
                 places = new.add("Add", places, new.add("Mul", counter, np.int64(_STRIDE)))
-            flat = new.add("Gather", np.float32(table), new.add("Mod", places, np.int64(_TABLE)))
+            # Not Mod, with which a session would need a process of its own.
+            whole = new.add("Mul", new.add("Div", places, np.int64(_TABLE)), np.int64(_TABLE))
+            flat = new.add("Gather", np.float32(table), new.add("Sub", places, whole))
             return new.add("Reshape", flat, shape)
 
         shape = new.add("Shape", node.input[0]) if node.input else new.constant(np.array(given["shape"], np.int64))

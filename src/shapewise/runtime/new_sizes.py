@@ -11,9 +11,9 @@ from shapewise.analysis.samples import small_sizes
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Condition, Substitution, ge, le, nearest, symbol
 from shapewise.errors import VerificationError
-from shapewise.runtime.session import RunRefused, Session, open_session
+from shapewise.runtime.session import REASON_LENGTH, RunRefused, Session, open_session
 from shapewise.runtime.trials import is_affordable
-from shapewise.runtime.verification import REASON_LENGTH, Verifier
+from shapewise.runtime.verification import Verifier
 
 
 def run_at_new_sizes(judge: Verifier, result: SizedModel, olds: Mapping[str, int], changed: Mapping[str, int]) -> str:

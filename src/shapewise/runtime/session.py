@@ -29,21 +29,35 @@ from shapewise.runtime.stand_ins import all_nodes, copy_of
 
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
+REASON_LENGTH = 200  # onnxruntime ends its message with what matters
 _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
 
 
 class Session:
     def __init__(self, path: Path, optimised: bool = False) -> None:
-        self._runtime = import_extra("onnxruntime", "check")
+        self._runtime, self._path = import_extra("onnxruntime", "check"), path
+        self._session: Any = None
+        self._optimised: bool | None = None
+        self.load(optimised)
+
+    def load(self, optimised: bool) -> None:
+        """Switch onnxruntime's optimisations on or off. The weights are never in memory twice."""
+        if optimised == self._optimised:
+            return
+        self.close()
         options = self._runtime.SessionOptions()
         if not optimised:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
         try:
-            self._session = self._runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            self._session = self._runtime.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {reason_of(error)}") from None
+        self._optimised = optimised
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def close(self) -> None:
+        self._session = self._optimised = None
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """Each output as an array, or as a list for a sequence."""
@@ -88,8 +102,11 @@ class IsolatedSession(Session):
     """A session in a child process, so that a crash is a refusal. The next run starts a new child."""
 
     def __init__(self, path: Path, optimised: bool = False) -> None:
-        self._arguments = [str(path), *(["optimised"] if optimised else [])]
+        self._path, self._optimised = path, optimised
         self.child: subprocess.Popen[bytes] | None = None
+
+    def load(self, optimised: bool) -> None:
+        self._optimised = optimised
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         return self._ask("run", feeds)
@@ -102,7 +119,7 @@ class IsolatedSession(Session):
 
     def _ask(self, method: str, *arguments: Mapping[str, Any]) -> dict[str, Any]:
         self.child = child = self.child or subprocess.Popen(
-            [sys.executable, "-P", "-m", "shapewise.runtime.child", *self._arguments],
+            [sys.executable, "-P", "-m", "shapewise.runtime.child", self._path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -110,7 +127,7 @@ class IsolatedSession(Session):
         )
         assert child.stdin and child.stdout
         try:
-            pickle.dump((method, *map(dict, arguments)), child.stdin)
+            pickle.dump((self._optimised, method, *map(dict, arguments)), child.stdin)
             child.stdin.flush()
             answer: dict[str, Any] | Exception = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -153,11 +170,9 @@ def open_session(
 ) -> Iterator[Session]:
     """`optimised` leaves onnxruntime's own optimisations on, as they are by default."""
     with runnable_file(proto, source, outputs) as path:
-        if _is_sturdy_release() and _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto)):
-            yield Session(path, optimised)
-        else:
-            with closing(IsolatedSession(path, optimised)) as session:
-                yield session
+        is_safe = _is_sturdy_release() and _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto))
+        with closing((Session if is_safe else IsolatedSession)(path, optimised)) as session:
+            yield session
 
 
 @contextmanager

@@ -29,6 +29,18 @@ class StandIn:
         self.nodes.append(helper.make_node(op_type, names, [output], **attributes))
         return output
 
+    def like(self, *inputs: Any) -> str:
+        """The same operator with the same attributes, on other inputs."""
+        output = self.add(self._node.op_type, *inputs, domain=self._node.domain)
+        self.nodes[-1].attribute.extend(self._node.attribute)
+        return output
+
+    def itself(self) -> str:
+        """The node as it was, but with a new name for its first output."""
+        output = self.like(*self._node.input)
+        self.nodes[-1].output.extend(self._node.output[1:])
+        return output
+
     def constant(self, value: Any) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
 

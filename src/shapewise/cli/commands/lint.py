@@ -10,6 +10,7 @@ from shapewise.cli.options import add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.reshaped import add_output_options, report_and_save
 from shapewise.cli.roles import analysed
+from shapewise.cli.verifying import verify_argument
 from shapewise.errors import UsageError
 
 
@@ -33,10 +34,12 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
     analysis = analysed(options.model, options)
+    verify = verify_argument(analysis, options, given_inputs(analysis, options))
     if options.repair:
-        verify = (given_inputs(analysis, options) or True) if options.verify else False
         exported = given_sizes(analysis, options)
-        result = shapewise.repair(analysis, at=exported, keep=options.keep, follow=options.follow, verify=verify)
+        result = shapewise.repair(
+            analysis, at=exported, keep=options.keep, follow=options.follow, verify=verify, tolerance=options.tolerance
+        )
         return report_and_save(result, options)
     lint = analysis.lint()
     if options.json:

@@ -11,6 +11,7 @@ from shapewise.cli.options import ASSIGNING_OPTIONS, add_budget_options, positiv
 from shapewise.cli.output import note, print_json, printed_page
 from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
 from shapewise.cli.roles import analysed
+from shapewise.cli.verifying import add_verify_options, verify_argument
 from shapewise.errors import UsageError
 
 
@@ -59,7 +60,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
-    parser.add_argument("--verify", action="store_true", help="compare outputs in onnxruntime before writing")
+    add_verify_options(parser)
     parser.add_argument("--all", action="store_true", help="add the exact formulas before and after")
     add_plot_option(parser, "FLOPs by operator and the totals, before and after")
 
@@ -111,7 +112,8 @@ def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
         at=general.at({**fix, **sized.asked}).inner.asked if sized.sizes else {},
         fix=fix,
         opset=options.opset,
-        verify=(inputs or True) if options.verify else False,
+        verify=verify_argument(general, options, inputs),
+        tolerance=options.tolerance,
         target=options.target,
         no_padding=options.no_padding,
         skip_padding=options.skip_padding,

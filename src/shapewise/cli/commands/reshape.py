@@ -10,6 +10,7 @@ from shapewise.cli.files import check_output
 from shapewise.cli.options import ASSIGNING_OPTIONS, add_onnx_model
 from shapewise.cli.reshaped import add_output_options, report_and_save
 from shapewise.cli.roles import analysed
+from shapewise.cli.verifying import verify_argument
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,13 @@ def run(options: argparse.Namespace) -> int:
     values = {name: each for name, each in given.items() if name not in shapes}
     rename = names | given_sizes(analysis, options)
     result = shapewise.reshape(
-        analysis, shapes, rename=rename, values=values, keep=options.keep, follow=options.follow, verify=options.verify
+        analysis,
+        shapes,
+        rename=rename,
+        values=values,
+        keep=options.keep,
+        follow=options.follow,
+        verify=verify_argument(analysis, options, {}),
+        tolerance=options.tolerance,
     )
     return report_and_save(result, options)

@@ -14,12 +14,11 @@ from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, susp
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
 from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.rewrite.reshaping.reshaper import followable, require_freed, reshaped, result_of
+from shapewise.runtime.terms import Terms
 
 
 @working_on("Repairing")
-def repaired(
-    general: SizedModel, exported: Mapping[str, int], choices: Choices, verify: bool | Mapping[str, object]
-) -> Optimization:
+def repaired(general: SizedModel, exported: Mapping[str, int], choices: Choices, terms: Terms | None) -> Optimization:
     """The model without the defects that `lint` finds. Raises ShapeError at one that cannot be repaired."""
     general.source.require_onnx("repairing")
     general.source.fetch_data_files()
@@ -30,10 +29,10 @@ def repaired(
         if (suspect := next(defects, None)) is None:
             break
         _require_repairable(suspect)
-        steps.append(reshaped(frozen(model, suspect.sizes), ReshapeRequest(freed=suspect.freed), {}, choices, verify))
+        steps.append(reshaped(frozen(model, suspect.sizes), ReshapeRequest(freed=suspect.freed), {}, choices, terms))
         model = steps[-1].after
     remarks = _limits_left(model, doubts)
-    last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, verify)
+    last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, terms)
     parts = [part for each in steps if (part := each.report(Reshaping))]
     notes += [f"axis {axis} of {name} is no longer named {text!r}" for name, axis, text in misnamed_inputs(general)]
     reshaping = Reshaping(

@@ -13,7 +13,7 @@ from shapewise.analysis import SizedModel, model_of
 from shapewise.analysis.lazy import LazyModel, opset_of
 from shapewise.analysis.sizes import with_rank_of
 from shapewise.dims import Substitution, symbol, symbols_of
-from shapewise.errors import Doubt, LimitError, ShapeError, import_extra
+from shapewise.errors import Doubt, LimitError, ShapeError
 from shapewise.graph.metadata import SETTLED, write_entries
 from shapewise.io.source import Source
 from shapewise.progress import working_on
@@ -31,8 +31,9 @@ from shapewise.rewrite.reshaping.freeing import Freeing, freeing, open_branches
 from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.runtime.new_sizes import run_at_new_sizes
-from shapewise.runtime.rows import compare_rows
-from shapewise.runtime.verification import Verification, verifier
+from shapewise.runtime.rows import add_batch
+from shapewise.runtime.terms import Terms
+from shapewise.runtime.verification import Verification, Verifier
 from shapewise.units import counted
 
 # These rules keep the outputs bit for bit, and load no large weight.
@@ -47,11 +48,9 @@ def reshaped(
     request: ReshapeRequest,
     values: Mapping[str, object],
     choices: Choices,
-    verify: bool | Mapping[str, object],
+    terms: Terms | None,
 ) -> Optimization:
     general.source.require_onnx("reshaping")
-    if verify is not False:
-        import_extra("onnxruntime", "check")
     general.source.fetch_data_files()
     old = _with_values(general, values) if values else general
     old = frozen(old, fixed) if (fixed := {k: v for k, v in request.fixed.items() if k in old.symbols}) else old
@@ -68,9 +67,9 @@ def reshaped(
     repairs += tuple(Repair(each.node, each.op_type, f"it {each.constant}: {each.outcome}") for each in followed)
     reshaping = Reshaping(repairs, (*notes, *done.notes), choices_made)
     result = result_of(general, _with_shapes(_renamed(final, request.renamed)), reshaping)
-    if verify is not False:
+    if terms:
         checked = _with_shapes(dynamic) if request.changed else result.source
-        result.verification = _verified(old, checked, done, request, {} if verify is True else verify)
+        result.verification = _verified(old, checked, done, request, terms)
     return result
 
 
@@ -120,17 +119,16 @@ def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Opti
     return Optimization(general, LazyModel(source), [reshaping])
 
 
-def _verified(
-    old: SizedModel, after: Source, done: Freeing, request: ReshapeRequest, inputs: Mapping[str, object]
-) -> Verification:
-    with verifier(old, {}, inputs) as judge:
-        found = judge.verify(after)
-        runs, limits = list(found.runs), list(found.limits)
-        runs += [compare_rows(judge, after, x, dict(request.freed[x].axes), axes) for x, axes in done.rows.items()]
-        if lengths := {name: each.old for name, each in request.freed.items() if name not in done.rows}:
-            limits.append(run_at_new_sizes(judge, model_of(after), lengths, request.changed))
+def _verified(old: SizedModel, after: Source, done: Freeing, request: ReshapeRequest, terms: Terms) -> Verification:
+    judge, limits = Verifier(old, {}, terms), []
+    for batch, axes in done.rows.items():
+        if drawn := add_batch(judge, batch, dict(request.freed[batch].axes), axes):
+            limits.append(f"random outputs were compared only at the old {batch}: {', '.join(drawn)}")
+    found = judge.verify(after)
+    if lengths := {name: each.old for name, each in request.freed.items() if name not in done.rows}:
+        limits.append(run_at_new_sizes(judge, model_of(after), lengths, request.changed))
     olds = {name: each.old for name, each in request.freed.items() if name not in request.changed}
-    return Verification(tuple({**olds, **sizes} for sizes in runs), judge.error, tuple(limits))
+    return replace(found, runs=tuple({**olds, **sizes} for sizes in found.runs), limits=(*found.limits, *limits))
 
 
 def tidied(
