@@ -75,9 +75,10 @@ def _verified(
     original = _as_expected(request.before, work)
     buffers = next((done.buffers for done in work if done.buffers), None)
     judge = Verifier(original, request.sizes, terms, all_ones=all_ones, excused=excused, long=long, buffers=buffers)
+    found = []
     for at, model in [*forms, (len(work) - 1, work[-1].model)]:
         try:
-            found = judge.verify(model.source)
+            found.append(judge.verify(model.source))
         except VerificationError as error:
             installed, oldest = Release(*installed_release()), request.options.oldest_release(opset_of(model))
             if installed < oldest:
@@ -88,7 +89,8 @@ def _verified(
             raise VerificationError(f"{error}. {_blame(partial(judge.repeats, error), work, at)}") from None
     if approximation:
         judge.require_running(approximation.source)
-    return found
+    limits = dict.fromkeys(limit for each in found for limit in each.limits)
+    return replace(max(found, key=lambda each: each.error), limits=tuple(limits))
 
 
 def _as_expected(model: SizedModel, later: list[Done]) -> SizedModel:
