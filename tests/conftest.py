@@ -27,3 +27,9 @@ def long_run_seeds(request):
     if not (count := request.config.getoption("--graphs")):
         pytest.skip("give --graphs for a long run")
     return range(1000 + request.param, 1000 + count, 2)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """For models that crash no release. An older onnxruntime would get a new process for every session."""
+    monkeypatch.setattr("shapewise.runtime.session._is_sturdy_release", lambda: True)

@@ -8,6 +8,8 @@ from shapewise.runtime.session import open_session
 
 from support.models import model
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 X = {"x": np.full((4000, 2), [0.2, 0.8], np.float32)}
 
 

@@ -12,6 +12,8 @@ from shapewise.runtime.terms import Terms
 from shapewise.runtime.unrounded import unrounded
 from shapewise.runtime.verification import Verifier
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((64, 32), np.float32)
 CODES = RNG.integers(0, 16, (32, 32), np.uint8)

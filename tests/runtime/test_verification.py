@@ -13,6 +13,8 @@ from shapewise.runtime.session import IsolatedSession, RunRefused, Session, open
 from support.cli import DECODER, run, saved
 from support.models import model
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 NOISY = "(float[N,8] x, float k) => (y, z) { r = RandomNormalLike(x) n = Mul(r, k) y = Add(x, n) z = Exp(x) }"
 CACHE = """(float[past] past_x, float[2] x) => (present_x, y)
 { present_x = Concat<axis = 0>(past_x, x) y = ReduceMax<keepdims = 0>(past_x) }"""
