@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from shapewise.analysis import Conflict, Gap, NodeInfo, Requirement, Roles, Unknown
     from shapewise.api.analysis import Analysis, analyze
     from shapewise.api.benching import bench
-    from shapewise.api.comparing import diff
+    from shapewise.api.comparing import compare
+    from shapewise.api.diffing import diff
     from shapewise.api.figures import evaluate
     from shapewise.api.listing import Listing, listing, pretty_onnx
     from shapewise.api.optimizing import Optimized, list_rules, optimize
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from shapewise.results.bench.result import Bench
     from shapewise.results.breakdown import Breakdown
     from shapewise.results.check import Check
+    from shapewise.results.compare.result import Compare
     from shapewise.results.diff.result import Diff
     from shapewise.results.fit import Fit
     from shapewise.results.latency import Latency
@@ -50,7 +52,8 @@ _HOMES = {
     "shapewise.analysis": ("Conflict", "Gap", "NodeInfo", "Requirement", "Roles", "Unknown"),
     "shapewise.api.analysis": ("Analysis", "analyze"),
     "shapewise.api.benching": ("bench",),
-    "shapewise.api.comparing": ("diff",),
+    "shapewise.api.comparing": ("compare",),
+    "shapewise.api.diffing": ("diff",),
     "shapewise.api.figures": ("evaluate",),
     "shapewise.api.listing": ("Listing", "listing", "pretty_onnx"),
     "shapewise.api.optimizing": ("Optimized", "list_rules", "optimize"),
@@ -66,6 +69,7 @@ _HOMES = {
     "shapewise.results.bench.result": ("Bench",),
     "shapewise.results.breakdown": ("Breakdown",),
     "shapewise.results.check": ("Check",),
+    "shapewise.results.compare.result": ("Compare",),
     "shapewise.results.diff.result": ("Diff",),
     "shapewise.results.fit": ("Fit",),
     "shapewise.results.latency": ("Latency",),
@@ -80,6 +84,7 @@ __all__ = [
     "Breakdown",
     "BudgetError",
     "Check",
+    "Compare",
     "Conflict",
     "Diff",
     "Dim",
@@ -110,6 +115,7 @@ __all__ = [
     "Why",
     "analyze",
     "bench",
+    "compare",
     "diff",
     "evaluate",
     "list_rules",

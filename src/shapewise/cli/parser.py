@@ -28,6 +28,7 @@ COMMANDS = {
     "reshape": "make dimensions dynamic, or change, fix or rename them",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
     "bench": "measure the time and memory of one model, or of two in turn, in onnxruntime",
+    "compare": "run two models on the same inputs, and find the first tensor that differs",
     "diff": "what changes from one model to another, with a limit on growth for CI",
     "report": "write one web page with a slider for each size, and what a checkpoint needs to serve",
 }

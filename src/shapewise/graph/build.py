@@ -33,6 +33,11 @@ def build_graph(proto: GraphProto) -> Graph:
     return _closed(_Builder({}).graph(proto))
 
 
+def build_body(proto: GraphProto) -> Graph:
+    """It may read tensors that it does not define."""
+    return _Builder({}).graph(proto)
+
+
 def build_function(proto: FunctionProto, given: Mapping[str, AttributeProto]) -> Graph:
     """A function's body, with a call's attributes in place of its references to them."""
     defaults = {attribute.name: attribute for attribute in proto.attribute_proto}

@@ -16,6 +16,7 @@ SIZE_NAME = "shapewise.size="  # starts a node's doc string, since nodes have me
 SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
 NO_PADDING = "shapewise.no_padding"  # of a model: the masks that must be all ones
 QUANTIZED = "shapewise.quantized"  # of a model: int8 or int4
+ZEROED = "shapewise.skip_padding"  # of a model: the outputs that are 0 at padded positions
 SHARED_CACHE = "shapewise.shared_cache"  # of a model, in JSON: the mask, and the pairs that may be one buffer
 
 _REUSE = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):(\w+)")

@@ -23,8 +23,8 @@ from shapewise.runtime.trials import Expectation
 from shapewise.runtime.unrounded import rounds_activations
 from shapewise.runtime.varied import Outputs
 
-_COARSE = TOLERANCES[2]  # allowed where activations are rounded to 8 bits
-_WIDE_FACTOR = 10  # times the noise, in a comparison that backs up a sharper one. Noise has a long tail
+COARSE = TOLERANCES[2]  # allowed where activations are rounded to 8 bits
+WIDE_FACTOR = 10  # times the noise, in a comparison that backs up a sharper one. Noise has a long tail
 
 
 class Check(NamedTuple):
@@ -88,6 +88,12 @@ class _Misses(NamedTuple):
     refusals: Mapping[Case, str]
 
 
+def least_tolerance(model: SizedModel) -> float:
+    """An output is only as exact as the narrowest type on the way to it."""
+    widths = [BITS[fact.dtype] // 8 for fact in model.trace.facts.values() if fact.dtype in FLOATS]
+    return TOLERANCES[max(min(widths, default=8), 2)]
+
+
 class Judge:
     """Only one model is loaded at a time, and the original again only to explain a difference."""
 
@@ -95,9 +101,7 @@ class Judge:
         self.reference, self._tolerance, self._buffers = Reference(model), tolerance, buffers
         self._is_quantised = rounds_activations(model.source.proto)
         self._unrounded = Reference(model, is_unrounded=True)
-        # An output is only as exact as the narrowest type on the way to it.
-        widths = [BITS[fact.dtype] // 8 for fact in model.trace.facts.values() if fact.dtype in FLOATS]
-        self._least = TOLERANCES[max(min(widths, default=8), 2)]
+        self._least = least_tolerance(model)
 
     def verdict(self, after: Source, cases: Sequence[Case]) -> Verdict:
         """Raises Difference."""
@@ -189,8 +193,8 @@ class Judge:
 
     def _against_noise(self, check: Check, expected: Any, actual: Any, others: Iterator[Any]) -> Comparison:
         """Each of `others` may cost a load of the original, so no more are taken than it needs."""
-        least = _COARSE if self._is_quantised and not check.form.is_unrounded else self._least
-        factor = _WIDE_FACTOR if check.is_backup else NOISE_FACTOR
+        least = COARSE if self._is_quantised and not check.form.is_unrounded else self._least
+        factor = WIDE_FACTOR if check.is_backup else NOISE_FACTOR
         against = partial(compare, expected, actual, least, tolerance=self._tolerance, factor=factor)
         noise, found = [], against()
         while found.difference and (taken := list(islice(others, 1))):

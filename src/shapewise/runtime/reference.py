@@ -117,7 +117,7 @@ class Reference:
 
 def _nudged(feeds: Arrays, sign: float) -> Arrays:
     """With each float moved to its neighbour. Whole numbers stay, since they may be counts, flags or a mask."""
-    floats = {name: x for name, x in feeds.items() if x.dtype.kind == "f" and sign}
+    floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f" and sign}
     moved = {name: np.nextafter(x, np.full_like(x, sign * np.inf)) for name, x in floats.items()}
     return feeds | {name: np.where(x == np.round(x), x, moved[name]) for name, x in floats.items()}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,7 @@ from shapewise.runtime.stand_ins import all_nodes, copy_of
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
 REASON_LENGTH = 200  # onnxruntime ends its message with what matters
 _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
+_UNREADABLE = re.compile(r"bfloat|float[48]|int[24]\b|complex|optional|sparse", re.IGNORECASE)
 
 
 class Session:
@@ -63,6 +65,14 @@ class Session:
         """Each output as an array, or as a list for a sequence."""
         try:
             return dict(zip(self.outputs, self._session.run(None, dict(feeds))))
+        except Exception as error:
+            raise RunRefused(reason_of(error)) from None
+
+    def run_readable(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """As `run`, without the outputs of types that numpy lacks."""
+        names = [each.name for each in self._session.get_outputs() if not _UNREADABLE.search(each.type)]
+        try:
+            return dict(zip(names, self._session.run(names, dict(feeds)))) if names else {}
         except Exception as error:
             raise RunRefused(reason_of(error)) from None
 
@@ -110,6 +120,9 @@ class IsolatedSession(Session):
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         return self._ask("run", feeds)
+
+    def run_readable(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self._ask("run_readable", feeds)
 
     def run_in_place(self, feeds: Mapping[str, NDArray[Any]], pairs: Mapping[str, str]) -> dict[str, Any]:
         return self._ask("run_in_place", feeds, pairs)

@@ -67,7 +67,7 @@ class Workload:
                 _require_numpy_types(each.model)
         if len(entrants) > 1:
             _require_same_inputs(entrants[0], entrants[1], inputs)
-        inputs = {name: _shape_or_array(entrants[0].model, name, value) for name, value in inputs.items()}
+        inputs = {name: shape_or_array(entrants[0].model, name, value) for name, value in inputs.items()}
         self.entrants, self._padding = _with_every_size(_narrowed(entrants, sizes, inputs)), padding
         for one, other in permutations(self.entrants, 2):
             require_same_tokens(one.model, other.model)
@@ -124,7 +124,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_MOST_NAMED])) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _shape_or_array(model: SizedModel, name: str, value: object) -> object:
+def shape_or_array(model: SizedModel, name: str, value: object) -> object:
     if isinstance(value, tuple | list) or name not in model.program.graph.inputs:
         return value
     array = np.asarray(value)

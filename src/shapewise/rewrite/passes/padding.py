@@ -10,6 +10,7 @@ from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.named_sizes import named_bounds
 from shapewise.dims import Size
 from shapewise.errors import LimitError, ShapewiseError, UsageError
+from shapewise.graph.metadata import ZEROED
 from shapewise.results.pass_report import Tally
 from shapewise.rewrite.engine.driver import excuse_for
 from shapewise.rewrite.engine.edit import Refusal
@@ -21,7 +22,6 @@ from shapewise.rewrite.padding.report import RULE, PaddingReport
 from shapewise.rewrite.padding.zeros import zeroed
 from shapewise.rewrite.request import Done, Request
 
-_ZEROED_KEY = "shapewise.skip_padding"  # in the model's metadata: the outputs that are 0 at padded positions
 _RANGES_KEY = "shapewise.skip_padding.ranges"  # there too, where dynamic quantisation sees other tokens
 _WITH_A_BUDGET = "tiles for --memory are planned for sizes that do not depend on the data"
 
@@ -74,7 +74,7 @@ def _on_request(model: SizedModel, request: Request) -> Done | None:
         raise Refusal(batch.reader)
     shown, expected = batch.shown, None
     if shown:
-        expected = partial(zeroed, outputs=shown, paddings=batch.masks, key=_ZEROED_KEY)
+        expected = partial(zeroed, outputs=shown, paddings=batch.masks, key=ZEROED)
         batch = Batch(expected(model), batch.like, batch.masks)
     changes_ranges = bool(batch.permitted and batch.changes_ranges(batch.permitted))
     model, plan = batch.packed(is_exact=False, metadata={_RANGES_KEY: "real tokens" if changes_ranges else ""})
