@@ -6,7 +6,8 @@ the rest, and one range then rounds the rest to nothing. So the float model is r
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from shapewise.analysis import SizedModel
 from shapewise.errors import ModelError
 from shapewise.rewrite.quantizing.forms import in_one_range
 from shapewise.rewrite.quantizing.sites import Site
+from shapewise.rewrite.request import Request
 from shapewise.runtime.deviation import Unmeasured, sample_run
 from shapewise.runtime.draws import Draws
 from shapewise.runtime.session import open_session
@@ -25,26 +27,32 @@ _MOST_ERROR = 0.03  # of a product's rows, on average
 _ROWS = 128  # that are multiplied
 
 
-def activations_of(
-    sites: Iterable[Site], model: SizedModel, original: SizedModel, inputs: Mapping[str, object]
-) -> Outputs:
-    """By name, those of the main graph's products. There are none where the model cannot be run."""
-    names = {x.node.inputs[0] for x in sites if x.graph is model.program.graph and not x.is_lookup}
-    if not names:
-        return {}
-    try:
-        with open_session(Draws(model.source.proto).fixed(model.source.proto), model.source, sorted(names)) as session:
-            return sample_run(original, inputs, session.run).outputs
-    except (ModelError, Unmeasured):
-        return {}
+class Activations:
+    """Of the main graph's products: on the user's inputs, and on made-up ones, since the user's may be few."""
+
+    def __init__(self, sites: Iterable[Site], model: SizedModel, request: Request) -> None:
+        self._graph, self._runs = model.program.graph, list[Outputs]()
+        names = sorted({site.node.inputs[0] for site in sites if site.graph is self._graph and not site.is_lookup})
+        if not names:
+            return
+        proto = Draws(model.source.proto).fixed(model.source.proto)
+        with suppress(ModelError), open_session(proto, model.source, names) as session:
+            for inputs in ({}, request.inputs) if request.inputs else ({},):
+                with suppress(Unmeasured):
+                    self._runs.append(sample_run(request.before, inputs, session.run).outputs)
+
+    def fit_one_range(self, site: Site, matrix: NDArray[Any]) -> bool:
+        """False where they were not seen: in a body, or since the model did not run."""
+        seen = [run[site.node.inputs[0]] for run in self._runs] if site.graph is self._graph else []
+        rows = [(x.T if site.node.attribute("transA") else x).reshape(-1, len(matrix)) for x in seen if x.any()]
+        return bool(rows) and all(_error_in_one_range(each, matrix) <= _MOST_ERROR for each in rows)
 
 
-def one_range_suffices(site: Site, matrix: NDArray[Any], activations: Outputs) -> bool:
-    """False where the activations were not seen."""
-    seen = activations.get(site.node.inputs[0])
-    if seen is None or not seen.size or not np.isfinite(seen).all():
-        return False
-    rows = (seen.T if site.node.attribute("transA") else seen).reshape(-1, len(matrix)).astype(np.float32)
-    some, matrix = np.random.default_rng(0).permutation(len(rows))[:_ROWS], matrix.astype(np.float32, copy=False)
-    lengths, errors = (np.linalg.norm(x[some] @ matrix, axis=1) for x in (rows, in_one_range(rows) - rows))
-    return bool(lengths.any() and np.mean(errors[lengths > 0] / lengths[lengths > 0]) <= _MOST_ERROR)
+def _error_in_one_range(rows: NDArray[Any], matrix: NDArray[Any]) -> float:
+    if not np.isfinite(rows).all():
+        return np.inf
+    rows, matrix = (x.astype(np.float32, copy=False) for x in (rows, matrix))
+    some = np.random.default_rng(0).permutation(len(rows))[:_ROWS]
+    with np.errstate(all="ignore"):
+        lengths, errors = (np.linalg.norm(x[some] @ matrix, axis=1) for x in (rows, in_one_range(rows) - rows))
+        return float(np.mean(errors[lengths > 0] / lengths[lengths > 0])) if lengths.any() else np.inf

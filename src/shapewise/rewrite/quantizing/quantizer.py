@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -18,7 +17,7 @@ from shapewise.rewrite.engine.edit import MISSING_WEIGHTS
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
 from shapewise.rewrite.quantizing.forms import Form, by_columns, in_blocks
-from shapewise.rewrite.quantizing.outliers import activations_of, one_range_suffices
+from shapewise.rewrite.quantizing.outliers import Activations
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
 from shapewise.rewrite.quantizing.spilling import Spill
 from shapewise.rewrite.quantizing.writing import Writer
@@ -44,7 +43,7 @@ class Quantizer:
         self._writer = Writer(self.editor, bits, spill.tensor_of if spill else ir.tensor)
         # One range for all rows cannot be tiled.
         may_be_dynamic = bits == 8 and request.budget is None and opset_of(model) >= FIRST_OPSET
-        self._activations = activations_of(self._sites, model, request.before, request.inputs) if may_be_dynamic else {}
+        self._activations = Activations(self._sites if may_be_dynamic else (), model, request)
 
     def run(self) -> None:
         for weight, sites in self._by_weight().items():
@@ -76,13 +75,12 @@ class Quantizer:
         with np.errstate(over="ignore"):
             return (array.T if weight.is_transposed else array).astype(ir.DataType(weight.dtype).numpy(), copy=False)
 
-    def _form(self, products: Iterable[Site], matrix: NDArray[Any]) -> Form:
+    def _form(self, products: list[Site], matrix: NDArray[Any]) -> Form:
         if self._bits == 4:
             return Form.BLOCKS
         if not products:
             return Form.COLUMNS
-        main = self._model.program.graph
-        if all(site.graph is main and one_range_suffices(site, matrix, self._activations) for site in products):
+        if all(self._activations.fit_one_range(site, matrix) for site in products):
             return Form.DYNAMIC
         return Form.BLOCKS if self._request.options.runtime == ONNXRUNTIME else Form.COLUMNS
 

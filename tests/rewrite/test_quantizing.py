@@ -1,0 +1,321 @@
+"""`--quantize`: results are held against the float model in onnxruntime, with its optimisations off and on."""
+
+import gc
+import runpy
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+import shapewise as sw
+from shapewise.rewrite.quantizing import quantizer
+from shapewise.rewrite.quantizing.forms import Quantized
+
+from support.cli import refusal, run, run_json
+from support.encoder import encoder, operators_when_loaded, with_weights
+from support.models import model
+from support.rewrites import outputs_of
+from support.shared import ROOT
+
+RUNTIME = {"target": "onnxruntime"}
+# Rounding a normal weight to 15 levels costs about 9%. A weight that is read wrongly costs about 140%.
+BOUNDS = {"int8": 0.04, "int4": 0.16}
+DECODER = ROOT / "examples" / "masked_decoder.onnx"
+DENSE = "(float[n,64] x) => (float[n,48] y) { y = MatMul(x, w) }"
+TOKENS = {"ids": np.array([[5, 9, 60, 1]]), "places": np.array([[7, 3, 11, 2]])}
+both_types = pytest.mark.parametrize("kind", BOUNDS)
+
+
+def built(text=DENSE, opset=18, **shapes):
+    return with_weights(model(text, opset), **(shapes or {"w": (64, 48)}))
+
+
+def with_array(proto, name, change):
+    tensor = next(each for each in proto.graph.initializer if each.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), name))
+    return proto
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+def error_of(original, result, feeds):
+    """The greater of the errors as written and as onnxruntime rewrites it."""
+    expected = outputs_of(original)(feeds)[0]
+    found = outputs_of(result)(feeds)[0], onnxruntime.InferenceSession(result.SerializeToString()).run(None, feeds)[0]
+    assert all((each.dtype, each.shape) == (expected.dtype, expected.shape) for each in found)
+    return max(np.linalg.norm(each - expected.astype(float)) / np.linalg.norm(expected.astype(float)) for each in found)
+
+
+def quantised(proto, kind, feeds, layers=1, rules="DeadCode", **options):
+    result = sw.optimize(proto, rules, quantize=kind, **options)
+    onnx.checker.check_model(result.model)
+    assert 0 < error_of(proto, result.model, feeds) < BOUNDS[kind] * layers
+    return result
+
+
+def forms_of(result):
+    return {form: count for form, count in result.to_dict()["quantization"]["products"].items() if count}
+
+
+def reasons_of(result):
+    return {each.tensor: each.reason for each in result.quantization.in_float}
+
+
+@pytest.mark.parametrize(("kind", "after"), [("int8", 64 * 48 + 4 * 48), ("int4", 64 * 48 // 2 + 4 * 2 * 48)])
+def test_the_report_has_the_bytes_and_the_error_on_the_given_inputs(kind, after):
+    feeds = {"x": normal(9, 64)}
+    result = quantised(proto := built(), kind, feeds, verify=feeds)
+    report = result.to_dict()["quantization"]
+    assert (report["type"], report["bytes_before"], report["bytes_after"]) == (kind, 4 * 64 * 48, after)
+    assert report["error"] == pytest.approx(error_of(proto, result.model, feeds), rel=1e-3)
+    assert report["deviation"]["given"] == ["x"]
+    assert {each.key: each.value for each in result.model.metadata_props} == {"shapewise.quantized": kind}
+
+
+@both_types
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "shapes", "sizes"),
+    [
+        ("float[n,64]", "y = Gemm<transB = 1>(x, w, b)", {"w": (64, 64), "b": 64}, (5, 64)),
+        ("float[64,n]", "y = Gemm<transA = 1, alpha = 2.0, beta = -9.0>(x, w, b)", {"w": (64, 20), "b": 20}, (64, 5)),
+        ("float[n,64]", "t = Transpose(w)  y = MatMul(x, t)", {"w": (64, 64)}, (5, 64)),
+        ("float[b,n,h,50]", "y = MatMul(x, w)", {"w": (50, 17)}, (2, 3, 4, 50)),
+        ("float[64]", "y = MatMul(x, w)", {"w": (64, 64)}, (64,)),
+        (
+            "float[n,64]",
+            "t = Transpose(w)  a = MatMul(x, t)  b = MatMul(x, w)  y = Add(a, b)",
+            {"w": (64, 64)},
+            (5, 64),
+        ),
+    ],
+)
+def test_forms_of_product(kind, inputs, nodes, shapes, sizes):
+    proto = sw.analyze(built(f"({inputs} x) => (y) {{ {nodes} }}", **shapes)).annotated()
+    result = quantised(proto, kind, {"x": normal(*sizes)})
+    assert not result.quantization.in_float
+    assert "w" not in {each.name for each in result.model.graph.initializer}
+
+
+@both_types
+def test_an_empty_batch_still_runs(kind):
+    result = sw.optimize(built(), quantize=kind).model.SerializeToString()
+    assert onnxruntime.InferenceSession(result).run(None, {"x": normal(0, 64)})[0].shape == (0, 48)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("int8", {}), ("int8", RUNTIME), ("int4", {})])
+@pytest.mark.parametrize("width", [64, 40])
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_a_tied_embedding_is_stored_once(kind, options, width, dtype):
+    """A budget rules out one range, so int8 gets each of its other forms."""
+    text = f"(int64[b,n] ids) => ({dtype}[b,n,100] y) {{ x = Gather(table, ids)  y = MatMul(x, head) }}"
+    proto = built(text, table=(100, width), head=1)
+    table = numpy_helper.to_array(proto.graph.initializer[0]).astype("f" if dtype == "float" else "e")
+    with_array(with_array(proto, "table", lambda _: table), "head", lambda _: table.T)
+    budget = {"memory": "1GiB", "at": {"b": 1, "n": 4}} if width == 40 else {}
+    result = quantised(proto, kind, {"ids": np.array([[0, 99, -3, 7]])}, **options, **budget)
+    assert result.quantization.tied == 1
+    assert len([each for each in result.model.graph.initializer if each.data_type in (each.INT8, each.UINT8)]) == 1
+
+
+@both_types
+def test_a_head_that_only_has_the_shape_of_the_table_is_not_tied(kind):
+    text = "(int64[b,n] ids) => (float[b,n,100] y) { x = Gather(table, ids)  y = MatMul(x, head) }"
+    assert not quantised(built(text, table=(100, 64), head=(64, 100)), kind, {"ids": TOKENS["ids"]}).quantization.tied
+
+
+@both_types
+def test_an_id_beyond_the_table_still_fails(kind):
+    result = sw.optimize(built("(int64[n] ids) => (float[n,64] y) { y = Gather(w, ids) }", w=(100, 64)), quantize=kind)
+    with pytest.raises(Exception, match="out of data bounds"):
+        outputs_of(result.model)({"ids": np.array([100])})
+
+
+@pytest.mark.parametrize(("kind", "options"), [("int8", {}), ("int8", RUNTIME), ("int4", {})])
+def test_products_in_bodies_share_an_outer_weight(kind, options):
+    text = """(float[n,64] x, bool flag) => (float[n,64] y) <int64 twice = {2}> {
+        first = If(flag) <then_branch = a () => (float[n,64] p) { p = MatMul(x, w) },
+                          else_branch = b () => (float[n,64] q) { m = Neg(x)  q = MatMul(m, w) }>
+        y = Loop(twice, "", first) <body = c (int64 i, bool go, float[n,64] s) => (bool on, float[n,64] r) {
+            on = Identity(go)  r = MatMul(s, v) }> }"""
+    proto = built(text, w=(64, 64), v=(64, 64))
+    result = quantised(proto, kind, {"x": normal(5, 64), "flag": np.array(True)}, layers=1.5, **options)
+    assert error_of(proto, result.model, {"x": normal(1, 64), "flag": np.array(False)}) < 1.5 * BOUNDS[kind]
+    assert sum(forms_of(result).values()) == 3
+    assert result.quantization.bytes_after < result.quantization.bytes_before / 3
+
+
+def test_int8_is_standard_and_becomes_one_kernel(tmp_path):
+    result = quantised(built(), "int8", {"x": normal(5, 64)})
+    assert {node.domain for node in result.model.graph.node} == {""}
+    assert operators_when_loaded(result.model, tmp_path) == {"DynamicQuantizeMatMul": 1}
+    (weight,) = (numpy_helper.to_array(x) for x in result.model.graph.initializer if x.data_type == x.INT8)
+    assert 2 * 255 * np.abs(weight.astype(int)).max() < 2**15  # what x86 without VNNI adds in 16 bits
+
+
+@pytest.mark.parametrize(("options", "form"), [({}, "columns"), (RUNTIME, "blocks")])
+def test_a_product_with_outliers_gets_no_single_range(options, form):
+    text = "(float[n,256] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
+    proto = built(text, gain=256, w=(256, 64), v=(64, 64))
+    with_array(proto, "gain", lambda gain: np.float32([60, *[1] * 255]))
+    with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 255]))
+    result = quantised(proto, "int8", {"x": normal(5, 256)}, layers=2, **options)
+    assert forms_of(result) == {"dynamic": 1, form: 1}
+
+
+def test_outliers_in_the_given_inputs_count():
+    feeds = {"x": normal(8, 64) * np.float32([[1000], *[[1]] * 7])}
+    assert forms_of(sw.optimize(built(), quantize="int8", verify=feeds)) == {"columns": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "reason"),
+    [
+        ("(float[1,8,9,9] x) => (y) { y = Conv(x, w) }", (8, 8, 3, 3), "convolution"),
+        ("(float[64,n] x) => (y) { y = MatMul(w, x) }", (64, 64), "right operand"),
+        ("(float[n,512] x) => (y) { y = MatMul(x, w) }", (512, 2), "under 16"),
+        ("(float[2,n,64] x) => (y) { y = MatMul(x, w) }", (2, 64, 64), "more axes"),
+        ("(float[n,64] x, float[64,64] w) => (y) { y = MatMul(x, w) }", (64, 64), "also an input"),
+        ("(float[64,64] x) => (y) { y = Add(x, w) }", (64, 64), "Add reads it"),
+    ],
+)
+def test_what_stays_in_float_has_its_reason(text, shapes, reason):
+    result = sw.optimize(built(text, w=shapes), quantize="int4")
+    assert reason in reasons_of(result)["w"]
+    assert not result.model.metadata_props and result.quantization.error is None
+
+
+def test_weights_that_the_kernels_cannot_take():
+    doubles = with_array(built(DENSE.replace("float", "double")), "w", np.float64)
+    infinite = with_array(built(), "w", lambda w: np.where(w > 0.7, np.float32("inf"), w))
+    for proto, reason in (doubles, "double"), (infinite, "infinity"), (built(opset=9), "--opset 11"):
+        assert reason in reasons_of(sw.optimize(proto, quantize="int8"))["w"]
+
+
+@both_types
+def test_columns_of_zeros_stay_zero(kind):
+    proto = with_array(built(), "w", lambda w: w * np.float32([0, *[1] * 47]))
+    assert not outputs_of(quantised(proto, kind, {"x": normal(3, 64)}).model)({"x": normal(3, 64)})[0][:, 0].any()
+
+
+@both_types
+def test_quantising_twice_changes_nothing(kind):
+    once = sw.optimize(encoder(), quantize=kind).model
+    again = sw.optimize(once, quantize="int4", verify=True)
+    assert not again.quantization.has_changed and again.model.metadata_props == once.metadata_props
+
+
+@both_types
+@pytest.mark.parametrize("options", [{}, RUNTIME, {"opset": 23}], ids=str)
+def test_an_encoder(kind, options):
+    result = quantised(encoder(), kind, TOKENS, layers=2, rules="default", verify=True, **options)
+    assert (sum(forms_of(result).values()), result.quantization.tied, list(reasons_of(result))) == (7, 1, ["positions"])
+    assert result.verification.error < 1e-4 < result.quantization.error
+    assert bool(result.quantization.outside_standard) == (kind == "int4" and options != RUNTIME)
+    assert "quantizer_advice" not in result.to_dict()
+
+
+@both_types
+def test_a_budget_holds_for_the_quantised_model(kind):
+    text = "(float[n,32] x) => (float[n,32] y) { h = MatMul(x, up)  a = Sin(h)  y = MatMul(a, down) }"
+    proto, at = built(text, up=(32, 1024), down=(1024, 32)), {"n": 256}
+    budget = {"memory": 256 * 1024, "runtime": "arena", "at": at}  # which the float weights alone fill
+    with pytest.raises(sw.BudgetError):
+        sw.optimize(proto, **budget)
+    result = quantised(proto, kind, {"x": normal(256, 32)}, layers=2, verify=True, **budget)
+    assert result.splitting.regions and sw.analyze(result.model).at(at).fit(256 * 1024, runtime="arena").fits
+
+
+@both_types
+def test_a_decoder_with_a_shared_cache_and_the_last_token_generates(kind, tmp_path):
+    result = sw.optimize(DECODER, quantize=kind, shared_cache=True, last_token=True, verify=True, **RUNTIME)
+    assert [each.name for each in result.quantization.deviation.outputs] == ["logits"]
+    assert 0 < result.quantization.error < 2 * BOUNDS[kind]
+    result.save(tmp_path / "out.onnx")
+    generate = runpy.run_path(ROOT / "examples" / "generate.py")["generate"]
+    assert len(list(generate(tmp_path / "out.onnx", b"Once", 3))) == 3
+
+
+@pytest.mark.parametrize("fault", [np.flipud, np.zeros_like, lambda scales: scales * np.nan], ids=["rows", "0", "NaN"])
+def test_verify_fails_a_model_that_quantising_destroyed(fault, monkeypatch, tmp_path):
+    def faulty(matrix, bits, sound=quantizer.in_blocks):
+        return Quantized(sound(matrix, bits).numbers, fault(sound(matrix, bits).scales))
+
+    monkeypatch.setattr(quantizer, "in_blocks", faulty)
+    onnx.save(built(), path := tmp_path / "in.onnx")
+    words = "optimize", path, "--quantize", "int4", "-o", tmp_path / "out.onnx"
+    assert "quantis" in refusal(*words, "--verify", status=1) and not (tmp_path / "out.onnx").exists()
+    assert "Quantising destroyed output 'y'" in run(*words).out
+
+
+def test_an_offset_does_not_hide_the_error_of_logits():
+    text = "(int64[b,n] ids) => (float[b,n,100] logits) <float far = {-1000}> {"
+    text += " x = Gather(table, ids)  scores = MatMul(x, head)  logits = Add(scores, far) }"
+    proto = built(text, table=(100, 64), head=(64, 100))
+    assert sw.optimize(proto, quantize="int4").quantization.error > 0.05
+
+
+def test_a_model_that_does_not_run_here_is_quantised_and_says_so():
+    text = "(float[n,64] x) => (float[n,48] y) { t = MatMul(x, w)  y = local.Mystery(t) }"
+    report = sw.optimize(built(text), quantize="int8").quantization
+    assert (dict(report.products), report.error) == ({"columns": 1}, None) and "Mystery" in report.unmeasured
+
+
+def test_random_draws_are_no_error():
+    text = "(float[n,64] x) => (float[n,48] y) { t = MatMul(x, w)  r = RandomNormalLike(t)  y = Mul(t, r) }"
+    assert sw.optimize(built(text), quantize="int8").quantization.error < BOUNDS["int8"]
+
+
+def test_large_weights_wait_in_a_file_that_goes_with_the_result(monkeypatch, tmp_path):
+    monkeypatch.setattr(quantizer, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    result = sw.optimize(encoder(), quantize="int8", verify=True)
+    whole = result.model
+    result.save(tmp_path / "out.onnx")
+    assert list(scratch.iterdir())
+    del result
+    gc.collect()
+    assert not list(scratch.iterdir())
+    assert max(error_of(encoder(), each, TOKENS) for each in (whole, onnx.load(tmp_path / "out.onnx"))) < 0.08
+
+
+def test_the_command(tmp_path):
+    onnx.save(encoder(), path := tmp_path / "in.onnx")
+    lines = run("optimize", path, "--quantize", "int4", columns=120).lines
+    assert {"7 products MatMulNBits, in blocks", "1 embedding stored once, with the output layer"} <= set(lines)
+    assert (
+        "The result is no longer standard ONNX: it needs onnxruntime's GatherBlockQuantized and MatMulNBits." in lines
+    )
+    assert run_json("optimize", path, "--quantize", "INT8")["quantization"]["in_float"][0]["bytes"] == 16 * 32 * 4
+    assert "int4" in refusal("optimize", path, "--quantize", "int3")
+
+
+def test_refusals(tmp_path):
+    for kind in "fp8", True, "", ["int8"]:
+        with pytest.raises(sw.UsageError, match="int8"):
+            sw.optimize(built(), quantize=kind)
+    onnx.save(built(), tmp_path / "in.onnx", save_as_external_data=True, location="weights")
+    (tmp_path / "weights").unlink()
+    assert "the weights' file is missing (weights)" in refusal("optimize", tmp_path / "in.onnx", "--quantize", "int8")
+
+
+def test_onnxruntime_is_asked_for_and_leaves_logging_alone():
+    script = f"""
+import logging, sys, shapewise as sw
+sys.modules["onnxruntime"] = None
+try:
+    sw.optimize({str(DECODER)!r}, quantize="int4")
+except sw.MissingExtraError as error:
+    print(error)
+del sys.modules["onnxruntime"]
+sw.optimize({str(DECODER)!r}, quantize="int4")
+print(logging.root.handlers, logging.root.level)"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stderr, done.stdout.splitlines()[1]) == ("", "[] 30") and '".[check]"' in done.stdout
