@@ -13,12 +13,13 @@ import pytest
 from onnx import numpy_helper
 
 import shapewise as sw
-from shapewise.rewrite.quantizing import quantizer
+from shapewise.rewrite.quantizing import quantizer, spilling
 from shapewise.rewrite.quantizing.forms import Quantized
 
 from support.cli import refusal, run, run_json
 from support.encoder import encoder, operators_when_loaded, with_weights
 from support.models import model
+from support.padded import Encoder
 from support.rewrites import outputs_of
 from support.shared import ROOT
 
@@ -87,6 +88,7 @@ def test_the_report_has_the_bytes_and_the_error_on_the_given_inputs(kind, after)
         ("float[64,n]", "y = Gemm<transA = 1, alpha = 2.0, beta = -9.0>(x, w, b)", {"w": (64, 20), "b": 20}, (64, 5)),
         ("float[n,64]", "t = Transpose(w)  y = MatMul(x, t)", {"w": (64, 64)}, (5, 64)),
         ("float[b,n,h,50]", "y = MatMul(x, w)", {"w": (50, 17)}, (2, 3, 4, 50)),
+        ("float[b,n,64]", "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5>(x, w)", {"w": (64, 64)}, (2, 5, 64)),
         ("float[64]", "y = MatMul(x, w)", {"w": (64, 64)}, (64,)),
         (
             "float[n,64]",
@@ -159,14 +161,26 @@ def test_int8_is_standard_and_becomes_one_kernel(tmp_path):
     assert 2 * 255 * np.abs(weight.astype(int)).max() < 2**15  # what x86 without VNNI adds in 16 bits
 
 
-@pytest.mark.parametrize(("options", "form"), [({}, "columns"), (RUNTIME, "blocks")])
+@pytest.mark.parametrize(("options", "form"), [({}, "columns"), (RUNTIME, "blocks_8")])
 def test_a_product_with_outliers_gets_no_single_range(options, form):
     text = "(float[n,256] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
     proto = built(text, gain=256, w=(256, 64), v=(64, 64))
-    with_array(proto, "gain", lambda gain: np.float32([60, *[1] * 255]))
+    with_array(proto, "gain", lambda gain: np.float32([15, *[1] * 255]))
     with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 255]))
     result = quantised(proto, "int8", {"x": normal(5, 256)}, layers=2, **options)
     assert forms_of(result) == {"dynamic": 1, form: 1}
+
+
+@pytest.mark.parametrize(
+    ("offset", "forms"), [(0, {"blocks_4": 1}), (8, {"blocks_8": 1}), (20, {"blocks_8_float": 1}), (60, {})]
+)
+def test_a_product_gets_the_bits_that_it_needs(offset, forms):
+    """As in GPT-2's output layer: loud activations add the same to every score, and multiply each rounding error."""
+    text = "(float[n,64] x) => (float[n,48] y) { loud = Mul(x, gain)  y = MatMul(loud, w) }"
+    proto = with_array(built(text, gain=64, w=(64, 48)), "gain", lambda _: np.float32([1 + 8 * offset, *[1] * 63]))
+    with_array(proto, "w", lambda w: np.concatenate([np.full((1, 48), 0.1, "f"), w[1:]]))
+    result = sw.optimize(proto, "DeadCode", quantize="int4")
+    assert forms_of(result) == forms and (forms or "outliers" in reasons_of(result)["w"])
 
 
 def test_outliers_in_the_given_inputs_count():
@@ -215,10 +229,18 @@ def test_quantising_twice_changes_nothing(kind):
 @pytest.mark.parametrize("options", [{}, RUNTIME, {"opset": 23}], ids=str)
 def test_an_encoder(kind, options):
     result = quantised(encoder(), kind, TOKENS, layers=2, rules="default", verify=True, **options)
-    assert (sum(forms_of(result).values()), result.quantization.tied, list(reasons_of(result))) == (7, 1, ["positions"])
+    assert (sum(forms_of(result).values()), result.quantization.tied, reasons_of(result)) == (7, 1, {})
     assert result.verification.error < 1e-4 < result.quantization.error
     assert bool(result.quantization.outside_standard) == (kind == "int4" and options != RUNTIME)
     assert "quantizer_advice" not in result.to_dict()
+
+
+@both_types
+def test_padding_is_still_skipped_and_roles_are_kept(kind):
+    proto = Encoder(pooling="none").build()
+    result = sw.optimize(proto, quantize=kind, skip_padding=True, verify=True, **RUNTIME)
+    assert result.to_dict()["padding"]["nodes"] and 0 < result.quantization.error < 4 * BOUNDS[kind]
+    assert result.after.roles.tokens == sw.analyze(proto).roles.tokens == ("ids",)
 
 
 @both_types
@@ -237,17 +259,24 @@ def test_a_decoder_with_a_shared_cache_and_the_last_token_generates(kind, tmp_pa
     result = sw.optimize(DECODER, quantize=kind, shared_cache=True, last_token=True, verify=True, **RUNTIME)
     assert [each.name for each in result.quantization.deviation.outputs] == ["logits"]
     assert 0 < result.quantization.error < 2 * BOUNDS[kind]
+    assert list(reasons_of(result).values()) == ["it is a table that no token id looks up, as of positions"]
+    assert (result.after.roles.logits, result.after.roles.tokens) == ("logits", ("input_ids",))
     result.save(tmp_path / "out.onnx")
     generate = runpy.run_path(ROOT / "examples" / "generate.py")["generate"]
     assert len(list(generate(tmp_path / "out.onnx", b"Once", 3))) == 3
 
 
-@pytest.mark.parametrize("fault", [np.flipud, np.zeros_like, lambda scales: scales * np.nan], ids=["rows", "0", "NaN"])
+@pytest.mark.parametrize(
+    "fault",
+    [lambda q, s: (q[::-1], s[::-1]), lambda q, s: (q, s * 0), lambda q, s: (q, s * np.nan)],
+    ids=["rows", "0", "NaN"],
+)
 def test_verify_fails_a_model_that_quantising_destroyed(fault, monkeypatch, tmp_path):
-    def faulty(matrix, bits, sound=quantizer.in_blocks):
-        return Quantized(sound(matrix, bits).numbers, fault(sound(matrix, bits).scales))
+    def faulty(matrix, form, sound=quantizer.quantized):
+        numbers, scales = sound(matrix, form)
+        return Quantized(*fault(numbers, scales))
 
-    monkeypatch.setattr(quantizer, "in_blocks", faulty)
+    monkeypatch.setattr(quantizer, "quantized", faulty)
     onnx.save(built(), path := tmp_path / "in.onnx")
     words = "optimize", path, "--quantize", "int4", "-o", tmp_path / "out.onnx"
     assert "quantis" in refusal(*words, "--verify", status=1) and not (tmp_path / "out.onnx").exists()
@@ -274,6 +303,7 @@ def test_random_draws_are_no_error():
 
 def test_large_weights_wait_in_a_file_that_goes_with_the_result(monkeypatch, tmp_path):
     monkeypatch.setattr(quantizer, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(spilling, "INLINE_BYTES", 500)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
     result = sw.optimize(encoder(), quantize="int8", verify=True)
@@ -283,17 +313,16 @@ def test_large_weights_wait_in_a_file_that_goes_with_the_result(monkeypatch, tmp
     del result
     gc.collect()
     assert not list(scratch.iterdir())
+    assert not (tmp_path / "out.onnx.data").exists()
     assert max(error_of(encoder(), each, TOKENS) for each in (whole, onnx.load(tmp_path / "out.onnx"))) < 0.08
 
 
 def test_the_command(tmp_path):
     onnx.save(encoder(), path := tmp_path / "in.onnx")
     lines = run("optimize", path, "--quantize", "int4", columns=120).lines
-    assert {"7 products MatMulNBits, in blocks", "1 embedding stored once, with the output layer"} <= set(lines)
-    assert (
-        "The result is no longer standard ONNX: it needs onnxruntime's GatherBlockQuantized and MatMulNBits." in lines
-    )
-    assert run_json("optimize", path, "--quantize", "INT8")["quantization"]["in_float"][0]["bytes"] == 16 * 32 * 4
+    assert {"7 products MatMulNBits, in 4 bits", "1 embedding stored once, with the output layer"} <= set(lines)
+    assert "The result is no longer standard ONNX: it needs onnxruntime's MatMulNBits." in lines
+    assert run_json("optimize", path, "--quantize", "INT8")["quantization"]["tables"] == 2
     assert "int4" in refusal("optimize", path, "--quantize", "int3")
 
 
@@ -312,10 +341,10 @@ import logging, sys, shapewise as sw
 sys.modules["onnxruntime"] = None
 try:
     sw.optimize({str(DECODER)!r}, quantize="int4")
-except sw.MissingExtraError as error:
+except sw.ShapewiseError as error:
     print(error)
 del sys.modules["onnxruntime"]
 sw.optimize({str(DECODER)!r}, quantize="int4")
 print(logging.root.handlers, logging.root.level)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stderr, done.stdout.splitlines()[1]) == ("", "[] 30") and '".[check]"' in done.stdout
+    assert not done.stderr and done.stdout.endswith("[] 30\n") and '".[check]"' in done.stdout

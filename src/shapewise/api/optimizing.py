@@ -64,7 +64,7 @@ class Optimized:
     def model(self) -> ModelProto:
         """The optimised model, with its inline weights loaded."""
         source = self.inner.source
-        if source.skipped is None:
+        if not source.has_skipped:
             return source.proto
         copy = ModelProto()
         copy.CopyFrom(source.proto)

@@ -107,8 +107,8 @@ def _pieces(proto: ModelProto, source: Source, limit: int) -> list[bytes | Span]
         return [tensor.SerializeToString(), wire.header(span.field, span.length), span]
 
     pieces: list[bytes | Span] = [data]
-    if source.skipped is not None:
-        token = source.skipped.token.encode()
+    if source.has_skipped:
+        token = SKIPPED_PREFIX.encode()
         pieces = wire.replace_tensors(data, lambda start, end: data.find(token, start, end) >= 0, restored)
     return pieces if sum(map(len, pieces)) <= limit else None
 

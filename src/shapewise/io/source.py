@@ -59,6 +59,7 @@ class Source:
     stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)  # of each data file, when first seen
     traced: Traced | None = field(default=None, repr=False)  # for a module, which other sizes may trace otherwise
     steps: tuple[Callable[[Source], Source], ...] = field(default=(), repr=False)  # those given to `then`
+    spilled: tuple[SkippedWeights, ...] = ()  # inline weights that a pass made, and left in a temporary file
 
     def __post_init__(self) -> None:
         if self.as_read is None:
@@ -130,9 +131,14 @@ class Source:
         if self.address and self.path:
             self.address.download_beside(self.path, self.missing_files())
 
+    @property
+    def has_skipped(self) -> bool:
+        """Whether some of its inline weights are not in `proto`."""
+        return bool(self.skipped or self.spilled)
+
     def with_weights(self, proto: ModelProto) -> ModelProto:
         """Fill the skipped tensors back into `proto`, a copy of `self.proto` that may have been changed."""
-        if self.skipped is not None:
+        if self.has_skipped:
             for tensor in all_tensors(proto):
                 span = self.skipped_span(tensor)
                 if span is not None:
@@ -149,9 +155,8 @@ class Source:
 
     def skipped_span(self, tensor: TensorProto) -> Span | None:
         """Where the tensor's data is in the model's own file, if it was skipped."""
-        if self.skipped is None or not is_external(tensor):
-            return None
-        return self.skipped.span(tensor)
+        spans = (each.span(tensor) for each in (self.skipped, *self.spilled) if each and is_external(tensor))
+        return next((span for span in spans if span is not None), None)
 
     def span(self, tensor: TensorProto) -> Span | None:
         """Where the data of a skipped or external tensor is; None where its data file is missing."""

@@ -60,6 +60,10 @@ class Span:
         return b"".join(self.chunks(max(self.length, 1)))
 
 
+def new_token() -> str:
+    return f"{SKIPPED_PREFIX}{secrets.token_hex(12)}-"
+
+
 @dataclass(frozen=True)
 class SkippedWeights:
     """The large tensors left in a model's own file.
@@ -70,7 +74,7 @@ class SkippedWeights:
 
     file: Path
     stamp: Stamp
-    token: str = field(default_factory=lambda: f"{SKIPPED_PREFIX}{secrets.token_hex(12)}-")
+    token: str = field(default_factory=new_token)
     fields: dict[str, int] = field(default_factory=dict)  # each location given out, and its field's number
 
     def skip(self, data: wire.Buffer) -> bytes:

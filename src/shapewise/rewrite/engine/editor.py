@@ -35,7 +35,7 @@ class Editor(Edit):
         """`fact` answers from `trace`, and by default from a walk that assumes nothing."""
         self.memory = {}
         self.metadata: dict[str, str] = {}  # entries for the result's file
-        self.folders = dict(model.source.folders)  # where the result's data files are
+        self.spilled = model.source.spilled  # for a pass whose new weights are in a file
         self._model, self._trace, self._interface = model, trace, Interface()
         self._anchor: ir.Node | None = None
         self._replacements: Replacements = {}
@@ -231,4 +231,4 @@ class Editor(Edit):
     def _written(self, proto: ModelProto) -> Source:
         self._interface.write(proto.graph)
         write_entries(proto, self.metadata)
-        return replace(self._model.source, proto=proto, folders=self.folders)
+        return replace(self._model.source, proto=proto, spilled=self.spilled)

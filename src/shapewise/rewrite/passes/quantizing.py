@@ -19,7 +19,7 @@ from shapewise.rewrite.request import Done, Request
 from shapewise.runtime.deviation import Unmeasured, deviation
 from shapewise.runtime.session import operators_in
 
-_TYPES = {"int8": 8, "int4": 4}
+_TYPES = ("int8", "int4")
 
 
 def require_quantizable(request: Request) -> None:
@@ -36,7 +36,7 @@ def quantize_weights(model: SizedModel, request: Request) -> Done | None:
     if request.quantize is None:
         return None
     with working_on("Quantising"):
-        quantizer = Quantizer(model, request, _TYPES[request.quantize])
+        quantizer = Quantizer(model, request)
         quantizer.run()
         quantizer.editor.metadata[QUANTIZED] = request.quantize
         result = quantizer.editor.finish() if quantizer.products or quantizer.tables else model

@@ -1,4 +1,4 @@
-"""The forms of a quantised weight, and the calls of onnxruntime's quantisers that make them.
+"""The forms of a quantised product, and the calls of onnxruntime's quantisers that make their weights.
 
 The quantisers get one matrix at a time. Given a whole model, they hold several copies of all its weights.
 """
@@ -17,14 +17,27 @@ from numpy.typing import NDArray
 from shapewise.errors import import_extra
 from shapewise.graph.dtypes import INT8, UINT8
 
-_SMALLEST_BLOCK = 32
-_BLOCKS = {4: (_SMALLEST_BLOCK,), 8: (128, 64, _SMALLEST_BLOCK)}  # by bits. A longer one is faster, and less exact
+_SHORT_BLOCK, _LONG_BLOCKS = 32, (128, 64)  # a longer one is faster, and less exact
 
 
 class Form(StrEnum):
-    DYNAMIC = "dynamic"  # a scale a column. The activations get one range in each run
-    COLUMNS = "columns"  # a scale a column. The activations stay in float
-    BLOCKS = "blocks"  # a scale for each block of a column, and for each block of a row of the activations
+    DYNAMIC = "dynamic"  # a scale a column, and one range for the activations in each run
+    COLUMNS = "columns"  # a scale a column, for weights that are dequantised
+    BLOCKS_4 = "blocks_4"  # a scale for each block of a column, and for each block of a row of the activations
+    BLOCKS_8 = "blocks_8"
+    BLOCKS_8_FLOAT = "blocks_8_float"  # the activations stay in float
+
+    @property
+    def has_blocks(self) -> bool:
+        return self not in (Form.DYNAMIC, Form.COLUMNS)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self is Form.BLOCKS_4 else 8
+
+    def block(self, rows: int) -> int:
+        longer = (size for size in _LONG_BLOCKS if self is Form.BLOCKS_8 and rows % size == 0)
+        return next(longer, _SHORT_BLOCK)
 
 
 class Quantized(NamedTuple):
@@ -46,30 +59,50 @@ def quantizers() -> tuple[ModuleType, ModuleType]:
         logging.root.removeHandler(placeholder)
 
 
-def block_size(rows: int, bits: int) -> int:
-    """The longest that needs no padding."""
-    return next((size for size in _BLOCKS[bits] if rows % size == 0), _SMALLEST_BLOCK)
+def quantized(matrix: NDArray[Any], form: Form) -> Quantized:
+    if form.has_blocks:
+        return _in_blocks(matrix, form.bits, form.block(len(matrix)))
+    # Without VNNI, x86 adds pairs of integer products in 16 bits. Weights of 8 bits would overflow that, so they get 7.
+    return _by_columns(matrix, reduce_range=form is Form.DYNAMIC)
 
 
-def in_blocks(matrix: NDArray[Any], bits: int) -> Quantized:
-    """As MatMulNBits reads it."""
+def _in_blocks(matrix: NDArray[Any], bits: int, block: int) -> Quantized:
     blocks, _ = quantizers()
-    config = blocks.DefaultWeightOnlyQuantConfig(block_size(len(matrix), bits), is_symmetric=True, bits=bits)
+    config = blocks.DefaultWeightOnlyQuantConfig(block, is_symmetric=True, bits=bits)
     numbers, scales, _ = blocks.DefaultWeightOnlyQuantizer(config).qbits_block_quant(np.ascontiguousarray(matrix))
     return Quantized(numbers, scales.reshape(len(numbers), -1))
 
 
-def by_columns(matrix: NDArray[Any], *, meets_integers: bool) -> Quantized:
-    """A weight that meets integers gets 7 bits: without VNNI, x86 adds pairs of products in 16, which 8 overflow."""
+def _by_columns(matrix: NDArray[Any], *, reduce_range: bool) -> Quantized:
     _, tensors = quantizers()
     numbers, scales = np.empty(matrix.shape[::-1], np.int8), np.empty(matrix.shape[1], np.float32)
     for at, column in enumerate(np.ascontiguousarray(matrix.T, np.float32)):
-        _, scales[at], numbers[at] = tensors.quantize_data(column, INT8, symmetric=True, reduce_range=meets_integers)
+        _, scales[at], numbers[at] = tensors.quantize_data(column, INT8, symmetric=True, reduce_range=reduce_range)
     return Quantized(numbers, scales)
 
 
-def in_one_range(activations: NDArray[np.float32]) -> NDArray[np.float32]:
-    """What is left of them after DynamicQuantizeLinear."""
+def values_of_bytes(bits: int) -> NDArray[Any]:
+    """For each byte of a block, the numbers that it holds."""
+    return np.asarray((np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1), np.float32)
+
+
+def rounded_weight(matrix: NDArray[Any], form: Form) -> NDArray[Any]:
+    """What is left of it in this form."""
+    weight = quantized(matrix, form)
+    return _unpacked(weight, form.bits)[: len(matrix)] if form.has_blocks else weight.numbers.T * weight.scales
+
+
+def rounded_activations(rows: NDArray[Any], form: Form, extremes: tuple[Any, Any]) -> NDArray[Any]:
+    """What the kernel makes of some rows of a tensor with these extremes. onnxruntime may run COLUMNS in blocks."""
+    if form is Form.BLOCKS_8_FLOAT:
+        return rows
+    if form is not Form.DYNAMIC:
+        return _unpacked(_in_blocks(rows.T, 8, form.block(rows.shape[1])), 8)[: rows.shape[1]].T
     _, tensors = quantizers()
-    zero, scale, numbers = tensors.quantize_data(activations, UINT8, symmetric=False)
-    return np.asarray((numbers.astype(np.float32) - zero) * scale, np.float32)
+    zero, scale, numbers = tensors.quantize_data(np.append(rows, extremes), UINT8, symmetric=False)
+    return np.asarray((numbers[: rows.size].astype(np.float32) - zero) * scale).reshape(rows.shape)
+
+
+def _unpacked(weight: Quantized, bits: int) -> NDArray[Any]:
+    blocks: NDArray[Any] = values_of_bytes(bits)[weight.numbers] * weight.scales[..., None, None]
+    return blocks.reshape(len(blocks), -1).T

@@ -13,46 +13,55 @@ from numpy.typing import NDArray
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.errors import ModelError
-from shapewise.rewrite.engine.edit import MISSING_WEIGHTS
+from shapewise.rewrite.engine.edit import MISSING_WEIGHTS, Refusal
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
-from shapewise.rewrite.quantizing.forms import Form, by_columns, in_blocks
-from shapewise.rewrite.quantizing.outliers import Activations
+from shapewise.rewrite.quantizing.forms import Form, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
 from shapewise.rewrite.quantizing.spilling import Spill
+from shapewise.rewrite.quantizing.trials import Trials
 from shapewise.rewrite.quantizing.writing import Writer
 from shapewise.rewrite.request import Request
 
-_SCALES_BY_AXIS_FROM = 13  # the opset, for DequantizeLinear
-_MOST_IN_MEMORY = 1 << 28  # bytes of quantised weights
+# The error that one product may have. Most have a third of it, but in DYNAMIC, where half have more.
+_MOST_ERROR = {
+    Form.DYNAMIC: 0.035,
+    Form.COLUMNS: 0.08,
+    Form.BLOCKS_4: 0.3,
+    Form.BLOCKS_8: 0.06,
+    Form.BLOCKS_8_FLOAT: 0.08,
+}
+_MOST_IN_MEMORY = 1 << 25  # bytes of quantised weights
+
+
+def _forms_for(request: Request) -> list[Form]:
+    """The fastest first. In int8 a standard model stays standard."""
+    wide = [Form.BLOCKS_8, Form.BLOCKS_8_FLOAT]
+    if request.quantize == "int4":
+        return [Form.BLOCKS_4, *wide]
+    dynamic = [] if request.budget else [Form.DYNAMIC]  # one range for all rows cannot be tiled
+    return dynamic + (wide if request.options.runtime == ONNXRUNTIME else [Form.COLUMNS])
 
 
 class Quantizer:
-    """`products` counts the nodes of each form, `tables` the look-ups, and `tied` the weights that serve both."""
+    """`products` counts the nodes of each form, `tables` the embeddings, and `tied` those that a product reads."""
 
-    def __init__(self, model: SizedModel, request: Request, bits: int) -> None:
-        self._model, self._request, self._bits = model, request, bits
+    def __init__(self, model: SizedModel, request: Request) -> None:
+        self._model, self._forms = model, _forms_for(request)
+        self._table_form = Form.BLOCKS_4 if Form.BLOCKS_4 in self._forms else Form.COLUMNS
         roles, graph = request.before.roles, model.program.graph
         survey = Survey(graph, set(graph.inputs) - {*roles.positions, *roles.masks})
         self._sites, self.reasons = survey.sites, survey.reasons
         self.products, self.tables, self.tied = Counter[Form](), 0, 0
+        self._trials, self.editor = Trials(survey.sites, model, request), Editor(model)
         elements = sum(prod(weight.shape) for weight in {site.weight for site in survey.sites})
-        spill = Spill() if elements * bits // 8 > _MOST_IN_MEMORY else None
-        self.editor = Editor(model)
-        self.editor.folders |= spill.folders if spill else {}
-        self._writer = Writer(self.editor, bits, spill.tensor_of if spill else ir.tensor)
-        # One range for all rows cannot be tiled.
-        may_be_dynamic = bits == 8 and request.budget is None and opset_of(model) >= FIRST_OPSET
-        self._activations = Activations(self._sites if may_be_dynamic else (), model, request)
+        self._spill = Spill() if elements * self._table_form.bits // 8 > _MOST_IN_MEMORY else None
+        self._writer = Writer(self.editor, self._spill.tensor_of if self._spill else ir.tensor)
 
     def run(self) -> None:
         for weight, sites in self._by_weight().items():
-            matrix = self._matrix(weight)
-            form = self._form([site for site in sites if not site.is_lookup], matrix)
-            if reason := self._objection(form, sites, matrix):
-                self.reasons.update({site.weight.stored: reason for site in sites})
-            else:
-                self._write(weight, sites, form, matrix)
+            self._quantize(weight, sites)
+        self.editor.spilled += (self._spill.finish(),) if self._spill else ()
 
     def _by_weight(self) -> dict[Weight, list[Site]]:
         """An exporter may store a tied embedding twice, once transposed. The table then serves the product too."""
@@ -73,32 +82,31 @@ class Quantizer:
         if (array := self._model.source.array(weight.stored.tensor)) is None:
             raise ModelError(f"cannot quantise: {MISSING_WEIGHTS}")
         with np.errstate(over="ignore"):
-            return (array.T if weight.is_transposed else array).astype(ir.DataType(weight.dtype).numpy(), copy=False)
+            return (array.T if weight.is_transposed else array).astype(weight.numpy_type, copy=False)
+
+    def _quantize(self, weight: Weight, sites: list[Site]) -> None:
+        matrix, products = self._matrix(weight), [site for site in sites if not site.is_lookup]
+        try:
+            form = self._form(products, matrix)
+        except Refusal as refusal:
+            needed = {site.weight.stored for site in products or sites}
+            self.reasons.update(dict.fromkeys(needed, str(refusal)))
+            if lookups := [site for site in sites if site.weight.stored not in needed]:  # of another copy
+                self._quantize(weight, lookups)
+            return
+        self._writer.replace(weight.stored, form, quantized(matrix, form), sites)
+        self.products += Counter({form: len(products)})
+        self.tables += len(products) < len(sites)
+        self.tied += 0 < len(products) < len(sites)
 
     def _form(self, products: list[Site], matrix: NDArray[Any]) -> Form:
-        if self._bits == 4:
-            return Form.BLOCKS
-        if not products:
-            return Form.COLUMNS
-        if all(self._activations.fit_one_range(site, matrix) for site in products):
-            return Form.DYNAMIC
-        return Form.BLOCKS if self._request.options.runtime == ONNXRUNTIME else Form.COLUMNS
-
-    def _objection(self, form: Form, sites: list[Site], matrix: NDArray[Any]) -> str | None:
+        if opset_of(self._model) < FIRST_OPSET:
+            raise Refusal(f"its nodes need --opset {FIRST_OPSET}")
         if not np.isfinite(matrix).all():
-            return "it holds an infinity or a NaN"
-        needed = _SCALES_BY_AXIS_FROM if form is Form.COLUMNS and not all(x.is_lookup for x in sites) else FIRST_OPSET
-        return f"its nodes need --opset {needed}" if opset_of(self._model) < needed else None
-
-    def _write(self, weight: Weight, sites: list[Site], form: Form, matrix: NDArray[Any]) -> None:
-        lookups = sum(site.is_lookup for site in sites)
-        if form is Form.BLOCKS:
-            quantized = in_blocks(matrix, self._bits)
-        else:
-            quantized = by_columns(matrix, meets_integers=form is Form.DYNAMIC)
-        written = self._writer.store(weight.stored, form, quantized, is_table=lookups > 0)
-        for site in sites:
-            self._writer.replace(site, written)
-        self.products += Counter({form: len(sites) - lookups})
-        self.tables += lookups
-        self.tied += 0 < lookups < len(sites)
+            raise Refusal("it holds an infinity or a NaN")
+        for form in self._forms if products else [self._table_form]:
+            errors = (self._trials.error(site, matrix, form) for site in products)
+            # One range is the form that fails most, so it must be seen to be sound.
+            if all(form is not Form.DYNAMIC if error is None else error <= _MOST_ERROR[form] for error in errors):
+                return form
+        raise Refusal(f"even in 8 bits its product is over {_MOST_ERROR[form]:.0%} off, since its input has outliers")

@@ -15,12 +15,17 @@ from shapewise.rewrite.quantizing.forms import Form
 from shapewise.runtime.deviation import Deviation, OutputError
 from shapewise.units import counted, in_bytes
 
-DESTROYED = 0.75  # the error from which an output is more noise than signal
+# The error from which little of an output is left: zeros have 1, and unrelated numbers 1.4. A small language model
+# that still writes well can have 0.55 on random tokens.
+DESTROYED = 0.85
+_LARGE = 0.2
 _MOST_OUTPUTS = 8
 _HOW = {
     Form.DYNAMIC: "MatMulInteger, with one range for the activations",
-    Form.COLUMNS: "DequantizeLinear and MatMul, with the activations in float",
-    Form.BLOCKS: "MatMulNBits, in blocks",
+    Form.COLUMNS: "MatMul, by weights that are dequantised",
+    Form.BLOCKS_4: "MatMulNBits, in 4 bits",
+    Form.BLOCKS_8: "MatMulNBits, in 8 bits",
+    Form.BLOCKS_8_FLOAT: "MatMulNBits, in 8 bits, with the activations in float",
 }
 _ERROR_COLUMNS: Sequence[tuple[str, Kind]] = (
     ("Output", "name"),
@@ -41,8 +46,8 @@ class InFloat:
 class Quantization(Report):
     type: str
     products: Mapping[Form, int]
-    tables: int  # the look-ups
-    tied: int  # the weights that serve a look-up and a product
+    tables: int  # of embeddings
+    tied: int  # the tables that a product reads too
     in_float: tuple[InFloat, ...]  # the matrices, the largest first
     bytes_before: Size  # of the original's weights
     bytes_after: Size
@@ -91,9 +96,9 @@ class Quantization(Report):
         )
 
     def _what_changed(self) -> Section:
-        rows = [(counted(count, "product"), _HOW[form]) for form, count in self.products.items()]
-        if self.tables:
-            rows.append((counted(self.tables, "embedding"), "stored once, with the output layer" if self.tied else ""))
+        rows = [(counted(count, "product"), how) for form, how in _HOW.items() if (count := self.products.get(form))]
+        tables = {"stored once, with the output layer": self.tied, "looked up in integers": self.tables - self.tied}
+        rows += [(counted(count, "embedding"), how) for how, count in tables.items() if count]
         old, new = self.bytes_before, self.bytes_after
         sizes = (
             f"weights of {in_bytes(old)} now take {in_bytes(new)}"
@@ -125,6 +130,9 @@ class Quantization(Report):
             for x in ranked[:_MOST_OUTPUTS]
         ]
         notes = [f"{counted(len(rest), 'other output')} moved less."] if (rest := ranked[_MOST_OUTPUTS:]) else []
+        if (self.error or 0) > _LARGE and not self.damage:
+            check = "Try it on your task" if deviation.given else "Real inputs often show less: give some with --inputs"
+            notes.append(f"That is large. {check}" + (". int8 is closer." if self.type == "int4" else "."))
         shown = None if any(x.agreement is not None for x in ranked) else -1
         return Section(
             "Error against the original",

@@ -6,9 +6,10 @@ from collections import ChainMap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from onnx import TensorProto
+import numpy as np
+from onnx import TensorProto, helper
 
 from shapewise.graph.dtypes import FLOAT, FLOAT16, FLOATS, name_of
 from shapewise.graph.records import Graph, Node
@@ -17,6 +18,7 @@ NARROWEST = 16  # rows or columns. With fewer, the scales take what the narrower
 _TYPES = (FLOAT, FLOAT16)
 # These hand on the numbers of their first input. Where hands on those of its others.
 _PASSING_IDS = ("Cast", "Clip", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+_FUSED_PRODUCT = "com.microsoft.FusedMatMul"
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
 
 
@@ -41,12 +43,16 @@ class Weight(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.stored.tensor.dims)[:: -1 if self.is_transposed else 1]
 
+    @property
+    def numpy_type(self) -> np.dtype[Any]:
+        return helper.tensor_dtype_to_np_dtype(self.dtype)
+
     def transposed(self) -> Weight:
         return self._replace(is_transposed=not self.is_transposed)
 
 
 class Site(NamedTuple):
-    """A MatMul, a Gemm or a Gather."""
+    """A product or a Gather."""
 
     node: Node
     graph: Graph
@@ -118,7 +124,9 @@ def _seen_through(node: Node, weight: Weight) -> Weight | None:
 
 def _objection_to_reader(node: Node, at: int, ids: set[str]) -> str | None:
     operator = node.signature.qualified_name
-    if operator in ("MatMul", "Gemm"):
+    if operator == _FUSED_PRODUCT and (node.attribute("transA") or node.attribute("transBatchA")):
+        return "its FusedMatMul transposes the other operand"
+    if operator in ("MatMul", "Gemm", _FUSED_PRODUCT):
         return None if at == 1 else "it is not the right operand of its product"
     if operator == "Gather":
         is_embedding = node.inputs[1] in ids and node.attribute("axis", 0) in (0, -2)

@@ -1,9 +1,8 @@
-"""Where the quantised weights wait until the model is written."""
+"""Where large quantised weights wait until the model is written."""
 
 from __future__ import annotations
 
-import secrets
-import shutil
+import os
 import tempfile
 import weakref
 from pathlib import Path
@@ -14,22 +13,22 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from shapewise.errors import LimitError
-from shapewise.io.weights import DataFolder
+from shapewise.io.tensors import INLINE_BYTES, RAW_DATA
+from shapewise.io.weights import SkippedWeights, new_token, stamp_of
 
 
 class Spill:
-    """A temporary data file, since every later pass would copy weights that are in memory.
-
-    It lasts for as long as a model names its folder.
-    """
+    """A temporary file, since every later pass would copy weights that are in memory."""
 
     def __init__(self) -> None:
-        folder = DataFolder(Path(tempfile.mkdtemp(prefix="shapewise-")).resolve())
-        weakref.finalize(folder, shutil.rmtree, folder.path, ignore_errors=True)
-        self._file = folder.path / f"{secrets.token_hex(8)}.data"
-        self.folders: dict[str | None, DataFolder] = {self._file.name: folder}
+        handle, name = tempfile.mkstemp(prefix="shapewise-", suffix=".weights")
+        os.close(handle)
+        self._file, self._token = Path(name).resolve(), new_token()
+        self._removal = weakref.finalize(self, self._file.unlink, missing_ok=True)
 
     def tensor_of(self, array: NDArray[Any]) -> ir.TensorProtocol:
+        if array.nbytes <= INLINE_BYTES:
+            return ir.tensor(array)
         try:
             with self._file.open("ab") as stream:
                 offset = stream.tell()
@@ -37,4 +36,11 @@ class Spill:
         except OSError as error:
             raise LimitError(f"cannot write {self._file}: {error.strerror}. Set TMPDIR to a folder with room") from None
         dtype, shape = ir.DataType(helper.np_dtype_to_tensor_dtype(array.dtype)), ir.Shape(array.shape)
-        return ir.ExternalTensor(self._file.name, offset, array.nbytes, dtype, shape=shape, name="weight")
+        return ir.ExternalTensor(self._token, offset, array.nbytes, dtype, shape=shape, name="weight")
+
+    def finish(self) -> SkippedWeights:
+        """The file lasts for as long as a Source holds this."""
+        weights = SkippedWeights(self._file, stamp_of(self._file.stat()), self._token, {self._token: RAW_DATA})
+        self._removal.detach()
+        weakref.finalize(weights, self._file.unlink, missing_ok=True)
+        return weights
