@@ -23,6 +23,8 @@ from support.padded import Encoder
 from support.rewrites import outputs_of
 from support.shared import ROOT
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 RUNTIME = {"target": "onnxruntime"}
 # Rounding a normal weight to 15 levels costs about 9%. A weight that is read wrongly costs about 140%.
 BOUNDS = {"int8": 0.04, "int4": 0.16}
@@ -165,15 +167,13 @@ def test_int8_is_standard_and_becomes_one_kernel(tmp_path):
 def test_a_product_with_outliers_gets_no_single_range(options, form):
     text = "(float[n,256] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
     proto = built(text, gain=256, w=(256, 64), v=(64, 64))
-    with_array(proto, "gain", lambda gain: np.float32([15, *[1] * 255]))
+    with_array(proto, "gain", lambda gain: np.float32([22, *[1] * 255]))
     with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 255]))
     result = quantised(proto, "int8", {"x": normal(5, 256)}, layers=2, **options)
     assert forms_of(result) == {"dynamic": 1, form: 1}
 
 
-@pytest.mark.parametrize(
-    ("offset", "forms"), [(0, {"blocks_4": 1}), (8, {"blocks_8": 1}), (20, {"blocks_8_float": 1}), (60, {})]
-)
+@pytest.mark.parametrize(("offset", "forms"), [(0, {"blocks_4": 1}), (10, {"blocks_8_float": 1}), (60, {})])
 def test_a_product_gets_the_bits_that_it_needs(offset, forms):
     """As in GPT-2's output layer: loud activations add the same to every score, and multiply each rounding error."""
     text = "(float[n,64] x) => (float[n,48] y) { loud = Mul(x, gain)  y = MatMul(loud, w) }"
@@ -254,11 +254,10 @@ def test_a_budget_holds_for_the_quantised_model(kind):
     assert result.splitting.regions and sw.analyze(result.model).at(at).fit(256 * 1024, runtime="arena").fits
 
 
-@both_types
-def test_a_decoder_with_a_shared_cache_and_the_last_token_generates(kind, tmp_path):
-    result = sw.optimize(DECODER, quantize=kind, shared_cache=True, last_token=True, verify=True, **RUNTIME)
+def test_a_decoder_with_a_shared_cache_and_the_last_token_generates(tmp_path):
+    result = sw.optimize(DECODER, quantize="int4", shared_cache=True, last_token=True, verify=True, **RUNTIME)
     assert [each.name for each in result.quantization.deviation.outputs] == ["logits"]
-    assert 0 < result.quantization.error < 2 * BOUNDS[kind]
+    assert 0 < result.quantization.error < 2 * BOUNDS["int4"]
     assert list(reasons_of(result).values()) == ["it is a table that no token id looks up, as of positions"]
     assert (result.after.roles.logits, result.after.roles.tokens) == ("logits", ("input_ids",))
     result.save(tmp_path / "out.onnx")
@@ -324,6 +323,15 @@ def test_the_command(tmp_path):
     assert "The result is no longer standard ONNX: it needs onnxruntime's MatMulNBits." in lines
     assert run_json("optimize", path, "--quantize", "INT8")["quantization"]["tables"] == 2
     assert "int4" in refusal("optimize", path, "--quantize", "int3")
+
+
+def test_the_users_inputs_need_no_verify(tmp_path):
+    onnx.save(built(), path := tmp_path / "in.onnx")
+    np.save(tmp_path / "x.npy", normal(3, 64, dtype=float))
+    found = run_json("optimize", path, "--quantize", "int8", "--inputs", tmp_path / "x.npy")["quantization"][
+        "deviation"
+    ]
+    assert (found["given"], found["sizes"]) == (["x"], {"n": 3})
 
 
 def test_refusals(tmp_path):

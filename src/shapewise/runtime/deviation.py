@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,13 @@ from shapewise.errors import ModelError, ShapeError, UsageError
 from shapewise.runtime.comparison import MASKED, arrays_in
 from shapewise.runtime.draws import Draws
 from shapewise.runtime.session import RunRefused, open_session
+from shapewise.runtime.terms import Terms
 from shapewise.runtime.trials import is_affordable
 from shapewise.runtime.typical import typical_inputs
 from shapewise.runtime.varied import Arrays, Outputs, Run
 
 _USUAL_SIZES = {BATCH: 4, SEQUENCE: 32, TOTAL: 32, PAST: 0}  # a made-up past would be unlike any real one
+_PART = 1 << 20  # elements that are compared at a time
 _FLOPS_A_WEIGHT = 400  # those of 200 tokens, which any model is given
 
 
@@ -71,12 +74,12 @@ def deviation(original: SizedModel, result: SizedModel, inputs: Mapping[str, obj
         raise Unmeasured(str(refusal)) from None
     names = [name for name in expected if name not in roles.cache.values()] or list(expected)
     errors = (_error_of(name, expected[name], actual[name], is_logits=name == roles.logits) for name in names)
-    return Deviation(sizes, tuple(_arrays(inputs)), tuple(errors))
+    return Deviation(sizes, tuple(Terms(inputs).arrays), tuple(errors))
 
 
 def sample_run(model: SizedModel, inputs: Mapping[str, object], run: Run) -> Sample:
     """On the user's inputs, and typical ones for the rest. Raises Unmeasured."""
-    analysis, given = model.with_inputs(inputs) if inputs else model, _arrays(inputs)
+    analysis, given = model.with_inputs(inputs) if inputs else model, Terms(inputs).arrays
     reason = "no size was found at which the model runs"
     for sized in _sample_sizes(analysis):
         for integers in (1, 0):
@@ -85,16 +88,12 @@ def sample_run(model: SizedModel, inputs: Mapping[str, object], run: Run) -> Sam
                 feeds |= {name: _as_input(model, name, array) for name, array in given.items()}
                 return Sample(sized.sizes, feeds, run(feeds))
             except (RunRefused, UsageError) as refusal:
-                reason = f"the model does not run on made-up inputs ({refusal})"
+                reason = f"the model does not run on these inputs ({refusal})"
     raise Unmeasured(reason)
 
 
 def _as_input(model: SizedModel, name: str, array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(helper.tensor_dtype_to_np_dtype(model.dtype(name)))
-
-
-def _arrays(inputs: Mapping[str, object]) -> Arrays:
-    return {name: np.asarray(value) for name, value in inputs.items() if not isinstance(value, tuple | list)}
 
 
 def _sample_sizes(model: SizedModel) -> Iterator[SizedModel]:
@@ -117,25 +116,27 @@ def _error_of(name: str, expected: Any, actual: Any, *, is_logits: bool) -> Outp
         return OutputError(name)
     floats = [(old, new) for old, new in zip(olds, news) if old.dtype.kind == "f" and old.size]
     if not floats:
-        return OutputError(
-            name, agreement=float(np.mean(np.concatenate([np.ravel(a == b) for a, b in zip(olds, news)])))
-        )
+        equal = np.concatenate([np.ravel(old == new) for old, new in zip(olds, news)])
+        return OutputError(name, agreement=float(equal.mean()))
     is_scores = is_logits and olds[0].ndim > 0 and olds[0].shape[-1] > 1
-    old, new = (np.concatenate(side) for side in zip(*(_ordinary(*pair, is_scores) for pair in floats)))
     agreement = float(np.mean(olds[0].argmax(-1) == news[0].argmax(-1))) if is_scores else None
-    length, new_length = float(np.linalg.norm(old)), float(np.linalg.norm(new))
-    if not length:
+    parts = (part for pair in floats for part in _ordinary(*pair, is_scores))
+    sums = np.sum([(old @ old, new @ new, old @ new, (new - old) @ (new - old)) for old, new in parts], axis=0)
+    old_square, new_square, inner, difference = map(float, sums)
+    if not old_square:
         return OutputError(name, agreement=agreement)
-    cosine = float(old @ new) / (length * new_length) if new_length else 0.0
-    return OutputError(name, float(np.linalg.norm(new - old)) / length, cosine, agreement)
+    cosine = inner / sqrt(old_square * new_square) if new_square else 0.0
+    return OutputError(name, sqrt(difference / old_square), cosine, agreement)
 
 
-def _ordinary(old: NDArray[Any], new: NDArray[Any], is_scores: bool) -> list[NDArray[np.float64]]:
-    """Where the original is finite and no mask. Scores lose their row's mean, which a Softmax ignores."""
-    kept = np.abs(old, dtype=float) < MASKED
-    sides = [
-        np.where(kept, np.nan_to_num(x.astype(float), nan=MASKED, posinf=MASKED, neginf=-MASKED), 0) for x in (old, new)
-    ]
-    if is_scores:
-        sides = [x - x.sum(-1, keepdims=True) / np.maximum(kept.sum(-1, keepdims=True), 1) for x in sides]
-    return [x[kept] for x in sides]
+def _ordinary(old: NDArray[Any], new: NDArray[Any], is_scores: bool) -> Iterator[list[NDArray[np.float64]]]:
+    """In parts, where the original is finite and no mask. Scores lose their row's mean, which a Softmax ignores."""
+    width = old.shape[-1] if is_scores else 1
+    step = max(_PART // width, 1) * width
+    for start in range(0, old.size, step):
+        pair = [x.reshape(-1)[start : start + step].astype(float).reshape(-1, width) for x in (old, new)]
+        kept = np.abs(pair[0]) < MASKED
+        pair = [np.where(kept, np.nan_to_num(x, nan=MASKED).clip(-MASKED, MASKED), 0) for x in pair]
+        if is_scores:
+            pair = [x - x.sum(1, keepdims=True) / np.maximum(kept.sum(1, keepdims=True), 1) for x in pair]
+        yield [x[kept] for x in pair]

@@ -76,6 +76,7 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.output, options.plugin)
     require_writable(options.output or "")
     check_plot(options, options.model, options.output)
+    options.verify |= bool(options.quantize and options.inputs)  # the inputs are there to judge the result
     result = _optimized(options)
     missing = result.inner.source.missing_files()
     plot = pending_plot(options, shapewise.plot(result), result.before.inner) if options.plot else nullcontext()
