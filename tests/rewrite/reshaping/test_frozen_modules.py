@@ -1,8 +1,6 @@
 """Torch modules that an export froze. `reshape` refuses each one, or its result equals the module at other sizes."""
 
-import io
 import runpy
-import warnings
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,8 @@ import shapewise as sw
 from support.rewrites import assert_same, outputs_of
 
 torch = pytest.importorskip("torch")
+
+from support.frozen_modules import Module, traced  # noqa: E402
 
 SHAPES = {  # as exported, as asked for, and others to try
     "seq": ((2, 16, 8), (2, "seq", 8), [(2, 8, 8), (2, 21, 8)]),
@@ -26,21 +26,10 @@ SHAPES = {  # as exported, as asked for, and others to try
 }
 WITH_NO_OPTION = """attention attention_all_sizes_4 encoder_layer var_image running_mean token_shift assign_last flip sort
     view_minus_one stack_frames_2 lstm group_norm pixel_shuffle channel_shuffle windows_batch unet_skip aspp_pooling
-    adaptive_pool_1 diagonal im2col resized_positions grid_after_pool"""
+    adaptive_pool_1 diagonal im2col resized_positions grid_after_pool anchor_head pos_linspace"""
 ONCE_FOLLOWED = """sum_div_n div_n_then_sum gram last_step last_n roll_half index_last cat_zeros lstm_decoder two_streams
     pyramid_pooling"""
 CASES = {}
-
-
-class Module(torch.nn.Module):
-    def __init__(self, function, parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def add(name, shapes, function, wanted=False, **parts):
@@ -54,13 +43,12 @@ del CASES["rfft"]  # which tracing cannot export
 @pytest.mark.parametrize("name", CASES)
 def test_a_frozen_module_is_refused_or_equals_itself(name):
     module, old, new, others = CASES[name]
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, (torch.randn(old),), file := io.BytesIO(), input_names=["x"], dynamo=False)
+    model = traced(module, old)
     options = {}
     if name not in WITH_NO_OPTION.split():
         with pytest.raises(sw.ShapeError):
-            sw.reshape(file.getvalue(), {"x": new})
+            sw.reshape(model, {"x": new})
         options, others = {"follow": "all"}, others if name in ONCE_FOLLOWED.split() else []
     for shape in others:
-        result, x = sw.reshape(file.getvalue(), {"x": new}, **options), torch.randn(shape)
+        result, x = sw.reshape(model, {"x": new}, **options), torch.randn(shape)
         assert_same([module(x).detach().numpy()], outputs_of(result.model)({"x": x.numpy()}), 1e-3)

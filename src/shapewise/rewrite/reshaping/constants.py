@@ -1,4 +1,4 @@
-"""Rebuilding folded masks and position tensors at another size, from the pattern of their values."""
+"""Rebuilding folded masks and uniform tensors at another size, from the pattern of their values."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from shapewise.io.source import Source
 from shapewise.rewrite.engine.building import with_element
 from shapewise.rewrite.engine.editor import Editor
 
-_FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
-_LATEST_START = 2  # a count that starts later, or runs down, may depend on the length
+FEWEST_TO_TELL = 3  # elements along an axis: any two lie on a line
 LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 
 
@@ -37,17 +36,21 @@ def is_like_a_mask(array: NDArray[Any]) -> bool:
     return (array.dtype.kind == "i" and array.itemsize >= 4) or len(np.unique(array)) <= 2
 
 
+def is_uniform(array: NDArray[Any], axis: int) -> bool:
+    return bool((array == array.take([0], axis)).all())
+
+
 def at_other_sizes(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
     """The array rebuilt at `sizes`, a scalar for each axis that changes. None where we recognise no pattern."""
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and array.itemsize < 2):
         return None  # Expand takes no packed type, and no 8-bit float
-    uniform = [axis for axis in sizes if (array == array.take([0], axis)).all()]
+    uniform = [axis for axis in sizes if is_uniform(array, axis)]
     for axis in uniform:
         array = array.take([0], axis)
     varying = {axis: size for axis, size in sizes.items() if axis not in uniform}
-    if any(array.shape[axis] < _FEWEST_TO_TELL for axis in varying):
+    if any(array.shape[axis] < FEWEST_TO_TELL for axis in varying):
         return None
-    made = (_counting(editor, array, varying) or _triangle(editor, array, varying)) if varying else editor.store(array)
+    made = _triangle(editor, array, varying) if varying else editor.store(array)
     if made is None or not uniform:
         return made
     shape = editor.store([1] * array.ndim)
@@ -56,30 +59,8 @@ def at_other_sizes(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.V
     return editor.add("Expand", made, shape)
 
 
-def _positions(editor: Editor, size: ir.Value, axis: int, rank: int) -> ir.Value:
+def positions(editor: Editor, size: ir.Value, axis: int, rank: int) -> ir.Value:
     return editor.add("Reshape", editor.add("Range", 0, size, 1), [-1 if at == axis else 1 for at in range(rank)])
-
-
-@np.errstate(over="ignore", invalid="ignore")  # a mask may hold the lowest float, whose multiples overflow
-def _counting(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
-    """first + i*step, with whole steps. Along two axes one may count down, as in the differences of positions."""
-    if array.dtype.kind not in "if" or array.itemsize < 4 or not np.isfinite(array).all():
-        return None
-    first = array[tuple(slice(1 if axis in sizes else None) for axis in range(array.ndim))]
-    steps = {axis: np.diff(array, axis=axis)[tuple(map(slice, first.shape))] for axis in sizes}
-    indices = np.indices(array.shape, sparse=True)
-    is_line = np.array_equal(first + sum(steps[axis] * indices[axis].astype(array.dtype) for axis in sizes), array)
-    starts_early = 0 <= first.min() <= first.max() <= _LATEST_START
-    if not is_line or not starts_early or any((step % 1).any() for step in steps.values()):
-        return None
-    lowest, highest = min(map(np.min, steps.values())), max(map(np.max, steps.values()))
-    if lowest < 1 - len(sizes) or (highest > 1 and len(sizes) > 1):
-        return None
-    result, dtype = editor.store(first), helper.np_dtype_to_tensor_dtype(array.dtype)
-    for axis, size in sizes.items():
-        positions = editor.add("Cast", _positions(editor, size, axis, array.ndim), to=dtype)
-        result = editor.add("Add", result, editor.add("Mul", positions, steps[axis]))
-    return result
 
 
 def _triangle(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]) -> ir.Value | None:
@@ -93,7 +74,7 @@ def _triangle(editor: Editor, array: NDArray[Any], sizes: Mapping[int, ir.Value]
     values = np.array([below.flat[0], above.flat[0]])
     for diagonal in (0, -1):
         if (values[(ahead > diagonal).astype(int)] == array).all():
-            row, column = (_positions(editor, sizes[axis], axis, array.ndim) for axis in (rows, columns))
+            row, column = (positions(editor, sizes[axis], axis, array.ndim) for axis in (rows, columns))
             last = editor.add("Add", row, editor.add("Add", editor.add("Sub", sizes[columns], sizes[rows]), diagonal))
             is_above = editor.add("Cast", editor.add("Less", last, column), to=TensorProto.INT64)
             picked = editor.add("Gather", values, is_above)

@@ -18,6 +18,27 @@ class Factor(NamedTuple):
         return self.old != self.new
 
 
+def merged(factors: Sequence[Factor]) -> Factor:
+    return Factor(product(each.old for each in factors), product(each.new for each in factors))
+
+
+def regrouped(factors: Sequence[Factor], result: Sequence[Size]) -> list[list[Factor]] | None:
+    """The factors of each axis of `result`, in old sizes. None where a size that varies would be split."""
+    factors = [each for each in factors if each != (1, 1)]
+    olds = [each.old for each in factors]
+    if 1 in olds or (found := overlaps(olds, result)) is None:  # a 1 could stand anywhere
+        return None
+    axes: list[list[Factor]] = [[] for _ in result]
+    for source, axis, size in found:
+        if not any(factors[at].varies for at in source):
+            axes[axis].append(Factor(size, size))
+        elif len(source) == 1 and size == olds[source.start]:
+            axes[axis].append(factors[source.start])
+        else:
+            return None
+    return axes
+
+
 class Factors:
     """Remembers what each merged axis was made of, so that a later Reshape can take it apart again."""
 
@@ -30,25 +51,14 @@ class Factors:
             self._parts.setdefault(change(size), parts and tuple(Factor(each.old, change(each.new)) for each in parts))
 
     def regrouped(self, old: Sequence[Size], new: Sequence[Size], result: Sequence[Size]) -> list[list[Factor]] | None:
-        """The factors of each axis of `result`, in old sizes. None where a size that varies would be split."""
+        """As the function, for a tensor whose axes may have been merged before."""
         factors = [
             part
             for whole in map(Factor, old, new)
             for part in (self._parts.get(whole.new) if whole.varies else None) or [whole]
-            if part != (1, 1)
         ]
-        olds = [each.old for each in factors]
-        if 1 in olds or (found := overlaps(olds, result)) is None:  # a 1 could stand anywhere
-            return None
-        axes: list[list[Factor]] = [[] for _ in result]
-        for source, axis, size in found:
-            if not any(factors[at].varies for at in source):
-                axes[axis].append(Factor(size, size))
-            elif len(source) == 1 and size == olds[source.start]:
-                axes[axis].append(factors[source.start])
-            else:
-                return None
-        for parts in axes:
+        axes = regrouped(factors, result)
+        for parts in axes or ():
             self._remember(parts)
         return axes
 

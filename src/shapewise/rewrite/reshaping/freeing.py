@@ -75,6 +75,7 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
         if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
+    result.notes += follower.grids.notes()
     if not result.stuck:
         result.model = follower.editor.finish()
     live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}

@@ -14,6 +14,7 @@ from shapewise.analysis.flow import Flow
 from shapewise.graph.records import Node
 
 _REACH = 48  # nodes that a search looks at
+_LARGEST_LOG_SIDE = math.log(1000 / 16)  # the cap before Exp, in the box coders that come from Detectron
 _POINTS = np.linspace(-7.3, 7.3, 23)
 _erf = np.vectorize(math.erf)
 
@@ -48,6 +49,8 @@ def is_explained(flow: Flow, node: Node, at: int, number: float, tolerance: floa
     """Whether an idiom explains the number. With `is_far`, the old sizes hardly do, so weaker idioms count too."""
     if node.op_type == "Pow" and at == 1:
         return abs(number) in (0.5, 2, 3)
+    if node.op_type in ("Clip", "Min") and math.isclose(number, _LARGEST_LOG_SIDE, rel_tol=tolerance):
+        return True
     if node.op_type in ("Mul", "Div"):
         data = node.inputs[1 - at]
         producer = flow.producer.get(data)

@@ -28,7 +28,9 @@ from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
 from shapewise.rewrite.reshaping.factors import Factor, Factors
+from shapewise.rewrite.reshaping.folding import Folder
 from shapewise.rewrite.reshaping.keep_only import raise_keep_only_doubts
+from shapewise.rewrite.reshaping.layouts import Layout, Layouts, plain, whole
 from shapewise.rewrite.reshaping.numbers import Numbers
 from shapewise.rewrite.reshaping.opaque import HOLD_SIZES, decided_branches, refuse_sizes
 from shapewise.rewrite.reshaping.operands import loose_axes
@@ -37,23 +39,28 @@ from shapewise.rewrite.reshaping.probes import Probes
 from shapewise.rewrite.reshaping.readings import OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
 from shapewise.rewrite.reshaping.request import Freed
-from shapewise.rewrite.reshaping.stated import STATED, Stated, is_data, rest_of_split
+from shapewise.rewrite.reshaping.stated import INDEXING, STATED, Stated, is_data, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
 from shapewise.rewrite.reshaping.targets import follow_target
-from shapewise.rewrite.reshaping.visit import Visit, varying_axes
+from shapewise.rewrite.reshaping.visit import Grids, Visit, varying_axes
 from shapewise.rewrite.reshaping.windows import Windows
+
+# These give as many rows as the data says, in a shape that no size changes.
+_COUNTED_BY_THE_DATA = ("NonZero", "NonMaxSuppression")
 
 
 def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices: Choices) -> Follower:
-    """Walk the old model's `flow`. A second walk is needed if the first opened a probe or misjudged a scale."""
+    """Walk the old model's `flow`. It takes a second walk after a probe, a misjudged scale or a grid."""
     editor, probes = editor_freeing(model, freed), Probes()
     program = Program(editor.draft())
-    first = Follower(flow, editor, program, freed, choices, probes)
+    first = Follower(flow, editor, program, freed, choices, probes, Grids())
     widths = {each: (first.facts[each.inputs[0]].dims or (None,))[-1] for each in first.numbers.trusted}
     distrusted = {each for each, width in widths.items() if not isinstance(width, int)}
-    if not probes.olds and not distrusted:
+    may_have_strides = first.grids.strides and first.doubts.entries  # which may come before their grid
+    if not probes.olds and not distrusted and not may_have_strides:
         return first
-    return Follower(flow, editor_freeing(model, freed), program, freed, choices, probes, distrusted)
+    grids = Grids(first.grids.strides)
+    return Follower(flow, editor_freeing(model, freed), program, freed, choices, probes, grids, distrusted)
 
 
 def editor_freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Editor:
@@ -77,6 +84,7 @@ class Follower:
         freed: Collection[str],
         choices: Choices,
         probes: Probes,
+        grids: Grids,
         distrusted: Collection[Node] | None = None,
     ) -> None:
         """`program` is the old graph under its new inputs, which have the `freed` symbols.
@@ -90,7 +98,8 @@ class Follower:
         self.stuck: list[Stuck] = []
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # the Ifs whose branch is known at the old sizes only
-        self.stretcher = Stretcher(program)
+        self.stretcher = Stretcher(program, Folder(flow, program.source, editor.opset))
+        self.grids, self._layouts = grids, Layouts(flow, self.facts)
         self._factors, self._windows = Factors(), Windows(flow)
         self.numbers = Numbers(flow, program.source, distrusted or ())
         self._shared, self._provenance = Shared(program, program.symbols), Provenance(flow.trace)
@@ -100,6 +109,7 @@ class Follower:
         self._note(flow.trace.graph.inputs, is_input=True)
         for node in flow.nodes:
             editor.go_to(node)
+            self._layouts.reached = flow.position[node]
             try:
                 self._follow(node)
             except Stuck as stuck:  # the node keeps its old output facts, so the walk can find other stuck nodes
@@ -124,7 +134,7 @@ class Follower:
 
     def _follow(self, node: Node) -> None:
         shared = self.flow, self.editor, self._size, self.doubts, self.changes, self._sizes, self.freed
-        visit = Visit(node, *shared, self.numbers.stored.array, self.facts)
+        visit = Visit(node, *shared, self.numbers.stored.array, self._layouts, self.grids, self.facts)
         facts = dict(visit.facts)
         if node.signature.bodies or any(fact.dims is None for fact in facts.values()):
             self._pass_over(visit)
@@ -155,6 +165,7 @@ class Follower:
             self.facts.update({name: self.facts[name].map(change) for name in changed})
             self._note(changed)
             self._factors.substitute(change)
+            self._layouts.forget()
             self._sizes.forget(change.sizes)
             visit.facts = {at: fact.map(change) for at, fact in visit.facts.items()}
             outputs, clauses = self._apply(visit.node, visit.facts)
@@ -170,6 +181,8 @@ class Follower:
         return [each for each in clauses if not self._probes.are_in(names_in(each)) and pins(each, self.freed)]
 
     def _apply(self, node: Node, inputs: Mapping[int, Fact]) -> tuple[Sequence[Fact], list[Clause]]:
+        if node.signature.qualified_name in _COUNTED_BY_THE_DATA:
+            return self.flow.steps[node].outputs, []
         try:
             one = OneNode(self._shared, node.proto, self._decide)
             applied = one.apply([inputs.get(at) for at in range(len(node.inputs))])
@@ -228,6 +241,10 @@ class Follower:
             visit.restate(1, *rest)
         wanted: dict[int, dict[int, Size]] = {}
         for at, axis, old in loose_axes(visit, self._probes.olds):
+            cells = self._layouts.all_of(old)
+            if len(cells) == 1 and self.stretcher.is_grid(visit, at, {axis: cells[0]}):  # anchors that indices pick
+                wanted.setdefault(at, {})[axis] = whole(cells[0]).new
+                continue
             constant = f"has the stored {visit.old_fact(at)!r}, whose axis {axis} is {old}"
             readings = self._sizes.of_count(old, (visit.rank(at), axis))
             ask = partial(self.doubts.pick, node, constant, old, readings)
@@ -273,7 +290,12 @@ class Follower:
         if at in visit.rewritten:  # it has been stretched along other axes already
             sizes = {axis: each.new for axis, each in visit.varying(at).items()} | dict(sizes)
         is_probed = any(self._probes.are_in(symbols_of(size)) for size in fact.shape)
-        visit.inputs[at] = visit.node.inputs[at] if is_probed else self.stretcher.stretched(visit, at, sizes)
+        if is_probed:
+            visit.inputs[at] = visit.node.inputs[at]
+        else:
+            layouts = {axis: _layout_met(visit, at, axis, size) for axis, size in sizes.items()}
+            visit.places = visit.dims() if at == 1 and visit.node.op_type in INDEXING else ()
+            visit.inputs[at] = self.stretcher.stretched(visit, at, layouts)
         visit.facts[at] = fact
 
     def _stretch_operands(self, visit: Visit, pinning: list[Clause]) -> None:
@@ -298,6 +320,16 @@ class Follower:
     def _is_tie(self, clause: Clause) -> bool:
         """Whether it only equates two freed symbols, as when the height meets an axis that stood for the width."""
         return len(names_in(clause) & self.freed) > 1 and not pins(clause, self.freed)
+
+
+def _layout_met(visit: Visit, at: int, axis: int, new: Size) -> Layout:
+    """The layout that an operand's axis must take: that of the axis that it is combined with."""
+    node, size = visit.node, Factor((visit.old_fact(at).dims or ())[axis], new)
+    for link in (each for each in visit.flow.node_map(node).links if each.inputs.get(at) == axis):
+        for other, own in link.inputs.items():
+            if whole(layout := visit.layouts.of(node.inputs[other], own)) == size and layout != plain(*size):
+                return layout
+    return visit.layouts.of_size(size)
 
 
 def _resized(fact: Fact, sizes: Mapping[int, Size]) -> Tensor:

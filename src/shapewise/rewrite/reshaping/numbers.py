@@ -21,8 +21,10 @@ from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness, OldSizes, Reading
+from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
+from shapewise.rewrite.reshaping.uses import are_anchors, counts_classes, is_a_stride, longer_side, normaliser
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.
@@ -106,8 +108,10 @@ class Numbers:
         node, seen = visit.node, set[float]()
         # A 1 has readings only as the divisor of a sum, where it must be a traced count.
         counts_one = (node.op_type, at) == ("Div", 1) and self._flow.made_by(node.inputs[0]) == "ReduceSum"
-        for array, name in self.stored.behind(node.inputs[at]):
+        for array, name in self.stored.behind(node.inputs[at], visit.checked):
             values, steps = values_and_steps(array, visit.sizes)
+            if are_anchors(visit, at, values):
+                continue
             for number in (each for each in (*values, *steps) if each not in seen):
                 seen.add(number)
                 if abs(number) in range(SMALL + 1) and is_weight(self._flow, node, at):
@@ -116,11 +120,22 @@ class Numbers:
                 is_odd = number in values and self._is_computed(visit, at, number, array, name)
                 if (not readings and not is_odd) or self._is_explained(node, at, number, tolerance_of(array), readings):
                     continue
+                if number in values and self._settle_by_use(visit, at, number, tolerance_of(array), readings):
+                    continue
                 writable = [each for each in readings if each.is_whole or visit.facts[at].dtype in FLOATS]
                 if number not in values:
                     visit.follows(f"has a stored tensor that counts by or to {number:g}", "it stays so")
                 elif reading := visit.doubts.pick(node, f"has the number {number:g}", f"{number:g}", writable, (at, 0)):
                     self._follow(visit, at, number, reading)
+
+    def _settle_by_use(self, visit: Visit, at: int, number: float, tolerance: float, readings: list[Reading]) -> bool:
+        """Whether the way in which a detector or a warp uses the number shows what it is."""
+        if is_a_stride(visit, at, number) or counts_classes(visit, at, number, tolerance):
+            return True
+        if reading := longer_side(visit, at, number) or normaliser(visit, readings):
+            self._follow(visit, at, number, reading)
+            visit.changes.append(Change(visit.node, f"{number:g} is now {reading}"))
+        return reading is not None
 
     def _is_computed(self, visit: Visit, at: int, number: float, array: NDArray[Any], name: str) -> bool:
         """Whether the number looks computed, though no formula in the old sizes gives it."""

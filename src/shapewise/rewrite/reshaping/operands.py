@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from shapewise.dims import symbols_of
+from shapewise.rewrite.reshaping.layouts import whole
+from shapewise.rewrite.reshaping.pieces import is_flattened
 from shapewise.rewrite.reshaping.readings import Nearness
 from shapewise.rewrite.reshaping.stated import is_data
 from shapewise.rewrite.reshaping.stored import is_weight
@@ -31,10 +33,14 @@ def _is_constant(visit: Visit, at: int) -> bool:
 def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[str]) -> bool:
     node, readings = visit.node, visit.sizes.of_count(size)
     if node.op_type == "Gather" and at == 0:
+        if axis == visit.axis and visit.flow.made_by(visit.origin(1)) and _counts_cells(visit, size):
+            return True
         return _is_table_of_places(visit, axis) and any(each.nearness == Nearness.SAME for each in readings)
     if node.op_type == "Concat" and axis == visit.axis:
         is_on_varying = any(axis in visit.varying(each) for each in visit.inputs)
         return bool(readings) or (is_on_varying and _is_uniform(visit, at))
+    if (node.op_type, at) == ("ScatterND", 1) and (axis in visit.varying(2) or axis == visit.rank(1) - 1):
+        return False  # the updates set its first axes, and the last has the coordinates
     if not readings:
         return False
     for link in (each for each in visit.flow.node_map(node).links if each.inputs.get(at) == axis):
@@ -42,6 +48,11 @@ def _is_loose(visit: Visit, at: int, axis: int, size: int, probes: Collection[st
         if any(each != 1 and not any(name in probes for name in symbols_of(each)) for each in met):
             return False
     return True
+
+
+def _counts_cells(visit: Visit, size: int) -> bool:
+    """Whether it is the size of a flattened image. Indices into that name other cells in an image of another shape."""
+    return any(is_flattened(whole(each).new) for each in visit.layouts.all_of(size))
 
 
 def _is_table_of_places(visit: Visit, axis: int) -> bool:

@@ -122,7 +122,7 @@ class OldSizes:
         self.olds: dict[Size, int] = {}  # by formula, in the order of first appearance
         self.nonempty: set[Size] = set()
         self._of_inputs: set[Size] = set()
-        self._widths: set[int] = set()  # products of the fixed axes that stand beside varying ones
+        self.widths: set[int] = set()  # products of the fixed axes that stand beside varying ones
         self._pairs: dict[tuple[Size, Size], None] = {}  # sizes of one tensor, as a height and a width are
         self._places: dict[object, Size] = {}
         self._seen: set[tuple[Factor, ...]] = set()
@@ -143,7 +143,10 @@ class OldSizes:
             self._of_inputs.update([size] if is_input else [])
         self._pairs.update({(a.new, b.new): None for a, b in combinations(varying, 2) if a != b})
         fixed = [x.old for x in axes if varying and not x.varies and isinstance(x.old, int) and x.old > 1]
-        self._widths.update(math.prod(each) for count in (1, 2, 3, 4) for each in combinations(fixed, count))
+        self.widths.update(math.prod(each) for count in (1, 2, 3, 4) for each in combinations(fixed, count))
+
+    def is_an_input(self, size: Size) -> bool:
+        return size in self._of_inputs
 
     def forget(self, names: Collection[str]) -> None:
         """Drop the sizes that contain these symbols, which are probes that have been solved."""
@@ -158,7 +161,7 @@ class OldSizes:
         symbols last seen at the same `place`, which is a (rank, axis) pair.
         """
         if count not in self._counts:
-            self._counts[count] = in_order(self._whole(abs(count), is_round=_is_round(abs(count), 0))) if count else []
+            self._counts[count] = in_order(self._whole(abs(count), is_typed=is_round(abs(count), 0))) if count else []
         symbols = symbols_of(self._places.get(place, 0) if own is None else own)
         found = [each for each in self._counts[count] if each.symbols <= symbols]
         found = found or (self._counts[count] if own is None else [])
@@ -182,14 +185,14 @@ class OldSizes:
     def is_plain(self, number: float, tolerance: float) -> bool:
         """Whether a person may have typed the number, or it follows from fixed widths. Others were computed."""
         size = abs(number)
-        if not 0 < size < 2**31 - 1 or size == _PIXELS / 2 or _is_round(size, tolerance):
+        if not 0 < size < 2**31 - 1 or size == _PIXELS / 2 or is_round(size, tolerance):
             return True
         has_two_digits = bool(size % 1) and math.isclose(size, float(f"{size:.1e}"), rel_tol=tolerance / 2)
         is_a_size_plus_epsilon = any(old > 1 and abs(size - old) < 0.1 for old in self.olds.values())
         return (
             (has_two_digits and not is_a_size_plus_epsilon)
             or any(self._is_plain_power(size, power, tolerance) for power in (1, -1, 2, -2, 4, -4))
-            or any(_is_round(size * each**power, tolerance) for each in _CONSTANTS for power in (1, -1))
+            or any(is_round(size * each**power, tolerance) for each in _CONSTANTS for power in (1, -1))
         )
 
     def _is_plain_power(self, number: float, power: int, tolerance: float) -> bool:
@@ -197,9 +200,9 @@ class OldSizes:
         raised = number**power if number > 2**-60 else 0
         if not 1 < raised < 2**31 or not math.isclose(raised, count := round(raised), rel_tol=abs(power) * tolerance):
             return False
-        return any(each in self._widths or each.bit_count() == 1 for each in (count, count + 1)) or _is_round(count, 0)
+        return any(each in self.widths or each.bit_count() == 1 for each in (count, count + 1)) or is_round(count, 0)
 
-    def _whole(self, count: int, *, is_round: bool) -> Iterator[Reading]:
+    def _whole(self, count: int, *, is_typed: bool) -> Iterator[Reading]:
         """The readings of an integer. People type round numbers, so those get only the nearer formulas."""
         for size, old in self.olds.items():
             if old == count:
@@ -211,33 +214,33 @@ class OldSizes:
         for size, old in sorted(self.olds.items(), key=lambda each: -each[1]):  # 4*h*w before 64*h
             for less in (0, 1):  # an unbiased variance divides by one less
                 times, rest = divmod(count + less, old)
-                is_few = old > SMALL and times <= (SMALL if is_round else _FEW) and not less
-                if times > 1 and not rest and (is_few or times in self._widths):
+                is_few = old > SMALL and times <= (SMALL if is_typed else _FEW) and not less
+                if times > 1 and not rest and (is_few or times in self.widths):
                     yield Reading(times * size - less, Nearness.FAR)
-            shares = _SHARES if is_round else (*_SHARES, (3, 4))
+            shares = _SHARES if is_typed else (*_SHARES, (3, 4))
             yield from (Reading(a * size // b, Nearness.FAR) for a, b in shares if count * b == a * old)
-            forms = (*_FAR, *_PAIRS) if not is_round else _PAIRS if size in self._of_inputs and old > SMALL else ()
+            forms = (*_FAR, *_PAIRS) if not is_typed else _PAIRS if size in self._of_inputs and old > SMALL else ()
             yield from (Reading(form(size), Nearness.FAR) for form in forms if form(old) == count)
-        for a, b in () if is_round else self._pairs:
+        for a, b in () if is_typed else self._pairs:
             yield from (Reading(f(a, b), Nearness.FAR) for f in _OF_TWO if f(self.olds[a], self.olds[b]) == count)
 
     def _real(self, number: float, tolerance: float) -> Iterator[Reading]:
         """The readings of a float: all near ones, and the far ones of the simplest kind that has any."""
-        is_round = _is_round(number, tolerance)
-        is_small = is_round and 1 / SMALL <= number <= SMALL
+        is_typed = is_round(number, tolerance)
+        is_small = is_typed and 1 / SMALL <= number <= SMALL
         is_turn = any(math.isclose(number, each, rel_tol=tolerance) for each in (math.pi, math.tau))
-        is_common = is_round or is_turn or _is_round(1 / number, tolerance)
+        is_common = is_typed or is_turn or is_round(1 / number, tolerance)
         ratios = (
             Reading(a.new, Nearness.FAR, divisor=b.new)
             for a, b in self._ratios()
             if math.isclose(number, int(a.old) / int(b.old), rel_tol=tolerance)
-            and (not is_round or (0.5 < number < 1 and a.new + 1 == b.new))
+            and (not is_typed or (0.5 < number < 1 and a.new + 1 == b.new))
         )
         kinds = [
             list(self._halves(number, tolerance)),
-            list(self._rooted(number, "", tolerance, is_round=is_round)),
+            list(self._rooted(number, "", tolerance, is_typed=is_typed)),
             list(ratios),
-            list(self._rooted(number, "Sqrt", tolerance, is_round=is_round)),
+            list(self._rooted(number, "Sqrt", tolerance, is_typed=is_typed)),
             [] if is_common or tolerance > FLOAT_TOLERANCE else list(self._scaled(number, tolerance)),
         ]
         simplest = next((kind for kind in kinds if kind), [])
@@ -253,15 +256,15 @@ class OldSizes:
                 if half > 0.5 and math.isclose(number, 1 / half if inverted else half, rel_tol=tolerance):
                     yield Reading(size - less, Nearness.NEAR, 2 if inverted else 0.5, "", inverted)
 
-    def _rooted(self, number: float, function: str, tolerance: float, *, is_round: bool) -> Iterator[Reading]:
+    def _rooted(self, number: float, function: str, tolerance: float, *, is_typed: bool) -> Iterator[Reading]:
         """Read the number as an integer or its square root, or as the reciprocal of either."""
         power, inverted = 2 if function else 1, number < 1
         raised = min(1 / number if inverted else number, 2.0**60) ** power
         if power <= raised + 0.5 < 2**40 and math.isclose(raised, round(raised), rel_tol=power * tolerance):
-            for each in self._whole(round(raised), is_round=is_round):
+            for each in self._whole(round(raised), is_typed=is_typed):
                 if not function:
                     yield Reading(each.size, each.nearness, 1, "", inverted)
-                elif not (is_round and each.nearness):  # the root of a near form is too far-fetched for a round number
+                elif not (is_typed and each.nearness):  # the root of a near form is too far-fetched for a round number
                     yield Reading(each.size, max(each.nearness, Nearness.NEAR), 1, function, inverted)
 
     def _scaled(self, number: float, tolerance: float) -> Iterator[Reading]:
@@ -274,7 +277,7 @@ class OldSizes:
                 for inverted in (False, True) if base and not (function and is_whole) else ():
                     factor = number * base if inverted else number / base
                     is_likely = function != "Log" or 0.1 <= factor <= 10
-                    if is_likely and any(_is_round(factor / unit, tolerance) for unit in units):
+                    if is_likely and any(is_round(factor / unit, tolerance) for unit in units):
                         yield Reading(size + more, Nearness.FAR, float(f"{factor:.7g}"), function, inverted)
 
     def _ratios(self) -> Iterator[tuple[Factor, Factor]]:
@@ -284,7 +287,7 @@ class OldSizes:
         return (each for a, b in pairs for each in ((a, b), (b, a)))
 
 
-def _is_round(number: float, tolerance: float) -> bool:
+def is_round(number: float, tolerance: float) -> bool:
     """Whether it has one significant digit, as 2, 0.5, 30 and 1e-5 have."""
     return math.isclose(number, float(f"{number:.0e}"), rel_tol=tolerance)
 

@@ -84,6 +84,10 @@ def _constant_of_shape(visit: Visit) -> Iterator[Stated]:
     return (Stated(0, axis, "size", axis) for axis, size in _constants(visit, 0) if visit.sizes.could_make(size))
 
 
+def _affine_grid(visit: Visit) -> Iterator[Stated]:
+    return (Stated(1, at, "size", at) for at, size in _constants(visit, 1) if at != 1 and visit.sizes.could_make(size))
+
+
 def _tile(visit: Visit) -> Iterator[Stated]:
     for axis, count in _constants(visit, 1):
         if visit.sizes.could_make(count) or (axis in visit.varying() and count > SMALL):
@@ -111,8 +115,9 @@ def _slice(visit: Visit) -> Iterator[Stated]:
             siblings = (each for each in visit.flow.consumers[visit.node.inputs[0]] if each is not visit.node)
             is_one_of_several = any(each.op_type == "Slice" for each in siblings)  # which share out a width
             is_whole = start == 0 and end == visit.dims()[axis]
+            nearness = Nearness.NEAR if isinstance(visit.dims()[axis], int) else Nearness.FAR
             for at, bound in ((1, start), (2, end)) if not (is_one_of_several or is_whole) else ():
-                if isinstance(bound, int) and abs(bound) > SMALL and visit.sizes.could_make(bound, Nearness.NEAR):
+                if isinstance(bound, int) and abs(bound) > SMALL and visit.sizes.could_make(bound, nearness):
                     yield Stated(at, element, "bound", axis)
             continue
         if isinstance(step, int) and (abs(step) > 2 or (abs(step) == 2 and visit.sizes.could_make(step))):
@@ -246,6 +251,7 @@ INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterN
 STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
     **dict.fromkeys(_ARITHMETIC.split(), _arithmetic),
     **dict.fromkeys(INDEXING, _indices),
+    "AffineGrid": _affine_grid,
     "ConstantOfShape": _constant_of_shape,
     "DFT": _dft,
     "Expand": _expand,
@@ -261,7 +267,7 @@ STATED: dict[str, Callable[[Visit], Iterator[Stated]]] = {
 
 # Inputs that hold sizes or axes, and no data. The rules above, or `targets`, handle the sizes.
 NOT_DATA: dict[str, Sequence[int]] = {
-    **dict.fromkeys(["Expand", "Reshape", "Split", "Tile", "TopK", "Trilu", "OneHot"], (1,)),
+    **dict.fromkeys(["AffineGrid", "Expand", "Reshape", "Split", "Tile", "TopK", "Trilu", "OneHot"], (1,)),
     **dict.fromkeys(["Squeeze", "Unsqueeze", "CumSum", "Reduce"], (1,)),
     "ConstantOfShape": (0,),
     "DFT": (1, 2),

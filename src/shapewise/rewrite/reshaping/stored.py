@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import Any
 
@@ -55,12 +55,12 @@ class Stored:
         is_literal = array.size == 1 and self._flow.made_by(name) == "Constant" and not self._has_weights_in_nodes
         return array.ndim == 0 or is_literal or bool(array.itemsize > 2 and np.count_nonzero(array == number) > 1)
 
-    def behind(self, name: str) -> Iterator[tuple[NDArray[Any], str]]:
+    def behind(self, name: str, skipped: Container[str] = ()) -> Iterator[tuple[NDArray[Any], str]]:
         """The stored arrays whose numbers reach a tensor unchanged, each with its name."""
         flow, names = self._flow, [name]
         for each in names:
             node, fact = flow.producer.get(each), flow.facts.get(each)
-            if fact is None or (each not in flow.fixed and not is_known(fact)):
+            if fact is None or each in skipped or (each not in flow.fixed and not is_known(fact)):
                 continue
             if each in flow.fixed and (number := _only_number(flow, each)) is not None:
                 yield np.full([1] * len(fact.dims or ()), number, helper.tensor_dtype_to_np_dtype(fact.dtype)), each

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from shapewise.dims import Size
-from shapewise.dims.expr.core import terms_of
+from shapewise.dims import Size, total
 from shapewise.graph.records import Node
 from shapewise.infer.program import Program
-from shapewise.opkit.indexing import Link, Part
+from shapewise.opkit.indexing import Part
 from shapewise.opkit.node_map import Action
 from shapewise.opkit.walked import WalkedNode
-from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, stored_array
+from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, is_uniform, stored_array
+from shapewise.rewrite.reshaping.folding import Folder
+from shapewise.rewrite.reshaping.grids import lines_of, shows_levels
+from shapewise.rewrite.reshaping.layouts import Layout, part_of, plain, through_view, whole
+from shapewise.rewrite.reshaping.pieces import is_flattened, pieces_of
+from shapewise.rewrite.reshaping.regridding import regridded
 from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
+from shapewise.rewrite.reshaping.tables import resized_again, resized_by_scales
 from shapewise.rewrite.reshaping.visit import Visit
 
 _DEEPEST = 200  # nodes, which keeps the recursion within Python's limit
@@ -31,66 +37,100 @@ class Copy(NamedTuple):
 
 
 class Stretcher:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, folder: Folder) -> None:
         """`program` has the inputs at their new sizes."""
-        self._source, self._inputs = program.source, program.inputs
+        self._source, self._inputs, self._folder = program.source, program.inputs, folder
         self._made: dict[object, ir.Value] = {}
+        self._grids: set[str] = set()
         self.copies: dict[Node, list[Copy]] = {}
         self.edited: dict[Node, Mapping[int, ir.Value]] = {}  # the rewritten inputs of nodes that the walk has passed
 
-    def stretched(self, visit: Visit, at: int, sizes: Mapping[int, Size], depth: int = 0) -> ir.Value:
-        """Rebuild an input with these sizes, by axis. The old tensor stays for its other consumers."""
+    def stretched(self, visit: Visit, at: int, layouts: Mapping[int, Layout], depth: int = 0) -> ir.Value:
+        """Rebuild an input with these layouts, by axis. The old tensor stays for its other consumers."""
         flow, consumer, name = visit.flow, visit.node, visit.node.inputs[at]
-        if (key := (name, *sorted(sizes.items()))) not in self._made:
-            if name in self._inputs and all((self._inputs[name].dims or ())[a] == x for a, x in sizes.items()):
+        if (key := (name, visit.places, *sorted(layouts.items()))) not in self._made:
+            dims = self._inputs[name].dims if name in self._inputs else None
+            if dims and all(dims[axis] == whole(each).new for axis, each in layouts.items()):
                 raise Stuck(consumer, f"gets the old size of {name!r}, since an earlier node could not be followed")
             if name in flow.trace.graph.inputs:
                 raise Stuck(consumer, f"meets input {name!r}, which keeps its old size: give it the new one too")
             if depth > _DEEPEST:
                 raise Stuck(consumer, "has an operand that takes too many steps to make")
             if flow.made_by(name) in ("", "Constant"):
-                self._made[key] = self._stored(visit, name, sizes)
+                self._made[key] = self._stored(visit, name, layouts)
+            elif (grid := self._folded_grid(visit, name, layouts)) is not None:
+                self._made[key] = grid
             else:
                 producer = replace(visit, node=flow.producer[name], tensors=flow.facts)
-                self._made[key] = self._remade(producer, name, sizes, depth)
+                self._made[key] = self._remade(producer, name, layouts, depth)
+        visit.checked.update(self._grids & {name})
         return self._made[key]
 
-    def _stored(self, visit: Visit, name: str, sizes: Mapping[int, Size]) -> ir.Value:
-        flow, consumer = visit.flow, visit.node
-        array, fact = stored_array(flow, self._source, name, _LARGEST_READ), flow.facts[name]
-        scalars = {axis: visit.scalar(size) for axis, size in sizes.items()}
-        is_state = consumer.op_type in ("LSTM", "GRU", "RNN") and name in consumer.inputs[5:7]
-        is_stack = consumer.op_type == "MatMul" and max(sizes) < len(flow.dims(name)) - 2
-        is_weight = is_layer(flow, consumer) and not (is_state or is_stack)
-        # Indices that count through a flattened grid would point at other cells in a grid of another shape.
-        grids = [axis for axis, size in sizes.items() if any(len(monomial) > 1 for monomial in terms_of(size))]
-        is_weight |= array is not None and any((array != array.take([0], axis)).any() for axis in grids)
-        if array is None or is_weight or (made := at_other_sizes(visit.editor, array, scalars)) is None:
-            described = f"{name!r}, which is {fact!r}"
-            if array is None or is_weight or not is_like_a_mask(array):
-                raise Stuck(consumer, f"has the weight {described}", is_limit=True)
-            raise Stuck(consumer, f"has the constant {described}, and its form at other sizes is not clear")
-        lengths = " and ".join(dict.fromkeys(map(str, sizes.values())))
-        visit.changes.append(Change(consumer, f"the stored {fact!r} is now made for {lengths}", (name, 0)))
+    def is_grid(self, visit: Visit, at: int, layouts: Mapping[int, Layout]) -> bool:
+        """Whether the values of an input show that it was made for these layouts, before anything requires that."""
+        array = self._folder.array(visit.node.inputs[at])
+        return array is not None and shows_levels(lines_of(array, layouts, visit))
+
+    def _folded_grid(self, visit: Visit, name: str, layouts: Mapping[int, Layout]) -> ir.Value | None:
+        array = None if _is_weight(visit, name, layouts) else self._folder.array(name)
+        if array is None or all(is_uniform(array, axis) for axis in layouts):
+            return None
+        return self._grid(visit, name, array, layouts)
+
+    def _grid(self, visit: Visit, name: str, array: NDArray[Any], layouts: Mapping[int, Layout]) -> ir.Value | None:
+        """A count may run through a whole axis, as positions do past a class token, or start again in each block."""
+        unbroken = {axis: plain(*whole(each)) for axis, each in layouts.items()}
+        made = regridded(visit, array, unbroken) or (regridded(visit, array, layouts) if layouts != unbroken else None)
+        if made is not None:
+            self._grids.add(name)
+            _report(visit, name, layouts, "made")
         return made
 
-    def _remade(self, visit: Visit, name: str, sizes: Mapping[int, Size], depth: int) -> ir.Value:
+    def _stored(self, visit: Visit, name: str, layouts: Mapping[int, Layout]) -> ir.Value:
+        array, described = (
+            stored_array(visit.flow, self._source, name, _LARGEST_READ),
+            f"{name!r}, which is {visit.flow.facts[name]!r}",
+        )
+        if array is not None and not _is_weight(visit, name, layouts):
+            sizes = {axis: whole(each).new for axis, each in layouts.items()}
+            is_plain = all(is_uniform(array, axis) for axis, size in sizes.items() if is_flattened(size))
+            scalars = {axis: visit.scalar(size) for axis, size in sizes.items()}
+            if is_plain and (made := at_other_sizes(visit.editor, array, scalars)):
+                _report(visit, name, layouts, "made")
+                return made
+            if made := self._grid(visit, name, array, layouts):
+                return made
+            if table := resized_again(visit, array, layouts):
+                _report(visit, name, layouts, f"{table[1]} that it was made from,")
+                return table[0]
+            if is_plain and is_like_a_mask(array):
+                raise Stuck(visit.node, f"has the constant {described}, and its form at other sizes is not clear")
+            if any(len(piece.cells) > 1 for piece in pieces_of(array, layouts)):
+                described += ": it is no grid, and no table that was enlarged (shrinking one loses its values)"
+        raise Stuck(visit.node, f"has the weight {described}", is_limit=True)
+
+    def _remade(self, visit: Visit, name: str, layouts: Mapping[int, Layout], depth: int) -> ir.Value:
         """`visit` is of the tensor's producer, at the old sizes."""
         node, editor, restated = visit.node, visit.editor, set[tuple[int, int]]()
         node_map, output = visit.flow.node_map(node), list(node.outputs).index(name)
         visit.inputs.update(self.edited.get(node, {}))
-        wanted: dict[int, dict[int, Size]] = {}
-        for axis, size in sizes.items():
-            old = visit.flow.dims(name)[axis]
+        if not visit.rewritten and (resized := resized_by_scales(visit, layouts)):
+            return resized
+        wanted: dict[int, dict[int, Layout]] = {}
+        for axis, layout in layouts.items():
+            old, size = whole(layout)
             route = node_map.backward(Part(axis, old), output)
             link = route.link if route.action is Action.SAME else None
-            stated = link.stated if link and node.op_type != "Reshape" else _stated_size(visit, axis, old, link)
-            if link is None and stated is None:
+            stated = link.stated if link and node.op_type != "Reshape" else _stated_size(visit, axis, old)
+            if link:
+                sources = [(at, own, layout) for at, own in link.inputs.items() if visit.dims(at)[own] != 1]
+            else:
+                sources = list(_sources(visit, axis, layouts))
+            if not link and not sources and (stated is None or node_map.is_view):
                 is_limit = not node_map.is_view and node.op_type not in ("Range", "Slice", "Concat", "Pad")
                 raise Stuck(node, f"gives {name!r} a size of {old}, where {size} is needed", is_limit=is_limit)
-            for at, own in link.inputs.items() if link else ():
-                if visit.dims(at)[own] != 1:  # else it is broadcast
-                    wanted.setdefault(at, {})[own] = size
+            for at, own, part in sources:
+                wanted.setdefault(at, {})[own] = part
             if stated:
                 restated.add(stated)
                 new = editor.add("Cast", visit.scalar(size), to=visit.facts[stated[0]].dtype)
@@ -104,11 +144,42 @@ class Stretcher:
         return outputs[output]
 
 
-def _stated_size(visit: Visit, axis: int, old: Size, link: Link | None) -> tuple[int, int] | None:
+def _is_weight(visit: Visit, name: str, layouts: Mapping[int, Layout]) -> bool:
+    flow, consumer = visit.flow, visit.node
+    is_state = consumer.op_type in ("LSTM", "GRU", "RNN") and name in consumer.inputs[5:7]
+    is_stack = consumer.op_type == "MatMul" and max(layouts) < len(flow.dims(name)) - 2
+    # A soft argmax multiplies by the coordinates of an image's cells.
+    is_points = consumer.op_type == "MatMul" and name == consumer.inputs[1] and flow.dims(name)[1:] == (2,)
+    is_points &= all(is_flattened(whole(each).new) for each in layouts.values())
+    return is_layer(flow, consumer) and not (is_state or is_stack or is_points)
+
+
+def _report(visit: Visit, name: str, layouts: Mapping[int, Layout], how: str) -> None:
+    lengths = " and ".join(dict.fromkeys(str(whole(each).new) for each in layouts.values()))
+    what = f"the stored {visit.flow.facts[name]!r} is now {how} for {lengths}"
+    visit.changes.append(Change(visit.node, what, (name, 0)))
+
+
+def _sources(visit: Visit, axis: int, layouts: Mapping[int, Layout]) -> Iterator[tuple[int, int, Layout]]:
+    """(input, axis, layout) of what a view merges into this axis of its output, or a Concat joins along it."""
+    node, found = visit.node, list[tuple[int, int, Layout]]()
+    if visit.flow.node_map(node).is_view:
+        axes = [layouts.get(at) or plain(size, size) for at, size in enumerate(visit.flow.dims(node.outputs[0]))]
+        found = [(0, *each) for each in enumerate(through_view(axes, visit.dims()) or ())]
+    elif node.op_type == "Concat" and axis == visit.axis:
+        lengths = [visit.dims(at)[axis] for at in visit.inputs]
+        for at, length in enumerate(lengths):
+            if (part := part_of(layouts[axis], total(lengths[:at]), length)) is None:
+                return
+            found.append((at, axis, part))
+    yield from (each for each in found if whole(each[2]).varies)
+
+
+def _stated_size(visit: Visit, axis: int, old: Size) -> tuple[int, int] | None:
     """The (input, element) that sets this axis: a Reshape's or Resize's size, or a Range's or Slice's end."""
     node, values = visit.node, visit.values
     if node.op_type == "Reshape":
-        return (1, axis) if link and values(1) and values(1)[axis] == old else None
+        return (1, axis) if values(1) and values(1)[axis] == old else None
     if node.op_type == "Resize" and 3 in visit.inputs and "axes" not in node.signature.attributes:
         return 3, axis
     if node.op_type == "Range":

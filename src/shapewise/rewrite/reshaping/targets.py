@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from shapewise.dims import Size, exact_quotient, product, symbols_of
-from shapewise.rewrite.reshaping.factors import Factor, Factors
+from shapewise.rewrite.reshaping.factors import Factor, Factors, merged
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
 from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.visit import Visit
 
 
-def follow_target(visit: Visit, merged: Factors) -> None:
+def follow_target(visit: Visit, known: Factors) -> None:
     name = visit.node.signature.qualified_name
     if name == "Reshape":
-        _reshape(visit, merged)
+        _reshape(visit, known)
     elif name == "Expand":
         _expand(visit)
     elif name == "Resize" and "axes" not in visit.node.signature.attributes and visit.rank() > 2:
@@ -23,12 +23,12 @@ def follow_target(visit: Visit, merged: Factors) -> None:
         _scale(visit, 3, {0: [batch]} if batch and visit.values(3)[:1] == (batch.old,) else {})
 
 
-def _reshape(visit: Visit, merged: Factors) -> None:
+def _reshape(visit: Visit, known: Factors) -> None:
     node, varying, entries = visit.node, visit.varying(), visit.values(1)
     if not varying or not entries or None in entries:
         return
     new, result = visit.dims(), visit.flow.shape(node.outputs[0]) or ()
-    axes = merged.regrouped(visit.flow.dims(node.inputs[0]), new, result)
+    axes = known.regrouped(visit.flow.dims(node.inputs[0]), new, result)
     if axes is None:
         _split(visit)
         return
@@ -76,7 +76,7 @@ def _scale(visit: Visit, at: int, sizes: Mapping[int, Sequence[Factor]]) -> None
     """Rescale these elements of input `at` from their factors' old sizes to the new ones."""
     editor = visit.editor
     for element, factors in sizes.items():
-        old, new = product(each.old for each in factors), product(each.new for each in factors)
+        old, new = merged(factors)
         rest = exact_quotient(entry := visit.values(at)[element], old)
         if rest is None or not (isinstance(old, int) or isinstance(rest, int)):
             raise Stuck(visit.node, f"has a size of {entry}, and how that follows from {old} is not clear")

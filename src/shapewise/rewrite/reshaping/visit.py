@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import InitVar, dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import InitVar, dataclass, field
+from math import lcm
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from shapewise.opkit.tensor import Element, Fact, Shape, Tensor
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.doubts import Doubts
 from shapewise.rewrite.reshaping.factors import Factor
+from shapewise.rewrite.reshaping.layouts import Layouts
 from shapewise.rewrite.reshaping.readings import OldSizes
 from shapewise.rewrite.reshaping.repairs import Change
 
@@ -32,6 +34,25 @@ def varying_axes(old: Fact, new: Fact, freed: Collection[str]) -> dict[int, Fact
 
 
 @dataclass
+class Grids:
+    """What the grids that were made again have shown, and what they left to be assumed."""
+
+    strides: set[int] = field(default_factory=set)  # of their levels
+    constant_strides: set[int] = field(default_factory=set)  # where the source may have divided two sizes
+    readers: set[Node] = field(default_factory=set)  # of those that count in cells
+    is_square: bool = False  # a normalised one, whose height may have stood for its width
+
+    def notes(self) -> Iterator[str]:
+        if strides := sorted(self.constant_strides):
+            yield (
+                f"the strides of the grids stay {', '.join(map(str, strides))}. If the source divided the image's size "
+                f"by the cells instead, the two agree only at multiples of {lcm(*strides)}"
+            )
+        if self.is_square:
+            yield "each axis of a normalised grid is divided by its own size, which a square export cannot confirm"
+
+
+@dataclass
 class Visit:
     """A rule that rewrites an input updates `inputs` and `facts`, both keyed by the input's position."""
 
@@ -44,7 +65,11 @@ class Visit:
     sizes: OldSizes
     freed: Collection[str]
     stored: Callable[[str], NDArray[Any] | None]  # a tensor's array, where the file holds it
+    layouts: Layouts
+    grids: Grids
     tensors: InitVar[Mapping[str, Fact]]
+    checked: set[str] = field(default_factory=set)  # the grids that were made again for it, number by number
+    places: Shape = ()  # while its indices are made again, the axes that they point into
 
     def __post_init__(self, tensors: Mapping[str, Fact]) -> None:
         names = {at: name for at, name in enumerate(self.node.inputs) if name}
