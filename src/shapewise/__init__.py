@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shapewise.api.benching import bench
     from shapewise.api.comparing import compare
     from shapewise.api.diffing import diff
+    from shapewise.api.exporting import Exported, export
     from shapewise.api.figures import evaluate
     from shapewise.api.listing import Listing, listing, pretty_onnx
     from shapewise.api.optimizing import Optimized, list_rules, optimize
@@ -54,6 +55,7 @@ _HOMES = {
     "shapewise.api.benching": ("bench",),
     "shapewise.api.comparing": ("compare",),
     "shapewise.api.diffing": ("diff",),
+    "shapewise.api.exporting": ("Exported", "export"),
     "shapewise.api.figures": ("evaluate",),
     "shapewise.api.listing": ("Listing", "listing", "pretty_onnx"),
     "shapewise.api.optimizing": ("Optimized", "list_rules", "optimize"),
@@ -90,6 +92,7 @@ __all__ = [
     "Dim",
     "DoubtError",
     "Edit",
+    "Exported",
     "Fit",
     "Gap",
     "Latency",
@@ -118,6 +121,7 @@ __all__ = [
     "compare",
     "diff",
     "evaluate",
+    "export",
     "list_rules",
     "listing",
     "operator",

@@ -25,7 +25,7 @@ def load_any(model: object, inputs: object = None) -> Source:
         return read_module(model, inputs)
     if inputs is not None:
         raise UsageError("inputs go with an nn.Module: for any other model, call with_inputs on its analysis")
-    if found := _configuration(model):
+    if found := checkpoint_at(model):
         with working_on("Exporting the checkpoint, without its weights"), collector_paused():
             import_extra("torch", "transformers")
             from shapewise.torch.checkpoints import read_checkpoint
@@ -39,7 +39,8 @@ def load_any(model: object, inputs: object = None) -> Source:
     return read_program(program)
 
 
-def _configuration(model: object) -> Location | None:
+def checkpoint_at(model: object) -> Location | None:
+    """None for anything but a checkpoint's folder, its config.json or its address on the hub."""
     if is_hub_address(model):
         address = HubAddress.parse(str(model))
         config = address.configuration()

@@ -76,7 +76,11 @@ class Optimized:
         self._output = os.fspath(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.inner.to_dict(), "output": self._output, "missing_files": self.inner.source.missing_files()}
+        return {**self.inner.to_dict(), **self.written(), "missing_files": self.inner.source.missing_files()}
+
+    def written(self) -> dict[str, Any]:
+        """The part of `to_dict` that `save` changes."""
+        return {"output": self._output}
 
 
 def optimize(

@@ -22,6 +22,7 @@ COMMANDS = {
     "fit": "the largest size that fits in a given amount of memory",
     "llm": "size a language model: its weights and KV cache, what fits, and bounds on its speed",
     "annotate": "write a copy of the model with every tensor's shape",
+    "export": "write a checkpoint as an optimised ONNX model, verified against torch",
     "optimize": "write a simpler model that gives the same outputs, and say what it saves",
     "lint": "find sizes that an export baked in, and repair them with --fix",
     "why": "the nodes that give a dimension its formula",

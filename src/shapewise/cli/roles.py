@@ -11,8 +11,12 @@ from shapewise.errors import UsageError
 
 
 def analysed(model: str, options: argparse.Namespace) -> shapewise.Analysis:
-    """The model's analysis, with the roles that the command line states."""
-    analysis, roles = shapewise.analyze(model), dict[str, str]()
+    return with_roles(shapewise.analyze(model), options)
+
+
+def with_roles(analysis: shapewise.Analysis, options: argparse.Namespace) -> shapewise.Analysis:
+    """With the roles that the command line states."""
+    roles: dict[str, str] = {}
     names = *analysis.symbols, *analysis.inputs, *analysis.outputs
     for text in options.role:
         for name, role in assignments(text, names, f"--role {ASSIGNING_OPTIONS['--role'][0]}"):

@@ -14,6 +14,7 @@ WHOLE_RELEASE_AFTER = "shapewise.release_after"
 MACS, FLOPS, TRAFFIC = "shapewise.macs", "shapewise.flops", "shapewise.traffic"
 SIZE_NAME = "shapewise.size="  # starts a node's doc string, since nodes have metadata only from IR version 10
 SETTLED = "shapewise.settled"  # of a model: a line of JSON for each doubt of `reshape` that its user settled
+COMPANIONS = "shapewise.companions"  # of an export, in JSON: the SHA-256 of each file that was copied beside it
 NO_PADDING = "shapewise.no_padding"  # of a model: the masks that must be all ones
 QUANTIZED = "shapewise.quantized"  # of a model: int8 or int4
 ZEROED = "shapewise.skip_padding"  # of a model: the outputs that are 0 at padded positions

@@ -72,6 +72,12 @@ class HubAddress:
         path = posixpath.join(self.path, CONFIG)
         return replace(self, path=path) if self.is_folder and path in self._files() else None
 
+    def names_beside(self) -> list[str]:
+        """The names of the files in this file's folder."""
+        home = posixpath.dirname(self.path)
+        files = replace(self, path=home)._files()  # noqa: SLF001
+        return [posixpath.basename(file) for file in files if posixpath.dirname(file) == home]
+
     def holds_models(self) -> bool:
         return any(file.lower().endswith(_MODEL_SUFFIXES) for file in self._files())
 

@@ -31,6 +31,10 @@ def draw_optimization(page: Page, result: Optimization, *, in_full: bool = False
         page.heading("Applied")
         ranked = sorted(result.applied.items(), key=lambda each: (-each[1], each[0]))
         page.table([Column(), Column(number=True)], [(name, f"{count:,}") for name, count in ranked])
+    draw_passes(page, result, in_full=in_full)
+
+
+def draw_passes(page: Page, result: Optimization, *, in_full: bool) -> None:
     if result.skipped:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
@@ -109,11 +113,11 @@ def _closeness(error: float) -> str:
     return f"to within {error:.0e}" if error else "exactly"
 
 
-def draw_verification(page: Page, verification: Verification) -> None:
+def draw_verification(page: Page, verification: Verification, what: str = "the outputs") -> None:
     closeness = "to within the original's own noise" if verification.noise else _closeness(verification.error)
     title, style = ("Verified in part", "bold yellow") if verification.limits else ("Verified", "bold green")
     when = "before quantising, " if verification.is_of_float else ""
-    page.heading(title, f"{when}the outputs agree {closeness} in {counted(len(verification.runs), 'run')}", style)
+    page.heading(title, f"{when}{what} agree {closeness} in {counted(len(verification.runs), 'run')}", style)
     if verification.is_of_float:
         page.paragraph("The quantised model runs at the same sizes. Its error is given above.", "dim")
     if verification.noise:

@@ -21,7 +21,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from shapewise.errors import ModelError, import_extra
 from shapewise.graph.dtypes import FLOATS, INT8, UINT8
-from shapewise.io.save import save
+from shapewise.io.save import PROTOBUF_BYTES, save
 from shapewise.io.source import Source
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
 from shapewise.runtime.runner import FATAL_ONLY, reason_of
@@ -31,6 +31,7 @@ from shapewise.runtime.stand_ins import all_nodes, copy_of
 # Their kernels can kill the process: on an empty input, a divisor of 0 or a length that is out of range.
 _FRAGILE = frozenset(["Einsum", "InstanceNormalization", "ConvTranspose", "Mod", "GroupQueryAttention"])
 REASON_LENGTH = 200  # onnxruntime ends its message with what matters
+_MAPPED_FROM = 1 << 26  # bytes. onnxruntime maps a data file, but holds inline weights twice while it loads them
 _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
 _UNREADABLE = re.compile(r"bfloat|float[48]|int[24]\b|complex|optional|sparse", re.IGNORECASE)
 
@@ -182,14 +183,16 @@ def open_session(
     proto: ModelProto, source: Source, outputs: Iterable[str] | None = None, *, optimised: bool = False
 ) -> Iterator[Session]:
     """`optimised` leaves onnxruntime's own optimisations on, as they are by default."""
-    with runnable_file(proto, source, outputs) as path:
+    with runnable_file(proto, source, outputs, spill_above=_MAPPED_FROM) as path:
         is_safe = _is_sturdy_release() and _FRAGILE.isdisjoint(op_type for _, op_type in operators_in(proto))
         with closing((Session if is_safe else IsolatedSession)(path, optimised)) as session:
             yield session
 
 
 @contextmanager
-def runnable_file(proto: ModelProto, source: Source, outputs: Iterable[str] | None = None) -> Iterator[Path]:
+def runnable_file(
+    proto: ModelProto, source: Source, outputs: Iterable[str] | None = None, *, spill_above: int = PROTOBUF_BYTES
+) -> Iterator[Path]:
     """Weights whose file is missing are made up. `outputs` names tensors to give in place of the model's own."""
     import_extra("onnxruntime", "check")
     source.fetch_data_files()
@@ -200,7 +203,7 @@ def runnable_file(proto: ModelProto, source: Source, outputs: Iterable[str] | No
         copy.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
     _make_up_missing_weights(copy, source)
     with tempfile.TemporaryDirectory(prefix="shapewise-", ignore_cleanup_errors=True) as folder:
-        save(copy, source, path := Path(folder, "model.onnx"))
+        save(copy, source, path := Path(folder, "model.onnx"), spill_above=spill_above)
         yield path
 
 

@@ -37,6 +37,8 @@ class Arguments:
 
     def __init__(self, forward: Callable[..., Any], given: object, default_dtype: torch.dtype) -> None:
         self.inputs: dict[str, Input] = {}
+        self.tensors: dict[str, torch.Tensor] = {}  # those that were given as examples
+        self.values: dict[str, str] = {}  # the other arguments, as text
         self._default_dtype = default_dtype
         self._in_order: list[Builder] = []
         self._by_keyword: dict[str, Builder] = {}
@@ -75,12 +77,15 @@ class Arguments:
                 self._in_order.append(build)
 
     def _read(self, path: str, given: Any) -> Builder:
+        if isinstance(given, (Plain, *_VALUES)):
+            self.values[path] = repr(given.value if isinstance(given, Plain) else given)
         if isinstance(given, Plain):
             value = copied(given.value)
             return lambda _: copied(value)
         if isinstance(given, _VALUES) or inspect.isroutine(given):
             return lambda _: given
         if isinstance(given, torch.Tensor):
+            self.tensors[path] = given
             return self._add(path, given.shape, given.dtype)
         if _is_shape(given):
             return self._add(path, given, self._default_dtype)
@@ -111,6 +116,12 @@ class Arguments:
         at = len(self.inputs)
         self.inputs[path] = Input(tuple(dim if isinstance(dim, str) else int(dim) for dim in shape), dtype)
         return lambda tensors: tensors[at]
+
+
+def arguments_of(module: torch.nn.Module, given: object) -> Arguments:
+    """A shape without a type gets that of the module's parameters."""
+    floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+    return Arguments(module.forward, given, next(floats, torch.get_default_dtype()))
 
 
 def _filled(

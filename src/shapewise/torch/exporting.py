@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import traceback
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from io import StringIO
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from shapewise.errors import ModelError
 from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.torch.arguments import Arguments, Input
+from shapewise.torch.lines import own_line
 from shapewise.torch.patches.holding import stamping_lifetimes
 from shapewise.torch.patches.internals import (
     branches_on_data,
@@ -66,7 +65,7 @@ def exported(
     title = f"cannot export {type(calling.module).__name__}"
     with blaming_its_line(title), torch.no_grad(), recurrent_loops(), eager_behaviour():
         program = torch.export.export(calling, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    _drop_failed_calls(program.graph)
+    drop_failed_calls(program.graph)
     source = read_program(program, axes)
     graph = source.proto.graph
     rename_tensors(graph, {value.name: name for value, name in zip(graph.input, inputs)})
@@ -75,7 +74,7 @@ def exported(
     return source
 
 
-def _drop_failed_calls(graph: Any) -> None:
+def drop_failed_calls(graph: Any) -> None:
     """Remove the calls whose error the module caught. torch leaves them in the graph, without a result."""
     for node in list(graph.nodes):
         returns = getattr(getattr(node.target, "_schema", None), "returns", ())
@@ -90,11 +89,11 @@ def empty_inputs(inputs: Mapping[str, Input], sizes: Mapping[str, int], device: 
 
 
 class ModuleError(ModelError):
-    """A module's code raised. `place` is the file and line, and `detail` the message after what was being done."""
+    """A module's code raised. `line` is as `own_line` gives it, and `detail` the message after what was being done."""
 
-    def __init__(self, message: str, *, place: str = "", detail: str = "") -> None:
+    def __init__(self, message: str, *, line: str = "", detail: str = "") -> None:
         super().__init__(message)
-        self.place, self.detail = place, detail
+        self.line, self.detail = line, detail
 
 
 @contextmanager
@@ -108,16 +107,14 @@ def blaming_its_line(what: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # a model's own code may raise anything
-        homes = Path(torch.__file__).parent, Path(__file__).parents[1], Path(inspect.__file__).parent / "contextlib.py"
         stack = traceback.extract_tb(error.__traceback__)
         # On its way to `Calling.forward`, an export passes through code that torch generates, which has no file.
         start = max((at for at, each in enumerate(stack) if each.filename == __file__), default=0)
-        frames = [each for each in stack[start:] if not any(map(Path(each.filename).is_relative_to, homes))]
-        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        line = own_line(stack[start:])
         reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         if branches_on_data(error):
             reason = "what it does there depends on a tensor's values, and not on sizes alone"
-        detail = f", at {place} ({frames[-1].line}): {reason}" if frames else f": {reason}"
-        raise ModuleError(what + detail, place=place, detail=detail) from error
+        detail = f", at {line}: {reason}" if line else f": {reason}"
+        raise ModuleError(what + detail, line=line, detail=detail) from error
     finally:
         logging.disable(level)

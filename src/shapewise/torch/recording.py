@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from shapewise.dims import Size, Substitution, symbol
 from shapewise.errors import ModelError
 from shapewise.opkit.trace import Clause
 from shapewise.torch.expressions import Expressions
+from shapewise.torch.lines import own_line
 from shapewise.torch.patches.modes import HigherOrderOperator
 from shapewise.torch.patches.python import is_called_by_tracing, reporting_tests
 from shapewise.torch.positions import Positions
@@ -70,7 +72,7 @@ class Recording(TorchFunctionMode):
         self._meanings: dict[str, Size] = {}
         self._expressions = Expressions(self._meanings)
         self._shape_env: Any = None
-        self._branches: dict[Any, None] = {}
+        self._branches: dict[Any, str] = {}  # each with its line
         self._conversions: dict[Any, None] = {}
         self.remainders = 0  # the tests that hold one, over which torch is slow
         self.gave_up = False  # on a size whose formula grew too long
@@ -123,8 +125,8 @@ class Recording(TorchFunctionMode):
         self.remainders += any("Mod" in type(each).__name__ for each in expression.atoms(sympy.Function))
         if not isinstance(expression, sympy.logic.boolalg.Boolean) or expression.is_Symbol:
             self._conversions[sympy.Eq(expression, outcome, evaluate=False)] = None
-        elif not self._depth:
-            self._branches[expression if outcome else sympy.Not(expression)] = None
+        elif not self._depth and (test := expression if outcome else sympy.Not(expression)) not in self._branches:
+            self._branches[test] = own_line(traceback.extract_stack())
 
     @property
     def used_floats(self) -> bool:
@@ -139,6 +141,9 @@ class Recording(TorchFunctionMode):
     def branches(self) -> list[Clause]:
         """How each test in the module's own code came out."""
         return self._clauses(self._branches)
+
+    def branches_by_line(self) -> dict[Clause, str]:
+        return {clause: line for test, line in reversed(self._branches.items()) for clause in self._clauses([test])}
 
     def conversions(self) -> list[Clause]:
         """For each size that was turned into a number, that it is this number."""

@@ -84,6 +84,11 @@ class ModuleTracer:
             error = self._failure(self._examples[0])
         raise error
 
+    def running_point(self) -> Point:
+        """Sizes at which it runs, and which its code is unlikely to single out, if there are such."""
+        unusual = [self._point(_BATCH, lengths) for _, lengths in _UNUSUAL[:1] if len(self._examples) == len(_EXAMPLES)]
+        return next(filter(self.runs, unusual), None) or self._running_point({}, self._examples[0])
+
     def trace(
         self, sizes: Mapping[str, Size], near: Point, outputs: Sequence[str], *, as_numbers: bool = False
     ) -> Source:
@@ -352,4 +357,4 @@ def _special_cases(path: _Path, sizes: Mapping[str, Size]) -> int:
 
 def _place_of(error: object) -> tuple[type, str]:
     """The kind of an error from `blaming_its_line`, and its line."""
-    return type(getattr(error, "__cause__", None)), error.place if isinstance(error, ModuleError) else ""
+    return type(getattr(error, "__cause__", None)), error.line if isinstance(error, ModuleError) else ""

@@ -3,66 +3,21 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import nullcontext
 
 import shapewise
 from shapewise.cli.files import check_output
-from shapewise.cli.options import ASSIGNING_OPTIONS, add_budget_options, positive
+from shapewise.cli.optimizing import add_optimizer_options, optimized, print_and_save
 from shapewise.cli.output import note, print_json, printed_page
-from shapewise.cli.plot import add_plot_option, check_plot, pending_plot
+from shapewise.cli.plot import check_plot
 from shapewise.cli.roles import analysed
-from shapewise.cli.verifying import add_verify_options, verify_argument
 from shapewise.errors import UsageError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="an .onnx file, or ONNX text (.onnxtxt)")
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
-    parser.add_argument(
-        "--rules", action="append", metavar="NAMES", help="default, exact, default-Cast, A,B or default+Mine"
-    )
     parser.add_argument("--list", action="store_true", help="list the rules, and exit")
-    parser.add_argument(
-        "--explain",
-        action="append",
-        default=[],
-        metavar="RULE",
-        help="show where it nearly applied, and why it did not",
-    )
-    parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
-    parser.add_argument(
-        "--target",
-        type=str.lower,
-        default="onnx",
-        help="onnx (the default); onnxruntime, for its fused operators from 1.23 on; or a release, as onnxruntime:1.32",
-    )
-    parser.add_argument(
-        "--no-padding", action="store_true", help="promise that attention's masks are all ones; the result checks it"
-    )
-    parser.add_argument(
-        "--skip-padding", action="store_true", help="compute only real tokens; outputs are 0 at padded positions"
-    )
-    parser.add_argument(
-        "--shared-cache", action="store_true", help="let each past and its present be one buffer, written in place"
-    )
-    parser.add_argument(
-        "--quantize", type=str.lower, choices=("int8", "int4"), help="store the weights so, and report the error"
-    )
-    parser.add_argument(
-        "--memory", metavar="AMOUNT", help="tile the largest tensors, so that it fits in this at the --at sizes"
-    )
-    add_budget_options(parser)
-    parser.add_argument("--last-token", action="store_true", help="keep only the last position's logits")
-    parser.add_argument(
-        "--last-token-of",
-        metavar="OUTPUT[=AXIS]",
-        help="the same, for this output and along this axis",
-    )
-    form, about = ASSIGNING_OPTIONS["--fix"]
-    parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")
-    add_verify_options(parser)
-    parser.add_argument("--all", action="store_true", help="add the exact formulas before and after")
-    add_plot_option(parser, "FLOPs by operator and the totals, before and after")
+    add_optimizer_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -77,63 +32,15 @@ def run(options: argparse.Namespace) -> int:
     require_writable(options.output or "")
     check_plot(options, options.model, options.output)
     options.verify |= bool(options.quantize and options.inputs)  # the inputs are there to judge the result
-    result = _optimized(options)
+    result = optimized(analysed(options.model, options), options)
     missing = result.inner.source.missing_files()
-    plot = pending_plot(options, shapewise.plot(result), result.before.inner) if options.plot else nullcontext()
-    with printed_page() as page, plot:  # fail before any file is written
-        document = result.to_dict() if options.json else None
-        if document is None:
-            draw_optimization(page, result.inner, in_full=options.all)
-        if options.output:
-            result.save(options.output)
-    if document:
-        print_json({**document, "output": options.output})
+    print_and_save(result, options, draw_optimization)
     if missing:
         note(f"warning: the weights' file is missing ({', '.join(missing)}): the copy needs it beside it to run")
     if not options.json:
         unwritten = f"wrote {'no model' if options.plot else 'nothing'}: name a file with -o"
         note(f"wrote {options.output}" if options.output else unwritten)
     return 0
-
-
-def _optimized(options: argparse.Namespace) -> shapewise.Optimized:
-    from shapewise.cli.sizes import at_given_sizes, given_inputs, given_sizes
-
-    general = analysed(options.model, options)
-    sized, fix = at_given_sizes(general, options).inner, given_sizes(general, options, "--fix")
-    # Plain shapes are already in the sizes. Verification gets only the inputs that add more, such as values.
-    inputs = {
-        name: value
-        for name, value in given_inputs(general, options).items()
-        if name in sized.given.inputs or not isinstance(value, tuple)
-    }
-    return shapewise.optimize(
-        general,
-        options.rules or "default",
-        at=general.at({**fix, **sized.asked}).inner.asked if sized.sizes else {},
-        fix=fix,
-        opset=options.opset,
-        verify=verify_argument(general, options, inputs),
-        tolerance=options.tolerance,
-        target=options.target,
-        no_padding=options.no_padding,
-        skip_padding=options.skip_padding,
-        shared_cache=options.shared_cache,
-        quantize=options.quantize,
-        memory=options.memory,
-        headroom=options.headroom,
-        weights=not options.no_weights,
-        runtime=options.runtime,
-        last_token=_last_token(options),
-        explain=options.explain,
-    )
-
-
-def _last_token(options: argparse.Namespace) -> bool | str | tuple[str, int]:
-    if options.last_token_of is None:
-        return bool(options.last_token)
-    name, _, axis = options.last_token_of.rpartition("=")
-    return (name, int(axis)) if name and axis.removeprefix("-").isdecimal() else options.last_token_of
 
 
 def _list_rules(options: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,20 @@ from shapewise.torch.checkpoints.trees import Path, contents, copied
 from shapewise.torch.patches.internals import transformers_attributes
 
 CACHE = "cache"  # among what a model keeps between steps, the key of its cache object
+CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
+
+
+def cache_keyword(model: torch.nn.Module) -> str:
+    """The parameter of `forward` that takes the cache."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
+
+
+def new_cache(model: Any) -> Any:
+    """An empty cache, as `generate` makes it. None for a model that makes its own."""
+    if not model._supports_default_dynamic_cache():  # noqa: SLF001 (what `generate` asks)
+        return None
+    return import_extra("transformers", "transformers").DynamicCache(config=model.config)
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,7 @@ def states_of(cache: Any, batch: int, tokens: int) -> list[State]:
 def refilled(cache: Any, states: list[State], tensors: list[torch.Tensor], past: Any) -> Any:
     """A cache like this one, which holds these tensors after `past` tokens."""
     others = (leaf for _, leaf in contents(cache) if isinstance(leaf, torch.Tensor) and not _is_state(leaf))
-    replacements = {id(each): torch.zeros(each.shape, dtype=each.dtype, device="meta") for each in others}
+    replacements = {id(each): torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in others}
     cache = copied(cache, replacements | dict(zip(map(id, held_by(cache, states)), tensors)))
     for path, _ in contents(cache):
         if path[-1] == "cumulative_length":

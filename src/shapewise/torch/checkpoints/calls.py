@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -13,20 +13,18 @@ from shapewise.torch.checkpoints.building import fetching_nothing, levels_of
 from shapewise.torch.checkpoints.experts import Experts
 from shapewise.torch.checkpoints.inputs import parameters_of, usual_value
 from shapewise.torch.checkpoints.values import NoOverflow, Values, derived_buffers
+from shapewise.torch.outputs import named_outputs
 from shapewise.torch.patches.internals import experts_in_any_type, masks_by_broadcasting
 
 
 class Call:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._options = {"use_cache": False} if "use_cache" in parameters_of(model) else {}
+        self._options = without_cache(model)
         self.experts = Experts(model)
         self.no_overflow = NoOverflow()
         self._buffers = derived_buffers(model)
         for level in levels_of(model.config):
-            level.return_dict = True
-            if getattr(level, "use_cache", False):
-                level.use_cache = False  # some heads have no such parameter, and a cache would keep like layers apart
             if getattr(level, "pad_token_id", 0) is None:
                 level.pad_token_id = 0  # a batch needs one, which is often left to the tokenizer
 
@@ -48,15 +46,13 @@ class Call:
             self.no_overflow,
         ):
             result = self.model(**inputs, **self._options)
-        return {f"output.{name}" if name in inputs else name: each for name, each in _named(result)}
+        return named_outputs(result, inputs)
 
 
-def _named(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path or "output", value
-    elif isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from _named(each, f"{path}.{key}" if path else key)
-    elif isinstance(value, list | tuple):
-        for at, each in enumerate(value):
-            yield from _named(each, f"{path or 'output'}.{at}")
+def without_cache(model: Any) -> dict[str, bool]:
+    """Sets the model to name its outputs and to keep no KV cache. Returns the arguments that a call needs for that."""
+    for level in levels_of(model.config):
+        level.return_dict = True
+        if getattr(level, "use_cache", False):
+            level.use_cache = False  # some heads have no such parameter, and a cache would keep like layers apart
+    return {"use_cache": False} if "use_cache" in parameters_of(model) else {}

@@ -6,7 +6,6 @@ starts from such a cache at any length. Towers for images or sound do not run, s
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -17,16 +16,19 @@ import torch
 from onnx import helper
 
 from shapewise.dims import Size, Substitution, le, symbol
-from shapewise.errors import ModelError, import_extra
+from shapewise.errors import ModelError
 from shapewise.io.source import Source
 from shapewise.torch.arguments import Input
 from shapewise.torch.checkpoints.branches import Point, Products, drop_harmless_guards
 from shapewise.torch.checkpoints.building import context_limit
 from shapewise.torch.checkpoints.caches import (
     CACHE,
+    CACHE_NAMES,
     State,
+    cache_keyword,
     caches_at_any_length,
     held_by,
+    new_cache,
     refilled,
     states_of,
     states_on_modules,
@@ -51,7 +53,6 @@ from shapewise.torch.renaming import rename_tensors
 from shapewise.torch.translate import guard_node
 
 _SIZES = {"batch": 2, "seq": 3, "past": 5}
-_CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
 # Batches, new tokens and past tokens, on both sides of any window.
 _SAMPLES = ((1, 1, 1), (2, 3, 6), (3, 2, 1001), (5, 1003, 2), (1, 7, 2**24))
 
@@ -90,8 +91,7 @@ class _DecodingStep(Calling):
         super().__init__(module)
         self._layers, self._experts = layers, Experts(module)
         self._title = f"cannot trace {type(module).__name__}"
-        parameters = inspect.signature(module.forward).parameters
-        self._keyword = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0])
+        self._keyword = cache_keyword(module)
         with blaming_its_line(self._title), torch.no_grad():
             kept = self._probe()
             if self._layers and len(kept) > 1:
@@ -106,9 +106,8 @@ class _DecodingStep(Calling):
 
     def _probe(self) -> dict[str, Any]:
         with fake_mode():
-            ids, empty = torch.zeros(_SIZES["batch"], _SIZES["past"], dtype=torch.int64, device="meta"), None
-            if self.module._supports_default_dynamic_cache():  # noqa: SLF001 (what `generate` asks)
-                empty = import_extra("transformers", "transformers").DynamicCache(config=self.module.config)
+            ids = torch.zeros(_SIZES["batch"], _SIZES["past"], dtype=torch.int64, device="meta")
+            empty = new_cache(self.module)
             with self._experts, self._layers.probing(empty) if self._layers else nullcontext():
                 return self._run(ids, {CACHE: empty})[1]
 
@@ -116,7 +115,7 @@ class _DecodingStep(Calling):
         """The logits, and what is kept for the next step: the cache, and any states in the modules' attributes."""
         with states_on_modules(self.module, kept) as new:
             result = self.module(input_ids=ids, use_cache=True, return_dict=True, **{self._keyword: kept[CACHE]})
-        returned = (result[name] for name in _CACHE_NAMES if name in result)
+        returned = (result[name] for name in CACHE_NAMES if name in result)
         return result["logits"], {CACHE: next(returned, kept[CACHE]), **new}
 
     def trace(self) -> Source:

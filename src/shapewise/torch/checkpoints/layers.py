@@ -22,7 +22,7 @@ class NotRepeatableError(Exception):
     """Layers that seemed alike are not, so that every one must be traced."""
 
 
-class _Call(NamedTuple):
+class LayerCall(NamedTuple):
     path: str
     layer: torch.nn.Module
     indices: Sequence[int]
@@ -30,10 +30,10 @@ class _Call(NamedTuple):
     run: Callable[[], Any]
 
 
-class _Template(NamedTuple):
+class Template(NamedTuple):
     """A layer that has run. Its slots are its own parts of the cache."""
 
-    call: _Call
+    call: LayerCall
     result: Any
     slots: dict[int, Any]
 
@@ -48,8 +48,8 @@ class Layers:
         self._model = model
         self.templates: dict[str, str] = {}  # by the path of each layer that is left out
         self._calls = Counter[str]()
-        self._probed: dict[object, list[tuple[_Template, Answers]]] = {}  # by their form, and what they were given
-        self._traced: dict[tuple[object, ...], _Template] = {}  # by their path, and what they were given
+        self._probed: dict[object, list[tuple[Template, Answers]]] = {}  # by their form, and what they were given
+        self._traced: dict[tuple[object, ...], Template] = {}  # by their path, and what they were given
         self._cache: Any = None
         self._is_inside = False
 
@@ -66,12 +66,12 @@ class Layers:
             yield
 
     @contextmanager
-    def _intercepting(self, handler: Callable[[_Call], Any], cache: Any) -> Iterator[None]:
+    def _intercepting(self, handler: Callable[[LayerCall], Any], cache: Any) -> Iterator[None]:
         def intercept(path: str, layer: Any, position: int, forward: Any, /, *arguments: Any, **named: Any) -> Any:
             if self._is_inside:
                 return forward(*arguments, **named)
             given = {key: each for key, each in (*enumerate(arguments), *named.items()) if each is not cache}
-            call = _Call(path, layer, indices_of(layer, position), given, partial(forward, *arguments, **named))
+            call = LayerCall(path, layer, indices_of(layer, position), given, partial(forward, *arguments, **named))
             self._is_inside = True
             try:
                 return handler(call)
@@ -91,12 +91,12 @@ class Layers:
             for layer in wrapped:
                 del layer.forward
 
-    def _slots(self, call: _Call) -> dict[int, Any]:
+    def _slots(self, call: LayerCall) -> dict[int, Any]:
         """The layer's entries in the KV cache, keyed by place in `call.indices`. A shared block's index is -1."""
         slots = getattr(self._cache, "layers", ())
         return {which: slots[index] for which, index in enumerate(call.indices) if 0 <= index < len(slots)}
 
-    def _probe(self, call: _Call) -> Any:
+    def _probe(self, call: LayerCall) -> Any:
         self._calls[call.path] += 1
         slots = self._slots(call)
         key = form_of(call.layer, call.indices), *map(type, slots.values()), *describe([call.given, slots])
@@ -113,13 +113,13 @@ class Layers:
             alike.append((self._template(call, result), answers))
         return result
 
-    def _outside(self, call: _Call) -> dict[Any, Any]:
+    def _outside(self, call: LayerCall) -> dict[Any, Any]:
         """What a template must leave as it is: the containers among its arguments, and the rest of the cache."""
         own = {("layers", index) for index in call.indices}
         cached = {path: leaf for path, leaf in contents(self._cache) if path[:2] not in own}
         return cached | dict(contents(call.given, ("given",)))
 
-    def _trace(self, call: _Call) -> Any:
+    def _trace(self, call: LayerCall) -> Any:
         if call.path not in self.templates and call.path not in self.templates.values():
             return call.run()
         given = [call.given, self._slots(call)]
@@ -134,19 +134,23 @@ class Layers:
         mark(f"leave {call.path}", self._made(result, self._slots(call)))
         return result
 
-    def _template(self, call: _Call, result: Any) -> _Template:
-        return _Template(call, copied(result, {id(self._cache): self._cache}), copied(self._slots(call)))
+    def _template(self, call: LayerCall, result: Any) -> Template:
+        return Template(call, copied(result, {id(self._cache): self._cache}), copied(self._slots(call)))
 
     def _made(self, result: Any, slots: Mapping[int, Any]) -> list[torch.Tensor]:
         returned = [each for each in result if each is not self._cache] if isinstance(result, tuple) else result
         return tensors_in([returned, slots])
 
-    def _imitate(self, template: _Template, call: _Call) -> Any:
+    def _imitate(self, template: Template, call: LayerCall) -> Any:
         """A result and slots like the template's, whose tensors stand in for those that the layer would make."""
-        stand_ins = {id(each): each.detach() for each in self._made(template.result, template.slots)}
+        made = {id(each): each for each in self._made(template.result, template.slots)}
+        stand_ins = dict(zip(made, self._stand_ins(list(made.values()), template, call)))
         for which, slot in copied(template.slots, stand_ins).items():
             self._cache.layers[call.indices[which]] = slot
         return copied(template.result, {id(self._cache): self._cache, **stand_ins})
+
+    def _stand_ins(self, made: list[torch.Tensor], template: Template, call: LayerCall) -> Sequence[torch.Tensor]:
+        return [each.detach() for each in made]
 
     def fill_in(self, graph: GraphProto) -> None:
         """Each layer that was left out becomes a copy of its template's nodes, which reads its own weights."""

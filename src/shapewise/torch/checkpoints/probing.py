@@ -33,6 +33,7 @@ class Signature:
     inputs: dict[str, Input]
     outputs: dict[str, bool]  # with whether each is an input, a weight or an earlier output again
     examples: dict[str, int]  # sizes at which the model runs
+    usual: dict[str, int]  # those that its configuration suggests
     limits: dict[str, int]
     layers: Layers | None  # where some are like others
     reads_values: bool  # whether its Python code needs values that follow from the inputs' sizes
@@ -60,7 +61,7 @@ def find_signature(call: Call) -> Signature:
     outputs, layers = probe.outputs, probe.layers  # of the run at these sizes
     lengths = (name for name in free if name.endswith(("seq", "frames")))
     limits = {name: limit for name in lengths if (limit := probe.limit(shapes, sizes, name))}
-    return Signature(inputs, outputs, {name: sizes[name] for name in free}, limits, layers, probe.reads_values)
+    return Signature(inputs, outputs, {name: sizes[name] for name in free}, usual, limits, layers, probe.reads_values)
 
 
 def _examples(shapes: Shapes) -> dict[str, int]:

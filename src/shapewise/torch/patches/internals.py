@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -33,6 +34,11 @@ def serialising_roundings(serde: Any) -> Iterator[None]:
 def storage_identity(tensor: Any) -> int:
     """It tells tied weights on the meta device too, where every address is 0."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def writes_into(tensor: Any) -> int:
+    """How often it has been changed in place, through any view."""
+    return int(tensor._version)
 
 
 def leaves_of(tree: Any, whole: object = None) -> list[Any]:
@@ -110,6 +116,14 @@ def recurrent_loops() -> Iterator[None]:
         yield
 
 
+class TurnedStatic(ShapeError):
+    """`position` has the last two indices in torch's name for the size: in a list of tensors, its tensor and axis."""
+
+    def __init__(self, source: str, size: int) -> None:
+        super().__init__(f"the dynamic size {source} turns static here, at {size}")
+        self.size, self.position = size, tuple(map(int, re.findall(r"\[(\d+)]", source)[-2:]))
+
+
 @contextmanager
 def stopping_if_static() -> Iterator[None]:
     """An error, with its traceback, at the line where a dynamic size turns into a number."""
@@ -118,7 +132,7 @@ def stopping_if_static() -> Iterator[None]:
 
     def checked(self: Any, symbol: Any, value: Any, *others: Any, **named: Any) -> Any:
         if getattr(value, "is_number", False) and (sources := self.var_to_sources.get(symbol)):
-            raise ShapeError(f"the dynamic size {sources[0].name} turns static here, at {value}")
+            raise TurnedStatic(sources[0].name, int(value))
         return original(self, symbol, value, *others, **named)
 
     environment._set_replacement = checked
@@ -183,7 +197,7 @@ def formula_of(size: Any) -> Any:
 
 def without_stack_traces() -> Any:
     """torch would format one for each node of a trace."""
-    return transformers_attributes((import_module("torch.fx.config"), "do_not_emit_stack_traces", True))
+    return patch.object(import_module("torch.fx.config"), "do_not_emit_stack_traces", True)
 
 
 def size_at(size: Any, values: Iterable[tuple[Any, int]]) -> int:

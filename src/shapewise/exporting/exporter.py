@@ -1,0 +1,183 @@
+"""One export: convert, lint, and hold the result against torch. The optimiser takes over from there."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+
+from shapewise.analysis import SizedModel
+from shapewise.analysis.lazy import LazyModel
+from shapewise.analysis.loading import checkpoint_at
+from shapewise.analysis.sizes import spelt
+from shapewise.dims.solver.conditions import Condition
+from shapewise.errors import ModelError, ShapeError, ShapewiseError, UsageError, VerificationError
+from shapewise.exporting.agreement import BranchError, agreement
+from shapewise.exporting.architectures import exportable_of
+from shapewise.exporting.cases import Cases, cases_for
+from shapewise.exporting.companions import read_companions
+from shapewise.exporting.conversion import BakedError, converted
+from shapewise.exporting.exportable import Exportable, Point
+from shapewise.exporting.modules import CalledModule
+from shapewise.exporting.repeats import RepeatedLayers
+from shapewise.exporting.storing import declare_outputs, stored
+from shapewise.exporting.weights import load_checkpoint
+from shapewise.opkit.trace import Clause
+from shapewise.results.export import ExportReport
+from shapewise.results.lint import Finding
+from shapewise.rewrite.reshaping.diagnosis import lint_of
+from shapewise.runtime.resident import release_freed_memory
+from shapewise.runtime.terms import Terms
+from shapewise.runtime.varied import Arrays
+from shapewise.torch.patches.lowering import is_transformers_model
+
+OPSETS = range(18, 21)  # torch's exporter writes none before, and from 23 on it hides attention from our rules
+_READABLE = 60  # characters. Longer requirements are left to `lint`
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    model: object
+    inputs: object
+    part: str | None
+    opset: int
+    terms: Terms | None  # None where nothing is to be run
+    fixed: Callable[[list[str]], Point]  # given the symbols, those to trace as numbers
+    arrays: Callable[[SizedModel], Arrays]  # given the export, the user's own inputs for it
+
+
+class Export(NamedTuple):
+    model: SizedModel
+    report: ExportReport
+    companions: Mapping[str, bytes]  # a checkpoint's configuration and tokenizer, by file name
+
+
+class _Traced(NamedTuple):
+    """All that is kept of torch's side, so that its weights can be freed before onnxruntime loads its own."""
+
+    export: Export
+    cases: Cases
+    branches: Mapping[Clause, str]
+
+
+class _Plan(NamedTuple):
+    """How one attempt traces the module."""
+
+    repeats_layers: bool
+    example: Point | None = None
+    fixed: Point = MappingProxyType({})  # beside those that the user fixed
+    note: str = ""
+
+
+def exported(request: ExportRequest) -> Export:
+    exporter, plan = _Exporter(request), _Plan(repeats_layers=request.terms is not None)
+    try:
+        return exporter.attempt(plan)
+    except (BakedError, BranchError) as error:
+        for other in exporter.ways_around(error, plan):
+            with suppress(ShapewiseError):
+                return exporter.attempt(other)
+        raise
+
+
+class _Exporter:
+    def __init__(self, request: ExportRequest) -> None:
+        self._request = request
+        self._stated: Point = {}
+        self._repeated: Mapping[str, str] = {}  # the layers that the last trace left out
+
+    def attempt(self, plan: _Plan) -> Export:
+        try:
+            return self._verified(plan)
+        except (BakedError, BranchError):
+            raise
+        except (ModelError, VerificationError):
+            if not self._repeated:
+                raise
+        return self._verified(plan._replace(repeats_layers=False))
+
+    def ways_around(self, error: BakedError | BranchError, plan: _Plan) -> Iterator[_Plan]:
+        if isinstance(error, BranchError) and error.other_side:  # it may be the general one: `if length % 8: pad`
+            yield plan._replace(example=error.other_side)
+        if error.symbols <= self._stated.keys():  # nobody asked for them to be dynamic
+            note = f"It takes only its configuration's {spelt(self._stated)}, since {error.line} bakes that size in"
+            yield plan._replace(fixed=self._stated, note=note)
+
+    def _verified(self, plan: _Plan) -> Export:
+        export, cases, branches = self._traced(plan)
+        gc.collect()
+        release_freed_memory()
+        if (terms := self._request.terms) is None:
+            return export
+        verification = agreement(export.model.source, cases, branches, terms.tolerance)
+        return export._replace(report=replace(export.report, verification=verification))
+
+    def _traced(self, plan: _Plan) -> _Traced:
+        request = self._request
+        exportable, name, missing, companions = _opened(request)
+        fixed = {**plan.fixed, **request.fixed(list(exportable.example))}
+        exportable.fix(fixed)
+        exportable.example = dict(plan.example or exportable.example)
+        layers = RepeatedLayers(exportable.module) if plan.repeats_layers else None
+        self._stated = exportable.stated if fixed.keys().isdisjoint(exportable.stated) else {}
+        self._repeated = layers.templates if layers else {}
+        result = converted(exportable, request.opset, layers)
+        source = stored(result.model, name, exportable.inputs, result.outputs)
+        if made_up := sorted(missing & {each.name for each in source.proto.graph.initializer}):
+            self._repeated = {}  # another trace would not help
+            raise ModelError(
+                f"{name} has no weights for {', '.join(made_up[:3])}{' and more' * (len(made_up) > 3)}, which"
+                f" {exportable.name} needs: check `architectures` in its config.json"
+            )
+        model: SizedModel = LazyModel(source)
+        declare_outputs(model)
+        findings = _linted(model)
+        cases = cases_for(exportable, result, model, request.arrays(model)) if request.terms else Cases()
+        doubts = cases.unchecked if request.terms else _unverified(result.branches)
+        warnings = list(filter(None, [plan.note, *exportable.notes, *doubts]))
+        report = ExportReport(exportable.name, exportable.example, fixed, findings, warnings)
+        return _Traced(Export(model, report, companions), cases, result.branches)
+
+
+def _linted(model: SizedModel) -> list[str]:
+    """What the export needs of its inputs. The rest of lint's notes are about its insides."""
+    lint = lint_of(model)
+    for defect in (each for each in lint.defects if each.kind == "pinned"):
+        raise ShapeError(f"the export has a size baked in: {defect.problem}, at node {defect.node!r}", node=defect.node)
+
+    def is_for_callers(note: Finding) -> bool:
+        if note.requirement is None:
+            return note.kind in ("values", "limit")
+        return len(note.problem) <= _READABLE and model.free.keys() >= set(note.requirement.symbols)
+
+    return [each.problem for each in (*lint.defects, *filter(is_for_callers, lint.notes))]
+
+
+def _opened(request: ExportRequest) -> tuple[Exportable, str, set[str], Mapping[str, bytes]]:
+    """With its name, the parameters that its checkpoint lacks, and that checkpoint's other files."""
+    model, has_inputs = request.model, request.inputs is not None
+    if isinstance(model, torch.nn.Module):
+        if not has_inputs and is_transformers_model(model):
+            return exportable_of(model, request.part), type(model).__name__, set(), {}
+        if request.part:
+            raise UsageError("a part goes with a transformers encoder-decoder, and without `inputs`")
+        return CalledModule(model, request.inputs), type(model).__name__, set(), {}
+    if (location := checkpoint_at(model)) is None:
+        raise ModelError(
+            f"cannot export {model!r:.200}: give an nn.Module, a folder with config.json, or hf://owner/repo"
+        )
+    if has_inputs:
+        raise UsageError("inputs go with an nn.Module: those of a checkpoint follow from its configuration")
+    loaded, missing = load_checkpoint(location)
+    return exportable_of(loaded, request.part), location.name, missing, read_companions(location.config)
+
+
+def _unverified(branches: Mapping[Clause, str]) -> Iterator[str]:
+    yield "It was not compared with torch"
+    for clause, line in branches.items():
+        yield f"It follows the side of {line} on which {Condition(clause)}"
