@@ -97,7 +97,10 @@ def trials(path, form, count, rng):
         node = model.graph.node[at]
         faulty, kind = planted(model, at, analysis.inner.dtype(node.output[0]), rng)
         if form == "optimised":
-            faulty = sw.optimize(faulty, target="onnxruntime").model
+            try:
+                faulty = sw.optimize(faulty, target="onnxruntime").model
+            except sw.ShapeError:  # the fault has spoilt a size
+                continue
         in_both = {name for each in faulty.graph.node for name in each.output}
         start = time.perf_counter()
         result = sw.compare(analysis, renamed(faulty) if form == "renamed" else faulty)

@@ -101,6 +101,29 @@ def test_of_two_faults_the_first_is_named():
     assert (found.tensor, found.explains) == ("a", "part")
 
 
+def test_a_difference_that_fades_and_is_magnified_again():
+    nodes = "a = Sin(x) b = Mul(a, tiny) c = Add(b, two) y = ArgMax<axis = 1>(c)"
+    assert first(nodes, nodes.replace("Sin", "Cos"), stored="float tiny = {1e-5}, float two = {2}").tensor == "a"
+
+
+def test_a_fault_is_found_beside_the_error_of_quantising():
+    stored = "float half = {0.5}, float two = {2}, float step = {0.02}, int8 zero = {0}"
+    coarse = CHAIN.replace(
+        "a = Sin(x)", "s = Sin(x) q = QuantizeLinear(s, step, zero) a = DequantizeLinear(q, step, zero)"
+    )
+    plain, good, bad = (graph(each, stored=stored) for each in (CHAIN, coarse, coarse.replace("Exp", "Cosh")))
+    assert sw.compare(plain, good, inputs=X, tolerance=1e-3).first_difference.tensor == "a"
+    assert sw.compare(plain, good, inputs=X).passed
+    assert sw.compare(plain, bad, inputs=X).first_difference.tensor == "c"
+
+
+def test_a_fault_within_the_rounding_of_two_quantised_models_is_found():
+    nodes = "s = Sin(x) a = Mul(s, one) q = QuantizeLinear(a, step, zero) y = DequantizeLinear(q, step, zero)"
+    stored = "float one = {%s}, float step = {0.01}, int8 zero = {0}"
+    result = sw.compare(graph(nodes, stored=stored % 1), graph(nodes, stored=stored % 1.003), inputs=X)
+    assert result.first_difference.tensor == "a" and "kept in float" in result.notes[0]
+
+
 def test_nans_integers_and_sequences():
     assert first("a = Abs(x) b = Sqrt(a) y = Exp(b)", "a = Identity(x) b = Sqrt(a) y = Exp(b)").tensor == "a"
     assert sw.compare(graph("y = Sqrt(x)"), graph("y = Pow(x, half)"), inputs=X).passed
@@ -149,6 +172,8 @@ def test_a_node_that_refuses_equal_inputs_is_named():
     a, b = (graph(nodes, inputs="float[n,6] x", stored=stored % size) for size in (-1, 4))
     found = sw.compare(a, b, inputs=X).first_difference
     assert (found.tensor, found.difference) == ("r", "cannot be computed in B")
+    fixed = sw.compare(graph(nodes, stored=stored % 6), graph(nodes, stored=stored % 4))
+    assert (fixed.refusal.model, fixed.first_difference.tensor) == ("B", "r")
     assert sw.compare(a, b, at={"n": 4}).passed and not sw.compare(a, b).passed
 
 

@@ -33,6 +33,14 @@ class Store:
         kept = self._written(value)
         return lambda: self._read(kept)
 
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """What is kept meanwhile must not be read afterwards."""
+        held, end = self._held, self._file.seek(0, os.SEEK_END)
+        yield
+        self._held = held
+        self._file.truncate(end)
+
     def _written(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._written, value))
@@ -94,7 +102,7 @@ class Recorded:
         return self.load() if self.load else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Recording:
     store: Store
     weight: Callable[[str], Any] = lambda name: None  # the value of a tensor that is stored in the model

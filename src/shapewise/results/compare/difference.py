@@ -13,7 +13,7 @@ from onnx import AttributeProto, helper
 from shapewise.graph.recording import Origin, Recorded, Recording, open_store
 from shapewise.progress import working_on
 from shapewise.results.compare.likeness import FAR, distance
-from shapewise.results.compare.pairing import Pair
+from shapewise.results.compare.pairing import Judge, Pair
 from shapewise.results.compare.search import Finding, Search
 from shapewise.results.compare.sides import OnnxSide, Side
 from shapewise.results.compare.verdict import ComparedOutput, Verdict, judged
@@ -74,10 +74,11 @@ def first_difference(a: Side, b: Side, verdict: Verdict, notes: list[str]) -> Fi
         with open_store() as store:
             recording = reference.record(verdict.case.feeds[reference.letter], store)
             stages = subject.stages(verdict.case.feeds[subject.letter], store)
-            search = Search(recording, stages, outputs, partial(judged, tolerance=max(tolerance, noise)))
-            finding = search.find(
-                partial(_judged_inside, tolerance=tolerance), partial(_judged_strictly, most=tolerance)
+            search = Search(recording, stages, outputs, Judge(partial(judged, tolerance=max(tolerance, noise))))
+            inside, strictly = (
+                Judge(partial(each, tolerance=tolerance)) for each in (_judged_inside, _judged_strictly)
             )
+            finding = search.find(inside, strictly)
             if finding and (finding.first or refuser):
                 return _Description(finding, recording, subject is b, isinstance(a, OnnxSide)).difference()
             if search.is_equal:
@@ -92,9 +93,9 @@ def _judged_inside(expected: Any, actual: Any, tolerance: float) -> Comparison:
     return judged(expected, actual, tolerance=tolerance)
 
 
-def _judged_strictly(expected: Any, actual: Any, most: float) -> Comparison:
+def _judged_strictly(expected: Any, actual: Any, tolerance: float) -> Comparison:
     """To float32's tolerance at most, and with no allowance for small values, which a later norm may scale up."""
-    found = _judged_inside(expected, actual, tolerance := min(most, TOLERANCES[4]))
+    found = _judged_inside(expected, actual, tolerance := min(tolerance, TOLERANCES[4]))
     if found.error and not found.difference and distance(expected, actual) > 10 * tolerance:
         return judged(expected, actual, tolerance=0)
     return found
@@ -157,7 +158,7 @@ class _Description:
         )
 
     def _growth(self, pair: Pair) -> Growth:
-        outcome = pair.outcome if self._subject_is_b else pair.judge(pair.subject.value, pair.expected)
+        outcome = pair.outcome if self._subject_is_b else pair.judge.compare(pair.subject.value, pair.expected)
         named: Recorded = self._in_order(pair.reference, pair.subject)[0 if self._prefers_a else 1]
         return Growth(named.name, named.op_type, outcome.error or None, outcome.difference or "differs")
 

@@ -29,8 +29,10 @@ _MOST_LAYOUTS, _MOST_AXES = 24, 6
 
 class Sketch(NamedTuple):
     norm: float
+    greatest: float
     samples: NDArray[np.float64]
     is_distinctive: bool
+    is_float: bool
 
 
 class Match(NamedTuple):
@@ -105,7 +107,13 @@ class Likeness:
                 flat = _tamed(array).ravel()
                 samples = flat[_places(flat.size)]
                 is_distinctive = flat.size > 2 * _DISTINCT and len(np.unique(samples)) >= _DISTINCT
-                self._sketches[tensor] = Sketch(float(np.linalg.norm(flat)), samples, is_distinctive)
+                self._sketches[tensor] = Sketch(
+                    float(np.linalg.norm(flat)),
+                    flat.max(initial=-np.inf),
+                    samples,
+                    is_distinctive,
+                    array.dtype.kind == "f",
+                )
         return self._sketches[tensor]
 
     def is_distinctive(self, tensor: Recorded) -> bool:

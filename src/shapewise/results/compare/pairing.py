@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,20 @@ from shapewise.graph.recording import Recorded, Recording
 from shapewise.results.compare.likeness import FAR, Layout, Likeness, Match, laid_out, size_of
 from shapewise.runtime.comparison import Comparison
 
-Judge: TypeAlias = Callable[[Any, Any], Comparison]
-
 _NEAR = 0.1  # a distance that chance does not explain
 _CANDIDATES = 6
 _REACH = 16  # the most nodes that one fused node is taken to replace, in a row
 _GUESSED_REACH = 3
 _MOST_ALIKE = 64
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}  # the input that sets only the result's shape
+
+
+@dataclass(frozen=True)
+class Judge:
+    """It keeps its outcomes, since most tensors are the same from one test to the next."""
+
+    compare: Callable[[Any, Any], Comparison]
+    outcomes: dict[Hashable, Comparison] = field(default_factory=dict)
 
 
 class _Sources(NamedTuple):
@@ -50,9 +56,12 @@ class Pair:
             return value
         return laid_out(value, self.layout).reshape(self.subject.shape)
 
-    @cached_property
+    @property
     def outcome(self) -> Comparison:
-        return self.judge(self.expected, self.subject.value)
+        key = self.reference, self.subject, self.layout, self.is_exact and self.reference.shape != self.subject.shape
+        if key not in self.judge.outcomes:
+            self.judge.outcomes[key] = self.judge.compare(self.expected, self.subject.value)
+        return self.judge.outcomes[key]
 
     @cached_property
     def agrees(self) -> bool:
@@ -123,9 +132,17 @@ class Pairing:
 
     def unsure_before(self, names: Iterable[str]) -> list[str]:
         """These, and the tensors that lead to them, back to those that agree. In the order of the run."""
+        return self._back_to(names, lambda pair: pair.agrees)
+
+    def faded_before(self, pair: Pair) -> list[Pair]:
+        """The pairs that differ, and that lead to this one through tensors that agree but are not equal."""
+        names = self._back_to(pair.subject.inputs, lambda each: each.agrees and not each.outcome.error)
+        return [each for name in names if (each := self.pairs.get(name)) and each.is_same_node and not each.agrees]
+
+    def _back_to(self, names: Iterable[str], stops: Callable[[Pair], bool]) -> list[str]:
         wanted, found = set(names), []
         for name, tensor in reversed(self._subject.items()):
-            if name in wanted and not (name in self.pairs and self.pairs[name].agrees):
+            if name in wanted and not (name in self.pairs and stops(self.pairs[name])):
                 wanted.update(tensor.inputs)
                 found.append(name)
         return found[::-1]
@@ -133,7 +150,7 @@ class Pairing:
     def _identity(self, tensor: Recorded) -> Hashable:
         """It is the same for a tensor and its views and transposes."""
         sketch = self._likeness.sketch(tensor)
-        return (size_of(tensor), f"{sketch.norm:.10g}") if sketch else tensor
+        return (size_of(tensor), f"{sketch.norm:.10g}", sketch.greatest) if sketch else tensor
 
     def _pair_the_rest(self, subjects: list[Recorded], named: Mapping[str, Pair]) -> None:
         """Each gets one partner at most, and the likeliest pairs are made first."""
@@ -141,7 +158,7 @@ class Pairing:
         own_agreed = {name: x for name, x in self._reference.items() if x.load and self._identity(x) in agreed}
         for name, (values, _) in self._sources(self._reference, own_agreed).items():
             if self._reference[name].load:
-                self._by_sources[values, size_of(self._reference[name])].append(self._reference[name])
+                self._by_sources[values, self._kind(self._reference[name])].append(self._reference[name])
         self._subjects_sources = self._sources(self._subject, {name: x.reference for name, x in self.pairs.items()})
 
         def candidates(subject: Recorded) -> Iterator[Pair]:
@@ -162,9 +179,13 @@ class Pairing:
                 taken.add(names[0])
                 self.pairs[names[1]] = pair
 
+    def _kind(self, tensor: Recorded) -> Hashable:
+        sketch = self._likeness.sketch(tensor)
+        return size_of(tensor), sketch and sketch.is_float
+
     def _with_same_sources(self, subject: Recorded) -> list[Recorded]:
         found = self._subjects_sources.get(subject.name)
-        return self._by_sources[found.values, size_of(subject)][:_MOST_ALIKE] if found else []
+        return self._by_sources[found.values, self._kind(subject)][:_MOST_ALIKE] if found else []
 
     def _sources(self, tensors: Mapping[str, Recorded], agreed: Mapping[str, Recorded]) -> dict[str, _Sources]:
         """For each tensor that closely follows those on which the models agree."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from shapewise.runtime.stages import Stages
 
 ALL, PART = "all", "part"  # of the outputs' difference
 _ROUNDS, _SOLE_CAUSES, _GUESSES = 10, 3, 4  # each takes a run of a part of the model
+_FAIR_SHARE = 0.1
 _WORSE, _SLIGHTLY_BETTER, _BETTER = 1.25, 0.99, 0.9  # factors on the outputs' distance
 
 
@@ -32,14 +34,22 @@ class Finding:
     twin: Recorded | None = None  # the reference's counterpart of a node that fails
 
 
+class _Effect(NamedTuple):
+    """What a repair does to the subject's outputs."""
+
+    cures: bool
+    moves: bool  # further than the tolerance, or by a fair share of their distance from the reference's
+    factor: float  # on their distance from the reference's
+
+
 class Search:
     """`outputs` maps the names of the subject's outputs that differ to the reference's."""
 
     def __init__(self, reference: Recording, stages: Stages, outputs: Mapping[str, str], judge_output: Judge) -> None:
-        self._reference, self._stages, self._judge_output = reference, stages, judge_output
+        self._reference, self._stages, self._judge_output = reference, stages, judge_output.compare
         self._likeness = Likeness(reference.tensors.values())
         self._subject = stages.record()
-        self._repairs: dict[Hashable, Recording] = {}
+        self._effects: dict[Hashable, _Effect] = {}
         self._expected = {name: own for name, each in outputs.items() if (own := reference.output(each))}
         self.is_equal = len(self._expected) == len(outputs) and not self._differs(self._subject)
 
@@ -53,7 +63,45 @@ class Search:
         pairing, suspects = self._suspects(self._subject, strict, ())
         cause = self._sole_cause(self._subject, suspects)
         found = Finding(pairing, self._subject, cause, suspects, ALL) if cause else self._tested(judge)
-        return self._narrowed(found) if found and found.first else found
+        if found is None or found.first is None:
+            return found
+        # A node such as an ArgMax may magnify a difference that had faded to within the tolerance.
+        faded = found.pairing.faded_before(found.first) if found.first.is_same_node else []
+        if cause := self._sole_cause(found.subject, faded):
+            return replace(found, first=cause, suspects=[*faded, *found.suspects], explains=ALL)
+        return self._narrowed(found)
+
+    def _sole_cause(self, subject: Recording, suspects: Sequence[Pair]) -> Pair | None:
+        """Of the first few suspects that follow from no other, the one whose repair makes the outputs agree."""
+        spoilt = subject.computed_from(each.subject.name for each in suspects)
+        roots = [each for each in suspects if each.subject.name not in spoilt]
+        return next((each for each in roots[:_SOLE_CAUSES] if self._effect(subject, each).cures), None)
+
+    def _tested(self, judge: Judge) -> Finding | None:
+        """Goes through the suspects in order. `slight` is the first that did harm, but too little to show alone."""
+        subject, barred, slight = self._subject, set[tuple[str, str]](), None
+        for _ in range(_ROUNDS):
+            pairing, suspects = self._suspects(subject, judge, barred)
+            if not suspects:
+                failed = subject.failed
+                return Finding(pairing, subject, None, twin=self._twin(failed, pairing)) if failed else slight
+            first = suspects[0]
+            cures, moves, factor = self._effect(subject, first)
+            if cures:
+                return Finding(pairing, subject, first, suspects, PART if slight else ALL)
+            is_output = self._expected.get(first.subject.name) is first.reference
+            if is_output or (moves and factor < (_WORSE if first.is_sure else _BETTER)):
+                cause = self._sole_cause(subject, suspects)
+                return Finding(pairing, subject, cause or first, suspects, ALL if cause and not slight else PART)
+            barred.add((first.reference.name, first.subject.name))
+            if not moves:
+                if first.is_sure and factor < _SLIGHTLY_BETTER:
+                    slight = slight or Finding(pairing, subject, first, suspects, PART)
+                subject = self._repaired(subject, first)  # what it spoilt is then no suspect either
+        if slight:
+            return slight
+        pairing, suspects = self._suspects(subject, judge, barred)
+        return next((Finding(pairing, subject, each, suspects) for each in suspects if each.is_sure), None)
 
     def _narrowed(self, found: Finding) -> Finding:
         """The cause may lie among the tensors without a partner that lead to the one found.
@@ -67,45 +115,9 @@ class Search:
         for guess in guesses[:_GUESSES]:
             if guess is found.first and found.explains == ALL:
                 break
-            if not self._differs(self._repaired(found.subject, guess)):
+            if self._effect(found.subject, guess).cures:
                 return replace(found, first=guess, explains=ALL)
         return found
-
-    def _sole_cause(self, subject: Recording, suspects: Sequence[Pair]) -> Pair | None:
-        """Of the first few suspects that follow from no other, the one whose repair makes the outputs agree."""
-        spoilt = subject.computed_from(each.subject.name for each in suspects)
-        for pair in [each for each in suspects if each.subject.name not in spoilt][:_SOLE_CAUSES]:
-            if not self._differs(self._repaired(subject, pair)):
-                return pair
-        return None
-
-    def _tested(self, judge: Judge) -> Finding | None:
-        """Goes through the suspects in order. `slight` is the first that did harm, but too little to show alone."""
-        subject, barred, slight = self._subject, set[tuple[str, str]](), None
-        for _ in range(_ROUNDS):
-            pairing, suspects = self._suspects(subject, judge, barred)
-            if not suspects:
-                failed = subject.failed
-                return Finding(pairing, subject, None, twin=self._twin(failed, pairing)) if failed else slight
-            first = suspects[0]
-            repaired = self._repaired(subject, first)
-            if not self._differs(repaired):
-                return Finding(pairing, subject, first, suspects, PART if slight else ALL)
-            before, after = self._distance(subject), self._distance(repaired)
-            moves = self._moves(subject, repaired)
-            is_output = self._expected.get(first.subject.name) is first.reference
-            if is_output or (moves and after < before * (_WORSE if first.is_sure else _BETTER)):
-                cause = self._sole_cause(subject, suspects)
-                return Finding(pairing, subject, cause or first, suspects, ALL if cause and not slight else PART)
-            barred.add((first.reference.name, first.subject.name))
-            if not moves:  # with it repaired, what it spoils is no suspect either
-                if first.is_sure and after < before * _SLIGHTLY_BETTER:
-                    slight = slight or Finding(pairing, subject, first, suspects, PART)
-                subject = repaired
-        if slight:
-            return slight
-        pairing, suspects = self._suspects(subject, judge, barred)
-        return next((Finding(pairing, subject, each, suspects) for each in suspects if each.is_sure), None)
 
     def _suspects(
         self, subject: Recording, judge: Judge, barred: Collection[tuple[str, str]]
@@ -125,10 +137,17 @@ class Search:
         return max((each for each in alike if scores[each]), key=scores.__getitem__, default=None)
 
     def _repaired(self, subject: Recording, pair: Pair) -> Recording:
-        key = id(subject), pair.reference.name, pair.subject.name, pair.layout
-        if key not in self._repairs:
-            self._repairs[key] = self._stages.replay(subject, pair.subject.name, _replacement(pair))
-        return self._repairs[key]
+        return self._stages.replay(subject, pair.subject.name, _replacement(pair))
+
+    def _effect(self, subject: Recording, pair: Pair) -> _Effect:
+        key = subject, pair.reference.name, pair.subject.name, pair.layout
+        if key not in self._effects:
+            with subject.store.temporarily():
+                repaired = self._repaired(subject, pair)
+                before, after = self._distance(subject), self._distance(repaired)
+                factor = 1.0 if after == before else after / before if before else inf
+                self._effects[key] = _Effect(not self._differs(repaired), self._moves(subject, repaired), factor)
+        return self._effects[key]
 
     def _values(self, run: Recording) -> dict[str, Any]:
         return {name: found.value for name in self._expected if (found := run.output(name))}
@@ -139,14 +158,16 @@ class Search:
 
     def _distance(self, run: Recording) -> float:
         if run.failed:
-            return float("inf")
+            return inf
         return sum(distance(self._expected[name].value, value) for name, value in self._values(run).items())
 
     def _moves(self, before: Recording, after: Recording) -> bool:
         if before.failed or after.failed:
             return (before.failed and before.failed.name) != (after.failed and after.failed.name)
         old = self._values(before)
-        return any(self._judge_output(old[name], new).difference for name, new in self._values(after).items())
+        both = [(old[name], new) for name, new in self._values(after).items()]
+        is_felt = sum(distance(*each) for each in both) > _FAIR_SHARE * self._distance(before)
+        return is_felt or any(self._judge_output(*each).difference for each in both)
 
 
 def _replacement(pair: Pair) -> Any:

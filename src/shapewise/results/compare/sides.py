@@ -64,12 +64,20 @@ class OnnxSide:
     def run(self, feeds: Values) -> Values:
         """As users run it, with onnxruntime's optimisations on."""
         with self.blamed():
-            if self._session is None:
-                self._session = self._closing.enter_context(open_session(self.proto, self.source, optimised=True))
-            return self._session.run(self._typed(feeds))
+            try:
+                if self._session is None:
+                    self._session = self._closing.enter_context(open_session(self.proto, self.source, optimised=True))
+                return self._session.run(self._typed(feeds))
+            except ModelError as error:
+                if "ShapeInferenceError" in str(error):  # with fixed sizes, it finds on loading what a run would
+                    raise RunRefused(str(error)) from None
+                raise
 
-    def noise(self, feeds: Values, outputs: Values) -> Noise:
-        """`outputs` are those that it gave. A gross change by onnxruntime's optimisations is no noise, but a fault."""
+    def noise(self, feeds: Values, outputs: Values, other: Side) -> Noise:
+        """`outputs` are those that it gave. A gross change by onnxruntime's optimisations is no noise, but a fault.
+
+        The whole of a quantised model's rounding is noise only if the other model has that rounding too.
+        """
         if self.model is None:
             return Noise({}, set())
         case, reference = Case({}, self._typed(feeds)), Reference(self.model, is_unrounded=self._is_unrounded)
@@ -79,7 +87,7 @@ class OnnxSide:
             return Noise({}, set())
         jitter, others = reference.noise([case])[case], dict[str, list[Any]]()
         found = [jitter.farthest]
-        if self.rounds:
+        if self.rounds and isinstance(other, OnnxSide) and other.rounds:
             with suppress(ModelError, RunRefused):
                 (exact := Reference(self.model, is_unrounded=True)).run([case])
                 found.append(exact.outputs[case])
@@ -146,7 +154,7 @@ class ModuleSide:
         except Exception as error:  # `forward` may raise anything
             raise RunRefused(f"{type(error).__name__}: {error}") from error
 
-    def noise(self, feeds: Values, outputs: Values) -> Noise:
+    def noise(self, feeds: Values, outputs: Values, other: Side) -> Noise:
         with suppress(RunRefused):
             again = self.run(feeds)
             return Noise({}, {name for name in outputs if compare(outputs[name], again.get(name)).difference})

@@ -151,7 +151,7 @@ class Judge:
     def _noise(self, case: Case, outputs: Values) -> Noise:
         for side in self._a, self._b:  # so that no more than two copies of the weights are loaded
             side.close()
-        return self._a.noise(case.feeds["A"], outputs)
+        return self._a.noise(case.feeds["A"], outputs, self._b)
 
     def _skip(self, note: str) -> None:
         if note not in self._verdict.notes:
