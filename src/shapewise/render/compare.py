@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 
 from shapewise.analysis.sizes import spelt
 from shapewise.render.page import Column, Page
 from shapewise.render.text import wrapped
 from shapewise.render.wording import listed
-from shapewise.results.compare.difference import FirstDifference, Growth, Place
+from shapewise.results.compare.difference import FirstDifference, Growth, Place, telling_steps
 from shapewise.results.compare.result import Compare
 from shapewise.results.compare.search import ALL, PART
 from shapewise.units import counted
 
-_OUTPUTS, _STEPS, _JUMPS = 6, 5, 3
+_OUTPUTS, _STEPS, _JUMPS = 6, 6, 3
 _EXPLAINS = {
     ALL: "With the other model's value in its place, the outputs agree.",
     PART: "With the other model's value in its place, the outputs change but still differ.",
@@ -82,23 +81,18 @@ def _draw_first(page: Page, first: FirstDifference) -> None:
     for cause in first.causes:
         page.paragraph(cause)
     if first.unpaired_before:
-        names = listed([f"{each.tensor} ({each.op_type})" for each in first.unpaired_before])
-        page.paragraph(f"These lead to it and have no partner, so the cause may be there: {names}.")
+        operators = listed(list(dict.fromkeys(str(each.op_type) for each in first.unpaired_before)), _OUTPUTS)
+        count = counted(len(first.unpaired_before), "tensor")
+        page.paragraph(f"The cause may also be just before it, in {count} that only one model has: {operators}.")
     if first.explains:
         page.paragraph(_EXPLAINS[first.explains])
 
 
 def _draw_growth(page: Page, growth: Sequence[Growth]) -> None:
-    """Even steps, and those at which the error rises most above all that came before."""
     if len(growth) < 2:
         return
-    peaks = [max(growth[0].error or 0, 1e-30)]
-    for each in growth[1:]:
-        peaks.append(max(peaks[-1], each.error or 0))
-    rises = {at: after / before for at, (before, after) in enumerate(pairwise(peaks), 1) if after > 2 * before}
-    even = (round(step * (len(growth) - 1) / _STEPS) for step in range(_STEPS + 1))
-    shown = sorted({*even, *sorted(rises, key=rises.__getitem__)[-_JUMPS:]})
-    page.heading("How the error grows", f"{len(shown)} of {len(growth):,} tensors" if growth[len(shown) :] else "")
+    shown = telling_steps([each.error or 0 for each in growth], _STEPS, _JUMPS)
+    page.heading("How the error grows", "--json shows more" if growth[len(shown) :] else "")
     rows = [
         (x.tensor, x.op_type, _error(x.error), "" if x.error else x.difference) for x in map(growth.__getitem__, shown)
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from shapewise.results.compare.verdict import ComparedOutput, Verdict, judged
 from shapewise.runtime.comparison import NOISE_FACTOR, TOLERANCES, Comparison
 
 _LONGEST_VALUE = 40
+_STRICTLY_FAR = 10 * TOLERANCES[4]
+_GROWTH_STEPS, _GROWTH_JUMPS = 90, 10
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,21 @@ def first_difference(a: Side, b: Side, verdict: Verdict, notes: list[str]) -> Fi
             recording = reference.record(verdict.case.feeds[reference.letter], store)
             stages = subject.stages(verdict.case.feeds[subject.letter], store)
             search = Search(recording, stages, outputs, Judge(partial(judged, tolerance=max(tolerance, noise))))
-            inside, strictly = (
-                Judge(partial(each, tolerance=tolerance)) for each in (_judged_inside, _judged_strictly)
-            )
-            finding = search.find(inside, strictly)
+            inside = Judge(partial(_judged_inside, tolerance=tolerance))
+            finding = search.find(inside, Judge(partial(_judged_strictly, tolerance=tolerance), _STRICTLY_FAR))
             if finding and (finding.first or refuser):
                 return _Description(finding, recording, subject is b, isinstance(a, OnnxSide)).difference()
             if search.is_equal:
                 notes.append("They agree with onnxruntime's optimisations off, so one of those changes the result.")
     return _of_output(a, b, (paired or differing)[0]) if differing else None
+
+
+def telling_steps(errors: Sequence[float], steps: int, jumps: int) -> list[int]:
+    """The places of evenly spaced errors, and of those that rise furthest above all that came before."""
+    peaks = list(accumulate(errors, max))
+    rises = {at: after / before for at, (before, after) in enumerate(pairwise(peaks), 1) if after > 2 * before > 0}
+    even = (round(step * (len(errors) - 1) / (steps - 1)) for step in range(steps))
+    return sorted({*even, *sorted(rises, key=rises.__getitem__)[-jumps:]})
 
 
 def _judged_inside(expected: Any, actual: Any, tolerance: float) -> Comparison:
@@ -96,7 +105,7 @@ def _judged_inside(expected: Any, actual: Any, tolerance: float) -> Comparison:
 def _judged_strictly(expected: Any, actual: Any, tolerance: float) -> Comparison:
     """To float32's tolerance at most, and with no allowance for small values, which a later norm may scale up."""
     found = _judged_inside(expected, actual, tolerance := min(tolerance, TOLERANCES[4]))
-    if found.error and not found.difference and distance(expected, actual) > 10 * tolerance:
+    if found.error and not found.difference and distance(expected, actual) > _STRICTLY_FAR:
         return judged(expected, actual, tolerance=0)
     return found
 
@@ -166,7 +175,8 @@ class _Description:
         """Those suspects that are computed from it, and of whose partners we are sure enough."""
         spoilt = self._finding.subject.computed_from([first.subject.name])
         later = (each for each in self._finding.suspects if each.subject.name in spoilt)
-        return [first, *(each for each in later if each.is_exact or each.is_sure or each.distance < FAR)]
+        pairs = [first, *(each for each in later if each.is_exact or each.is_sure or each.distance < FAR)]
+        return [pairs[at] for at in telling_steps([each.distance for each in pairs], _GROWTH_STEPS, _GROWTH_JUMPS)]
 
     def _unpaired_before(self, reads: Sequence[str]) -> tuple[Place, ...]:
         pairing, tensors = self._finding.pairing, self._finding.subject.tensors

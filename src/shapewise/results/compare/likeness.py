@@ -46,7 +46,8 @@ def size_of(tensor: Recorded) -> int | None:
 
 
 def _tamed(array: NDArray[Any]) -> NDArray[np.float64]:
-    tamed: NDArray[np.float64] = np.clip(np.array(array.real, float, ndmin=1), -_LARGEST, _LARGEST)
+    tamed: NDArray[np.float64] = np.array(array.real, float, ndmin=1, order="C")
+    np.clip(tamed, -_LARGEST, _LARGEST, out=tamed)
     tamed[np.isnan(tamed)] = 2 * _LARGEST
     return tamed
 

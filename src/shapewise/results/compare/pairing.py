@@ -30,6 +30,7 @@ class Judge:
     """It keeps its outcomes, since most tensors are the same from one test to the next."""
 
     compare: Callable[[Any, Any], Comparison]
+    too_far: float = 1  # the distance from which two tensors need no comparing
     outcomes: dict[Hashable, Comparison] = field(default_factory=dict)
 
 
@@ -65,7 +66,7 @@ class Pair:
 
     @cached_property
     def agrees(self) -> bool:
-        return self.distance < 1 and self.outcome.difference is None
+        return self.distance < self.judge.too_far and self.outcome.difference is None
 
     @property
     def is_same_node(self) -> bool:

@@ -10,7 +10,7 @@ from shapewise.errors import ModelError, UsageError
 from shapewise.results.compare.difference import first_difference
 from shapewise.results.compare.inputs import Inputs
 from shapewise.results.compare.sides import OnnxSide, Side
-from shapewise.results.compare.verdict import Judge, Verdict
+from shapewise.results.compare.verdict import Judge
 from shapewise.results.documents import document
 from shapewise.runtime.draws import Draws
 
@@ -32,13 +32,17 @@ class Compare:
         draws = Draws(made.leader.proto)
         for side in (each for each in (a, b) if isinstance(each, OnnxSide)):
             side.proto = draws.fixed(side.proto)
-        verdict = Judge(a, b, made, tolerance).verdict()
-        if tolerance is None and verdict.case is None and (exact := _without_rounding(a, b, verdict)):
-            with suppress(ModelError, UsageError):  # that form does not run
+        exact = _without_rounding(a, b) if tolerance is None else None
+        verdict = Judge(a, b, made, tolerance, is_backed=exact is not None).verdict()
+        if exact and not verdict.case and any((each.error or 0) > exact[0].tolerance for each in verdict.outputs):
+            sharp = None
+            with suppress(ModelError, UsageError):
                 sharp = Judge(*exact, Inputs(*exact, sizes, inputs), None).verdict()
-                if sharp.case and not sharp.refusal:
-                    (a, b), verdict = exact, sharp
-                    verdict.notes.append("Rounding hides the difference, so activations were kept in float.")
+            if sharp is None or sharp.refusal:  # that form does not run
+                verdict = Judge(a, b, made, tolerance).verdict()
+            elif sharp.case:
+                (a, b), verdict = exact, sharp
+                verdict.notes.append("Rounding hides the difference, so activations were kept in float.")
         self.passed, self.tolerance = verdict.case is None, verdict.tolerance
         self.outputs, self.refusal = verdict.outputs, verdict.refusal
         self.runs, self.feeds = [dict(each.sizes) for each in verdict.runs], verdict.runs[-1].feeds["A"]
@@ -55,12 +59,11 @@ class Compare:
         return document({key: getattr(self, key) for key in keys})
 
 
-def _without_rounding(a: Side, b: Side, verdict: Verdict) -> tuple[OnnxSide, OnnxSide] | None:
-    """Two quantised models that agree only coarsely. Their rounding could hide a fault, which shows without it."""
+def _without_rounding(a: Side, b: Side) -> tuple[OnnxSide, OnnxSide] | None:
+    """The rounding of two quantised models could hide a fault, which shows without it."""
     if isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
         first, second = a.without_rounding(), b.without_rounding()
-        if first and second and any((each.error or 0) > first.tolerance for each in verdict.outputs):
-            return first, second
+        return (first, second) if first and second else None
     return None
 
 

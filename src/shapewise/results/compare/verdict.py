@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import permutations
@@ -18,13 +18,12 @@ from shapewise.progress import working_on
 from shapewise.results.compare.inputs import Case, Inputs
 from shapewise.results.compare.interface import paired_outputs
 from shapewise.results.compare.sides import Noise, OnnxSide, Side, Values
-from shapewise.runtime.comparison import TOLERANCES, Comparison, compare, count_finite
+from shapewise.runtime.comparison import NOISE_FACTOR, TOLERANCES, Comparison, compare, count_finite
+from shapewise.runtime.judge import COARSE, WIDE_FACTOR
 from shapewise.runtime.session import REASON_LENGTH, RunRefused
 
 
-def judged(
-    expected: Any, actual: Any, least: float = 0, tolerance: float | None = None, noise: Sequence[Any] = ()
-) -> Comparison:
+def judged(expected: Any, actual: Any, least: float = 0, tolerance: float | None = None, **noise: Any) -> Comparison:
     """As `compare`, but two types of floats, or of integers, may hold the same values."""
     if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and expected.dtype != actual.dtype:
         kinds = {expected.dtype.kind, actual.dtype.kind}
@@ -32,7 +31,7 @@ def judged(
             least = max(least, TOLERANCES.get(min(expected.itemsize, actual.itemsize), 0))
             common = np.promote_types(expected.dtype, actual.dtype)
             expected, actual = expected.astype(common), actual.astype(common)
-    return compare(expected, actual, least, tolerance=tolerance, noise=noise)
+    return compare(expected, actual, least, tolerance=tolerance, **noise)
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,11 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, a: Side, b: Side, inputs: Inputs, tolerance: float | None) -> None:
+    def __init__(self, a: Side, b: Side, inputs: Inputs, tolerance: float | None, *, is_backed: bool = False) -> None:
         self._a, self._b, self._inputs, self._given_tolerance = a, b, inputs, tolerance
         self._least = max(a.tolerance, b.tolerance)
+        # Noise has a long tail. Room for it is safe where it is small, or where a sharper comparison follows.
+        self._factor = WIDE_FACTOR if is_backed or self._least < COARSE else NOISE_FACTOR
         self._pairs: dict[str, str] = {}
         self._is_informative = False
         self._verdict = Verdict(self._least if tolerance is None else tolerance)
@@ -139,7 +140,7 @@ class Judge:
                     self._skip(f"A draws {name} at random, so it was not compared.")
                     continue
                 if self._given_tolerance is None:
-                    found = judged(expected, actual, self._least, noise=noise.others.get(name, ()))
+                    found = judged(expected, actual, self._least, noise=noise.others.get(name, ()), factor=self._factor)
                 if found.is_unsteady:
                     self._skip(
                         f"Rounding alone changes A's {name} at {spelt(case.sizes)}, so it was not compared there."
