@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 from common import print_header, print_row
 from decoder import export_decoder
@@ -33,15 +32,6 @@ CASES = {
 SPARE_ROWS, SECONDS = 256, 8
 
 
-def quantised(source, target):
-    """With the settings of genai's builder for a CPU."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    quantiser = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True, accuracy_level=4)
-    quantiser.process()
-    onnx.save(quantiser.model.model, target)
-
-
 def prepared(checkpoint, precision, folder):
     """The models by their columns: ours without sharing, ours with it, and genai's where it has one."""
     folder = folder / checkpoint.rpartition("/")[2]
@@ -53,11 +43,10 @@ def prepared(checkpoint, precision, folder):
         export_decoder(model, original)
     paths = {}
     for column in "unshared", "shared":
-        if not (in_float := folder / f"{column}_fp32.onnx").exists():
-            sw.optimize(original, target="onnxruntime", shared_cache=column == "shared").save(in_float)
         paths[column] = folder / f"{column}_{precision}.onnx"
         if not paths[column].exists():
-            quantised(in_float, paths[column])
+            options = {"shared_cache": column == "shared", "quantize": None if precision == "fp32" else precision}
+            sw.optimize(original, target="onnxruntime", **options).save(paths[column])
     if checkpoint == SMOL:
         paths["genai"] = folder / f"genai_{precision}" / "model.onnx"
         if not paths["genai"].exists():

@@ -17,7 +17,7 @@ from shapewise.rewrite.quantizing import quantizer, spilling
 from shapewise.rewrite.quantizing.forms import Quantized
 
 from support.cli import refusal, run, run_json
-from support.encoder import encoder, operators_when_loaded, with_weights
+from support.encoder import encoder, operators_in, operators_when_loaded, with_weights
 from support.models import model
 from support.padded import Encoder
 from support.rewrites import outputs_of
@@ -252,6 +252,16 @@ def test_a_budget_holds_for_the_quantised_model(kind):
         sw.optimize(proto, **budget)
     result = quantised(proto, kind, {"x": normal(256, 32)}, layers=2, verify=True, **budget)
     assert result.splitting.regions and sw.analyze(result.model).at(at).fit(256 * 1024, runtime="arena").fits
+
+
+@pytest.mark.parametrize("opset", [12, 18])
+def test_a_decoders_products_of_one_tensor_are_joined(opset):
+    text = """(float[1,seq,64] x, float[1,past,16] past_key) => (float[1,seq,64] y, float[1,total,16] present_key) {
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  y = Sub(q, v)
+        present_key = Concat<axis = 1>(past_key, k) }"""
+    proto = built(text, opset, wq=(64, 64), wk=(64, 16), wv=(64, 64))
+    result = quantised(proto, "int4", {"x": normal(1, 3, 64), "past_key": normal(1, 2, 16)})
+    assert operators_in(result.model) == {"MatMulNBits": 1, "Split": 1, "Sub": 1, "Concat": 1}
 
 
 def test_a_decoder_with_a_shared_cache_and_the_last_token_generates(tmp_path):

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.errors import ModelError
+from shapewise.graph.records import Graph
 from shapewise.rewrite.engine.edit import MISSING_WEIGHTS, Refusal
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
-from shapewise.rewrite.quantizing.forms import Form, quantized
+from shapewise.rewrite.quantizing.forms import Form, Quantized, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
 from shapewise.rewrite.quantizing.spilling import Spill
 from shapewise.rewrite.quantizing.trials import Trials
@@ -53,6 +54,9 @@ class Quantizer:
         survey = Survey(graph, set(graph.inputs) - {*roles.positions, *roles.masks})
         self._sites, self.reasons = survey.sites, survey.reasons
         self.products, self.tables, self.tied = Counter[Form](), 0, 0
+        # A step of generation is short enough for the start of each kernel to count. A Split would cost memory.
+        self._joins = bool(roles.cache) and request.budget is None
+        self._waiting: dict[tuple[Form, Graph, str], list[tuple[Site, Quantized]]] = {}
         self._trials, self.editor = Trials(survey.sites, model, request), Editor(model)
         elements = sum(prod(weight.shape) for weight in {site.weight for site in survey.sites})
         self._spill = Spill() if elements * self._table_form.bits // 8 > _MOST_IN_MEMORY else None
@@ -61,6 +65,7 @@ class Quantizer:
     def run(self) -> None:
         for weight, sites in self._by_weight().items():
             self._quantize(weight, sites)
+        self._write_waiting()
         self.editor.spilled += (self._spill.finish(),) if self._spill else ()
 
     def _by_weight(self) -> dict[Weight, list[Site]]:
@@ -94,10 +99,29 @@ class Quantizer:
             if lookups := [site for site in sites if site.weight.stored not in needed]:  # of another copy
                 self._quantize(weight, lookups)
             return
-        self._writer.replace(weight.stored, form, quantized(matrix, form), sites)
+        self._write(weight, sites, form, quantized(matrix, form))
         self.products += Counter({form: len(products)})
         self.tables += len(products) < len(sites)
         self.tied += 0 < len(products) < len(sites)
+
+    def _write(self, weight: Weight, sites: list[Site], form: Form, numbers: Quantized) -> None:
+        """A MatMul in blocks waits for the next ones of the same tensor."""
+        node, graph, _ = site = sites[0]
+        if not (self._joins and form.has_blocks and len(sites) == 1 and node.op_type == "MatMul"):
+            self._writer.replace(weight.stored, form, numbers, sites)
+            return
+        if (key := (form, graph, node.inputs[0])) not in self._waiting:
+            self._write_waiting()
+        self._waiting.setdefault(key, []).append((site, numbers))
+
+    def _write_waiting(self) -> None:
+        for (form, *_), products in self._waiting.items():
+            (site, numbers), *others = products
+            if others:
+                self._writer.replace_together(form, products)
+            else:
+                self._writer.replace(site.weight.stored, form, numbers, [site])
+        self._waiting = {}
 
     def _form(self, products: list[Site], matrix: NDArray[Any]) -> Form:
         if opset_of(self._model) < FIRST_OPSET:

@@ -16,7 +16,7 @@ from shapewise.rewrite.quantizing.forms import Form, Quantized, values_of_bytes
 from shapewise.rewrite.quantizing.sites import Site, Stored
 
 _IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers
-_SCALES_BY_AXIS_FROM = 13  # the opset, for DequantizeLinear
+_SCALES_BY_AXIS_FROM = _SPLIT_BY_INPUT_FROM = 13  # opsets
 
 
 class _Written(NamedTuple):
@@ -42,15 +42,30 @@ class Writer:
         if not form.has_blocks:
             numbers, scales = (numbers, scales[:, None]) if is_table else (numbers.T, scales)
         edit.go_to(stored.graph)
-        numbers_value = self._store(numbers, f"{stored.name}_int{form.bits}")
-        scales_value = self._store(scales, f"{stored.name}_scales")
-        written = _Written(form, numbers_value, scales_value, is_table, products == [stored.graph])
+        written = _Written(
+            form, *self._store(stored, form, Quantized(numbers, scales)), is_table, products == [stored.graph]
+        )
         for site in sites:
             edit.go_to(site.node)
             edit.replace(site.node.outputs[0], (self._lookup if site.is_lookup else self._product)(site, written))
 
-    def _store(self, array: NDArray[Any], name: str) -> ir.Value:
-        return self._editor.store_tensor(self._tensor_of(np.ascontiguousarray(array)), stem=name)
+    def replace_together(self, form: Form, products: Sequence[tuple[Site, Quantized]]) -> None:
+        """MatMuls of one tensor become one product and a Split. Each keeps its own blocks, so no value changes."""
+        edit, (sites, weights) = self._editor, zip(*products)
+        first, widths = sites[0], [len(weight.numbers) for weight in weights]
+        edit.go_to(first.node)
+        whole = Quantized(*map(np.concatenate, zip(*weights)))
+        product = self._by_blocks(first, _Written(form, *self._store(first.weight.stored, form, whole), False, True))
+        operands, sizes = ([product, widths], None) if edit.opset >= _SPLIT_BY_INPUT_FROM else ([product], widths)
+        for site, part in zip(
+            sites, edit.add_node("Split", operands, {"axis": -1, "split": sizes}, len(sites)).outputs
+        ):
+            edit.replace(site.node.outputs[0], part)
+
+    def _store(self, stored: Stored, form: Form, weight: Quantized) -> tuple[ir.Value, ir.Value]:
+        numbers, scales = (self._tensor_of(np.ascontiguousarray(each)) for each in weight)
+        store = self._editor.store_tensor
+        return store(numbers, stem=f"{stored.name}_int{form.bits}"), store(scales, stem=f"{stored.name}_scales")
 
     def _lookup(self, site: Site, table: _Written) -> ir.Value:
         """GatherBlockQuantized would do, but it takes an id beyond the table without an error."""
@@ -91,7 +106,7 @@ class Writer:
         return value if site.weight.dtype == FLOAT else self._editor.add("Cast", value, to=site.weight.dtype)
 
     def _by_blocks(self, site: Site, weight: _Written) -> ir.Value:
-        rows, columns = site.weight.shape
+        rows, columns = site.weight.shape[0], self._editor.fact(weight.scales).fixed_shape[0]
         sizes = {"K": rows, "N": columns, "bits": weight.form.bits, "block_size": weight.form.block(rows)}
         level = None if weight.form is Form.BLOCKS_8_FLOAT else _IN_INT8
         operands = self._left(site), weight.numbers, weight.scales
