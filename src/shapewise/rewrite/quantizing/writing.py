@@ -56,7 +56,8 @@ class Writer:
         edit.go_to(first.node)
         whole = Quantized(*map(np.concatenate, zip(*weights)))
         product = self._by_blocks(first, _Written(form, *self._store(first.weight.stored, form, whole), False, True))
-        operands, sizes = ([product, widths], None) if edit.opset >= _SPLIT_BY_INPUT_FROM else ([product], widths)
+        is_input = edit.opset >= _SPLIT_BY_INPUT_FROM
+        operands, sizes = ([product, edit.store(widths)], None) if is_input else ([product], widths)
         for site, part in zip(
             sites, edit.add_node("Split", operands, {"axis": -1, "split": sizes}, len(sites)).outputs
         ):
