@@ -91,6 +91,7 @@ def test_the_report_has_the_bytes_and_the_error_on_the_given_inputs(kind, after)
         ("float[n,64]", "t = Transpose(w)  y = MatMul(x, t)", {"w": (64, 64)}, (5, 64)),
         ("float[b,n,h,50]", "y = MatMul(x, w)", {"w": (50, 17)}, (2, 3, 4, 50)),
         ("float[b,n,64]", "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5>(x, w)", {"w": (64, 64)}, (2, 5, 64)),
+        ("float[n,64]", "y = Gemm(x, w, x)", {"w": (64, 64)}, (5, 64)),
         ("float[64]", "y = MatMul(x, w)", {"w": (64, 64)}, (64,)),
         (
             "float[n,64]",
@@ -196,6 +197,7 @@ def test_outliers_in_the_given_inputs_count():
         ("(float[n,512] x) => (y) { y = MatMul(x, w) }", (512, 2), "under 16"),
         ("(float[2,n,64] x) => (y) { y = MatMul(x, w) }", (2, 64, 64), "more axes"),
         ("(float[n,64] x, float[64,64] w) => (y) { y = MatMul(x, w) }", (64, 64), "also an input"),
+        ("(float[n,64] x, float[m,64] c) => (y) { y = Gemm(x, w, c) }", (64, 64), "checks the shape"),
         ("(float[64,64] x) => (y) { y = Add(x, w) }", (64, 64), "Add reads it"),
     ],
 )
@@ -203,6 +205,14 @@ def test_what_stays_in_float_has_its_reason(text, shapes, reason):
     result = sw.optimize(built(text, w=shapes), quantize="int4")
     assert reason in reasons_of(result)["w"]
     assert not result.model.metadata_props and result.quantization.error is None
+
+
+def test_weights_of_functions_and_of_old_files():
+    function = '<domain: "local", opset_import: ["": 18]> Dense (a, b) => (c) { c = MatMul(a, b) }'
+    old = built(DENSE.replace(" x)", " x, float[64,48] w)"), 11)
+    old.ir_version = 3
+    for proto in built(DENSE.replace("MatMul", "local.Dense") + function), old:
+        quantised(proto, "int8", {"x": normal(5, 64)})
 
 
 def test_weights_that_the_kernels_cannot_take():

@@ -16,9 +16,10 @@ from shapewise.rewrite.request import Done, Request
 
 
 def inline_functions(model: SizedModel, request: Request) -> Done | None:
-    """For a budget all of them, and otherwise those that hold a Softmax. None whose opset differs from the model's."""
+    """All for a budget or to quantise, and otherwise those that hold a Softmax. None of another opset."""
     fuses = request.selection.get("Attention") and has_attention_kernel(request.options, opset_of(model))
-    if not fuses and request.budget is None:
+    needs_all = request.budget is not None or request.quantize is not None
+    if not fuses and not needs_all:
         return None
     proto = model.source.proto
     opsets = opsets_of(proto.opset_import)
@@ -27,7 +28,7 @@ def inline_functions(model: SizedModel, request: Request) -> Done | None:
         for function in proto.functions
         if all(opsets.get(domain) == version for domain, version in opsets_of(function.opset_import).items())
     }
-    holding = {("", "Softmax")} if request.budget is None else set(calls)
+    holding = set(calls) if needs_all else {("", "Softmax")}
     while callers := {name for name, called in calls.items() if name not in holding and called & holding}:
         holding |= callers
     chosen = sorted(holding & calls.keys())

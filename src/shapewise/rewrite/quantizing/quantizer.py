@@ -50,8 +50,8 @@ class Quantizer:
     def __init__(self, model: SizedModel, request: Request) -> None:
         self._model, self._forms = model, _forms_for(request)
         self._table_form = Form.BLOCKS_4 if Form.BLOCKS_4 in self._forms else Form.COLUMNS
-        roles, graph = request.before.roles, model.program.graph
-        survey = Survey(graph, set(graph.inputs) - {*roles.positions, *roles.masks})
+        roles = request.before.roles
+        survey = Survey(model, set(model.inputs) - {*roles.positions, *roles.masks})
         self._sites, self.reasons = survey.sites, survey.reasons
         self.products, self.tables, self.tied = Counter[Form](), 0, 0
         # A step of generation is short enough for the start of each kernel to count. A Split would cost memory.
@@ -123,11 +123,22 @@ class Quantizer:
                 self._writer.replace(site.weight.stored, form, numbers, [site])
         self._waiting = {}
 
+    def _adds_plain_bias(self, site: Site) -> bool:
+        if not any(site.node.inputs[2:]):
+            return True
+        self.editor.go_to(site.node)
+        bias, result = (self.editor.fact(name).dims for name in (site.node.inputs[2], site.node.outputs[0]))
+        width = site.weight.shape[1]
+        is_same = bias is not None and bias == result and site.node.attribute("beta") != 0
+        return is_same or bias in ((), (1,), (width,), (1, 1), (1, width))
+
     def _form(self, products: list[Site], matrix: NDArray[Any]) -> Form:
         if opset_of(self._model) < FIRST_OPSET:
             raise Refusal(f"its nodes need --opset {FIRST_OPSET}")
         if not np.isfinite(matrix).all():
             raise Refusal("it holds an infinity or a NaN")
+        if not all(map(self._adds_plain_bias, products)):
+            raise Refusal("its Gemm checks the shape of what it adds, which an Add would not")
         for form in self._forms if products else [self._table_form]:
             errors = (self._trials.error(site, matrix, form) for site in products)
             # One range is the form that fails most, so it must be seen to be sound.

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from shapewise.analysis import SizedModel
 from shapewise.graph.dtypes import FLOAT, FLOAT16, FLOATS, name_of
 from shapewise.graph.records import Graph, Node
 
 NARROWEST = 16  # rows or columns. With fewer, the scales take what the narrower type saves
+_LISTS_WEIGHTS = 3  # the last IR version in which each weight is listed as an input, and cannot be fed
 _TYPES = (FLOAT, FLOAT16)
 # These hand on the numbers of their first input. Where hands on those of its others.
 _PASSING_IDS = ("Cast", "Clip", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
@@ -66,14 +68,15 @@ class Site(NamedTuple):
 class Survey:
     """`reasons` says why a stored tensor is needed in float. `ids` are the inputs that may hold token ids."""
 
-    def __init__(self, graph: Graph, ids: Collection[str]) -> None:
+    def __init__(self, model: SizedModel, ids: Collection[str]) -> None:
+        self._fed = set(model.program.graph.inputs if model.source.proto.ir_version > _LISTS_WEIGHTS else ())
         self.sites: list[Site] = []
         self.reasons: dict[Stored, str] = {}
-        self._visit(graph, ChainMap(), set(ids))
+        self._visit(model.program.graph, ChainMap(), set(ids))
 
     def _visit(self, graph: Graph, outer: ChainMap[str, Weight | None], ids: set[str]) -> None:
         weights = outer.new_child(dict.fromkeys([*graph.inputs, *graph.initializers]))
-        weights.update({each.name: Weight(each, each.tensor.data_type) for each in _stored_in(graph)})
+        weights.update({each.name: Weight(each, each.tensor.data_type) for each in _stored_in(graph, self._fed)})
         for node in graph.nodes:
             if _passes_ids(node, ids):
                 ids.add(node.outputs[0])
@@ -97,13 +100,13 @@ class Survey:
             self.sites.append(Site(node, graph, weight.transposed() if is_by_rows else weight))
 
 
-def _stored_in(graph: Graph) -> Iterator[Stored]:
+def _stored_in(graph: Graph, fed: Collection[str]) -> Iterator[Stored]:
     constants = (node for node in graph.nodes if node.signature.qualified_name == "Constant")
     tensors = {**graph.initializers, **{node.outputs[0]: node.attribute("value") for node in constants}}
     for name, tensor in tensors.items():
         is_matrix = isinstance(tensor, TensorProto) and len(tensor.dims) > 1 and prod(tensor.dims) >= NARROWEST**2
         if is_matrix and tensor.data_type in FLOATS:
-            yield Stored(name, tensor, graph, name in graph.inputs)
+            yield Stored(name, tensor, graph, name in fed)
 
 
 def _passes_ids(node: Node, ids: set[str]) -> bool:
