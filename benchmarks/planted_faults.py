@@ -1,6 +1,6 @@
 """Plants a fault at random nodes of real models, and counts how often `compare` finds it.
 
-    python benchmarks/planted_faults.py [--faults 5] [--seed 0] [--forms kept,renamed,optimised] [MODEL ...]
+    python benchmarks/planted_faults.py [--faults 2] [--seed 0] [--forms kept,renamed,optimised] [MODEL ...]
 
 A model is a name in the corpus, or a path. B is the faulty model with its names kept, with every name replaced, or
 after `optimize` for onnxruntime. A fault that leaves the outputs as they were is drawn again.
@@ -23,8 +23,8 @@ from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.runtime.stand_ins import copy_of, graphs_in
 
 MODELS = (
-    *("minilm", "minilm_fused", "gpt2_script", "llama_dynamo", "whisper_dynamo", "swin_script", "resnet50_script"),
-    *("unet_script", "magika", "piper", "clip_optimum", "detr_optimum", "sd_unet", "gemma3_fp16", "qwen3moe_optimum"),
+    *("clip_optimum", "detr_optimum", "gemma3_optimum", "qwen3moe_optimum", "magika", "unet_script", "gemma3_fp16"),
+    *("minilm_fused", "minilm", "sd_unet", "resnet50_script", "whisper_dynamo"),
 )
 FORMS = ("kept", "renamed", "optimised")
 OTHER_OPERATOR = {
@@ -118,7 +118,7 @@ def trials(path, form, count, rng):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--faults", type=int, default=5)
+    parser.add_argument("--faults", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--forms", default=",".join(FORMS))
     options = parser.parse_args()

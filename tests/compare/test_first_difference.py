@@ -140,6 +140,14 @@ def test_a_type_that_numpy_lacks_is_passed_over(monkeypatch):
     assert first(nodes, nodes.replace("Sin", "Cos")).tensor == "a"
 
 
+def test_a_later_stage_knows_its_constants_and_the_length_of_a_list_of_sizes():
+    nodes = """none = Constant<value = float[0] {}>() n = Shape(x) to = Add(n, n)
+        a = Sin(x) r = Resize(a, none, none, to) y = Exp(r)"""
+    a, b = (model(f"(float[6,6] x) => (y) {{ {each} }}", 13) for each in (nodes, nodes.replace("Sin", "Cos")))
+    found = sw.compare(a, b).first_difference
+    assert (found.tensor, found.explains) == ("a", "all")
+
+
 def test_the_branch_of_an_if_is_looked_into():
     branches = """<then_branch = t() => (float[6,6] o) { a = Sin(x) o = Exp(a) },
                    else_branch = e() => (float[6,6] o) { a = Relu(x) o = Exp(a) }>"""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shapewise as sw
+from shapewise.results.compare.sides import OnnxSide
 from shapewise.runtime import session
 
 from support.cli import DECODER, refusal, run, run_json, saved
@@ -64,6 +65,36 @@ def test_an_input_that_only_one_model_has_gets_its_usual_value():
     assert not compared(plain, typed, inputs={"x": np.ones((1, 1, 2)), "token_type_ids": np.array([[2]])}).passed
 
 
+def test_each_model_gets_the_values_in_its_own_type():
+    whole = "(int64[n,4] x) => (y) { f = Cast<to = 1>(x) a = Sin(f) y = Exp(a) }"
+    assert compared(SINE, whole).passed and compared(whole, SINE).passed
+    scaled = "(float[n] x, float[1] w) => (y) <float[1] w = {%s}> { y = Mul(x, w) }"
+    assert not compared(scaled % 2, scaled % 3).passed
+    assert compared(scaled % 2, scaled % 3, inputs={"w": np.ones(1)}).passed
+
+
+def test_padding_that_a_model_says_it_skips_is_not_compared():
+    text = "(float[b,s,2] x, int64[b,s] attention_mask) => (y) <int64[1] last = {2}> { %s }"
+    real = "f = Cast<to = 1>(attention_mask) m = Unsqueeze(f, last)"
+    a = model(text % f"{real} k = Mul(x, m) y = Cos(k)")
+    b, wrong = (model(text % f"{real} k = {op}(x) y = Mul(k, m)") for op in ("Cos", "Sin"))
+    assert not sw.compare(a, b).passed
+    for each in b, wrong:
+        each.metadata_props.add(key="shapewise.skip_padding", value="y")
+    assert sw.compare(a, b).passed and not sw.compare(a, wrong).passed
+
+
+def test_a_difference_that_onnxruntimes_optimisations_make_counts(monkeypatch):
+    def run_badly(self, feeds):
+        return {name: x + (self.letter == letter) for name, x in run_well(self, feeds).items()}
+
+    run_well = OnnxSide.run
+    monkeypatch.setattr(OnnxSide, "run", run_badly)
+    for letter in "AB":  # noqa: B007
+        result = compared(SINE, SINE)
+        assert result.first_difference.tensor == "y" and "optimisations off" in result.notes[0]
+
+
 def test_a_size_that_one_model_fixes_holds_for_both():
     fixed = SINE.replace("[n,", "[9,")
     assert {each["n"] for each in compared(SINE, fixed).runs} == {9} and compared(fixed, SINE).passed
@@ -107,6 +138,8 @@ def test_outputs_that_say_nothing_are_no_pass():
         (TWO, {"at": {"n": "1..9"}}, "one size"),
         (TWO, {"tolerance": -1}, "tolerance"),
         (TWO, {"inputs": {"x": np.ones((1, 4)), "i": np.array([7])}}, "neither model runs"),
+        ("(string[n] x) => (y) { y = Identity(x) }", {}, "in A, and string"),
+        ("(float[n,4] x) => (y) { y = Cast<to = 16>(x) }", {}, "output 'y' is bfloat16"),
         ("(string[n] s) => (y) { y = Identity(s) }", {}, "no input in common"),
     ],
 )

@@ -13,11 +13,9 @@ from shapewise.exporting.exportable import Case, Point
 from shapewise.io.source import Source
 from shapewise.opkit.trace import Clause
 from shapewise.progress import working_on
-from shapewise.runtime.comparison import Comparison, compare, count_finite
+from shapewise.runtime.comparison import ACROSS_RUNTIMES, Comparison, compare, count_finite
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, Session, open_session
 from shapewise.runtime.verification import Verification
-
-TOLERANCE = 5e-4  # two runtimes share no kernel, so they differ by more than two graphs in one do
 
 
 class BranchError(VerificationError):
@@ -53,7 +51,7 @@ def _compared(case: Case, session: Session, tolerance: float | None) -> Comparis
         return Comparison(f"torch returns {', '.join(case.expected)}, and not {', '.join(actual)}")
     worst = 0.0
     for name, expected in case.expected.items():
-        found = compare(expected, actual[name], TOLERANCE, tolerance=tolerance)
+        found = compare(expected, actual[name], ACROSS_RUNTIMES, tolerance=tolerance)
         if found.difference:
             return Comparison(f"the export's {name!r} {found.difference}")
         worst = max(worst, found.error)

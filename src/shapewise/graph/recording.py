@@ -108,6 +108,7 @@ class Recording:
     weight: Callable[[str], Any] = lambda name: None  # the value of a tensor that is stored in the model
     tensors: dict[str, Recorded] = field(default_factory=dict)  # in the order in which they were computed
     outputs: dict[str, str] = field(default_factory=dict)  # the tensor that each output is
+    replaced: set[str] = field(default_factory=set)  # the tensors that were given another value
     failed: Origin | None = None  # the node at which the run ended
 
     def add(self, name: str, origin: Origin | None, value: Any) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 # By the bytes in a float: the error allowed, relative to an element's magnitude plus the tensor's typical one.
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+ACROSS_RUNTIMES = 5e-4  # two runtimes share no kernel, so they differ by more than two graphs in one do
 _TYPICAL = 90  # a percentile, since the greatest element may be a mask's
 MASKED = 1e30
 _ROUNDINGS = 8  # the rounding errors that a sum which should cancel to 0 may leave

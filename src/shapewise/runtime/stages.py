@@ -60,6 +60,7 @@ class _Run:
         self._waiting: list[tuple[Node, Origin]] = []
         self._waiting_bytes = 0
         self._recording = Recording(model.store, self._weight, outputs={name: name for name in graph.outputs})
+        self._recording.replaced = {*replaced, *(earlier.replaced if earlier else ())}
         for name, value in model.feeds.items():
             if name in self._earlier:
                 self._recording.tensors[name] = self._earlier[name]
@@ -168,12 +169,13 @@ class _Run:
             self._recording.add(name, origin, values.pop(name, None))
 
     def _as_model(self, nodes: list[Node]) -> tuple[ModelProto, dict[str, Any]]:
-        """A value that cannot be fed is computed again."""
+        """A value that cannot be fed is computed again. So is a Constant, which some nodes must know on loading."""
         whole, feeds = self._model.proto, {}
         proto = ModelProto(opset_import=whole.opset_import, functions=whole.functions)
         proto.ir_version, proto.graph.name = max(whole.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS), "stage"
         for name in _unmet_reads(nodes):
-            value = self._value(name)
+            is_constant = name in self._makers and self._makers[name].op_type == "Constant"
+            value = None if is_constant and name not in self._recording.replaced else self._value(name)
             if name in self._declared and (name in self._model.feeds or name not in self._weights):
                 proto.graph.input.append(self._declared[name])
                 feeds.update({} if value is None else {name: value})
@@ -203,7 +205,9 @@ def _unmet_reads(nodes: list[Node]) -> Iterator[str]:
 
 def _declaration(name: str, value: Any) -> ValueInfoProto | None:
     if isinstance(value, np.ndarray):
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+        # Shape inference takes a list of sizes whose length is open for an empty one.
+        shape = value.shape if value.ndim == 1 else [None] * value.ndim
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
     return None

@@ -64,7 +64,7 @@ class Workload:
     ) -> None:
         for each in entrants:
             with each.blamed():
-                _require_numpy_types(each.model)
+                require_numpy_types(each.model)
         if len(entrants) > 1:
             _require_same_inputs(entrants[0], entrants[1], inputs)
         inputs = {name: shape_or_array(entrants[0].model, name, value) for name, value in inputs.items()}
@@ -86,14 +86,14 @@ class Workload:
         return replace(first, masks=masks)
 
 
-def _require_numpy_types(model: SizedModel) -> None:
+def require_numpy_types(model: SizedModel) -> None:
     """onnxruntime takes and gives arrays only of numpy's own real types, and of strings."""
     for side, names, types in ("input", model.inputs, _INPUT_TYPES), ("output", model.outputs, _OUTPUT_TYPES):
         for name in names:
             if (dtype := model.fact(name).dtype) != UNDEFINED and name_of(dtype) not in types:
                 raise UsageError(
                     f"{side} {name!r} is {name_of(dtype)}, which onnxruntime does not exchange as a numpy array."
-                    f" To measure the model, give that {side} another type, with a Cast in the graph"
+                    f" To run the model, give that {side} another type, with a Cast in the graph"
                 )
 
 

@@ -84,6 +84,8 @@ def first_difference(a: Side, b: Side, verdict: Verdict, notes: list[str]) -> Fi
                 return _Description(finding, recording, subject is b, isinstance(a, OnnxSide)).difference()
             if search.is_equal:
                 notes.append("They agree with onnxruntime's optimisations off, so one of those changes the result.")
+            elif paired:
+                notes.append("No tensor inside could be shown to cause the difference.")
     return _of_output(a, b, (paired or differing)[0]) if differing else None
 
 

@@ -14,9 +14,11 @@ from shapewise.analysis.followers import followers
 from shapewise.analysis.samples import SampleSizes, small_sizes
 from shapewise.dims import Dim, Size
 from shapewise.errors import ShapeError, UsageError, not_found
+from shapewise.graph.dtypes import FLOATS, UNDEFINED
 from shapewise.graph.metadata import NO_PADDING
 from shapewise.opkit.containers import TensorSequence
-from shapewise.results.bench.workload import shape_or_array
+from shapewise.opkit.tensor import Fact, Tensor
+from shapewise.results.bench.workload import require_numpy_types, shape_or_array
 from shapewise.results.compare.interface import paired_inputs
 from shapewise.results.compare.sides import OnnxSide, Side, Values
 from shapewise.runtime.buffers import has_shared_cache
@@ -37,6 +39,9 @@ class Inputs:
 
     def __init__(self, a: Side, b: Side, sizes: Mapping[str, object], inputs: Mapping[str, object]) -> None:
         leaders = [(side, side.model) for side in (a, b) if isinstance(side, OnnxSide) and side.model]
+        for side, model in leaders:
+            with side.blamed():
+                require_numpy_types(model)
         self.leader, model = leaders[0]
         self.other = other = b if self.leader is a else a
         self.pairs = {name: name for name in self.leader.inputs}  # the other's name for each input
@@ -108,7 +113,7 @@ class Inputs:
             trials *= 2  # for both values of a flag, and for a mask with and without padding
         for seed, trial in enumerate(trials):
             fixed = self._only_the_leaders(trial) | self.given
-            free = {name: fact for name, fact in trial.inputs.items() if name not in fixed}
+            free = {name: self._for_both(name, fact) for name, fact in trial.inputs.items() if name not in fixed}
             if not seed:
                 fixed |= {name: x for name, x in self._typical(trial).items() if name in masks and name in free}
             with self.leader.blamed():
@@ -119,6 +124,12 @@ class Inputs:
                 yield self._case(trial.sizes, plain | fixed, refusal)
             else:
                 yield self._case(trial.sizes, made | fixed, outputs)
+
+    def _for_both(self, name: str, fact: Fact) -> Fact:
+        """Whole numbers, where the other model takes no fractions."""
+        other = self.other.inputs.get(self.pairs.get(name, "")) if isinstance(self.other, OnnxSide) else None
+        is_narrower = other and fact.dtype in FLOATS and other.dtype not in (*FLOATS, UNDEFINED)
+        return fact.blank(other.dtype) if other and is_narrower and isinstance(fact, Tensor) else fact
 
     def _run_with(self, fixed: Values, made: Values) -> Values:
         return self.leader.run(made | fixed)

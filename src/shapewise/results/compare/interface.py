@@ -17,6 +17,9 @@ from shapewise.results.compare.sides import OnnxSide, Values
 def paired_inputs(a: OnnxSide, b: OnnxSide) -> dict[str, str]:
     """B's name for each of A's inputs that it has: the same, or else that of the next one of its type and role."""
     pairs = {name: name for name in a.names if name in b.names}
+    for name in (name for name in a.inputs if name in b.inputs):
+        if (a.inputs[name].dtype == STRING) != (b.inputs[name].dtype == STRING):
+            raise UsageError(f"input {name!r} is {a.inputs[name]!r} in A, and {b.inputs[name]!r} in B")
     own, others = ([name for name in side.inputs if name not in pairs] for side in (a, b))
     for is_strict in (True, False) if len(own) == len(others) else (True,):
         for name, other in product(own, others):

@@ -54,11 +54,11 @@ class Search:
         self.is_equal = len(self._expected) == len(outputs) and not self._differs(self._subject)
 
     def find(self, judge: Judge, strict: Judge) -> Finding | None:
-        """None where these runs do not show the difference.
+        """None where these runs show neither a differing output nor, in place of that, the failure.
 
         A fault may be within the tolerance where it starts. So what `strict` finds counts too, if it explains all.
         """
-        if self.is_equal or not (self._expected or self._subject.failed):
+        if self.is_equal or bool(self._expected) == bool(self._subject.failed):
             return None
         pairing, suspects = self._suspects(self._subject, strict, ())
         cause = self._sole_cause(self._subject, suspects)
@@ -112,8 +112,9 @@ class Search:
         is_doubtful = found.explains != ALL and not (found.first.is_same_node or found.first.is_exact)
         ends = [each.subject.name for each in (found.suspects if is_doubtful else [found.first])]
         guesses = found.pairing.guesses(found.pairing.unsure_before(ends))
+        is_settled = found.explains == ALL and (found.first.is_sure or found.first.by == "name")
         for guess in guesses[:_GUESSES]:
-            if guess is found.first and found.explains == ALL:
+            if is_settled and guess.subject is found.first.subject:
                 break
             if self._effect(found.subject, guess).cures:
                 return replace(found, first=guess, explains=ALL)

@@ -15,9 +15,9 @@ from shapewise.graph.dtypes import UNDEFINED
 from shapewise.graph.recording import Recording, Store
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
-from shapewise.opkit.containers import OptionalValue
+from shapewise.opkit.containers import OptionalValue, from_type
 from shapewise.opkit.tensor import Fact, Tensor
-from shapewise.runtime.comparison import TOLERANCES, compare
+from shapewise.runtime.comparison import ACROSS_RUNTIMES, TOLERANCES, compare
 from shapewise.runtime.judge import COARSE, WIDE_FACTOR, least_tolerance
 from shapewise.runtime.reference import Case, Reference
 from shapewise.runtime.session import RunRefused, Session, open_session
@@ -115,7 +115,7 @@ class OnnxSide:
     def _typed(self, feeds: Values) -> Values:
         """Each array in the type that this model takes, which need not be the other's."""
         typed = dict(feeds)
-        for name, fact in self.inputs.items():
+        for name, fact in ((each.name, from_type(each.type)) for each in self.source.proto.graph.input):
             dtype = (fact.content if isinstance(fact, OptionalValue) else fact).dtype
             if isinstance(feeds.get(name), np.ndarray) and dtype != UNDEFINED:
                 with np.errstate(over="ignore"):
@@ -146,7 +146,7 @@ class ModuleSide:
         from shapewise.torch.running import ModuleRunner
 
         self.letter, self.name, self.runner = letter, type(module).__name__, ModuleRunner(module, settings)
-        self.tolerance = TOLERANCES[max(self.runner.float_bytes, 2)]
+        self.tolerance = max(TOLERANCES[max(self.runner.float_bytes, 2)], ACROSS_RUNTIMES)
 
     def run(self, feeds: Values) -> Values:
         try:
