@@ -143,6 +143,15 @@ def on_cells(function):
     return lambda s, x: rows(f := s.c(x), 2) + function(cells(f), torch.tensor(hw(f)[::-1])).reshape(-1, 2)
 
 
+def on_levels(function):
+    def forward(s, x):
+        levels = s.levels(x)
+        stored = [function(cells(f), torch.tensor(hw(f)[::-1]), stride).view(-1, 2) for f, stride in levels]
+        return torch.cat([rows(f, 2) for f, _ in levels], 1) + torch.cat(stored)
+
+    return forward
+
+
 def assigned(s, x):
     """YOLOX's own way, which tracing turns into a ScatterND with an index for every element."""
     levels = s.levels(x)
@@ -224,6 +233,12 @@ for name, function in {
     "nearly_a_grid": lambda at, n: at + 1e-3 * at.sin(),
 }.items():
     add(name, on_cells(function), "refuse refuse", c=level)
+for name, function in {
+    "level_areas": lambda at, n, stride: at * 0 + n.prod().log() + 0.3,
+    "level_shares": lambda at, n, stride: at * 0 + n * stride * stride / 37,
+    "a_share_further": lambda at, n, stride: at + 1 / n,
+}.items():
+    add(name, on_levels(function), "refuse refuse", levels=Levels(2))
 sliced = lambda s, x: (f := s.c(x)) + s.table[:, : hw(f)[0], : hw(f)[1]]
 add("learnt", sliced, "refuse refuse", c=level, table=P(2, 40, 40))
 picked = lambda s, x: s.table[: math.prod(hw(f := s.c(x)))][rows(f, 2)[0].argmax(0)]

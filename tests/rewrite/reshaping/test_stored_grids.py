@@ -59,10 +59,11 @@ def test_one_row_does_not_show_what_counts_down_the_rows():
 
 
 @needs_shared
-def test_yolov8_frozen_square_equals_its_original_at_another_size():
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_yolov8_frozen_square_equals_its_original_at_another_size(batch):
     original = corpus().load("yolov8n_nms", SHARED / "hard", weights=True)
-    frozen = sw.optimize(original, fix={"batch": 1, "height": 640, "width": 640}).model
-    result = sw.reshape(frozen, {"images": (1, 3, "height", "width")})
+    frozen = sw.optimize(original, fix={"height": 640, "width": 640} | ({"batch": 1} if batch == 1 else {})).model
+    result = sw.reshape(frozen, {"images": (batch, 3, "height", "width")})
     feeds = {"images": np.random.default_rng(0).random((1, 3, 320, 480), np.float32)}
     expected = outputs_of(original)(feeds)
     assert expected[0].any()

@@ -190,7 +190,8 @@ def is_surely_normalised(form: Form, lines: Sequence[Line]) -> bool:
     axes = [line.axes[at] for line, at in counted(lines)]
     if not {abs(form.low), abs(form.low + form.span)} <= {0, 0.5, 1, math.pi, math.tau}:
         return False
-    if len({each.image.old for each in axes}) > 1 or form.low == -form.span / 2:
+    is_centred = form.low == -form.span / 2 and (form.offset == 0.5 or form.unit is NORMALISED[-1])
+    if len({each.image.old for each in axes}) > 1 or is_centred:
         return True
     steps = [abs(form.step(each)) for each in axes]
     is_typed = all(is_round(step, 1e-6) or not math.log2(step) % 1 or round(1 / step) == 255 for step in steps)
@@ -205,5 +206,5 @@ def counts_in_whole_steps(line: Line) -> bool:
     if any(line.piece.array.shape[at] < FEWEST_TO_TELL for at in line.steps) or any((x % 1).any() for x in steps):
         return False
     lowest, highest = min(map(np.min, steps)), max(map(np.max, steps))
-    starts_early = 0 <= line.first.min() <= line.first.max() <= _LATEST_START
+    starts_early = 0 <= line.first.min() <= line.first.max() <= _LATEST_START and not (line.first % 0.5).any()
     return bool(starts_early and lowest >= 1 - len(steps) and (highest <= 1 or len(steps) == 1))

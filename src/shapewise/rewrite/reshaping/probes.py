@@ -47,7 +47,9 @@ class Probes:
         *earlier, last = names
         old = self.olds[last]
         if open_part(mapped(clause, Substitution({last: old}))) is None:
-            return [old] if pins(clause, [last]) else []
+            # A Concat lets an empty operand have any shape, which says nothing of the probe.
+            own = tuple(each for each in clause if self.are_in(names_in((each,))))
+            return [old] if pins(own, [last]) else []
         twins = [symbol(name) for name in earlier if self.olds[name] == old]
         found: list[Size] = [*twins, *(each.size for each in sizes.of_count(old))]
         return [each for each in found if symbols_of(each) <= names_in(clause) - {last}]

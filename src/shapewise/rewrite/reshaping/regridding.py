@@ -127,6 +127,8 @@ class _Grid:
             array = left.astype(line.piece.array.dtype)
             values, tolerance = values_and_steps(array, visit.sizes)[0], tolerance_of(array)
             suspects.update(each for each in values if visit.sizes.of_number(each, tolerance))
+            if len(values) <= 2:  # as for any one number, what nobody would type was computed
+                suspects.update(each for each in values if not visit.sizes.is_plain(each, tolerance))
             if (sides_like := np.abs(left[~np.isin(np.abs(left), (0, 0.5, 1))])).size and line.axes:
                 levels.append([(axis, sides_like) for axis in line.axes.values()])
         for number in sorted(suspects):
@@ -146,7 +148,8 @@ class _Grid:
         is_shared = counts >= 0.5  # less may be a stride over the image's size
         for each, (own,) in zip(self._lines, strides):
             is_shared &= np.isclose(counts[..., None], each.first.ravel()[:_MOST_ANCHORS] / own, 1e-3, 0).any(-1)
-        return np.asarray(is_shared)
+        has_whole_count = np.isclose(counts, counts.round(), 1e-3, 0)[is_shared].any()  # as a square anchor has
+        return np.asarray(is_shared & has_whole_count)
 
     # The nodes
 

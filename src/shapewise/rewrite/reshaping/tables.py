@@ -83,7 +83,9 @@ def resized_again(visit: Visit, array: NDArray[Any], layouts: Mapping[int, Layou
     made = editor.add("Resize", stored, region, *target, **interpolation.attributes)
     made = editor.add("Reshape", made, vector(visit, [piece.new_shape[at] for at in order]))
     made = editor.add("Transpose", made, perm=np.argsort(order).tolist())
-    words = f"a {interpolation.mode} Resize of the {'x'.join(map(str, table.shape[-len(piece.cells) :]))} table"
+    size = "x".join(map(str, table.shape[-len(piece.cells) :]))
+    visit.grids.linear_tables.update([size] if interpolation.mode == "linear" else [])
+    words = f"a {interpolation.mode} Resize of the {size} table"
     return joined(visit, pieces, layouts, lambda _: made), words
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from shapewise.dims import Size, exact_quotient, product, symbols_of
+from shapewise.rewrite.engine.building import axis_size
 from shapewise.rewrite.reshaping.factors import Factor, Factors, merged
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
 from shapewise.rewrite.reshaping.repairs import Stuck
@@ -47,6 +48,9 @@ def _reshape(visit: Visit, known: Factors) -> None:
         if visit.doubts.choices.keeps(node.name):
             return
     _scale(visit, 1, sizes)
+    # onnxslim leaves a dynamic batch to the -1. Beside lengths that vary, it could no longer be shown to be the batch.
+    if sizes and entries[0] == -1 and not isinstance(new[0], int) and axes[0] == [Factor(new[0], new[0])]:
+        visit.restate(1, 0, new[0], axis_size(visit.editor, node.inputs[0], 0))
 
 
 def _split(visit: Visit) -> None:

@@ -41,6 +41,7 @@ class Grids:
     constant_strides: set[int] = field(default_factory=set)  # where the source may have divided two sizes
     readers: set[Node] = field(default_factory=set)  # of those that count in cells
     is_square: bool = False  # a normalised one, whose height may have stood for its width
+    linear_tables: set[str] = field(default_factory=set)  # their sizes, such as 14x14
 
     def notes(self) -> Iterator[str]:
         if strides := sorted(self.constant_strides):
@@ -48,6 +49,8 @@ class Grids:
                 f"the strides of the grids stay {', '.join(map(str, strides))}. If the source divided the image's size "
                 f"by the cells instead, the two agree only at multiples of {lcm(*strides)}"
             )
+        for size in sorted(self.linear_tables):
+            yield f"the {size} table is not antialiased where it is shrunk, which its enlarged values cannot confirm"
         if self.is_square:
             yield "each axis of a normalised grid is divided by its own size, which a square export cannot confirm"
 
