@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
@@ -97,6 +98,24 @@ def test_a_model_that_onnxruntime_has_fused(mask, causal):
     assert computed(encoder, result, RIGHT) == 14
     for feeds in map(encoder.feeds, encoder.masks()):
         assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("size", [(0, 5), (2, 0)])
+def test_a_kernel_that_came_with_the_model_still_takes_empty_inputs(size):
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 29):
+        pytest.skip("MultiHeadAttention crashes on an empty input")
+    proto = model("""(int64[b,n] ids, int64[b,n] mask) => (float[b,64] y)
+        <int64[1] one = {1}, int64[1] two = {2}, int64[2] axes = {1, 2}, int64[2] twice = {1, 1},
+         float zero = {0}, float low = {-3e38}> {
+        x = Gather(words, ids) real = Cast<to=9>(mask) keys = Unsqueeze(real, axes) row = Where(keys, zero, low)
+        shape = Shape(mask) square = Gather(shape, twice) bias = Expand(row, square) q = MatMul(x, wq)
+        a = com.microsoft.MultiHeadAttention<num_heads=2>(q, x, x, "", "", bias)
+        up = MatMul(a, wu) active = Tanh(up) h = MatMul(active, wd) ones = Cast<to=1>(mask)
+        weights = Unsqueeze(ones, two) kept = Mul(h, weights) y = ReduceSum<keepdims=0>(kept, one) }""")
+    with_weights(proto, words=(WORDS, 64), wq=(64, 64), wu=(64, 256), wd=(256, 64))
+    result, feeds = sw.optimize(proto, **RUNTIME), dict.fromkeys(["ids", "mask"], np.ones(size, np.int64))
+    assert result.applied["SkipPadding"] == 1
+    assert_same(outputs_of(proto)(feeds), outputs_of(result.model)(feeds))
 
 
 def one_head(x, mask, y):

@@ -58,6 +58,11 @@ def excuse_for(rule: RewriteRule, error: Exception) -> str | None:
     return _as_our_fault(f"it raised {error!r:.200}")
 
 
+def excuse_for_pass(rule: RewriteRule, error: Exception) -> str | None:
+    """As `excuse_for`, for a pass that users choose like a rule. The model has no part in its failed checks."""
+    return excuse_for(rule, RuntimeError(str(error)) if isinstance(error, ShapewiseError) else error)
+
+
 class Rewrite(NamedTuple):
     rule: RewriteRule
     place: str | None  # the first output of the node that it matched, unless it is a rule for the whole graph

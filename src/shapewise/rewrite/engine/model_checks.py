@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TypeVar
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.proofs import Status, judge
@@ -16,6 +17,8 @@ from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.interface import Interface
 from shapewise.rewrite.engine.requirements import enforcers
 from shapewise.rewrite.engine.validity import objections
+
+_Result = TypeVar("_Result")
 
 
 class Rejected(Refusal, ShapeError):
@@ -31,6 +34,17 @@ class DroppedChecks(Rejected):
     def __init__(self, nodes: Mapping[Node, str]) -> None:
         super().__init__(f"no node would be left to enforce {next(iter(nodes.values()))}")
         self.nodes = list(nodes)
+
+
+def keeping_checks(attempt: Callable[[], _Result], barred: set[int]) -> _Result:
+    """Repeat an edit until it drops no shape check. It must leave alone the nodes whose indices are in `barred`."""
+    while True:
+        try:
+            return attempt()
+        except DroppedChecks as refusal:
+            if barred.issuperset(checking := [node.index for node in refusal.nodes]):
+                raise
+            barred.update(checking)
 
 
 def check_model(before: SizedModel, after: SizedModel, stated: Interface, copied: Collection[Node] | None) -> None:

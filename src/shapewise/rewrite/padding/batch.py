@@ -15,7 +15,7 @@ from shapewise.graph.records import Node
 from shapewise.infer.derive import certain_trace
 from shapewise.infer.inputs import fresh_name
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
+from shapewise.rewrite.engine.model_checks import Rejected, keeping_checks
 from shapewise.rewrite.padding.grid import Grid, Place
 from shapewise.rewrite.padding.kernels import kernel_of
 from shapewise.rewrite.padding.needs import Needs
@@ -141,19 +141,17 @@ class Batch:
     def packed(self, *, is_exact: bool, metadata: Mapping[str, str]) -> tuple[SizedModel, Plan]:
         """A node that alone enforces a requirement on the batch's sizes stays as it is."""
         grid = self._strict_grid if is_exact else self.grid
-        needs, barred = self._needs(grid, {}), set[Node]()
-        while plan := planned(grid, needs, barred):
+        needs, barred = self._needs(grid, {}), set[int]()
+
+        def attempt() -> tuple[SizedModel, Plan]:
+            if not (plan := planned(grid, needs, barred)):
+                raise Rejected("its nodes would no longer check the sizes of their inputs")
             editor = Editor(self.model, self.flow.trace)
             pack(editor, grid, plan, self.size_names)
             editor.metadata.update(metadata)
-            try:
-                return editor.finish(partial(_refuse_limits_on, self.size_names)), plan
-            except DroppedChecks as refusal:
-                indices = {node.index for node in refusal.nodes}
-                if not (new := {node for node in (*plan.packed, *plan.by_row) if node.index in indices}):
-                    raise
-                barred |= new
-        raise Rejected("its nodes would no longer check the sizes of their inputs")
+            return editor.finish(partial(_refuse_limits_on, self.size_names)), plan
+
+        return keeping_checks(attempt, barred)
 
 
 def _refuse_limits_on(names: Collection[str], result: SizedModel) -> None:

@@ -11,8 +11,8 @@ from shapewise.graph.records import Node
 from shapewise.opkit.indexing import Part
 from shapewise.opkit.trace import Step
 from shapewise.rewrite.padding.kernels import QUERIES, kernel_of
+from shapewise.rewrite.rules.input_sizes import MEASURES
 
-_READS_SHAPE = ("Shape", "Size")
 # Token by token, but for a range that they take from all the tokens of the batch.
 TAKES_A_RANGE = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 
@@ -67,12 +67,12 @@ class Grid:
 
     def reads_no_data(self, node: Node) -> bool:
         """Whether it is a Shape or a Size of a tensor whose sizes do not depend on the data."""
-        dims = self.flow.facts[node.inputs[0]].dims if node.op_type in _READS_SHAPE else None
+        dims = self.flow.facts[node.inputs[0]].dims if node.op_type in MEASURES else None
         return dims is not None and all(symbols_of(size) <= self._symbols for size in dims)
 
     def is_sizes(self, node: Node) -> bool:
         """Whether it gives sizes that the graph's inputs settle, so that it need not read its operand."""
-        values = self.flow.facts[node.outputs[0]].values if node.op_type in _READS_SHAPE else None
+        values = self.flow.facts[node.outputs[0]].values if node.op_type in MEASURES else None
         settled = {size for name in self.flow.trace.graph.inputs for size in self.flow.dims(name)} if values else ()
         return values is not None and all(isinstance(size, int) or size in settled for size in values)
 

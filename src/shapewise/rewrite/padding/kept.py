@@ -11,6 +11,7 @@ from shapewise.analysis.roles.masks import HIDING
 from shapewise.dims import Size
 from shapewise.graph.dtypes import BOOL, FLOAT, INT64
 from shapewise.graph.metadata import SIZE_NAME
+from shapewise.rewrite.engine.building import reshaped
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.padding.demands import Demand, Picked, RowsWith, VisibleKeys, Weighted
@@ -18,7 +19,7 @@ from shapewise.rewrite.padding.grid import Grid, Place
 from shapewise.rewrite.rules.attention.bias import LOWEST, scalar
 
 # A key whose bias is below the first has no weight beside one whose bias is above the second.
-_HIDDEN, _VISIBLE = HIDING / 2, HIDING / 10
+HIDDEN, _VISIBLE = HIDING / 2, HIDING / 10
 
 
 class Kept:
@@ -55,7 +56,8 @@ class Kept:
     def all_positions(self) -> ir.Value:
         """[batch, seq]"""
         add = self._editor.add
-        return add("Reshape", add("Range", 0, self.sizes.scalar(self._grid.batch * self._grid.seq), 1), self.shape)
+        numbers = add("Range", 0, self.sizes.scalar(self._grid.batch * self._grid.seq), 1)
+        return reshaped(self._editor, numbers, self.shape)
 
     @cached_property
     def is_all(self) -> ir.Value:
@@ -97,7 +99,7 @@ class Kept:
         if isinstance(demand, Picked):
             return self._picked(demand)
         if isinstance(demand, VisibleKeys):
-            return self._exceeds(self._bias(demand), demand.keys, _HIDDEN)
+            return self._exceeds(self._bias(demand), demand.keys, HIDDEN)
         flags = editor.cast(editor.value(demand.weights), BOOL)
         flags = editor.add("Not", flags) if demand.is_negated else flags
         return self._exceeds(self._of_rank(editor.cast(flags, FLOAT), demand.rank), demand.place, 0.0)
@@ -151,7 +153,9 @@ class Kept:
             numbers = add("Expand", numbers, list(map(int, demand.others)))
         taken = add("Reshape", editor.copy(demand.node, {0: numbers})[0], [-1])
         zeros = add("Mul", add("Reshape", self.all_positions, [-1]), 0)
-        return add("Reshape", add("Greater", add("ScatterElements", zeros, taken, add("Add", taken, 1)), 0), self.shape)
+        return reshaped(
+            editor, add("Greater", add("ScatterElements", zeros, taken, add("Add", taken, 1)), 0), self.shape
+        )
 
     def _of_rank(self, x: ir.Value, rank: int) -> ir.Value:
         missing = rank - self._editor.fact(x).rank
@@ -164,7 +168,7 @@ class Kept:
         batch_axis, token_axis = batch.axis, token.axis
         if not batch.is_whole and dims[batch_axis] != 1:  # as in [batch * heads, ...]
             dims[batch_axis : batch_axis + 1] = batch.outer, batch.length, batch.inner
-            x = editor.add("Reshape", x, self.sizes.vector(dims))
+            x = reshaped(editor, x, self.sizes.vector(dims))
             batch_axis, token_axis = batch_axis + 1, token_axis + 2 * (token_axis > batch_axis)
         if others := [axis for axis, size in enumerate(dims) if size != 1 and axis not in (batch_axis, token_axis)]:
             x = editor.add_with_axes("ReduceMax", x, others)

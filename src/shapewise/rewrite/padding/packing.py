@@ -14,6 +14,7 @@ from shapewise.rewrite.padding.kept import Kept, is_batch_first
 from shapewise.rewrite.padding.kernels import VALUES, nan_guard
 from shapewise.rewrite.padding.plan import Packed, Plan
 from shapewise.rewrite.padding.rows import Operand, RowAttention, most_worth_packing
+from shapewise.rewrite.rules.input_sizes import replace_measures
 
 
 def pack(editor: Editor, grid: Grid, plan: Plan, size_names: tuple[str, str]) -> None:
@@ -27,7 +28,7 @@ def pack(editor: Editor, grid: Grid, plan: Plan, size_names: tuple[str, str]) ->
     for node in flow.nodes:
         if grid.is_sizes(node) and node.inputs[0] in grid.activations:
             editor.go_to(node)
-            editor.replace(node.outputs[0], kept.sizes.tensor(flow.tensor(node.outputs[0])))
+            replace_measures(editor, kept.sizes, flow, [node])
     packer, attention = _Packer(editor, grid, kept), RowAttention(editor, grid, kept, size_names[1])
     for node in nodes:
         editor.go_to(node)

@@ -30,10 +30,12 @@ class Plan:
     demands: Collection[Demand]
 
 
-def planned(grid: Grid, needs: Needs, barred: Container[Node] = ()) -> Plan | None:
-    """None where no contraction would run on fewer tokens."""
+def planned(grid: Grid, needs: Needs, barred: Container[int] = ()) -> Plan | None:
+    """None where no contraction would run on fewer tokens. The nodes whose indices are `barred` stay as they are."""
     flow = grid.flow
-    candidates = (node for node in flow.nodes if node not in barred and grid.activations.intersection(node.outputs))
+    candidates = (
+        node for node in flow.nodes if node.index not in barred and grid.activations.intersection(node.outputs)
+    )
     packed = {node: found for node in candidates if (found := _packed(grid, needs, node))}
     packed = {node: packed[node] for node in sorted(_with_contractions(grid, packed), key=flow.position.__getitem__)}
     made = ((node.outputs[at], place) for node, each in packed.items() for at, place in each.outputs.items())
@@ -42,7 +44,7 @@ def planned(grid: Grid, needs: Needs, barred: Container[Node] = ()) -> Plan | No
         return None  # no mask bears on them
     by_row = []
     for node in flow.nodes:
-        if node not in barred and (found_by_row := _by_row(grid, needs, node)) is not None:
+        if node.index not in barred and (found_by_row := _by_row(grid, needs, node)) is not None:
             by_row.append(node)
             demands |= found_by_row
             for guard in nan_guard(flow, node) or ():  # it goes along with the kernel

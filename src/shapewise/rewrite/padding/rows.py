@@ -15,6 +15,7 @@ import onnx_ir as ir
 from shapewise.graph.dtypes import FLOAT
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Tensor
+from shapewise.rewrite.engine.building import reshaped
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.padding.grid import Grid
 from shapewise.rewrite.padding.kept import Kept
@@ -69,7 +70,7 @@ class RowAttention:
             return biased() if is_unbiased is None else self._choice(is_unbiased, call, biased, result)
 
         def whole_batch() -> ir.Value:
-            inputs = [add("Reshape", each.matrix, shape) for each, shape in zip(operands, shapes)]
+            inputs = [reshaped(editor, each.matrix, shape) for each, shape in zip(operands, shapes)]
             return attention(inputs, unbiased_batch, lambda: self._repeated(bias, kept.shape, is_by_key=is_by_key))
 
         def one_row(row: ir.Value) -> list[ir.Value]:

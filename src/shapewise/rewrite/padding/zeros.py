@@ -8,11 +8,11 @@ from functools import cache, partial, reduce
 import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.roles.masks import HIDING
 from shapewise.analysis.roles.record import ADDITIVE
 from shapewise.graph.dtypes import BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.padding.grid import Grid, Place
+from shapewise.rewrite.padding.kept import HIDDEN
 from shapewise.rewrite.padding.needs import Needs
 from shapewise.rewrite.rules.attention.bias import scalar
 
@@ -53,7 +53,7 @@ def zeroed(
 
 def _is_real(editor: Editor, mask: str, padding: str | None) -> ir.Value:
     if padding == ADDITIVE:
-        return editor.add("Greater", editor.cast(editor.value(mask), FLOAT), HIDING / 2)
+        return editor.add("Greater", editor.cast(editor.value(mask), FLOAT), HIDDEN)
     is_set = editor.cast(editor.value(mask), BOOL)
     return is_set if padding == "0" else editor.add("Not", is_set)
 

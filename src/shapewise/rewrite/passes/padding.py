@@ -9,10 +9,10 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.named_sizes import named_bounds
 from shapewise.dims import Size
-from shapewise.errors import LimitError, ShapewiseError, UsageError
+from shapewise.errors import LimitError, UsageError
 from shapewise.graph.metadata import ZEROED
 from shapewise.results.pass_report import Tally
-from shapewise.rewrite.engine.driver import excuse_for
+from shapewise.rewrite.engine.driver import excuse_for_pass
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
@@ -43,8 +43,7 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
     except (Refusal, LimitError) as refusal:
         return None if batch is None else Done(model, PaddingReport(reason=_about_names(request) or str(refusal)))
     except Exception as error:
-        fault = RuntimeError(str(error)) if isinstance(error, ShapewiseError) else error  # the model has no part in it
-        if not (excuse := excuse_for(_RULE, fault)):
+        if not (excuse := excuse_for_pass(_RULE, error)):
             raise
         return Done(model, Tally(skipped={RULE: excuse}))
 

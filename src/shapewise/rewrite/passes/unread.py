@@ -11,20 +11,19 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow, Member
 from shapewise.analysis.lazy import opset_of
 from shapewise.dims import Size
-from shapewise.errors import LimitError, VerificationError
-from shapewise.graph.dtypes import FLOAT16, FLOATS, INT64
-from shapewise.graph.records import Node
+from shapewise.errors import LimitError
+from shapewise.graph.dtypes import FLOAT16, FLOATS
 from shapewise.infer.derive import certain_trace
 from shapewise.results.pass_report import Kind, Section, Tally
-from shapewise.rewrite.engine.driver import excuse_for
+from shapewise.rewrite.engine.driver import excuse_for_pass
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.engine.model_checks import DroppedChecks, Rejected
+from shapewise.rewrite.engine.model_checks import Rejected, keeping_checks
 from shapewise.rewrite.engine.nonempty import emptying
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.request import Done, Request
-from shapewise.rewrite.rules.shape_arithmetic import is_known
+from shapewise.rewrite.rules.input_sizes import follows_from_inputs
 from shapewise.rewrite.unread.cuts import Cut
 from shapewise.rewrite.unread.empty_inputs import MOST_SYMBOLS, require_same_when_empty
 from shapewise.rewrite.unread.planning import Planner, Policy
@@ -86,8 +85,7 @@ def cut_unread(model: SizedModel, request: Request) -> Done | None:
     except (Rejected, LimitError) as refusal:
         skipped[_NAME] = str(refusal)
     except Exception as error:
-        fault = RuntimeError(str(error)) if isinstance(error, VerificationError) else error
-        if not (excuse := excuse_for(unread_elements, fault)):
+        if not (excuse := excuse_for_pass(unread_elements, error)):
             raise
         skipped[_NAME] = excuse
     return Done(model, Unread({_NAME: len(kept)} if kept else {}, skipped, kept)) if kept or skipped else None
@@ -121,24 +119,20 @@ def _edited(
     model: SizedModel, planner: Planner, check: Callable[[SizedModel], None] | None = None
 ) -> tuple[SizedModel, list[Kept]] | None:
     """A node that enforces a requirement which its copy would not is left whole, and the cuts are planned again."""
-    flow, editor = planner.flow, Editor(model, planner.flow.trace)
-    planner.excuse_measures(partial(_follows_from_inputs, flow, SizeBuilder(editor)))
-    while cuts := planner.plan(partial(_may_round_differently, editor, flow)):
+    flow = planner.flow
+    editors = [Editor(model, flow.trace)]  # the first serves the first attempt too, since each copies the model
+    sizes = SizeBuilder(editors[0])
+    planner.excuse_measures(lambda node: follows_from_inputs(sizes, flow.tensor(node.outputs[0])))
+
+    def attempt() -> tuple[SizedModel, list[Kept]] | None:
+        editor = editors.pop() if editors else Editor(model, flow.trace)
+        if not (cuts := planner.plan(partial(_may_round_differently, editor, flow))):
+            return None
         write(editor, flow, cuts, planner.measures)
-        try:
-            is_unmerging = len(cuts) > 1 and cuts[0].region is cuts[1].region
-            return editor.finish(check), [] if is_unmerging else list(map(_kept, cuts))
-        except DroppedChecks as refusal:
-            if flow.barred.issuperset(checking := [node.index for node in refusal.nodes]):
-                raise
-            flow.barred.update(checking)
-            editor = Editor(model, flow.trace)
-    return None
+        is_unmerging = len(cuts) > 1 and cuts[0].region is cuts[1].region
+        return editor.finish(check), [] if is_unmerging else list(map(_kept, cuts))
 
-
-def _follows_from_inputs(flow: Flow, sizes: SizeBuilder, measure: Node) -> bool:
-    fact = flow.tensor(measure.outputs[0])
-    return fact.dtype == INT64 and is_known(fact) and sizes.can_build(fact)
+    return keeping_checks(attempt, flow.barred)
 
 
 def _may_round_differently(editor: Editor, flow: Flow, member: Member) -> bool:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
 import onnx_ir as ir
 
+from shapewise.analysis.flow import Flow
 from shapewise.graph.dtypes import INT64
+from shapewise.graph.records import Node
+from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.engine.edit import Edit, qualified_name
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.registry import rule
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.engine.surgery import Replacements, dead_after
 from shapewise.rewrite.rules.shape_arithmetic import is_known
+
+MEASURES = ("Shape", "Size")
+_Key = TypeVar("_Key")
 
 
 @rule("SizesFromInputs", whole_graph=True)
@@ -40,9 +50,24 @@ def shapes_from_inputs(edit: Edit) -> Replacements | None:
     """Compute an activation's Shape from the graph's inputs, so that it need not exist whole."""
     if edit.graph is not edit.main_graph or edit.opset < 10:
         return None
-    builder, replacements = SizeBuilder(edit), Replacements()
-    for node in edit.graph:
-        reads_activation = qualified_name(node) in ("Shape", "Size") and node.inputs[0] not in edit.graph.inputs
-        if reads_activation and is_known(fact := edit.fact(node.outputs[0])) and builder.can_build(fact):
-            replacements[node.outputs[0]] = builder.tensor(fact)
-    return replacements or None
+    builder = SizeBuilder(edit)
+    measures = (x for x in edit.graph if qualified_name(x) in MEASURES and x.inputs[0] not in edit.graph.inputs)
+    facts = {node.outputs[0]: edit.fact(node.outputs[0]) for node in measures}
+    return Replacements(rebuilt_measures(builder, facts)) or None
+
+
+def follows_from_inputs(builder: SizeBuilder, measure: Tensor) -> bool:
+    """Whether the value of a Shape or a Size can be had without the tensor that it reads."""
+    return is_known(measure) and builder.can_build(measure)
+
+
+def rebuilt_measures(builder: SizeBuilder, measures: Mapping[_Key, Tensor]) -> dict[_Key, ir.Value]:
+    """A new value for each of these results of Shape and Size nodes that follows from the inputs."""
+    return {key: builder.tensor(fact) for key, fact in measures.items() if follows_from_inputs(builder, fact)}
+
+
+def replace_measures(editor: Editor, builder: SizeBuilder, flow: Flow, nodes: Iterable[Node]) -> None:
+    """For a pass: that rule, on these nodes alone. The new nodes go where the editor stands."""
+    measures = {node.outputs[0]: flow.tensor(node.outputs[0]) for node in nodes}
+    for name, value in rebuilt_measures(builder, measures).items():
+        editor.replace(name, value)

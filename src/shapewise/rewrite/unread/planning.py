@@ -10,6 +10,7 @@ from shapewise.analysis.flow import Flow, Member
 from shapewise.dims import Size, le
 from shapewise.graph.records import Node
 from shapewise.opkit.trace import Trace
+from shapewise.rewrite.rules.input_sizes import MEASURES
 from shapewise.rewrite.unread.cuts import ChannelFlow, Cut, cuts_behind, unmerged
 from shapewise.rewrite.unread.picks import Pick, hull, picks_in
 from shapewise.rewrite.unread.savings import Savings
@@ -40,7 +41,7 @@ class Planner:
     def excuse_measures(self, can_replace: Callable[[Node], bool]) -> None:
         """A Shape or a Size does not need its tensor whole, if its value can be had from the model's inputs."""
         for node in self.flow.nodes:
-            is_measure = node.signature.qualified_name in ("Shape", "Size") and node.inputs[0] in self.flow.producer
+            is_measure = node.signature.qualified_name in MEASURES and node.inputs[0] in self.flow.producer
             if is_measure and can_replace(node):
                 self.flow.consumers[node.inputs[0]].remove(node)
                 self.measures.setdefault(node.inputs[0], []).append(node)

@@ -20,6 +20,7 @@ from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.engine.workspace import SMALL_BYTES
 from shapewise.rewrite.memory.tiles import Span, add_tile
+from shapewise.rewrite.rules.input_sizes import replace_measures
 from shapewise.rewrite.rules.layout.slices import Cut as Bounds
 from shapewise.rewrite.rules.layout.slices import sliced
 from shapewise.rewrite.unread.cuts import Cut
@@ -29,10 +30,8 @@ from shapewise.rewrite.unread.picks import Pick, Rows
 def write(editor: Editor, flow: Flow, cuts: Sequence[Cut], measures: Mapping[str, Sequence[Node]]) -> None:
     """`measures` are the Shape nodes, by the tensor that they read, whose values can be had from the inputs."""
     editor.go_to(flow.trace.graph, "unread/sizes")
-    sizes = SizeBuilder(editor)
-    for node in dict.fromkeys(node for cut in cuts for node in cut.region.replaced):
-        for measure in (each for name in node.outputs for each in measures.get(name, ())):
-            editor.replace(measure.outputs[0], sizes.tensor(flow.tensor(measure.outputs[0])))
+    replaced = (name for cut in cuts for node in cut.region.replaced for name in node.outputs)
+    replace_measures(editor, SizeBuilder(editor), flow, (each for name in replaced for each in measures.get(name, ())))
     for cut in cuts:
         editor.go_to(flow.trace.graph, f"{cut.picks[0].output}/rows")
         tiles = add_tile(editor, flow, cut.region, _span(editor, flow, cut), partial(_rows_of, editor, flow, cut))

@@ -37,7 +37,5 @@ def key_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
     # The kernel would scale the bias too, and the lowest float would overflow if it were divided by the scale first.
     scale = node.attributes.get_float("scale", 0.0) or (hidden // heads) ** -0.5
     queries = widened(edit.add("Mul", q, float(scale)), edit.store(1, "float32"))
-    is_by_head = edit.fact(row).shape[1] != 1
-    column = edit.add("Transpose", row, perm=[0, 3, 1, 2]) if is_by_head else edit.add("Reshape", row, [0, -1, 1, 1])
-    keys_with_bias = widened(k, column)
+    keys_with_bias = widened(k, edit.add("Transpose", row, perm=[0, 3, 1, 2]))
     return edit.add("com.microsoft.MultiHeadAttention", queries, keys_with_bias, v, num_heads=heads, scale=1.0)
