@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 import shapewise as sw
 from shapewise.rewrite.quantizing import quantizer, spilling
-from shapewise.rewrite.quantizing.forms import Quantized
+from shapewise.rewrite.quantizing.forms import Form, Quantized
 
 from support.cli import refusal, run, run_json
 from support.encoder import encoder, operators_in, operators_when_loaded, with_weights
@@ -174,7 +174,7 @@ def test_a_product_with_outliers_gets_no_single_range(options, form):
     assert forms_of(result) == {"dynamic": 1, form: 1}
 
 
-@pytest.mark.parametrize(("offset", "forms"), [(0, {"blocks_4": 1}), (10, {"blocks_8_float": 1}), (60, {})])
+@pytest.mark.parametrize(("offset", "forms"), [(0, {"blocks_4": 1}), (60, {})])
 def test_a_product_gets_the_bits_that_it_needs(offset, forms):
     """As in GPT-2's output layer: loud activations add the same to every score, and multiply each rounding error."""
     text = "(float[n,64] x) => (float[n,48] y) { loud = Mul(x, gain)  y = MatMul(loud, w) }"
@@ -182,6 +182,12 @@ def test_a_product_gets_the_bits_that_it_needs(offset, forms):
     with_array(proto, "w", lambda w: np.concatenate([np.full((1, 48), 0.1, "f"), w[1:]]))
     result = sw.optimize(proto, "DeadCode", quantize="int4")
     assert forms_of(result) == forms and (forms or "outliers" in reasons_of(result)["w"])
+
+
+def test_int4_falls_back_to_8_bits(monkeypatch):
+    monkeypatch.setitem(quantizer._MOST_ERROR, Form.BLOCKS_4, 0.01)  # noqa: SLF001
+    result = sw.optimize(proto := built(), quantize="int4")
+    assert forms_of(result) == {"blocks_8": 1} and error_of(proto, result.model, {"x": normal(5, 64)}) < BOUNDS["int8"]
 
 
 def test_outliers_in_the_given_inputs_count():

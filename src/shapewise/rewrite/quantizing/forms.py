@@ -25,7 +25,6 @@ class Form(StrEnum):
     COLUMNS = "columns"  # a scale a column, for weights that are dequantised
     BLOCKS_4 = "blocks_4"  # a scale for each block of a column, and for each block of a row of the activations
     BLOCKS_8 = "blocks_8"
-    BLOCKS_8_FLOAT = "blocks_8_float"  # the activations stay in float
 
     @property
     def has_blocks(self) -> bool:
@@ -94,8 +93,6 @@ def rounded_weight(matrix: NDArray[Any], form: Form) -> NDArray[Any]:
 
 def rounded_activations(rows: NDArray[Any], form: Form, extremes: tuple[Any, Any]) -> NDArray[Any]:
     """What the kernel makes of some rows of a tensor with these extremes. onnxruntime may run COLUMNS in blocks."""
-    if form is Form.BLOCKS_8_FLOAT:
-        return rows
     if form is not Form.DYNAMIC:
         return _unpacked(_in_blocks(rows.T, 8, form.block(rows.shape[1])), 8)[: rows.shape[1]].T
     _, tensors = quantizers()

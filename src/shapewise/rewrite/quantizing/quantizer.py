@@ -24,24 +24,17 @@ from shapewise.rewrite.quantizing.trials import Trials
 from shapewise.rewrite.quantizing.writing import Writer
 from shapewise.rewrite.request import Request
 
-# The error that one product may have. Most have a third of it, but in DYNAMIC, where half have more.
-_MOST_ERROR = {
-    Form.DYNAMIC: 0.035,
-    Form.COLUMNS: 0.08,
-    Form.BLOCKS_4: 0.3,
-    Form.BLOCKS_8: 0.06,
-    Form.BLOCKS_8_FLOAT: 0.08,
-}
+# The error that one product may have. In DYNAMIC half have more, but at 5% a real classifier's logits were 16% off.
+_MOST_ERROR = {Form.DYNAMIC: 0.035, Form.COLUMNS: 0.08, Form.BLOCKS_4: 0.3, Form.BLOCKS_8: 0.08}
 _MOST_IN_MEMORY = 1 << 25  # bytes of quantised weights
 
 
 def _forms_for(request: Request) -> list[Form]:
     """The fastest first. In int8 a standard model stays standard."""
-    wide = [Form.BLOCKS_8, Form.BLOCKS_8_FLOAT]
     if request.quantize == "int4":
-        return [Form.BLOCKS_4, *wide]
+        return [Form.BLOCKS_4, Form.BLOCKS_8]
     dynamic = [] if request.budget else [Form.DYNAMIC]  # one range for all rows cannot be tiled
-    return dynamic + (wide if request.options.runtime == ONNXRUNTIME else [Form.COLUMNS])
+    return [*dynamic, Form.BLOCKS_8 if request.options.runtime == ONNXRUNTIME else Form.COLUMNS]
 
 
 class Quantizer:

@@ -25,7 +25,6 @@ _HOW = {
     Form.COLUMNS: "MatMul, by weights that are dequantised",
     Form.BLOCKS_4: "MatMulNBits, in 4 bits",
     Form.BLOCKS_8: "MatMulNBits, in 8 bits",
-    Form.BLOCKS_8_FLOAT: "MatMulNBits, in 8 bits, with the activations in float",
 }
 _ERROR_COLUMNS: Sequence[tuple[str, Kind]] = (
     ("Output", "name"),

@@ -135,7 +135,7 @@ def _objection_to_reader(node: Node, at: int, ids: set[str]) -> str | None:
         is_embedding = node.inputs[1] in ids and node.attribute("axis", 0) in (0, -2)
         return None if is_embedding else "it is a table that no token id looks up, as of positions"
     if node.op_type in _CONVOLUTIONS:
-        return "a convolution is slower in integers, unless quantize_static calibrates it on real data"
+        return "a convolution is no faster in integers, unless quantize_static calibrates it on real data"
     if node.op_type == "QuantizeLinear":
         return "the graph quantises it already"
     return f"{node.op_type} reads it, and only the weights of MatMul, Gemm and Gather are quantised"

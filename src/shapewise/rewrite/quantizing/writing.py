@@ -15,7 +15,7 @@ from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.quantizing.forms import Form, Quantized, values_of_bytes
 from shapewise.rewrite.quantizing.sites import Site, Stored
 
-_IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers
+_IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers. At any other it is far slower
 _SCALES_BY_AXIS_FROM = _SPLIT_BY_INPUT_FROM = 13  # opsets
 
 
@@ -109,9 +109,8 @@ class Writer:
     def _by_blocks(self, site: Site, weight: _Written) -> ir.Value:
         rows, columns = site.weight.shape[0], self._editor.fact(weight.scales).fixed_shape[0]
         sizes = {"K": rows, "N": columns, "bits": weight.form.bits, "block_size": weight.form.block(rows)}
-        level = None if weight.form is Form.BLOCKS_8_FLOAT else _IN_INT8
         operands = self._left(site), weight.numbers, weight.scales
-        return self._editor.add("com.microsoft.MatMulNBits", *operands, **sizes, accuracy_level=level)
+        return self._editor.add("com.microsoft.MatMulNBits", *operands, **sizes, accuracy_level=_IN_INT8)
 
     def _by_floats(self, site: Site, weight: _Written) -> ir.Value:
         """onnxruntime can fuse DequantizeLinear only with a product's own weight. The other form it folds."""
