@@ -9,6 +9,8 @@ from shapewise.io.source import load
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.runtime.comparison import compare
 from shapewise.runtime.session import IsolatedSession, RunRefused, Session, open_session
+from shapewise.runtime.terms import Terms
+from shapewise.runtime.verification import Verifier
 
 from support.cli import DECODER, run, saved
 from support.models import model
@@ -161,12 +163,28 @@ def scaling(op_type, factor):
     ],
 )
 def test_a_difference_is_judged_against_the_noise_of_the_original(gain, fault, outcome):
-    text = f"(float[4,64] x) => (y) <float k = {{{gain:.1f}}}> {{ big = Mul(x, k) s = Sin(big) y = Neg(s) }}"
+    """The sine is in a body, so that no comparison in stretches gets round it."""
+    text = f"""(float[4,64] x) => (y) <float k = {{{gain:.1f}}}, bool on = {{1}}>
+    {{ big = Mul(x, k)
+    s = If<then_branch = a () => (p) {{ p = Sin(big) }}, else_branch = b () => (q) {{ q = Cos(big) }}>(on)
+    y = Neg(s) }}"""
     errors = {"fails": (sw.VerificationError, "differs"), "cannot": (sw.UsageError, "cannot verify.*may be rounding")}
     error, message = errors.get(outcome, (None, None))
     with pytest.raises(error, match=message) if error else nullcontext():
         found = sw.optimize(model(text), scaling("Neg", 1 + fault), verify=True).verification
         assert (found.noise > 0, len(found.limits)) == (outcome != "tolerance", outcome == "in part")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"), [(2e-7, 0, None), (1e-3, 0, "input 0 of the Sin"), (2e-7, 1e-3, "output 'y'")]
+)
+def test_a_model_that_magnifies_rounding_is_compared_in_stretches(before, after, message):
+    text = """(float[4,64] x) => (y) <float k = {{{:.1f}}}, float m = {{{:.7f}}}>
+    {{ t = Tanh(x) phase = Mul(t, k) s = Sin(phase) y = Mul(s, m) }}"""
+    judge = Verifier(sw.analyze(model(text.format(1e8, 1))).inner, {}, Terms())
+    with pytest.raises(sw.VerificationError, match=f"in stretches.*{message}") if message else nullcontext():
+        found = judge.verify(load(model(text.format(1e8 * (1 + before), 1 + after))))
+        assert found.noise > 0.1 and found.pinned_error < 1e-6 and not found.limits
 
 
 def test_the_users_tolerance_replaces_the_usual_one():

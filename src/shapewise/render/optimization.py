@@ -125,6 +125,8 @@ def draw_verification(page: Page, verification: Verification, what: str = "the o
         page.paragraph(f"{figures} by {verification.noise:.0e}.", "dim")
     if (sharper := verification.unrounded_error) is not None:
         page.paragraph(f"With the activations of both kept in float, they agree {_closeness(sharper)}.", "dim")
+    if (sharper := verification.pinned_error) is not None:
+        page.paragraph(f"Between the nodes that magnify rounding, they agree {_closeness(sharper)}.", "dim")
     if verification.same_draws:
         page.paragraph("Both models got the same random draws.", "dim")
     for sizes in verification.runs:

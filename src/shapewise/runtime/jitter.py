@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
-from shapewise.analysis import SizedModel
 from shapewise.graph.dtypes import FLOAT
 from shapewise.opkit.trace import Trace
 from shapewise.runtime.stand_ins import StandIn, copy_of, graphs_in, replace_nodes
@@ -25,9 +24,9 @@ _INEXACT = """
 """
 
 
-def jittered(model: SizedModel) -> ModelProto:
+def jittered(proto: ModelProto, trace: Trace) -> ModelProto:
     """Each inexact float32 result is multiplied by a factor and by its inverse, which moves some last bits."""
-    proto, floats, inexact = copy_of(model.source.proto), _floats_in(model.trace), _INEXACT.split()
+    proto, floats, inexact = copy_of(proto), _floats_in(trace), _INEXACT.split()
 
     def stand_in(node: NodeProto) -> StandIn | None:
         if node.op_type not in inexact or not node.output or node.output[0] not in floats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from math import inf
@@ -17,6 +17,7 @@ from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.runtime.buffers import Buffers, runs_of
 from shapewise.runtime.comparison import NOISE_FACTOR, TOLERANCES, Comparison, compare
+from shapewise.runtime.pins import Pins
 from shapewise.runtime.reference import Case, Reference
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, Session
 from shapewise.runtime.trials import Expectation
@@ -24,6 +25,7 @@ from shapewise.runtime.unrounded import rounds_activations
 from shapewise.runtime.varied import Outputs
 
 COARSE = TOLERANCES[2]  # allowed where activations are rounded to 8 bits
+NOTABLE = 1e-2  # noise that would hide a fault of this size calls for a sharper comparison
 WIDE_FACTOR = 10  # times the noise, in a comparison that backs up a sharper one. Noise has a long tail
 
 
@@ -38,6 +40,8 @@ class Check(NamedTuple):
         parts = [f"at {spelt(case.sizes)}"]
         if self.form.is_unrounded:
             parts.append("with both models' activations kept in float")
+        if self.form.cut:
+            parts.append("compared in stretches")
         if self.optimised:
             parts.append("with onnxruntime's optimisations on")
         return ", ".join(parts)
@@ -48,7 +52,7 @@ class Difference(VerificationError):
 
     def __init__(self, check: Check, case: Case, what: str) -> None:
         super().__init__(f"{check.where(case)}, {what}")
-        self.check = check
+        self.check, self.case = check, case
 
 
 class Noisy(NamedTuple):
@@ -72,12 +76,21 @@ class Findings:
     noisy: list[Noisy] = field(default_factory=list)
     random: set[str] = field(default_factory=set)  # outputs that could not be compared
     unrunnable: bool = False  # with onnxruntime's optimisations on, the original fails where the result does
+    pinned: Findings | None = None  # of the noisy cases, compared in stretches
 
 
 class Verdict(NamedTuple):
     written: Findings  # of both models as they are written
     optimised: Findings  # with onnxruntime's optimisations on
     unrounded: Findings | None = None  # with activations in float, where that was needed and possible
+
+    @property
+    def pinned(self) -> Findings | None:
+        return (self.unrounded or self.written).pinned
+
+    @property
+    def sharpest(self) -> Findings:
+        return self.pinned or self.unrounded or self.written
 
 
 class _Misses(NamedTuple):
@@ -99,7 +112,7 @@ class Judge:
 
     def __init__(self, model: SizedModel, tolerance: float | None, buffers: Buffers | None) -> None:
         self.reference, self._tolerance, self._buffers = Reference(model), tolerance, buffers
-        self._is_quantised = rounds_activations(model.source.proto)
+        self._model, self._is_quantised = model, rounds_activations(model.source.proto)
         self._unrounded = Reference(model, is_unrounded=True)
         self._least = least_tolerance(model)
 
@@ -109,14 +122,17 @@ class Judge:
         sharp = None
         if self._is_quantised and (written.values or optimised.values) and not written.refusals:
             sharp = self._without_rounding(after, cases)
-        found = self._explained(Check(self.reference, is_backup=sharp is not None), written)
+        if sharp:
+            found = self._explained(Check(self.reference, is_backup=True), written)
+        else:
+            found = self._strictly(self.reference, after, written)
         return Verdict(found, self._explained(Check(self.reference, optimised=True, is_backup=True), optimised), sharp)
 
-    def repeats(self, difference: Difference, after: Source, cases: Sequence[Case]) -> bool:
-        """Whether the comparison that showed a difference shows one in this model too."""
+    def repeats(self, difference: Difference, after: Source) -> bool:
+        """Whether the check and the case that showed a difference show one in this model too."""
         check = difference.check
         try:
-            (misses,) = self._misses(check.form, after, cases, [check.optimised])
+            (misses,) = self._misses(check.form, after, [difference.case], [check.optimised])
             self._explained(check, misses)
         except Difference:
             return True
@@ -132,11 +148,37 @@ class Judge:
             return None
         if self._tolerance is not None:  # the user's is for the models as they are
             return None
-        written, optimised = self._misses(self._unrounded, after, cases, (False, True))
+        return self._sharply(self._unrounded, after, cases)
+
+    def _strictly(self, form: Reference, after: Source, misses: _Misses) -> Findings:
+        """The check that decides. Where the noise is great, it leaves that to one in stretches, if there is one."""
+        wide = self._explained(Check(form, is_backup=True), misses)
+        if not form.cut and any(each.hidden > NOTABLE for each in wide.noisy):
+            cases = list(dict.fromkeys(each.case for each in wide.noisy))
+            if pinned := self._in_stretches(after, cases, is_unrounded=form.is_unrounded):
+                return replace(wide, pinned=pinned)
+        return self._explained(Check(form), misses)
+
+    def _in_stretches(self, after: Source, cases: Sequence[Case], *, is_unrounded: bool) -> Findings | None:
+        """None where the models share no node that could be the cause of the noise."""
+        if not (pins := Pins(self._model, after.proto)) or any(case.derive for case in cases):
+            return None
+        tapped, pinned = (Reference(self._model, is_unrounded=is_unrounded, cut=x) for x in (pins.tapped, pins.pinned))
+        try:
+            tapped.run(cases)
+        except (ModelError, RunRefused):
+            return None
+        for case, outputs in tapped.outputs.items():
+            pinned.outputs[replace(case, feeds=case.feeds | pins.feeds(outputs))] = outputs
+        return self._sharply(pinned, after, list(pinned.outputs))
+
+    def _sharply(self, form: Reference, after: Source, cases: Sequence[Case]) -> Findings | None:
+        """In a form of our own making, so that a failure to run is not the result's fault."""
+        written, optimised = self._misses(form, after, cases, (False, True))
         if written.refusals:
             return None
-        found = self._explained(Check(self._unrounded), written)
-        self._explained(Check(self._unrounded, optimised=True, is_backup=True), optimised._replace(refusals={}))
+        found = self._strictly(form, after, written)
+        self._explained(Check(form, optimised=True, is_backup=True), optimised._replace(refusals={}))
         return found
 
     @working_on("Running the rewritten model")

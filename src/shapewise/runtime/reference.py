@@ -49,16 +49,21 @@ class Noise(NamedTuple):
 class Reference:
     """The original in one form. It is loaded only when something new is asked, and is not kept."""
 
-    def __init__(self, model: SizedModel, *, is_unrounded: bool = False) -> None:
-        self._model, self.is_unrounded, self.draws = model, is_unrounded, Draws(model.source.proto)
+    def __init__(
+        self, model: SizedModel, *, is_unrounded: bool = False, cut: Callable[[ModelProto], ModelProto] | None = None
+    ) -> None:
+        """`cut` gives a model more inputs and outputs, as those of `Pins` do."""
+        self._model, self.is_unrounded, self.cut = model, is_unrounded, cut
+        self.draws = Draws(model.source.proto)
         self.outputs: dict[Case, Outputs] = {}
         self._optimised: dict[Case, Outputs | None] = {}
         self._noise: dict[Case, Noise] = {}
 
-    def in_this_form(self, proto: ModelProto) -> ModelProto:
+    def in_this_form(self, proto: ModelProto, *, with_jitter: bool = False) -> ModelProto:
         """Any model, with the original's draws. Raises ModelError where it has no such form."""
-        fixed = self.draws.fixed(proto)
-        if (form := unrounded(fixed) if self.is_unrounded else fixed) is None:
+        proto = self.cut(proto) if self.cut else proto
+        proto = self.draws.fixed(jittered(proto, self._model.trace) if with_jitter else proto)
+        if (form := unrounded(proto) if self.is_unrounded else proto) is None:
             raise ModelError("its activations cannot be kept in float")
         return form
 
@@ -88,14 +93,17 @@ class Reference:
     def noise(self, cases: Collection[Case]) -> Mapping[Case, Noise]:
         if missing := [case for case in cases if case not in self._noise]:
             self._noise |= {case: Noise({}, set()) for case in missing}
-            form, source = jittered(self._model), self._model.source
-            with suppress(ModelError), open_session(self.in_this_form(form), source) as session:
+            source = self._model.source
+            with (
+                suppress(ModelError),
+                open_session(self.in_this_form(source.proto, with_jitter=True), source) as session,
+            ):
                 self._noise |= {case: self._noise_of(case, session) for case in missing}
         return self._noise
 
     def _noise_of(self, case: Case, session: Session) -> Noise:
         def run(jitter: Arrays, nudge: float) -> Outputs:
-            return case.expected(lambda feeds: session.run(_nudged(feeds, nudge) | jitter))
+            return case.expected(lambda feeds: session.run(_nudged(feeds, self._model.inputs, nudge) | jitter))
 
         farthest: dict[str, tuple[float, Any]] = {}
         for at, jitter in enumerate(jitters()):
@@ -115,9 +123,10 @@ class Reference:
         return any(operator is None or operator.random for operator in operators)
 
 
-def _nudged(feeds: Arrays, sign: float) -> Arrays:
-    """With each float moved to its neighbour. Whole numbers stay, since they may be counts, flags or a mask."""
-    floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f" and sign}
+def _nudged(feeds: Arrays, names: Collection[str], sign: float) -> Arrays:
+    """With these floats moved to a neighbour. Whole numbers stay, since they may be counts, flags or a mask."""
+    arrays = {name: x for name, x in feeds.items() if name in names and isinstance(x, np.ndarray)}
+    floats = {name: x for name, x in arrays.items() if x.dtype.kind == "f" and sign}
     moved = {name: np.nextafter(x, np.full_like(x, sign * np.inf)) for name, x in floats.items()}
     return feeds | {name: np.where(x == np.round(x), x, moved[name]) for name, x in floats.items()}
 

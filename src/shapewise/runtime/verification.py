@@ -18,7 +18,7 @@ from shapewise.progress import working_on
 from shapewise.runtime.buffers import Buffers, runs_of
 from shapewise.runtime.comparison import count_finite
 from shapewise.runtime.feeds import feeds_like
-from shapewise.runtime.judge import Difference, Judge, Noisy, Verdict
+from shapewise.runtime.judge import NOTABLE, Difference, Judge, Noisy, Verdict
 from shapewise.runtime.reference import Case
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, open_session
 from shapewise.runtime.terms import Terms
@@ -26,8 +26,7 @@ from shapewise.runtime.trials import Expectation, Trial, trials_for
 from shapewise.runtime.varied import Arrays, InputMaker, count_lost
 
 _ORDINARY_CASES = 2  # the second has no sizes of 1
-# The size of a fault that the original's noise would hide: above the first it is a limit, above the second a refusal.
-_NOTABLE, _VACUOUS = 1e-2, 0.25
+_VACUOUS = 0.25  # where noise would hide a fault of this size, nothing is verified
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Verification:
     is_of_float: bool = False  # `error` is of the model before it was quantised. The quantised one ran at those sizes
     noise: float = 0  # the original's error against itself, where the tolerance alone was not met
     unrounded_error: float | None = None  # with the activations of both models kept in float, where that was needed
+    pinned_error: float | None = None  # in stretches between the nodes that magnify rounding, likewise
     same_draws: bool = False  # the model draws random numbers, and both got the same ones
 
 
@@ -77,19 +77,20 @@ class Verifier:
     def verify(self, after: Source) -> Verification:
         """Raises VerificationError on a difference, and UsageError where the comparison shows too little."""
         verdict = self._judge.verdict(after, self.cases)
-        written, sharpest = verdict.written, verdict.unrounded or verdict.written
+        written = verdict.written
         return Verification(
             tuple(case.sizes for case in self.cases if case in self.original.outputs),
             written.error,
-            (*self._limits, *self._uncompared(verdict), *_hidden_by_noise(sharpest.noisy)),
+            (*self._limits, *self._uncompared(verdict), *_hidden_by_noise(verdict.sharpest.noisy)),
             noise=max((each.found.noise for each in written.noisy if not each.found.is_unsteady), default=0),
             unrounded_error=verdict.unrounded.error if verdict.unrounded else None,
+            pinned_error=verdict.pinned.error if verdict.pinned else None,
             same_draws=self.original.draws.are_stored,
         )
 
     def repeats(self, error: VerificationError, after: Source) -> bool:
         """Whether this model fails as the one did for which `verify` raised that error."""
-        return isinstance(error, Difference) and self._judge.repeats(error, after, self.cases)
+        return isinstance(error, Difference) and self._judge.repeats(error, after)
 
     @working_on("Running the quantised model")
     def require_running(self, after: Source) -> None:
@@ -141,13 +142,15 @@ class Verifier:
             raise UsageError(f"cannot verify: {reason}; give inputs under which that is not so, with --inputs")
         if random:
             yield limit
+        if unsteady := dict.fromkeys(each.name for each in verdict.written.noisy if each.found.is_unsteady):
+            yield f"these outputs differ in integers or in shape, as rounding alone makes them: {', '.join(unsteady)}"
         if verdict.optimised.unrunnable:
             yield "with onnxruntime's optimisations on, the original and the result both fail at some of these sizes"
 
 
 def _hidden_by_noise(noisy: Sequence[Noisy]) -> Iterator[str]:
     """Raises UsageError where the original's noise would hide even a gross fault."""
-    if not noisy or (worst := max(noisy, key=lambda each: each.hidden)).hidden <= _NOTABLE:
+    if not noisy or (worst := max(noisy, key=lambda each: each.hidden)).hidden <= NOTABLE:
         return
     where = f"at {spelt(worst.case.sizes)}, output {worst.name!r}"
     if worst.hidden <= _VACUOUS:
