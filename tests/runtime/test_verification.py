@@ -205,6 +205,12 @@ def test_the_commands_take_the_users_inputs(tmp_path, command):
     assert "go with --verify" in run(*words, "--inputs", arrays).err
 
 
+def test_the_users_inputs_may_be_text():
+    proto = model("(string[N] s) => (y) { f = Cast<to = 1>(s) y = Neg(f) }")
+    with pytest.raises(sw.VerificationError, match=r"2\.5 instead of -2\.5"):
+        sw.optimize(proto, wrong("Neg"), verify={"s": np.array(["2.5", "1"])})
+
+
 def test_a_fault_that_only_the_users_inputs_show():
     proto, rule = model("(float[N] x) => (y) <float top = {99}> { y = Min(x, top) }"), wrong("Min")
     sw.optimize(proto, rule, verify=True)

@@ -33,6 +33,8 @@ _WITHOUT_WEIGHTS = """
 
 
 def optimized(request: Request, terms: Terms | None) -> Optimization:
+    if terms:
+        terms.narrowed(request.before)  # bad inputs are refused before the passes take their time
     if request.options.shared_cache:
         require_shareable(request)
     request.before.source.fetch_data_files()

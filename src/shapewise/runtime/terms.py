@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shapewise.analysis import SizedModel
 from shapewise.errors import UsageError, import_extra
+from shapewise.graph.dtypes import STRING
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Terms:
             return None
         import_extra("onnxruntime", "check")
         return cls({} if verify is True else verify, read_tolerance(tolerance))
+
+    def narrowed(self, model: SizedModel) -> SizedModel:
+        """Raises where the inputs do not suit the model. Of text, the analysis takes only the shape."""
+        texts = {name: x.shape for name, x in self.arrays.items() if x.dtype.kind in "UO"}
+        shapes = {name: shape for name, shape in texts.items() if name in model.inputs and model.dtype(name) == STRING}
+        return model.with_inputs({**self.inputs, **shapes}) if self.inputs else model
 
     @property
     def arrays(self) -> dict[str, NDArray[Any]]:

@@ -60,7 +60,7 @@ class Verifier:
         long: Set[str] = frozenset(),
         buffers: Buffers | None = None,
     ) -> None:
-        analysis = before.with_inputs(terms.inputs) if terms.inputs else before
+        analysis = terms.narrowed(before)
         missing = before.source.missing_files()
         self._limits = ["the weights' file is missing, so both models ran with made-up weights"] if missing else []
         trials = trials_for(before, analysis, at, self._limits, excused, long)
