@@ -52,6 +52,7 @@ class Session:
         if not optimised:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it would slow a busy machine down
         try:
             self._session = self._runtime.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
