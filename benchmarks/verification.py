@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 from common import print_header, print_row
 from decoder import export_decoder
 from huggingface_hub import hf_hub_download
