@@ -43,9 +43,10 @@ class Trials:
         with suppress(ModelError), open_session(proto, model.source, sorted(names)) as session:
             for inputs in ({}, request.inputs) if request.inputs else ({},):
                 with suppress(Unmeasured):
-                    tensors = sample_run(request.before, inputs, session.run).outputs
+                    # The feeds must stay alive: an output that is an input may share its memory.
+                    sample = sample_run(request.before, inputs, session.run)
                     for node in products:
-                        left = tensors[node.inputs[0]]
+                        left = sample.outputs[node.inputs[0]]
                         self._seen[node] += _sampled(left.T if node.attribute("transA") else left)
 
     def error(self, site: Site, matrix: NDArray[Any], form: Form) -> float | None:
