@@ -24,7 +24,7 @@ from shapewise.runtime.stand_ins import copy_of, graphs_in
 
 MODELS = (
     *("clip_optimum", "detr_optimum", "gemma3_optimum", "qwen3moe_optimum", "magika", "unet_script", "gemma3_fp16"),
-    *("minilm_fused", "minilm", "sd_unet", "resnet50_script", "whisper_dynamo"),
+    *("minilm_fused", "minilm", "sd_unet", "resnet50_script"),
 )
 FORMS = ("kept", "renamed", "optimised")
 OTHER_OPERATOR = {

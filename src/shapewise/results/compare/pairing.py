@@ -259,7 +259,8 @@ class Pairing:
         if any(self._is_another(x, self.pairs.get(y.name), own) for x, y in computed):
             return  # the node reads other tensors, or the same in another order
         for first, second in computed:
-            if second.origin and not self._is_better(self.pairs.get(second.name), first, own):
+            is_other_constant = not second.inputs and first.shape != second.shape
+            if second.origin and not is_other_constant and not self._is_better(self.pairs.get(second.name), first, own):
                 self._place(first, second)
 
     def _is_another(self, facing: Recorded, pair: Pair | None, reader: Recorded) -> bool:
