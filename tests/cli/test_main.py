@@ -119,5 +119,5 @@ def test_ctrl_c_is_quiet(monkeypatch):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_offers_a_checkpoint_where_the_command_takes_one(command):
-    needs_onnx = command in ("annotate", "optimize", "reshape", "check", "compare", "bench")
+    needs_onnx = command in ("annotate", "optimize", "reshape", "check", "bench")
     assert ("a folder with config.json" in " ".join(run(command, "--help").out.split())) != needs_onnx

@@ -36,6 +36,9 @@ def test_a_decoder_goes_from_shards_to_a_folder_that_equals_torch(tmp_path, caps
     assert greatest_error(model, session) < 1e-4
     model.model.layers[1].mlp.up_proj.weight.data *= 1.05
     assert greatest_error(model, session) > 1e-3
+    assert main(["compare", str(source), str(out / "model.onnx")]) == 0
+    model.save_pretrained(other := tmp_path / "other")
+    assert sw.compare(other, out / "model.onnx").first_difference.a.module == "model.layers.1.mlp.up_proj"
 
 
 KINDS = "key", "value"

@@ -121,6 +121,20 @@ def test_axes_are_inferred_from_examples_and_tied_only_where_they_must_be():
     np.testing.assert_array_equal(outputs["output.queries"], feeds["queries"])
 
 
+class Nested(torch.nn.Module):
+    def forward(self, batch, levels):
+        return batch["image"] - levels[0], levels[1] * 2
+
+
+def test_inputs_in_containers_are_named_by_their_paths_which_compare_follows():
+    result = sw.export(Nested(), {"batch": {"image": ("n", 3)}, "levels": [("n", 3), ("m",)]})
+    assert (result.after.inputs, result.after.outputs) == (
+        ("batch.image", "levels.0", "levels.1"),
+        ("output.0", "output.1"),
+    )
+    assert sw.compare(Nested(), result).passed
+
+
 @pytest.mark.parametrize(
     ("module", "inputs", "options", "message"),
     [

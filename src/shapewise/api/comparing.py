@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from shapewise.analysis.derivation import WhatIf
-from shapewise.analysis.loading import load_any
+from shapewise.analysis.loading import checkpoint_at, load_any
 from shapewise.api.analysis import Analysis, analyze
 from shapewise.api.optimizing import Optimized
 from shapewise.errors import ShapeError, UsageError, import_extra
+from shapewise.io.checkpoint import Location
 from shapewise.results.compare.result import Compare
 from shapewise.results.compare.sides import ModuleSide, OnnxSide, Side
 from shapewise.runtime.terms import read_tolerance
@@ -28,7 +29,8 @@ def compare(
 ) -> Compare:
     """Run two models on the same inputs, and find the first tensor from which a difference in their outputs comes.
 
-    Each is an ONNX model, given as for `analyze`, or as an Analysis or an Optimized. One may be a torch module.
+    Each is an ONNX model, given as for `analyze`, or as an Analysis or an Optimized. One may be a torch module,
+    or a checkpoint, which is called as `export` calls it.
     In `inputs` an array or a torch tensor is fed as it is, a tuple is a shape, and any other argument of a module's
     `forward` is passed on. The other inputs are made up, at the sizes of `at` or else at a few.
     `tolerance` replaces the error that is allowed for floats, which is relative to an element's and a typical size.
@@ -38,7 +40,9 @@ def compare(
     tolerance = read_tolerance(tolerance)
     import_extra("onnxruntime", "check")
     models, given = {"A": a, "B": b}, {name: _without_torch(value) for name, value in (inputs or {}).items()}
-    in_onnx = {letter: _onnx_side(letter, each) for letter, each in models.items() if not _is_module(each)}
+    checkpoints = {letter: found for letter, each in models.items() if (found := checkpoint_at(each))}
+    in_torch = {*checkpoints, *(letter for letter, each in models.items() if _is_module(each))}
+    in_onnx = {letter: _onnx_side(letter, each) for letter, each in models.items() if letter not in in_torch}
     if not in_onnx:
         raise UsageError("one of the two must be an ONNX model: torch.testing.assert_close compares two modules")
     if not any(side.model for side in in_onnx.values()):
@@ -48,9 +52,20 @@ def compare(
     for letter in models.keys() - in_onnx:
         (export,) = in_onnx.values()
         settings = {name: x for name, x in given.items() if name not in export.names and not isinstance(x, np.ndarray)}
-        sides[letter] = ModuleSide(letter, models[letter], {name: (inputs or {})[name] for name in settings})
+        module, title = models[letter], type(models[letter]).__name__
+        if checkpoint := checkpoints.get(letter):
+            module, title = _checkpoint_like(export, checkpoint), checkpoint.address
+        sides[letter] = ModuleSide(letter, title, module, {name: (inputs or {})[name] for name in settings})
         given = {name: value for name, value in given.items() if name not in settings}
     return Compare(sides["A"], sides["B"], at or {}, given, tolerance)
+
+
+def _checkpoint_like(export: OnnxSide, checkpoint: Location) -> object:
+    import_extra("torch", "export")
+    from shapewise.exporting.architectures import module_like
+
+    graph = export.source.proto.graph
+    return module_like({each.name for each in (*graph.input, *graph.output)}, checkpoint)
 
 
 def _is_module(model: object) -> bool:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from shapewise.errors import UsageError, not_found
-from shapewise.exporting.decoders import Decoder, NoCacheError
-from shapewise.exporting.exportable import Exportable
+import torch
+
+from shapewise.errors import ModelError, UsageError, not_found
+from shapewise.exporting.decoders import PAST, PRESENT, Decoder, NoCacheError
+from shapewise.exporting.exportable import AsModule, Exportable
 from shapewise.exporting.forward import Forward
 from shapewise.exporting.parts import DecoderPart, EncoderPart
+from shapewise.exporting.weights import load_checkpoint
+from shapewise.io.checkpoint import Location
 from shapewise.torch.checkpoints.building import fetching_nothing
 from shapewise.torch.checkpoints.inputs import content_of
 from shapewise.torch.checkpoints.tracing import is_decoder
@@ -36,6 +41,16 @@ def exportable_of(model: Any, part: str | None) -> Exportable:
     elif left := [name for name in content_of(model) if name not in exportable.inputs and "decoder_" not in name]:
         exportable.notes = [f"It takes no {' or '.join(left)}, which the model can"]
     return exportable
+
+
+def module_like(export: Collection[str], checkpoint: Location) -> torch.nn.Module:
+    """The checkpoint, with the interface of the export that has these inputs and outputs."""
+    model, missing = load_checkpoint(checkpoint)
+    if missing:
+        raise ModelError(f"{checkpoint.address} has no weights for {min(missing)}")
+    markers = {"decoder": f"{PAST}.0.decoder.key", "encoder": f"{PRESENT}.0.encoder.key"}
+    part = next((part for part, name in markers.items() if name in export), None)
+    return AsModule(exportable_of(model, part if model.config.is_encoder_decoder else None))
 
 
 def _whole(model: Any) -> Exportable:

@@ -161,7 +161,7 @@ class _Runs:
     def _fails_without_data(self, point: Point) -> bool:
         try:
             with self._exportable.untouched(), blaming_its_line("torch fails"), dry_run():
-                self._exportable.call(self._exportable.zeros_at(point))
+                self._exportable.call_eagerly(self._exportable.zeros_at(point))
         except ModuleError as error:
             return not needs_data(error.__cause__)
         return False

@@ -86,6 +86,10 @@ class Decoder(Exportable):
             logits, cache = self._step(tokens, cache)
         return {"logits": logits} | {f"{PRESENT}.{name}": x for name, x in self._held(cache).items()}
 
+    def call_eagerly(self, inputs: Tensors) -> Tensors:
+        with transformers_patches():  # under which a sliding window keeps every token
+            return self.call(inputs)
+
     def _held(self, cache: Any) -> Tensors:
         return dict(zip(self._states, held_by({CACHE: cache}, list(self._states.values()))))
 
@@ -110,18 +114,14 @@ class Decoder(Exportable):
         for name, state in self._states.items():
             feeds[f"{PAST}.{name}"] = torch.zeros(state.shape(every["batch"], 0), dtype=state.dtype, device=self.device)
         feeds |= constant
-        with self.running(), transformers_patches():
-            presents = self.call(feeds | earlier) if every["past"] else {}
+        with self.running():
+            presents = self.call_eagerly(feeds | earlier) if every["past"] else {}
             feeds |= {name.replace(PRESENT, PAST): x for name, x in presents.items() if name != "logits"}
-            return Case(sizes, as_arrays(feeds), as_arrays(self.call(feeds) | {"logits": logits}))
+            return Case(sizes, as_arrays(feeds), as_arrays(self.call_eagerly(feeds) | {"logits": logits}))
 
     def _context(self, sizes: Point, seed: int) -> tuple[Tensors, Tensors]:
         """What each step takes beside the tokens, and the pasts that no step changes."""
         return {}, {}
-
-    def run(self, feeds: Any) -> Any:
-        with transformers_patches():
-            return super().run(feeds)
 
     def _text(self, batch: int, past: int, seq: int, seed: int) -> tuple[Tensors, Tensors]:
         """The inputs for the earlier tokens and for the new ones. Rows after the first are padded on the left."""

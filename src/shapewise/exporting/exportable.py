@@ -17,7 +17,7 @@ from shapewise.runtime.session import RunRefused
 from shapewise.runtime.varied import Arrays, InputMaker
 from shapewise.torch.arguments import Input
 from shapewise.torch.exporting import ModuleError, blaming_its_line
-from shapewise.torch.snapshot import Snapshot
+from shapewise.torch.snapshot import Snapshot, copy_state
 
 Point: TypeAlias = Mapping[str, int]
 Tensors: TypeAlias = dict[str, torch.Tensor]
@@ -47,6 +47,10 @@ class Exportable(ABC):
     @abstractmethod
     def call(self, inputs: Tensors) -> Tensors:
         """What is traced."""
+
+    def call_eagerly(self, inputs: Tensors) -> Tensors:
+        """The same, outside the exporter's patches."""
+        return self.call(inputs)
 
     def points(self) -> list[Point]:
         """Sizes that matter to this kind of model. Without any, sizes around the example's are chosen."""
@@ -93,9 +97,7 @@ class Exportable(ABC):
     def untouched(self) -> Iterator[None]:
         """The module as it was given, in evaluation mode. What a run changes is undone, in buffers too."""
         with self._snapshot.restored(), torch.no_grad():
-            for each in self.module.modules():
-                for name, buffer in list(each.named_buffers(recurse=False)):
-                    vars(each)["_buffers"][name] = buffer.clone()
+            copy_state(self.module)
             yield
 
     @contextmanager
@@ -109,17 +111,31 @@ class Exportable(ABC):
 
     def run(self, feeds: Arrays) -> Arrays:
         with self.running():
-            return as_arrays(self.call(self.as_tensors(feeds)))
+            return as_arrays(self.call_eagerly(self.as_tensors(feeds)))
 
     def run_twice(self, feeds: Arrays) -> Arrays:
         """The outputs of the second call, which shows whether the module keeps state."""
         with self.running():
-            self.call(self.as_tensors(feeds))
-            return as_arrays(self.call(self.as_tensors(feeds)))
+            self.call_eagerly(self.as_tensors(feeds))
+            return as_arrays(self.call_eagerly(self.as_tensors(feeds)))
 
     def as_tensors(self, arrays: Arrays) -> Tensors:
         """Copies, since a module may write into its inputs."""
         return {name: torch.tensor(x, device=self.device) for name, x in arrays.items()}
+
+
+class AsModule(torch.nn.Module):
+    """It takes the inputs of the export by name, and has the model's submodules under their own paths."""
+
+    def __init__(self, exportable: Exportable) -> None:
+        super().__init__()
+        self._exportable: Callable[[], Exportable] = lambda: exportable
+        for name, child in exportable.module.named_children():
+            self.add_module(name, child)
+
+    def forward(self, **inputs: torch.Tensor) -> Tensors:
+        with self._exportable().untouched():
+            return self._exportable().call_eagerly(inputs)
 
 
 def as_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
 from shapewise.analysis import SizedModel
 from shapewise.cost.modules import SCOPES_KEY
 from shapewise.dims import symbols_of
 from shapewise.io.source import Source
-from shapewise.io.tensors import INLINE_BYTES, RAW_DATA
-from shapewise.io.weights import SkippedWeights, stamp_of
+from shapewise.io.spill import Spill
+from shapewise.io.tensors import INLINE_BYTES
 from shapewise.progress import working_on
 from shapewise.torch.arguments import Input
 
@@ -32,20 +29,12 @@ def stored(model: ir.Model, name: str, inputs: Mapping[str, Input], outputs: Seq
     _drop_traces(model)
     _name_interface(model, inputs, outputs)
     _transpose_weights(model.graph)
-    folder = TemporaryDirectory(prefix="shapewise-", ignore_cleanup_errors=True)
-    skipped = SkippedWeights(Path(folder.name, "weights"), (0, 0, 0), owner=folder)
-    with skipped.file.open("wb") as stream:
-        for value in _weights_of(model.graph):
-            tensor, start = cast(ir.Tensor[Any], value.const_value), stream.tell()
-            tensor.tofile(stream)
-            location = skipped.location_for(RAW_DATA)
-            value.const_value = ir.ExternalTensor(
-                location, start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
-            )
-    skipped = replace(skipped, stamp=stamp_of(skipped.file.stat()))
+    spill = Spill()
+    for value in _weights_of(model.graph):
+        value.const_value = spill.tensor_of(_array_of(value))
     proto = ir.serde.serialize_model(model)
     proto.graph.ClearField("value_info")  # they are in torch's own symbols
-    return Source(proto, skipped=skipped if skipped.fields else None)
+    return Source(proto, spilled=(spill.finish(),))
 
 
 def _weights_of(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -94,7 +83,7 @@ def _transpose_weights(graph: ir.Graph) -> None:
         orders = {tuple(x.attributes.get_ints("perm") or ()) if x.op_type == "Transpose" else () for x in readers}
         if len(orders) > 1 or not (order := orders.pop()) or any(x.outputs[0].is_graph_output() for x in readers):
             continue
-        weight.const_value = tensor = _transposed(weight, order)
+        weight.const_value = tensor = ir.Tensor(_array_of(weight).transpose(order))  # a view
         weight.shape = tensor.shape
         for node in readers:
             node.outputs[0].replace_all_uses_with(weight)
@@ -102,10 +91,9 @@ def _transpose_weights(graph: ir.Graph) -> None:
             node.graph.remove(node, safe=True)
 
 
-def _transposed(weight: ir.Value, order: Sequence[int]) -> ir.LazyTensor:
-    old = cast(ir.Tensor[Any], weight.const_value)
-    shape = ir.Shape([old.shape[axis] for axis in order])
-    return ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(old.numpy().transpose(order))), old.dtype, shape)
+def _array_of(weight: ir.Value) -> NDArray[Any]:
+    assert weight.const_value is not None
+    return weight.const_value.numpy()
 
 
 def declare_outputs(model: SizedModel) -> None:

@@ -76,12 +76,6 @@ class SkippedWeights:
     stamp: Stamp
     token: str = field(default_factory=new_token)
     fields: dict[str, int] = field(default_factory=dict)  # each location given out, and its field's number
-    owner: object = None  # of a temporary file, which lasts as long as this does
-
-    def location_for(self, number: int) -> str:
-        """For references to data that is encoded as the field with this number."""
-        self.fields[location := f"{self.token}{number}"] = number
-        return location
 
     def skip(self, data: wire.Buffer) -> bytes:
         """The serialised model with references in place of its large tensors' data."""
@@ -110,8 +104,9 @@ class SkippedWeights:
             # Reading one header can map megabytes around it, which would add up to much of the file.
             data.madvise(mmap.MADV_DONTNEED)
         number, at, body, stop = found
-        reference = TensorProto()
-        point_to(reference, self.location_for(number), body, stop - body)
+        reference, location = TensorProto(), f"{self.token}{number}"
+        self.fields[location] = number
+        point_to(reference, location, body, stop - body)
         return [data[start:at], data[stop:end], reference.SerializeToString()]
 
     def span(self, tensor: TensorProto) -> Span | None:

@@ -10,20 +10,22 @@ import torch
 
 
 def named_outputs(result: Any, inputs: Container[str]) -> dict[str, torch.Tensor]:
-    """Under such names as `logits`, `feature_maps.0` and `output`. None has the name of an input."""
-    return {f"output.{name}" if name in inputs else name: each for name, each in _named(result)}
+    """Under such names as `logits`, `feature_maps.0`, `output` and `output.0`. None has the name of an input."""
+    is_unnamed = isinstance(result, torch.Tensor | list | tuple) and not hasattr(result, "_fields")
+    named = tensors_in(result, "output" if is_unnamed else "")
+    return {f"output.{name}" if name in inputs else name: each for name, each in named}
 
 
-def _named(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        value = dict(zip(value._fields, value))
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each with its path, such as `logits` or `hidden_states.0`."""
+    items: Any = ()
     if isinstance(value, torch.Tensor):
-        yield path or "output", value
+        yield path, value
     elif isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from _named(each, f"{path}.{key}" if path else str(key))
+        items = value.items()
     elif isinstance(value, list | tuple):
-        for at, each in enumerate(value):
-            yield from _named(each, f"{path or 'output'}.{at}")
+        items = zip(getattr(value, "_fields", range(len(value))), value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+    for key, each in items:
+        yield from tensors_in(each, f"{path}.{key}" if path else str(key))

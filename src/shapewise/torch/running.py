@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from types import FrameType
@@ -18,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shapewise.graph.recording import Origin, Recording, Store
-from shapewise.torch.snapshot import Snapshot
+from shapewise.torch.outputs import named_outputs, tensors_in
+from shapewise.torch.snapshot import Snapshot, copy_state
 
 
 def as_array(tensor: torch.Tensor) -> Any:
@@ -30,21 +30,6 @@ def as_array(tensor: torch.Tensor) -> Any:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError):
         return None
-
-
-def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Each with its path, such as `logits` or `hidden_states.0`, in the order in which an export has them."""
-    items: Any = ()
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = zip(getattr(value, "_fields", range(len(value))), value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
-    for key, each in items:
-        yield from tensors_in(each, f"{path}.{key}" if path else str(key))
 
 
 class ModuleRunner:
@@ -68,10 +53,11 @@ class ModuleRunner:
 
     def parameters_for(self, names: Sequence[str]) -> dict[str, str | None]:
         """The keyword for each of an export's inputs: its own name, or the next free one. None passes it in order."""
-        free = [name for name in self._positional if name not in (*names, *self._settings)]
+        roots = [name.partition(".")[0] for name in names]
+        free = [name for name in self._positional if name not in (*roots, *self._settings)]
         found: dict[str, str | None] = {}
-        for name in names:
-            if name in self.keywords:
+        for name, root in zip(names, roots):
+            if root in self.keywords:  # `batch.image` is a path into that argument
                 found[name] = name
             elif free and (free[0] in self._required or not self._takes_any):
                 found[name] = keyword if (keyword := free.pop(0)) in self.keywords else None
@@ -109,22 +95,27 @@ class ModuleRunner:
         keywords = self.parameters_for(list(feeds))
         in_order = [tensors[name] for name, keyword in keywords.items() if keyword is None]
         by_keyword = {keyword: tensors[name] for name, keyword in keywords.items() if keyword}
+        for root in {name.partition(".")[0] for name in by_keyword if "." in name}.intersection(self.keywords):
+            by_keyword[root] = _nested({x: by_keyword.pop(x) for x in list(by_keyword) if x.startswith(f"{root}.")})
         if in_order:  # then those before them cannot have keywords
             in_order[:0] = [by_keyword.pop(name) for name in self._positional if name in by_keyword]
         with self._snapshot.restored(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            _copy_state(self._module)
+            copy_state(self._module)
             torch.default_generator.manual_seed(next(self._seeds))  # a module that draws then shows it
             with mode:
                 result = self._module(*in_order, **by_keyword, **self._settings)
-            return {name or "output": tensor for name, tensor in tensors_in(result)}
+            return named_outputs(result, feeds)
 
 
-def _copy_state(module: torch.nn.Module) -> None:
-    """A snapshot shares its tensors' memory, and `forward` may write to a counter or a cache."""
-    for each in module.modules():
-        for holder in (vars(each), vars(each).get("_buffers")):
-            if isinstance(holder, dict):
-                holder.update({name: x.clone() for name, x in holder.items() if type(x) is torch.Tensor})
+def _nested(by_path: Mapping[str, Any]) -> Any:
+    """The container whose tensors have these paths, which all start alike. Numbered entries make a list."""
+    parts: dict[str, dict[str, Any]] = {}
+    for path, tensor in by_path.items():
+        if not (rest := path.partition(".")[2]):
+            return tensor
+        parts.setdefault(rest.partition(".")[0], {})[rest] = tensor
+    entries = {key: _nested(each) for key, each in parts.items()}
+    return list(entries.values()) if list(entries) == list(map(str, range(len(entries)))) else entries
 
 
 class _Recorder(TorchFunctionMode):

@@ -62,6 +62,14 @@ class Snapshot:
         return value
 
 
+def copy_state(module: torch.nn.Module) -> None:
+    """A snapshot shares its tensors' memory, and `forward` may write to a counter or a cache."""
+    for each in module.modules():
+        for holder in (vars(each), vars(each).get("_buffers")):
+            if isinstance(holder, dict):
+                holder.update({name: x.clone() for name, x in holder.items() if type(x) is torch.Tensor})
+
+
 def _holds_settings(value: object) -> bool:
     """The standard library's objects, such as loggers and queues, serve the whole process and are left alone."""
     is_own = type(value).__module__.partition(".")[0] not in sys.stdlib_module_names

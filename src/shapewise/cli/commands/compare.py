@@ -13,7 +13,12 @@ from shapewise.errors import ShapeError
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s A B [options]"
-    parser.add_argument("a", metavar="A", help="the reference: an .onnx or .onnxtxt file, or hf://owner/repo/path.onnx")
+    parser.add_argument(
+        "a",
+        metavar="A",
+        help="the reference: an .onnx or .onnxtxt file, hf://owner/repo/path.onnx,"
+        " or a checkpoint: a folder with config.json, or hf://owner/repo",
+    )
     parser.add_argument("b", metavar="B", help="the model that should give the same outputs")
     add_inputs_option(parser, "your own inputs, in place of made-up ones")
     parser.add_argument("--tolerance", type=float, metavar="ERROR", help="the relative error to allow, such as 1e-3")
@@ -43,7 +48,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _read(path: str, options: argparse.Namespace) -> shapewise.Analysis | str:
-    """The path itself where the model runs at no size. The comparison then shows where it goes wrong."""
+    """The path itself for a checkpoint, or where the model runs at no size. The comparison then shows where."""
+    from shapewise.analysis.loading import checkpoint_at
+
+    if checkpoint_at(path):
+        return path
     try:
         return analysed(path, options)
     except ShapeError:

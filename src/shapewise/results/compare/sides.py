@@ -142,10 +142,10 @@ class OnnxSide:
 class ModuleSide:
     """`settings` are the arguments of its `forward` that are no tensors."""
 
-    def __init__(self, letter: str, module: Any, settings: Mapping[str, object]) -> None:
+    def __init__(self, letter: str, name: str, module: Any, settings: Mapping[str, object]) -> None:
         from shapewise.torch.running import ModuleRunner
 
-        self.letter, self.name, self.runner = letter, type(module).__name__, ModuleRunner(module, settings)
+        self.letter, self.name, self.runner = letter, name, ModuleRunner(module, settings)
         self.tolerance = max(TOLERANCES[max(self.runner.float_bytes, 2)], ACROSS_RUNTIMES)
 
     def run(self, feeds: Values) -> Values:

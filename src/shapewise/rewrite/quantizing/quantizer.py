@@ -14,12 +14,12 @@ from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import opset_of
 from shapewise.errors import ModelError
 from shapewise.graph.records import Graph
+from shapewise.io.spill import Spill
 from shapewise.rewrite.engine.edit import MISSING_WEIGHTS, Refusal
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
 from shapewise.rewrite.quantizing.forms import Form, Quantized, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
-from shapewise.rewrite.quantizing.spilling import Spill
 from shapewise.rewrite.quantizing.trials import Trials
 from shapewise.rewrite.quantizing.writing import Writer
 from shapewise.rewrite.request import Request

@@ -1,4 +1,4 @@
-"""Where large quantised weights wait until the model is written."""
+"""Where large new weights wait until the model is written."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import helper
@@ -32,7 +33,7 @@ class Spill:
         try:
             with self._file.open("ab") as stream:
                 offset = stream.tell()
-                stream.write(array.data)
+                stream.write(np.ascontiguousarray(array).data)
         except OSError as error:
             raise LimitError(f"cannot write {self._file}: {error.strerror}. Set TMPDIR to a folder with room") from None
         dtype, shape = ir.DataType(helper.np_dtype_to_tensor_dtype(array.dtype)), ir.Shape(array.shape)
