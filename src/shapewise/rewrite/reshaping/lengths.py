@@ -28,7 +28,7 @@ from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.engine.size_builder import SizeBuilder
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts
 from shapewise.rewrite.reshaping.factors import Factor, Factors
-from shapewise.rewrite.reshaping.folding import Folder
+from shapewise.rewrite.reshaping.grids.folding import Folder
 from shapewise.rewrite.reshaping.keep_only import raise_keep_only_doubts
 from shapewise.rewrite.reshaping.layouts import Layout, Layouts, plain, whole
 from shapewise.rewrite.reshaping.numbers import Numbers

@@ -18,13 +18,13 @@ from shapewise.opkit.registry import elementwise_operators
 from shapewise.opkit.tensor import Tensor
 from shapewise.rewrite.reshaping.constants import LITERALS
 from shapewise.rewrite.reshaping.doubts import Doubts
+from shapewise.rewrite.reshaping.grids.uses import are_anchors, counts_classes, is_a_stride, longer_side, normaliser
 from shapewise.rewrite.reshaping.idioms import is_explained, scaled_scores
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness, OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.stated import INDEXING, is_data
 from shapewise.rewrite.reshaping.stored import MOVING, SMALL_TENSOR, Stored, is_weight, tolerance_of, values_and_steps
-from shapewise.rewrite.reshaping.uses import are_anchors, counts_classes, is_a_stride, longer_side, normaliser
 from shapewise.rewrite.reshaping.visit import Visit, is_known
 
 # Attributes that name axes, types or the widths of weights, and those that `windows` looks at.

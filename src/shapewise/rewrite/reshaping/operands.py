@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from shapewise.dims import symbols_of
+from shapewise.rewrite.reshaping.grids.pieces import is_flattened
 from shapewise.rewrite.reshaping.layouts import whole
-from shapewise.rewrite.reshaping.pieces import is_flattened
 from shapewise.rewrite.reshaping.readings import Nearness
 from shapewise.rewrite.reshaping.stated import is_data
 from shapewise.rewrite.reshaping.stored import is_weight

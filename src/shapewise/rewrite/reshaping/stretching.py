@@ -16,13 +16,13 @@ from shapewise.opkit.indexing import Part
 from shapewise.opkit.node_map import Action
 from shapewise.opkit.walked import WalkedNode
 from shapewise.rewrite.reshaping.constants import at_other_sizes, is_like_a_mask, is_uniform, stored_array
-from shapewise.rewrite.reshaping.folding import Folder
-from shapewise.rewrite.reshaping.grids import lines_of, shows_levels
+from shapewise.rewrite.reshaping.grids.folding import Folder
+from shapewise.rewrite.reshaping.grids.forms import lines_of, shows_levels
+from shapewise.rewrite.reshaping.grids.pieces import is_flattened, pieces_of
+from shapewise.rewrite.reshaping.grids.regridding import regridded
+from shapewise.rewrite.reshaping.grids.tables import resized_again, resized_by_scales
 from shapewise.rewrite.reshaping.layouts import Layout, part_of, plain, through_view, whole
-from shapewise.rewrite.reshaping.pieces import is_flattened, pieces_of
-from shapewise.rewrite.reshaping.regridding import regridded
 from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
-from shapewise.rewrite.reshaping.tables import resized_again, resized_by_scales
 from shapewise.rewrite.reshaping.visit import Visit
 
 _DEEPEST = 200  # nodes, which keeps the recursion within Python's limit

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from shapewise.dims import Size, Substitution, maximum, symbol, symbols_of
 from shapewise.rewrite.reshaping.constants import FEWEST_TO_TELL
 from shapewise.rewrite.reshaping.factors import Factor
+from shapewise.rewrite.reshaping.grids.pieces import Piece, is_flattened, pieces_of
 from shapewise.rewrite.reshaping.layouts import Layout
-from shapewise.rewrite.reshaping.pieces import Piece, is_flattened, pieces_of
 from shapewise.rewrite.reshaping.readings import OldSizes, is_round
 from shapewise.rewrite.reshaping.visit import Visit
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 from shapewise.dims import maximum, symbol
 from shapewise.graph.records import Node
-from shapewise.rewrite.reshaping.grids import axis_of
+from shapewise.rewrite.reshaping.grids.forms import axis_of
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
 from shapewise.rewrite.reshaping.visit import Visit
 

@@ -12,7 +12,7 @@ from onnx import helper
 
 from shapewise.dims import Size
 from shapewise.rewrite.reshaping.constants import positions
-from shapewise.rewrite.reshaping.grids import (
+from shapewise.rewrite.reshaping.grids.forms import (
     CELL,
     IN_PIXELS,
     NORMALISED,
@@ -24,10 +24,10 @@ from shapewise.rewrite.reshaping.grids import (
     is_surely_normalised,
     lines_of,
 )
+from shapewise.rewrite.reshaping.grids.pieces import joined, vector
+from shapewise.rewrite.reshaping.grids.sides import may_be_pixels, may_be_shares, side_entries
 from shapewise.rewrite.reshaping.layouts import Layout
-from shapewise.rewrite.reshaping.pieces import joined, vector
 from shapewise.rewrite.reshaping.readings import Nearness
-from shapewise.rewrite.reshaping.sides import may_be_pixels, may_be_shares, side_entries
 from shapewise.rewrite.reshaping.stored import tolerance_of, values_and_steps
 from shapewise.rewrite.reshaping.visit import Visit
 

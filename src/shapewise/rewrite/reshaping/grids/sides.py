@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shapewise.rewrite.reshaping.grids import Axis, Line
+from shapewise.rewrite.reshaping.grids.forms import Axis, Line
 
 Level = Sequence[tuple[Axis, NDArray[Any]]]  # for each axis of one level, the sides along it, in pixels
 _BOX = 4  # numbers: a centre, and then its sides

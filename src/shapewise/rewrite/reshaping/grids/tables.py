@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from shapewise.dims import Size
 from shapewise.graph.dtypes import FLOAT
 from shapewise.rewrite.engine.building import with_element
+from shapewise.rewrite.reshaping.grids.pieces import Piece, is_flattened, joined, pieces_of, vector
 from shapewise.rewrite.reshaping.layouts import Layout, whole
-from shapewise.rewrite.reshaping.pieces import Piece, is_flattened, joined, pieces_of, vector
 from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.visit import Visit
 

@@ -1,0 +1,1 @@
+"""Making grids, anchors and position tables again at a new size."""
