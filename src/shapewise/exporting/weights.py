@@ -18,6 +18,7 @@ from shapewise.progress import working_on
 from shapewise.torch.checkpoints.building import build_model, fetching_nothing, read_entries
 from shapewise.torch.checkpoints.settings import quantization_settings
 from shapewise.torch.exporting import blaming_its_line
+from shapewise.torch.patches.internals import reading_without_maps
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -31,7 +32,12 @@ def load_checkpoint(location: Location) -> tuple[Any, set[str]]:
     entries.pop("transformers_weights", None)  # it may name any file
     empty = build_model(entries, location.config, torch.float32)
     _fetch_and_check(location)
-    with blaming_its_line(f"cannot load {location.address}"), fetching_nothing(), _without_progress_bars():
+    with (
+        blaming_its_line(f"cannot load {location.address}"),
+        fetching_nothing(),
+        reading_without_maps(),
+        _without_progress_bars(),
+    ):
         model, found = type(empty).from_pretrained(
             folder,
             config=empty.config,

@@ -25,6 +25,7 @@ def serve(path: Path) -> None:
             answer = error
         pickle.dump(answer, answers)
         answers.flush()
+        del answer  # an error may hold the session, which the next request may replace
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -24,6 +25,7 @@ from shapewise.graph.dtypes import FLOATS, INT8, UINT8
 from shapewise.io.save import PROTOBUF_BYTES, save
 from shapewise.io.source import Source
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
+from shapewise.runtime.resident import release_freed_memory
 from shapewise.runtime.runner import FATAL_ONLY, reason_of
 from shapewise.runtime.runner import RunRefused as RunRefused
 from shapewise.runtime.stand_ins import all_nodes, copy_of
@@ -36,9 +38,19 @@ _STURDY_FROM = (1, 32)  # earlier releases have many more such kernels
 _UNREADABLE = re.compile(r"bfloat|float[48]|int[24]\b|complex|optional|sparse", re.IGNORECASE)
 
 
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no base class
+        traceback.clear_frames(error.__traceback__)  # or whoever keeps the refusal keeps the session's weights
+        raise RunRefused(reason_of(error)) from None
+
+
 class Session:
     def __init__(self, path: Path, optimised: bool = False) -> None:
         self._runtime, self._path = import_extra("onnxruntime", "check"), path
+        self._is_large = path.with_name(f"{path.name}.data").exists()
         self._session: Any = None
         self._optimised: bool | None = None
         self.load(optimised)
@@ -52,6 +64,7 @@ class Session:
         if not optimised:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
+        options.enable_cpu_mem_arena = False  # one output that is kept would keep the whole arena
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it would slow a busy machine down
         try:
             self._session = self._runtime.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
@@ -61,29 +74,27 @@ class Session:
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def close(self) -> None:
-        self._session = self._optimised = None
+        was_loaded, self._session, self._optimised = self._session is not None, None, None
+        if was_loaded and self._is_large:
+            release_freed_memory()  # or the next model, in a child process or a mapped file, would come on top
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """Each output as an array, or as a list for a sequence."""
-        try:
+        with _as_refusal():
             return dict(zip(self.outputs, self._session.run(None, dict(feeds))))
-        except Exception as error:
-            raise RunRefused(reason_of(error)) from None
 
     def run_readable(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """As `run`, without the outputs of types that numpy lacks."""
         names = [each.name for each in self._session.get_outputs() if not _UNREADABLE.search(each.type)]
-        try:
+        with _as_refusal():
             return dict(zip(names, self._session.run(names, dict(feeds)))) if names else {}
-        except Exception as error:
-            raise RunRefused(reason_of(error)) from None
 
     def run_in_place(self, feeds: Mapping[str, NDArray[Any]], pairs: Mapping[str, str]) -> dict[str, Any]:
         """As `run`, with each input in `pairs` bound to the same buffer as its output."""
         binding, wrap = self._session.io_binding(), self._runtime.OrtValue.ortvalue_from_numpy
         arrays = {name: np.array(x, order="C") for name, x in feeds.items()}
         others = [name for name in self.outputs if name not in pairs.values()]
-        try:
+        with _as_refusal():
             for name in others:
                 binding.bind_output(name)
             for name, array in arrays.items():
@@ -92,8 +103,6 @@ class Session:
                     binding.bind_ortvalue_output(pairs[name], value)
             self._session.run_with_iobinding(binding)
             results = dict(zip(others, binding.copy_outputs_to_cpu()))
-        except Exception as error:
-            raise RunRefused(reason_of(error)) from None
         return results | {output: arrays[name] for name, output in pairs.items()}
 
     def types_and_shapes(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
@@ -102,11 +111,9 @@ class Session:
             arrays = {name: x for name, x in self.run(feeds).items() if isinstance(x, np.ndarray)}
             return {name: (helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in arrays.items()}
         wrap = self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type
-        try:
+        with _as_refusal():
             values = {name: wrap(x, helper.np_dtype_to_tensor_dtype(x.dtype)) for name, x in feeds.items()}
             results = zip(self.outputs, self._session.run_with_ort_values(self.outputs, values))
-        except Exception as error:
-            raise RunRefused(reason_of(error)) from None
         return {name: (x.element_type(), tuple(x.shape())) for name, x in results if x.has_value() and x.is_tensor()}
 
 

@@ -46,27 +46,36 @@ class InputMaker:
         return feeds | {name: x.astype(feeds.get(name, x).dtype) for name, x in self.given.items()}
 
     def varied(self, inputs: Mapping[str, Fact], run: Run, seed: int) -> tuple[Arrays, Outputs]:
-        """Start from plain inputs, and randomise each as long as the model still runs and gives no more NaNs.
+        """Random inputs. Where the model refuses those or gives NaNs, as many are random as it can take.
 
-        Raises RunRefused where it does not run on the plain ones.
+        Raises RunRefused where it does not run on plain ones either.
         """
+        feeds = self.plain(inputs, 1, seed)
+        groups = self._choices(feeds, seed)
+        with suppress(RunRefused):
+            usual = _with(feeds, {name: x for choices in groups if choices for name, x in choices[0].items()})
+            if not count_lost(outputs := run(usual)):
+                return usual, outputs
         try:
-            outputs = run(feeds := self.plain(inputs, 1, seed))
+            outputs = run(feeds)
         except RunRefused:
             outputs = run(feeds := self.plain(inputs, 0, seed))
-        rng = np.random.default_rng(seed)
-        free = {name: x for name, x in feeds.items() if name not in (*self.given, *self.all_ones) and x.size}
-        floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
-        groups = [[floats]] if floats else []
-        groups += [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]
         for choices in groups:
             for choice in choices:
-                changed = feeds | {name: np.asarray(x, feeds[name].dtype) for name, x in choice.items()}
+                changed = _with(feeds, choice)
                 with suppress(RunRefused):
                     if count_lost(results := run(changed)) <= count_lost(outputs):
                         feeds, outputs = changed, results
                         break
         return feeds, outputs
+
+    def _choices(self, plain: Arrays, seed: int) -> list[list[dict[str, Any]]]:
+        """Values to try, the best first: for all floats together, and for each input of integers."""
+        rng = np.random.default_rng(seed)
+        free = {name: x for name, x in plain.items() if name not in (*self.given, *self.all_ones) and x.size}
+        floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
+        integers = [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]
+        return [[floats], *integers] if floats else integers
 
     def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator, seed: int) -> list[dict[str, Any]]:
         masks = self.model.roles.masks
@@ -84,6 +93,10 @@ class InputMaker:
     @cached_property
     def _reads_masks_as_lengths(self) -> bool:
         return any(name == "GroupQueryAttention" for _, name in operators_in(self.model.source.proto))
+
+
+def _with(feeds: Arrays, values: Mapping[str, Any]) -> Arrays:
+    return feeds | {name: np.asarray(x, feeds[name].dtype) for name, x in values.items()}
 
 
 def count_lost(outputs: Outputs) -> int:

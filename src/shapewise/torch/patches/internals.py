@@ -161,6 +161,13 @@ def transformers_attributes(*changes: tuple[object, str, object]) -> Any:
     return import_module("transformers.exporters.utils").patch_attributes(patches)
 
 
+def reading_without_maps() -> Any:
+    """transformers maps a checkpoint's files, whose pages would then stay resident beside the converted weights."""
+    loading = import_module("transformers.modeling_utils")
+    opened = loading.safe_open
+    return patch.object(loading, "safe_open", lambda *given, **named: opened(*given, **named | {"backend": "pread"}))
+
+
 def visible_tolist() -> Any:
     """A fake tensor's `tolist` passes through torch function modes, as a real one's does."""
     fake, overrides = import_module("torch._subclasses.fake_tensor").FakeTensor, import_module("torch.overrides")
