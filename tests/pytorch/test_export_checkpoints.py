@@ -99,6 +99,18 @@ def test_files_beside_the_result_are_replaced_only_if_an_export_put_them_there(t
     assert texts == {"config.json": "mine", "preprocessor_config.json": "second"}
 
 
+def test_an_export_into_the_checkpoint_takes_nothing_of_it(tmp_path):
+    checkpoint("resnet", source := tmp_path / "source")
+    (source / "vocab.txt").write_text("mine")
+    before = {each: each.read_bytes() for each in source.iterdir()}
+    (result := sw.export(source, verify=False)).save(source)
+    with pytest.raises(sw.UsageError, match=r"neither a folder nor an \.onnx file"):
+        result.save(source / "model.safetensors")
+    tiny_model("convnext").save_pretrained(tmp_path / "other")
+    (other := sw.export(tmp_path / "other", verify=False)).save(source)
+    assert other.not_copied == ["config.json"] and all(each.read_bytes() == data for each, data in before.items())
+
+
 def without_head(folder):
     weights = load_file(folder / "model.safetensors")
     save_file({key: x.clone() for key, x in weights.items() if key != "classifier.1.weight"}, folder / "other")

@@ -1,6 +1,7 @@
 """`export` of modules. Expected values come from the modules themselves."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -59,11 +60,15 @@ def test_a_baked_size_is_an_error_with_its_line_unless_it_is_fixed():
         lambda y: y * 2 if y.shape[1] > 700 else y,
         lambda y: y * 2 if y.shape[0] == 1 else y,
         lambda y: y * 2 if y.shape[1] > 10**11 else y,
+        lambda y: y * 2 if y.shape[0] > 9 and y.shape[1] > 200 else y,
+        lambda y: y * 2 if all([y.shape[0] > 9, y.shape[1] > 200]) else y,
+        lambda y: y * 2 if y.shape[1] ** 0.5 > 20 else y,
+        lambda y: y[:, : int(y.shape[1] // 64)],
     ],
-    ids=["long", "one", "too long to run"],
+    ids=["long", "one", "too long to run", "nested", "combined", "root", "formula as a number"],
 )
 def test_a_branch_on_a_size_is_refused(after):
-    with pytest.raises(sw.VerificationError, match=r"test at test_export_modules.py:\d+ \(lambda y|at batch=1, "):
+    with pytest.raises(sw.VerificationError, match=r"test_export_modules.py:\d+ \(lambda y"):
         sw.export(Module(after), SHAPES)
 
 
@@ -71,6 +76,29 @@ def test_the_general_side_of_a_branch_is_found():
     module = Module(lambda y: torch.nn.functional.pad(y, (0, 0, 0, -y.shape[1] % 4)) if y.shape[1] % 4 else y)
     result = sw.export(module, [(torch.randn(2, 8, 4),), (torch.randn(3, 12, 4),)])
     assert_equal_at(result, module, (1, 4, 4), (2, 5, 4))
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = torch.nn.LSTM(4, 2, batch_first=True, bidirectional=True)
+        self.encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+    def forward(self, x):
+        causal = torch.nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return self.encoder(self.recurrent(x)[0], causal) / math.sqrt(x.shape[1])
+
+
+def test_the_layers_of_torch_take_any_length_even_inside_a_wrapper():
+    module = Layers().eval()
+    assert_equal_at(sw.export(torch.nn.DataParallel(module), SHAPES), module, (1, 1, 4), (3, 90, 4))
+
+
+def test_what_cannot_be_converted_or_returned_is_named():
+    with pytest.raises(sw.ModelError, match=r"cannot convert aten\.sort\.stable"):
+        sw.export(Module(lambda y: y.sort(stable=True)[1]), [(torch.ones(2, 4),)])
+    (warning,) = sw.export(Module(lambda y: (y, object())), (torch.ones(2, 4),)).export.warnings
+    assert "output.1 is no tensor" in warning
 
 
 def test_a_check_that_the_export_lost_is_reported():

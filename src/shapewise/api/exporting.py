@@ -16,7 +16,7 @@ from shapewise.api.analysis import Analysis
 from shapewise.api.optimizing import Optimized, list_rules, optimize
 from shapewise.dims import symbol
 from shapewise.errors import UsageError, import_extra
-from shapewise.exporting.companions import copied_with, model_file_for, record_of, require_room_for, write_companions
+from shapewise.exporting.companions import Placement, model_file_for, require_room_for
 from shapewise.graph.metadata import COMPANIONS, write_entries
 from shapewise.runtime.terms import Terms
 from shapewise.runtime.varied import Arrays
@@ -38,18 +38,19 @@ class Exported(Optimized):
         self.path: Path | None = None
         self.copied: list[str] = []
         self.not_copied: list[str] = []
-        write_entries(self.inner.source.proto, {COMPANIONS: record_of(export.companions)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a file, or as model.onnx in a folder, with a checkpoint's configuration and tokenizer."""
-        require_room_for(file := model_file_for(path))
-        outdated = copied_with(file) if self._companions else []
+        require_room_for(file := model_file_for(path, self.export.part))
+        placement = Placement(self._companions, file)
+        write_entries(self.inner.source.proto, {COMPANIONS: placement.record})
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot write {file}: {error.strerror}") from None
         super().save(file)
-        self.path, self.not_copied = file, write_companions(self._companions, file.parent, outdated)
+        placement.write()
+        self.path, self.not_copied = file, placement.taken
         self.copied = [name for name in self._companions if name not in self.not_copied]
 
     def written(self) -> dict[str, Any]:
@@ -84,6 +85,8 @@ def unoptimized(
     at, fix = options.get("at") or {}, options.get("fix") or {}
     if not isinstance(at, Mapping) or not isinstance(fix, Mapping):
         raise UsageError("at and fix are mappings, such as {'batch': 1}")
+    if part and options.get("shared_cache"):
+        raise UsageError("a shared cache is for decoders alone, and not for a part of an encoder-decoder")
     for package in ("torch", "onnxscript", "onnxruntime"):
         import_extra(package, "export")
     terms = Terms.read(options["verify"], options.get("tolerance"))

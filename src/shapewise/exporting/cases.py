@@ -1,12 +1,12 @@
 """The sizes at which an export is held against torch, and torch's outputs there.
 
 A trace follows one side of each test of a size, and ONNX keeps no record of that. So each test is also run on its
-other side, where torch must either fail or agree.
+other side, where torch must either fail or agree. That side is traced too, for the tests that only it reaches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -21,7 +21,7 @@ from shapewise.dims import Substitution, at_least
 from shapewise.dims.solver.conditions import Condition, names_in
 from shapewise.dims.solver.regions import contains, negated, points_near
 from shapewise.errors import ModelError, VerificationError
-from shapewise.exporting.conversion import Converted
+from shapewise.exporting.conversion import Converted, tests_at
 from shapewise.exporting.exportable import Case, Exportable, Point
 from shapewise.opkit.trace import Clause
 from shapewise.progress import working_on
@@ -31,9 +31,22 @@ from shapewise.runtime.varied import Arrays, InputMaker
 from shapewise.torch.dry_runs import dry_run
 from shapewise.torch.exporting import ModuleError, blaming_its_line
 from shapewise.torch.patches.internals import needs_data
+from shapewise.torch.recording import SizeTest
 
 _MOST_GUARDS = 4  # of the export's requirements, and of torch's guards, which are mostly about layout
+_COMBINED_PATHS, _MOST_PATHS = 8, 24
 _MOST_FLOPS, _MOST_TRAFFIC = 10**12, 5 * 10**10  # of one run
+
+
+class BranchError(VerificationError):
+    """The export may differ on the other side of a test of sizes. `other_side` has sizes to trace that side at."""
+
+    def __init__(self, problem: str, test: SizeTest, other_side: Point | None = None) -> None:
+        super().__init__(f"{problem}. Change that code, or fix {' and '.join(sorted(test.symbols))} with --fix")
+        self.symbols, self.line, self.other_side = test.symbols, test.line, other_side
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return VerificationError, self.args
 
 
 @dataclass
@@ -41,6 +54,7 @@ class Cases:
     found: list[Case] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)  # what they do not show
     unchecked: list[str] = field(default_factory=list)  # the module's own checks, which the export has lost
+    tests: list[SizeTest] = field(default_factory=list)  # of the export's own trace
 
 
 @working_on("Running torch")
@@ -54,18 +68,14 @@ def cases_for(exportable: Exportable, converted: Converted, model: SizedModel, g
     for point in exportable.points() or _around(exportable.example, model):
         runs.add(point)
     small = runs.smallest()
-    for clause, line in converted.branches.items():
-        for point in _breaking(clause, model, small):
-            runs.add_branch(point, clause, line)
+    runs.cases.tests = converted.tests
+    _explore(runs, converted.tests, exportable, model, small)
     for assumed in (model.clauses, converted.guards):
-        own = (each for each in assumed if each not in converted.branches and names_in(each) <= small.keys())
+        own = (each for each in assumed if names_in(each) <= small.keys())
         for clause in islice(own, _MOST_GUARDS):
             for point in points_near(negated(clause), small)[:1]:
                 runs.add(point)
     runs.require_repeatable()
-    if converted.unreadable:
-        names = " and ".join(sorted(converted.unreadable))
-        runs.cases.limits.append(f"the module tests {names} in a way that has no formula, so only these sizes are sure")
     for name in exportable.example:
         if len({exportable.example[name], *(each.sizes[name] for each in runs.cases.found)}) == 1:
             runs.cases.limits.append(f"no run had another {name} than the trace")
@@ -90,13 +100,30 @@ def _around(example: Point, model: SizedModel) -> Iterator[Point]:
         yield from points_near(model.clauses, wanted)[:1]
 
 
-def _breaking(clause: Clause, model: SizedModel, near: Point) -> list[Point]:
-    """Sizes just beyond a condition, and some well beyond. They meet the other requirements where they can."""
-    others = [each for each in model.clauses if each != clause and len(each) == 1]  # alternatives make a search long
-    for region in ([*negated(clause), *others], negated(clause)):
-        if close := points_near(region, near):
-            far = {name: 2 * size + 3 if name in names_in(clause) else size for name, size in close[-1].items()}
-            return [*close, *(points_near(region, far)[-1:])]
+def _explore(runs: _Runs, tests: list[SizeTest], exportable: Exportable, model: SizedModel, near: Point) -> None:
+    """Each path has the conditions that lead to it, and the tests on it. Once they are many, only new tests add one."""
+    paths, seen = [(list[Clause](), tests)], set[Clause]()
+    for region, on_path in paths:
+        for test in (each for each in on_path if not each.is_in_operator):
+            if test.clause is None:
+                raise BranchError(f"the export follows one side of a test that has no formula, at {test.line}", test)
+            if test.clause not in region and (len(paths) < _COMBINED_PATHS or test.clause not in seen):
+                seen.update([test.clause, *negated(test.clause)])
+                beyond = [*region, *negated(test.clause)]
+                ran = [x for x in _points_in(beyond, test.symbols, model, near) if runs.add_beyond(x, test)]
+                if ran and len(paths) == _MOST_PATHS:
+                    raise BranchError(f"the module has too many paths to verify, such as that at {test.line}", test)
+                paths += [(beyond, tests_at(exportable, point)) for point in ran[-1:]]
+            region = [*region, test.clause]
+
+
+def _points_in(region: list[Clause], symbols: Set[str], model: SizedModel, near: Point) -> list[Point]:
+    """The nearest sizes, and some that are larger in these symbols. They meet the requirements where they can."""
+    required = [each for each in model.clauses if len(each) == 1]  # alternatives make a search long
+    for clauses in ([*region, *required], region):
+        if close := points_near(clauses, near):
+            far = {name: 2 * size + 3 if name in symbols else size for name, size in close[-1].items()}
+            return [*close, *(points_near(clauses, far)[-1:])]
     return []
 
 
@@ -110,18 +137,22 @@ class _Runs:
         if self._is_affordable(point):
             self._refusal_at(point)
 
-    def add_branch(self, point: Point, clause: Clause, line: str) -> None:
+    def add_beyond(self, point: Point, test: SizeTest) -> bool:
+        """Whether torch ran at these sizes, which are on the other side of the test."""
+        clause = test.clause or ()
         if self._is_affordable(point):
-            fails = self._refusal_at(point) is not None
-        elif not (fails := self._fails_without_data(point)) and not self._has_run_beyond(clause):
-            raise VerificationError(
-                f"the export follows one side of the test at {line}, which holds where {Condition(clause)}."
-                f" The other side starts at {spelt(point)}, which is too large to run: fix that size with --fix"
+            if self._refusal_at(point) is None:
+                return True
+        elif not self._has_run_beyond(clause) and not self._fails_without_data(point):
+            raise BranchError(
+                f"the export follows one side of the test at {test.line}, which holds where {Condition(clause)}."
+                f" The other side starts at {spelt(point)}, which is too large to run",
+                test,
             )
-        lost = f"torch needs {Condition(clause)}, at {line}, which the export does not check"
-        is_lost = fails and contains(self._model.clauses, point) and not self._has_run_beyond(clause)
-        if is_lost and lost not in self.cases.unchecked:
-            self.cases.unchecked.append(lost)
+        lost = f"torch needs {Condition(clause)}, at {test.line}, which the export does not check"
+        if contains(self._model.clauses, point) and not self._has_run_beyond(clause):
+            self.cases.unchecked += [] if lost in self.cases.unchecked else [lost]
+        return False
 
     def smallest(self) -> Point:
         """Of the sizes that ran, avoiding a size of 1. Where none did, the example's are the last hope."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -14,7 +14,7 @@ from shapewise.analysis.collector import collector_paused
 from shapewise.dims import Substitution, parse
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ModelError, ShapeError
-from shapewise.exporting.exportable import Exportable
+from shapewise.exporting.exportable import Exportable, Point
 from shapewise.exporting.repeats import RepeatedLayers, expand_repeats
 from shapewise.exporting.storing import WRAPPER
 from shapewise.opkit.trace import Clause
@@ -22,9 +22,9 @@ from shapewise.progress import working_on
 from shapewise.torch.exporting import Calling, ModuleError, blaming_its_line, drop_failed_calls
 from shapewise.torch.patches import torch_export_patches
 from shapewise.torch.patches.internals import TurnedStatic, require_equal, without_stack_traces
-from shapewise.torch.patches.lowering import is_transformers_model, lowering
+from shapewise.torch.patches.lowering import Lower, is_transformers_model, lowering
 from shapewise.torch.patches.python import sizes_as_integers
-from shapewise.torch.recording import Recording
+from shapewise.torch.recording import Recording, SizeTest
 
 
 class BakedError(ShapeError):
@@ -37,9 +37,8 @@ class BakedError(ShapeError):
 class Converted(NamedTuple):
     model: ir.Model  # whose initializers share the module's memory
     outputs: list[str]
-    branches: dict[Clause, str]  # the tests of sizes in the module's own code, each with its line
+    tests: list[SizeTest]
     guards: list[Clause]  # all that torch assumed of the sizes
-    unreadable: set[str]  # the symbols in a test that has no formula
 
 
 class _Traced(Calling):
@@ -51,6 +50,18 @@ class _Traced(Calling):
         self._exportable: Callable[[], Exportable] = lambda: exportable
         dims = [each.named_axes for each in exportable.inputs.values()]
         self.axes = [{axis: dim for axis, dim in each.items() if dim in exportable.example} for each in dims]
+        recording = Recording(self.axes)
+        self.recording: Callable[[], Recording] = lambda: recording
+        self.watching = recording.watching
+
+    def at(self, sizes: Point) -> Any:
+        """A size below 2 is traced as a number."""
+        exportable = self._exportable()
+        tensors = list(exportable.zeros_at(sizes).values())
+        pairs = zip(tensors, exportable.inputs.values())
+        dynamic = [{axis: torch.export.Dim.AUTO for axis in each.named_axes if x.shape[axis] > 1} for x, each in pairs]
+        with sizes_as_integers(exportable.module):
+            return torch.export.export(self, (tensors,), dynamic_shapes=(dynamic,), strict=False)
 
     def call(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         exportable = self._exportable()
@@ -75,30 +86,40 @@ def _terms_of(formula: str, sizes: dict[str, Any]) -> list[Any]:
 def converted(exportable: Exportable, opset: int, layers: RepeatedLayers | None) -> Converted:
     """With `layers`, each distinct layer is traced once."""
     traced = _Traced(exportable)
-    recording = Recording(traced.axes)
-    traced.watching = recording.watching
-    tensors = list(exportable.zeros_at(exportable.example).values())
-    dynamic = [dict.fromkeys(each.named_axes, torch.export.Dim.AUTO) for each in exportable.inputs.values()]
-    with ExitStack() as stack:
-        for context in (exportable.untouched(), collector_paused(), _naming_baked_sizes(exportable)):
-            stack.enter_context(context)
-        stack.enter_context(blaming_its_line(f"cannot export {exportable.name}"))
-        is_transformers = any(map(is_transformers_model, exportable.module.modules()))
-        stack.enter_context(torch_export_patches(patch_transformers=is_transformers, stop_if_static=1))
-        stack.enter_context(without_stack_traces())
-        lower = stack.enter_context(lowering(for_transformers=is_transformers))
-        if layers:
-            stack.enter_context(patch.object(exportable, "repeating", layers.probing))
-        with working_on("Tracing with torch.export"), sizes_as_integers(exportable.module):
-            program = torch.export.export(traced, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    with _naming_baked_sizes(exportable), _patched(exportable, layers, stop_if_static=True) as lower:
+        with working_on("Tracing with torch.export"):
+            program = traced.at(exportable.example)
         drop_failed_calls(program.graph)
         with working_on("Converting to ONNX"):
             model = lower(program, opset)
             expand_repeats(model, WRAPPER)
-    symbols = exportable.example.keys()
-    branches = {clause: line for clause, line in recording.branches_by_line().items() if names_in(clause) <= symbols}
-    guards = [clause for clause in recording.guards() if names_in(clause) <= symbols]
-    return Converted(model, traced.output_names(), branches, guards, recording.unreadable)
+    recording = traced.recording()
+    guards = [clause for clause in recording.guards() if names_in(clause) <= exportable.example.keys()]
+    return Converted(model, traced.output_names(), list(recording.tests()), guards)
+
+
+def tests_at(exportable: Exportable, sizes: Point) -> list[SizeTest]:
+    """Those that a trace at other sizes meets, as far as it gets."""
+    traced, is_stacked = _Traced(exportable), is_transformers_model(exportable.module)
+    layers = RepeatedLayers(exportable.module) if is_stacked else None
+    with suppress(ModuleError), _patched(exportable, layers, stop_if_static=False):
+        traced.at(sizes)
+    return list(traced.recording().tests())
+
+
+@contextmanager
+def _patched(exportable: Exportable, layers: RepeatedLayers | None, *, stop_if_static: bool) -> Iterator[Lower]:
+    is_transformers = any(map(is_transformers_model, exportable.module.modules()))
+    with (
+        exportable.untouched(),
+        collector_paused(),
+        blaming_its_line(f"cannot export {exportable.name}"),
+        torch_export_patches(patch_transformers=is_transformers, stop_if_static=stop_if_static),
+        without_stack_traces(),
+        patch.object(exportable, "repeating", layers.probing if layers else nullcontext),
+        lowering(for_transformers=is_transformers) as lower,
+    ):
+        yield lower
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from shapewise.torch.arguments import Arguments, arguments_of
 
 def read_examples(module: torch.nn.Module, given: object) -> list[Arguments]:
     """One for each example. Several have real tensors, whose names, types and ranks are the same in all."""
-    if not isinstance(given, list) or len(given) < 2 or not _are_examples(module, given):
+    if not isinstance(given, list) or not given or not _are_examples(module, given):
         return [arguments_of(module, given)]
     first, *others = examples = [arguments_of(module, each) for each in given]
     for number, each in enumerate(others, 2):
@@ -33,7 +33,7 @@ def _are_examples(module: torch.nn.Module, given: Sequence[object]) -> bool:
         calls = (arguments_of(module, each) for each in given)
         return all(each.tensors.keys() == each.inputs.keys() for each in calls)
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
-    if len(tensors) < len(given) or not _takes(module, 1):
+    if len(tensors) < max(len(given), 2) or not _takes(module, 1):
         return False
     if not _takes(module, len(tensors)):
         return True

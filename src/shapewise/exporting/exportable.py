@@ -17,6 +17,7 @@ from shapewise.runtime.session import RunRefused
 from shapewise.runtime.varied import Arrays, InputMaker
 from shapewise.torch.arguments import Input
 from shapewise.torch.exporting import ModuleError, blaming_its_line
+from shapewise.torch.patches.lowering import plain_transformer_layers
 from shapewise.torch.snapshot import Snapshot, copy_state
 
 Point: TypeAlias = Mapping[str, int]
@@ -96,7 +97,7 @@ class Exportable(ABC):
     @contextmanager
     def untouched(self) -> Iterator[None]:
         """The module as it was given, in evaluation mode. What a run changes is undone, in buffers too."""
-        with self._snapshot.restored(), torch.no_grad():
+        with self._snapshot.restored(), torch.no_grad(), plain_transformer_layers():
             copy_state(self.module)
             yield
 
@@ -144,9 +145,11 @@ def as_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
 
 def device_of(module: torch.nn.Module) -> torch.device:
     """Refuses weights that could not be written or run."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError("torch.export takes no TorchScript: give the module that it was made from")
     weights = [*module.parameters(), *module.buffers()]
     if any(each.is_meta or torch.nn.parameter.is_lazy(each) for each in weights):
         raise ModelError(f"{type(module).__name__} has weights without values: load them, or run it once, first")
-    if any(each.dtype == torch.bfloat16 for each in weights):
+    if any(each.dtype == torch.bfloat16 for each in module.parameters()):
         raise UsageError("onnxruntime's CPU provider cannot run bfloat16: call .float() on the module first")
     return weights[0].device if weights else torch.device("cpu")

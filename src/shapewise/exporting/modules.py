@@ -12,7 +12,7 @@ from shapewise.exporting.exportable import Exportable, Point, Tensors, as_arrays
 from shapewise.runtime.session import RunRefused
 from shapewise.torch.arguments import Arguments, Input
 from shapewise.torch.exporting import Calling
-from shapewise.torch.outputs import named_outputs
+from shapewise.torch.outputs import leaves_in, named_outputs
 from shapewise.torch.tracer import ModuleTracer
 
 _LEAST_TRACED = 2  # torch takes a size of 0 or 1 for a constant
@@ -30,7 +30,10 @@ class CalledModule(Exportable):
         self.example = dict.fromkeys((dim for each in self.inputs.values() for dim in each.named_axes.values()), 0)
 
     def call(self, inputs: Tensors) -> Tensors:
-        return named_outputs(self._arguments.call(self.module, [inputs[name] for name in self.inputs]), inputs)
+        result = self._arguments.call(self.module, [inputs[name] for name in self.inputs])
+        others = [path for path, leaf in leaves_in(result, "output") if not isinstance(leaf, torch.Tensor | None)]
+        self.notes = [f"What it returns as {', '.join(others)} is no tensor, and is left out"] if others else []
+        return named_outputs(result, inputs)
 
     def fix(self, sizes: Point) -> None:
         """The example can be chosen only now, since which sizes run may depend on the fixed ones."""

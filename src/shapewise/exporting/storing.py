@@ -106,5 +106,5 @@ def declare_outputs(model: SizedModel) -> None:
                 dim = declared.dim.add()
                 if isinstance(size, int):
                     dim.dim_value = size
-                elif symbols_of(size) <= model.free.keys():
+                elif symbols_of(size) <= set(model.symbols):
                     dim.dim_param = str(size)

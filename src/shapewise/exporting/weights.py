@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
 from shapewise.errors import ModelError, import_extra
-from shapewise.exporting.companions import is_companion
+from shapewise.exporting.companions import is_companion, read_companions
 from shapewise.io.checkpoint import Location
 from shapewise.io.headers import read_headers
 from shapewise.progress import working_on
@@ -19,13 +20,22 @@ from shapewise.torch.checkpoints.building import build_model, fetching_nothing, 
 from shapewise.torch.checkpoints.settings import quantization_settings
 from shapewise.torch.exporting import blaming_its_line
 from shapewise.torch.patches.internals import reading_without_maps
+from shapewise.units import counted
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+class Loading(NamedTuple):
+    """What is known of a model's files."""
+
+    name: str
+    missing: Set[str] = frozenset()  # the parameters that they lack, which hold made-up values
+    companions: Mapping[str, bytes] = MappingProxyType({})
+    notes: Sequence[str] = ()
+
+
 @working_on("Loading the weights")
-def load_checkpoint(location: Location) -> tuple[Any, set[str]]:
-    """The model, and the parameters that its files lack, which hold made-up values."""
+def load_checkpoint(location: Location) -> tuple[Any, Loading]:
     entries, folder = read_entries(location.config), location.config.parent
     if quantization_settings(entries, folder):
         raise ModelError(f"{location.address} is quantised: export the checkpoint that it came from, with --quantize")
@@ -49,7 +59,13 @@ def load_checkpoint(location: Location) -> tuple[Any, set[str]]:
         )
     for name, stored, needed in sorted(found["mismatched_keys"]):
         raise ModelError(f"{name} is {list(stored)} in {location.address}, but its config.json needs {list(needed)}")
-    return model.eval(), set(found["missing_keys"])
+    companions, outside = read_companions(location.config)
+    notes = [f"{', '.join(outside)} lead out of the checkpoint, and are not copied"] if outside else []
+    if unused := found["unexpected_keys"]:
+        notes.append(
+            f"{type(model).__name__} does not use {counted(len(unused), 'stored tensor')}, such as {min(unused)}"
+        )
+    return model.float().eval(), Loading(location.name, set(found["missing_keys"]), companions, notes)
 
 
 def _fetch_and_check(location: Location) -> None:
@@ -71,6 +87,8 @@ def _fetch_and_check(location: Location) -> None:
 
 def _shards(index: Path, address: str) -> list[str]:
     if not index.exists():
+        if others := sorted(each.name for each in index.parent.glob("*.safetensors")):
+            raise ModelError(f"{address} has no {_WEIGHTS}: if {others[0]} holds the weights, give it that name")
         raise ModelError(f"{address} has no {_WEIGHTS}. Weights in pickles, such as .bin files, are never loaded")
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

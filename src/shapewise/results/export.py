@@ -14,6 +14,7 @@ from shapewise.runtime.verification import Verification
 @dataclass(frozen=True)
 class ExportReport(Report):
     architecture: str  # the module's class
+    part: str | None  # of an encoder-decoder
     example: Mapping[str, int]  # the sizes of the trace
     fixed: Mapping[str, int]  # the symbols that were traced as numbers
     findings: Sequence[str] = ()  # lint's

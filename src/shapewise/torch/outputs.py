@@ -17,15 +17,19 @@ def named_outputs(result: Any, inputs: Container[str]) -> dict[str, torch.Tensor
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, leaf) for name, leaf in leaves_in(value, path) if isinstance(leaf, torch.Tensor))
+
+
+def leaves_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each with its path, such as `logits` or `hidden_states.0`."""
     items: Any = ()
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
+    if isinstance(value, Mapping):
         items = value.items()
     elif isinstance(value, list | tuple):
         items = zip(getattr(value, "_fields", range(len(value))), value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+    else:
+        yield path, value
     for key, each in items:
-        yield from tensors_in(each, f"{path}.{key}" if path else str(key))
+        yield from leaves_in(each, f"{path}.{key}" if path else str(key))

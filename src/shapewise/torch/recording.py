@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -25,6 +25,15 @@ from shapewise.torch.patches.python import is_called_by_tracing, reporting_tests
 from shapewise.torch.positions import Positions
 
 _LONGEST_FORMULA = 256  # terms and operators. Beyond it, torch takes minutes over one view
+
+
+class SizeTest(NamedTuple):
+    """A trace holds only where `clause` does. That is None for a test that has no formula."""
+
+    clause: Clause | None
+    symbols: Set[str]
+    line: str
+    is_in_operator: bool  # as where a split counts its parts
 
 
 class Calls:
@@ -72,8 +81,9 @@ class Recording(TorchFunctionMode):
         self._meanings: dict[str, Size] = {}
         self._expressions = Expressions(self._meanings)
         self._shape_env: Any = None
-        self._branches: dict[Any, str] = {}  # each with its line
+        self._branches: dict[Any, None] = {}
         self._conversions: dict[Any, None] = {}
+        self._lines: dict[Any, tuple[str, bool]] = {}  # of both in order, with whether an operator made the test
         self.remainders = 0  # the tests that hold one, over which torch is slow
         self.gave_up = False  # on a size whose formula grew too long
         self._measured: set[Any] = set()
@@ -124,9 +134,13 @@ class Recording(TorchFunctionMode):
             return
         self.remainders += any("Mod" in type(each).__name__ for each in expression.atoms(sympy.Function))
         if not isinstance(expression, sympy.logic.boolalg.Boolean) or expression.is_Symbol:
-            self._conversions[sympy.Eq(expression, outcome, evaluate=False)] = None
-        elif not self._depth and (test := expression if outcome else sympy.Not(expression)) not in self._branches:
-            self._branches[test] = own_line(traceback.extract_stack())
+            self._conversions[test := sympy.Eq(expression, outcome, evaluate=False)] = None
+        elif not self._depth:
+            self._branches[test := expression if outcome else sympy.Not(expression)] = None
+        else:
+            return
+        if test not in self._lines:
+            self._lines[test] = own_line(traceback.extract_stack()), self._depth > 0
 
     @property
     def used_floats(self) -> bool:
@@ -142,8 +156,14 @@ class Recording(TorchFunctionMode):
         """How each test in the module's own code came out."""
         return self._clauses(self._branches)
 
-    def branches_by_line(self) -> dict[Clause, str]:
-        return {clause: line for test, line in reversed(self._branches.items()) for clause in self._clauses([test])}
+    def tests(self) -> Iterator[SizeTest]:
+        """The branches and the conversions, in the order in which they were met."""
+        for test, (line, is_in_operator) in self._lines.items():
+            symbols = {str(self._meanings.get(str(each), "")) for each in test.free_symbols}
+            if "" not in symbols:  # any other symbol stands for data
+                is_readable = self._expressions.condition(sympy.srepr(test)) is not None
+                for clause in self._clauses([test]) if is_readable else [None]:
+                    yield SizeTest(clause, symbols, line, is_in_operator)
 
     def conversions(self) -> list[Clause]:
         """For each size that was turned into a number, that it is this number."""

@@ -35,10 +35,10 @@ def run(options: argparse.Namespace) -> int:
     from shapewise.render.export import draw_export
 
     check_output(options.output, options.plugin)
-    require_room_for(file := model_file_for(options.output))
+    require_room_for(file := model_file_for(options.output, options.part))
     check_plot(options, str(file))
     sizes = {key: _typed_sizes(options, key) for key in ("at", "fix")}
-    early = {key: getattr(options, key) for key in ("opset", "target", "verify", "tolerance")}
+    early = {key: getattr(options, key) for key in ("opset", "target", "verify", "tolerance", "shared_cache")}
     early |= sizes | {"rules": options.rules or "default"}
     made = unoptimized(options.model, None, options.part, early, lambda model: verify_argument(model, options, {}))
     for key, given in sizes.items():

@@ -83,8 +83,8 @@ def _deciding(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _square_root(value: Any, /) -> Any:
-    """A scale such as `1 / math.sqrt(n)` need not fix the size."""
-    return torch.sym_sqrt(value) if type(value) in (torch.SymInt, torch.SymFloat) else _SQUARE_ROOT(value)
+    """A scale such as `1 / math.sqrt(n)` need not fix the size. torch's own symbolic root has no ONNX form."""
+    return value**0.5 if type(value) in (torch.SymInt, torch.SymFloat) else _SQUARE_ROOT(value)
 
 
 def _length(value: Any) -> Any:
