@@ -1,6 +1,7 @@
 """Detectors, position tables and pooling pyramids for test_grids.py, which gives this file `add`. Model-written.
 
-Each case says what `reshape` must do with a square export, and then with an oblong one.
+Each case says what `reshape` must do with a square export, and then with an oblong one. That is "free", "refuse",
+or the choice that settles its doubts. Once it is folded, a "table" must be followed, and "unfolded" is refused.
 """
 
 # ruff: noqa: E731, F821
@@ -185,42 +186,71 @@ add("yolov5", yolov5, "free free", levels=Levels(18))
 add("yolov8", yolov8, "free free", levels=Levels(4))
 add("yolox", yolox, "free free", levels=Levels(6))
 add("assigned", assigned, "free free", levels=Levels(4))
-add("fcos", fcos, "free free", levels=Levels(4))
-add("retinanet", retinanet, "free free", levels=Levels(12))
-add("retinanet_corners", lambda s, x: retinanet(s, x, torch.add), "free free", levels=Levels(12))
-add("over_a_threshold", lambda s, x: best(s, x, lambda scores: scores > 0.9), "free free", levels=Levels(12))
+add("fcos", fcos, "keep keep", levels=Levels(4))
+add("retinanet", retinanet, "keep keep", levels=Levels(12))
+add("retinanet_corners", lambda s, x: retinanet(s, x, torch.add), "keep keep", levels=Levels(12))
+add("over_a_threshold", lambda s, x: best(s, x, lambda scores: scores > 0.9), "keep keep", levels=Levels(12))
 add("top_anchors", lambda s, x: best(s, x, lambda scores: scores.topk(7)[1]), "keep keep", levels=Levels(12))
-add("ssd", lambda s, x: sum(priors(s, x, shares)), "follow free", levels=Levels(8))
-add("ssd_corners", lambda s, x: ssd_in_pixels(s, x, torch.add), "follow free", levels=Levels(8))
+add("ssd", lambda s, x: sum(priors(s, x, shares)), "follow follow", levels=Levels(8))
+add("ssd_corners", lambda s, x: ssd_in_pixels(s, x, torch.add), "follow follow", levels=Levels(8))
 add("ssd_decoded", lambda s, x: ssd_in_pixels(s, x, decoded), "refuse refuse", levels=Levels(8))
-add("retinaface", retinaface, "follow free", levels=Levels(8))
+add("retinaface", retinaface, "follow follow", levels=Levels(8))
 
 add("warp_aligned", lambda s, x: warp(s, x, between(-1, 1), True), "free free", flow=mix)
 add("warp", lambda s, x: warp(s, x, centres, False), "free free", flow=mix)
 add("follow_flow", follow_flow, "refuse free", flow=mix)
 add("affine", affine, "free free")
-add("soft_argmax", soft_argmax, "free free", c=level)
-add("coord_conv", lambda s, x: torch.cat([x[0], mesh(*map(between(0, 1), hw(x))).permute(2, 0, 1)]), "free free")
-add("normalised", on_cells(lambda at, n: (at + 0.5) / n), "follow free", c=level)
+add("soft_argmax", soft_argmax, "follow free", c=level)
+add("coord_conv", lambda s, x: torch.cat([x[0], mesh(*map(between(0, 1), hw(x))).permute(2, 0, 1)]), "follow free")
+add("normalised", on_cells(lambda at, n: (at + 0.5) / n), "follow follow", c=level)
 
-add("bicubic", lambda s, x: positions(s, x, "bicubic"), "free free", **vit(5))
-add("bilinear", lambda s, x: positions(s, x, "bilinear"), "free free", **vit(4))
-add("bicubic_no_token", lambda s, x: positions(s, x, "bicubic", False), "free free", **vit(7))
-add("aligned_no_token", lambda s, x: positions(s, x, "bilinear", False, align_corners=True), "free free", **vit(5))
-add("by_scale", lambda s, x: positions(s, x, "bicubic", offset=0.1), "free free", **vit(5))
+add("bicubic", lambda s, x: positions(s, x, "bicubic"), "table table", **vit(5))
+add("bilinear", lambda s, x: positions(s, x, "bilinear"), "table table", **vit(4))
+add("bicubic_no_token", lambda s, x: positions(s, x, "bicubic", False), "table table", **vit(7))
+add("aligned_no_token", lambda s, x: positions(s, x, "bilinear", False, align_corners=True), "table table", **vit(5))
+add("by_scale", lambda s, x: positions(s, x, "bicubic", offset=0.1), "table table", **vit(5))
 add("shrunk", lambda s, x: positions(s, x, "bicubic"), "unfolded unfolded", **vit(14))
 
 add("aspp", lambda s, x: pyramid(s, x, adaptive(1)), "free free", c=mix)
 add("aspp_by_scale", lambda s, x: x * F.interpolate(x.mean((2, 3), keepdim=True), scale_factor=hw(x)), "free free")
-add("aspp_by_window", lambda s, x: pyramid(s, x, [lambda y: F.avg_pool2d(y, hw(y))]), "follow free", c=mix)
-add("psp", lambda s, x: pyramid(s, x, adaptive(1, 2, 4)), "free free", c=mix)
-add("psp_alone", lambda s, x: pyramid(s, x, adaptive(2)), "follow free", c=mix)
+add("aspp_by_window", lambda s, x: pyramid(s, x, [lambda y: F.avg_pool2d(y, hw(y))]), "follow follow", c=mix)
+add("psp", lambda s, x: pyramid(s, x, adaptive(1, 2, 4)), "follow follow", c=mix)
+add("psp_alone", lambda s, x: pyramid(s, x, adaptive(2)), "follow follow", c=mix)
 add("fixed_windows", lambda s, x: pyramid(s, x, [nn.AvgPool2d(16), nn.AvgPool2d(8)]), "keep keep", c=mix)
 
-# These only look like grids. At a square size, two of them give the very file that a true grid gives.
+# Each of these gives the very file that another source gives.
+in_steps = lambda step, offset=0: lambda s, x: rows(f := s.c(x), 2) + ((cells(f) + offset) * step(f, x)).view(-1, 2)
+size = lambda x: torch.tensor(hw(x)[::-1])
+add("floored_stride", in_steps(lambda f, x: size(x) // size(f)), "- follow", c=level)
+add("exact_stride", in_steps(lambda f, x: size(x) / size(f), 0.5), "- size/cells", c=level)
+add("stride_over_size", in_steps(lambda f, x: 4 / size(x), 0.5), "stride/size stride/size", c=level)
+add("row_first", on_cells(lambda at, n: at.flip(-1)), "upright free", c=level)
+add("width_by_height", on_cells(lambda at, n: at.transpose(0, 1)), "transposed refuse", c=level)
+add(
+    "times_the_rows",
+    lambda s, x: (f := s.c(x).tanh()) * hw(f)[0] + cells(f)[..., 0],
+    "- follow",
+    c=nn.Conv2d(3, 2, 9, 8, 4),
+)
+with_sides = lambda sides: (
+    lambda s, x: (y := rows(f := s.c(x), 2))[0, :, None].exp() * sides(x) + (y + cells(f).view(-1, 2)).mean()
+)
+anchors = torch.tensor([[10.0, 13], [17, 30], [33, 23]])
+add("anchors_in_pixels", with_sides(lambda x: anchors), "free free", c=level)
+add("anchors_over_the_size", with_sides(lambda x: anchors / size(x)), "refuse refuse", c=level)
+add("anchors_times_the_size", with_sides(lambda x: anchors / 100 * size(x)), "refuse refuse", c=level)
+with_table = lambda made: lambda s, x: (f := s.patches(x)) + made(s.table, *hw(f))
+bicubic = lambda table, *size: F.interpolate(table, size, mode="bicubic")
+small = {"patches": nn.Conv2d(3, 6, 8, 8), "table": P(1, 6, 5, 5)}
+smooth = lambda t, *size: torch.tensor(F.interpolate(t, size, mode="bilinear", antialias=True).detach().numpy())
+add("antialiased", with_table(smooth), "- antialiased", **small)
+add("cropped", with_table(lambda t, h, w: bicubic(t, max(h, w), max(h, w))[..., :h, :w]), "- refuse", **small)
+loaded = {"patches": small["patches"], "table": nn.Parameter(bicubic(small["table"], 8, 8).detach())}
+add("enlarged_on_loading", with_table(lambda t, h, w: t if h == w == 8 else bicubic(t, h, w)), "keep -", **loaded)
+
+# These only look like grids.
 add("over_a_constant", on_cells(lambda at, n: (at + 0.5) / 16), "keep refuse", c=level)
-add("over_the_longer", on_cells(lambda at, n: at / (n.max() - 1)), "- refuse", c=level)
-add("transposed", on_cells(lambda at, n: at.transpose(0, 1)), "- refuse", c=level)
+add("over_the_longer", on_cells(lambda at, n: at / (n.max() - 1)), "refuse refuse", c=level)
 for name, function in {
     "over_the_width": lambda at, n: at / n[0],
     "centred": lambda at, n: at - n // 2,

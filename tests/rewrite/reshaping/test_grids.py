@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 from support.frozen_modules import Module, captured, traced  # noqa: E402
 
 DYNAMIC = (1, 3, "height", "width")
+FOLDED = {"unfolded": "refuse", "table": "follow"}
 CASES = {}
 
 
@@ -39,7 +40,7 @@ def folded(model, folder):
 
 def assert_equals_module(result, module, *sizes):
     run = outputs_of(result.model)
-    for size in sizes or [(112, 80), (48, 144)]:
+    for size in sizes or [(112, 80), (27, 141)]:
         x = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
         assert_same([module(x).detach().numpy()], run({"x": x.numpy()}), 1e-3)
 
@@ -49,31 +50,33 @@ def assert_outcome(model, module, outcome):
         with pytest.raises(sw.ShapeError if outcome == "refuse" else sw.DoubtError):
             sw.reshape(model, {"x": DYNAMIC})
     if outcome != "refuse":
-        options = {} if outcome == "free" else {outcome: "all"}
+        named = {"free": {}, "keep": {"keep": "all"}, "follow": {"follow": "all"}}
+        options = named.get(outcome, {"follow": f"all={outcome}"})
         assert_equals_module(sw.reshape(model, {"x": DYNAMIC}, **options), module)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_folded_export_is_freed_only_where_its_values_show_the_form(name, tmp_path):
     module, shape, outcome = CASES[name]
-    assert_outcome(folded(traced(module, shape), tmp_path), module, "refuse" if outcome == "unfolded" else outcome)
+    assert_outcome(folded(traced(module, shape), tmp_path), module, FOLDED.get(outcome, outcome))
 
 
-@pytest.mark.parametrize("name", ["yolov8_64", "assigned_64", "retinanet_96", "shrunk_64", "by_scale_96"])
-def test_what_the_graph_still_computes_is_freed_too(name):
-    module, shape, _ = CASES[name]
-    assert_outcome(traced(module, shape), module, "free")
+@pytest.mark.parametrize("name", ["yolov8_64", "assigned_64", "retinanet_96", "shrunk_64", "by_scale_96", "cropped_96"])
+def test_what_the_graph_still_computes_is_judged_too(name):
+    module, shape, outcome = CASES[name]
+    assert_outcome(traced(module, shape), module, "free" if outcome in FOLDED else outcome)
 
 
 def test_long_run_of_both_exporters(long_run_seeds):
+    """It takes about three minutes of one core, most of that in the second exporter."""
     for name in list(CASES)[long_run_seeds.start % 2 :: 2]:
         module, shape, outcome = CASES[name]
-        assert_outcome(traced(module, shape), module, "free" if outcome == "unfolded" else outcome)
-        is_lost = outcome == "unfolded" or name.startswith("affine")  # this exporter folds both
-        assert_outcome(captured(module, shape), module, "refuse" if is_lost else outcome)
+        assert_outcome(traced(module, shape), module, "free" if outcome in FOLDED else outcome)
+        is_lost = name.startswith("affine")  # this exporter folds it
+        assert_outcome(captured(module, shape), module, "refuse" if is_lost else FOLDED.get(outcome, outcome))
 
 
-@pytest.mark.parametrize("name", ["yolov8_64", "bicubic_64"])
+@pytest.mark.parametrize("name", ["yolov8_64", "retinanet_64"])
 def test_a_square_export_takes_another_fixed_size(name, tmp_path):
     module, shape, _ = CASES[name]
     result = sw.reshape(folded(traced(module, shape), tmp_path), {"x": (1, 3, 48, 80)}, verify=True)
@@ -91,9 +94,18 @@ def test_the_other_reading_of_a_doubt_gives_other_values(name, wrong):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("fcos_96", "only at multiples of 16"), ("coord_conv_64", "square export")]
+    ("name", "agreed", "disputed"), [("retinanet_96", (48, 80), (50, 80)), ("coord_conv_64", (48, 48), (48, 80))]
 )
-def test_a_note_says_what_the_export_could_not_show(name, words):
+def test_readings_that_agree_at_a_fixed_size_leave_no_doubt(name, agreed, disputed):
+    module, shape, _ = CASES[name]
+    model = traced(module, shape)
+    assert_equals_module(sw.reshape(model, {"x": (1, 3, *agreed)}), module, agreed)
+    with pytest.raises(sw.DoubtError):
+        sw.reshape(model, {"x": (1, 3, *disputed)})
+
+
+@pytest.mark.parametrize("name", ["yolov5_96", "yolov8_64"])
+def test_a_note_says_that_the_strides_stay(name):
     module, shape, _ = CASES[name]
     (note,) = sw.reshape(traced(module, shape), {"x": DYNAMIC}).reshaping.notes
-    assert words in note
+    assert "only at multiples of 16" in note

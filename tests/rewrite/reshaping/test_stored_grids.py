@@ -1,5 +1,7 @@
 """Stored grids in models written by hand, and the real YOLOv8. These need no torch."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -68,3 +70,14 @@ def test_yolov8_frozen_square_equals_its_original_at_another_size(batch):
     expected = outputs_of(original)(feeds)
     assert expected[0].any()
     assert_same(expected, outputs_of(result.model)(feeds))
+
+
+@pytest.mark.parametrize(("scaling", "is_free"), [("Div(boxes, side)", True), ("Mul(boxes, side)", False)])
+def test_only_a_divisor_of_compared_boxes_is_taken_for_the_longer_side(scaling, is_free):
+    made = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        g (float[1,4,40,40] x) => (int64[?,3] y)
+        <float side = {{40}}, int64[3] shape = {{1, 4, -1}}, int64[1] at = {{1}}> {{
+            flat = Reshape(x, shape)  boxes = Transpose <perm = [0, 2, 1]> (flat)  scores = ReduceMax(flat, at)
+            scaled = {scaling}  y = NonMaxSuppression(scaled, scores) }}""")
+    with nullcontext() if is_free else pytest.raises(sw.DoubtError):
+        sw.reshape(made, {"x": (1, 4, "height", "width")})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +41,9 @@ class Choices:
     def named(self) -> frozenset[str]:
         return (self.keep | self.follow) - {ALL}
 
+    def formulas_for(self, node: str) -> set[str]:
+        return {text for name, text in self.formulas if name in (node, ALL)}
+
     def keeps(self, node: str) -> bool:
         return node in self.keep or (ALL in self.keep and node not in self.follow)
 
@@ -75,7 +78,7 @@ class Doubts:
         best = [each for each in readings if each.nearness == readings[0].nearness]
         # Formulas near one size mostly agree, and the first is the likeliest. Between any others we cannot choose.
         is_tied = len({each if each.nearness >= Nearness.FAR else each.symbols for each in best}) > 1
-        named = {text for name, text in self.choices.formulas if name in (node.name, ALL)}
+        named = self.choices.formulas_for(node.name)
         picked = [each for each in readings if str(each).replace(" ", "") in named]
         picked = picked if named or is_tied else best
         chosen = picked[0] if picked and self.choices.follows(node.name) else None
@@ -83,6 +86,18 @@ class Doubts:
         follow = f"it becomes {' or '.join(map(str, best)) if is_tied else formulas[0]}" if readings else None
         doubt = Doubt(node.name, node.op_type, constant, f"it stays {kept}", follow, formulas, is_tied or bool(named))
         self._enter(node, place, doubt, f"it becomes {chosen}" if chosen else None)
+        return chosen
+
+    def choose(
+        self, node: Node, constant: str, keep: str, ways: Mapping[str, str], *, is_tied: bool = False
+    ) -> str | None:
+        """Record a doubt with several `ways` to follow it, by name and the likeliest first. Return the user's."""
+        named = self.choices.formulas_for(node.name)
+        picked = [each for each in ways if each in named or not (named or is_tied)]
+        chosen = picked[0] if picked and self.choices.follows(node.name) else None
+        follow = ", or ".join(ways.values()) if is_tied else next(iter(ways.values()))
+        doubt = Doubt(node.name, node.op_type, constant, keep, follow, tuple(ways), is_tied or bool(named))
+        self._enter(node, None, doubt, ways[chosen] if chosen else None)
         return chosen
 
     def follows(self, node: Node, constant: str, keep: str, follow: str | None = None) -> bool:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
-from shapewise.dims import Condition, Dim, Ratio, Relation, Size, symbols_of
+from shapewise.dims import Condition, Dim, Ratio, Relation, Size, Substitution, symbols_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.graph.records import Node
@@ -38,7 +38,7 @@ from shapewise.rewrite.reshaping.pins import pins
 from shapewise.rewrite.reshaping.probes import Probes
 from shapewise.rewrite.reshaping.readings import OldSizes, Reading
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
-from shapewise.rewrite.reshaping.request import Freed
+from shapewise.rewrite.reshaping.request import Freed, new_sizes
 from shapewise.rewrite.reshaping.stated import INDEXING, STATED, Stated, is_data, rest_of_split
 from shapewise.rewrite.reshaping.stretching import Stretcher
 from shapewise.rewrite.reshaping.targets import follow_target
@@ -53,13 +53,12 @@ def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices:
     """Walk the old model's `flow`. It takes a second walk after a probe, a misjudged scale or a grid."""
     editor, probes = editor_freeing(model, freed), Probes()
     program = Program(editor.draft())
-    first = Follower(flow, editor, program, freed, choices, probes, Grids())
+    first = Follower(flow, editor, program, freed, choices, probes, Grids(Substitution(new_sizes(freed))))
     widths = {each: (first.facts[each.inputs[0]].dims or (None,))[-1] for each in first.numbers.trusted}
     distrusted = {each for each, width in widths.items() if not isinstance(width, int)}
-    may_have_strides = first.grids.strides and first.doubts.entries  # which may come before their grid
-    if not probes.olds and not distrusted and not may_have_strides:
+    if not probes.olds and not distrusted and not first.grids.strides:  # strides and anchors may come before their grid
         return first
-    grids = Grids(first.grids.strides)
+    grids = Grids(first.grids.at_the_end, first.grids.strides)
     return Follower(flow, editor_freeing(model, freed), program, freed, choices, probes, grids, distrusted)
 
 

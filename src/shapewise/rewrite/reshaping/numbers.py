@@ -110,7 +110,7 @@ class Numbers:
         counts_one = (node.op_type, at) == ("Div", 1) and self._flow.made_by(node.inputs[0]) == "ReduceSum"
         for array, name in self.stored.behind(node.inputs[at], visit.checked):
             values, steps = values_and_steps(array, visit.sizes)
-            if are_anchors(visit, at, values):
+            if are_anchors(visit, at, array, values):
                 continue
             for number in (each for each in (*values, *steps) if each not in seen):
                 seen.add(number)

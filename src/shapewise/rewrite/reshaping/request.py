@@ -22,6 +22,7 @@ class Freed:
     old: int
     axes: list[tuple[str, int]] = field(default_factory=list)
     role: str | None = None  # set if the model has this symbol already; a new one's role follows from its name
+    new: int | None = None  # set if it then gets another fixed size
 
     def counts_rows(self, name: str) -> bool:
         role = self.role or symbol_role_by_name(name)
@@ -32,8 +33,11 @@ class Freed:
 class ReshapeRequest:
     fixed: dict[str, int] = field(default_factory=dict)  # symbols that get a size
     freed: dict[str, Freed] = field(default_factory=dict)
-    changed: dict[str, int] = field(default_factory=dict)  # freed symbols that then get another size
     renamed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def changed(self) -> dict[str, int]:
+        return new_sizes(self.freed)
 
     @property
     def goal(self) -> str:
@@ -45,6 +49,11 @@ class ReshapeRequest:
     @property
     def has_lengths(self) -> bool:
         return bool(lengths_of(self.freed))
+
+
+def new_sizes(freed: Mapping[str, Freed]) -> dict[str, int]:
+    """The freed symbols that then get another fixed size."""
+    return {name: each.new for name, each in freed.items() if each.new is not None}
 
 
 def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
@@ -133,7 +142,7 @@ def _free(request: ReshapeRequest, model: SizedModel, old: int, new: int | str, 
         alike = (name for name, size in request.changed.items() if (request.freed[name].old, size) == (old, new))
         stem = "new_batch" if axis[1] == 0 and old == 1 else "new_length"
         name = next((x for x in alike if x.startswith(stem)), fresh_name(stem, [*model.symbols, *request.changed]))
-        request.changed[name] = new
+        request.freed.setdefault(name, Freed(old)).new = new
     else:
         name = new
     if (freed := request.freed.setdefault(name, Freed(old))).old != old:

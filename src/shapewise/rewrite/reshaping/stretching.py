@@ -101,7 +101,7 @@ class Stretcher:
             if made := self._grid(visit, name, array, layouts):
                 return made
             if table := resized_again(visit, array, layouts):
-                _report(visit, name, layouts, f"{table[1]} that it was made from,")
+                _report(visit, name, layouts, f"{table[1]},")
                 return table[0]
             if is_plain and is_like_a_mask(array):
                 raise Stuck(visit.node, f"has the constant {described}, and its form at other sizes is not clear")
@@ -121,6 +121,8 @@ class Stretcher:
             old, size = whole(layout)
             route = node_map.backward(Part(axis, old), output)
             link = route.link if route.action is Action.SAME else None
+            if node.op_type == "Slice" and (not link or link.stated) and _is_cropped(visit, is_whole=bool(link)):
+                link = None
             stated = link.stated if link and node.op_type != "Reshape" else _stated_size(visit, axis, old)
             if link:
                 sources = [(at, own, layout) for at, own in link.inputs.items() if visit.dims(at)[own] != 1]
@@ -142,6 +144,14 @@ class Stretcher:
         outputs = editor.copy(node, visit.rewritten | stretched)
         self.copies.setdefault(node, []).append(Copy(outputs, restated))
         return outputs[output]
+
+
+def _is_cropped(visit: Visit, *, is_whole: bool) -> bool:
+    """Whether a Slice goes on cutting a table that a Resize made, which may instead have followed the old size."""
+    if visit.flow.made_by(visit.origin(0, "Slice", "Transpose", "Add", "Mul")) != "Resize":
+        return False
+    follow = "the table is resized to the new size" if is_whole else None
+    return not visit.follows("crops a resized table", "the table keeps its size, and is cropped", follow)
 
 
 def _is_weight(visit: Visit, name: str, layouts: Mapping[int, Layout]) -> bool:

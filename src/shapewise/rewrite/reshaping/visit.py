@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shapewise.analysis.flow import Flow
-from shapewise.dims import Size, symbols_of
+from shapewise.dims import Size, Substitution, symbols_of
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Element, Fact, Shape, Tensor
 from shapewise.rewrite.engine.editor import Editor
@@ -35,13 +35,12 @@ def varying_axes(old: Fact, new: Fact, freed: Collection[str]) -> dict[int, Fact
 
 @dataclass
 class Grids:
-    """What the grids that were made again have shown, and what they left to be assumed."""
+    """What the grids that were made again have shown."""
 
+    at_the_end: Substitution  # the fixed sizes that were asked for: readings that agree there leave no doubt
     strides: set[int] = field(default_factory=set)  # of their levels
-    constant_strides: set[int] = field(default_factory=set)  # where the source may have divided two sizes
     readers: set[Node] = field(default_factory=set)  # of those that count in cells
-    is_square: bool = False  # a normalised one, whose height may have stood for its width
-    linear_tables: set[str] = field(default_factory=set)  # their sizes, such as 14x14
+    constant_strides: set[int] = field(default_factory=set)  # factors that the source may have got from two sizes
 
     def notes(self) -> Iterator[str]:
         if strides := sorted(self.constant_strides):
@@ -49,10 +48,6 @@ class Grids:
                 f"the strides of the grids stay {', '.join(map(str, strides))}. If the source divided the image's size "
                 f"by the cells instead, the two agree only at multiples of {lcm(*strides)}"
             )
-        for size in sorted(self.linear_tables):
-            yield f"the {size} table is not antialiased where it is shrunk, which its enlarged values cannot confirm"
-        if self.is_square:
-            yield "each axis of a normalised grid is divided by its own size, which a square export cannot confirm"
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +16,9 @@ from shapewise.opkit.indexing import Part
 from shapewise.opkit.node_map import Action
 from shapewise.rewrite.engine.building import ceil_divided
 from shapewise.rewrite.reshaping.readings import SMALL, Nearness
-from shapewise.rewrite.reshaping.repairs import Change
 from shapewise.rewrite.reshaping.visit import Visit
 
 _USUAL_KERNEL = 5  # up to this, a padded window is no sign of the image's size
-_LAYERS = 12  # nodes between a pool and its Resize
 
 
 class Window(NamedTuple):
@@ -153,9 +150,7 @@ class Windows:
         can_follow = is_tiled and (is_whole or node.op_type == "AveragePool")
         follow = f"it is an adaptive pool to {'x'.join(map(str, cells.values()))}" if can_follow else None
         extents = "x".join(str(each.extent) for each in windows.values())
-        if follow and self._is_pyramid_pool(visit, pooled, cells):
-            visit.changes.append(Change(node, f"its windows of {extents} now grow: {follow}"))
-        elif not visit.follows(f"pools windows of {extents}", f"the windows stay {extents}", follow):
+        if not visit.follows(f"pools windows of {extents}", f"the windows stay {extents}", follow):
             return {}
         editor, x = visit.editor, visit.editor.value(visit.inputs[0])
         if is_whole:
@@ -164,28 +159,6 @@ class Windows:
             x = self._averaged(visit, x, axis, count)
         editor.replace(node.outputs[0], x)
         return cells
-
-    def _is_pyramid_pool(self, visit: Visit, windows: Mapping[int, Window], cells: Mapping[int, int]) -> bool:
-        """Whether a pool that is resized back, as in ASPP and PSP, shows that it has a fixed number of cells.
-
-        It does if oblong windows make a square of cells, or if a global pool of the same tensor is resized too.
-        """
-        if len(cells) < 2 or len(set(cells.values())) > 1 or not self._is_resized(visit.node):
-            return False
-        siblings = self._flow.consumers[visit.node.inputs[0]]
-        means = [each for each in siblings if each.op_type in ("GlobalAveragePool", "ReduceMean")]
-        is_oblong = len({each.extent for each in windows.values()}) > 1
-        return is_oblong or any(set(self._flow.dims(x.outputs[0])[2:]) == {1} and self._is_resized(x) for x in means)
-
-    def _is_resized(self, pool: Node) -> bool:
-        """Whether a Resize follows within a few layers, before the cells meet anything larger."""
-        flow, nodes = self._flow, [pool]
-        for node in islice(nodes, _LAYERS):
-            if node.op_type == "Resize":
-                return True
-            if flow.dims(node.outputs[0])[2:] == flow.dims(pool.outputs[0])[2:]:
-                nodes += flow.consumers[node.outputs[0]]
-        return False
 
     def _averaged(self, visit: Visit, x: ir.Value, axis: int, count: int) -> ir.Value:
         """Adaptive average pool, as in torch: cell i of m covers floor(i*n/m) up to ceil((i+1)*n/m)."""

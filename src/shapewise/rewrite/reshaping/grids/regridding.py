@@ -21,11 +21,11 @@ from shapewise.rewrite.reshaping.grids.forms import (
     counted,
     counts_in_whole_steps,
     forms_of,
-    is_surely_normalised,
     lines_of,
 )
+from shapewise.rewrite.reshaping.grids.lookalikes import chosen_form, upright_or_not
 from shapewise.rewrite.reshaping.grids.pieces import joined, vector
-from shapewise.rewrite.reshaping.grids.sides import may_be_pixels, may_be_shares, side_entries
+from shapewise.rewrite.reshaping.grids.sides import may_be_fitted, may_be_pixels, may_be_shares, side_entries
 from shapewise.rewrite.reshaping.layouts import Layout
 from shapewise.rewrite.reshaping.readings import Nearness
 from shapewise.rewrite.reshaping.stored import tolerance_of, values_and_steps
@@ -41,6 +41,7 @@ def regridded(visit: Visit, array: NDArray[Any], layouts: Mapping[int, Layout]) 
     forms, is_whole = forms_of(lines), all(map(counts_in_whole_steps, lines))
     if not forms and not is_whole:
         return None
+    lines = upright_or_not(visit, lines)
     grid = _Grid(visit, lines, [] if is_whole and _needs_no_form(forms, lines) else forms)
     return joined(visit, [line.piece for line in lines], layouts, grid.written)
 
@@ -58,20 +59,19 @@ class _Grid:
         self._rests = [self._rest(line) for line in lines]  # what is left without the coordinates
         self._sides = [side_entries(line, rest) if forms else {} for line, rest in zip(lines, self._rests)]
         self._is_normalised = bool(forms) and forms[0].unit in NORMALISED
-        self._keeps_steps = bool(forms) and self._is_normalised and not self._spans_the_axis(forms[0])
+        self._keeps_steps = False
+        if self._is_normalised:
+            self._form = chosen_form(visit, lines, forms)
+            self._keeps_steps, self._form = self._form is None, self._form or forms[0]
         self._scales_sides = any(self._sides) and not self._keeps_steps and self._has_sides_in_the_other_unit()
-        if self._scales_sides and not self._is_normalised:  # such boxes were normalised before they were scaled
-            self._form = next((each for each in forms if each.unit is IN_PIXELS[-1]), self._form)
+        if forms and forms[0].unit in IN_PIXELS:
+            likeliest = IN_PIXELS[2 if self._scales_sides else 1]  # such boxes were normalised before they were scaled
+            self._form = chosen_form(visit, lines, sorted(forms, key=lambda x: x.unit is not likeliest)) or forms[0]
         self._check_steps()
         self._check_still_entries()
         strides = {line.axes[at].stride for line, at in counted(lines)} - {1}
         visit.grids.strides |= strides if forms else set()
         visit.grids.readers |= {visit.node} if forms and forms[0].unit is CELL else set()
-        images = {line.axes[at].image for line, at in counted(lines)}
-        if self._is_normalised and not self._keeps_steps and len({each.old for each in images}) < len(images):
-            visit.grids.is_square = True
-        if len({each.unit for each in forms}) > 1 and forms[0].unit is not CELL:
-            visit.grids.constant_strides |= strides
 
     def _rest(self, line: Line) -> NDArray[Any]:
         if (form := self._form) is None:
@@ -80,14 +80,6 @@ class _Grid:
         return np.where(~line.is_still & (np.abs(rest) <= 2 * line.slack), 0, rest)
 
     # What the values leave open
-
-    def _spans_the_axis(self, form: Form) -> bool:
-        if is_surely_normalised(form, self._lines):
-            return True
-        line, at = counted(self._lines)[0]
-        step, ends = f"{form.step(line.axes[at]):g}", f"from {form.low:g} to {form.low + form.span:g}"
-        constant = f"has a stored grid that runs {ends} in steps of {step}"
-        return self._visit.follows(constant, "its steps stay", f"it runs {ends} at every size")
 
     def _has_sides_in_the_other_unit(self) -> bool:
         """Whether a grid in pixels has sides that are shares of the image, or a normalised one has sides in pixels."""
@@ -123,7 +115,9 @@ class _Grid:
         visit, levels, suspects = self._visit, [], set[float]()
         for line, sides in zip(self._lines, self._sides):
             is_left = line.is_still & (sum(mask for mask, _ in sides.values()) == 0)
-            left = line.first[is_left & ~self._goes_with_the_stride(line)]
+            is_strided = is_left & self._goes_with_the_stride(line)
+            visit.grids.constant_strides.update(each.stride for each in line.axes.values() if is_strided.any())
+            left = line.first[is_left & ~is_strided]
             array = left.astype(line.piece.array.dtype)
             values, tolerance = values_and_steps(array, visit.sizes)[0], tolerance_of(array)
             suspects.update(each for each in values if visit.sizes.of_number(each, tolerance))
@@ -133,7 +127,7 @@ class _Grid:
                 levels.append([(axis, sides_like) for axis in line.axes.values()])
         for number in sorted(suspects):
             visit.follows(f"has a stored grid with the number {number:g}", f"it stays {number:g}")
-        if levels and not suspects and _may_be_fitted(levels):
+        if levels and not suspects and may_be_fitted(levels):
             visit.follows("has stored values that may be fitted to the image's size", "they stay so")
 
     def _goes_with_the_stride(self, line: Line) -> NDArray[Any]:
@@ -183,14 +177,3 @@ class _Grid:
         if isinstance(top, int) and isinstance(bottom, int):
             return editor.store(np.array(top / bottom, dtype))
         return editor.add("Div", *(editor.add("Cast", self._visit.scalar(each), to=to) for each in (top, bottom)))
-
-
-def _may_be_fitted(levels: Sequence[Sequence[tuple[Any, NDArray[Any]]]]) -> bool:
-    """Whether numbers that belong to no known axis may be the sides of boxes, scaled by the size of either axis."""
-    for at, (axis, sides) in enumerate(levels[0]):
-        if sides.max() < 1:
-            if may_be_pixels([[(axis, sides * int(axis.image.old))]]):
-                return True
-        elif may_be_shares([level[at : at + 1] for level in levels if level[at:]]):
-            return True
-    return False

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from shapewise.rewrite.reshaping.grids.forms import Axis, Line
 
 Level = Sequence[tuple[Axis, NDArray[Any]]]  # for each axis of one level, the sides along it, in pixels
-_BOX = 4  # numbers: a centre, and then its sides
+BOX = 4  # numbers: a centre, and then its sides
 _CLOSE = 1e-4
 
 
 def side_entries(line: Line, rest: NDArray[Any]) -> Mapping[int, tuple[NDArray[Any], int]]:
     """By axis, which entries of `rest` measure a box along it, and 2 where those are half sides about its centre."""
     found = {}
-    boxes = [axis for axis, size in enumerate(rest.shape) if size == _BOX]
+    boxes = [axis for axis, size in enumerate(rest.shape) if size == BOX]
     for at, steps in line.steps.items():
         if (rest[steps != 0] != 0).any():
             found[at] = steps != 0, 2
@@ -42,6 +42,14 @@ def may_be_pixels(levels: Sequence[Level]) -> bool:
     if _is_square(levels[0]):
         return any(_is_whole(each).any() for each in pixels)
     return _have_a_square(pixels) or all(_is_whole(each).all() for each in pixels)
+
+
+def may_be_fitted(levels: Sequence[Level]) -> bool:
+    """Whether numbers that belong to no known axis may be the sides of boxes, scaled by the size of either axis."""
+    return any(
+        np.median(sides) < 1 or may_be_shares([level[at : at + 1] for level in levels if level[at:]])
+        for at, (_, sides) in enumerate(levels[0])
+    )
 
 
 def _is_square(level: Level) -> bool:

@@ -62,7 +62,7 @@ _ANTIALIASED, _FIRST_ANTIALIAS = Interpolation("cubic", is_antialiased=True), 18
 
 
 def resized_again(visit: Visit, array: NDArray[Any], layouts: Mapping[int, Layout]) -> tuple[ir.Value, str] | None:
-    """The array as a Resize of the table that it was made from, and that table in words. None where there is none."""
+    """The array as a Resize of the table that it was made from, and that Resize in words. None where there is none."""
     pieces = pieces_of(array, layouts)
     varying = [each for each in pieces if each.cells]
     if len(varying) != 1 or array.dtype != np.float32 or not np.isfinite(array).all():
@@ -76,17 +76,35 @@ def resized_again(visit: Visit, array: NDArray[Any], layouts: Mapping[int, Layou
     )
     if found is None:
         return None
-    table, interpolation = found
+    table, interpolation, words = _chosen(visit, _as_image(piece, order), *found, len(piece.cells))
     sizes = dict(enumerate((each.new for each in piece.cells.values()), table.ndim - len(piece.cells)))
     stored, region = editor.store(table), np.zeros(0, np.float32) if editor.opset < 13 else None
     target = _target(visit, stored, table.shape, sizes, interpolation.margin)
     made = editor.add("Resize", stored, region, *target, **interpolation.attributes)
     made = editor.add("Reshape", made, vector(visit, [piece.new_shape[at] for at in order]))
     made = editor.add("Transpose", made, perm=np.argsort(order).tolist())
-    size = "x".join(map(str, table.shape[-len(piece.cells) :]))
-    visit.grids.linear_tables.update([size] if interpolation.mode == "linear" else [])
-    words = f"a {interpolation.mode} Resize of the {size} table"
     return joined(visit, pieces, layouts, lambda _: made), words
+
+
+def _chosen(
+    visit: Visit, stored: NDArray[Any], table: NDArray[Any], interpolation: Interpolation, rank: int
+) -> tuple[NDArray[Any], Interpolation, str]:
+    """The values show that the table was enlarged. They do not show if that was on each call, or once, on loading."""
+    small, large = ("x".join(map(str, each.shape[-rank:])) for each in (table, stored))
+    resize = f"a {interpolation.mode} Resize of the"
+    words = {"resized": f"{resize} {small} table that it was made from"}
+    if interpolation == Interpolation("linear") and visit.editor.opset >= _FIRST_ANTIALIAS:
+        words["antialiased"] = f"{words['resized']}, antialiased"  # which shows only where it shrinks
+    constant, kept = f"has a stored table of {large}, enlarged from one of {small}", f"{resize} stored {large} table"
+    way = visit.doubts.choose(visit.node, constant, f"it is {kept}", {key: f"it is {x}" for key, x in words.items()})
+    if way is None:
+        return stored.astype(np.float32), interpolation._replace(margin=0), kept
+    return table, interpolation._replace(is_antialiased=True) if way == "antialiased" else interpolation, words[way]
+
+
+def _as_image(piece: Piece, order: list[int]) -> NDArray[Any]:
+    lengths = [1, *(piece.array.shape[at] for at in piece.cells)][-2:]
+    return piece.array.transpose(order).reshape(1, -1, *lengths).astype(np.float64)
 
 
 def resized_by_scales(visit: Visit, layouts: Mapping[int, Layout]) -> ir.Value | None:
@@ -127,8 +145,7 @@ def _table_behind(
     piece: Piece, order: list[int], interpolations: list[Interpolation]
 ) -> tuple[NDArray[Any], Interpolation] | None:
     """The table as [1, channels, rows, columns], where exactly one interpolation gives the piece from one."""
-    lengths = [1, *(piece.array.shape[at] for at in piece.cells)][-2:]
-    stored = piece.array.transpose(order).reshape(1, -1, *lengths).astype(np.float64)
+    stored = _as_image(piece, order)
     rows = {axis: _rank_along(stored, axis) for axis in range(4 - len(piece.cells), 4)}
     if any(not _FEWEST_ROWS <= count < stored.shape[axis] for axis, count in rows.items()):
         return None

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shapewise.dims import maximum, symbol
 from shapewise.graph.records import Node
-from shapewise.rewrite.reshaping.grids.forms import axis_of
+from shapewise.rewrite.reshaping.grids.forms import Axis, axis_of
+from shapewise.rewrite.reshaping.grids.sides import BOX, may_be_fitted
 from shapewise.rewrite.reshaping.readings import Nearness, Reading
 from shapewise.rewrite.reshaping.visit import Visit
 
 _REACH = 64  # nodes
-_FEWEST_SIDES = 4  # of two anchors
+_FEWEST_SIDES, _MOST_SIDES = 4, 32  # of a level's anchors
 _ON_COORDINATES = (
     *("Mul", "Div", "Add", "Sub", "Cast", "Identity"),
     *("Concat", "Slice", "Split", "Gather", "Reshape", "Unsqueeze", "Squeeze", "Transpose"),
@@ -22,36 +27,44 @@ _ON_COORDINATES = (
 
 def is_a_stride(visit: Visit, at: int, number: float) -> bool:
     """Whether it turns the cells of a level that has a grid into pixels, as in `(offset + grid) * 8`."""
-    if number != _stride_of_level(visit, at):
+    axes = _level_of(visit, at)
+    may_be_cells = any(number == each.cells.old for each in axes) and not _comes_from_cells(visit)
+    if not axes or number != axes[0].stride or may_be_cells:
         return False
     visit.grids.constant_strides.add(int(number))
     return True
 
 
-def are_anchors(visit: Visit, at: int, numbers: Sequence[float]) -> bool:
+def are_anchors(visit: Visit, at: int, array: NDArray[Any], numbers: Sequence[float]) -> bool:
     """Whether they are the sides of a level's anchors. Some of those lie near a size by chance."""
-    if len(numbers) < _FEWEST_SIDES or _stride_of_level(visit, at) is None:
+    if not 1 < array.size <= _MOST_SIDES or array.dtype.kind != "f" or not (axes := _level_of(visit, at)):
         return False
-    return sum(any(x.nearness == Nearness.SAME for x in visit.sizes.of_number(each)) for each in numbers) <= 1
+    scales_sides = array.shape[-1] == 2 or visit.flow.made_by(visit.origin(1 - at)) in ("Exp", "Pow")
+    sides = np.abs(array.astype(np.float64)).ravel()
+    if scales_sides and len(set(sides)) > 2 and may_be_fitted([[(each, sides) for each in axes]]):
+        visit.follows("has stored values that may be fitted to the image's size", "they stay so")
+    sizes = [each for each in numbers if any(x.nearness == Nearness.SAME for x in visit.sizes.of_number(each))]
+    return len(numbers) >= _FEWEST_SIDES and len(sizes) <= 1
 
 
-def _stride_of_level(visit: Visit, at: int) -> int | None:
-    """For a Mul whose other input lies on a level that has a grid, that level's stride."""
+def _level_of(visit: Visit, at: int) -> list[Axis]:
+    """For a Mul whose other input lies on a level that has a grid, that level's axes."""
     if visit.node.op_type != "Mul" or not visit.grids.strides:
-        return None
+        return []
     layouts = (visit.layouts.of(visit.node.inputs[1 - at], axis) for axis in visit.varying(1 - at))
-    cells = [factor for layout in layouts for block in layout for factor in block if factor.varies]
-    strides = {axis_of(each, visit.sizes).stride for each in cells} - {1}
-    return strides.pop() if len(strides) == 1 and strides <= visit.grids.strides else None
+    axes = [axis_of(x, visit.sizes) for layout in layouts for block in layout for x in block if x.varies]
+    strides = {each.stride for each in axes} - {1}
+    return [x for x in axes if x.stride > 1] if len(strides) == 1 and strides <= visit.grids.strides else []
 
 
 def longer_side(visit: Visit, at: int, number: float) -> Reading | None:
-    """The image's longer side, where it only scales the boxes that a NonMaxSuppression compares.
+    """The image's longer side, where it only divides the boxes that a NonMaxSuppression compares.
 
     No overlap changes with the scale. It lets an offset move each class clear of the others, which takes that side.
     """
     sides = {each: visit.sizes.olds[each] for each in map(symbol, sorted(visit.freed)) if visit.sizes.is_an_input(each)}
-    if number != max(sides.values(), default=None) or not _scales_boxes(visit, at):
+    divides_boxes = (visit.node.op_type, at) == ("Div", 1) and visit.dims()[-1:] == (BOX,)
+    if number != max(sides.values(), default=None) or not divides_boxes or not _scales_boxes(visit, at):
         return None
     return Reading(maximum(*sides) if len(sides) > 1 else next(iter(sides)))
 
@@ -62,13 +75,14 @@ def counts_classes(visit: Visit, at: int, number: float, tolerance: float) -> bo
 
 
 def _scales_boxes(visit: Visit, at: int) -> bool:
-    return visit.facts[at].dims in ((), (1,)) and bool(_sole_readers(visit, "NonMaxSuppression", 0))
+    is_scale = visit.node.op_type in ("Mul", "Div") and visit.facts[at].dims in ((), (1,))
+    return is_scale and bool(_sole_readers(visit, "NonMaxSuppression", 0))
 
 
 def normaliser(visit: Visit, readings: Sequence[Reading]) -> Reading | None:
     """The size that brings a grid in pixels into a GridSample's range, as in `2 * (grid + flow) / (width - 1) - 1`."""
     samplers = _sole_readers(visit, "GridSample", 1)
-    if not samplers or not _comes_from_cells(visit):
+    if visit.node.op_type not in ("Mul", "Div") or not samplers or not _comes_from_cells(visit):
         return None
     lengths = {size for each in samplers for size in visit.flow.dims(each.inputs[0])[2:]}
     sizes = [new for new, old in visit.sizes.olds.items() if old in lengths and new in visit.dims(0) + visit.dims(1)]
@@ -76,6 +90,11 @@ def normaliser(visit: Visit, readings: Sequence[Reading]) -> Reading | None:
     found = [x for x in readings if x.inverted != is_divisor and not x.function and x.divisor == 1 and x.factor > 0]
     found = [x for x in found if x.size in sizes or x.size + 1 in sizes]
     return found[0] if len({each.size for each in found}) == 1 else None
+
+
+def is_sampled(visit: Visit) -> bool:
+    """Whether the node's result only tells a GridSample where to read, which gives each axis a range of its own."""
+    return visit.node.op_type == "GridSample" or bool(_sole_readers(visit, "GridSample", 1))
 
 
 def _comes_from_cells(visit: Visit) -> bool:
@@ -89,9 +108,9 @@ def _comes_from_cells(visit: Visit) -> bool:
 
 
 def _sole_readers(visit: Visit, op_type: str, at: int) -> list[Node]:
-    """The nodes of this operator that take a Mul's or a Div's result as that input. Empty if anything else does."""
+    """The nodes of this operator that take the node's result as that input. Empty if anything else does."""
     flow = visit.flow
-    nodes, found = [visit.node] if visit.node.op_type in ("Mul", "Div") else [], list[Node]()
+    nodes, found = [visit.node], list[Node]()
     for node in nodes:
         if len(nodes) > _REACH or node.op_type not in _ON_COORDINATES or not flow.outputs.isdisjoint(node.outputs):
             return []
