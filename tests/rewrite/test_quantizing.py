@@ -13,8 +13,12 @@ import pytest
 from onnx import numpy_helper
 
 import shapewise as sw
-from shapewise.rewrite.quantizing import quantizer, spilling
-from shapewise.rewrite.quantizing.forms import Form, Quantized
+from shapewise.analysis import model_of
+from shapewise.io import spill
+from shapewise.io.source import load
+from shapewise.rewrite.quantizing import choosing, quantizer
+from shapewise.rewrite.quantizing.forms import Form, Quantized, quantized
+from shapewise.runtime.deviation import sample_run
 
 from support.cli import refusal, run, run_json
 from support.encoder import encoder, operators_in, operators_when_loaded, with_weights
@@ -160,18 +164,63 @@ def test_int8_is_standard_and_becomes_one_kernel(tmp_path):
     result = quantised(built(), "int8", {"x": normal(5, 64)})
     assert {node.domain for node in result.model.graph.node} == {""}
     assert operators_when_loaded(result.model, tmp_path) == {"DynamicQuantizeMatMul": 1}
-    (weight,) = (numpy_helper.to_array(x) for x in result.model.graph.initializer if x.data_type == x.INT8)
-    assert 2 * 255 * np.abs(weight.astype(int)).max() < 2**15  # what x86 without VNNI adds in 16 bits
+
+
+@pytest.mark.parametrize("form", [Form.DYNAMIC, Form.SMOOTHED, Form.ROWS])
+def test_pairs_of_products_fit_the_16_bits_of_x86_without_vnni(form):
+    numbers, scales = quantized(matrix := normal(65, 1100), form)
+    assert np.all(np.abs(numbers.T * scales - matrix) <= 0.501 * scales) and np.abs(numbers).max() > 64
+    assert 255 * np.abs(numbers[:, :-1:2].astype(int) + numbers[:, 1::2]).max() < 2**15
 
 
 @pytest.mark.parametrize(("options", "form"), [({}, "columns"), (RUNTIME, "blocks_8")])
 def test_a_product_with_outliers_gets_no_single_range(options, form):
-    text = "(float[n,256] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
-    proto = built(text, gain=256, w=(256, 64), v=(64, 64))
-    with_array(proto, "gain", lambda gain: np.float32([22, *[1] * 255]))
-    with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 255]))
-    result = quantised(proto, "int8", {"x": normal(5, 256)}, layers=2, **options)
+    text = "(float[n,1024] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
+    proto = built(text, gain=1024, w=(1024, 64), v=(64, 64))
+    with_array(proto, "gain", lambda gain: np.float32([45, *[1] * 1023]))
+    with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 1023]))
+    result = quantised(proto, "int8", {"x": normal(5, 1024)}, layers=2, **options)
     assert forms_of(result) == {"dynamic": 1, form: 1}
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_a_loud_channel_moves_into_the_weights(dtype, tmp_path):
+    """With one range for them all, the quiet channels would be 30% off."""
+    text = f"""({dtype}[n,64] x) => ({dtype}[n,64] y) {{
+        loud = Mul(x, gain)  a = MatMul(loud, w)  b = MatMul(loud, v)  y = Sub(a, b) }}"""
+    proto, gain = built(text, gain=64, w=(64, 64), v=(64, 64)), np.float32([100, *[1] * 63])
+    kind = "f" if dtype == "float" else "e"
+    with_array(proto, "gain", lambda _: gain.astype(kind))
+    for name in "wv":
+        with_array(proto, name, lambda w: (w / gain[:, None]).astype(kind))
+    result = quantised(proto, "int8", {"x": normal(5, 64, dtype=kind)})
+    assert forms_of(result) == {"smoothed": 2}
+    assert operators_when_loaded(result.model, tmp_path)["MatMulIntegerToFloat"] == 2
+    assert operators_in(result.model)["DynamicQuantizeLinear"] == 1
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_narrowing_product_bears_loud_rows_that_no_trial_saw(opset, tmp_path):
+    proto = built("(float[n,128] x) => (float[n,32] y) { y = MatMul(x, w) }", opset, w=(128, 32))
+    result = sw.optimize(proto, quantize="int8")
+    feeds = {"x": -np.abs(normal(4, 128)) * np.float32([[1e6], [1], [1e-6], [0]])}
+    expected, found = (outputs_of(each)(feeds)[0] for each in (proto, result.model))
+    assert np.all(np.linalg.norm(found - expected, axis=1) <= BOUNDS["int8"] * np.linalg.norm(expected, axis=1))
+    assert outputs_of(result.model)({"x": normal(0, 128)})[0].shape == (0, 32)
+    assert operators_when_loaded(result.model, tmp_path)["DynamicQuantizeMatMul"] == 1
+
+
+def test_a_widening_product_is_smoothed_unless_its_weight_is_shared():
+    text = "(float[n,32] x) => (float[n,128] y) { s = Sin(x)  a = MatMul(x, w)  b = MatMul(s, v)  y = Add(a, b) }"
+    own, shared = built(text, w=(32, 128), v=(32, 128)), built(text.replace("v)", "w)"), w=(32, 128))
+    forms = [forms_of(quantised(each, "int8", {"x": normal(5, 32)})) for each in (own, shared)]
+    assert forms == [{"smoothed": 2}, {"dynamic": 2}]
+
+
+@pytest.mark.parametrize(("x", "bias"), [((6, 64), (1, 1, 64)), ((64,), (1, 64))])
+def test_a_bias_still_adds_its_axes(x, bias):
+    text = f"(float{list(x)} x) => (y) {{ t = MatMul(x, w)  y = Add(t, b) }}"
+    quantised(sw.analyze(built(text, w=(64, 64), b=bias)).annotated(), "int8", {"x": normal(*x)})
 
 
 @pytest.mark.parametrize(("offset", "forms"), [(0, {"blocks_4": 1}), (60, {})])
@@ -185,14 +234,14 @@ def test_a_product_gets_the_bits_that_it_needs(offset, forms):
 
 
 def test_int4_falls_back_to_8_bits(monkeypatch):
-    monkeypatch.setitem(quantizer._MOST_ERROR, Form.BLOCKS_4, 0.01)  # noqa: SLF001
+    monkeypatch.setitem(choosing._MOST_ERROR, Form.BLOCKS_4, 0.01)  # noqa: SLF001
     result = sw.optimize(proto := built(), quantize="int4")
     assert forms_of(result) == {"blocks_8": 1} and error_of(proto, result.model, {"x": normal(5, 64)}) < BOUNDS["int8"]
 
 
 def test_outliers_in_the_given_inputs_count():
     feeds = {"x": normal(8, 64) * np.float32([[1000], *[[1]] * 7])}
-    assert forms_of(sw.optimize(built(), quantize="int8", verify=feeds)) == {"columns": 1}
+    assert forms_of(sw.optimize(built(), quantize="int8", verify=feeds)) == {"rows": 1}
 
 
 @pytest.mark.parametrize(
@@ -308,6 +357,20 @@ def test_verify_fails_a_model_that_quantising_destroyed(fault, monkeypatch, tmp_
     assert "Quantising destroyed output 'y'" in run(*words).out
 
 
+def test_a_decoder_is_measured_on_tokens_that_it_predicts():
+    """This one always predicts the next id."""
+    decoder, fed = model_of(load(DECODER)), []
+
+    def successors(feeds):
+        fed.append(ids := feeds["input_ids"])
+        return {"logits": 100 * np.eye(256)[(ids + 1) % 256]}
+
+    ids = sample_run(decoder, {}, successors).feeds["input_ids"]
+    assert np.array_equal(ids[:, 1:], (fed[-2][:, :-1] + 1) % 256) and np.array_equal(ids, fed[-1])
+    given = {"input_ids": np.array([[7, 7, 7]])}
+    assert np.array_equal(sample_run(decoder, given, successors).feeds["input_ids"], given["input_ids"])
+
+
 def test_an_offset_does_not_hide_the_error_of_logits():
     text = "(int64[b,n] ids) => (float[b,n,100] logits) <float far = {-1000}> {"
     text += " x = Gather(table, ids)  scores = MatMul(x, head)  logits = Add(scores, far) }"
@@ -328,7 +391,7 @@ def test_random_draws_are_no_error():
 
 def test_large_weights_wait_in_a_file_that_goes_with_the_result(monkeypatch, tmp_path):
     monkeypatch.setattr(quantizer, "_MOST_IN_MEMORY", 0)
-    monkeypatch.setattr(spilling, "INLINE_BYTES", 500)
+    monkeypatch.setattr(spill, "INLINE_BYTES", 500)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
     result = sw.optimize(encoder(), quantize="int8", verify=True)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Roles, SizedModel
 from shapewise.analysis.roles.record import BATCH, PAST, SEQUENCE, TOTAL
 from shapewise.analysis.samples import SampleSizes, small_sizes
 from shapewise.cost.placeholders import known_part
@@ -29,6 +29,7 @@ from shapewise.runtime.varied import Arrays, Outputs, Run
 _USUAL_SIZES = {BATCH: 4, SEQUENCE: 32, TOTAL: 32, PAST: 0}  # a made-up past would be unlike any real one
 _PART = 1 << 20  # elements that are compared at a time
 _FLOPS_A_WEIGHT = 400  # those of 200 tokens, which any model is given
+_ROUNDS, _TEMPERATURE = 2, 0.7  # of choosing likely tokens. More rounds change the error little
 
 
 class Unmeasured(Exception):
@@ -86,10 +87,29 @@ def sample_run(model: SizedModel, inputs: Mapping[str, object], run: Run) -> Sam
             try:
                 feeds = {name: x.array for name, x in typical_inputs(sized, model.roles, given, None, integers).items()}
                 feeds |= {name: _as_input(model, name, array) for name, array in given.items()}
-                return Sample(sized.sizes, feeds, run(feeds))
+                sample = Sample(sized.sizes, feeds, run(feeds))
+                for _ in range(_ROUNDS):
+                    sample = _with_likely_tokens(sample, model.roles, given, run)
+                return sample
             except (RunRefused, UsageError) as refusal:
                 reason = f"the model does not run on these inputs ({refusal})"
     raise Unmeasured(reason)
+
+
+def _with_likely_tokens(sample: Sample, roles: Roles, given: Arrays, run: Run) -> Sample:
+    """A decoder's made-up tokens give way to those that it predicts. Random ones show far more error than text does."""
+    name, logits = next(iter(roles.tokens), ""), sample.outputs.get(roles.logits or "")
+    if not roles.cache or logits is None or name in given or name not in sample.feeds:
+        return sample
+    ids, rng = sample.feeds[name].copy(), np.random.default_rng(0)
+    if ids.ndim != 2 or ids.shape != logits.shape[:-1] or ids.shape[1] < 2:
+        return sample
+    for row, scores in zip(ids, logits[:, :-1]):
+        row[1:] = np.argmax(scores + _TEMPERATURE * rng.gumbel(size=scores.shape), -1)
+    try:
+        return Sample(sample.sizes, feeds := {**sample.feeds, name: ids}, run(feeds))
+    except RunRefused:  # it predicts tokens that it cannot read
+        return sample
 
 
 def _as_input(model: SizedModel, name: str, array: NDArray[Any]) -> NDArray[Any]:

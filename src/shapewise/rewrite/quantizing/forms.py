@@ -18,17 +18,25 @@ from shapewise.errors import import_extra
 from shapewise.graph.dtypes import INT8, UINT8
 
 _SHORT_BLOCK, _LONG_BLOCKS = 32, (128, 64)  # a longer one is faster, and less exact
+_GREATEST, _COLUMNS_AT_ONCE = 127, 1024
+LEAST_PEAK = 1e-30  # that a row or a column is divided by
 
 
 class Form(StrEnum):
     DYNAMIC = "dynamic"  # a scale a column, and one range for the activations in each run
+    SMOOTHED = "smoothed"  # as DYNAMIC, with loud channels turned down and their weights turned up, as in SmoothQuant
+    ROWS = "rows"  # as DYNAMIC, with each row divided by its greatest magnitude, and its result multiplied by that
     COLUMNS = "columns"  # a scale a column, for weights that are dequantised
     BLOCKS_4 = "blocks_4"  # a scale for each block of a column, and for each block of a row of the activations
     BLOCKS_8 = "blocks_8"
 
     @property
     def has_blocks(self) -> bool:
-        return self not in (Form.DYNAMIC, Form.COLUMNS)
+        return self in (Form.BLOCKS_4, Form.BLOCKS_8)
+
+    @property
+    def has_one_range(self) -> bool:
+        return self in (Form.DYNAMIC, Form.SMOOTHED, Form.ROWS)
 
     @property
     def bits(self) -> int:
@@ -61,8 +69,7 @@ def quantizers() -> tuple[ModuleType, ModuleType]:
 def quantized(matrix: NDArray[Any], form: Form) -> Quantized:
     if form.has_blocks:
         return _in_blocks(matrix, form.bits, form.block(len(matrix)))
-    # Without VNNI, x86 adds pairs of integer products in 16 bits. Weights of 8 bits would overflow that, so they get 7.
-    return _by_columns(matrix, reduce_range=form is Form.DYNAMIC)
+    return _by_columns(matrix.astype(np.float32, copy=False), in_pairs=form.has_one_range)
 
 
 def _in_blocks(matrix: NDArray[Any], bits: int, block: int) -> Quantized:
@@ -72,12 +79,25 @@ def _in_blocks(matrix: NDArray[Any], bits: int, block: int) -> Quantized:
     return Quantized(numbers, scales.reshape(len(numbers), -1))
 
 
-def _by_columns(matrix: NDArray[Any], *, reduce_range: bool) -> Quantized:
+def _by_columns(matrix: NDArray[Any], *, in_pairs: bool) -> Quantized:
+    """Without VNNI, x86 adds the products of rows 2i and 2i + 1 in 16 bits, so their weights' sum must fit in 8.
+
+    That rounds about a third less than the usual cure, which is weights of 7 bits.
+    """
     _, tensors = quantizers()
     numbers, scales = np.empty(matrix.shape[::-1], np.int8), np.empty(matrix.shape[1], np.float32)
-    for at, column in enumerate(np.ascontiguousarray(matrix.T, np.float32)):
-        _, scales[at], numbers[at] = tensors.quantize_data(column, INT8, symmetric=True, reduce_range=reduce_range)
+    for start in range(0, len(scales), _COLUMNS_AT_ONCE):
+        columns = matrix.T[part := slice(start, start + _COLUMNS_AT_ONCE)]
+        peaks = _peaks(columns)
+        if in_pairs:
+            peaks = np.maximum(peaks, _peaks(columns[:, :-1:2] + columns[:, 1::2]))
+        scales[part] = (steps := peaks / _GREATEST)[:, 0]
+        numbers[part] = tensors.quantize_nparray(INT8, columns, steps, 0)
     return Quantized(numbers, scales)
+
+
+def _peaks(rows: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.abs(rows).max(1, keepdims=True, initial=LEAST_PEAK))
 
 
 def values_of_bytes(bits: int) -> NDArray[Any]:
@@ -91,9 +111,11 @@ def rounded_weight(matrix: NDArray[Any], form: Form) -> NDArray[Any]:
     return _unpacked(weight, form.bits)[: len(matrix)] if form.has_blocks else weight.numbers.T * weight.scales
 
 
-def rounded_activations(rows: NDArray[Any], form: Form, extremes: tuple[Any, Any]) -> NDArray[Any]:
+def rounded_activations(rows: NDArray[Any], form: Form, extremes: NDArray[Any]) -> NDArray[Any]:
     """What the kernel makes of some rows of a tensor with these extremes. onnxruntime may run COLUMNS in blocks."""
-    if form is not Form.DYNAMIC:
+    if form is Form.ROWS:
+        return np.asarray(rounded_activations(scaled := rows / _peaks(rows), Form.DYNAMIC, scaled) * _peaks(rows))
+    if not form.has_one_range:
         return _unpacked(_in_blocks(rows.T, 8, form.block(rows.shape[1])), 8)[: rows.shape[1]].T
     _, tensors = quantizers()
     zero, scale, numbers = tensors.quantize_data(np.append(rows, extremes), UINT8, symmetric=False)

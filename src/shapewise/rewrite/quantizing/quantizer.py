@@ -1,4 +1,4 @@
-"""Choosing each weight's form, and putting it in the float one's place."""
+"""Quantising each weight, and putting it in the float one's place."""
 
 from __future__ import annotations
 
@@ -17,42 +17,30 @@ from shapewise.graph.records import Graph
 from shapewise.io.spill import Spill
 from shapewise.rewrite.engine.edit import MISSING_WEIGHTS, Refusal
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.options import FIRST_OPSET, ONNXRUNTIME
+from shapewise.rewrite.options import FIRST_OPSET
+from shapewise.rewrite.quantizing.choosing import Chooser
 from shapewise.rewrite.quantizing.forms import Form, Quantized, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
-from shapewise.rewrite.quantizing.trials import Trials
 from shapewise.rewrite.quantizing.writing import Writer
 from shapewise.rewrite.request import Request
 
-# The error that one product may have. In DYNAMIC half have more, but at 5% a real classifier's logits were 16% off.
-_MOST_ERROR = {Form.DYNAMIC: 0.035, Form.COLUMNS: 0.08, Form.BLOCKS_4: 0.3, Form.BLOCKS_8: 0.08}
 _MOST_IN_MEMORY = 1 << 25  # bytes of quantised weights
-
-
-def _forms_for(request: Request) -> list[Form]:
-    """The fastest first. In int8 a standard model stays standard."""
-    if request.quantize == "int4":
-        return [Form.BLOCKS_4, Form.BLOCKS_8]
-    dynamic = [] if request.budget else [Form.DYNAMIC]  # one range for all rows cannot be tiled
-    return [*dynamic, Form.BLOCKS_8 if request.options.runtime == ONNXRUNTIME else Form.COLUMNS]
 
 
 class Quantizer:
     """`products` counts the nodes of each form, `tables` the embeddings, and `tied` those that a product reads."""
 
     def __init__(self, model: SizedModel, request: Request) -> None:
-        self._model, self._forms = model, _forms_for(request)
-        self._table_form = Form.BLOCKS_4 if Form.BLOCKS_4 in self._forms else Form.COLUMNS
-        roles = request.before.roles
+        self._model, roles = model, request.before.roles
         survey = Survey(model, set(model.inputs) - {*roles.positions, *roles.masks})
         self._sites, self.reasons = survey.sites, survey.reasons
         self.products, self.tables, self.tied = Counter[Form](), 0, 0
         # A step of generation is short enough for the start of each kernel to count. A Split would cost memory.
         self._joins = bool(roles.cache) and request.budget is None
         self._waiting: dict[tuple[Form, Graph, str], list[tuple[Site, Quantized]]] = {}
-        self._trials, self.editor = Trials(survey.sites, model, request), Editor(model)
+        self._chooser, self.editor = Chooser(survey.sites, model, request), Editor(model)
         elements = sum(prod(weight.shape) for weight in {site.weight for site in survey.sites})
-        self._spill = Spill() if elements * self._table_form.bits // 8 > _MOST_IN_MEMORY else None
+        self._spill = Spill() if elements * self._chooser.table_form.bits // 8 > _MOST_IN_MEMORY else None
         self._writer = Writer(self.editor, self._spill.tensor_of if self._spill else ir.tensor)
 
     def run(self) -> None:
@@ -85,14 +73,18 @@ class Quantizer:
     def _quantize(self, weight: Weight, sites: list[Site]) -> None:
         matrix, products = self._matrix(weight), [site for site in sites if not site.is_lookup]
         try:
-            form = self._form(products, matrix)
+            form = self._form(sites, matrix)
         except Refusal as refusal:
             needed = {site.weight.stored for site in products or sites}
             self.reasons.update(dict.fromkeys(needed, str(refusal)))
             if lookups := [site for site in sites if site.weight.stored not in needed]:  # of another copy
                 self._quantize(weight, lookups)
             return
-        self._write(weight, sites, form, quantized(matrix, form))
+        if form is Form.SMOOTHED:
+            gains = self._chooser.trials.gains(sites[0])
+            self._writer.replace(weight.stored, form, quantized(matrix / gains[:, None], form), sites, gains)
+        else:
+            self._write(weight, sites, form, quantized(matrix, form))
         self.products += Counter({form: len(products)})
         self.tables += len(products) < len(sites)
         self.tied += 0 < len(products) < len(sites)
@@ -125,16 +117,11 @@ class Quantizer:
         is_same = bias is not None and bias == result and site.node.attribute("beta") != 0
         return is_same or bias in ((), (1,), (width,), (1, 1), (1, width))
 
-    def _form(self, products: list[Site], matrix: NDArray[Any]) -> Form:
+    def _form(self, sites: list[Site], matrix: NDArray[Any]) -> Form:
         if opset_of(self._model) < FIRST_OPSET:
             raise Refusal(f"its nodes need --opset {FIRST_OPSET}")
         if not np.isfinite(matrix).all():
             raise Refusal("it holds an infinity or a NaN")
-        if not all(map(self._adds_plain_bias, products)):
+        if not all(map(self._adds_plain_bias, sites)):
             raise Refusal("its Gemm checks the shape of what it adds, which an Add would not")
-        for form in self._forms if products else [self._table_form]:
-            errors = (self._trials.error(site, matrix, form) for site in products)
-            # One range is the form that fails most, so it must be seen to be sound.
-            if all(form is not Form.DYNAMIC if error is None else error <= _MOST_ERROR[form] for error in errors):
-                return form
-        raise Refusal(f"even in 8 bits its product is over {_MOST_ERROR[form]:.0%} off, since its input has outliers")
+        return self._chooser.form(sites, matrix)

@@ -16,12 +16,14 @@ from shapewise.runtime.deviation import Deviation, OutputError
 from shapewise.units import counted, in_bytes
 
 # The error from which little of an output is left: zeros have 1, and unrelated numbers 1.4. A small language model
-# that still writes well can have 0.55 on random tokens.
+# that still writes well can have 0.55 on made-up tokens.
 DESTROYED = 0.85
 _LARGE = 0.2
 _MOST_OUTPUTS = 8
 _HOW = {
     Form.DYNAMIC: "MatMulInteger, with one range for the activations",
+    Form.SMOOTHED: "MatMulInteger, with loud channels moved into the weights",
+    Form.ROWS: "MatMulInteger, with a scale for each row of the activations",
     Form.COLUMNS: "MatMul, by weights that are dequantised",
     Form.BLOCKS_4: "MatMulNBits, in 4 bits",
     Form.BLOCKS_8: "MatMulNBits, in 8 bits",

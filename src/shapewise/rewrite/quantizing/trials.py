@@ -24,11 +24,12 @@ from shapewise.runtime.session import open_session
 
 _SAMPLED = 128  # rows of the activations, and columns of the weight
 _LEAST_SPREAD = 0.01  # of a row's length, so that a row of equal numbers is not judged by its rounding errors
+_SMOOTHING = 0.75  # the power of a loud channel's excess that moves into the weights
 
 
 class _Seen(NamedTuple):
     rows: NDArray[Any]
-    extremes: tuple[Any, Any]  # of all rows
+    extremes: NDArray[Any]  # the least and the greatest of each channel, over all rows
 
 
 class Trials:
@@ -54,15 +55,25 @@ class Trials:
         if not (seen := self._seen.get(site.node)):
             return None
         columns = _some(matrix.T).T
-        rounded = rounded_weight(columns, form)
         with np.errstate(all="ignore"):
+            if form is Form.SMOOTHED:
+                gains = self.gains(site)
+                columns, seen = columns / gains[:, None], [_Seen(rows * gains, ends * gains) for rows, ends in seen]
+            rounded = rounded_weight(columns, form)
             return max(_error(rows @ columns, rounded_activations(rows, form, ends) @ rounded) for rows, ends in seen)
+
+    def gains(self, site: Site) -> NDArray[Any]:
+        """For each channel, a factor of at most 1 that brings it nearer the median. A tensor's products share them."""
+        levels = np.linalg.norm(np.concatenate([each.rows for each in self._seen[site.node]]).astype(float), axis=0)
+        usual = np.median(levels) or levels.max() or 1
+        return np.asarray((usual / np.maximum(levels, usual)) ** _SMOOTHING, np.float32)
 
 
 def _sampled(left: NDArray[Any]) -> list[_Seen]:
     if not left.any() or not np.isfinite(left).all():
         return []
-    return [_Seen(_some(left.reshape(-1, left.shape[-1])), (np.float32(left.min()), np.float32(left.max())))]
+    rows = left.reshape(-1, left.shape[-1])
+    return [_Seen(_some(rows), np.array([rows.min(0), rows.max(0)], np.float32))]
 
 
 def _some(rows: NDArray[Any]) -> NDArray[Any]:
@@ -71,5 +82,6 @@ def _some(rows: NDArray[Any]) -> NDArray[Any]:
 
 def _error(exact: NDArray[Any], rounded: NDArray[Any]) -> float:
     """The mean over the rows, each against its spread: a large offset, which logits may have, would hide any error."""
+    exact = exact.astype(float)  # squares of float32 may overflow, or vanish
     spreads = np.maximum(exact.std(1), _LEAST_SPREAD * np.abs(exact).max(1))
     return float(np.mean((rounded - exact).std(1)[spreads > 0] / spreads[spreads > 0])) if spreads.any() else 0.0

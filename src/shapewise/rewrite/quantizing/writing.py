@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shapewise.graph.dtypes import FLOAT, INT32
 from shapewise.graph.records import Graph
 from shapewise.rewrite.engine.editor import Editor
-from shapewise.rewrite.quantizing.forms import Form, Quantized, values_of_bytes
+from shapewise.rewrite.quantizing.forms import LEAST_PEAK, Form, Quantized, values_of_bytes
 from shapewise.rewrite.quantizing.sites import Site, Stored
 
 _IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers. At any other it is far slower
@@ -27,14 +27,26 @@ class _Written(NamedTuple):
     scales: ir.Value
     is_table: bool  # then both have a row for each output, as they always do in blocks
     is_own: bool  # one product alone reads it, and in the same graph
+    gains: NDArray[Any] | None = None  # for the channels of the activations, in SMOOTHED
+
+
+class _Rounded(NamedTuple):
+    """Activations in 8 bits."""
+
+    numbers: ir.Value
+    scale: ir.Value
+    zero: ir.Value
+    peaks: ir.Value | None  # what the rows were divided by, in ROWS
 
 
 class Writer:
     def __init__(self, editor: Editor, tensor_of: Callable[[NDArray[Any]], ir.TensorProtocol]) -> None:
         self._editor, self._tensor_of = editor, tensor_of
-        self._activations: dict[tuple[Graph, str, bool], list[ir.Value]] = {}
+        self._activations: dict[tuple[Graph, str, bool, Form], _Rounded] = {}
 
-    def replace(self, stored: Stored, form: Form, weight: Quantized, sites: Sequence[Site]) -> None:
+    def replace(
+        self, stored: Stored, form: Form, weight: Quantized, sites: Sequence[Site], gains: NDArray[Any] | None = None
+    ) -> None:
         """The weight goes into the graph that had the float one, where all its readers see it."""
         edit, (numbers, scales) = self._editor, weight
         products = [site.graph for site in sites if not site.is_lookup]
@@ -43,7 +55,7 @@ class Writer:
             numbers, scales = (numbers, scales[:, None]) if is_table else (numbers.T, scales)
         edit.go_to(stored.graph)
         written = _Written(
-            form, *self._store(stored, form, Quantized(numbers, scales)), is_table, products == [stored.graph]
+            form, *self._store(stored, form, Quantized(numbers, scales)), is_table, products == [stored.graph], gains
         )
         for site in sites:
             edit.go_to(site.node)
@@ -82,9 +94,9 @@ class Writer:
         return rows if padded == width else edit.add("Slice", rows, [0], [width], [-1])
 
     def _product(self, site: Site, weight: _Written) -> ir.Value:
-        edit, node = self._editor, site.node
-        multiply = {Form.DYNAMIC: self._by_integers, Form.COLUMNS: self._by_floats}
-        product = self._scaled(site, multiply.get(weight.form, self._by_blocks)(site, weight), "alpha")
+        edit, node, form = self._editor, site.node, weight.form
+        multiply = self._by_blocks if form.has_blocks else self._by_integers if form.has_one_range else self._by_floats
+        product = self._scaled(site, multiply(site, weight), "alpha")
         if not any(node.inputs[2:]) or node.attribute("beta") == 0:
             return product
         return edit.add("Add", product, self._scaled(site, edit.value(node.inputs[2]), "beta"))
@@ -123,10 +135,23 @@ class Writer:
 
     def _by_integers(self, site: Site, weight: _Written) -> ir.Value:
         """The nodes of `quantize_dynamic`, which onnxruntime fuses into one kernel as it loads."""
-        edit, key = self._editor, (site.graph, site.node.inputs[0], bool(site.node.attribute("transA")))
+        edit, key = self._editor, (site.graph, site.node.inputs[0], bool(site.node.attribute("transA")), weight.form)
         if key not in self._activations:
-            left = self._left(site) if site.weight.dtype == FLOAT else edit.add("Cast", self._left(site), to=FLOAT)
-            self._activations[key] = list(edit.add_node("DynamicQuantizeLinear", [left], {}, 3).outputs)
-        (numbers, scale, zero), (right, scales) = self._activations[key], self._right(weight)
-        sums = edit.add("Cast", edit.add("MatMulInteger", numbers, right, zero), to=FLOAT)
-        return self._from_float32(site, edit.add("Mul", sums, edit.add("Mul", scale, scales)))
+            self._activations[key] = self._rounded(site, weight)
+        left, (right, scales) = self._activations[key], self._right(weight)
+        sums = edit.add("Cast", edit.add("MatMulInteger", left.numbers, right, left.zero), to=FLOAT)
+        product = edit.add("Mul", sums, edit.add("Mul", left.scale, scales))
+        return self._from_float32(site, product if left.peaks is None else edit.add("Mul", product, left.peaks))
+
+    def _rounded(self, site: Site, weight: _Written) -> _Rounded:
+        edit, left, peaks = self._editor, self._left(site), None
+        if site.weight.dtype != FLOAT:
+            left = edit.add("Cast", left, to=FLOAT)
+        if weight.gains is not None:
+            left = edit.add("Mul", left, weight.gains)
+        if weight.form is Form.ROWS:  # Abs and Div would be shorter, and slower
+            high, low = (edit.add_with_axes(each, left, [-1]) for each in ("ReduceMax", "ReduceMin"))
+            peaks = edit.add("Max", high, edit.add("Neg", low), np.float32(LEAST_PEAK))
+            left = edit.add("Mul", left, edit.add("Reciprocal", peaks))
+        numbers, scale, zero = edit.add_node("DynamicQuantizeLinear", [left], {}, 3).outputs
+        return _Rounded(numbers, scale, zero, peaks)
