@@ -179,7 +179,7 @@ def test_a_product_with_outliers_gets_no_single_range(options, form):
     proto = built(text, gain=1024, w=(1024, 64), v=(64, 64))
     with_array(proto, "gain", lambda gain: np.float32([45, *[1] * 1023]))
     with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 1023]))
-    result = quantised(proto, "int8", {"x": normal(5, 1024)}, layers=2, **options)
+    result = quantised(proto, "int8", feeds := {"x": normal(64, 1024)}, layers=2, verify=feeds, **options)
     assert forms_of(result) == {"dynamic": 1, form: 1}
 
 
@@ -237,6 +237,10 @@ def test_int4_falls_back_to_8_bits(monkeypatch):
     monkeypatch.setitem(choosing._MOST_ERROR, Form.BLOCKS_4, 0.01)  # noqa: SLF001
     result = sw.optimize(proto := built(), quantize="int4")
     assert forms_of(result) == {"blocks_8": 1} and error_of(proto, result.model, {"x": normal(5, 64)}) < BOUNDS["int8"]
+
+
+def test_a_batch_of_single_rows_is_tried_on_many():
+    assert sw.optimize(built(), quantize="int8").quantization.deviation.sizes == {"n": 128}
 
 
 def test_outliers_in_the_given_inputs_count():

@@ -27,6 +27,7 @@ from shapewise.runtime.typical import typical_inputs
 from shapewise.runtime.varied import Arrays, Outputs, Run
 
 _USUAL_SIZES = {BATCH: 4, SEQUENCE: 32, TOTAL: 32, PAST: 0}  # a made-up past would be unlike any real one
+_MANY_ROWS = 128  # for a batch of single rows, of which four would say little
 _PART = 1 << 20  # elements that are compared at a time
 _FLOPS_A_WEIGHT = 400  # those of 200 tokens, which any model is given
 _ROUNDS, _TEMPERATURE = 2, 0.7  # of choosing likely tokens. More rounds change the error little
@@ -117,14 +118,16 @@ def _as_input(model: SizedModel, name: str, array: NDArray[Any]) -> NDArray[Any]
 
 
 def _sample_sizes(model: SizedModel) -> Iterator[SizedModel]:
-    """Short sequences with no past, then the sizes of the reports, then the smallest."""
+    """Many rows or short sequences with no past, then the sizes of the reports, then the smallest."""
     usual = {name: _USUAL_SIZES[role] for name, role in model.roles.symbols.items() if role in _USUAL_SIZES}
     single = {name: size for name, size in usual.items() if model.roles.symbols[name] != BATCH}
-    for wanted in usual, single, {}:
+    many = [dict.fromkeys(usual, _MANY_ROWS)] if usual and not single else []
+    for wanted in *many, usual, single, {}:
         with suppress(ShapeError, UsageError):
             partly = model.at({name: size for name, size in wanted.items() if name in model.symbols})
             sized = partly.at({name: SampleSizes(partly).sizes[name] for name in partly.symbols})
-            if is_affordable(sized) or at_least(_FLOPS_A_WEIGHT * sized.parameters, known_part(sized.flops)):
+            is_light = at_least(_FLOPS_A_WEIGHT * sized.parameters, known_part(sized.flops))
+            if is_light or (wanted not in many and is_affordable(sized)):
                 yield sized
     with suppress(ShapeError, UsageError):
         yield model.at(small_sizes(model, 2)[-1])
