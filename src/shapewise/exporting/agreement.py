@@ -48,12 +48,12 @@ def _compared(case: Case, session: Session, tolerance: float | None) -> Comparis
 
 
 def _blamed(difference: str, sizes: Point, cases: Cases) -> VerificationError:
-    """A test in the module's own code is the likelier cause than one in an operator."""
+    """A branch is the likelier cause than a size that became a number."""
     problem = f"at {spelt(sizes)}, {difference}" if sizes else difference
-    for test in sorted(cases.tests, key=lambda each: each.is_in_operator):
+    for test in sorted(cases.tests, key=lambda each: not each.is_branch):
         if test.clause and not contains([test.clause], sizes):
             beyond = (each.sizes for each in cases.found if not contains([test.clause], each.sizes))
-            other_side = next((point for point in beyond if min(point.values()) > 1), None)
+            other_side = next((point for point in beyond if test.is_branch and min(point.values()) > 1), None)
             baked = f"the export bakes in a size at {test.line}, and holds only where {Condition(test.clause)}"
             return BranchError(f"{baked}: {problem}", test, other_side)
     return VerificationError(problem)

@@ -70,6 +70,9 @@ def cases_for(exportable: Exportable, converted: Converted, model: SizedModel, g
     small = runs.smallest()
     runs.cases.tests = converted.tests
     _explore(runs, converted.tests, exportable, model, small)
+    for test in (each for each in converted.tests if not each.is_branch):
+        for point in _points_in(negated(_formula_of(test)), test.symbols, model, small):
+            runs.add_beyond(point, test)
     for assumed in (model.clauses, converted.guards):
         own = (each for each in assumed if names_in(each) <= small.keys())
         for clause in islice(own, _MOST_GUARDS):
@@ -104,17 +107,22 @@ def _explore(runs: _Runs, tests: list[SizeTest], exportable: Exportable, model: 
     """Each path has the conditions that lead to it, and the tests on it. Once they are many, only new tests add one."""
     paths, seen = [(list[Clause](), tests)], set[Clause]()
     for region, on_path in paths:
-        for test in (each for each in on_path if not each.is_in_operator):
-            if test.clause is None:
-                raise BranchError(f"the export follows one side of a test that has no formula, at {test.line}", test)
-            if test.clause not in region and (len(paths) < _COMBINED_PATHS or test.clause not in seen):
-                seen.update([test.clause, *negated(test.clause)])
-                beyond = [*region, *negated(test.clause)]
+        for test in (each for each in on_path if each.is_branch):
+            clause = _formula_of(test)
+            if clause not in region and (len(paths) < _COMBINED_PATHS or clause not in seen):
+                seen.update([clause, *negated(clause)])
+                beyond = [*region, *negated(clause)]
                 ran = [x for x in _points_in(beyond, test.symbols, model, near) if runs.add_beyond(x, test)]
                 if ran and len(paths) == _MOST_PATHS:
                     raise BranchError(f"the module has too many paths to verify, such as that at {test.line}", test)
                 paths += [(beyond, tests_at(exportable, point)) for point in ran[-1:]]
-            region = [*region, test.clause]
+            region = [*region, clause]
+
+
+def _formula_of(test: SizeTest) -> Clause:
+    if test.clause is None:
+        raise BranchError(f"the export bakes in a size at {test.line}, in a way that has no formula", test)
+    return test.clause
 
 
 def _points_in(region: list[Clause], symbols: Set[str], model: SizedModel, near: Point) -> list[Point]:
@@ -139,13 +147,13 @@ class _Runs:
 
     def add_beyond(self, point: Point, test: SizeTest) -> bool:
         """Whether torch ran at these sizes, which are on the other side of the test."""
-        clause = test.clause or ()
+        clause = _formula_of(test)
         if self._is_affordable(point):
             if self._refusal_at(point) is None:
                 return True
         elif not self._has_run_beyond(clause) and not self._fails_without_data(point):
             raise BranchError(
-                f"the export follows one side of the test at {test.line}, which holds where {Condition(clause)}."
+                f"the export bakes in a size at {test.line}, and is known to hold only where {Condition(clause)}."
                 f" The other side starts at {spelt(point)}, which is too large to run",
                 test,
             )

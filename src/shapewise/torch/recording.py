@@ -33,7 +33,7 @@ class SizeTest(NamedTuple):
     clause: Clause | None
     symbols: Set[str]
     line: str
-    is_in_operator: bool  # as where a split counts its parts
+    is_branch: bool  # or else it turns a size into a number, as `int` does, or a split that counts its parts
 
 
 class Calls:
@@ -83,7 +83,7 @@ class Recording(TorchFunctionMode):
         self._shape_env: Any = None
         self._branches: dict[Any, None] = {}
         self._conversions: dict[Any, None] = {}
-        self._lines: dict[Any, tuple[str, bool]] = {}  # of both in order, with whether an operator made the test
+        self._lines: dict[Any, str] = {}  # of both, in order
         self.remainders = 0  # the tests that hold one, over which torch is slow
         self.gave_up = False  # on a size whose formula grew too long
         self._measured: set[Any] = set()
@@ -140,7 +140,7 @@ class Recording(TorchFunctionMode):
         else:
             return
         if test not in self._lines:
-            self._lines[test] = own_line(traceback.extract_stack()), self._depth > 0
+            self._lines[test] = own_line(traceback.extract_stack())
 
     @property
     def used_floats(self) -> bool:
@@ -158,12 +158,12 @@ class Recording(TorchFunctionMode):
 
     def tests(self) -> Iterator[SizeTest]:
         """The branches and the conversions, in the order in which they were met."""
-        for test, (line, is_in_operator) in self._lines.items():
+        for test, line in self._lines.items():
             symbols = {str(self._meanings.get(str(each), "")) for each in test.free_symbols}
             if "" not in symbols:  # any other symbol stands for data
                 is_readable = self._expressions.condition(sympy.srepr(test)) is not None
                 for clause in self._clauses([test]) if is_readable else [None]:
-                    yield SizeTest(clause, symbols, line, is_in_operator)
+                    yield SizeTest(clause, symbols, line, test in self._branches)
 
     def conversions(self) -> list[Clause]:
         """For each size that was turned into a number, that it is this number."""

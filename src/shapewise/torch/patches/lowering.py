@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 
 from shapewise.errors import ModelError, import_extra
+from shapewise.torch.patches.internals import transformers_attributes
 
 Lower = Callable[[Any, int], ir.Model]  # of a program and an opset
 
@@ -45,7 +46,10 @@ def _with_fixes() -> Iterator[Lower]:
         exporter.apply_onnx_ir_fixes(lowered)
         return lowered.model  # type: ignore[no-any-return]
 
-    with exporter.apply_patches("onnx"):
+    # This helper of its models makes a number of any size, unless TorchScript traces.
+    models = [each for name, each in list(sys.modules.items()) if name.startswith("transformers.models.")]
+    helpers = [(each, "torch_int", torch.sym_int) for each in models if "torch_int" in vars(each)]
+    with exporter.apply_patches("onnx"), transformers_attributes(*helpers):
         yield lower
 
 
