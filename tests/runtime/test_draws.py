@@ -61,3 +61,16 @@ def test_each_iteration_and_each_call_draws_anew():
     <domain: "my", opset_import: ["": 18]> Draw (x) => (y) { y = RandomNormalLike(x) }""")
     found = outputs(proto)
     assert len(np.unique(found["y"])) == 3 and not np.array_equal(found["a"], found["b"])
+
+
+def test_another_seed_gives_other_draws():
+    one, two, none = (
+        model(f"(float[N,2] x) => (y) {{ y = RandomNormalLike{x}(x) }}") for x in ("<seed = 1.0>", "<seed = 2.0>", "")
+    )
+    assert len({outputs(one, each)["y"].tobytes() for each in (one, one, two, none)}) == 3
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (2, 0)])
+def test_nothing_may_be_drawn(shape):
+    proto = model("(float[N,M] x) => (y) { y = RandomNormalLike(x) }", opset=11)
+    assert outputs(proto, feeds={"x": np.zeros(shape, np.float32)})["y"].shape == shape

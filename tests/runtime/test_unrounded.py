@@ -83,6 +83,20 @@ def test_a_fault_far_below_the_rounding_is_told_from_a_harmless_change(kind):
         judge.verify(load(stack(LAYERS[kind], 6, 5e-4)))
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "d = Identity(IN)",
+        "k = Constant<value = float {0.2}>() q = QuantizeLinear(IN, k, middle) d = DequantizeLinear(q, k, middle)",
+        f"{DYNAMIC} d = DequantizeLinear(q, s, z)",
+    ],
+)
+def test_another_rounding_is_no_noise(nodes):
+    judge = Verifier(sw.analyze(stack(LAYERS["static"])).inner, {}, Terms())
+    with pytest.raises(sw.VerificationError, match="differs"):
+        judge.verify(load(stack(f"{nodes} f = DequantizeLinear(w, scale, eight) OUT = MatMul(d, f)")))
+
+
 def test_arithmetic_in_integers_keeps_the_coarse_tolerance():
     original = stack(IN_INTEGERS, 2)
     assert unrounded(original) is None

@@ -92,6 +92,19 @@ def test_nothing_but_nans_proves_nothing():
         sw.optimize(model("(float[N] x) => (y) { z = Sub(x, x) y = Div(z, z) }"), verify=True)
 
 
+@pytest.mark.parametrize("nodes", ["y = Sqrt(far)", "y = Relu(far)", "y = Exp(far)", "y = Compress(x, none)"])
+def test_an_output_that_shows_nothing_is_named(nodes):
+    text = "(float[N] x) => (y, z) <float k = {50}> { far = Sub(x, k) none = Greater(x, k) z = Neg(x) "
+    (limit,) = sw.optimize(model(text + nodes + "}"), verify=True).verification.limits
+    assert limit.endswith("in every run: y")
+
+
+def test_weights_in_float16_do_not_widen_the_tolerance():
+    proto = model("(float[4,64] x) => (y) <float16 w = {15360}> { c = Cast<to = 1>(w) y = Add(x, c) }")
+    with pytest.raises(sw.VerificationError):
+        sw.optimize(proto, scaling("Add", 1.001), verify=True)
+
+
 def test_missing_weights_are_made_up_alike(tmp_path):
     proto = onnx.load(DECODER)
     proto.graph.initializer.insert(0, onnx.numpy_helper.from_array(np.ones(999, "f"), "unused"))
@@ -137,6 +150,28 @@ def test_a_child_that_dies_is_a_refusal_and_is_replaced():
 )
 def test_outputs_are_compared_by_type(old, new, same):
     assert (compare(old, new).difference is None) == same
+
+
+SCORES = np.linspace(0.1, 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("beside", "scale", "dtype", "least"),
+    [
+        (np.full(16, -1e4), 1, "float32", 0),
+        (SCORES * -1e9, 1, "float32", 0),
+        (np.full(16, -65504), 1, "float16", 0),
+        (SCORES * 640, 1, "float16", 0),
+        (SCORES * 640, 1, "float32", 0),
+        (SCORES, 1e-3, "float16", 0),
+        (SCORES, 1e-4, "float32", 1e-2),
+    ],
+)
+def test_small_values_are_not_hidden_by_masks_pixels_or_the_floor(beside, scale, dtype, least):
+    tolerance = max(least, 1e-2 if dtype == "float16" else 1e-4)
+    old, near, far = (np.array([beside, SCORES * (1 + x * tolerance)]) * scale for x in (0, 0.5, 10))
+    assert not compare(old.astype(dtype), near.astype(dtype), least).difference
+    assert compare(old.astype(dtype), far.astype(dtype), least).difference
 
 
 def scaling(op_type, factor):

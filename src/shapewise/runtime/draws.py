@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, inliner, shape_inference
 
 from shapewise.graph.build import standard
-from shapewise.graph.dtypes import FLOAT, INT32
+from shapewise.graph.dtypes import FLOAT, INT32, INT64
 from shapewise.graph.metadata import subgraphs
 from shapewise.runtime.stand_ins import StandIn, all_nodes, attributes_of, copy_of, graphs_in, opset_in, replace_nodes
 
@@ -103,17 +103,21 @@ class _Tables:
         replace_nodes(graph, stand_in)
 
     def _stand_in(self, node: NodeProto, counters: tuple[str, ...]) -> StandIn | None:
-        new, given, rng = StandIn(node), attributes_of(node), np.random.default_rng(next(self._seeds))
+        new, given = StandIn(node), attributes_of(node)
+        # A node's own seed makes its draws repeatable, so a model with another one, or with none, differs.
+        rng = np.random.default_rng([next(self._seeds), *str(given.get("seed", "")).encode()])
 
         def drawn(table: Any, shape: str) -> str:
-            count = new.add("ReduceProd", shape, keepdims=0)
+            # To Reshape, 0 means another thing. So an empty axis has one element until the end.
+            filled = new.add("Add", shape, new.add("Cast", new.add("Equal", shape, np.int64(0)), to=INT64))
+            count = new.add("ReduceProd", filled, keepdims=0)
             places = new.add("Range", np.int64(0), count, np.int64(1))
             for counter in counters:
                 places = new.add("Add", places, new.add("Mul", counter, np.int64(_STRIDE)))
             # Not Mod, with which a session would need a process of its own.
             whole = new.add("Mul", new.add("Div", places, np.int64(_TABLE)), np.int64(_TABLE))
             flat = new.add("Gather", np.float32(table), new.add("Sub", places, whole))
-            return new.add("Reshape", flat, shape)
+            return new.add("Expand", new.add("Reshape", flat, filled), shape)
 
         shape = new.add("Shape", node.input[0]) if node.input else new.constant(np.array(given["shape"], np.int64))
         if node.op_type == "Multinomial":  # the greatest of the logits plus Gumbel noise is a sample

@@ -21,7 +21,7 @@ from shapewise.runtime.pins import Pins
 from shapewise.runtime.reference import Case, Reference
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, Session
 from shapewise.runtime.trials import Expectation
-from shapewise.runtime.unrounded import rounds_activations
+from shapewise.runtime.unrounded import round_alike, rounds_activations
 from shapewise.runtime.varied import Outputs
 
 COARSE = TOLERANCES[2]  # allowed where activations are rounded to 8 bits
@@ -102,8 +102,10 @@ class _Misses(NamedTuple):
 
 
 def least_tolerance(model: SizedModel) -> float:
-    """An output is only as exact as the narrowest type on the way to it."""
-    widths = [BITS[fact.dtype] // 8 for fact in model.trace.facts.values() if fact.dtype in FLOATS]
+    """An output is only as exact as the narrowest type on the way to it. A weight is exact, however it is stored."""
+    stored = model.program.graph.initializers
+    computed = (fact for name, fact in model.trace.facts.items() if name not in stored)
+    widths = [BITS[fact.dtype] // 8 for fact in computed if fact.dtype in FLOATS]
     return TOLERANCES[max(min(widths, default=8), 2)]
 
 
@@ -139,10 +141,11 @@ class Judge:
         return False
 
     def _without_rounding(self, after: Source, cases: Sequence[Case]) -> Findings | None:
-        """None where either model has no such form that runs."""
+        """None where either model has no such form that runs, or where that form would hide another rounding."""
+        if not round_alike(self._model.source.proto, after.proto):
+            return None
         cases = [case for case in cases if case.expectation is not Expectation.FAILS]
         try:
-            self._unrounded.in_this_form(after.proto)  # raises before the original is loaded in vain
             self._unrounded.run(cases)
         except (ModelError, RunRefused):
             return None

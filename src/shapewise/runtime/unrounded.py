@@ -6,11 +6,11 @@ that may hide a real fault. Without that rounding, two such models can be compar
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import prod
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapewise.graph.dtypes import FLOAT
 from shapewise.graph.metadata import subgraphs
@@ -48,11 +48,27 @@ def unrounded(proto: ModelProto) -> ModelProto | None:
     return copy
 
 
+def round_alike(one: ModelProto, other: ModelProto) -> bool:
+    """Whether both have a form without rounding, and all that it takes out of one it takes out of the other too."""
+    first, second = _Unrounder(), _Unrounder()
+    try:
+        first.visit(copy_of(one).graph)
+        second.visit(copy_of(other).graph)
+    except _Unsupported:
+        return False
+    return first.roundings == second.roundings
+
+
+def _scalar(tensor: TensorProto) -> float | None:
+    return None if tensor.external_data else float(numpy_helper.to_array(tensor).item())
+
+
 class _Unrounder:
     def __init__(self) -> None:
+        self.roundings: set[Hashable] = set()  # each fixed step, and each way to choose one. Rewrites merge nodes
         self._codes: set[str] = set()  # tensors that were integers, and now hold the same numbers before rounding
         self._varying: set[str] = set()  # those that depend on an input
-        self._scalars: set[str] = set()  # constants with one float32
+        self._scalars: dict[str, TensorProto] = {}  # constants with one float32
         self._forms: dict[str, Callable[[StandIn, NodeProto], StandIn]] = {
             "DequantizeLinear": self._dequantize,
             "MatMulInteger": self._integer_product,
@@ -62,7 +78,7 @@ class _Unrounder:
 
     def visit(self, graph: GraphProto) -> None:
         self._varying |= {x.name for x in graph.input} - {x.name for x in graph.initializer}
-        self._scalars |= {x.name for x in graph.initializer if x.data_type == FLOAT and prod(x.dims) == 1}
+        self._scalars |= {x.name: x for x in graph.initializer if x.data_type == FLOAT and prod(x.dims) == 1}
         replace_nodes(graph, self._stand_in)
         if not self._codes.isdisjoint(x.name for x in graph.output):
             raise _Unsupported
@@ -76,7 +92,7 @@ class _Unrounder:
         if any(name in self._varying for each in all_nodes([node]) for name in each.input):
             self._varying.update(node.output)
         if node.op_type == "Constant" and (value := node.attribute[0].t).data_type == FLOAT and prod(value.dims) == 1:
-            self._scalars.add(node.output[0])
+            self._scalars[node.output[0]] = value
         if node.output and node.output[0] not in self._varying:  # a weight stays as it is rounded
             return None
         if self._codes.isdisjoint(node.input):
@@ -91,12 +107,16 @@ class _Unrounder:
 
     def _without_rounding(self, node: NodeProto) -> StandIn | None:
         if _rounds_inside(node):
-            next(x for x in node.attribute if x.name == "accuracy_level").i = 0
+            level = next(x for x in node.attribute if x.name == "accuracy_level")
+            self.roundings.add(f"accuracy level {level.i}")
+            level.i = 0
         elif node.op_type == "DynamicQuantizeLinear":
+            self.roundings.add("dynamic")
             return self._quantize_dynamically(StandIn(node), node)
         elif node.op_type == "QuantizeLinear":
             return self._quantize(StandIn(node), node)
         elif node.op_type == "DynamicQuantizeMatMul":
+            self.roundings.add("dynamic")
             x, weight, scale, zero, bias = _inputs(node, 5)
             return _scaled(StandIn(node), x, weight, zero, [scale], bias)
         elif node.op_type in _QUANTISERS:
@@ -117,6 +137,7 @@ class _Unrounder:
         if scale not in self._scalars:
             raise _Unsupported
         self._codes.add(node.output[0])
+        self.roundings.add(_scalar(self._scalars[scale]))
         ends = (new.like(np.float32(far), np.float32(1), *node.input[2:]) for far in (-_FAR, _FAR))
         least, most = (new.add("Cast", end, to=FLOAT) for end in ends)
         codes = new.add("Div", x, _as_scalar(new, scale))

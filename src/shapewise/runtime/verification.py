@@ -16,7 +16,7 @@ from shapewise.io.source import Source
 from shapewise.opkit.tensor import Fact
 from shapewise.progress import working_on
 from shapewise.runtime.buffers import Buffers, runs_of
-from shapewise.runtime.comparison import count_finite
+from shapewise.runtime.comparison import count_finite, is_blank
 from shapewise.runtime.feeds import feeds_like
 from shapewise.runtime.judge import NOTABLE, Difference, Judge, Noisy, Verdict
 from shapewise.runtime.reference import Case
@@ -142,6 +142,9 @@ class Verifier:
             raise UsageError(f"cannot verify: {reason}; give inputs under which that is not so, with --inputs")
         if random:
             yield limit
+        runs = self.original.outputs.values()
+        if blank := [name for name in self._outputs if all(is_blank(outputs.get(name)) for outputs in runs)]:
+            yield f"these outputs show little, being empty, next to 0 or not finite in every run: {', '.join(blank)}"
         if unsteady := dict.fromkeys(each.name for each in verdict.written.noisy if each.found.is_unsteady):
             yield f"these outputs differ in integers or in shape, as rounding alone makes them: {', '.join(unsteady)}"
         if verdict.optimised.unrunnable:
