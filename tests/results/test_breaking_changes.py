@@ -15,6 +15,13 @@ DEFAULT = "(float[n, 4] x, float k) => (y) <float k = {2}> { y = Mul(x, k) }"
 PAIRS = "(float[n] x) => (y) <int64[2] s = {-1, 2}> { t = Reshape(x, s)  u = Shape(x)  y = Reshape(t, u) }"
 FLAT = "(float[n] x) => (y) { y = Relu(x) }"
 ANY_RANK = "(float[] x) => (y) { y = Relu(x) }"
+LISTED = "(float[n] x) => (y) { y = SequenceConstruct(x, x) }"
+ANY_DEFAULT = "(float[n] x, float[m] k) => (y) <float[2] k = {1, 2}> { s = ReduceSum(k)  y = Mul(x, s) }"
+ITEMS = "(seq(float[n]) x) => (y) { y = SequenceLength(x) }"
+TILED = "(float[n] x, int64[1] k) => (y) <int64[1] two = {2}> { y = Tile(x, k) }"
+CHOICE = """(float[n] x, bool c) => (y) <int64[1] s = {3}>
+    { y = If<then_branch = t () => (p) { p = Relu(x) }, else_branch = e () => (q) { q = Neg(x) }>(c) }"""
+BAKED_CHOICE = CHOICE.replace("Relu(x)", "Reshape(x, s)")
 GENEROUS = "100000%"
 
 
@@ -36,6 +43,14 @@ def found(before, after):
         (PLAIN, PLAIN.replace("Relu(x)", "Concat<axis = 0>(x, x)"), ["y axis 0 was n, and is 2*n"]),
         (PLAIN, "(float[n, 4] x, float k) => (y) { y = Mul(x, k) }", ["k is new, and must be fed"]),
         (DEFAULT, "(float[n, 4] x, float k) => (y) { y = Mul(x, k) }", ["k must now be fed"]),
+        (ANY_DEFAULT, ANY_DEFAULT.replace("[m]", "[2]"), ["k axis 0 was k_0, and is now fixed at 2"]),
+        (ITEMS, ITEMS.replace("[n]", "[3]"), ["x axis 0 was x_0, and is now fixed at 3"]),
+        (LISTED, LISTED.replace("x, x", "x"), ["y length was 2, and is 1"]),
+        (
+            LISTED,
+            LISTED.replace("x, x", "t, t").replace("{", "{ t = Concat<axis = 0>(x, x)"),
+            ["y axis 0 was n, and is 2*n"],
+        ),
         (DEFAULT, PLAIN, ["k was removed"]),
         (ANY_RANK, FLAT, ["x took any rank, and now only 1"]),
         (TWO, TWO.replace("[m]", "[n]"), ["b axis 0 was m, and must now equal n"]),
@@ -59,6 +74,10 @@ def test_what_breaks_callers_fails(before, after, said):
         (PLAIN.replace("n,", "1,"), PLAIN),
         (PLAIN, DEFAULT),
         (FLAT, ANY_RANK),
+        (ANY_DEFAULT, ANY_DEFAULT.replace("[2] k = {1, 2}", "[1] k = {1}")),
+        (ANY_DEFAULT.replace("<float[2] k = {1, 2}>", ""), ANY_DEFAULT),
+        (BAKED_CHOICE, BAKED_CHOICE),
+        (BAKED_CHOICE, CHOICE),
         (TWO, TWO.replace("[n]", "[k]").replace("[m]", "[n]")),
         (TWO, TWO.replace("float[n] a, float[m] b", "float[m] b, float[n] a")),
         (TWO.replace("[m]", "[n]"), TWO),
@@ -75,6 +94,20 @@ def test_what_breaks_callers_fails(before, after, said):
 )
 def test_a_widening_or_another_symbol_breaks_nobody(before, after):
     assert found(before, after)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        (TILED, TILED.replace("x, k)", "x, two)"), "y axis 0 depended on the data, and is 2*n"),
+        (TILED.replace("x, k)", "x, two)"), TILED, "y axis 0 was 2*n, and is no longer known"),
+        (PLAIN, PLAIN.replace("Relu", "Squeeze"), "y had a shape that is no longer known"),
+        (CHOICE, BAKED_CHOICE, "p now needs n == 3 where its branch runs, so it refuses n=1"),
+    ],
+)
+def test_what_may_break_callers_does_not_pass(before, after, said):
+    result, breaks = found(before, after)
+    assert said in breaks and not any(each.is_proved for each in result.breaks) and not result.passed
 
 
 def test_onnxruntime_refuses_the_size_that_is_named():

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from onnx import TypeProto
+
 from shapewise.analysis import SizedModel
 from shapewise.analysis.proofs import Status, judge
 from shapewise.analysis.requirements import clause_at
 from shapewise.analysis.roles.record import PAST
-from shapewise.dims import Condition, Size, Substitution, eq, symbols_of
+from shapewise.dims import Condition, Size, Substitution, eq, symbol, symbols_of, total
 from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapeError
 from shapewise.graph.dtypes import UNDEFINED, name_of
-from shapewise.opkit.containers import OptionalValue, TensorSequence
+from shapewise.infer.inputs import declared_dims, fresh_name
+from shapewise.opkit.containers import OptionalValue, TensorSequence, common_item
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause
 from shapewise.results.diff.pairing import Pair
@@ -41,7 +44,9 @@ class _Callers:
     def __init__(self, before: SizedModel, after: SizedModel) -> None:
         self._before, self._after = before, after
         self._olds, self._news = _feedable(before), _feedable(after)
-        self._axes = [axis for name in self._olds if name in self._news for axis in self._facing(name)]
+        shared = [name for name in self._olds if name in self._news]
+        self._axes = [(name, *axis) for name in shared for axis in _facing(self._olds[name], self._news[name])]
+        self._free = set(before.symbols).union(*(symbols_of(old) for _, _, old, _ in self._axes))
         self._sent: dict[str, Size] = {}  # for each of the second model's symbols, on the first axis that has it
         for _, _, old, new in self._axes:
             if str(new) in after.symbols:
@@ -56,18 +61,16 @@ class _Callers:
         yield from self._of_requirements()
         yield from self._of_outputs()
 
-    def _facing(self, name: str) -> list[tuple[str, int, Size, Size]]:
-        olds, news = _dims(self._before.fact(name)) or (), _dims(self._after.fact(name)) or ()
-        return [(name, axis, *pair) for axis, pair in enumerate(zip(olds, news))] if len(olds) == len(news) else []
-
     def _is_sent(self, names: frozenset[str]) -> bool:
         """Whether the callers' inputs settle these symbols of the second model. The data settles others."""
         return names <= self._sent.keys()
 
-    def _check(self, clause: Clause, kind: str, name: str, what: str, *, is_sure: bool = True) -> Iterator[Break]:
-        verdict = judge(self._known, clause, set(self._before.symbols))
+    def _check(
+        self, clause: Clause, kind: str, name: str, what: str, *, is_sure: bool = True, is_kept: bool = True
+    ) -> Iterator[Break]:
+        verdict = judge(self._known, clause, self._free)
         if verdict.status is not Status.PROVED:
-            self._known += [] if Condition(clause).decide() is False else [clause]
+            self._known += [clause] if is_kept and Condition(clause).decide() is not False else []
             example = f", so it refuses {verdict.counterexample}" if verdict.counterexample and kind == "sizes" else ""
             yield Break(kind, name, what + example, is_sure and verdict.status is Status.REFUTED)
 
@@ -77,7 +80,7 @@ class _Callers:
         for name in self._olds:
             if name not in self._news:
                 yield Break("input", name, "was removed" + self._renamed(name, added))
-            elif what := _other_type(self._before.fact(name), self._after.fact(name), is_input=True):
+            elif what := _other_type(self._olds[name], self._news[name], is_input=True):
                 yield Break("input", name, what)
         for name in (each for each in new_needs if each not in old_needs):
             yield Break("input", name, "is new, and must be fed" if name in added else "must now be fed")
@@ -86,7 +89,7 @@ class _Callers:
         for name, axis, old, new in self._axes:
             if self._is_sent(symbols_of(new)) and (needed := self._put(new)) != old:
                 now = f"is now fixed at {needed}" if isinstance(needed, int) else f"must now equal {needed}"
-                yield from self._check((eq(old, needed),), "input", name, f"axis {axis} was {old}, and {now}")
+                yield from self._check((eq(old, needed),), "input", name, f"{axis} was {old}, and {now}")
 
     def _of_requirements(self) -> Iterator[Break]:
         """A node that was not understood may have refused those sizes already."""
@@ -96,10 +99,21 @@ class _Callers:
                 clause = clause_at(condition.relations, self._put)
                 what = f"now needs {Condition(clause)}"
                 yield from self._check(clause, "sizes", need.node.name, what, is_sure=not before.gaps)
+        yield from self._of_branches()
         pasts = before.roles.symbols_for(PAST)
         emptied = [name for name, size in self._sent.items() if str(size) in pasts]
         if emptied and not _refusal_of_zeros(before, pasts) and (error := _refusal_of_zeros(after, emptied)):
             yield Break("sizes", error.node or "", "refuses an empty KV cache, which ran", not before.gaps)
+
+    def _of_branches(self) -> Iterator[Break]:
+        """The data chooses these, so no caller may ever take one. Nor can we tell which old branch it is."""
+        olds = [each.relations for each, need in self._before.needs if need.branch]
+        for condition, need in self._after.needs:
+            if need.branch and self._is_sent(names_in(condition.relations)):
+                clause = clause_at(condition.relations, self._put)
+                if not any(judge([*self._known, old], clause, self._free).status is Status.PROVED for old in olds):
+                    what = f"now needs {Condition(clause)} where its branch runs"
+                    yield from self._check(clause, "sizes", need.node.name, what, is_sure=False, is_kept=False)
 
     def _of_outputs(self) -> Iterator[Break]:
         before, after = self._before, self._after
@@ -119,10 +133,19 @@ class _Callers:
             yield from self._of_output_axes(name)
 
     def _of_output_axes(self, name: str) -> Iterator[Break]:
-        for _, axis, old, new in self._facing(name):
-            is_settled = symbols_of(old) <= set(self._before.symbols) and self._is_sent(symbols_of(new))
-            if is_settled and (given := self._put(new)) != old:
-                yield from self._check((eq(old, given),), "output", name, f"axis {axis} was {old}, and is {given}")
+        """Two sizes that both depend on the data are not compared. A gap may hide one that does not."""
+        olds, news = self._before.fact(name), self._after.fact(name)
+        has_ranks = all(_dims(fact) is not None for fact in self._news.values())
+        if has_ranks and _dims(olds) is not None and _dims(news) is None:
+            yield Break("output", name, "had a shape that is no longer known", is_proved=False)
+        for axis, old, new in _facing(olds, news):
+            was_settled, is_settled = symbols_of(old) <= self._free, self._is_sent(symbols_of(new))
+            if was_settled and is_settled and (given := self._put(new)) != old:
+                yield from self._check((eq(old, given),), "output", name, f"{axis} was {old}, and is {given}")
+            elif was_settled and symbols_of(new) - set(self._after.symbols):
+                yield Break("output", name, f"{axis} was {old}, and is no longer known", is_proved=False)
+            elif is_settled and not was_settled and not self._before.gaps:
+                yield Break("output", name, f"{axis} depended on the data, and is {self._put(new)}", is_proved=False)
 
     def _renamed(self, name: str, added: list[str]) -> str:
         old = self._before.fact(name)
@@ -130,10 +153,35 @@ class _Callers:
         return f", or renamed to {alike[0]!r}" if len(alike) == 1 else ""
 
 
-def _feedable(model: SizedModel) -> list[str]:
-    """With those that have a default."""
+def _feedable(model: SizedModel) -> dict[str, Fact]:
+    """What a caller may send for each input, those with a default too."""
     has_defaults = model.source.is_onnx and model.source.proto.ir_version >= _FREE_INITIALIZERS
-    return list(model.program.graph.inputs if has_defaults else model.inputs)
+    facts = {name: model.fact(name) for name in (model.program.graph.inputs if has_defaults else model.inputs)}
+
+    def declared(name: str, proto: TypeProto) -> Tensor:
+        if (dims := declared_dims(proto)) is None:
+            return Tensor(facts[name].dtype, None)
+        own = (symbol(fresh_name(f"{name}_{axis}", model.symbols)) for axis in range(len(dims)))
+        return Tensor(facts[name].dtype, [dim if isinstance(dim, int) else free for dim, free in zip(dims, own)])
+
+    # The analysis has the shape of a default itself, and none for a sequence's tensors unless it is fixed.
+    for each in (each for each in model.source.proto.graph.input if each.name in facts):
+        if isinstance(fact := facts[each.name], TensorSequence) and fact.runs:
+            item = declared(each.name, each.type.sequence_type.elem_type)
+            facts[each.name] = TensorSequence(fact.dtype, ((fact.runs[0][0], item),))
+        elif each.name not in model.inputs:
+            facts[each.name] = declared(each.name, each.type)
+    return facts
+
+
+def _facing(old: Fact, new: Fact) -> Iterator[tuple[str, Size, Size]]:
+    """Each size that both have, with the words for it."""
+    old, new = _content(old), _content(new)
+    if isinstance(old, TensorSequence) and isinstance(new, TensorSequence) and old.runs and new.runs:
+        yield "length", total(count for count, _ in old.runs), total(count for count, _ in new.runs)
+    olds, news = _dims(old) or (), _dims(new) or ()
+    if len(olds) == len(news):
+        yield from ((f"axis {axis}", *pair) for axis, pair in enumerate(zip(olds, news)))
 
 
 def _required(model: SizedModel) -> list[str]:
@@ -145,7 +193,10 @@ def _content(fact: Fact) -> Fact:
 
 
 def _dims(fact: Fact) -> tuple[Size, ...] | None:
-    return _content(fact).dims
+    """Of a sequence, those that all its tensors have."""
+    if isinstance(fact := _content(fact), TensorSequence):
+        return common_item(fact.dtype, (item for _, item in fact.runs or ())).dims
+    return fact.dims
 
 
 def _other_type(old: Fact, new: Fact, *, is_input: bool) -> str | None:
@@ -155,11 +206,12 @@ def _other_type(old: Fact, new: Fact, *, is_input: bool) -> str | None:
     old, new = _content(old), _content(new)
     if None not in (types := (_type_of(old), _type_of(new))) and types[0] != types[1]:
         return "was {}, and is {}".format(*types)
-    if new.dims is None or (old.dims is None and not is_input):
+    olds, news = _dims(old), _dims(new)
+    if news is None or (olds is None and not is_input):
         return None
-    if old.dims is None:
-        return f"took any rank, and now only {len(new.dims)}"
-    return f"had rank {len(old.dims)}, and has {len(new.dims)}" if len(old.dims) != len(new.dims) else None
+    if olds is None:
+        return f"took any rank, and now only {len(news)}"
+    return f"had rank {len(olds)}, and has {len(news)}" if len(olds) != len(news) else None
 
 
 def _type_of(fact: Fact) -> str | None:
