@@ -179,3 +179,31 @@ def test_names_from_a_model_stay_text(tmp_path):
         (tmp_path / name).write_bytes(each.SerializeToString())
     printed = run("compare", tmp_path / "a.onnx", tmp_path / "b.onnx").out
     assert "gone" in printed and "\x1b" not in printed
+
+
+def test_noise_that_would_hide_a_fault_is_no_pass():
+    noisy = "(float[n,64] x) => (y, z) <float k = {%.1f}> { p = Mul(x, k) s = Sin(p) y = Add(s, x) z = Neg(x) }"
+    with pytest.raises(sw.UsageError, match="cannot compare: y differs, but this may be rounding"):
+        compared(noisy % 1e7, (noisy % 1e7).replace("Sin", "Cos"))
+    near = compared(noisy % 5e4, (noisy % 5e4).replace("k = {50000.0}", "k = {50000.004}"))
+    assert near.passed and "so noisy" in near.notes[0]
+
+
+def test_a_coarser_quantiser_is_a_difference():
+    text = """(float[n,64] x) => (y) <float s = {0.1}, int8 z = {0}>
+    { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"""
+    assert not compared(text, text.replace("0.1", "0.2")).passed
+
+
+def test_what_a_pass_does_not_show_is_noted():
+    text = "(float[n] x) => (y, z) <float k = {50}> { far = Sub(x, k) y = Sqrt(far) z = Cos(x) }"
+    assert "y is empty, next to 0 or not finite" in compared(text, text.replace("Sqrt", "Log")).notes[0]
+    swapped = "(float[n] x) => (b, a) { a = Sin(x) b = Cos(x) }"
+    assert "another order" in compared("(float[n] x) => (y, z) { y = Sin(x) z = Cos(x) }", swapped).notes[0]
+
+
+def test_an_input_is_not_blamed_for_a_node_that_only_b_has():
+    first = compared(
+        "(float[n] x) => (y) { y = Relu(x) }", "(float[n] x) => (y) { s = Sin(x) m = Add(x, s) y = Relu(m) }"
+    )
+    assert first.first_difference.op_type == "Add"

@@ -98,3 +98,19 @@ def test_a_module_that_raises_or_draws():
         sw.compare(noisy, model('(float[n] ids, float[n] "past.0.key") => (y) { y = Sin(ids) }'))
     with pytest.raises(sw.UsageError, match="must be an ONNX model"):
         sw.compare(Net(), Net(), inputs={"x": np.ones((1, 3))})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.jit.trace, lambda module, x: torch.export.export(module, x).module()])
+def test_a_traced_or_exported_module_is_called_in_order(wrap):
+    module, text = wrap(nn.Tanh(), (torch.ones(2, 3),)), "(float[2,3] x) => (y) { y = Tanh(x) }"
+    assert sw.compare(module, model(text)).passed and not sw.compare(module, model(text.replace("Tanh", "Erf"))).passed
+
+
+def test_a_module_has_noise_too():
+    class Wave(nn.Module):
+        def forward(self, x):
+            return torch.sin(x * 2e4)
+
+    text = "(float[n,64] x) => (y) <float k = {20000.002}> { p = Mul(x, k) y = Sin(p) }"
+    assert sw.compare(Wave(), model(text)).passed and not sw.compare(Wave(), model(text.replace("Sin", "Cos"))).passed

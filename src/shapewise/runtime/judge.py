@@ -26,6 +26,7 @@ from shapewise.runtime.varied import Outputs
 
 COARSE = TOLERANCES[2]  # allowed where activations are rounded to 8 bits
 NOTABLE = 1e-2  # noise that would hide a fault of this size calls for a sharper comparison
+VACUOUS = 0.25  # where it would hide one of this size, a comparison shows nothing
 WIDE_FACTOR = 10  # times the noise, in a comparison that backs up a sharper one. Noise has a long tail
 
 

@@ -103,7 +103,7 @@ class Reference:
 
     def _noise_of(self, case: Case, session: Session) -> Noise:
         def run(jitter: Arrays, nudge: float) -> Outputs:
-            return case.expected(lambda feeds: session.run(_nudged(feeds, self._model.inputs, nudge) | jitter))
+            return case.expected(lambda feeds: session.run(nudged(feeds, self._model.inputs, nudge) | jitter))
 
         farthest: dict[str, tuple[float, Any]] = {}
         for at, jitter in enumerate(jitters()):
@@ -123,7 +123,7 @@ class Reference:
         return any(operator is None or operator.random for operator in operators)
 
 
-def _nudged(feeds: Arrays, names: Collection[str], sign: float) -> Arrays:
+def nudged(feeds: Arrays, names: Collection[str], sign: float) -> Arrays:
     """With these floats moved to a neighbour. Whole numbers stay, since they may be counts, flags or a mask."""
     arrays = {name: x for name, x in feeds.items() if name in names and isinstance(x, np.ndarray)}
     floats = {name: x for name, x in arrays.items() if x.dtype.kind == "f" and sign}

@@ -18,7 +18,7 @@ from shapewise.progress import working_on
 from shapewise.runtime.buffers import Buffers, runs_of
 from shapewise.runtime.comparison import count_finite, is_blank
 from shapewise.runtime.feeds import feeds_like
-from shapewise.runtime.judge import NOTABLE, Difference, Judge, Noisy, Verdict
+from shapewise.runtime.judge import NOTABLE, VACUOUS, Difference, Judge, Noisy, Verdict
 from shapewise.runtime.reference import Case
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, open_session
 from shapewise.runtime.terms import Terms
@@ -26,7 +26,6 @@ from shapewise.runtime.trials import Expectation, Trial, trials_for
 from shapewise.runtime.varied import Arrays, InputMaker, count_lost
 
 _ORDINARY_CASES = 2  # the second has no sizes of 1
-_VACUOUS = 0.25  # where noise would hide a fault of this size, nothing is verified
 
 
 @dataclass(frozen=True)
@@ -156,7 +155,7 @@ def _hidden_by_noise(noisy: Sequence[Noisy]) -> Iterator[str]:
     if not noisy or (worst := max(noisy, key=lambda each: each.hidden)).hidden <= NOTABLE:
         return
     where = f"at {spelt(worst.case.sizes)}, output {worst.name!r}"
-    if worst.hidden <= _VACUOUS:
+    if worst.hidden <= VACUOUS:
         yield f"{where} is so noisy in the original that a fault below {worst.hidden:.0e} would not show"
         return
     moved = "changes" if worst.found.is_unsteady else f"moves by {worst.found.noise:.0e}"

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
+from itertools import count, takewhile
 from types import FrameType
 from typing import Any
 
@@ -38,7 +38,7 @@ class ModuleRunner:
     def __init__(self, module: torch.nn.Module, settings: Mapping[str, object]) -> None:
         self._module, self._settings, self._snapshot = module, settings, Snapshot(module)
         self._seeds = count()
-        parameters = inspect.signature(module.forward).parameters.values()
+        parameters = _parameters_of(module)
         self.keywords = [
             each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         ]
@@ -99,12 +99,21 @@ class ModuleRunner:
             by_keyword[root] = _nested({x: by_keyword.pop(x) for x in list(by_keyword) if x.startswith(f"{root}.")})
         if in_order:  # then those before them cannot have keywords
             in_order[:0] = [by_keyword.pop(name) for name in self._positional if name in by_keyword]
+        else:  # an exported program takes its arguments only in order
+            in_order = [by_keyword.pop(name) for name in takewhile(by_keyword.__contains__, self._required)]
         with self._snapshot.restored(), torch.no_grad(), torch.random.fork_rng(devices=[]):
             copy_state(self._module)
             torch.default_generator.manual_seed(next(self._seeds))  # a module that draws then shows it
             with mode:
                 result = self._module(*in_order, **by_keyword, **self._settings)
             return named_outputs(result, feeds)
+
+
+def _parameters_of(module: torch.nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # a traced module has no signature
+        return [inspect.Parameter("arguments", inspect.Parameter.VAR_POSITIONAL)]
 
 
 def _nested(by_path: Mapping[str, Any]) -> Any:

@@ -46,7 +46,7 @@ class Growth:
 
 @dataclass(frozen=True)
 class FirstDifference:
-    """`tensor` and `node` are A's, or B's where A is a module or has none."""
+    """`tensor` and `node` are A's, or B's where A is a module or has no node for it."""
 
     tensor: str
     node: str | None
@@ -122,8 +122,8 @@ def _of_output(a: Side, b: Side, output: ComparedOutput) -> FirstDifference:
 
 
 def _difference(a: Place | None, b: Place | None, prefers_a: bool, text: str) -> FirstDifference:
-    named = (a or b) if prefers_a else (b or a)
-    assert named is not None
+    places = [each for each in ((a, b) if prefers_a else (b, a)) if each]
+    named = next((each for each in places if each.node), places[0])  # an input is never at fault
     return FirstDifference(named.tensor, named.node, named.op_type, a, b, text)
 
 

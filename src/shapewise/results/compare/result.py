@@ -13,6 +13,7 @@ from shapewise.results.compare.sides import OnnxSide, Side
 from shapewise.results.compare.verdict import Judge
 from shapewise.results.documents import document
 from shapewise.runtime.draws import Draws
+from shapewise.runtime.unrounded import round_alike
 
 _MOST_NAMED = 4
 
@@ -34,7 +35,8 @@ class Compare:
             side.proto = draws.fixed(side.proto)
         exact = _without_rounding(a, b) if tolerance is None else None
         verdict = Judge(a, b, made, tolerance, is_backed=exact is not None).verdict()
-        if exact and not verdict.case and any((each.error or 0) > exact[0].tolerance for each in verdict.outputs):
+        unjudged, error = verdict.unjudged, max((each.error or 0 for each in verdict.outputs), default=0)
+        if exact and not verdict.case and (unjudged or error > exact[0].tolerance):
             sharp = None
             with suppress(ModelError, UsageError):
                 sharp = Judge(*exact, Inputs(*exact, sizes, inputs), None).verdict()
@@ -43,6 +45,12 @@ class Compare:
             elif sharp.case:
                 (a, b), verdict = exact, sharp
                 verdict.notes.append("Rounding hides the difference, so activations were kept in float.")
+            unjudged = verdict.unjudged if sharp is None or sharp.refusal else sharp.unjudged
+        if unjudged:
+            raise UsageError(
+                f"cannot compare: {unjudged[0]} differs, but this may be rounding: A's own changes as much when only"
+                " last bits do, which would hide a fault. Give real inputs with --inputs, or a --tolerance"
+            )
         self.passed, self.tolerance = verdict.case is None, verdict.tolerance
         self.outputs, self.refusal = verdict.outputs, verdict.refusal
         self.runs, self.feeds = [dict(each.sizes) for each in verdict.runs], verdict.runs[-1].feeds["A"]
@@ -60,8 +68,8 @@ class Compare:
 
 
 def _without_rounding(a: Side, b: Side) -> tuple[OnnxSide, OnnxSide] | None:
-    """The rounding of two quantised models could hide a fault, which shows without it."""
-    if isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
+    """The rounding of two quantised models could hide a fault, which shows without it, if both round alike."""
+    if isinstance(a, OnnxSide) and isinstance(b, OnnxSide) and a.rounds and round_alike(a.proto, b.proto):
         first, second = a.without_rounding(), b.without_rounding()
         return (first, second) if first and second else None
     return None

@@ -19,10 +19,10 @@ from shapewise.opkit.containers import OptionalValue, from_type
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.runtime.comparison import ACROSS_RUNTIMES, TOLERANCES, compare
 from shapewise.runtime.judge import COARSE, WIDE_FACTOR, least_tolerance
-from shapewise.runtime.reference import Case, Reference
+from shapewise.runtime.reference import Case, Reference, nudged
 from shapewise.runtime.session import RunRefused, Session, open_session
 from shapewise.runtime.stages import Stages
-from shapewise.runtime.unrounded import rounds_activations, unrounded
+from shapewise.runtime.unrounded import round_alike, rounds_activations, unrounded
 
 Values: TypeAlias = dict[str, Any]
 
@@ -62,11 +62,12 @@ class OnnxSide:
         self._closing.close()
 
     def run(self, feeds: Values) -> Values:
-        """As users run it, with onnxruntime's optimisations on."""
+        """As users run it, with onnxruntime's optimisations on. They would bring back the rounding that we took out."""
         with self.blamed():
             try:
                 if self._session is None:
-                    self._session = self._closing.enter_context(open_session(self.proto, self.source, optimised=True))
+                    opened = open_session(self.proto, self.source, optimised=not self._is_unrounded)
+                    self._session = self._closing.enter_context(opened)
                 return self._session.run(self._typed(feeds))
             except ModelError as error:
                 if "ShapeInferenceError" in str(error):  # with fixed sizes, it finds on loading what a run would
@@ -87,7 +88,7 @@ class OnnxSide:
             return Noise({}, set())
         jitter, others = reference.noise([case])[case], dict[str, list[Any]]()
         found = [jitter.farthest]
-        if self.rounds and isinstance(other, OnnxSide) and other.rounds:
+        if self.rounds and isinstance(other, OnnxSide) and round_alike(self.proto, other.proto):
             with suppress(ModelError, RunRefused):
                 (exact := Reference(self.model, is_unrounded=True)).run([case])
                 found.append(exact.outputs[case])
@@ -156,8 +157,9 @@ class ModuleSide:
 
     def noise(self, feeds: Values, outputs: Values, other: Side) -> Noise:
         with suppress(RunRefused):
-            again = self.run(feeds)
-            return Noise({}, {name for name in outputs if compare(outputs[name], again.get(name)).difference})
+            again, *moved = (self.run(nudged(feeds, feeds, sign)) for sign in (0, 1, -1))
+            random = {name for name in outputs if compare(outputs[name], again.get(name)).difference}
+            return Noise({name: [each[name] for each in moved if name in each] for name in outputs}, random)
         return Noise({}, set())
 
     def record(self, feeds: Values, store: Store) -> Recording:

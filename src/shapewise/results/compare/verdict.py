@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import permutations
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from shapewise.progress import working_on
 from shapewise.results.compare.inputs import Case, Inputs
 from shapewise.results.compare.interface import paired_outputs
 from shapewise.results.compare.sides import Noise, OnnxSide, Side, Values
-from shapewise.runtime.comparison import NOISE_FACTOR, TOLERANCES, Comparison, compare, count_finite
-from shapewise.runtime.judge import COARSE, WIDE_FACTOR
+from shapewise.runtime.comparison import NOISE_FACTOR, TOLERANCES, Comparison, compare, count_finite, is_blank
+from shapewise.runtime.judge import COARSE, NOTABLE, VACUOUS, WIDE_FACTOR
 from shapewise.runtime.session import REASON_LENGTH, RunRefused
 
 
@@ -60,6 +61,7 @@ class Verdict:
     outputs: list[ComparedOutput] = field(default_factory=list)
     runs: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)  # outputs that differ in every run, and so does A from itself
 
 
 class Judge:
@@ -69,7 +71,9 @@ class Judge:
         # Noise has a long tail. Room for it is safe where it is small, or where a sharper comparison follows.
         self._factor = WIDE_FACTOR if is_backed or self._least < COARSE else NOISE_FACTOR
         self._pairs: dict[str, str] = {}
-        self._is_informative = False
+        self._is_backed, self._is_informative = is_backed, False
+        self._noisy: dict[str, float] = {}  # by output, the least fault that some run would have shown
+        self._shown: set[str] = set()  # the outputs that were not blank in some run
         self._verdict = Verdict(self._least if tolerance is None else tolerance)
 
     @working_on("Running both models")
@@ -96,10 +100,19 @@ class Judge:
             return verdict
         for case, refusals in refused:
             verdict.notes.append(f"{' and '.join(refusals)} did not run on the inputs made up at {spelt(case.sizes)}.")
-        if not self._is_informative:
+        verdict.unjudged = [name for name, hidden in self._noisy.items() if hidden > VACUOUS]
+        if not (self._is_informative or verdict.unjudged):
             why = verdict.notes[0] if verdict.notes else "no output holds a finite number."
             raise UsageError(f"cannot compare: {why} Give inputs under which that is not so")
+        verdict.notes += self._limits()
         return verdict
+
+    def _limits(self) -> Iterator[str]:
+        for name, hidden in self._noisy.items():
+            if NOTABLE < hidden <= VACUOUS:
+                yield f"A's {name} is so noisy that a fault below {hidden:.0e} would not show."
+            elif name not in self._shown:
+                yield f"A's {name} is empty, next to 0 or not finite in every run, which shows little."
 
     def _outputs(self, side: Side, case: Case) -> Values | RunRefused:
         try:
@@ -117,7 +130,11 @@ class Judge:
 
     def _compare(self, case: Case, a: Values, b: Values) -> None:
         verdict = self._verdict
-        self._pairs = self._pairs or paired_outputs(a, b)
+        if not self._pairs:
+            self._pairs = paired_outputs(a, b)
+            renamed = {name: other for name, other in self._pairs.items() if name != other}
+            if list(renamed.values()) != [name for name in b if name in renamed.values()]:
+                verdict.notes.append("Outputs of other names were paired by their values, and B has another order.")
         found = [*self._compared(case, a, b), *self._unpaired(a, b)]
         verdict.runs.append(case := case._replace(outputs={}))
         if not all(each.passed for each in found):
@@ -141,11 +158,12 @@ class Judge:
                     continue
                 if self._given_tolerance is None:
                     found = judged(expected, actual, self._least, noise=noise.others.get(name, ()), factor=self._factor)
-                if found.is_unsteady:
-                    self._skip(
-                        f"Rounding alone changes A's {name} at {spelt(case.sizes)}, so it was not compared there."
-                    )
-                    continue
+            hidden = inf if found.is_unsteady else 0 if self._is_backed else self._factor * found.noise
+            self._noisy[name] = min(hidden, self._noisy.get(name, inf))
+            self._shown.update([] if is_blank(expected) else [name])
+            if found.is_unsteady or (hidden > VACUOUS and not found.difference):
+                self._skip(f"Rounding alone changes A's {name} at {spelt(case.sizes)}, so it was not compared there.")
+                continue
             self._is_informative |= count_finite(expected) > 0
             yield ComparedOutput(name, other, not found.difference, found.error, found.noise or None, found.difference)
 
