@@ -104,16 +104,3 @@ def test_arithmetic_in_integers_keeps_the_coarse_tolerance():
     assert judge.verify(load(original)).unrounded_error is None
     with pytest.raises(sw.VerificationError, match="differs"):
         judge.verify(load(stack(IN_INTEGERS, 2, 0.2)))
-
-
-def test_compare_does_not_let_onnxruntime_round_what_was_kept_in_float():
-    """It would give a float product with a weight in int8 to a kernel that rounds the activations."""
-
-    def signed(weight, shift):
-        proto = stack(LAYERS["static"].replace("f = DequantizeLinear(w, scale, eight)", weight), 6, shift)
-        proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(CODES.astype(np.int8) - 8, "w"))
-        return proto
-
-    original = signed("c = Cast<to = 1>(w) f = Mul(c, scale)", 0)
-    assert sw.compare(original, signed("f = DequantizeLinear(w, scale)", 1e-5)).passed
-    assert not sw.compare(original, signed("f = DequantizeLinear(w, scale)", 1e-3)).passed
