@@ -223,14 +223,26 @@ def test_a_bias_still_adds_its_axes(x, bias):
     quantised(sw.analyze(built(text, w=(64, 64), b=bias)).annotated(), "int8", {"x": normal(*x)})
 
 
-@pytest.mark.parametrize(("offset", "forms"), [(0, {"blocks_4": 1}), (60, {})])
-def test_a_product_gets_the_bits_that_it_needs(offset, forms):
-    """As in GPT-2's output layer: loud activations add the same to every score, and multiply each rounding error."""
-    text = "(float[n,64] x) => (float[n,48] y) { loud = Mul(x, gain)  y = MatMul(loud, w) }"
-    proto = with_array(built(text, gain=64, w=(64, 48)), "gain", lambda _: np.float32([1 + 8 * offset, *[1] * 63]))
-    with_array(proto, "w", lambda w: np.concatenate([np.full((1, 48), 0.1, "f"), w[1:]]))
-    result = sw.optimize(proto, "DeadCode", quantize="int4")
-    assert forms_of(result) == forms and (forms or "outliers" in reasons_of(result)["w"])
+def with_loud_channels(count):
+    """As in GPT-2's tied output layer: they add the same to every score, and multiply each rounding error."""
+    text = "(int64[b,n] ids) => (float[b,n,100] logits) { x = Gather(w, ids)  h = Add(x, offsets)"
+    proto = built(text + " t = Transpose(w)  logits = MatMul(h, t) }", offsets=128, w=(100, 128))
+    with_array(proto, "offsets", lambda _: np.float32(np.arange(128) < count) * 500)
+    return with_array(proto, "w", lambda w: np.where(np.arange(128) < count, np.float32(0.1), w))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("int8", {}), ("int8", {"memory": "1GiB", "at": {"b": 1, "n": 4}}), ("int4", {})]
+)
+def test_a_few_loud_channels_stay_in_float(kind, options):
+    result = sw.optimize(proto := with_loud_channels(2), "DeadCode", quantize=kind, **options)
+    assert (result.quantization.partly_in_float, result.quantization.tied, reasons_of(result)) == (1, 1, {})
+    expected, found = (outputs_of(each)({"ids": TOKENS["ids"]})[0] for each in (proto, result.model))
+    assert np.sqrt(np.mean((found - expected) ** 2)) < 1.5 * BOUNDS[kind] * expected.std()
+
+
+def test_a_product_with_many_loud_channels_stays_in_float():
+    assert "outliers" in reasons_of(sw.optimize(with_loud_channels(9), "DeadCode", quantize="int4"))["w"]
 
 
 def test_int4_falls_back_to_8_bits(monkeypatch):

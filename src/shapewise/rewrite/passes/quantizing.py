@@ -48,6 +48,7 @@ def quantize_weights(model: SizedModel, request: Request) -> Done | None:
     report = Quantization(
         request.quantize,
         quantizer.products,
+        quantizer.partly_in_float,
         quantizer.tables,
         quantizer.tied,
         tuple(sorted(in_float, key=lambda each: -each.bytes)),

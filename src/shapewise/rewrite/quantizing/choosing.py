@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shapewise.analysis import SizedModel
 from shapewise.rewrite.engine.edit import Refusal
 from shapewise.rewrite.options import ONNXRUNTIME
-from shapewise.rewrite.quantizing.forms import Form
+from shapewise.rewrite.quantizing.forms import Choice, Form
 from shapewise.rewrite.quantizing.sites import Site
 from shapewise.rewrite.quantizing.trials import Trials
 from shapewise.rewrite.request import Request
@@ -25,6 +26,8 @@ _MOST_ERROR = {  # of one product
     Form.BLOCKS_8: 0.08,
 }
 _WIDENING = 2  # the least ratio of a feed-forward layer's widths
+_SMOOTHING = 0.75  # the power of a loud channel's excess that moves into the weights
+_ONE_LOUD_IN = 64  # channels may stay in float
 
 
 def _forms_for(request: Request) -> list[Form]:
@@ -45,27 +48,43 @@ def _broadcast_by_add(model: SizedModel) -> set[str]:
     return found
 
 
+def _smoothing(levels: NDArray[Any]) -> NDArray[Any]:
+    """For each channel, a gain of at most 1 that brings it nearer the median. A tensor's products all get the same."""
+    usual = np.median(levels) or levels.max() or 1
+    return np.asarray((usual / np.maximum(levels, usual)) ** _SMOOTHING, np.float32)
+
+
 class Chooser:
     def __init__(self, sites: Sequence[Site], model: SizedModel, request: Request) -> None:
         self._forms, self._broadcast = _forms_for(request), _broadcast_by_add(model)
         self.table_form = Form.BLOCKS_4 if Form.BLOCKS_4 in self._forms else Form.COLUMNS
-        self.trials = Trials(sites, model, request)
+        self._trials = Trials(sites, model, request)
         self._widths = Counter[str]()  # for each tensor, of all its products together
         for site in sites:
             self._widths[site.node.inputs[0]] += site.weight.shape[1]
 
-    def form(self, sites: Sequence[Site], matrix: NDArray[Any]) -> Form:
+    def choice(self, sites: Sequence[Site], matrix: NDArray[Any]) -> Choice:
         """For all the readers of one weight. Raises Refusal."""
         if not (products := [site for site in sites if not site.is_lookup]):
-            return self.table_form
-        unfit = self._unfit(products, is_shared=len(sites) > 1)
-        for form in (each for each in self._forms if each not in unfit):
-            errors = (self.trials.error(site, matrix, form) for site in products)
+            return Choice(self.table_form)
+        for choice in self._choices(products, is_shared=len(sites) > 1):
+            form, errors = choice.form, (self._trials.error(site, matrix, choice) for site in products)
             # One range is what fails most, so it must be seen to be sound.
             if all(not form.has_one_range if error is None else error <= _MOST_ERROR[form] for error in errors):
-                return form
+                return choice
         most = _MOST_ERROR[self._forms[-1]]
         raise Refusal(f"even in 8 bits its product is over {most:.0%} off, since its input has outliers")
+
+    def _choices(self, products: Sequence[Site], *, is_shared: bool) -> Iterator[Choice]:
+        """The fastest first. The last resort is a float product for the loudest channels, as in LLM.int8()."""
+        unfit, levels = self._unfit(products, is_shared=is_shared), self._trials.levels(products[0])
+        forms = [form for form in self._forms if form not in unfit]
+        for form in forms:
+            yield Choice(form, _smoothing(levels) if form is Form.SMOOTHED and levels is not None else None)
+        if levels is not None and len(products) == 1 and (count := len(levels) // _ONE_LOUD_IN):
+            loud, gains = np.sort(np.argsort(levels)[-count:]), np.ones(len(levels), np.float32)
+            gains[loud] = 0
+            yield from (Choice(form, gains, loud) for form in forms if form is not Form.SMOOTHED)
 
     def _unfit(self, products: Sequence[Site], *, is_shared: bool) -> set[Form]:
         """A few real tokens are far louder than any made-up one, most of all in a feed-forward layer.

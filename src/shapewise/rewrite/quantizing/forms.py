@@ -54,6 +54,18 @@ class Quantized(NamedTuple):
     scales: NDArray[Any]
 
 
+class Choice(NamedTuple):
+    """How the products of one weight are computed."""
+
+    form: Form
+    gains: NDArray[Any] | None = None  # a factor for each channel of the activations
+    in_float: NDArray[Any] | None = None  # channels that have a float product of their own, and a gain of 0
+
+    def to_round(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        """The matrix that makes up for the gains."""
+        return matrix / self.gains[:, None] if self.gains is not None and self.in_float is None else matrix
+
+
 @cache
 def quantizers() -> tuple[ModuleType, ModuleType]:
     """onnxruntime's modules for blocks and for single tensors."""

@@ -19,9 +19,9 @@ from shapewise.rewrite.engine.edit import MISSING_WEIGHTS, Refusal
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.quantizing.choosing import Chooser
-from shapewise.rewrite.quantizing.forms import Form, Quantized, quantized
+from shapewise.rewrite.quantizing.forms import Choice, Form, Quantized, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
-from shapewise.rewrite.quantizing.writing import Writer
+from shapewise.rewrite.quantizing.writing import LoudChannels, Writer
 from shapewise.rewrite.request import Request
 
 _MOST_IN_MEMORY = 1 << 25  # bytes of quantised weights
@@ -34,7 +34,7 @@ class Quantizer:
         self._model, roles = model, request.before.roles
         survey = Survey(model, set(model.inputs) - {*roles.positions, *roles.masks})
         self._sites, self.reasons = survey.sites, survey.reasons
-        self.products, self.tables, self.tied = Counter[Form](), 0, 0
+        self.products, self.tables, self.tied, self.partly_in_float = Counter[Form](), 0, 0, 0
         # A step of generation is short enough for the start of each kernel to count. A Split would cost memory.
         self._joins = bool(roles.cache) and request.budget is None
         self._waiting: dict[tuple[Form, Graph, str], list[tuple[Site, Quantized]]] = {}
@@ -73,19 +73,21 @@ class Quantizer:
     def _quantize(self, weight: Weight, sites: list[Site]) -> None:
         matrix, products = self._matrix(weight), [site for site in sites if not site.is_lookup]
         try:
-            form = self._form(sites, matrix)
+            choice = self._choice(sites, matrix)
         except Refusal as refusal:
             needed = {site.weight.stored for site in products or sites}
             self.reasons.update(dict.fromkeys(needed, str(refusal)))
             if lookups := [site for site in sites if site.weight.stored not in needed]:  # of another copy
                 self._quantize(weight, lookups)
             return
-        if form is Form.SMOOTHED:
-            gains = self._chooser.trials.gains(sites[0])
-            self._writer.replace(weight.stored, form, quantized(matrix / gains[:, None], form), sites, gains)
+        numbers = quantized(choice.to_round(matrix), choice.form)
+        if choice.gains is None:
+            self._write(weight, sites, choice.form, numbers)
         else:
-            self._write(weight, sites, form, quantized(matrix, form))
-        self.products += Counter({form: len(products)})
+            rest = None if choice.in_float is None else LoudChannels(choice.in_float, matrix[choice.in_float])
+            self._writer.replace(weight.stored, choice.form, numbers, sites, choice.gains, rest)
+        self.partly_in_float += choice.in_float is not None
+        self.products += Counter({choice.form: len(products)})
         self.tables += len(products) < len(sites)
         self.tied += 0 < len(products) < len(sites)
 
@@ -117,11 +119,11 @@ class Quantizer:
         is_same = bias is not None and bias == result and site.node.attribute("beta") != 0
         return is_same or bias in ((), (1,), (width,), (1, 1), (1, width))
 
-    def _form(self, sites: list[Site], matrix: NDArray[Any]) -> Form:
+    def _choice(self, sites: list[Site], matrix: NDArray[Any]) -> Choice:
         if opset_of(self._model) < FIRST_OPSET:
             raise Refusal(f"its nodes need --opset {FIRST_OPSET}")
         if not np.isfinite(matrix).all():
             raise Refusal("it holds an infinity or a NaN")
         if not all(map(self._adds_plain_bias, sites)):
             raise Refusal("its Gemm checks the shape of what it adds, which an Add would not")
-        return self._chooser.form(sites, matrix)
+        return self._chooser.choice(sites, matrix)

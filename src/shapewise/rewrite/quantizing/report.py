@@ -47,6 +47,7 @@ class InFloat:
 class Quantization(Report):
     type: str
     products: Mapping[Form, int]
+    partly_in_float: int  # the products that keep their loudest channels in float
     tables: int  # of embeddings
     tied: int  # the tables that a product reads too
     in_float: tuple[InFloat, ...]  # the matrices, the largest first
@@ -98,6 +99,8 @@ class Quantization(Report):
 
     def _what_changed(self) -> Section:
         rows = [(counted(count, "product"), how) for form, how in _HOW.items() if (count := self.products.get(form))]
+        if self.partly_in_float:
+            rows.append((f"{self.partly_in_float:,} of them", "with the loudest channels in float, for their outliers"))
         tables = {"stored once, with the output layer": self.tied, "looked up in integers": self.tables - self.tied}
         rows += [(counted(count, "embedding"), how) for how, count in tables.items() if count]
         old, new = self.bytes_before, self.bytes_after

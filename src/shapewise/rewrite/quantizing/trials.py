@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shapewise.analysis import SizedModel
 from shapewise.errors import ModelError
-from shapewise.rewrite.quantizing.forms import Form, rounded_activations, rounded_weight
+from shapewise.rewrite.quantizing.forms import Choice, rounded_activations, rounded_weight
 from shapewise.rewrite.quantizing.sites import Site
 from shapewise.rewrite.request import Request
 from shapewise.runtime.deviation import Unmeasured, sample_run
@@ -24,7 +24,6 @@ from shapewise.runtime.session import open_session
 
 _SAMPLED = 128  # rows of the activations, and columns of the weight
 _LEAST_SPREAD = 0.01  # of a row's length, so that a row of equal numbers is not judged by its rounding errors
-_SMOOTHING = 0.75  # the power of a loud channel's excess that moves into the weights
 
 
 class _Seen(NamedTuple):
@@ -50,23 +49,26 @@ class Trials:
                         left = sample.outputs[node.inputs[0]]
                         self._seen[node] += _sampled(left.T if node.attribute("transA") else left)
 
-    def error(self, site: Site, matrix: NDArray[Any], form: Form) -> float | None:
+    def error(self, site: Site, matrix: NDArray[Any], choice: Choice) -> float | None:
         """None where its activations were not seen: in a body, or since the model did not run."""
         if not (seen := self._seen.get(site.node)):
             return None
-        columns = _some(matrix.T).T
-        with np.errstate(all="ignore"):
-            if form is Form.SMOOTHED:
-                gains = self.gains(site)
-                columns, seen = columns / gains[:, None], [_Seen(rows * gains, ends * gains) for rows, ends in seen]
-            rounded = rounded_weight(columns, form)
-            return max(_error(rows @ columns, rounded_activations(rows, form, ends) @ rounded) for rows, ends in seen)
+        columns, (form, gains, in_float) = _some(matrix.T).T, choice
+        gains = np.ones(len(matrix), np.float32) if gains is None else gains
 
-    def gains(self, site: Site) -> NDArray[Any]:
-        """For each channel, a factor of at most 1 that brings it nearer the median. A tensor's products share them."""
-        levels = np.linalg.norm(np.concatenate([each.rows for each in self._seen[site.node]]).astype(float), axis=0)
-        usual = np.median(levels) or levels.max() or 1
-        return np.asarray((usual / np.maximum(levels, usual)) ** _SMOOTHING, np.float32)
+        def error_on(rows: NDArray[Any], extremes: NDArray[Any]) -> float:
+            product = rounded_activations(rows * gains, form, extremes * gains) @ rounded
+            return _error(rows @ columns, product + (0 if in_float is None else rows[:, in_float] @ columns[in_float]))
+
+        with np.errstate(all="ignore"):
+            rounded = rounded_weight(choice.to_round(columns), form)
+            return max(error_on(*each) for each in seen)
+
+    def levels(self, site: Site) -> NDArray[Any] | None:
+        """How loud each channel of its activations is, where they were seen."""
+        if not (seen := self._seen.get(site.node)):
+            return None
+        return np.asarray(np.linalg.norm(np.concatenate([each.rows for each in seen]).astype(float), axis=0))
 
 
 def _sampled(left: NDArray[Any]) -> list[_Seen]:

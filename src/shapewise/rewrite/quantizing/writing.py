@@ -19,6 +19,13 @@ _IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers. A
 _SCALES_BY_AXIS_FROM = _SPLIT_BY_INPUT_FROM = 13  # opsets
 
 
+class LoudChannels(NamedTuple):
+    """Those that have a float product of their own."""
+
+    places: NDArray[Any]
+    weights: NDArray[Any]
+
+
 class _Written(NamedTuple):
     """A quantised weight in the graph."""
 
@@ -27,7 +34,8 @@ class _Written(NamedTuple):
     scales: ir.Value
     is_table: bool  # then both have a row for each output, as they always do in blocks
     is_own: bool  # one product alone reads it, and in the same graph
-    gains: NDArray[Any] | None = None  # for the channels of the activations, in SMOOTHED
+    gains: NDArray[Any] | None = None  # for the channels of the activations
+    loud: LoudChannels | None = None
 
 
 class _Rounded(NamedTuple):
@@ -42,10 +50,16 @@ class _Rounded(NamedTuple):
 class Writer:
     def __init__(self, editor: Editor, tensor_of: Callable[[NDArray[Any]], ir.TensorProtocol]) -> None:
         self._editor, self._tensor_of = editor, tensor_of
-        self._activations: dict[tuple[Graph, str, bool, Form], _Rounded] = {}
+        self._activations: dict[tuple[Graph, str, bool, Form, bool], _Rounded] = {}
 
     def replace(
-        self, stored: Stored, form: Form, weight: Quantized, sites: Sequence[Site], gains: NDArray[Any] | None = None
+        self,
+        stored: Stored,
+        form: Form,
+        weight: Quantized,
+        sites: Sequence[Site],
+        gains: NDArray[Any] | None = None,
+        loud: LoudChannels | None = None,
     ) -> None:
         """The weight goes into the graph that had the float one, where all its readers see it."""
         edit, (numbers, scales) = self._editor, weight
@@ -55,7 +69,12 @@ class Writer:
             numbers, scales = (numbers, scales[:, None]) if is_table else (numbers.T, scales)
         edit.go_to(stored.graph)
         written = _Written(
-            form, *self._store(stored, form, Quantized(numbers, scales)), is_table, products == [stored.graph], gains
+            form,
+            *self._store(stored, form, Quantized(numbers, scales)),
+            is_table,
+            products == [stored.graph],
+            gains,
+            loud,
         )
         for site in sites:
             edit.go_to(site.node)
@@ -96,7 +115,12 @@ class Writer:
     def _product(self, site: Site, weight: _Written) -> ir.Value:
         edit, node, form = self._editor, site.node, weight.form
         multiply = self._by_blocks if form.has_blocks else self._by_integers if form.has_one_range else self._by_floats
-        product = self._scaled(site, multiply(site, weight), "alpha")
+        product = multiply(site, weight)
+        if weight.loud:
+            channels = edit.add("Gather", self._left(site), weight.loud.places, axis=-1)
+            rest = edit.store_tensor(self._tensor_of(weight.loud.weights), stem=f"{site.weight.stored.name}_loud")
+            product = edit.add("Add", product, edit.add("MatMul", channels, rest))
+        product = self._scaled(site, product, "alpha")
         if not any(node.inputs[2:]) or node.attribute("beta") == 0:
             return product
         return edit.add("Add", product, self._scaled(site, edit.value(node.inputs[2]), "beta"))
@@ -105,9 +129,10 @@ class Writer:
         factor = site.node.attribute(attribute, 1)
         return value if factor == 1 else self._editor.add("Mul", value, np.asarray(factor, site.weight.numpy_type))
 
-    def _left(self, site: Site) -> ir.Value:
-        left = self._editor.value(site.node.inputs[0])
-        return self._editor.add("Transpose", left) if site.node.attribute("transA") else left
+    def _left(self, site: Site, gains: NDArray[Any] | None = None) -> ir.Value:
+        edit, left = self._editor, self._editor.value(site.node.inputs[0])
+        left = edit.add("Transpose", left) if site.node.attribute("transA") else left
+        return left if gains is None else edit.add("Mul", left, gains.astype(site.weight.numpy_type))
 
     def _right(self, weight: _Written) -> tuple[ir.Value, ir.Value]:
         """The numbers and the scales, by columns. onnxruntime makes them of a table as it loads."""
@@ -121,7 +146,7 @@ class Writer:
     def _by_blocks(self, site: Site, weight: _Written) -> ir.Value:
         rows, columns = site.weight.shape[0], self._editor.fact(weight.scales).fixed_shape[0]
         sizes = {"K": rows, "N": columns, "bits": weight.form.bits, "block_size": weight.form.block(rows)}
-        operands = self._left(site), weight.numbers, weight.scales
+        operands = self._left(site, weight.gains), weight.numbers, weight.scales
         return self._editor.add("com.microsoft.MatMulNBits", *operands, **sizes, accuracy_level=_IN_INT8)
 
     def _by_floats(self, site: Site, weight: _Written) -> ir.Value:
@@ -131,11 +156,12 @@ class Writer:
             right = edit.add("DequantizeLinear", numbers, scales, axis=1)
         else:
             right = edit.add("Mul", edit.add("Cast", numbers, to=FLOAT), scales)
-        return edit.add("MatMul", self._left(site), self._from_float32(site, right))
+        return edit.add("MatMul", self._left(site, weight.gains), self._from_float32(site, right))
 
     def _by_integers(self, site: Site, weight: _Written) -> ir.Value:
         """The nodes of `quantize_dynamic`, which onnxruntime fuses into one kernel as it loads."""
-        edit, key = self._editor, (site.graph, site.node.inputs[0], bool(site.node.attribute("transA")), weight.form)
+        edit, node = self._editor, site.node
+        key = site.graph, node.inputs[0], bool(node.attribute("transA")), weight.form, weight.loud is None
         if key not in self._activations:
             self._activations[key] = self._rounded(site, weight)
         left, (right, scales) = self._activations[key], self._right(weight)
@@ -144,11 +170,9 @@ class Writer:
         return self._from_float32(site, product if left.peaks is None else edit.add("Mul", product, left.peaks))
 
     def _rounded(self, site: Site, weight: _Written) -> _Rounded:
-        edit, left, peaks = self._editor, self._left(site), None
+        edit, left, peaks = self._editor, self._left(site, weight.gains), None
         if site.weight.dtype != FLOAT:
             left = edit.add("Cast", left, to=FLOAT)
-        if weight.gains is not None:
-            left = edit.add("Mul", left, weight.gains)
         if weight.form is Form.ROWS:  # Abs and Div would be shorter, and slower
             high, low = (edit.add_with_axes(each, left, [-1]) for each in ("ReduceMax", "ReduceMin"))
             peaks = edit.add("Max", high, edit.add("Neg", low), np.float32(LEAST_PEAK))
