@@ -174,7 +174,8 @@ class Writer:
         if site.weight.dtype != FLOAT:
             left = edit.add("Cast", left, to=FLOAT)
         if weight.form is Form.ROWS:  # Abs and Div would be shorter, and slower
-            high, low = (edit.add_with_axes(each, left, [-1]) for each in ("ReduceMax", "ReduceMin"))
+            last = len(edit.fact(left).dims or ()) - 1  # onnxruntime 1.23 ignores a negative axis of an empty tensor
+            high, low = (edit.add_with_axes(each, left, [last]) for each in ("ReduceMax", "ReduceMin"))
             peaks = edit.add("Max", high, edit.add("Neg", low), np.float32(LEAST_PEAK))
             left = edit.add("Mul", left, edit.add("Reciprocal", peaks))
         numbers, scale, zero = edit.add_node("DynamicQuantizeLinear", [left], {}, 3).outputs
