@@ -6,7 +6,7 @@ other side, where torch must either fail or agree. That side is traced too, for 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -34,7 +34,7 @@ from shapewise.torch.patches.internals import needs_data
 from shapewise.torch.recording import SizeTest
 
 _MOST_GUARDS = 4  # of the export's requirements, and of torch's guards, which are mostly about layout
-_COMBINED_PATHS, _MOST_PATHS = 8, 24
+_FEW_PATHS, _COMBINED_PATHS, _MOST_PATHS = 2, 8, 24
 _MOST_FLOPS, _MOST_TRAFFIC = 10**12, 5 * 10**10  # of one run
 
 
@@ -53,13 +53,17 @@ class BranchError(VerificationError):
 class Cases:
     found: list[Case] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)  # what they do not show
-    unchecked: list[str] = field(default_factory=list)  # the module's own checks, which the export has lost
+    unchecked: list[str] = field(
+        default_factory=list
+    )  # warnings, as of the module's own checks that the export has lost
     tests: list[SizeTest] = field(default_factory=list)  # of the export's own trace
 
 
 @working_on("Running torch")
-def cases_for(exportable: Exportable, converted: Converted, model: SizedModel, given: Arrays) -> Cases:
-    """`given` has the inputs that the user gave for verification."""
+def cases_for(
+    exportable: Exportable, converted: Converted, model: SizedModel, given: Arrays, judge: Callable[[Cases], object]
+) -> Cases:
+    """`given` has the user's inputs. `judge` raises if the export fails the cases so far, to spare a long search."""
     runs = _Runs(exportable, model)
     for feeds in (*exportable.given, _as_feeds(given, model)):
         with suppress(RunRefused):
@@ -69,10 +73,15 @@ def cases_for(exportable: Exportable, converted: Converted, model: SizedModel, g
         runs.add(point)
     small = runs.smallest()
     runs.cases.tests = converted.tests
-    _explore(runs, converted.tests, exportable, model, small)
     for test in (each for each in converted.tests if not each.is_branch):
         for point in _points_in(negated(_formula_of(test)), test.symbols, model, small):
             runs.add_beyond(point, test)
+    paths = _Paths(runs, model, small)
+    paths.branch_off([], converted.tests)
+    if len(paths.others) > _FEW_PATHS:  # not always, since torch's weights are still in memory
+        judge(runs.cases)
+    for region, point in paths.others:
+        paths.branch_off(region, tests_at(exportable, point))
     for assumed in (model.clauses, converted.guards):
         own = (each for each in assumed if names_in(each) <= small.keys())
         for clause in islice(own, _MOST_GUARDS):
@@ -103,19 +112,26 @@ def _around(example: Point, model: SizedModel) -> Iterator[Point]:
         yield from points_near(model.clauses, wanted)[:1]
 
 
-def _explore(runs: _Runs, tests: list[SizeTest], exportable: Exportable, model: SizedModel, near: Point) -> None:
-    """Each path has the conditions that lead to it, and the tests on it. Once they are many, only new tests add one."""
-    paths, seen = [(list[Clause](), tests)], set[Clause]()
-    for region, on_path in paths:
-        for test in (each for each in on_path if each.is_branch):
+class _Paths:
+    """`others` grows with each path that is found: the conditions that lead to it, and sizes at which it ran."""
+
+    def __init__(self, runs: _Runs, model: SizedModel, near: Point) -> None:
+        self._runs, self._model, self._near = runs, model, near
+        self._seen: set[Clause] = set()
+        self.others: list[tuple[list[Clause], Point]] = []
+
+    def branch_off(self, region: list[Clause], tests: list[SizeTest]) -> None:
+        """Runs the other side of each test on one path. Once the paths are many, only a new test adds one."""
+        for test in (each for each in tests if each.is_branch):
             clause = _formula_of(test)
-            if clause not in region and (len(paths) < _COMBINED_PATHS or clause not in seen):
-                seen.update([clause, *negated(clause)])
+            if clause not in region and (len(self.others) < _COMBINED_PATHS or clause not in self._seen):
+                self._seen.update([clause, *negated(clause)])
                 beyond = [*region, *negated(clause)]
-                ran = [x for x in _points_in(beyond, test.symbols, model, near) if runs.add_beyond(x, test)]
-                if ran and len(paths) == _MOST_PATHS:
+                points = _points_in(beyond, test.symbols, self._model, self._near)
+                if ran := [point for point in points if self._runs.add_beyond(point, test)]:
+                    self.others.append((beyond, ran[-1]))
+                if len(self.others) > _MOST_PATHS:
                     raise BranchError(f"the module has too many paths to verify, such as that at {test.line}", test)
-                paths += [(beyond, tests_at(exportable, point)) for point in ran[-1:]]
             region = [*region, clause]
 
 

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ from shapewise.torch.patches.lowering import is_transformers_model, unwrapped
 from shapewise.torch.recording import SizeTest
 
 OPSETS = range(18, 21)  # torch's exporter writes none before, and from 23 on it hides attention from our rules
+_FEW_BRANCHES = 3
 _READABLE = 60  # characters. Longer requirements are left to `lint`
 
 
@@ -69,7 +71,7 @@ def exported(request: ExportRequest) -> Export:
     exporter, plan = _Exporter(request), _Plan(repeats_layers=request.terms is not None)
     try:
         return exporter.attempt(plan)
-    except (BakedError, VerificationError) as error:
+    except (BakedError, ModelError, VerificationError) as error:
         if made := exporter.from_other_sides(error, plan) or exporter.at_stated_sizes(error, plan):
             return made
         raise
@@ -81,6 +83,7 @@ class _Exporter:
         # Of the last trace:
         self._example: Point = {}
         self._stated: Point = {}
+        self._branches = 0
         self._repeated: Mapping[str, str] = {}  # the layers that it left out
 
     def attempt(self, plan: _Plan) -> Export:
@@ -95,6 +98,8 @@ class _Exporter:
 
     def from_other_sides(self, error: ShapewiseError, plan: _Plan) -> Export | None:
         """The other side of a test may be the general one, as after `if length % 8: pad`."""
+        if self._stated and self._branches > _FEW_BRANCHES:  # such traces are long, and seldom general
+            return None
         moved: set[str] = set()
         while isinstance(error, BranchError) and error.other_side and not error.symbols <= moved:
             moved |= error.symbols
@@ -107,7 +112,7 @@ class _Exporter:
 
     def at_stated_sizes(self, error: ShapewiseError, plan: _Plan) -> Export | None:
         """Nobody asked for the size of a checkpoint's image to be dynamic."""
-        reason, symbols = "its export differs from torch at other sizes", self._stated.keys()
+        reason, symbols = "its export fails with other sizes", self._stated.keys()
         if isinstance(error, BakedError | BranchError):
             reason = f"{error.line} bakes that size in"
             if not error.symbols <= symbols:
@@ -137,6 +142,7 @@ class _Exporter:
         self._stated = exportable.stated if fixed.keys().isdisjoint(exportable.stated) else {}
         self._repeated = layers.templates if layers else {}
         result = converted(exportable, request.opset, layers)
+        self._branches = len({each.line for each in result.tests if each.is_branch})
         source = stored(result.model, checkpoint.name, exportable.inputs, result.outputs)
         if made_up := sorted(checkpoint.missing & {each.name for each in source.proto.graph.initializer}):
             self._repeated = {}  # another trace would not help
@@ -145,9 +151,11 @@ class _Exporter:
         model: SizedModel = LazyModel(source)
         declare_outputs(model)
         findings = _linted(model)
-        cases = cases_for(exportable, result, model, request.arrays(model)) if request.terms else Cases()
-        doubts = cases.unchecked if request.terms else _unverified(result.tests)
-        warnings = list(filter(None, [plan.note, *checkpoint.notes, *exportable.notes, *doubts]))
+        cases = Cases(unchecked=list(_unverified(result.tests)))
+        if request.terms:
+            judge = partial(agreement, source, tolerance=request.terms.tolerance)
+            cases = cases_for(exportable, result, model, request.arrays(model), judge)
+        warnings = list(filter(None, [plan.note, *checkpoint.notes, *exportable.notes, *cases.unchecked]))
         report = ExportReport(exportable.name, request.part, exportable.example, fixed, findings, warnings)
         return Export(model, report, checkpoint.companions), cases
 
