@@ -171,6 +171,12 @@ def soft_argmax(s, x):
     return (f := s.c(x)).flatten(2).softmax(-1) @ mesh(*map(between(-1, 1), hw(f))).view(-1, 2)
 
 
+def smooth(table, *size):
+    """Tracing cannot export antialiasing, so there the result is stored."""
+    resized = F.interpolate(table, size, mode="bilinear", antialias=True)
+    return torch.tensor(resized.detach().numpy()) if torch.jit.is_tracing() else resized
+
+
 def affine(s, x):
     theta = x.mean((2, 3))[:, None] + torch.eye(2, 3)
     return x + F.grid_sample(x, F.affine_grid(theta, (1, 3, *hw(x)), align_corners=False), align_corners=False)
@@ -239,10 +245,12 @@ anchors = torch.tensor([[10.0, 13], [17, 30], [33, 23]])
 add("anchors_in_pixels", with_sides(lambda x: anchors), "free free", c=level)
 add("anchors_over_the_size", with_sides(lambda x: anchors / size(x)), "refuse refuse", c=level)
 add("anchors_times_the_size", with_sides(lambda x: anchors / 100 * size(x)), "refuse refuse", c=level)
+add("anchors_of_another_size", with_sides(lambda x: anchors * 9 * hw(x)[1] / 416), "- refuse", c=level)
+in_each_cell = lambda x: torch.tensor((anchors / size(x)).expand(math.prod(hw(x)) // 16, 3, 2).tolist())
+add("stored_in_each_cell", with_sides(in_each_cell), "refuse -", c=level)
 with_table = lambda made: lambda s, x: (f := s.patches(x)) + made(s.table, *hw(f))
 bicubic = lambda table, *size: F.interpolate(table, size, mode="bicubic")
 small = {"patches": nn.Conv2d(3, 6, 8, 8), "table": P(1, 6, 5, 5)}
-smooth = lambda t, *size: torch.tensor(F.interpolate(t, size, mode="bilinear", antialias=True).detach().numpy())
 add("antialiased", with_table(smooth), "- antialiased", **small)
 add("cropped", with_table(lambda t, h, w: bicubic(t, max(h, w), max(h, w))[..., :h, :w]), "- refuse", **small)
 loaded = {"patches": small["patches"], "table": nn.Parameter(bicubic(small["table"], 8, 8).detach())}

@@ -68,7 +68,7 @@ def test_what_the_graph_still_computes_is_judged_too(name):
 
 
 def test_long_run_of_both_exporters(long_run_seeds):
-    """It takes about three minutes of one core, most of that in the second exporter."""
+    """It takes about two minutes of one core, most of that in the second exporter."""
     for name in list(CASES)[long_run_seeds.start % 2 :: 2]:
         module, shape, outcome = CASES[name]
         assert_outcome(traced(module, shape), module, "free" if outcome in FOLDED else outcome)

@@ -13,6 +13,7 @@ from shapewise.rewrite.reshaping.grids.forms import Axis, Line
 Level = Sequence[tuple[Axis, NDArray[Any]]]  # for each axis of one level, the sides along it, in pixels
 BOX = 4  # numbers: a centre, and then its sides
 _CLOSE = 1e-4
+_USUAL_SIZES = range(32, 2049, 32)
 
 
 def side_entries(line: Line, rest: NDArray[Any]) -> Mapping[int, tuple[NDArray[Any], int]]:
@@ -47,9 +48,17 @@ def may_be_pixels(levels: Sequence[Level]) -> bool:
 def may_be_fitted(levels: Sequence[Level]) -> bool:
     """Whether numbers that belong to no known axis may be the sides of boxes, scaled by the size of either axis."""
     return any(
-        np.median(sides) < 1 or may_be_shares([level[at : at + 1] for level in levels if level[at:]])
-        for at, (_, sides) in enumerate(levels[0])
+        np.median(sides) < 1
+        or _are_rescaled(axis, sides)
+        or may_be_shares([level[at : at + 1] for level in levels if level[at:]])
+        for at, (axis, sides) in enumerate(levels[0])
     )
+
+
+def _are_rescaled(axis: Axis, sides: NDArray[Any]) -> bool:
+    """Whether they are whole pixels in an image of another usual size, as `anchors * size / 416` are."""
+    in_others = np.outer(_USUAL_SIZES, sides) / int(axis.image.old)
+    return not _is_whole(sides * axis.stride).all() and bool(_is_whole(in_others).all(1).any())
 
 
 def _is_square(level: Level) -> bool:

@@ -37,11 +37,11 @@ def is_a_stride(visit: Visit, at: int, number: float) -> bool:
 
 def are_anchors(visit: Visit, at: int, array: NDArray[Any], numbers: Sequence[float]) -> bool:
     """Whether they are the sides of a level's anchors. Some of those lie near a size by chance."""
-    if not 1 < array.size <= _MOST_SIDES or array.dtype.kind != "f" or not (axes := _level_of(visit, at)):
+    if array.dtype.kind != "f" or not (axes := _level_of(visit, at)):
         return False
-    scales_sides = array.shape[-1] == 2 or visit.flow.made_by(visit.origin(1 - at)) in ("Exp", "Pow")
-    sides = np.abs(array.astype(np.float64)).ravel()
-    if scales_sides and len(set(sides)) > 2 and may_be_fitted([[(each, sides) for each in axes]]):
+    scales_sides = array.shape[-1:] == (2,) or visit.flow.made_by(visit.origin(1 - at)) in ("Exp", "Pow")
+    sides = np.unique(np.abs(array)).astype(np.float64)
+    if scales_sides and 2 < len(sides) <= _MOST_SIDES and may_be_fitted([[(each, sides) for each in axes]]):
         visit.follows("has stored values that may be fitted to the image's size", "they stay so")
     sizes = [each for each in numbers if any(x.nearness == Nearness.SAME for x in visit.sizes.of_number(each))]
     return len(numbers) >= _FEWEST_SIDES and len(sizes) <= 1
