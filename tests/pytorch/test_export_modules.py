@@ -110,6 +110,11 @@ def test_a_check_that_the_export_lost_is_reported():
     assert "torch needs seq <= 200" in warning
 
 
+def test_outputs_that_could_show_no_fault_are_verified_only_in_part():
+    (limit,) = sw.export(Module(lambda y: y * 0), (torch.ones(2, 4),)).export.verification.limits
+    assert "show little" in limit
+
+
 def test_a_module_with_state_is_refused_and_keeps_it():
     module = Module(lambda y: y + module.calls.add_(1))
     module.register_buffer("calls", torch.zeros(()))

@@ -12,7 +12,7 @@ from shapewise.io.source import Source
 from shapewise.progress import working_on
 from shapewise.runtime.comparison import ACROSS_RUNTIMES, Comparison, compare, count_finite
 from shapewise.runtime.session import REASON_LENGTH, RunRefused, Session, open_session
-from shapewise.runtime.verification import Verification
+from shapewise.runtime.verification import Verification, blank_outputs
 
 
 @working_on("Comparing the export with torch")
@@ -28,7 +28,8 @@ def agreement(source: Source, cases: Cases, tolerance: float | None) -> Verifica
     if not any(count_finite(x) for case in cases.found for x in case.expected.values()):
         raise UsageError("cannot verify: torch's outputs hold no finite number on made-up inputs. Give examples")
     runs = {tuple(each.sizes.items()): each.sizes for each in cases.found}
-    return Verification(tuple(runs.values()), worst, tuple(cases.limits))
+    blank = blank_outputs(cases.found[0].expected, [each.expected for each in cases.found])
+    return Verification(tuple(runs.values()), worst, (*cases.limits, *blank))
 
 
 def _compared(case: Case, session: Session, tolerance: float | None) -> Comparison:

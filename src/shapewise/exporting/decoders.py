@@ -44,8 +44,10 @@ class Decoder(Exportable):
         # The export keeps every token, and a sliding window is left to the mask.
         self._states = {self._name_of(each): replace(each, most=None) for each in states}
         self._grows = any(each.axis is not None for each in states)
-        if not self._grows:
-            del self.example["past"]
+        if not self._grows:  # the mask is then as long as its caller likes
+            self.example["total"] = self.example.pop("past") + self.example["seq"]
+            if "attention_mask" not in self._takes:
+                del self.example["total"]
         self.inputs = self._token_inputs() | {f"{PAST}.{name}": self._input_for(x) for name, x in self._states.items()}
 
     def _probe(self) -> tuple[Any, list[State]]:
@@ -62,7 +64,7 @@ class Decoder(Exportable):
         return f"{layer}.{_SINGULAR.get(kind, kind)}".lstrip(".")
 
     def _token_inputs(self) -> dict[str, Input]:
-        lengths = {"input_ids": "seq", "attention_mask": "past+seq" if self._grows else "seq", "position_ids": "seq"}
+        lengths = {"input_ids": "seq", "attention_mask": "past+seq" if self._grows else "total", "position_ids": "seq"}
         return {name: Input(("batch", x), torch.int64) for name, x in lengths.items() if name in self._takes}
 
     def _input_for(self, state: State) -> Input:
@@ -72,6 +74,8 @@ class Decoder(Exportable):
         return Input(("batch", *dims), state.dtype)
 
     def _step(self, tokens: Tensors, cache: Any) -> tuple[torch.Tensor, Any]:
+        if "attention_mask" in tokens and not self._grows:  # a state has no place for the earlier tokens' part
+            tokens = tokens | {"attention_mask": tokens["attention_mask"][:, -tokens["input_ids"].shape[1] :]}
         result = self.module(**tokens, **{self._keyword: cache}, use_cache=True, return_dict=True)
         return result["logits"], result.get(self._keyword, cache)
 
@@ -100,11 +104,15 @@ class Decoder(Exportable):
     def points(self) -> list[Point]:
         beyond_windows = [(1, 2, window + 1) for window in self._windows]
         points = (dict(zip(_EXAMPLE, each)) for each in (*_POINTS, *beyond_windows))
-        return [{name: each.get(name, 1 + 5 * at) for name in self.example} for at, each in enumerate(points)]
+        totals = (each | {"total": each["past"] + self._fixed.get("seq", each["seq"])} for each in points)
+        return [{name: each.get(name, 1 + 5 * at) for name in self.example} for at, each in enumerate(totals)]
 
     def case(self, sizes: Point, maker: InputMaker, seed: int) -> Case:
         """The logits come from the model with its own cache, as `generate` calls it, and not from `call`."""
         every = {"past": seed % 2 * _EXAMPLE["past"], **sizes, **self._fixed}
+        every["past"] = every["total"] - every["seq"] if "total" in every else every["past"]
+        if every["past"] < 0:
+            raise RunRefused("the mask is shorter than the new tokens")
         earlier, new = self._text(every["batch"], every["past"], every["seq"], seed)
         with self.running():
             context, constant = self._context(every, seed)
@@ -131,7 +139,7 @@ class Decoder(Exportable):
         positions = np.maximum(mask.cumsum(1) - 1, 0)
 
         def part(start: int, end: int) -> Tensors:
-            seen = mask[:, 0 if self._grows else start : end]
+            seen = mask[:, :end]
             arrays = {"input_ids": ids[:, start:end], "attention_mask": seen, "position_ids": positions[:, start:end]}
             return self.as_tensors({name: x for name, x in arrays.items() if name in self.inputs})
 

@@ -71,7 +71,7 @@ def exported(request: ExportRequest) -> Export:
     exporter, plan = _Exporter(request), _Plan(repeats_layers=request.terms is not None)
     try:
         return exporter.attempt(plan)
-    except (BakedError, ModelError, VerificationError) as error:
+    except (ShapeError, ModelError, VerificationError) as error:
         if made := exporter.from_other_sides(error, plan) or exporter.at_stated_sizes(error, plan):
             return made
         raise
@@ -150,7 +150,7 @@ class _Exporter:
             raise ModelError(f"{lacking}, which {exportable.name} needs: check `architectures` in its config.json")
         model: SizedModel = LazyModel(source)
         declare_outputs(model)
-        findings = _linted(model)
+        findings = _linted(model, result.tests)
         cases = Cases(unchecked=list(_unverified(result.tests)))
         if request.terms:
             judge = partial(agreement, source, tolerance=request.terms.tolerance)
@@ -160,11 +160,12 @@ class _Exporter:
         return Export(model, report, checkpoint.companions), cases
 
 
-def _linted(model: SizedModel) -> list[str]:
+def _linted(model: SizedModel, tests: Iterable[SizeTest]) -> list[str]:
     """What the export needs of its inputs. The rest of lint's notes are about its insides."""
     lint = lint_of(model)
     for defect in (each for each in lint.defects if each.kind == "pinned"):
-        raise ShapeError(f"the export has a size baked in: {defect.problem}, at node {defect.node!r}", node=defect.node)
+        place = next((each.line for each in tests if not each.is_branch), f"node {defect.node!r}")
+        raise ShapeError(f"the export bakes in a size at {place}: {defect.problem}", node=defect.node)
 
     def is_for_callers(note: Finding) -> bool:
         if note.requirement is None:

@@ -43,7 +43,8 @@ class InputMaker:
         """Positive floats, and one value for all integers."""
         feeds = feeds_like(inputs, integers, seed)
         feeds |= {name: np.ones_like(x) for name, x in feeds.items() if name in self.all_ones}
-        return feeds | {name: x.astype(feeds.get(name, x).dtype) for name, x in self.given.items()}
+        with np.errstate(over="ignore"):  # a given float becomes infinite, as it would for any caller
+            return feeds | {name: x.astype(feeds.get(name, x).dtype) for name, x in self.given.items()}
 
     def varied(self, inputs: Mapping[str, Fact], run: Run, seed: int) -> tuple[Arrays, Outputs]:
         """Random inputs. Where the model refuses those or gives NaNs, as many are random as it can take.

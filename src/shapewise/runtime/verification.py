@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import product
 
@@ -141,13 +141,16 @@ class Verifier:
             raise UsageError(f"cannot verify: {reason}; give inputs under which that is not so, with --inputs")
         if random:
             yield limit
-        runs = self.original.outputs.values()
-        if blank := [name for name in self._outputs if all(is_blank(outputs.get(name)) for outputs in runs)]:
-            yield f"these outputs show little, being empty, next to 0 or not finite in every run: {', '.join(blank)}"
+        yield from blank_outputs(self._outputs, self.original.outputs.values())
         if unsteady := dict.fromkeys(each.name for each in verdict.written.noisy if each.found.is_unsteady):
             yield f"these outputs differ in integers or in shape, as rounding alone makes them: {', '.join(unsteady)}"
         if verdict.optimised.unrunnable:
             yield "with onnxruntime's optimisations on, the original and the result both fail at some of these sizes"
+
+
+def blank_outputs(names: Iterable[str], runs: Collection[Mapping[str, object]]) -> Iterator[str]:
+    if blank := [name for name in names if all(is_blank(outputs.get(name)) for outputs in runs)]:
+        yield f"these outputs show little, being empty, next to 0 or not finite in every run: {', '.join(blank)}"
 
 
 def _hidden_by_noise(noisy: Sequence[Noisy]) -> Iterator[str]:

@@ -37,5 +37,9 @@ def key_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
     # The kernel would scale the bias too, and the lowest float would overflow if it were divided by the scale first.
     scale = node.attributes.get_float("scale", 0.0) or (hidden // heads) ** -0.5
     queries = widened(edit.add("Mul", q, float(scale)), edit.store(1, "float32"))
-    keys_with_bias = widened(k, edit.add("Transpose", row, perm=[0, 3, 1, 2]))
+    if edit.fact(row).shape[1] == 1:  # a Reshape to -1 would fail on an empty batch
+        column = edit.add_with_axes("Unsqueeze", edit.add_with_axes("Squeeze", row, [1, 2]), [2, 3])
+    else:
+        column = edit.add("Transpose", row, perm=[0, 3, 1, 2])
+    keys_with_bias = widened(k, column)
     return edit.add("com.microsoft.MultiHeadAttention", queries, keys_with_bias, v, num_heads=heads, scale=1.0)
