@@ -69,7 +69,8 @@ def measured(command):
 
 
 def cost(options):
-    ours = [sys.executable, "-m", "shapewise", "export", f"hf://{options.checkpoint}", "--target", "onnxruntime"]
+    address = options.checkpoint if Path(options.checkpoint).is_dir() else f"hf://{options.checkpoint}"
+    ours = [sys.executable, "-m", "shapewise", "export", address, "--target", "onnxruntime"]
     commands = {
         "shapewise": [*ours, "-o"],
         "shapewise, int4 and shared cache": [*ours, "--quantize", "int4", "--shared-cache", "-o"],

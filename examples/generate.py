@@ -4,10 +4,12 @@ shapewise optimize examples/masked_decoder.onnx -o shared.onnx --target onnxrunt
 python examples/generate.py shared.onnx "Once upon a time"
 
 That model is untrained, and its tokens are bytes. For a real one, add `--tokenizer owner/repo` (needs transformers).
+A model with a chat template is then asked the prompt as a question.
 """
 
 import argparse
 import json
+from itertools import takewhile
 
 import numpy as np
 import onnxruntime
@@ -56,9 +58,11 @@ if __name__ == "__main__":
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(given.tokenizer)
-        print(
-            given.prompt + tokenizer.decode(list(generate(given.model, tokenizer.encode(given.prompt), given.tokens)))
-        )
+        question = [{"role": "user", "content": given.prompt}]
+        chat = tokenizer.chat_template and tokenizer.apply_chat_template(question, add_generation_prompt=True)
+        tokens = generate(given.model, chat["input_ids"] if chat else tokenizer.encode(given.prompt), given.tokens)
+        answer = tokenizer.decode(list(takewhile(lambda token: token != tokenizer.eos_token_id, tokens)))
+        print(answer if chat else given.prompt + answer)
     else:
         prompt = given.prompt.encode()
         print(prompt + bytes(generate(given.model, prompt, given.tokens)))

@@ -205,3 +205,10 @@ def test_the_search_by_value_looks_at_a_fixed_number_of_tensors(monkeypatch):
     monkeypatch.setattr(likeness, "_distances", lambda a, b: rows.append(len(np.atleast_2d(a))) or distances(a, b))
     assert first(chain("a", None), chain("b", 200)).tensor == "a201"
     assert sum(rows) < 300 * 300 / 4
+
+
+def test_a_tensor_that_nearly_equals_the_faulty_one_is_not_blamed_in_its_place():
+    text = """<ir_version: 10, opset_import: ["": 18]> g (float[8,64] x) => (float[8,64] {2})
+        <float c = {{1.000002}}> {{ {0} = Sin(x)  {1} = {3}({0}, c)  {2} = Tanh({1}) }}"""
+    a, b = (onnx.parser.parse_model(text.format(*each)) for each in (("s", "m", "y", "Mul"), ("t", "u", "v", "Add")))
+    assert sw.compare(a, b).first_difference.tensor == "m"

@@ -18,6 +18,7 @@ from shapewise.io.checkpoint import Location
 from shapewise.torch.checkpoints.building import fetching_nothing, levels_of
 from shapewise.torch.checkpoints.inputs import content_of, parameters_of
 from shapewise.torch.checkpoints.tracing import is_decoder
+from shapewise.torch.exporting import blaming_its_line
 from shapewise.torch.snapshot import Snapshot
 
 _PARTS = {"encoder": EncoderPart, "decoder": DecoderPart}
@@ -33,7 +34,8 @@ def exportable_of(model: Any, part: str | None) -> Exportable:
         raise UsageError(f"{type(model).__name__} is no encoder-decoder that generates, so it has no parts")
     with Snapshot(model).restored(), fetching_nothing():  # the settings stay with the result, and not with the model
         # Only the plain form has all of a model's attention, such as a cap on its scores. The optimiser fuses it.
-        model.set_attn_implementation("eager")
+        with blaming_its_line(f"cannot export {type(model).__name__}"):
+            model.set_attn_implementation("eager")
         for level in levels_of(model.config):
             level.return_dict = True
         if part:

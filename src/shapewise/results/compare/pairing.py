@@ -79,6 +79,11 @@ class Pair:
         """That the two are meant to be equal."""
         return self.is_same_node or self.distance < (FAR if self.is_exact else _NEAR)
 
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """Not so where only their operator is the same: an optimiser may have moved a factor into the node."""
+        return self.is_sure and (self.by == "name" or self.is_exact or self.distance < _NEAR)
+
 
 class Pairing:
     """`pairs` are by the subject's names. No pair is made of the two names in any of `barred`."""

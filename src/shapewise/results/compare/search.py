@@ -90,7 +90,7 @@ class Search:
             if cures:
                 return Finding(pairing, subject, first, suspects, PART if slight else ALL)
             is_output = self._expected.get(first.subject.name) is first.reference
-            if is_output or (moves and factor < (_WORSE if first.is_sure else _BETTER)):
+            if is_output or (moves and factor < (_WORSE if first.is_beyond_doubt else _BETTER)):
                 cause = self._sole_cause(subject, suspects)
                 return Finding(pairing, subject, cause or first, suspects, ALL if cause and not slight else PART)
             barred.add((first.reference.name, first.subject.name))
@@ -116,7 +116,8 @@ class Search:
         for guess in guesses[:_GUESSES]:
             if is_settled and guess.subject is found.first.subject:
                 break
-            if self._effect(found.subject, guess).cures:
+            effect, is_rival = self._effect(found.subject, guess), guess.subject is found.first.subject
+            if effect.cures and not (is_rival and self._effect(found.subject, found.first).factor < effect.factor):
                 return replace(found, first=guess, explains=ALL)
         return found
 
