@@ -59,7 +59,7 @@ class Source:
     stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)  # of each data file, when first seen
     traced: Traced | None = field(default=None, repr=False)  # for a module, which other sizes may trace otherwise
     steps: tuple[Callable[[Source], Source], ...] = field(default=(), repr=False)  # those given to `then`
-    spilled: tuple[SkippedWeights, ...] = ()  # inline weights that a pass made, and left in a temporary file
+    spilled: tuple[SkippedWeights, ...] = ()  # inline weights that a pass or an export left in a temporary file
 
     def __post_init__(self) -> None:
         if self.as_read is None:

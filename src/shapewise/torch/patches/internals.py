@@ -76,15 +76,19 @@ def fake_mode() -> Iterator[None]:
 def eager_behaviour() -> Iterator[None]:
     """Removes two ways in which a run without data would differ from a real one."""
     fake = import_module("torch._subclasses.fake_tensor").FakeTensor
-    models = [each for name, each in list(sys.modules.items()) if name.startswith("transformers.models.")]
     with ExitStack() as stack:
         # torch would copy a fake tensor's whole fake mode too, which corrupts the heap.
         stack.enter_context(patch.object(fake, "__deepcopy__", lambda tensor, _: tensor.clone()))
         # For ONNX's sake, some of transformers' models compute in another way during an export.
-        for model in (each for each in models if "is_torchdynamo_exporting" in vars(each)):
+        for model in (each for each in imported_models() if "is_torchdynamo_exporting" in vars(each)):
             for question in vars(model).keys() & {"is_torchdynamo_exporting", "is_torchdynamo_compiling"}:
                 stack.enter_context(patch.object(model, question, lambda: False))
         yield
+
+
+def imported_models() -> list[Any]:
+    """The Python modules of those of transformers' models that are in use."""
+    return [each for name, each in list(sys.modules.items()) if name.startswith("transformers.models.")]
 
 
 def is_fake(value: object) -> bool:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch
 
 from shapewise.errors import ModelError, import_extra
-from shapewise.torch.patches.internals import transformers_attributes
+from shapewise.torch.patches.internals import imported_models, transformers_attributes
 
 Lower = Callable[[Any, int], ir.Model]  # of a program and an opset
 
@@ -47,8 +47,7 @@ def _with_fixes() -> Iterator[Lower]:
         return lowered.model  # type: ignore[no-any-return]
 
     # This helper of its models makes a number of any size, unless TorchScript traces.
-    models = [each for name, each in list(sys.modules.items()) if name.startswith("transformers.models.")]
-    helpers = [(each, "torch_int", torch.sym_int) for each in models if "torch_int" in vars(each)]
+    helpers = [(each, "torch_int", torch.sym_int) for each in imported_models() if "torch_int" in vars(each)]
     with exporter.apply_patches("onnx"), transformers_attributes(*helpers):
         yield lower
 
@@ -89,7 +88,7 @@ def _whole_recurrent_layers() -> Iterator[None]:
 
 @contextmanager
 def plain_transformer_layers() -> Iterator[None]:
-    """torch's own look at a mask's values for shortcuts, and one of those writes zeros at the padded positions."""
+    """torch's layers read a mask's values to take shortcuts, one of which writes zeros at the padded positions."""
     layers, was_fast = torch.nn.modules.transformer, torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
