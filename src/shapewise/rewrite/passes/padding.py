@@ -49,7 +49,7 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
 
 
 def _by_default(batch: Batch, request: Request) -> Done | None:
-    """Compute only the real tokens of a padded batch, where no output depends on the others."""
+    """Compute only the real tokens of a padded batch, where no output depends on the padding."""
     is_chosen = request.selection.get(RULE) is not None
     if (plan := batch.exact) is None:
         if batch.permitted:

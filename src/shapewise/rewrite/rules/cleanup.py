@@ -38,7 +38,7 @@ def identity(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("CommonSubexpression")
 def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
-    """Compute once what two nodes compute alike."""
+    """Merge two nodes that have the same operator, inputs and attributes."""
     inputs = frozenset(node.inputs) if node.op_type in COMMUTATIVE and edit.opset >= 7 else tuple(node.inputs)
     wanted = tuple(bool(value.name) for value in node.outputs)
     alike: list[ir.Node] = edit.remembered(("node", node.op_identifier(), inputs, wanted), [])

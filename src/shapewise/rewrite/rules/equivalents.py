@@ -70,7 +70,7 @@ def neutral_batch_normalization(edit: Edit, node: ir.Node, x: ir.Value, epsilon:
 
 @rule("ReduceSqueeze", op(*RESHAPES)(op(*_REDUCTIONS)(_X, ..., keepdims=1).as_node("reduction"), ...))
 def reduce_squeeze(edit: Edit, node: ir.Node, reduction: ir.Node, x: ir.Value) -> ir.Value:
-    """Let a reduction drop its axes itself, instead of the view after it."""
+    """Set keepdims=0 on a reduction, instead of dropping the reduced axes with a view."""
     shape, axes = edit.fact(x).shape, edit.ints(reduction, "axes", 1)
     kept = [size for axis, size in enumerate(shape) if axes and axis not in axes and axis - len(shape) not in axes]
     # onnxruntime keeps the axes of an empty input, whatever it is told.
@@ -93,7 +93,7 @@ _JOINED = op.Concat(..., axis=var("axis"))
 
 @rule("PaddedSum", _JOINED.as_node("first") + _JOINED.as_node("second"))
 def padded_sum(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node, axis: int) -> ir.Value:
-    """Join the parts themselves, where two tensors that are padded with zeros in turn are added."""
+    """Turn Concat(a, zeros) + Concat(zeros, b) into Concat(a, b)."""
     _require_any_zero(edit, node)
     pairs = list(zip(first.inputs, second.inputs))
     if len(first.inputs) != len(second.inputs) or not all(edit.same_shape(*pair) for pair in pairs):

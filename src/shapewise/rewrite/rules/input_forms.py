@@ -36,7 +36,7 @@ def is_zero(edit: Edit, value: ir.Value | None) -> bool:
 
 @rule("ZeroState", "LSTM", "GRU", "RNN")
 def zero_state(edit: Edit, node: ir.Node) -> Replacements | None:
-    """Leave out an initial state of zeros, which is the default."""
+    """Leave out an LSTM's, GRU's or RNN's initial state of zeros, which is the default."""
     zeros = [at for at in _STATES if is_zero(edit, input_at(node, at))]
     if not zeros:
         return None

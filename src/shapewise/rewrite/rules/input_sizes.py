@@ -47,7 +47,7 @@ def sizes_from_inputs(edit: Edit) -> Replacements | None:
 
 @rule("ShapesFromInputs", whole_graph=True, default=False)
 def shapes_from_inputs(edit: Edit) -> Replacements | None:
-    """Compute an activation's Shape from the graph's inputs, so that it need not exist whole."""
+    """Compute an activation's Shape from the graph's inputs, so that the activation can be tiled."""
     if edit.graph is not edit.main_graph or edit.opset < 10:
         return None
     builder = SizeBuilder(edit)

@@ -70,7 +70,7 @@ def matmul_add(edit: Edit, product: ir.Node, bias: ir.Value) -> ir.Value:
 
 @rule("TransposeGemm", "Gemm", rounds=True)
 def transpose_gemm(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Let a Gemm transpose its inputs itself."""
+    """Fold a Transpose into the transA or transB of the Gemm after it."""
     inputs, flags = list(node.inputs), {}
     for at, flag in enumerate(("transA", "transB")):
         transpose = edit.producer(inputs[at], "Transpose", shared=True)
@@ -114,7 +114,7 @@ def transpose_matmul(edit: Edit, node: ir.Node, x: ir.Value, y: ir.Value, inner:
 # No default: MatMulNBitsQuantizer skips a Gemm, and the head is often a small decoder's largest weight.
 @rule("TiedWeight", op.MatMul(var("x"), const("weight", ["inner", "columns"])), default=False, rounds=True)
 def tied_weight(edit: Edit, x: ir.Value, weight: ir.Value, inner: Size, columns: Size) -> ir.Value | None:
-    """Store once an embedding that a MatMul has a transposed copy of, and let a Gemm transpose it."""
+    """Drop a MatMul's weight that is a transposed copy of an embedding, and let a Gemm read the embedding."""
     fact = edit.fact(weight)
     if fact.size < _SMALLEST_TIED or len(weight.uses()) > 1 or edit.opset < 11 or fact.dtype not in ANY_FLOAT:
         return None

@@ -51,14 +51,14 @@ def cast(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("Pad", "Pad")
 def pad(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Remove a Pad by nothing."""
+    """Remove a Pad whose amounts are all 0."""
     pads = edit.ints(node, "pads", 1)
     return node.inputs[0] if pads is not None and not any(pads) else None
 
 
 @rule("Concat", "Concat")
 def concat(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Remove a Concat of one part, and parts that are always empty."""
+    """Remove a Concat that has one input, and drop a Concat's inputs that are always empty."""
     if len(node.inputs) == 1:
         return node.inputs[0]
     axis = node.attributes.get_int("axis", 1)

@@ -59,7 +59,7 @@ _SCALE = op("Mul", "Div")
 
 @rule("GatherScales", _SCALE(_SCALE(...).as_node("first"), _SCALE(...).as_node("second")), rounds=True, default=False)
 def gather_scales(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node) -> ir.Value:
-    """Scale a product or a quotient once, instead of both of its operands, which may overflow sooner."""
+    """Turn (2*x)*(3*y) into 6*(x*y), and likewise for Div. The result may overflow sooner."""
     left, right = as_scaling(edit, first), as_scaling(edit, second)
     if first is second or edit.fact(left.x).dtype not in WIDE_FLOATS or not right.amount(edit).all():
         raise Mismatch("it is a square, in neither float nor double, or scaled by 0")
@@ -70,7 +70,7 @@ def gather_scales(edit: Edit, node: ir.Node, first: ir.Node, second: ir.Node) ->
 
 @rule("SmallOperandsFirst", "Add", "Mul", trades=True, rounds=True, default=False)
 def small_operands_first(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Regroup two sums or two products so that the operands that are broadcast meet first."""
+    """Turn (big + a) + b into big + (a + b), where a and b are broadcast. Likewise for Mul."""
     for value, last in (node.inputs, node.inputs[::-1]):
         inner = edit.producer(value, node.op_type) if value is not last and edit.opset >= 7 else None
         for large, small in (inner.inputs, inner.inputs[::-1]) if inner else ():

@@ -22,7 +22,7 @@ def is_known(fact: Tensor) -> bool:
 
 @rule("KnownValue")
 def known_value(edit: Edit, node: ir.Node) -> Replacements | None:
-    """Replace a shape tensor whose values are known by a constant, or by an earlier one with the same values."""
+    """Replace a computed shape tensor by a constant, or by an earlier tensor that holds the same sizes."""
     replacements: Replacements = {}
     for value in node.outputs:
         fact = edit.fact(value)
@@ -56,7 +56,7 @@ def constant_target(edit: Edit, source: tuple[Size, ...], result: tuple[Size, ..
 
 @rule("ReshapeTarget", "Reshape")
 def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Give a Reshape a constant target, with 0 and -1 for the sizes that vary."""
+    """Give a Reshape a constant target shape, with 0 and -1 for the sizes that vary."""
     if len(node.inputs) < 2 or edit.is_constant(node.inputs[1]):
         return None
     target = constant_target(edit, edit.fact(node.inputs[0]).shape, edit.fact(node.outputs[0]).shape)
@@ -65,7 +65,7 @@ def reshape_target(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("ExpandTarget", "Expand")
 def expand_target(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Give an Expand a constant target, with 1 for the sizes that stay."""
+    """Give an Expand a constant target shape, with 1 for each axis that it does not expand."""
     if edit.is_constant(node.inputs[1]):
         return None
     return constant_expand(edit, node.inputs[0], edit.fact(node.outputs[0]).shape)

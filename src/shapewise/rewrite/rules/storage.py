@@ -24,7 +24,7 @@ def dead_code(edit: Edit) -> Replacements:
 
 @rule("DuplicateInitializer", whole_graph=True)
 def duplicate_initializer(edit: Edit) -> Replacements:
-    """Store once the weights that are equal."""
+    """Keep one copy of weights that are equal."""
     alike: dict[Hashable, list[ir.Value]] = {}
     for value in edit.initializers:
         if edit.is_constant(value) and not value.is_graph_output():

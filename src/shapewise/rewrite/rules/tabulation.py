@@ -19,7 +19,7 @@ _LONGEST_CHAIN = 64
 
 @rule("TabulateDifferences", op.Gather(const("table"), var("indices"), axis=0), default=False)
 def tabulate_differences(edit: Edit, table: ir.Value, indices: ir.Value) -> ir.Value:
-    """Look up a function of the distance between two positions once for each distance, and not for each pair."""
+    """Compute a relative position bias once for each distance, instead of once for each pair of positions."""
     chain: dict[ir.Node, None] = {}
     sources = set(_sources(edit, indices, chain))
     if len(sources) != 1 or not chain or edit.opset < 11:

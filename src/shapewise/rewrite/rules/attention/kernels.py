@@ -31,7 +31,7 @@ _Attributes = dict[str, Size | float | None]
 # A kernel's mask and scores can be tiled along fewer axes than the nodes that it replaces.
 @rule("Attention", "Softmax", rounds=True, hinders_tiling=True, conclude=conclude)
 def attention(edit: Edit, node: ir.Node) -> Replacements:
-    """Fuse two products around a Softmax, with their scales, biases and masks, from opset 23 or for onnxruntime."""
+    """Fuse MatMul, Softmax and MatMul, with their scales, biases and masks, from opset 23 or for onnxruntime."""
     block = block_around(edit, node)
     is_for_runtime = edit.options.runtime == ONNXRUNTIME
     if not has_attention_kernel(edit.options, edit.opset):

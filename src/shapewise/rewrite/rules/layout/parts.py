@@ -99,7 +99,7 @@ def _needs_own_view(edit: Edit, x: ir.Value, part: _Part) -> bool:
 
 @rule("SlicesSplit", "Slice", "Gather")
 def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
-    """Replace Slices or Gathers that share out an axis between them by one Split, where that takes fewer nodes."""
+    """Replace Slices or Gathers that together cover an axis by one Split, where that takes fewer nodes."""
     x = operand(node)
     head = part_of(edit, node)
     if head is None or head.start != 0 or edit.is_constant(x) or edit.fact(x).values is not None:
@@ -120,7 +120,7 @@ def slices_split(edit: Edit, node: ir.Node) -> Replacements | None:
 
 @rule("PickView", *RESHAPES)
 def pick_view(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Pick one position with a Gather alone, where a view after it only drops or restores that axis."""
+    """Use one Gather to take a single position, where a view after it only drops or restores that axis."""
     pick = edit.producer(node.inputs[0], "Slice", "Gather")
     part = None if pick is None else part_of(edit, pick)
     if pick is None or part is None or part.length != 1:
@@ -173,7 +173,7 @@ def split_concat(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("ConcatPick", "Slice", "Gather", "Split")
 def concat_pick(edit: Edit, node: ir.Node) -> Replacements | None:
-    """Read the parts themselves where a Slice, Gather or Split takes whole parts of a Concat."""
+    """Read a Concat's inputs directly, where a Slice, Gather or Split only takes them out again."""
     concat = edit.producer(node.inputs[0], "Concat", shared=True)
     if concat is None:
         return None

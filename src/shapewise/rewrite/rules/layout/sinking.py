@@ -54,7 +54,7 @@ def expand_unsqueeze_expand(edit: Edit, node: ir.Node, view: ir.Node, x: ir.Valu
 
 @rule("RepeatLast", *ELEMENTWISE, trades=True)
 def repeat_last(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Run a unary operator once, before a tensor is joined to itself."""
+    """Turn f(Concat(x, x)) into Concat(f(x), f(x)), with the element-wise f computed once."""
     concat = edit.producer(node.inputs[0], "Concat") if len(node.inputs) == 1 else None
     if concat is None or len(concat.inputs) < 2 or len(set(concat.inputs)) > 1 or not edit.may_round(node.outputs[0]):
         return None
@@ -63,7 +63,7 @@ def repeat_last(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("ViewLast", *BROADCASTING)
 def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Take a view once, after an element-wise operator, instead of the same view of each input."""
+    """Turn view(a) + view(b) into view(a + b), and likewise for other element-wise operators."""
     views = [_sole_producer(edit, each, *RESHAPES) for each in dict.fromkeys(node.inputs)]
     found = [each for each in views if each is not None]
     if len(found) < max(len(views), 2) or edit.opset < 7:
@@ -79,7 +79,7 @@ def view_last(edit: Edit, node: ir.Node) -> ir.Value | None:
 
 @rule("ViewOtherOperand", op(*RESHAPES)(op(*BROADCASTING)(...).as_node("inner"), ...))
 def view_other_operand(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value | None:
-    """Where a view after a binary operator undoes that of one input, take a view of the other input instead."""
+    """Turn undo(view(a) + b) into a + undo(b), where undo is the inverse of that view."""
     middle, result = edit.fact(inner.outputs[0]).shape, edit.fact(node.outputs[0]).shape
     if len(inner.inputs) != 2 or edit.opset < 7 or inner.inputs[0] is inner.inputs[1]:
         return None
@@ -95,7 +95,7 @@ def view_other_operand(edit: Edit, node: ir.Node, inner: ir.Node) -> ir.Value | 
 
 @rule("ViewAroundMatMul", op(*RESHAPES)(op.MatMul(...).as_node("matmul"), ...), rounds=True)
 def view_around_matmul(edit: Edit, node: ir.Node, matmul: ir.Node) -> ir.Value | None:
-    """Multiply in the shape that the result is given, where views before a MatMul only regroup its batch."""
+    """Run a MatMul directly in its result's final shape, where the views around it only regroup batch axes."""
     left, right = operand(matmul, 0), operand(matmul, 1)
     first, second, middle, result = (edit.fact(x).shape for x in (left, right, matmul.outputs[0], node.outputs[0]))
     if min(map(len, (first, second, result))) < 2 or not edit.same(result[-1:], middle[-1:]):

@@ -16,7 +16,7 @@ _FEWEST_KEYS = 128  # with fewer, the scores are so small that copying queries a
 
 @rule("KeyBias", "com.microsoft.MultiHeadAttention", rounds=True, target=ONNXRUNTIME)
 def key_bias(edit: Edit, node: ir.Node) -> ir.Value | None:
-    """Give each key its bias as one more element, and each query a matching 1, so that attention needs no scores."""
+    """Append each key's bias to that key, and a 1 to each query, so that attention need not store its scores."""
     q, k, v, *others = node.inputs
     repeat = edit.producer(others[2], "Expand", shared=True) if len(others) == 3 and not any(others[:2]) else None
     if repeat is None or any(map(is_read, node.outputs[1:])) or node.attributes.keys() - {"num_heads", "scale"}:

@@ -24,7 +24,7 @@ def _require_float(edit: Edit, value: ir.Value) -> None:
 
 @rule("BiasGelu", op.Gelu(_X, approximate=var("form")) | in_float(GELU), rounds=True, target=ONNXRUNTIME)
 def bias_gelu(edit: Edit, nodes: tuple[ir.Node, ...], x: ir.Value, form: str | None, tanh: ir.Node | None) -> ir.Value:
-    """Fuse a Gelu into FastGelu or onnxruntime's Gelu. When it is named, take in the bias before it too."""
+    """Fuse a Gelu into FastGelu or onnxruntime's Gelu. If --rules names this rule, fuse the bias before it too."""
     _require_float(edit, x)
     is_fast, add = tanh is not None or form == "tanh", edit.producer(x, "Add", shared=True)
     # onnxruntime takes the bias in as it loads, but leaves it to a quantised product, which adds it for nothing.
@@ -58,7 +58,7 @@ def _may_spread_over_empty_batch(edit: Edit, product: ir.Node) -> bool:
 
 @rule("FusedMatMul", op("Mul", "Div")(_PRODUCT, const("factor")) | _PRODUCT, rounds=True, target=ONNXRUNTIME)
 def fused_matmul(edit: Edit, node: ir.Node, product: ir.Node) -> ir.Value:
-    """Let a product transpose its inputs and scale its result itself, as FusedMatMul."""
+    """Fuse a MatMul with the Transposes before it and the scale after it into FusedMatMul."""
     _require_float(edit, product.outputs[0])
     later = node.outputs[0].consumers()[0] if node is product and edit.has_one_use(node.outputs[0]) else None
     if later and later.op_type in ("Mul", "Div") and scaling(edit, later):
