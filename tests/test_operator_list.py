@@ -9,14 +9,15 @@ from shapewise.opkit.registry import registered
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """# Supported operators
 
-Each of these has a rule for its shape, type, requirements and cost. Standard operators are covered from opset 7 to
-the newest. The default domain also holds a few that onnxruntime puts there. For any other operator, shapewise
-[falls back](analysis.md#operators-without-a-rule), or you can [add a rule](python.md#custom-operators).
-[PyTorch programs](torch.md) have their own.
+shapewise derives the output shapes, types, requirements and cost of each operator on this page. Standard operators are
+covered from opset 7 to the newest. The list for ai.onnx includes a few operators that onnxruntime adds to that domain.
+For any other operator, shapewise [falls back on other sources](analysis.md#operators-without-a-rule), or you can
+[add a rule](python.md#custom-operators). [PyTorch programs](torch.md) have their own operators.
 
-An operator with an [index map](python.md#index-maps) can be tiled, and given a batch, along the axes on which it is
-independent. The others are opaque. Each map is tested against onnxruntime, or against ONNX's reference evaluator where
-onnxruntime has no kernel for the CPU.
+An [index map](python.md#index-maps) says which input elements an operator reads for each output element. With a map,
+the optimiser can tile the operator to save memory, and `reshape` can pass a larger batch through it. An *opaque*
+operator has no map. It is analysed like any other, but is never tiled. Each map is tested against onnxruntime, or
+against ONNX's reference evaluator if onnxruntime has no CPU kernel for the operator.
 
 This page is generated: `python tests/test_operator_list.py` rewrites it.
 """
