@@ -39,9 +39,10 @@ def with_headers(path, tensors):
 def stored_bytes(folder):
     """Without tracing, which these do not bear on."""
     from shapewise.io.checkpoint import Location
+    from shapewise.io.checkpoint_files import read_files
     from shapewise.torch.checkpoints import describe_checkpoint
 
-    storage = describe_checkpoint(Location(folder / "config.json", "", ""))[1].storage
+    storage = describe_checkpoint(read_files(Location(folder / "config.json", "", "")))[1].storage
     return storage.weights_refusal or sum(each.nbytes for each in storage.weights.values())
 
 

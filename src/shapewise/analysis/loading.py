@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from shapewise.collector import collector_paused
 from shapewise.errors import ModelError, UsageError, import_extra
@@ -16,6 +17,9 @@ from shapewise.io.sniff import HEAD_BYTES, is_exported_program
 from shapewise.io.source import Source, load
 from shapewise.io.training import Training
 from shapewise.progress import working_on
+
+if TYPE_CHECKING:
+    from shapewise.io.checkpoint_files import CheckpointFiles
 
 
 def load_step(model: object, inputs: object, training: Training) -> Source:
@@ -30,11 +34,27 @@ def load_step(model: object, inputs: object, training: Training) -> Source:
         raise UsageError("training needs an nn.Module or a checkpoint: an exported model has no backward pass")
     if inputs is not None:
         raise UsageError("inputs go with an nn.Module: a checkpoint's are found, with its labels")
-    with working_on("Building the checkpoint, without its weights"), collector_paused():
+    return _load_checkpoint(found, training)
+
+
+@collector_paused()
+def _load_checkpoint(location: Location, training: Training | None = None) -> Source:
+    from shapewise.io.trace_cache.recall import traced_once
+
+    return traced_once(location, training, partial(_trace_checkpoint, training=training))
+
+
+@collector_paused()
+def _trace_checkpoint(files: CheckpointFiles, training: Training | None) -> Source:
+    with working_on(f"{'Building' if training else 'Exporting'} the checkpoint, without its weights"):
         import_extra("torch", "transformers")
+        if training is None:
+            from shapewise.torch.checkpoints import read_checkpoint
+
+            return read_checkpoint(files)
         from shapewise.torch.training.checkpoints import read_checkpoint_step
 
-        return read_checkpoint_step(found, training)
+        return read_checkpoint_step(files, training)
 
 
 def _is_module(model: object) -> TypeGuard[Any]:
@@ -51,11 +71,7 @@ def load_any(model: object, inputs: object = None) -> Source:
     if inputs is not None:
         raise UsageError("inputs go with an nn.Module: for any other model, call with_inputs on its analysis")
     if found := checkpoint_at(model):
-        with working_on("Exporting the checkpoint, without its weights"), collector_paused():
-            import_extra("torch", "transformers")
-            from shapewise.torch.checkpoints import read_checkpoint
-
-            return read_checkpoint(found)
+        return _load_checkpoint(found)
     program = _as_program(model)
     if program is None:
         return load(model)

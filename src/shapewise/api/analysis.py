@@ -21,6 +21,7 @@ from shapewise.dims import Size
 from shapewise.errors import UsageError, not_found
 from shapewise.io.save import save
 from shapewise.io.text import TEXT_SUFFIXES
+from shapewise.io.trace_cache import trace_cache_allowed
 from shapewise.io.training import Training
 from shapewise.memory.budget import Budget
 from shapewise.memory.plan import Plan
@@ -45,7 +46,12 @@ if TYPE_CHECKING:  # these take long to import
 
 
 def analyze(
-    model: object, inputs: object = None, *, roles: Mapping[str, str] | None = None, train: str | Training | None = None
+    model: object,
+    inputs: object = None,
+    *,
+    roles: Mapping[str, str] | None = None,
+    train: str | Training | None = None,
+    trace_cache: bool = True,
 ) -> Analysis:
     """Analyse a path, bytes, a ModelProto, an onnx_ir.Model, a checkpoint, or torch's ExportedProgram or nn.Module.
 
@@ -53,13 +59,16 @@ def analyze(
     a shape and a dtype, or an example tensor; dicts, lists and tuples of those; and plain values.
     `roles` corrects what `Analysis.roles` infers: `{"n": "batch", "x": "mask:1", "state": "cache:new_state"}`.
     With `train`, an optimiser's name or a `Training`, the analysis is of one step of training a module or a checkpoint.
+    A checkpoint's trace is kept in the user's cache folder. `trace_cache=False` neither reads nor writes it there.
     """
     stated = {} if roles is None else require_texts(roles)
     training = None if train is None else Training.read(train)
     if isinstance(model, Analysis) and inputs is None:
         analysis = Analysis(model.inner.with_training(training)) if training else model
     else:
-        analysis = Analysis(model_of(load_step(model, inputs, training) if training else load_any(model, inputs)))
+        with trace_cache_allowed(trace_cache):
+            source = load_step(model, inputs, training) if training else load_any(model, inputs)
+        analysis = Analysis(model_of(source))
     return Analysis(analysis.inner.with_roles(stated)) if stated else analysis
 
 

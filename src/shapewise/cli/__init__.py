@@ -14,6 +14,7 @@ from shapewise.cli.parser import parse_command
 from shapewise.cli.plugins import load_plugins
 from shapewise.cli.progress import showing_progress
 from shapewise.errors import DoubtError, ShapeError, ShapewiseError, VerificationError
+from shapewise.io.trace_cache import trace_cache_allowed
 
 __all__ = ["main"]
 
@@ -75,7 +76,8 @@ def _run(words: Sequence[str]) -> int:
     except SystemExit:  # how argparse ends --help and --version
         return 0
     load_plugins(options.plugin)
-    return command.run(options)
+    with trace_cache_allowed(not options.no_trace_cache):
+        return command.run(options)
 
 
 def _drop_unwritten_output() -> None:

@@ -26,6 +26,8 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="run this Python file first, to register rules"
     )
+    about = "trace a checkpoint again, and keep nothing in the user's cache folder"
+    parser.add_argument("--no-trace-cache", action="store_true", help=about)
     form, about = ASSIGNING_OPTIONS["--role"]
     parser.add_argument("--role", action="append", default=[], metavar=form, help=about)
     sizes = parser.add_argument_group("sizes (each may be repeated)")

@@ -14,15 +14,14 @@ import torch
 from shapewise.errors import ModelError, import_extra
 from shapewise.exporting.companions import is_companion, read_companions
 from shapewise.io.checkpoint import Location
-from shapewise.io.headers import read_headers
+from shapewise.io.checkpoint_files import read_quantizer_files
+from shapewise.io.headers import INDEX, WEIGHTS, read_headers
 from shapewise.progress import working_on
 from shapewise.torch.checkpoints.building import build_model, fetching_nothing, read_entries
 from shapewise.torch.checkpoints.settings import quantization_settings
 from shapewise.torch.exporting import blaming_its_line
 from shapewise.torch.patches.internals import reading_without_maps
 from shapewise.units import counted
-
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Loading(NamedTuple):
@@ -37,7 +36,7 @@ class Loading(NamedTuple):
 @working_on("Loading the weights")
 def load_checkpoint(location: Location) -> tuple[Any, Loading]:
     entries, folder = read_entries(location.config), location.config.parent
-    if quantization_settings(entries, folder):
+    if quantization_settings(entries, read_quantizer_files(folder)):
         raise ModelError(f"{location.address} is quantised: export the checkpoint that it came from, with --quantize")
     entries.pop("transformers_weights", None)  # it may name any file
     empty = build_model(entries, location.config, torch.float32)
@@ -71,16 +70,16 @@ def load_checkpoint(location: Location) -> tuple[Any, Loading]:
 def _fetch_and_check(location: Location) -> None:
     folder, hub = location.config.parent, location.on_hub
     if hub:
-        small = (name for name in hub.names_beside() if is_companion(name) or name in (_WEIGHTS, _INDEX))
+        small = (name for name in hub.names_beside() if is_companion(name) or name in (WEIGHTS, INDEX))
         hub.download_beside(location.config, small)
     if (folder / "adapter_config.json").exists():
         raise ModelError(f"{location.address} holds an adapter too: merge it into the weights, or move it away")
-    if not (folder / _WEIGHTS).exists():
-        shards = _shards(folder / _INDEX, location.address)
+    if not (folder / WEIGHTS).exists():
+        shards = _shards(folder / INDEX, location.address)
         if hub:
             hub.download_beside(location.config, shards)
     try:
-        read_headers(folder, None)
+        read_headers(folder)
     except ModelError as error:
         raise ModelError(f"cannot load {location.address}: {error}") from None
 
@@ -88,8 +87,8 @@ def _fetch_and_check(location: Location) -> None:
 def _shards(index: Path, address: str) -> list[str]:
     if not index.exists():
         if others := sorted(each.name for each in index.parent.glob("*.safetensors")):
-            raise ModelError(f"{address} has no {_WEIGHTS}: if {others[0]} holds the weights, give it that name")
-        raise ModelError(f"{address} has no {_WEIGHTS}. Weights in pickles, such as .bin files, are never loaded")
+            raise ModelError(f"{address} has no {WEIGHTS}: if {others[0]} holds the weights, give it that name")
+        raise ModelError(f"{address} has no {WEIGHTS}. Weights in pickles, such as .bin files, are never loaded")
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):

@@ -62,3 +62,4 @@ class Checkpoint:
     architecture: str
     context_limit: int | None
     storage: Storage
+    is_self_contained: bool = True  # False where building it read another checkpoint's files, such as a backbone's

@@ -26,6 +26,11 @@ def is_hub_address(model: object) -> bool:
     return isinstance(model, str) and _ADDRESS.match(model) is not None
 
 
+def hub_endpoint() -> str:
+    """The server that the client is set to ask."""
+    return str(import_extra("huggingface_hub.constants", "hub").ENDPOINT)
+
+
 @dataclass(frozen=True)
 class HubAddress:
     repository: str
@@ -42,7 +47,7 @@ class HubAddress:
             rest = "/".join(filter(None, uri[len(SCHEME) :].partition("?")[0].split("/")))
             uri = SCHEME + _WEB_ROUTE.sub(r"\1@", rest)
         try:
-            found = hub.parse_hf_uri(uri, endpoint=import_extra("huggingface_hub.constants", "hub").ENDPOINT)
+            found = hub.parse_hf_uri(uri, endpoint=hub_endpoint())
         except (errors.HfUriError, errors.HFValidationError):
             found = None
         if found is None or found.type == "bucket" or ".." in found.path_in_repo.split("/"):
@@ -94,20 +99,21 @@ class HubAddress:
             raise UsageError(f"name one of the ONNX files in {self}: {', '.join(self.models())}")
         return self.fetch()
 
-    def _commit_of(self, downloaded: Path) -> str:
+    def commit_of(self, downloaded: Path) -> str:
+        """The commit that a downloaded copy of this file came from."""
         return downloaded.parents[self.path.count("/")].name
 
     def download_beside(self, model: Path, locations: Iterable[str]) -> None:
         """Fetch data files from the commit that the downloaded `model` came from, so that they land beside it."""
-        commit = self._commit_of(model)
+        commit = self.commit_of(model)
         for location in locations:
             if not location.startswith("/") and ".." not in location.replace("\\", "/").split("/"):
                 path = posixpath.normpath(posixpath.join(posixpath.dirname(self.path), location))
                 replace(self, path=path, revision=commit).fetch()
 
-    def safetensors_beside(self, folder: Path) -> list[Any]:
-        """The header of each safetensors file of the checkpoint whose config.json this is, downloaded into `folder`."""
-        home, commit = posixpath.dirname(self.path), self._commit_of(folder / CONFIG)
+    def safetensors_beside(self, commit: str) -> list[Any]:
+        """The header of each safetensors file of the checkpoint whose config.json this is."""
+        home = posixpath.dirname(self.path)
         with self._client() as hub, suppress(import_extra("huggingface_hub.errors", "hub").NotASafetensorsRepoError):
             where = {"revision": commit, "repo_type": self.kind}
             if not home:  # the client's call knows only the root of a repository

@@ -18,6 +18,10 @@ TESTS_NODE = "size_tests"  # the guard node that holds what the module's Python 
 class Tracer(Protocol):
     """A module as it was when first analysed. A point gives each input symbol a number."""
 
+    @property
+    def progress(self) -> object:
+        """A value that changes whenever the tracer learns something that may change a later answer."""
+
     def trace(
         self, sizes: Mapping[str, Size], near: Mapping[str, int], outputs: Sequence[str], *, as_numbers: bool = False
     ) -> Source:

@@ -84,6 +84,10 @@ class ModuleTracer:
         self._is_slow = False  # whether formulas for its lengths take torch too long
         self._remembered_run = lru_cache(_RUNS_KEPT)(self._run_at)
 
+    @property
+    def progress(self) -> object:
+        return len(self._paths), self._is_slow, self._runs_without_export
+
     def first(self) -> Source:
         try:
             return self.trace({}, self._examples[0], ())

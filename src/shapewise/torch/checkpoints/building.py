@@ -15,6 +15,7 @@ from unittest.mock import patch
 import torch
 
 from shapewise.errors import ModelError, import_extra
+from shapewise.io.checkpoint_files import read_whole
 from shapewise.torch.checkpoints.classes import choose_class
 from shapewise.torch.exporting import blaming_its_line
 
@@ -32,12 +33,16 @@ _LIMITS = (
 
 
 def read_entries(path: Path) -> dict[str, Any]:
+    return entries_in(read_whole(path), path)
+
+
+def entries_in(config: bytes, path: Path) -> dict[str, Any]:
     """A config.json, whose model type transformers knows."""
     transformers = import_extra("transformers", "transformers")
     try:
-        entries = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        entries = json.loads(config)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
     kind = entries.get("model_type") if isinstance(entries, dict) else None
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         known = f"transformers {transformers.__version__} does not know the model type {kind!r}"
@@ -127,6 +132,20 @@ def fetching_nothing() -> Iterator[None]:
             raise ModelError(
                 "it needs another repository, which is not fetched: if that is a backbone, put it in `backbone_config`"
             ) from error
+
+
+@contextmanager
+def configurations_opened() -> Iterator[set[str]]:
+    """The folders and repositories in which transformers looks for a config.json. A backbone may be in a second one."""
+    module, places = import_extra("transformers.configuration_utils", "transformers"), set()
+    find = module.cached_file
+
+    def noting(place: object, *given: Any, **named: Any) -> Any:
+        places.add(str(place))
+        return find(place, *given, **named)
+
+    with patch.object(module, "cached_file", noting):
+        yield places
 
 
 @contextmanager

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from shapewise.errors import ModelError
+from shapewise.io.checkpoint_files import QUANTIZER_FILES
 from shapewise.io.headers import Header
 from shapewise.torch.checkpoints.quantization import Settings, method_of
 from shapewise.torch.checkpoints.storage import PLAIN_FLOATS
 
-# Early quantisers, and NVIDIA's, keep their settings in a file of their own.
-_BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _ALSO_BEARING = ("expert_dtype", "transformers_version")  # of the entries outside a quantization_config
 
 
@@ -30,20 +29,19 @@ def _levels(entries: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         levels += [level[key] for key in sorted(inner, key=lambda key: "text" not in key)]
 
 
-def quantization_settings(entries: Mapping[str, Any], folder: Path) -> Settings | None:
+def quantization_settings(entries: Mapping[str, Any], quantizer_files: Mapping[Path, bytes]) -> Settings | None:
     keys = "quantization_config", "compression_config", "quantization"
     given = next((level[key] for level in _levels(entries) for key in keys if level.get(key)), None)
     if given is not None:
         settings = given if isinstance(given, Mapping) else {"quant_method": given}
         named = {"quant_method": "mlx"} if entries.get("quantization") else {}  # it names no method
         return {**{key: entries.get(key) for key in _ALSO_BEARING}, **named, **settings}
-    for name, method in _BESIDE.items():
-        if (folder / name).is_file():
-            try:
-                beside = json.loads((folder / name).read_bytes())
-                return {"quant_method": method, **beside.get("quantization", {}), **beside}
-            except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-                raise ModelError(f"cannot read {folder / name}: {error}") from None
+    for path, content in quantizer_files.items():
+        try:
+            beside = json.loads(content)
+            return {"quant_method": QUANTIZER_FILES[path.name], **beside.get("quantization", {}), **beside}
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ModelError(f"cannot read {path}: {error}") from None
     return None
 
 

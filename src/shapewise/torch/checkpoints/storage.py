@@ -38,7 +38,7 @@ def read_storage(model: Any, settings: Settings | None, headers: Mapping[str, He
         try:
             storage = _by_headers(published, headers)
         except ModelError as error:
-            notes = [*notes, not_by_headers(error)]
+            notes = [*notes, not_by_headers(str(error))]
     if settings is not None:
         storage = _with_cache_type(_quantized(storage, published, settings), settings)
     weights = {key: storage.weights[original] for key, original in published.original.items()}
@@ -46,8 +46,8 @@ def read_storage(model: Any, settings: Settings | None, headers: Mapping[str, He
     return replace(storage, weights=weights, scale_bytes=scale_bytes, notes=tuple(notes))
 
 
-def not_by_headers(error: ModelError) -> str:
-    return f"The weights are counted from the configuration, because {error}."
+def not_by_headers(reason: str) -> str:
+    return f"The weights are counted from the configuration, because {reason}."
 
 
 def _plain(tensor: torch.Tensor) -> Stored:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from shapewise.errors import ModelError, UsageError
-from shapewise.io.checkpoint import Location, Storage
+from shapewise.io.checkpoint import Storage
+from shapewise.io.checkpoint_files import CheckpointFiles
 from shapewise.io.source import Source
 from shapewise.io.training import Training
 from shapewise.torch.arguments import Input
@@ -35,8 +36,8 @@ _UNPADDED = "no text is padded: the option `padded` gives it an attention mask"
 _ADVICE = "give `analyze` a module that returns the loss"
 
 
-def read_checkpoint_step(location: Location, training: Training) -> Source:
-    model, checkpoint = describe_checkpoint(location)
+def read_checkpoint_step(files: CheckpointFiles, training: Training) -> Source:
+    model, checkpoint = describe_checkpoint(files)
     if not is_decoder(model):  # only a table of positions limits its length, and that is a requirement
         checkpoint = replace(checkpoint, context_limit=None)
     _mark_quantized(model, checkpoint.storage)
@@ -53,7 +54,7 @@ def read_checkpoint_step(location: Location, training: Training) -> Source:
             source = StepTracer(own, training, trace).first()
         except NotRepeatableError:
             source = StepTracer(replace(own, kinds={}), training, trace).first()
-        source.proto.graph.name = location.name
+        source.proto.graph.name = files.location.name
         return replace(source, checkpoint=checkpoint)
 
     trainees = _trainees(call, Snapshot(model), signature, assumptions)

@@ -1,0 +1,256 @@
+"""A checkpoint's Source from the cache, with all that is later asked of its tracer.
+
+Each entry answers one question, and its key holds the question with all that led to it. The first question is the
+checkpoint's trace. A Source may then be asked for other settings of training, and its tracer about other sizes. Those
+questions go to the cache too, and only a miss builds the model.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from onnx import ModelProto
+
+from shapewise.dims import Size
+from shapewise.dims.solver.conditions import Clause
+from shapewise.errors import LimitError, ModelError, ShapeError, UndecidedError, UsageError
+from shapewise.io import trace_cache
+from shapewise.io.checkpoint import Location
+from shapewise.io.checkpoint_files import CheckpointFiles, read_files
+from shapewise.io.headers import Header, fetch_headers
+from shapewise.io.hub import HubAddress, hub_endpoint
+from shapewise.io.source import Source
+from shapewise.io.trace_cache import store
+from shapewise.io.trace_cache.customising import importing_stock_code, is_customised
+from shapewise.io.trace_cache.encoding import EncodingError, decode, encode
+from shapewise.io.trace_cache.software import digest_of, software_key
+from shapewise.io.traced import Traced
+from shapewise.io.training import Training, TrainingStep
+
+T = TypeVar("T")
+Data = dict[str, Any]
+
+# A refusal of other sizes or settings is an answer too. A subclass comes before its base.
+_REFUSALS = {kind.__name__: kind for kind in (ShapeError, LimitError, ModelError, UsageError, UndecidedError)}
+
+
+def traced_once(location: Location, training: Training | None, trace: Callable[[CheckpointFiles], Source]) -> Source:
+    """What `trace` gives for the checkpoint's files. Its errors are not kept, since they may be the machine's."""
+    folder = store.user_store() if trace_cache.is_on.get() and not is_customised() else None
+    if folder is None or (software := software_key()) is None:
+        return trace(read_files(location))
+    root = _Entry(folder, software, software)
+    files = read_files(location, partial(_hub_headers, root))
+    entry = root.then("checkpoint", files.digest, training)
+    live = cache(lambda: _watched(partial(trace, files)))
+    if (data := entry.get()) is None:
+        source = live()
+        is_whole = source.checkpoint is not None and source.checkpoint.is_self_contained
+        if not (is_whole and entry.put(data := _data_of(source))):
+            return source
+    return _Recalled(entry, location, live, data).source
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """The place of one answer."""
+
+    folder: store.Store
+    software: str
+    key: str
+
+    def then(self, *question: object) -> _Entry:
+        """The place of the answer to a question that follows this one."""
+        return replace(self, key=digest_of([self.key, encode(question)]))
+
+    def get(self) -> Data | None:
+        with suppress(EncodingError):
+            if (content := self.folder.get(self.key)) and isinstance(data := decode(content), dict):
+                return data
+        return None
+
+    def put(self, data: Data) -> bool:
+        """False if it has no form as data, or the code that made it may not be the code in the key."""
+        if is_customised() or software_key() != self.software:
+            return False
+        try:
+            self.folder.put(self.key, encode(data))
+        except EncodingError:
+            return False
+        return True
+
+    def answer(self, find: Callable[[], Data]) -> Data:
+        if (data := self.get()) is None:
+            self.put(data := find())
+        return data
+
+
+def _hub_headers(root: _Entry, address: HubAddress, commit: str) -> dict[str, Header]:
+    """A commit never changes, so its headers are fetched once. That it has none may be a fault of the server's."""
+    entry = root.then("headers", hub_endpoint(), str(replace(address, revision=commit)))
+    if (data := entry.get()) is not None:
+        return {name: Header(*each) for name, *each in data["headers"]}
+    if headers := fetch_headers(address, commit):
+        entry.put({"headers": [[name, *each] for name, each in headers.items()]})
+    return headers
+
+
+def _watched(trace: Callable[[], T]) -> T:
+    with nullcontext() if is_customised() else importing_stock_code():
+        return trace()
+
+
+def _data_of(source: Source) -> Data:
+    """All but what is alive, and what comes from the checkpoint's address: a copy in another folder shares an entry."""
+    proto = ModelProto()
+    proto.CopyFrom(source.proto)
+    proto.graph.name = ""
+    return {
+        "proto": proto,
+        "formulas": source.formulas,
+        "checkpoint": source.checkpoint and replace(source.checkpoint, address=""),
+        "traced": source.traced and _fields_of(source.traced, without="tracer"),
+        "step": source.step and _fields_of(source.step, without="again"),
+    }
+
+
+def _fields_of(record: Any, without: str) -> Data:
+    return {each.name: getattr(record, each.name) for each in fields(record) if each.name != without}
+
+
+def _outcome(find: Callable[[], object]) -> Data:
+    try:
+        return {"value": find()}
+    except tuple(_REFUSALS.values()) as error:
+        name = next(name for name, kind in _REFUSALS.items() if isinstance(error, kind))
+        return {"refusal": name, "message": str(error)}
+
+
+def _value_of(outcome: Data) -> Any:
+    if "refusal" in outcome:
+        raise _REFUSALS[outcome["refusal"]](outcome["message"])
+    return outcome["value"]
+
+
+class _Recalled:
+    """A trace, and its `Tracer`. `live` makes the same trace with torch, and is called only on a miss.
+
+    A live tracer's answer may depend on the paths that it has traced before. So the questions that changed it are part
+    of each later key, and are put to a new live tracer before any other.
+    """
+
+    def __init__(
+        self, entry: _Entry, location: Location, live: Callable[[], Source], data: Data, first: _Recalled | None = None
+    ) -> None:
+        self._start = self._latest = entry
+        self._location, self._live, self._data = location, live, data
+        self._first = first or self  # of a step: the one under the settings that the user gave
+        self._changes: list[tuple[str, tuple[Any, ...]]] = []
+        self._changes_made = 0  # of those, to the live tracer
+        self._live_paths: list[Traced] = []  # in the order of `_paths`
+        self._lock = threading.RLock()
+        self._paths = [self._source_of(data)]
+
+    @property
+    def source(self) -> Source:
+        return self._paths[0]
+
+    def _source_of(self, data: Data) -> Source:
+        proto = ModelProto()
+        proto.CopyFrom(data["proto"])
+        proto.graph.name = self._location.name
+        return Source(
+            proto,
+            is_onnx=False,
+            formulas=data["formulas"],
+            checkpoint=data["checkpoint"] and replace(data["checkpoint"], address=self._location.address),
+            traced=data["traced"] and Traced(self, **data["traced"]),
+            step=data["step"] and TrainingStep(again=self._first.again, **data["step"]),
+        )
+
+    def again(self, training: Training) -> Source:
+        """The step under other settings, with a tracer of its own."""
+
+        @cache
+        def live() -> Source:
+            step = self._live().step
+            assert step is not None
+            return _watched(partial(step.again, training))
+
+        entry = self._start.then("again", training)
+        data = _value_of(entry.answer(lambda: _outcome(lambda: _data_of(live()))))
+        return _Recalled(entry, self._location, live, data, self).source
+
+    # The Tracer
+
+    def trace(
+        self, sizes: Mapping[str, Size], near: Mapping[str, int], outputs: Sequence[str], *, as_numbers: bool = False
+    ) -> Source:
+        with self._lock:
+            path = self._ask("trace", dict(sizes), dict(near), list(outputs), as_numbers)
+            if isinstance(path, int):
+                return self._paths[path]
+            self._paths.append(self._source_of(path))
+            return self._paths[-1]
+
+    def runs(self, point: Mapping[str, int]) -> bool:
+        return bool(self._ask("runs", dict(point)))
+
+    def does_as_much(self, point: Mapping[str, int], other: Mapping[str, int]) -> bool:
+        return bool(self._ask("does_as_much", dict(point), dict(other)))
+
+    def failing_region(self, point: Mapping[str, int]) -> list[Clause]:
+        return list(self._ask("failing_region", dict(point)))
+
+    @property
+    def progress(self) -> object:
+        return len(self._changes)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            entry = self._latest.then(method, *arguments)
+            outcome = entry.answer(partial(self._ask_live, method, arguments))
+            if outcome["is_change"]:
+                self._latest = entry
+                self._changes.append((method, arguments))
+            return _value_of(outcome)
+
+    def _ask_live(self, method: str, arguments: tuple[Any, ...]) -> Data:
+        if not self._live_paths:
+            self._live_paths.append(self._revived())
+        while self._changes_made < len(self._changes):
+            self._call_live(*self._changes[self._changes_made])
+        return self._call_live(method, arguments)
+
+    def _revived(self) -> Traced:
+        source = self._live()
+        if source.traced is None or (is_customised() and _data_of(source)["proto"] != self._data["proto"]):
+            raise ModelError(
+                f"{self._location.address} no longer runs as it did when it was analysed: analyse it again"
+            )
+        return source.traced
+
+    def _call_live(self, method: str, arguments: tuple[Any, ...]) -> Data:
+        tracer = self._live_paths[0].tracer
+        before = tracer.progress, len(self._live_paths)
+        outcome = _outcome(partial(self._trace_live if method == "trace" else getattr(tracer, method), *arguments))
+        is_change = (tracer.progress, len(self._live_paths)) != before
+        self._changes_made += is_change
+        return outcome | {"is_change": is_change}
+
+    def _trace_live(
+        self, sizes: Mapping[str, Size], near: Mapping[str, int], outputs: Sequence[str], as_numbers: bool
+    ) -> int | Data:
+        """The number of a path that is known, or else the new one, finished as the first was."""
+        source = self._live_paths[0].tracer.trace(sizes, near, outputs, as_numbers=as_numbers)
+        assert source.traced is not None
+        if source.traced in self._live_paths:
+            return self._live_paths.index(source.traced)
+        data = _data_of(self._live().with_trace(source))
+        self._live_paths.append(source.traced)
+        return data
