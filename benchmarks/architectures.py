@@ -79,7 +79,7 @@ def judge(kind, name, layers, runs):
         except Exception as error:
             return "unbuilt", str(error).strip().partition("\n")[0][:100]
         try:
-            analysis = sw.analyze(folder)
+            analysis = sw.analyze(folder, trace_cache=False)
         except sw.ShapewiseError as error:
             return "refused", str(error)
     if analysis.parameters != model.num_parameters():

@@ -75,7 +75,7 @@ def judge(kind, narrow):
         except Exception as error:
             return "unbuilt", str(error).strip().partition("\n")[0][:150]
         try:
-            analysis = sw.analyze(folder)
+            analysis = sw.analyze(folder, trace_cache=False)
             llm = analysis.llm()
         except sw.ShapewiseError as error:
             return "refused", str(error)

@@ -1,7 +1,34 @@
+import os
+import tempfile
+
 import pytest
 
 from shapewise.infer import walk
+from shapewise.io import trace_cache
+from shapewise.io.trace_cache.store import user_store
 from shapewise.rewrite.engine import driver
+
+_CACHE_HOMES = ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA")  # as platformdirs reads them
+
+
+def pytest_configure(config):
+    """Tests trace afresh, unless they ask for `trace_folder`. Their child processes get a temporary cache folder."""
+    trace_cache.is_on.set(False)
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        folder = tempfile.TemporaryDirectory(prefix="shapewise-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ.update(dict.fromkeys(_CACHE_HOMES, folder.name))
+
+
+@pytest.fixture
+def trace_folder(tmp_path, monkeypatch):
+    """Turns the trace cache on, in an empty folder."""
+    pytest.importorskip("platformdirs")
+    for name in _CACHE_HOMES:
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    token = trace_cache.is_on.set(True)
+    yield user_store().folder
+    trace_cache.is_on.reset(token)
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,9 @@ _WATCHED = re.compile(r"torch\.nn(\.functional|\.modules\..*)?|transformers(?!.*
 _STOCK = (sys.stdlib_module_names - {"unittest"}) | {
     *("torch", "transformers", "huggingface_hub", "accelerate", "kernels", "timm", "torchvision", "safetensors"),
     *("tokenizers", "numpy", "scipy", "PIL", "jinja2", "packaging", "regex", "tqdm", "typing_extensions"),
+    *("_regex", "pybind11_builtins"),
 }
+_PLAIN = {str, int, bool, float, tuple, list, type(None)}
 _REGISTRIES = ("_extra_content", "_local_mapping")  # where `register` puts a class or an attention function
 
 _imported: set[tuple[str, str]] = set()  # foreign code that came with transformers' own imports
@@ -54,7 +56,7 @@ def _foreign_code() -> Iterator[tuple[str, str]]:
         if _WATCHED.fullmatch(name):
             for key, value in list(getattr(module, "__dict__", {}).items()):
                 if not key.startswith("__"):
-                    packages = {_package_of(each) for each in _held_by(value, name)}
+                    packages = {_package_of(each) for each in _held_by(value, name) if type(each) not in _PLAIN}
                     yield from ((f"{name}.{key}", package) for package in packages - _STOCK)
 
 
