@@ -21,8 +21,10 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 16}
 @pytest.fixture
 def traces(trace_folder, monkeypatch):
     """The checkpoints that were built."""
-    built, trace = [], loading._trace_checkpoint  # noqa: SLF001
-    monkeypatch.setattr(loading, "_trace_checkpoint", lambda files, **named: built.append(files) or trace(files, **named))
+    built, trace = [], loading._trace_checkpoint
+    monkeypatch.setattr(
+        loading, "_trace_checkpoint", lambda files, **named: built.append(files) or trace(files, **named)
+    )
     monkeypatch.setattr(recall, "software_key", lambda: "this")  # the source may be edited while the tests run
     monkeypatch.setattr(customising, "_imported", set())
     with customising.importing_stock_code():  # whatever other tests have left behind
@@ -36,7 +38,9 @@ def configured(folder, **entries):
 
 
 def test_a_decoder(tmp_path, traces, trace_folder):
-    folder = configured(tmp_path, model_type="mistral", num_key_value_heads=2, sliding_window=8, quantization_config=AWQ)
+    folder = configured(
+        tmp_path, model_type="mistral", num_key_value_heads=2, sliding_window=8, quantization_config=AWQ
+    )
     fresh = sw.analyze(folder, trace_cache=False)
     assert list(trace_folder.iterdir()) == []
     printed, kept = run("llm", folder, "--device", "l4"), sw.analyze(folder)
@@ -44,7 +48,10 @@ def test_a_decoder(tmp_path, traces, trace_folder):
     assert run("llm", folder, "--device", "l4") == printed
     assert kept.to_dict() == fresh.to_dict()
     assert kept.llm(batch=3).to_dict() == fresh.llm(batch=3).to_dict() != fresh.llm(batch=4).to_dict()
-    assert (kept.inner.source.formulas, kept.inner.source.proto) == (fresh.inner.source.formulas, fresh.inner.source.proto)
+    assert (kept.inner.source.formulas, kept.inner.source.proto) == (
+        fresh.inner.source.formulas,
+        fresh.inner.source.proto,
+    )
     assert len(traces) == 2
 
 

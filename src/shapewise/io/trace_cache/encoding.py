@@ -53,7 +53,7 @@ def encode(value: object) -> bytes:
         return {kind.__name__: content}
 
     line = json.dumps(data(value), separators=(",", ":"))
-    return b"%b\n%b" % (line.encode(), graphs)
+    return line.encode() + b"\n" + graphs
 
 
 def decode(content: bytes) -> Any:
@@ -76,4 +76,4 @@ def decode(content: bytes) -> Any:
 
 
 def _builder_of(record: Any) -> Callable[[Any], object]:
-    return (lambda named: record(**dict(named))) if is_dataclass(record) else record._make
+    return lambda parts: record._make(parts) if issubclass(record, tuple) else record(**dict(parts))

@@ -50,8 +50,8 @@ def traced_once(location: Location, training: Training | None, trace: Callable[[
     live = cache(lambda: _watched(partial(trace, files)))
     if (data := entry.get()) is None:
         source = live()
-        is_whole = source.checkpoint is not None and source.checkpoint.is_self_contained
-        if not (is_whole and entry.put(data := _data_of(source))):
+        data = _data_of(source)
+        if not (source.checkpoint and source.checkpoint.is_self_contained and entry.put(data)):
             return source
     return _Recalled(entry, location, live, data).source
 
