@@ -64,14 +64,14 @@ LEFT_OUT = {
         Sub1Mul SwapExpandReshape SwapExpandUnsqueeze FunctionCausalMask FunctionCausalMaskMulAdd
         FunctionCosSinCache""",
     "It gives other results where a value is infinite or NaN": "WhereAdd ReduceArgTopK",
-    "It is not built: it fits one decomposition": """
+    "Not implemented, since it matches only one way to write the operation": """
         SoftmaxCrossEntropyLossCast ReduceSumNormalize UnsqueezeEqual""",
     "onnxruntime's CPU provider lacks its kernel, or does not need it": """
         BiasSplitGelu BiasSoftmax ComplexMul ComplexMulConj DecoderAttention ContribGemmaRotaryEmbedding
         RelativePositionBias GatedRelativePositionBias MissingRange MissingCosSin MissingReduceMax MissingTopK""",
     "onnxruntime does it when it loads a model": """
         SimplifiedLayerNormalization SimplifiedLayerNormalizationMul FusedConv""",
-    "It is not built": """
+    "Not implemented": """
         ShapeBasedExpandBroadcastMatMul CausalConvWithState LinearAttention MoE GreedySearch Attention3D
         FusedMatMulx2 FusedMatMulTranspose ReshapeGemm""",
 }
