@@ -15,43 +15,53 @@ from shapewise.cli.verifying import add_verify_options, verify_argument
 
 def add_optimizer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--rules", action="append", metavar="NAMES", help="default, exact, default-Cast, A,B or default+Mine"
+        "--rules",
+        action="append",
+        metavar="NAMES",
+        help="the rules to apply: a set (default, exact), a list (A,B), or a changed set (default-Cast, default+Mine)",
     )
     parser.add_argument(
         "--explain",
         action="append",
         default=[],
         metavar="RULE",
-        help="show where it nearly applied, and why it did not",
+        help="show where this rule nearly applied, and why it did not",
     )
     parser.add_argument("--opset", type=positive, metavar="N", help="raise the opset first, which allows more fusions")
     parser.add_argument(
         "--target",
         type=str.lower,
         default="onnx",
-        help="onnx (the default); onnxruntime, for its fused operators from 1.23 on; or a release, as onnxruntime:1.32",
+        help="onnx (the default); onnxruntime, to use its fused operators (1.23 or later); or onnxruntime:1.32",
     )
     parser.add_argument(
-        "--no-padding", action="store_true", help="promise that attention's masks are all ones; the result checks it"
+        "--no-padding",
+        action="store_true",
+        help="promise that attention masks are all ones; the written model checks this",
     )
     parser.add_argument(
         "--skip-padding", action="store_true", help="compute only real tokens; outputs are 0 at padded positions"
     )
     parser.add_argument(
-        "--shared-cache", action="store_true", help="let each past and its present be one buffer, written in place"
+        "--shared-cache",
+        action="store_true",
+        help="update the KV cache in place: each past and its present share a buffer",
     )
     parser.add_argument(
-        "--quantize", type=str.lower, choices=("int8", "int4"), help="store the weights so, and report the error"
+        "--quantize",
+        type=str.lower,
+        choices=("int8", "int4"),
+        help="quantise the weights to this type, and report the error",
     )
     parser.add_argument(
-        "--memory", metavar="AMOUNT", help="tile the largest tensors, so that it fits in this at the --at sizes"
+        "--memory", metavar="AMOUNT", help="tile the largest tensors until the model fits in this at the --at sizes"
     )
     add_budget_options(parser)
     parser.add_argument("--last-token", action="store_true", help="keep only the last position's logits")
     parser.add_argument(
         "--last-token-of",
         metavar="OUTPUT[=AXIS]",
-        help="the same, for this output and along this axis",
+        help="like --last-token, for this output and token axis",
     )
     form, about = ASSIGNING_OPTIONS["--fix"]
     parser.add_argument("--fix", action="append", default=[], metavar=form, help=f"{about} (--at freezes nothing)")

@@ -22,9 +22,13 @@ ANY_MODEL = (
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, with every formula and list whole")
+    parser.add_argument("--json", action="store_true", help="print JSON, with exact formulas and complete lists")
     parser.add_argument(
-        "--plugin", action="append", default=[], metavar="FILE", help="run this Python file first, to register rules"
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="first run this Python file, which registers operators or rewrite rules",
     )
     about = "trace a checkpoint again, and keep nothing in the user's cache folder"
     parser.add_argument("--no-trace-cache", action="store_true", help=about)
@@ -44,20 +48,20 @@ def add_onnx_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    about = "add a lower bound on latency, for two rates (100TFLOPS,2TB/s), a preset (t4, a100, h100 ...) or local"
+    about = "add a lower bound on latency for a preset (t4, a100, h100 ...), rates (100TFLOPS,2TB/s) or local"
     parser.add_argument("--device", metavar="DEVICE", help=about)
 
 
 def add_budget_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--headroom", default=0, metavar="SHARE", help="keep so much of --memory free: 10%%")
-    parser.add_argument("--no-weights", action="store_true", help="do not count the weights, which lie in flash, say")
+    parser.add_argument("--headroom", default=0, metavar="SHARE", help="keep this share of --memory free: 10%%")
+    parser.add_argument("--no-weights", action="store_true", help="do not count the weights, as when they are in flash")
     add_runtime_option(parser)
 
 
 def add_runtime_option(parser: argparse.ArgumentParser) -> None:
     about = (
-        "what the verdict is for: onnxruntime's process (the default for ONNX), eager torch (for a torch program),"
-        " or an arena with the weights and the live tensors alone"
+        "where it must fit: onnxruntime (the default for ONNX), eager torch (the default for a torch program),"
+        " or arena, which counts only the weights and the live tensors"
     )
     parser.add_argument("--runtime", choices=["onnxruntime", "torch", "arena"], type=str.lower, help=about)
 

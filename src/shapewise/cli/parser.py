@@ -15,23 +15,23 @@ from shapewise.errors import UsageError, suggestion
 
 # Each is the module of that name in shapewise.cli.commands.
 COMMANDS = {
-    "summary": "inputs, outputs, totals and requirements on one screen",
+    "summary": "show the inputs, outputs, cost and size requirements on one screen",
     "show": "list the graph, with shapes, tags and buffer reuse on request",
-    "cost": "arithmetic, traffic and weights by operator, module or node",
-    "memory": "the peak, what is live there, and a plan for one arena",
-    "fit": "the largest size that fits in a given amount of memory",
+    "cost": "split FLOPs, memory traffic and weights by operator, module or node",
+    "memory": "show the peak memory and the tensors that cause it, or plan their offsets",
+    "fit": "find the largest input size that fits in a given amount of memory",
     "llm": "size a language model: its weights and KV cache, what fits, and bounds on its speed",
     "annotate": "write a copy of the model with every tensor's shape",
     "export": "write a checkpoint as an optimised ONNX model, verified against torch",
     "optimize": "write a simpler model that gives the same outputs, and say what it saves",
     "lint": "find sizes that an export baked in, and repair them with --fix",
-    "why": "the nodes that give a dimension its formula",
+    "why": "list the nodes that determine a dimension's size",
     "reshape": "make dimensions dynamic, or change, fix or rename them",
     "check": "run the model in onnxruntime, and compare every tensor with its formula",
     "bench": "measure the time and memory of one model, or of two in turn, in onnxruntime",
     "compare": "run two models on the same inputs, and find the first tensor that differs",
-    "diff": "what changes from one model to another, with a limit on growth for CI",
-    "report": "write one web page with a slider for each size, and what a checkpoint needs to serve",
+    "diff": "show what changed between two models, with a limit on growth for CI",
+    "report": "write a web page of cost and memory, with a slider for each size",
 }
 _DEFAULT = "summary"
 _PURPOSE = (

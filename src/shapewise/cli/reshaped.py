@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; if omitted, only print the report")
     add_verify_options(parser)
     for option, effect in (("--keep", "stays as it is"), ("--follow", "changes with the size")):
-        about = f"settle a doubt: the constant of this node, or of all, {effect}"
+        about = f"settle a doubt: the constant in this node {effect} ('all' for every node)"
         parser.add_argument(option, action="append", default=[], metavar="NODE", help=about)
     parser.add_argument("--all", action="store_true", help="list every rewritten constant, input and output")
 

@@ -14,31 +14,37 @@ if TYPE_CHECKING:
 _NAMES: dict[str, Any] = {"action": "append", "metavar": "NAMES"}
 # Each sets the field of `Training` that has its name. `Training` checks the values.
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "--device": {"help": "whose kernels run: a preset (t4, a100, h100 ...), cuda, or cpu (the default)"},
-    "--dtype": {"metavar": "TYPE", "help": "of the weights: bfloat16, float16 or float32 (default: as they are)"},
+    "--device": {
+        "help": "the device whose kernels are counted: a preset (t4, a100, h100 ...), cuda, or cpu (the default)"
+    },
+    "--dtype": {"metavar": "TYPE", "help": "the weights' type: bfloat16, float16 or float32 (default: as stored)"},
     "--autocast": {
         "nargs": "?",
         "const": "bfloat16",
         "metavar": "TYPE",
-        "help": "float32 weights, with products in this type (default: bfloat16)",
+        "help": "keep float32 weights, and run matrix products in this type (default: bfloat16)",
     },
-    "--fused": {"action": "store_true", "default": None, "help": "the optimiser's fused kernel"},
+    "--fused": {"action": "store_true", "default": None, "help": "use the optimiser's fused kernel"},
     "--freeze": _NAMES | {"help": "modules or parameters that do not train: embed_tokens,'layers.1*'"},
     "--lora": {"type": int, "metavar": "RANK", "help": "train only LoRA adapters of this rank"},
-    "--lora-on": _NAMES | {"help": "the layers that get them: q_proj,v_proj (default: all linear ones but the head)"},
-    "--quantize": {"metavar": "TYPE", "help": "store the base under LoRA as nf4 or int8"},
+    "--lora-on": _NAMES | {"help": "layers that get adapters: q_proj,v_proj (default: all linear but the head)"},
+    "--quantize": {"metavar": "TYPE", "help": "with --lora, store the frozen weights as nf4 or int8"},
     "--checkpointing": _NAMES
-    | {"nargs": "?", "help": "compute these modules again in the backward pass (default: each repeated block)"},
-    "--accumulate": {"type": int, "metavar": "N", "help": "batches whose gradients add up to one step"},
-    "--devices": {"type": int, "metavar": "N", "help": "shard weights, gradients and state over these, as FSDP does"},
-    "--keep-outputs": {"action": "store_true", "default": None, "help": "the loop holds the logits, beside the loss"},
-    "--padded": {"action": "store_true", "default": None, "help": "a decoder gets an attention mask"},
+    | {"nargs": "?", "help": "recompute these modules in the backward pass (default: each repeated block)"},
+    "--accumulate": {"type": int, "metavar": "N", "help": "accumulate the gradients of N batches in each step"},
+    "--devices": {"type": int, "metavar": "N", "help": "shard the training state over N devices, as FSDP does"},
+    "--keep-outputs": {
+        "action": "store_true",
+        "default": None,
+        "help": "assume that your training loop keeps the logits as well as the loss",
+    },
+    "--padded": {"action": "store_true", "default": None, "help": "pass a decoder an attention mask"},
 }
 
 
 def add_training_options(parser: argparse.ArgumentParser, *, also_for_inference: tuple[str, ...] = ()) -> None:
     """`also_for_inference` are the settings that the command has added itself, since they need no --train there."""
-    also = f"{' and '.join(also_for_inference)} set the step's too" if also_for_inference else None
+    also = f"{' and '.join(also_for_inference)} can also be given for the training step" if also_for_inference else None
     group = parser.add_argument_group("training (of a checkpoint)", also)
     about = "analyse one step of training, with sgd, sgd-momentum, adam, adamw or adam8bit"
     group.add_argument("--train", metavar="OPTIMISER", help=about)

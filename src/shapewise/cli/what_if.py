@@ -12,19 +12,19 @@ if TYPE_CHECKING:
 
 
 def add_what_if_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("what if")
-    group.add_argument("--dtype", metavar="TYPE", help="size float weights and activations as this type: float16")
+    group = parser.add_argument_group("what if (count as if the model ran this way)")
+    group.add_argument("--dtype", metavar="TYPE", help="count float weights and activations as this type: float16")
     group.add_argument(
         "--share",
         action="append",
         default=[],
         metavar="IN=OUT",
-        help="an output lives in its input's buffer: 'past.*=present.*' (may be repeated)",
+        help="put each output in its input's buffer: 'past.*=present.*' (may be repeated)",
     )
     group.add_argument(
-        "--shared-cache", action="store_true", help="the same, for a KV cache that shapewise finds itself"
+        "--shared-cache", action="store_true", help="like --share, but find the KV cache's pairs automatically"
     )
-    group.add_argument("--no-overwrite", action="store_true", help="no output takes the place of an input")
+    group.add_argument("--no-overwrite", action="store_true", help="let no operator write its output over an input")
 
 
 def with_what_ifs(analysis: Analysis, options: argparse.Namespace) -> Analysis:

@@ -14,8 +14,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_onnx_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx or .onnxtxt file to write")
     parser.add_argument("--tags", action="store_true", help="tag nodes and values as shape, axes or weight")
-    parser.add_argument("--reuse", action="store_true", help="note the buffers that each node overwrites and releases")
-    parser.add_argument("--cost", action="store_true", help="note each node's macs, flops and traffic")
+    parser.add_argument("--reuse", action="store_true", help="record which buffers each node reuses and frees")
+    parser.add_argument("--cost", action="store_true", help="record each node's macs, flops and traffic")
 
 
 def run(options: argparse.Namespace) -> int:

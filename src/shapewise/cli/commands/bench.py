@@ -17,10 +17,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="an .onnx or .onnxtxt file, or hf://owner/repo/path.onnx")
     # With nargs="?", argparse would not take it after an option.
     parser.add_argument("b", metavar="B", help="a second model, to run in turn on the same inputs").required = False
-    add_inputs_option(parser, "your own inputs, which settle their sizes")
-    parser.add_argument("--padding", metavar="SHARE", help="pad so much of the made-up mask, in uneven rows: 0.5")
+    add_inputs_option(parser, "your own inputs, whose shapes set the sizes")
+    parser.add_argument("--padding", metavar="SHARE", help="mark this share of the made-up mask as padding: 0.5")
     parser.add_argument(
-        "--seconds", type=float, default=10, metavar="N", help="how long to time; more is more precise (default: 10)"
+        "--seconds",
+        type=float,
+        default=10,
+        metavar="N",
+        help="how long to measure; longer is more precise (default: 10)",
     )
     add_device(parser)
 

@@ -11,8 +11,10 @@ from shapewise.cli.roles import analysed
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_onnx_model(parser)
-    parser.add_argument("--runs", type=positive, default=3, metavar="N", help="sizes to try (default: 3)")
-    parser.add_argument("--memory", action="store_true", help="measure what onnxruntime takes at the given sizes too")
+    parser.add_argument(
+        "--runs", type=positive, default=3, metavar="N", help="how many sets of sizes to try (default: 3)"
+    )
+    parser.add_argument("--memory", action="store_true", help="also measure onnxruntime's memory; needs all sizes")
 
 
 def run(options: argparse.Namespace) -> int:

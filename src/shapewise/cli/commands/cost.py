@@ -20,7 +20,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_device(parser)
     parser.add_argument(
-        "--by", choices=("op", "module", "node"), default="op", help="what a row stands for (default: op)"
+        "--by",
+        choices=("op", "module", "node"),
+        default="op",
+        help="a row for each operator type, module or node (default: op)",
     )
     parser.add_argument(
         "--sort",
@@ -37,7 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     rows = parser.add_mutually_exclusive_group()
     rows.add_argument(
-        "--top", type=positive, metavar="N", help=f"rows to show before one for the rest (default: {_ROWS})"
+        "--top", type=positive, metavar="N", help=f"show N rows, and sum the rest in one more (default: {_ROWS})"
     )
     rows.add_argument("--all", action="store_true", help="show every row; in a pipe, names are not cut either")
     parser.add_argument("--csv", action="store_true", help="print every row as CSV that is safe in a spreadsheet")

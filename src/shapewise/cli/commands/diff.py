@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PERCENT",
-        help="exit with 1 where callers break, or a figure grows by more: 5%% for all, or flops=5%%,peak_memory=10%%",
+        help="exit with 1 if callers break or a figure grows by more than this: 5%%, or flops=5%%,peak_memory=10%%",
     )
     parser.add_argument(
         "--ignore-interface", action="store_true", help="let --fail-above pass a change that breaks callers"

@@ -19,13 +19,17 @@ from shapewise.errors import UsageError
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint: a folder with config.json, or hf://owner/repo")
     parser.add_argument(
-        "-o", "--output", metavar="OUT", required=True, help="an .onnx file, or a folder, which gets a model.onnx"
+        "-o", "--output", metavar="OUT", required=True, help="an .onnx file, or a folder in which to write model.onnx"
     )
     parser.add_argument(
-        "--part", choices=("encoder", "decoder"), help="one half of an encoder-decoder, to generate with a KV cache"
+        "--part",
+        choices=("encoder", "decoder"),
+        help="export one half of an encoder-decoder model, for generation with a KV cache",
     )
     add_optimizer_options(parser)
-    parser.add_argument("--no-verify", dest="verify", action="store_false", help="run neither torch nor the export")
+    parser.add_argument(
+        "--no-verify", dest="verify", action="store_false", help="do not compare the export's outputs with torch's"
+    )
     parser.set_defaults(verify=True)
 
 

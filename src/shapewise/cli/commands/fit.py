@@ -13,14 +13,18 @@ from shapewise.cli.what_if import add_what_if_options, with_what_ifs
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--memory", metavar="AMOUNT", help="such as 8GiB, 8GB or 512m (default: the device's)")
+    parser.add_argument(
+        "--memory",
+        metavar="AMOUNT",
+        help="the budget: 8GiB, 8GB or 512m (default with --train: the memory of --device)",
+    )
     parser.add_argument(
         "--device", metavar="DEVICE", help="with --train, the GPU: a preset (t4, a100, h100 ...) or cuda"
     )
     parser.add_argument(
         "--solve",
         metavar="SYMBOL",
-        help="the symbol to make as large as fits (default: the only free one; with none, say whether it fits)",
+        help="the symbol to maximise (default: the only free symbol; if none is free, say whether the model fits)",
     )
     add_budget_options(parser)
     add_what_if_options(parser)

@@ -15,22 +15,35 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a checkpoint (a folder with config.json, or hf://owner/repo), or an ONNX decoder",
     )
-    parser.add_argument("--batch", type=positive, default=1, metavar="N", help="sequences at once (default: 1)")
-    parser.add_argument("--context", type=positive, metavar="N", help="tokens in each (default: 4096, or its limit)")
-    parser.add_argument("--memory", metavar="AMOUNT", help="on each device, such as 24GB (default: the device's)")
+    parser.add_argument("--batch", type=positive, default=1, metavar="N", help="sequences served at once (default: 1)")
+    parser.add_argument(
+        "--context",
+        type=positive,
+        metavar="N",
+        help="tokens in each sequence (default: 4096, or the model's limit if less)",
+    )
+    parser.add_argument(
+        "--memory", metavar="AMOUNT", help="the memory of each device, such as 24GB (default: that of --device)"
+    )
     parser.add_argument("--device", metavar="DEVICE", help="a preset (l4, h100 ...), or 121TFLOPS,300GB/s,memory=24GiB")
-    parser.add_argument("--devices", type=positive, default=1, metavar="N", help="share it by tensor parallelism")
-    parser.add_argument("--headroom", metavar="SHARE", help="kept for the engine (default: 10%% of a device's memory)")
-    parser.add_argument("--weights", metavar="TYPE", help="count the matrices in this type: int4, int8, float8 ...")
+    parser.add_argument(
+        "--devices", type=positive, default=1, metavar="N", help="split the model over N devices by tensor parallelism"
+    )
+    parser.add_argument(
+        "--headroom",
+        metavar="SHARE",
+        help="memory reserved for the engine (default: 10%% with --device, 0 with --memory)",
+    )
+    parser.add_argument(
+        "--weights", metavar="TYPE", help="count the weight matrices in this type: int4, int8, float8 ..."
+    )
     parser.add_argument("--cache", metavar="TYPE", help="count the KV cache in this type")
+    parser.add_argument("--dtype", metavar="TYPE", help="count activations and all other floats in this type")
     parser.add_argument(
-        "--dtype", metavar="TYPE", help="count activations, and all that has no other type, in this one"
+        "--chunk", type=positive, default=2048, metavar="N", help="prompt tokens in each prefill step (default: 2048)"
     )
     parser.add_argument(
-        "--chunk", type=positive, default=2048, metavar="N", help="prompt tokens a step (default: 2048)"
-    )
-    parser.add_argument(
-        "--as-written", action="store_true", help="count the graph as it stands, not as an engine works"
+        "--as-written", action="store_true", help="count the graph as written, not as a serving engine would run it"
     )
 
 

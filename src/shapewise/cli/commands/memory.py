@@ -19,15 +19,20 @@ _ALIGNMENT = 64
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--plan", action="store_true", help="place every activation in one arena; needs all sizes")
     parser.add_argument(
-        "--alignment", type=positive, metavar="BYTES", help=f"of the plan's offsets (default: {_ALIGNMENT})"
+        "--plan", action="store_true", help="give every activation an offset in one buffer, the arena; needs all sizes"
+    )
+    parser.add_argument(
+        "--alignment", type=positive, metavar="BYTES", help=f"align the plan's offsets to this (default: {_ALIGNMENT})"
     )
     parser.add_argument("--header", metavar="FILE", help="write the plan as a C header")
     parser.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
     add_plot_option(parser, "memory over the run and, with --plan, the arena")
     parser.add_argument(
-        "--runtime", choices=["onnxruntime"], type=str.lower, help="estimate what its CPU provider takes by default"
+        "--runtime",
+        choices=["onnxruntime"],
+        type=str.lower,
+        help="also estimate the memory of onnxruntime's CPU provider, with default options",
     )
     add_what_if_options(parser)
     add_training_options(parser, also_for_inference=("--dtype",))

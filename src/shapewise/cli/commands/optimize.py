@@ -15,7 +15,7 @@ from shapewise.errors import UsageError
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="an .onnx file, or ONNX text (.onnxtxt)")
-    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; without it, only the report")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write; if omitted, only print the report")
     parser.add_argument("--list", action="store_true", help="list the rules, and exit")
     add_optimizer_options(parser)
 

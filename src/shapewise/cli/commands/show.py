@@ -18,11 +18,11 @@ from shapewise.errors import ModelError, ShapeError, ShapewiseError, UsageError
 from shapewise.units import counted
 
 _LAYERS = {
-    "--shapes": "each tensor's type and shape (any size option turns this on)",
-    "--tags": "whether each node makes a shape, axes or data",
-    "--reuse": "the input whose buffer each output takes over",
-    "--release": "the tensors that nothing reads after each node",
-    "--attributes": "each node's attributes",
+    "--shapes": "add each tensor's type and shape (any size option turns this on)",
+    "--tags": "add whether each node computes a shape, axes or data",
+    "--reuse": "add the input whose buffer each output reuses",
+    "--release": "add the tensors that nothing reads after each node",
+    "--attributes": "add each node's attributes",
 }
 
 
@@ -30,7 +30,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     for flag, about in _LAYERS.items():
         parser.add_argument(flag, action="store_true", help=about)
-    parser.add_argument("--highlight", action="append", default=[], metavar="TENSOR", help="mark it wherever it occurs")
+    parser.add_argument(
+        "--highlight", action="append", default=[], metavar="TENSOR", help="mark this tensor wherever it occurs"
+    )
     parser.add_argument(
         "--format",
         choices=("text", "dot", "mermaid"),

@@ -16,7 +16,7 @@ _LATENCY_ROWS = 3
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--all", action="store_true", help="exact formulas, and every input, output and finding")
+    parser.add_argument("--all", action="store_true", help="show exact formulas, and every input, output and finding")
     add_device(parser)
     add_what_if_options(parser)
     add_training_options(parser, also_for_inference=("--device", "--dtype"))

@@ -14,7 +14,7 @@ from shapewise.cli.training import add_training_options
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL TENSOR[:AXIS] [options]"
     add_model(parser)
-    about = "a tensor, such as logits:1; or an unknown, a requirement, or a symbol for all that is required of it"
+    about = "a tensor's axis (logits:1), an unknown (nonzero1), a requirement, or a symbol for its requirements"
     parser.add_argument("subject", metavar="TENSOR[:AXIS]", help=about)
     parser.add_argument("--all", action="store_true", help="list every step of a long chain")
     add_training_options(parser)
