@@ -84,8 +84,10 @@ def checkpoint_at(model: object) -> Location | None:
     """None for anything but a checkpoint's folder, its config.json or its address on the hub."""
     if is_hub_address(model):
         address = HubAddress.parse(str(model))
-        config = address.configuration()
-        return None if config is None else Location(config.fetch(), address.repository, str(model), config)
+        if (fetched := address.fetch_configuration()) is None:
+            return None
+        config, config_path = fetched
+        return Location(config_path, address.repository, str(model), config)
     if isinstance(model, str | os.PathLike):
         with suppress(OSError, ValueError):
             path = Path(given := os.fsdecode(model))

@@ -20,8 +20,7 @@ _WORK = ("macs", "flops", "traffic")
 def _info(node: Node, sheet: WorkSheet, *figures: Size) -> NodeInfo:
     identity = node.name, node.op_type, node.signature.domain, module_of(node), tuple(node.inputs), tuple(node.outputs)
     macs, flops, traffic, parameters, weight_bytes, live = figures
-    at_load = sheet.fixed.issuperset(node.outputs if any(node.outputs) else node.inputs)  # it may only write in place
-    return NodeInfo(*identity, macs, flops, traffic, parameters, weight_bytes, live, at_load)
+    return NodeInfo(*identity, macs, flops, traffic, parameters, weight_bytes, live, sheet.is_load_time(node))
 
 
 def main_nodes(derivation: Derivation, figure: Callable[[Size], Size], memory: Iterable[Size]) -> tuple[NodeInfo, ...]:

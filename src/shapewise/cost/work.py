@@ -57,6 +57,9 @@ class WorkSheet:
         self.trace, self._widths, self._place = trace, widths, place
         self.fixed = fixed_tensors(trace, varying)
 
+    def is_load_time(self, node: Node) -> bool:
+        return self.fixed.issuperset(node.outputs if any(node.outputs) else node.inputs)  # it may only write in place
+
     @cached_property
     def total(self) -> Work:
         return add_up(self.by_node)

@@ -15,7 +15,7 @@ from shapewise.errors import ModelError, import_extra
 from shapewise.exporting.companions import is_companion, read_companions
 from shapewise.io.checkpoint import Location
 from shapewise.io.checkpoint_files import read_quantizer_files
-from shapewise.io.headers import INDEX, WEIGHTS, read_headers
+from shapewise.io.headers import INDEX, WEIGHTS, read_headers, tensors_in
 from shapewise.progress import working_on
 from shapewise.torch.checkpoints.building import build_model, fetching_nothing, read_entries
 from shapewise.torch.checkpoints.settings import quantization_settings
@@ -79,7 +79,7 @@ def _fetch_and_check(location: Location) -> None:
         if hub:
             hub.download_beside(location.config, shards)
     try:
-        read_headers(folder)
+        tensors_in(read_headers(folder))
     except ModelError as error:
         raise ModelError(f"cannot load {location.address}: {error}") from None
 

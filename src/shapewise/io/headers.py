@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shapewise.errors import ModelError
 from shapewise.io.hub import HubAddress
@@ -25,25 +26,48 @@ class Header(NamedTuple):
     nbytes: int
 
 
-def read_headers(folder: Path, *, is_whole: bool = True) -> dict[str, Header]:
-    """Empty where it has no safetensors files. Raises ModelError where it has some, but one is missing or damaged.
+def read_headers(folder: Path, *, is_whole: bool = True) -> list[bytes]:
+    """Each safetensors file's header, as JSON. Raises ModelError where a file is missing or cut short.
 
     Without the standard file names, every file but an adapter's is read. That needs `is_whole`: the hub's local cache
     holds only the files that have been fetched.
     """
+    with _naming_the_fault():
+        return list(map(_header_of, _files_in(folder, is_whole)))
+
+
+def fetch_headers(config: HubAddress, commit: str) -> list[bytes]:
+    """The same for the checkpoint on the hub that has this config.json, each on one line. They arrive in any order."""
+    keys = "dtype", "shape", "data_offsets"
+    files = (file.tensors.items() for file in config.safetensors_beside(commit))
+    headers = ({name: {key: getattr(tensor, key) for key in keys} for name, tensor in file} for file in files)
+    return sorted(json.dumps(each).encode() for each in headers)
+
+
+def tensors_in(headers: Iterable[bytes]) -> dict[str, Header]:
+    """Raises ModelError where a header is damaged."""
+    tensors = {}
+    with _naming_the_fault():
+        for name, tensor in (each for text in headers for each in json.loads(text.decode(errors="ignore")).items()):
+            if name == "__metadata__":
+                continue
+            shape, offsets = tensor["shape"], tensor["data_offsets"]
+            if {*map(type, [*shape, *offsets])} != {int} or len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
+                raise ModelError(f"the header of {name!r:.80} is damaged")
+            if name in tensors:
+                raise ModelError(f"two safetensors files hold {name!r:.80}")
+            tensors[name] = Header(str(tensor["dtype"]), prod(shape), offsets[1] - offsets[0])
+    return tensors
+
+
+@contextmanager
+def _naming_the_fault() -> Iterator[None]:
     try:
-        return _headers(tensor for path in _files_in(folder, is_whole) for tensor in _tensors_in(path))
+        yield
     except FileNotFoundError as error:
         raise ModelError(f"{Path(error.filename or '').name} is missing") from None
     except _MALFORMED:
         raise ModelError("a safetensors file or its index is damaged, or is only a Git LFS pointer") from None
-
-
-def fetch_headers(config: HubAddress, commit: str) -> dict[str, Header]:
-    """Those of the checkpoint on the hub that has this config.json. They come in any order, and are sorted."""
-    tensors = [each for file in config.safetensors_beside(commit) for each in file.tensors.items()]
-    tensors.sort(key=lambda pair: pair[0])
-    return _headers((name, each.dtype, each.parameter_count, each.data_offsets) for name, each in tensors)
 
 
 def _files_in(folder: Path, is_whole: bool) -> list[Path]:
@@ -57,28 +81,12 @@ def _files_in(folder: Path, is_whole: bool) -> list[Path]:
     return [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith("adapter")]
 
 
-def _tensors_in(path: Path) -> Iterator[tuple[str, Any, Any, Any]]:
-    """A file starts with its header's length in 8 bytes, and the header is JSON."""
+def _header_of(path: Path) -> bytes:
+    """A file starts with its header's length, in 8 bytes."""
     if path.exists() and not path.is_file():  # a pipe would never end
         raise ValueError(path)
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
-        if length > _LONGEST_HEADER or len(text := stream.read(length)) < length:
+        if length > _LONGEST_HEADER or len(header := stream.read(length)) < length:
             raise ValueError(path)
-    for name, tensor in json.loads(text.decode(errors="ignore")).items():
-        if name != "__metadata__":
-            is_shape = all(type(size) is int for size in tensor["shape"])
-            yield name, tensor["dtype"], prod(tensor["shape"]) if is_shape else None, tensor["data_offsets"]
-
-
-def _headers(tensors: Iterable[tuple[str, Any, Any, Any]]) -> dict[str, Header]:
-    """From each tensor's name, type, count of elements and offsets."""
-    headers = {}
-    for name, dtype, elements, offsets in tensors:
-        numbers = [*offsets, elements]
-        if list(map(type, numbers)) != [int, int, int] or not 0 <= numbers[0] <= numbers[1]:
-            raise ModelError(f"the header of {name!r:.80} is damaged")
-        if name in headers:
-            raise ModelError(f"two safetensors files hold {name!r:.80}")
-        headers[name] = Header(str(dtype), elements, numbers[1] - numbers[0])
-    return headers
+    return header

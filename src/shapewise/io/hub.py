@@ -77,6 +77,19 @@ class HubAddress:
         path = posixpath.join(self.path, CONFIG)
         return replace(self, path=path) if self.is_folder and path in self._files() else None
 
+    def fetch_configuration(self) -> tuple[HubAddress, Path] | None:
+        """That config.json and its place in the local cache. The hub is asked for a listing only if the fetch fails."""
+        is_named = posixpath.basename(self.path) == CONFIG
+        if not (is_named or self.is_folder):
+            return None
+        config = self if is_named else replace(self, path=posixpath.join(self.path, CONFIG))
+        try:
+            return config, config.fetch()
+        except ModelError:
+            if self.configuration() is None:
+                return None
+            raise
+
     def names_beside(self) -> list[str]:
         """The names of the files in this file's folder."""
         home = posixpath.dirname(self.path)

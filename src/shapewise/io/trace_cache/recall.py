@@ -22,7 +22,7 @@ from shapewise.errors import LimitError, ModelError, ShapeError, UndecidedError,
 from shapewise.io import trace_cache
 from shapewise.io.checkpoint import Location
 from shapewise.io.checkpoint_files import CheckpointFiles, read_files
-from shapewise.io.headers import Header, fetch_headers
+from shapewise.io.headers import fetch_headers
 from shapewise.io.hub import HubAddress, hub_endpoint
 from shapewise.io.source import Source
 from shapewise.io.trace_cache import store
@@ -90,13 +90,13 @@ class _Entry:
         return data
 
 
-def _hub_headers(root: _Entry, address: HubAddress, commit: str) -> dict[str, Header]:
+def _hub_headers(root: _Entry, address: HubAddress, commit: str) -> list[bytes]:
     """A commit never changes, so its headers are fetched once. That it has none may be a fault of the server's."""
-    entry = root.then("headers", hub_endpoint(), str(replace(address, revision=commit)))
-    if (data := entry.get()) is not None:
-        return {name: Header(*each) for name, *each in data["headers"]}
+    key = root.then("headers", hub_endpoint(), str(replace(address, revision=commit))).key
+    if lines := root.folder.get(key):
+        return lines.split(b"\n")
     if headers := fetch_headers(address, commit):
-        entry.put({"headers": [[name, *each] for name, each in headers.items()]})
+        root.folder.put(key, b"\n".join(headers))
     return headers
 
 

@@ -83,7 +83,7 @@ class Decoder:
                 ties[batch] = model.free[self.batch]
         ties |= {name: SampleSizes(model).sizes[name] for name in model.derivation.pinned if name in model.symbols}
         self.model, self.outputs = model.at(ties) if ties else model, list(pairs.values())
-        self._for_one_token = cache(lambda figure: self._put(figure, 1, 1, 0))
+        self._put = cache(self._number)  # like layers ask for the same figures
         if others := set(self.model.symbols) - {self.batch, self.seq, self.past}:
             raise UsageError(f"give sizes for the dimensions that are no batch or length: {', '.join(sorted(others))}")
 
@@ -94,7 +94,10 @@ class Decoder:
         bounds = {each.name: put(each.bound) for each in self.model.unknowns if each.bound is not None}
         return Substitution(bounds | sizes)(known_part(figure))
 
-    def _put(self, figure: Size, batch: int, seq: int, past: int) -> int:
+    def _for_one_token(self, figure: Size) -> int:
+        return self._put(figure, 1, 1, 0)
+
+    def _number(self, figure: Size, batch: int, seq: int, past: int) -> int:
         require_settled(size := self._formula(figure, batch, seq, past), "sizing a language model")
         return int(size)
 
@@ -180,14 +183,14 @@ class Decoder:
         kept = {lifetimes.buffer_of.get(name) for name in (*self.outputs, *model.inputs)}
         states = {each.token_size for each in self.caches if not each.grows}
         (changes, updates), logits = np.zeros((2, lifetimes.end + 2), object), 0
+        figure, is_scores_or_mask = cache(model.figure), cache(self._grows_with_context)
         for buffer in lifetimes.buffers:
             if buffer.nbytes is None or buffer in kept or not buffer.names:
                 continue
-            nbytes, dims = model.figure(buffer.nbytes), model.walked(buffer.names[0]).dims
-            is_square = any([str(atom) for atom in monomial].count(self.seq or "") > 1 for monomial in terms_of(nbytes))
+            nbytes, dims = figure(buffer.nbytes), model.walked(buffer.names[0]).dims
             if shape and dims == shape and buffer.last >= lifetimes.end - _LAST_NODES:
                 logits = max(logits, self._for_one_token(nbytes))
-            elif self.past not in symbols_of(nbytes) and not is_square:
+            elif not is_scores_or_mask(nbytes):
                 size = self._for_one_token(nbytes)
                 if self.seq:
                     size = self._put(nbytes, 1, 2, 0) - size
@@ -196,6 +199,11 @@ class Decoder:
                 live[buffer.start + (buffer.overwrites is not None)] += size
                 live[buffer.last + 1] -= size
         return int(changes.cumsum().max()), logits + int(updates.cumsum().max())
+
+    def _grows_with_context(self, nbytes: Size) -> bool:
+        """Whether a token's share of a buffer depends on the past, or on the other new tokens."""
+        is_square = any([str(atom) for atom in monomial].count(self.seq or "") > 1 for monomial in terms_of(nbytes))
+        return is_square or self.past in symbols_of(nbytes)
 
     @cached_property
     def context_limit(self) -> int | None:

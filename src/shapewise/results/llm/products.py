@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, TypeGuard
 
 from shapewise.analysis import SizedModel
@@ -32,7 +32,8 @@ class Products:
         self._model, self._fixed = model, model.derivation.work.fixed
         nodes = model.trace.graph.nodes
         self._makers = {name: node for node in nodes for name in node.outputs}
-        self._macs = {node: info.macs for node, info in zip(nodes, model.nodes_without_memory) if not info.load_time}
+        sheet, figure = model.derivation.work, cache(model.figure)
+        self._macs = {node: figure(work[0]) for node, work in zip(nodes, sheet.by_node) if not sheet.is_load_time(node)}
         self.head = next(self._nearest([model.roles.logits] if model.roles.logits else []), None)
         self.by_node = {each.node: each for each in self._weighted()}
 

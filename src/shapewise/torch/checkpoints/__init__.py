@@ -32,10 +32,10 @@ def read_checkpoint(files: CheckpointFiles) -> Source:
 
 def describe_checkpoint(files: CheckpointFiles) -> tuple[Any, Checkpoint]:
     """Its model on the meta device, and all that is known of it without a trace."""
-    location, headers = files.location, files.headers
+    location, (headers, fault) = files.location, files.tensors()
     entries = entries_in(files.config, location.config)
     settings = quantization_settings(entries, files.quantizer_files)
-    notes = [not_by_headers(files.headers_fault)] if files.headers_fault else []
+    notes = [not_by_headers(fault)] if fault else []
     dtype, taken = float_type(entries, settings, headers)
     with configurations_opened() as places:
         model = build_model(entries, location.config, dtype)
