@@ -4,17 +4,17 @@ python benchmarks/optimizer.py [--only nodes|equality|latency] [NAME...]
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import onnx
 import onnxruntime
 from common import SHARED, corpus, geometric_mean, print_header, print_row
+from optimizer_time import seconds
 
 import shapewise as sw
 from shapewise.runtime.comparison import compare
@@ -33,52 +33,21 @@ def count_nodes(graph):
     return sum(node.op_type != "Constant" for node in graph.node) + sum(map(count_nodes, bodies))
 
 
-def optimiser(tool):
-    """A function from one file to another, with its imports done."""
-    if tool == "shapewise":
-        optimize = sw.optimize
-        return lambda source, target: optimize(source).save(target)
-    if tool == "onnxslim":
-        from onnxslim import slim as optimize
-    elif tool == "onnxscript":
-        from onnxscript.optimizer import optimize
-    else:
-        from onnxsim import simplify
-
-        return lambda source, target: onnx.save(simplify(onnx.load(source))[0], target)
-    return lambda source, target: onnx.save(optimize(onnx.load(source)), target)
+def nodes_left(tool, source, target):
+    """None where the tool fails."""
+    return count_nodes(onnx.load(target).graph) if seconds(tool, source, target)[0] < math.inf else None
 
 
-def timed(tool, source, target):
-    optimize, start = optimiser(tool), time.perf_counter()
-    try:
-        optimize(source, target)
-    except Exception as error:
-        print(f"{tool} fails: {str(error)[:200]}", file=sys.stderr)
-        return None, None
-    seconds = time.perf_counter() - start
-    return count_nodes(onnx.load(target).graph), seconds
-
-
-def timed_alone(*arguments):
-    with ProcessPoolExecutor(1) as fresh:
-        try:
-            return fresh.submit(timed, *arguments).result()
-        except BrokenProcessPool:
-            return None, None
-
-
-def shown(number, form=","):
-    return "fails" if number is None else format(number, form)
+def shown(number):
+    return "fails" if number is None else f"{number:,}"
 
 
 def nodes_row(model, source, target, runs):
-    results = {tool: timed_alone(tool, source, target) for tool in (*PEERS, "shapewise")}
-    original, ours = count_nodes(model.graph), results["shapewise"][0]
-    best = min(results[tool][0] or original for tool in PEERS)
-    seconds = (shown(results[tool][1], ".2f") for tool in ("onnxslim", "shapewise"))
+    left = {tool: nodes_left(tool, source, target) for tool in (*PEERS, "shapewise")}
+    original, ours = count_nodes(model.graph), left["shapewise"]
+    best = min(left[tool] or original for tool in PEERS)
     sizes = (f"{path.stat().st_size / MIB:.1f}" for path in (source, target))
-    return [shown(original), *(shown(count) for count, _ in results.values()), *seconds, *sizes], ours and ours / best
+    return [shown(original), *map(shown, left.values()), *sizes], ours and ours / best
 
 
 def session(path, level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL):
@@ -132,17 +101,17 @@ def latency_row(model, source, target, runs):
         times = {session(path, level): [] for path in (source, target)}
         end, rounds = time.perf_counter() + LATENCY_SECONDS, 0
         while (rounds := rounds + 1) <= LEAST_ROUNDS or time.perf_counter() < end:
-            for runner, seconds in times.items():
+            for runner, taken in times.items():
                 start = time.perf_counter()
                 runner.run(None, feeds)
-                seconds.append(time.perf_counter() - start)
-        old, new = (1000 * statistics.median(seconds[1:]) for seconds in times.values())
+                taken.append(time.perf_counter() - start)
+        old, new = (1000 * statistics.median(taken[1:]) for taken in times.values())
         cells += [f"{old:.2f}", f"{new:.2f}", f"{new / old:.2f}"]
     return cells, new / old
 
 
 TABLES = {
-    "nodes": (nodes_row, ["Original", *PEERS, "shapewise", "onnxslim, s", "shapewise, s", "MiB before", "MiB after"]),
+    "nodes": (nodes_row, ["Original", *PEERS, "shapewise", "MiB before", "MiB after"]),
     "equality": (equality_row, ["Checker before", "After", "Same results", "Greatest error", "Control differs"]),
     "latency": (latency_row, ["Unoptimised session, ms", "After", "Ratio", "Default session, ms", "After", "Ratio"]),
 }

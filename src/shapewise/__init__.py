@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shapewise.collector import importing
 from shapewise.errors import (
     BudgetError,
     DoubtError,
@@ -142,7 +143,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(home), name)
+            with importing():
+                return getattr(importlib.import_module(home), name)
     raise AttributeError(f"module 'shapewise' has no attribute {name!r}")
 
 

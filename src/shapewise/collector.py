@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,3 +18,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """A module's objects live for good, so they go straight to the oldest generation, without being scanned."""
+    with collector_paused():
+        modules = len(sys.modules)
+        yield
+        if len(sys.modules) > modules and not gc.get_freeze_count():  # a program's own frozen objects must stay so
+            gc.freeze()
+            gc.unfreeze()

@@ -28,8 +28,8 @@ def subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[tuple[str, Graph
     for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
-        for at, graph in enumerate(attribute.graphs):
-            yield f"{attribute.name}[{at}]", graph
+        elif attribute.type == AttributeProto.GRAPHS:
+            yield from ((f"{attribute.name}[{at}]", graph) for at, graph in enumerate(attribute.graphs))
 
 
 def as_text(text: str | bytes) -> str:

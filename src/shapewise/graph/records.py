@@ -69,6 +69,11 @@ class Graph:
     proto: GraphProto | FunctionProto
     _ranks: dict[Node, int] = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the file lists the nodes in an order in which they can run."""
+        return all(node.index == at for at, node in enumerate(self.nodes))
+
     def label_of(self, node: Node) -> str:
         """A label such as `nonzero2`, for the second NonZero.
 

@@ -152,12 +152,21 @@ def _with_numpy(node: NodeProto, inputs: Sequence[Array], fact: Tensor) -> Any:
             return np.concatenate(inputs, attributes.get("axis", 1))
         case "Gather":
             return x.take(inputs[1], attributes.get("axis", 0))
+        case "Slice" if len(inputs) == len(node.input) > 2:
+            return _sliced(*inputs)
         case "ConstantOfShape":
             filler = decode(attributes["value"]).reshape(()) if "value" in attributes else np.float32(0)
             return np.broadcast_to(filler, fact.fixed_shape)
         case "Expand":
             return np.broadcast_to(x, fact.fixed_shape)
     return None
+
+
+def _sliced(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
+    index = [slice(None)] * x.ndim
+    for at, (start, end) in enumerate(zip(starts, ends)):
+        index[at if axes is None else axes[at]] = slice(start, end, None if steps is None else steps[at])
+    return x[tuple(index)]
 
 
 def _with_reference(node: NodeProto, inputs: Sequence[Array | None], opset: int) -> Any:

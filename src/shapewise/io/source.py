@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import stat
@@ -13,6 +14,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
@@ -24,6 +26,8 @@ from shapewise.io.hub import HubAddress, is_hub_address
 from shapewise.io.parse import parse_model
 from shapewise.io.protected import ProtectedFiles
 from shapewise.io.tensors import (
+    LEADING_ELEMENTS,
+    PLAIN_DTYPES,
     RAW_DATA,
     Array,
     all_tensors,
@@ -32,6 +36,7 @@ from shapewise.io.tensors import (
     drop_reference,
     extent_of,
     is_external,
+    leading_bytes,
     location_of,
 )
 from shapewise.io.traced import Traced
@@ -105,10 +110,20 @@ class Source:
         span = self.span(tensor)
         if span is None:
             return None
+        if (dtype := _dtype_as_stored(tensor, span)) is not None:
+            return np.frombuffer(span.read(), dtype).reshape(tensor.dims)
         filled = TensorProto()
         filled.CopyFrom(tensor)
         _fill(filled, span)
         return decode(filled)
+
+    def leading_bytes(self, tensor: TensorProto) -> bytes | None:
+        """Those of an external tensor's array, which is loaded only if it needs decoding."""
+        span = self.span(tensor)
+        if span is not None and (dtype := _dtype_as_stored(tensor, span)) is not None:
+            return replace(span, length=min(span.length, LEADING_ELEMENTS * dtype.itemsize)).read()
+        array = self.array(tensor)
+        return None if array is None else leading_bytes(array)
 
     def files(self) -> list[Path]:
         """The model's own file, then those of its data files that are there."""
@@ -184,6 +199,14 @@ class Source:
                 f"and tensor {tensor.name!r} ends at {offset + length:,}"
             )
         return Span(file, stamp_of(status), offset, length)
+
+
+def _dtype_as_stored(tensor: TensorProto, span: Span) -> np.dtype[Any] | None:
+    """The type of the tensor's array, if the span holds that array byte for byte."""
+    dtype = PLAIN_DTYPES.get(tensor.data_type)
+    if dtype is None or span.field != RAW_DATA or min(tensor.dims, default=0) < 0:
+        return None
+    return dtype if math.prod(tensor.dims) * dtype.itemsize == span.length else None
 
 
 def _fill(tensor: TensorProto, span: Span) -> None:

@@ -16,6 +16,7 @@ from shapewise.errors import ModelError
 Array = np.ndarray[Any, np.dtype[Any]]
 
 INLINE_BYTES = 4096  # tensors up to this size are always kept in memory
+LEADING_ELEMENTS = 32
 RAW_DATA = 9
 PACKED_FIELDS = {
     4: "float_data",
@@ -26,9 +27,13 @@ PACKED_FIELDS = {
     11: "uint64_data",
 }
 FIXED_WIDTH_FIELDS = (4, RAW_DATA, 10)  # whose payload is the same bytes as raw_data
+_NUMBERS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)  # most attributes, which are passed quickly
 
-_PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
+PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
     TensorProto.FLOAT: np.dtype("<f4"),
+    TensorProto.FLOAT16: np.dtype("<f2"),
+    TensorProto.INT8: np.dtype("i1"),
+    TensorProto.UINT8: np.dtype("u1"),
     TensorProto.INT32: np.dtype("<i4"),
     TensorProto.INT64: np.dtype("<i8"),
 }
@@ -52,6 +57,8 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 def _in_attributes(attributes: Iterable[AttributeProto], graphs: list[GraphProto]) -> Iterator[TensorProto]:
     """The attributes' own tensors. Their subgraphs are added to `graphs`."""
     for attribute in attributes:
+        if attribute.type in _NUMBERS:
+            continue
         if attribute.HasField("t"):
             yield attribute.t
         if attribute.HasField("g"):
@@ -120,7 +127,7 @@ def decode(tensor: TensorProto) -> Array:
     try:
         if dims and min(dims) < 0:  # which numpy would take as "whatever fits"
             raise ValueError("a dimension is negative")
-        dtype = _PLAIN_DTYPES.get(tensor.data_type)
+        dtype = PLAIN_DTYPES.get(tensor.data_type)
         if dtype is not None and (raw := tensor.raw_data):
             return np.frombuffer(raw, dtype).reshape(dims)
         if tensor.data_type == TensorProto.STRING:
@@ -129,6 +136,11 @@ def decode(tensor: TensorProto) -> Array:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OverflowError, MemoryError) as error:
         raise corrupt(tensor) from error
+
+
+def leading_bytes(array: Array) -> bytes:
+    """Of an array of numbers. Strings have none."""
+    return b"" if array.dtype.kind == "O" else array.flat[:LEADING_ELEMENTS].tobytes()
 
 
 def corrupt(tensor: TensorProto) -> ModelError:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.lazy import LazyModel, opset_of
+from shapewise.collector import collector_paused
 from shapewise.errors import BudgetError, ModelError, ShapewiseError, UsageError, VerificationError
 from shapewise.io.source import Source
 from shapewise.memory.budget import Budget
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization
-from shapewise.rewrite.engine.registry import select
+from shapewise.rewrite.engine.registry import load_built_in, select
 from shapewise.rewrite.engine.validity import objections
 from shapewise.rewrite.options import FIRST_OPSET, Release
 from shapewise.rewrite.passes.budget import TilingReport
@@ -31,6 +32,8 @@ _WITHOUT_WEIGHTS = """
     Slice Cast SizesFromInputs Reorder
 """
 
+load_built_in()  # every run needs the rules, and the collector is paused during this import
+
 
 def optimized(request: Request, terms: Terms | None) -> Optimization:
     if terms:
@@ -40,7 +43,12 @@ def optimized(request: Request, terms: Terms | None) -> Optimization:
     request.before.source.fetch_data_files()
     if request.quantize is not None:
         require_quantizable(request)
-    with _blaming_damage(request.before.source), working_on("Optimising"):
+    is_search = request.budget or request.quantize  # which drops one trial after another
+    with (
+        _blaming_damage(request.before.source),
+        working_on("Optimising"),
+        nullcontext() if is_search else collector_paused(),
+    ):
         request, work = run_passes(request)
     work = [_measured(request, work) if done.is_approximate else done for done in work]
     result = Optimization(request.before, work[-1].model, [done.report for done in work], request.asked)

@@ -1,3 +1,5 @@
+import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -166,3 +168,28 @@ def test_equal_shape_tensors_are_computed_once():
         graph("r = Relu(x) s = Shape(x) t = Shape(r) u = Shape<end = 1>(r) y = Concat<axis = 0>(s, t, u)"), "KnownValue"
     )
     assert sorted(operators(result)) == ["Concat", "Relu", "Shape", "Shape"]
+
+
+def test_equal_constants_share_an_initializer_unless_a_body_reads_them():
+    constants = " ".join(f"{name} = Constant<value = float[3] {{4, 5, 6}}>()" for name in "abc")
+    branches = "then_branch = t() => (float[3] p) { p = Neg(c) }, else_branch = e() => (float[3] q) { q = Abs(b) }"
+    text = f"(float[3] x, bool on) => (y, z) {{ {constants} d = Constant<value = float[3] {{4, 5, 7}}>()"
+    result = rewritten(f"{text} s = Sub(x, a) y = Mul(s, d) z = If<{branches}>(on) }}", "Constant")
+    assert operators(result) == ["Sub", "Mul", "If"]
+    assert [tensor.name for tensor in result.model.graph.initializer] == ["a", "d"]
+    assert result.applied == {"Constant": 4}
+
+
+def test_large_weights_are_compared_whole_however_they_are_stored(tmp_path):
+    first = np.arange(100_000, dtype=np.float32)
+    proto = model("(float[100000] x) => (float[100000] y) { a = Add(x, w) b = Mul(a, late) y = Sub(b, listed) }")
+    proto.graph.initializer.extend(
+        [
+            numpy_helper.from_array(first, "w"),
+            numpy_helper.from_array(np.append(first[:-1], np.float32(0)), "late"),
+            onnx.helper.make_tensor("listed", onnx.TensorProto.FLOAT, first.shape, first),
+        ]
+    )
+    onnx.save(proto, tmp_path / "model.onnx")
+    result = sw.optimize(tmp_path / "model.onnx", "DuplicateInitializer")
+    assert [node.input[1] for node in result.model.graph.node] == ["w", "late", "w"]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -11,12 +13,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from shapewise.analysis import SizedModel
+from shapewise.collector import collector_paused
 from shapewise.errors import VerificationError
+from shapewise.infer.program import Program
 from shapewise.io.source import Source
 from shapewise.results.optimization import RulesReport
 from shapewise.results.pass_report import Section
 from shapewise.rewrite.engine.declarations import correct_declarations
 from shapewise.rewrite.engine.driver import Driver, Faulty, Rewrite
+from shapewise.rewrite.engine.hoisting import hoist_constants
 from shapewise.rewrite.engine.preparation import finished, prepared
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.registry import Selection, all_rules
@@ -65,7 +70,10 @@ class Attempts:
         options: Options,
         nonempty: frozenset[str] = frozenset(),
     ) -> None:
-        self._before, self._model, self._program = before, model, prepared(model)
+        source = prepared(model)
+        is_bulk = selection.get("Constant") and "Constant" not in selection.explained
+        self._hoisted = hoist_constants(source.proto.graph) if is_bulk else 0
+        self._before, self._model, self._program = before, model, Program(source)
         self._selection, self._pricing, self._options, self._nonempty = selection, pricing, options, nonempty
 
     def best_outcome(self) -> Outcome:
@@ -84,7 +92,12 @@ class Attempts:
 
     def first_at_fault(self, outcome: Outcome, fails: Callable[[Source], bool]) -> Rewrite | None:
         """The first rewrite after which `fails` holds, by bisection. None where the model fails before any."""
-        count = bisect_left(range(len(outcome.history)), True, key=lambda limit: fails(self._run(limit).source))
+
+        def fails_after(limit: int) -> bool:
+            gc.collect()  # the last run's graph, which may hold weights
+            return fails(self._run(limit).source)
+
+        count = bisect_left(range(len(outcome.history)), True, key=fails_after)
         return outcome.history[count - 1] if count else None
 
     def _valid_outcome(self) -> Outcome:
@@ -110,7 +123,7 @@ class Attempts:
                 self._selection = self._selection.without(fault.rule, str(fault))
 
     def _invalidated(self, outcome: Outcome) -> tuple[Rewrite, str, str] | None:
-        found = objections(outcome.source.proto) if outcome.history else {}
+        found = objections(outcome.source.proto) if outcome.report.applied else {}
         if found:  # ignore objections that the original model has too
             given = objections(self._before.source.proto) if not outcome.report.corrected else {}
             found = {judge: complaint for judge, complaint in found.items() if judge not in given}
@@ -119,6 +132,7 @@ class Attempts:
                 return rewrite, judge, complaint
         return None
 
+    @collector_paused()
     def _run(self, limit: float = math.inf) -> Outcome:
         workspace = Workspace(self._program, self._options, self._nonempty)
         corrected = correct_declarations(workspace, {conflict.tensor for conflict in self._before.conflicts})
@@ -130,7 +144,7 @@ class Attempts:
         for name, reason in sorted(each for each in driver.refused if each[0] not in conclusions):
             reasons.setdefault(name, []).append(reason)
         report = RulesReport(
-            applied=dict(driver.applied),
+            applied=dict(Counter(Constant=self._hoisted) + driver.applied),
             skipped={name: "; ".join(each) for name, each in reasons.items()} | dict(self._selection.left_out),
             corrected=corrected,
             misses={name: sorted(each, key=lambda miss: -miss.matched) for name, each in driver.misses.items()},

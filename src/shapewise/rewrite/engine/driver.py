@@ -12,8 +12,9 @@ import onnx_ir as ir
 from shapewise.errors import LimitError, ShapewiseError, UndecidedError, VerificationError
 from shapewise.opkit.tensor import Undetermined
 from shapewise.results.optimization import Miss
+from shapewise.rewrite.engine.agenda import Agenda
 from shapewise.rewrite.engine.checks import check
-from shapewise.rewrite.engine.edit import Mismatch, Proposal, Refusal, Unproved, qualified_name
+from shapewise.rewrite.engine.edit import Mismatch, Proposal, Refusal, Unproved
 from shapewise.rewrite.engine.pricing import Pricing
 from shapewise.rewrite.engine.protection import Protection
 from shapewise.rewrite.engine.registry import RewriteRule, Selection, all_rules
@@ -81,7 +82,9 @@ class Driver:
         self.refused: set[tuple[str, str]] = set()  # rules, each with a reason
         self.left: dict[str, dict[ir.Node | None, str]] = {}  # by rule, the refusals of its last sweep
         self.misses: dict[str, list[Miss]] = {}
-        self._protection = Protection(all_rules())
+        protected = [rule for rule in all_rules() if rule.protects]
+        self._agenda = Agenda(selection.rules, selection.explained, protected)
+        self._protection = Protection(protected, self._agenda.may_match)
 
     def run(self) -> None:
         for scope in self.workspace.scopes.values():
@@ -105,6 +108,7 @@ class Driver:
         before = len(self.history)
         self.misses |= {rule.name: [] for rule in rules if rule.name in self.selection.explained}
         self.left |= {rule.name: {} for rule in rules}
+        self._agenda.choose(rules)
         self._sweep(self.workspace.scopes[self.workspace.model.graph], rules)
         return len(self.history) > before
 
@@ -127,20 +131,20 @@ class Driver:
     def _sweep(self, scope: Scope, rules: list[RewriteRule]) -> None:
         """Try the rules at each node, in running order, and then the rules for the whole graph."""
         proposal = Proposal(self.workspace, scope)
-        by_operator: dict[str, list[RewriteRule]] = {}
         for node in list(scope.graph):
             if not proposal.edit.is_live(node):
                 continue
-            name = qualified_name(node)
-            if name not in by_operator:
-                by_operator[name] = [r for r in rules if not r.whole_graph and (name in r.op_types or not r.op_types)]
-            if not any(self._try(rule, proposal, node) for rule in by_operator[name]):
+            for rule in self._agenda.visit(node):
+                if self._try(rule, proposal, node):
+                    break
+            else:
                 for _, body in bodies_of(node):
                     if body in self.workspace.scopes:
                         self._sweep(self.workspace.scopes[body], rules)
+                proposal.passed.add(node)
         self.workspace.sweep()
         for rule in rules:
-            if rule.whole_graph and self._try(rule, proposal, None):
+            if rule.whole_graph and self._agenda.is_due(rule, scope.graph) and self._try(rule, proposal, None):
                 self.workspace.sweep()
 
     def _try(self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None) -> bool:
@@ -155,6 +159,7 @@ class Driver:
         except Refusal as refusal:
             self.refused.add((rule.name, str(refusal)))
             self.left[rule.name][node] = str(refusal)
+            self._agenda.try_again(rule, node)
             matched, reason = proposal.matched, str(refusal)
         except Exception as error:
             if excuse := excuse_for(rule, error):  # it may have come halfway through a change to the graph
@@ -168,7 +173,8 @@ class Driver:
         self, rule: RewriteRule, proposal: Proposal, node: ir.Node, place: str | None
     ) -> tuple[int, str | None]:
         """Apply the first accepted match. Returns the number of nodes matched, and why none applied, if so."""
-        matcher, declined = Matcher(proposal.edit), None
+        matcher = Matcher(proposal.edit) if rule.name in self.misses else Matcher(proposal.edit, self._agenda.may_match)
+        declined = None
         for match in matcher.matches(rule.roots, node):
             if (reason := self._propose(rule, proposal, node, place, match)) is None:
                 return len(match.nodes), None
@@ -181,7 +187,7 @@ class Driver:
         """Call the rule's function, and commit what it returns. Gives the reason if nothing came of it."""
         hint = f"{rule.name}Pattern_{place}" if place else rule.name
         is_exact, is_named = rule.name in self.selection.exact, rule.name in self.selection.named
-        proposal.begin(hint, len(match.nodes) if match else 1, keeps_every_bit=is_exact, is_named=is_named)
+        proposal.begin(hint, len(match.nodes) if match else 1, is_exact, is_named)
         try:
             if match is not None:
                 self._protection.guard_match(rule, proposal, match)
@@ -190,12 +196,15 @@ class Driver:
                 result = rule.function(proposal.edit) if node is None else rule.function(proposal.edit, node)
             if result is None:
                 return "its own conditions do not hold"
+            self._agenda.try_again(rule, node)
             self._accept(rule, proposal, node, _as_replacements(rule, node, match, result))
         except (Mismatch, Undetermined, UndecidedError) as reason:
             return str(reason)
         except LimitError:
             raise Unproved("its result is right, since a formula is too long") from None
         finally:
+            if proposal.is_provisional:
+                self._agenda.try_again(rule, node)
             discard(proposal)
         self.history.append(Rewrite(rule, place))
         return None
@@ -220,11 +229,21 @@ class Driver:
         # New nodes go before the current node. That keeps the graph sorted only if they replace that node.
         may_be_out_of_order = bool(proposal.nodes) and (len(rule.roots) > 1 or (node is None and not rule.is_built_in))
         may_be_out_of_order |= not rule.is_built_in and _reads_other_values(proposal, replacements, dead)
-        remove_unread(proposal, commit(proposal, node, replacements))
+        self._commit(proposal, node, replacements)
         if may_be_out_of_order and not put_in_order(proposal):
             complaint = f"rule {rule.name} is wrong: its result has a cycle"
             raise Faulty(rule, _as_our_fault(complaint)) if _is_forgiven(rule) else VerificationError(complaint)
         self.applied[rule.name] += len(replacements) if node is None else 1
+
+    def _commit(self, proposal: Proposal, node: ir.Node | None, replacements: Replacements) -> None:
+        is_nonempty_new = proposal.scope.nonempty is not proposal.nonempty_before
+        if proposal.inlined is not None or is_nonempty_new or self.workspace.all_ones != proposal.all_ones_before:
+            self._agenda.forget_misses()
+        changed = [*proposal.nodes, *proposal.rewired, *(use.node for old in replacements for use in old.uses())]
+        read = [*replacements.values(), *(value for each in proposal.nodes for value in each.inputs)]
+        read += [value for each in proposal.rewired.values() for value in each.inputs.values()]
+        released = remove_unread(proposal, commit(proposal, node, replacements))
+        self._agenda.record_change(changed, [*read, *released])
 
 
 def _reads_other_values(proposal: Proposal, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:

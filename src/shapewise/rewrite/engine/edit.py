@@ -59,12 +59,20 @@ class Proposal:
     def __init__(self, workspace: Workspace, scope: Scope) -> None:
         self.workspace, self.scope = workspace, scope
         self.edit = Edit(self)
+        self.passed: set[ir.Node] = set()  # the nodes that this sweep has left behind
         self.begin("", 0)
+        self.clear()
 
-    def begin(self, hint: str, matched: int, *, keeps_every_bit: bool = False, is_named: bool = False) -> None:
+    def begin(self, hint: str, matched: int, keeps_every_bit: bool = False, is_named: bool = False) -> None:
         """`hint` is the stem of new values' names, and `matched` counts the nodes of the rule's pattern."""
-        self.hint, self.matched, self.keeps_every_bit = hint, matched, keeps_every_bit
-        self.is_named = is_named
+        self.hint, self.matched = hint, matched
+        self.keeps_every_bit, self.is_named = keeps_every_bit, is_named
+        self.is_provisional = False  # the rule must see this node again in the next sweep, even if nothing changes
+        self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
+        self.all_ones_before = self.workspace.all_ones  # likewise
+
+    def clear(self) -> None:
+        """Hold nothing, once the proposal has been committed or dropped."""
         self.nodes: dict[ir.Node, Applied | None] = {}
         self.rewired: dict[ir.Node, Rewiring] = {}
         self.failures: dict[ir.Node, str] = {}  # why a new node cannot run
@@ -72,8 +80,6 @@ class Proposal:
         self.stored: dict[Hashable, ir.Value] = {}
         self.evaluated: set[ir.Value] = set()  # old values whose replacements come from running their own nodes
         self.after: ir.Value | None = None
-        self.nonempty_before = self.scope.nonempty  # to go back to, if the proposal is dropped
-        self.all_ones_before = self.workspace.all_ones  # likewise
         self.inlined: ir.Graph | None = None  # a body of the current node, whose nodes replace it
 
 
@@ -183,6 +189,12 @@ class Edit:
             raise Refusal(MISSING_WEIGHTS)
         return array
 
+    def leading_bytes(self, value: ir.Value) -> bytes:
+        """The start of a constant's data, which tells most weights apart without loading them."""
+        if (found := self._workspace.leading_bytes(value)) is None:
+            raise Refusal(MISSING_WEIGHTS)
+        return found
+
     def may_round(self, value: ir.Value) -> bool:
         """Whether its last bits may change: no Floor, comparison or the like depends on them."""
         is_float = self.fact(value).dtype not in (*INTEGERS, BOOL)
@@ -196,6 +208,12 @@ class Edit:
     def is_live(self, node: ir.Node | None) -> bool:
         """Whether it is still a node of this graph."""
         return node is not None and node.graph is self._scope.graph and node not in self._workspace.removed
+
+    def comes_earlier(self, node: ir.Node) -> bool:
+        """Whether it is sure to run before the node that is being rewritten. The next sweep may know more."""
+        is_passed = node in self._proposal.passed
+        self._proposal.is_provisional |= not is_passed
+        return is_passed
 
     def has_one_use(self, value: ir.Value) -> bool:
         """Whether one node alone reads it, and it is no graph output: it then goes when that node does."""
@@ -223,6 +241,7 @@ class Edit:
 
     def remembered(self, key: Hashable, value: Any) -> Any:
         """The first value given for this key in the current pass over the graph, which goes in running order."""
+        self._proposal.is_provisional = True
         return self.memory.setdefault(key, value)
 
     # Proposals
@@ -293,7 +312,7 @@ class Edit:
             return known
         if array.dtype.kind == "O":
             return self.store_tensor(ir.serde.TensorProtoTensor(numpy_helper.from_array(array)), key)
-        return self.store_tensor(ir.tensor(np.array(array, order="C")), key)
+        return self.store_tensor(ir.Tensor(np.array(array, order="C")), key)
 
     def store_tensor(self, tensor: ir.TensorProtocol, key: Hashable = None, stem: str = "weight") -> ir.Value:
         """A constant whose data need not be loaded."""

@@ -16,6 +16,7 @@ from shapewise.dims import Size
 from shapewise.graph.dtypes import BOOL, INT64
 from shapewise.graph.metadata import write_entries
 from shapewise.graph.records import Graph, Node
+from shapewise.infer.program import Program
 from shapewise.io.source import Source
 from shapewise.opkit.tensor import Tensor
 from shapewise.opkit.trace import Trace
@@ -48,7 +49,8 @@ class Editor(Edit):
 
     @cached_property
     def _workspace(self) -> Workspace:  # type: ignore[override]
-        return Workspace(prepared(self._model), Options(), records=self._model.program.graph, trace=self._trace)
+        program = Program(prepared(self._model))
+        return Workspace(program, Options(), records=self._model.program.graph, trace=self._trace)
 
     @cached_property
     def _scope(self) -> Scope:  # type: ignore[override]
@@ -176,13 +178,12 @@ class Editor(Edit):
         self._loose.append(old)
 
     def _commit(self) -> None:
-        proposal, hint = self._proposal, self._proposal.hint
         if self._anchor is None and len(self.graph):
             self.place_after(self.graph[-1].outputs[0])
         named = {old.name or "": new for old, new in self._replacements.items() if new}
-        self._loose += commit(proposal, self._anchor, self._replacements)
+        self._loose += commit(self._proposal, self._anchor, self._replacements)
         self._scope.named.update(named)
-        self._replacements, proposal.hint = {}, hint
+        self._replacements = {}
 
     # What changes on purpose
 

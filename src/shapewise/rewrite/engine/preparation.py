@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from shapewise.analysis import SizedModel
 from shapewise.graph.build import opsets_of
 from shapewise.graph.metadata import subgraphs
-from shapewise.infer.program import Program
+from shapewise.io.source import Source
 from shapewise.io.tensors import all_tensors, extent_of, is_external, location_of
 from shapewise.rewrite.engine.names import Names, defined_in, graphs_in
 from shapewise.rewrite.engine.surgery import is_read
@@ -21,12 +21,12 @@ _STALE_KEYS = ("onnx_light.", "shapewise.")  # what they say of costs and buffer
 _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be an input
 
 
-def prepared(model: SizedModel) -> Program:
+def prepared(model: SizedModel) -> Source:
     """A copy that onnx_ir can hold without loss. Only the model's source is read, so a lazy analysis stays lazy."""
     proto = plain_copy(model.source.proto)
     _copy_captured_outputs(proto)
     _protect_side_tensors(proto)
-    return Program(replace(model.source, proto=proto))
+    return replace(model.source, proto=proto)
 
 
 def plain_copy(original: ModelProto) -> ModelProto:

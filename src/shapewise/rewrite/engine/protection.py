@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Mismatch, Proposal, qualified_name
 from shapewise.rewrite.engine.registry import RewriteRule
 from shapewise.rewrite.order import Stage
-from shapewise.rewrite.pattern.matcher import Match, Matcher
+from shapewise.rewrite.pattern.matcher import Filter, Match, Matcher
 
 _LONGEST_TAIL = 2  # optional nodes at the end of a pattern, such as a norm's scale and bias
 
 
 class Protection:
-    def __init__(self, rules: Iterable[RewriteRule]) -> None:
-        self._rules = [rule for rule in rules if rule.protects]
+    def __init__(self, rules: Sequence[RewriteRule], may_match: Filter) -> None:
+        self._rules, self._may_match = rules, may_match
 
     def guard_match(self, rule: RewriteRule, proposal: Proposal, match: Match) -> None:
         """Raises Mismatch, before any weight is read, where a match holds a region's last node and nodes after it."""
@@ -40,8 +40,8 @@ class Protection:
 
     def _regions(self, proposal: Proposal, last: ir.Node) -> Iterator[tuple[RewriteRule, Match]]:
         for owner in self._rules:
-            if qualified_name(last) in owner.op_types:
-                matcher = Matcher(proposal.edit, ignoring=proposal.nodes)
+            if qualified_name(last) in owner.op_types and self._may_match(owner.roots[0], last.outputs[0]):
+                matcher = Matcher(proposal.edit, self._may_match, ignoring=proposal.nodes)
                 if region := next(matcher.matches(owner.roots, last), None):
                     yield owner, region
 

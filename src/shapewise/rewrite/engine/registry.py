@@ -87,13 +87,13 @@ def rewrite_rule(name: str, *op_types: str | Pattern, trades: bool = False) -> _
     the value that replaces the node's output (one for each root, where there are several), a mapping from old values
     to new, or None to leave the place alone. With `trades`, cost decides whether it applies.
     """
-    _load_built_in()  # so that their names are taken
+    load_built_in()  # so that their names are taken
     return _registering(name, op_types, trades=trades)
 
 
 def rewrite_pass(name: str) -> _Registering:
     """Register a pass over each whole graph. It takes an `Edit`, and returns a mapping from old values to new."""
-    _load_built_in()
+    load_built_in()
     return _registering(name, (), whole_graph=True)
 
 
@@ -106,7 +106,7 @@ def rule(name: str, *triggers: str | Pattern, default: bool = True, **marks: Any
 
 
 @cache
-def _load_built_in() -> None:
+def load_built_in() -> None:
     rules = importlib.import_module("shapewise.rewrite.rules")
     for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
         importlib.import_module(module.name)
@@ -116,7 +116,7 @@ def _load_built_in() -> None:
 
 def all_rules() -> list[RewriteRule]:
     """In the order in which they are tried."""
-    _load_built_in()
+    load_built_in()
     own = [each for name, each in REGISTERED.items() if name not in STAGES]
     return sorted([*(REGISTERED[name] for name in STAGES), *own], key=lambda each: each.stage)
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from google.protobuf.message import Message
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import AttributeProto, GraphProto, ModelProto, TypeProto, ValueInfoProto, helper
 
 from shapewise.graph.metadata import write_entries
@@ -17,6 +18,7 @@ _TOKEN = "\0stand-in "
 _TYPE_KEY = f"{_TOKEN}type"
 _SPARSE_INITIALIZER = "StandInForSparseInitializer"
 _SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
+_TYPES = (AttributeProto.TYPE_PROTO, AttributeProto.TYPE_PROTOS)
 
 
 class StandIns:
@@ -41,7 +43,7 @@ class StandIns:
             for attribute in (each for node in graph.node for each in node.attribute if _is_unsupported(each)):
                 token = self._token(attribute.SerializeToString())
                 attribute.CopyFrom(helper.make_attribute(attribute.name, token))
-        for message, field in _text_fields(model):
+        for message, field in () if _is_all_utf8(model) else _text_fields(model):
             if isinstance(text := getattr(message, field.name), bytes):  # how protobuf hands over what is not UTF-8
                 setattr(message, field.name, self._token(text))
 
@@ -80,9 +82,27 @@ def _holds_map(kind: TypeProto) -> bool:
 
 
 def _is_unsupported(attribute: AttributeProto) -> bool:
-    if attribute.type == AttributeProto.STRINGS:
+    if (kind := attribute.type) == AttributeProto.STRINGS:
         return any(text.decode(errors="replace").encode() != text for text in attribute.strings)
-    return attribute.type in _SPARSE or any(map(_holds_map, (attribute.tp, *attribute.type_protos)))
+    return kind in _SPARSE or (kind in _TYPES and any(map(_holds_map, (attribute.tp, *attribute.type_protos))))
+
+
+def _is_all_utf8(model: ModelProto) -> bool:
+    try:
+        _strict_model().FromString(model.SerializeToString())
+    except (DecodeError, EncodeError, ValueError):  # or it is over 2 GB
+        return False
+    return True
+
+
+@cache
+def _strict_model() -> type[Message]:
+    """ModelProto in proto3, whose parser checks every string, many times faster than a walk in Python."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
+    file.syntax = "proto3"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(ModelProto.DESCRIPTOR.full_name))
 
 
 @cache

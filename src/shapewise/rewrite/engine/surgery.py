@@ -40,7 +40,8 @@ def discard(proposal: Proposal) -> None:
     """Undo a proposal: its nodes already count as consumers of their inputs."""
     proposal.scope.nonempty = proposal.nonempty_before
     proposal.workspace.all_ones = proposal.all_ones_before
-    if not (proposal.nodes or proposal.stored or proposal.rewired):
+    if not (proposal.nodes or proposal.stored or proposal.rewired or proposal.evaluated):
+        proposal.after = proposal.inlined = None
         return
     workspace = proposal.workspace
     for node in proposal.nodes:
@@ -48,7 +49,7 @@ def discard(proposal: Proposal) -> None:
     for value in (*proposal.stored.values(), *(value for node in proposal.nodes for value in node.outputs)):
         workspace.names.release(value.name)
         workspace.forget(value)
-    proposal.begin("", proposal.matched)
+    proposal.clear()
 
 
 def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacements) -> list[ir.Value]:
@@ -85,7 +86,8 @@ def commit(proposal: Proposal, anchor: ir.Node | None, replacements: Replacement
         while old.is_graph_output():
             graph.outputs[graph.outputs.index(old)] = new
     loose += [*replacements, *(node.outputs[0] for node in proposal.nodes)]
-    proposal.begin("", proposal.matched)
+    proposal.begin(proposal.hint, proposal.matched)
+    proposal.clear()
     return loose
 
 
@@ -106,6 +108,7 @@ def put_in_order(proposal: Proposal) -> bool:
     """Sort the graph topologically. False where it has a cycle."""
     proposal.workspace.sweep()
     proposal.edit.memory.clear()  # what came earlier may now come later
+    proposal.passed.clear()
     try:
         proposal.scope.graph.sort()
     except ValueError:
@@ -181,10 +184,10 @@ def _insert(proposal: Proposal, anchor: ir.Node | None) -> None:
             node.name = proposal.workspace.names.fresh(f"{anchor.name.rpartition('/')[0]}/{node.op_type}")
 
 
-def remove_unread(proposal: Proposal, values: Iterable[ir.Value]) -> None:
+def remove_unread(proposal: Proposal, values: Iterable[ir.Value]) -> list[ir.Value]:
+    """Remove the nodes that only these values needed. Returns every value that may have lost a consumer."""
     pending = list(values)
-    while pending:
-        value = pending.pop()
+    for value in pending:
         node = value.producer()
         if node is None:
             if value.is_initializer() and not value.is_graph_input() and value.graph is not None:
@@ -192,6 +195,7 @@ def remove_unread(proposal: Proposal, values: Iterable[ir.Value]) -> None:
         elif node.graph is not None and node not in proposal.workspace.removed and not any(map(is_read, node.outputs)):
             pending += _detach(node)
             proposal.workspace.removed.add(node)
+    return pending
 
 
 def _detach(node: ir.Node) -> list[ir.Value]:

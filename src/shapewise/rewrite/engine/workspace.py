@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from shapewise.analysis import Roles
 from shapewise.analysis.derivation import first_derivation
@@ -28,6 +28,7 @@ from shapewise.infer.one_node import Applied, OneNode
 from shapewise.infer.program import Program
 from shapewise.infer.stored import array_tensor
 from shapewise.infer.walk import Shared
+from shapewise.io.tensors import leading_bytes
 from shapewise.opkit.tensor import Fact, Tensor
 from shapewise.opkit.trace import Clause, Trace
 from shapewise.rewrite.engine.names import Names
@@ -39,6 +40,7 @@ from shapewise.rewrite.options import Options
 
 NO_FACT = Tensor(UNDEFINED, None)
 SMALL_BYTES = 4096
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _LITERALS = {
     **dict.fromkeys((ir.AttributeType.INT, ir.AttributeType.INTS), INT64),
     **dict.fromkeys((ir.AttributeType.FLOAT, ir.AttributeType.FLOATS), FLOAT),
@@ -65,12 +67,14 @@ class Scope:
         )
 
 
-def bodies_of(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.name, attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from ((f"{attribute.name}[{at}]", graph) for at, graph in enumerate(attribute.as_graphs()))
+def bodies_of(node: ir.Node) -> list[tuple[str, ir.Graph]]:
+    bodies = []
+    for name, attribute in node.attributes.data.items():
+        if (kind := attribute.type) is _GRAPH:
+            bodies.append((name, attribute.as_graph()))
+        elif kind is _GRAPHS:
+            bodies += [(f"{name}[{at}]", graph) for at, graph in enumerate(attribute.as_graphs())]
+    return bodies
 
 
 def _values_of(graph: ir.Graph) -> list[ir.Value]:
@@ -86,12 +90,19 @@ def _constant_value(node: ir.Node) -> ir.TensorProtocol | None:
     """A Constant's value. onnx_ir's own way would rename a tensor inside the proto, and cannot write strings again."""
     (attribute,) = node.attributes.values()
     if attribute.type == ir.AttributeType.TENSOR:
-        return attribute.as_tensor()
+        return cast(ir.TensorProtocol, attribute.value)  # `as_tensor` tests a protocol, which is very slow
     if attribute.type not in _LITERALS or attribute.name != f"value_{attribute.type.name.lower()}":
         return None
     listed = list(attribute.value) if attribute.name.endswith("s") else [attribute.value]
     shape = [len(listed)] if attribute.name.endswith("s") else []
     return ir.serde.TensorProtoTensor(helper.make_tensor("", _LITERALS[attribute.type], shape, listed))
+
+
+def _as_stored(tensor: ir.TensorProtocol | None) -> TensorProto | None:
+    """For a tensor from the file. Only Source knows where an external one is, and whether it may be opened."""
+    if isinstance(tensor, ir.ExternalTensor):
+        return ir.serde.serialize_tensor(tensor)
+    return tensor.raw if isinstance(tensor, ir.serde.TensorProtoTensor) else None
 
 
 def _without_dead_nodes(program: Program) -> Program:
@@ -143,8 +154,11 @@ class Workspace:
         self.loaded_graphs: dict[Graph, ir.Graph] = {}
         if records:
             self._match(self.model.graph, records, ChainMap())
-        self.model.graph.sort()
-        self._unshadow(self.model.graph, frozenset())
+        has_bodies = len(self.scopes) > 1
+        if has_bodies or not program.graph.is_sorted:
+            self.model.graph.sort()
+        if has_bodies:
+            self._unshadow(self.model.graph, frozenset())
         for scope in self._unwalked:
             self._walk_node_by_node(scope)
 
@@ -190,7 +204,7 @@ class Workspace:
         if trace is None:
             self._unwalked.append(scope)
         else:
-            scope.decide_anywhere, scope.known = trace.decide, sorted(trace.known, key=str)
+            scope.decide_anywhere, scope.known = cache(trace.decide), sorted(trace.known, key=str)
             self.facts.update(
                 (value, fact) for value in _values_of(graph) if (fact := trace.facts.get(value.name or ""))
             )
@@ -321,15 +335,20 @@ class Workspace:
         if (known := self._small_arrays.get(value)) is not None:
             return known
         tensor = self.tensor_of(value)
-        if isinstance(tensor, ir.serde.TensorProtoTensor):
-            array = self.program.source.array(tensor.raw)
-        elif isinstance(tensor, ir.ExternalTensor):  # only Source knows where it is, and whether it may be opened
-            array = self.program.source.array(ir.serde.serialize_tensor(tensor))
+        if (proto := _as_stored(tensor)) is not None:
+            array = self.program.source.array(proto)
         else:
             array = None if tensor is None else np.asarray(tensor.numpy())
         if array is not None and array.nbytes <= SMALL_BYTES:
             self._small_arrays[value] = array
         return array
+
+    def leading_bytes(self, value: ir.Value) -> bytes | None:
+        """None where `array_of` is."""
+        if isinstance(tensor := self.tensor_of(value), ir.ExternalTensor):
+            return self.program.source.leading_bytes(ir.serde.serialize_tensor(tensor))
+        array = self.array_of(value)
+        return None if array is None else leading_bytes(array)
 
     def fact_of(self, value: ir.Value) -> Fact:
         if value not in self.facts:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Final
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.sizes import Asked
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import symbols_of
 from shapewise.memory.budget import ARENA, Budget
@@ -16,8 +15,6 @@ from shapewise.results.optimization import TiledRegion
 from shapewise.results.pass_report import Report, Section, grouped, nonempty_notes
 from shapewise.results.unknown_names import named_as
 from shapewise.rewrite.memory.pattern import has_memory_pattern, without_memory_pattern
-from shapewise.rewrite.memory.search import Trial, cheapest_that_fits
-from shapewise.rewrite.memory.tiled import Tiled
 from shapewise.rewrite.request import Done, Request
 from shapewise.units import counted, in_bytes
 
@@ -32,17 +29,16 @@ _COLUMNS: Final = (
 _NO_PATTERN = "The nodes now lie in an If. There onnxruntime has no memory pattern, which would hold the tensors twice."
 
 
-@working_on("Tiling to meet the memory budget")
-def _tiled(whole: Tiled, budget: Budget, asked: Asked) -> Trial:
-    return cheapest_that_fits(whole, budget, asked)
-
-
 def tile_to_budget(model: SizedModel, request: Request) -> Done | None:
     """Raises BudgetError where tiling is not enough."""
     if (budget := request.budget) is None:
         return None
+    from shapewise.rewrite.memory.search import cheapest_that_fits  # these take long to import
+    from shapewise.rewrite.memory.tiled import Tiled
+
     whole = Tiled(named_as(request.before, model), request.sizes, reserves_outputs=budget.runtime != ARENA)
-    tiled, needed, _ = _tiled(whole, budget, request.asked)
+    with working_on("Tiling to meet the memory budget"):
+        tiled, needed, _ = cheapest_that_fits(whole, budget, request.asked)
     extra_work = tiled.work_beyond(whole) if isinstance(known_part(whole.sized.flops), int) else None
     report = TilingReport(budget, needed, tiled.regions, tiled.nonempty, extra_work, has_memory_pattern(tiled.model))
     long = {name for region in tiled.regions if region.halo for name in symbols_of(region.along)}

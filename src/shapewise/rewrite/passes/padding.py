@@ -36,6 +36,8 @@ def skip_padding(model: SizedModel, request: Request) -> Done | None:
     advises = request.options.runtime != ONNXRUNTIME and request.selection.get("Attention")
     if not (advises or request.selection.get(RULE)):
         return None
+    if not any(len(request.before.shape(name) or ()) == 2 for name in request.before.inputs):
+        return None  # nothing can be a mask, and finding the roles takes time
     batch = None
     try:
         batch = _padded_batch(model, request)

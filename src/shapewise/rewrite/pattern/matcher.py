@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -16,9 +16,14 @@ from shapewise.rewrite.pattern import terms
 from shapewise.rewrite.pattern.schemas import default_of
 
 COMMUTATIVE = frozenset(["Add", "Mul", "And", "Or", "Xor", "Equal"])
-_EITHER_ORDER = COMMUTATIVE | {"Max", "Min", "Sum"}
+EITHER_ORDER = COMMUTATIVE | {"Max", "Min", "Sum"}
 
 _Captures: TypeAlias = Mapping[object, Any]  # by name; the node behind an Output stands under its Call
+Filter: TypeAlias = Callable[[terms.Pattern | None, ir.Value | None], bool]  # a quick test that rules most ways out
+
+
+def _always(term: terms.Pattern | None, value: ir.Value | None) -> bool:
+    return True
 
 
 class Match(NamedTuple):
@@ -38,8 +43,9 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, edit: Edit, ignoring: Container[ir.Node] = ()) -> None:
+    def __init__(self, edit: Edit, may_match: Filter = _always, ignoring: Container[ir.Node] = ()) -> None:
         """`ignoring` are nodes that do not count as consumers: those that are only proposed."""
+        self._may_match = may_match
         self._edit, self._graphs, self._ignored = edit, (edit.graph, None), ignoring
         self.nearest: tuple[int, str, tuple[object, ...]] = -1, "", ()  # nodes matched, a reason, and its arguments
 
@@ -112,7 +118,8 @@ class Matcher:
     def _either(self, term: terms.Either, value: ir.Value, match: Match) -> Iterator[Match]:
         if self._can_end(term, value, match):
             for option in term.options:
-                yield from self._value(option, value, match)
+                if self._may_match(option, value):
+                    yield from self._value(option, value, match)
 
     def _can_end(self, term: terms.Pattern, value: ir.Value, match: Match) -> bool:
         wanted, node = term.last_operators, value.producer()
@@ -146,9 +153,10 @@ class Matcher:
         if len(inputs) > len(term.inputs) and not term.is_open_ended and any(inputs[len(term.inputs) :]):
             self.miss(found, "the {} that makes {} has more than {} inputs", node, value, len(term.inputs))
             return
-        yield from self._inputs(term, node, inputs, 0, found)
-        if len(inputs) == 2 and node.op_type in _EITHER_ORDER and term.inputs and inputs[0] is not inputs[1]:
-            yield from self._inputs(term, node, inputs[::-1], 0, found)
+        may_swap = len(inputs) == 2 and node.op_type in EITHER_ORDER and term.inputs and inputs[0] is not inputs[1]
+        for order in (inputs, inputs[::-1]) if may_swap else (inputs,):
+            if all(map(self._may_match, term.inputs, order)):
+                yield from self._inputs(term, node, order, 0, found)
 
     def _inputs(
         self, term: terms.Call, node: ir.Node, inputs: Sequence[ir.Value | None], at: int, match: Match

@@ -6,10 +6,9 @@ import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.engine.structure import attribute_bytes
+from shapewise.rewrite.engine.structure import are_computed_alike
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import bodies_of
-from shapewise.rewrite.pattern.matcher import COMMUTATIVE
 from shapewise.rewrite.rules.operands import input_at
 
 
@@ -39,17 +38,20 @@ def identity(edit: Edit, node: ir.Node) -> ir.Value | None:
 @rule("CommonSubexpression")
 def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
     """Merge two nodes that have the same operator, inputs and attributes."""
-    inputs = frozenset(node.inputs) if node.op_type in COMMUTATIVE and edit.opset >= 7 else tuple(node.inputs)
-    wanted = tuple(bool(value.name) for value in node.outputs)
-    alike: list[ir.Node] = edit.remembered(("node", node.op_identifier(), inputs, wanted), [])
-    if not node.inputs or (alike and (any(bodies_of(node)) or not is_repeatable(edit, node))):
-        return None
-    for other in alike:
-        has_same_inputs = edit.is_live(other) and set(other.inputs) == set(node.inputs)
-        if has_same_inputs and attribute_bytes(other) == attribute_bytes(node):
+    uses = min((value.uses() for value in node.inputs if value is not None), key=len, default=())
+    for other, _ in uses if len(uses) > 1 else ():
+        if other is node or other.op_type != node.op_type or not _is_twin(edit, node, other):
+            continue
+        if edit.is_live(other) and is_repeatable(edit, node) and edit.comes_earlier(other):
             return {old: new for old, new in zip(node.outputs, other.outputs) if old.name}
-    alike.append(node)
     return None
+
+
+def _is_twin(edit: Edit, node: ir.Node, other: ir.Node) -> bool:
+    if edit.opset < 7 and node.inputs != other.inputs:  # broadcasting then goes one way
+        return False
+    wanted, given = ([bool(value.name) for value in each.outputs] for each in (node, other))
+    return wanted == given != [] and are_computed_alike(node.outputs[0], other.outputs[0])
 
 
 @rule("KnownBranch", "If")

@@ -35,9 +35,10 @@ def _inputs(nodes: Iterable[ir.Node]) -> list[ir.Value]:
 
 
 def _is_computable(edit: Edit, node: ir.Node) -> bool:
-    kept: set[ir.Node] = edit.remembered("computable", set())
-    if not all(value is None or edit.is_constant(value) or value.producer() in kept for value in node.inputs):
-        return False
+    kept = edit.memory.get("computable", ())
+    for value in node.inputs:
+        if not (value is None or edit.is_constant(value) or value.producer() in kept):
+            return False
     inputs, outputs = list(map(edit.fact, _inputs([node]))), list(map(edit.fact, node.outputs))
     if node.domain or node.graph is not edit.graph or not inputs or not has_kernel(node.op_type, inputs, outputs):
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from hashlib import sha256
 from typing import cast
 
@@ -25,31 +25,39 @@ def dead_code(edit: Edit) -> Replacements:
 @rule("DuplicateInitializer", whole_graph=True)
 def duplicate_initializer(edit: Edit) -> Replacements:
     """Keep one copy of weights that are equal."""
-    alike: dict[Hashable, list[ir.Value]] = {}
-    for value in edit.initializers:
-        if edit.is_constant(value) and not value.is_graph_output():
-            alike.setdefault((edit.fact(value).dtype, edit.fact(value).dims), []).append(value)
-    replacements: Replacements = {}
-    missing = None
-    for values in (values for values in alike.values() if len(values) > 1):
-        first: dict[Hashable, ir.Value] = {}
-        for value in values:
-            try:
-                original = first.setdefault(_digest(edit, value), value)
-            except Refusal as refusal:
-                missing = refusal
-                continue
-            if original is not value and is_read(value):
-                replacements[value] = original
-    if missing and not replacements:
-        raise missing
+    refusals: list[Refusal] = []
+
+    def split(groups: Iterable[list[ir.Value]], key: Callable[[Edit, ir.Value], Hashable]) -> list[list[ir.Value]]:
+        parts: dict[Hashable, list[ir.Value]] = {}
+        for at, group in enumerate(groups):
+            for value in group:
+                try:
+                    parts.setdefault((at, _kept(edit, value, key)), []).append(value)
+                except Refusal as refusal:
+                    refusals.append(refusal)
+        return [part for part in parts.values() if len(part) > 1]
+
+    alike = [[value for value in edit.initializers if edit.is_constant(value) and not value.is_graph_output()]]
+    for key in (_type_and_shape, Edit.leading_bytes, _digest):  # the cheapest first
+        alike = split(alike, key)
+    replacements: Replacements = {value: first for first, *others in alike for value in others if is_read(value)}
+    if refusals and not replacements:
+        raise refusals[-1]
     return replacements
 
 
+def _kept(edit: Edit, value: ir.Value, key: Callable[[Edit, ir.Value], Hashable]) -> Hashable:
+    """Kept with the value, so that a weight is read once and not in every sweep."""
+    notes = value.meta
+    if key.__name__ not in notes:
+        notes[key.__name__] = key(edit, value)
+    return cast(Hashable, notes[key.__name__])
+
+
+def _type_and_shape(edit: Edit, value: ir.Value) -> Hashable:
+    return edit.fact(value).dtype, edit.fact(value).dims
+
+
 def _digest(edit: Edit, value: ir.Value) -> Hashable:
-    """Kept with the value, so that a weight is read once and not in every pass."""
-    if "digest" not in value.meta:
-        array = np.asarray(edit.constant(value))
-        is_text = array.dtype.kind == "O"
-        value.meta["digest"] = content_of(array) if is_text else sha256(array.reshape(-1).view("u1").data).digest()
-    return cast(Hashable, value.meta["digest"])
+    array = np.asarray(edit.constant(value))
+    return content_of(array) if array.dtype.kind == "O" else sha256(array.reshape(-1).view("u1").data).digest()

@@ -26,19 +26,28 @@ def transpose_chain(edit: Edit, node: ir.Node, first: ir.Node, x: ir.Value) -> i
 
 def _origins(edit: Edit, node: ir.Node) -> dict[int, int] | None:
     """For each output axis whose size is not 1, in order, its input axis. None where axes are merged or split."""
-    known = edit.index_map(node)
-    if known.inputs[0] is None or known.outputs[0] is None:
+    if not _has_as_many_long_axes(edit, node):
         return None
-    axes = [axis for axis, size in enumerate(known.outputs[0]) if size != 1]
+    known, axes = edit.index_map(node), _long_axes(edit, node.outputs[0])
     origins = {axis: source for axis in axes if (source := known.source_axis(axis)) is not None}
-    return origins if len(origins) == len(axes) == sum(size != 1 for size in known.inputs[0]) else None
+    return origins if len(origins) == len(axes) else None
+
+
+def _long_axes(edit: Edit, value: ir.Value | None) -> list[int]:
+    return [axis for axis, size in enumerate(edit.fact(value).shape) if size != 1]
+
+
+def _has_as_many_long_axes(edit: Edit, node: ir.Node) -> bool:
+    values = node.inputs[0], node.outputs[0]
+    is_known = all(edit.fact(value).dims is not None for value in values)
+    return is_known and len({len(_long_axes(edit, value)) for value in values}) == 1
 
 
 @rule("TransposeUnitAxes", *MOVES)
 def transpose_unit_axes(edit: Edit, node: ir.Node) -> ir.Value | None:
     """Shorten a run of Transposes and of views that only add or drop axes of size 1."""
     earlier = edit.producer(node.inputs[0], *MOVES)
-    if earlier is None or (last := _origins(edit, node)) is None:
+    if earlier is None or not _has_as_many_long_axes(edit, earlier) or (last := _origins(edit, node)) is None:
         return None
     axes, run = list(last.values()), [node]
     while earlier is not None and (origins := _origins(edit, earlier)) is not None and origins.keys() == set(axes):
