@@ -124,5 +124,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingExtraError(
-            f'this needs {package}: run pip install ".[{extra}]" in your clone of shapewise'
+            f'this needs {package}: install the {extra} extra, as with pip install ".[{extra}]" in a clone of shapewise'
         ) from error

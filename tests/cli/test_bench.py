@@ -37,6 +37,7 @@ def test_two_models_with_their_figures():
     }
     assert found["speedup_interval"][0] <= found["speedup_interval"][1] and len(found["models"]) == 2
     for each in found["models"]:
+        assert each["model"] == str(DECODER)  # their names alone are the same
         time = each["time"]
         assert 0 < time["fastest"] <= time["low"] <= time["median"] <= time["high"] and time["runs"] == 10
         assert each["memory"]["inputs"] == 4 * 8 + 4 * (4 * 2 * 8) * 4

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 
 from shapewise.analysis.derivation import WhatIf
@@ -42,6 +43,8 @@ def bench(
     share = None if padding is None else read_share(padding)
     import_extra("onnxruntime", "check")
     entrants = [_entrant(a, "")] if b is None else list(map(_entrant, (a, b), LETTERS))
+    if b is not None and entrants[0].name == entrants[1].name:  # every export is a model.onnx in its own folder
+        entrants = [replace(each, name=each.model.source.title) for each in entrants]
     workload = Workload(entrants, at or {}, dict(inputs or {}), share)
     return Bench(workload, None if device is None else read_device(str(device)), float(seconds))
 

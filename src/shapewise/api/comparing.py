@@ -38,9 +38,9 @@ def compare(
     if not isinstance(at, Mapping | None) or not isinstance(inputs, Mapping | None):
         raise UsageError("at and inputs are mappings, such as {'batch': 1} and {'x': array}")
     tolerance = read_tolerance(tolerance)
-    import_extra("onnxruntime", "check")
     models, given = {"A": a, "B": b}, {name: _without_torch(value) for name, value in (inputs or {}).items()}
     checkpoints = {letter: found for letter, each in models.items() if (found := checkpoint_at(each))}
+    import_extra("onnxruntime", "export" if checkpoints else "check")
     in_torch = {*checkpoints, *(letter for letter, each in models.items() if _is_module(each))}
     in_onnx = {letter: _onnx_side(letter, each) for letter, each in models.items() if letter not in in_torch}
     if not in_onnx:
@@ -92,4 +92,4 @@ def _onnx_side(letter: str, given: object) -> OnnxSide:
         model = None
     if model and model.derivation.what_if != WhatIf():
         raise UsageError("a comparison is of the models as they are written, so it takes no what-if such as with_dtype")
-    return OnnxSide(letter, str(source.path if source.path and not source.address else source.name), source, model)
+    return OnnxSide(letter, source.title, source, model)

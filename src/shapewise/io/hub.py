@@ -41,7 +41,9 @@ class HubAddress:
     @staticmethod
     def parse(text: str) -> HubAddress:
         """What the hub's client reads: an hf:// address, or that of a web page."""
-        hub, errors = (import_extra(name, "hub") for name in ("huggingface_hub.utils", "huggingface_hub.errors"))
+        # A checkpoint needs more than the client, and one installation should be enough.
+        extra = "hub" if ".onnx" in text.lower() else "transformers"
+        hub, errors = (import_extra(name, extra) for name in ("huggingface_hub.utils", "huggingface_hub.errors"))
         uri = text.strip()
         if uri.lower().startswith(SCHEME):  # people also paste the end of a web address after the scheme
             rest = "/".join(filter(None, uri[len(SCHEME) :].partition("?")[0].split("/")))

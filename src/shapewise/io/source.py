@@ -94,6 +94,11 @@ class Source:
         """The file's name, or else the graph's."""
         return self.path.name if self.path else os.fsdecode(self.proto.graph.name)
 
+    @property
+    def title(self) -> str:
+        """A local file's whole path, which tells two files of one name apart. Otherwise the name."""
+        return str(self.path) if self.path and not self.address else self.name
+
     def require_inference(self, action: str) -> None:
         if self.step:
             raise UsageError(f"{action} is for inference, and this is a step of training: leave `train` out")

@@ -12,7 +12,7 @@ from shapewise.dims.expr.atoms import Symbol
 from shapewise.dims.expr.core import atom_of
 from shapewise.dims.expr.printer import remainder_of
 from shapewise.dims.solver.conditions import all_of
-from shapewise.results.lint import NEEDS, Finding
+from shapewise.results.lint import Finding
 from shapewise.results.tied import TiedCopy
 from shapewise.units import amount
 
@@ -62,7 +62,7 @@ def worded(model: SizedModel, requirement: Requirement) -> str:
 def note_in_words(model: SizedModel, note: Finding) -> Finding:
     if note.requirement is None or (words := worded(model, note.requirement)) == str(note.requirement):
         return note
-    return replace(note, problem=f"{NEEDS}that {words}")
+    return replace(note, problem=f"the model runs only if {words}")
 
 
 def axis_behind(model: SizedModel, name: str) -> str | None:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shapewise.analysis import Requirement, SizedModel
+from shapewise.analysis.roles.record import BATCH
+from shapewise.dims import symbol, symbols_of
 from shapewise.results.documents import document
 
-NEEDS = "the model needs "  # how a note on a requirement starts
 _HANDING_ON = ("Identity", "Cast", "Expand")  # these pass values on, as views do
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # "pinned", "mixes" or "name" for a defect; "limit", "values", "stale" or "branch" for a note
+    kind: str  # "pinned", "mixes" or "name" for a defect; "limit", "values", "merged", "stale" or "branch" for a note
     problem: str
     node: str
     cause: str = ""
@@ -58,7 +59,18 @@ def position_limits(model: SizedModel) -> Iterator[tuple[str, int]]:
     return ((name, rows) for name, (_, rows) in value_limits(model).items() if name in model.roles.positions)
 
 
+def _merged_batches(model: SizedModel) -> Iterator[Finding]:
+    """Outputs such as that of a traced `x.view(len(x), -1)`. The file does not say whether that shape is meant."""
+    for batch in model.roles.symbols_for(BATCH):
+        for name in model.outputs:
+            match model.shape(name):
+                case (1, *rest) if any(batch in symbols_of(size) and size != symbol(batch) for size in rest):
+                    cause = "if that is not meant, a Reshape holds the batch size of the export"
+                    yield Finding("merged", f"{name} has a single row for the whole of {batch}", name, cause)
+
+
 def other_notes(model: SizedModel) -> Iterator[Finding]:
+    yield from _merged_batches(model)
     for name, (node, rows) in value_limits(model).items():
         is_position = name in model.roles.positions
         so = f", so a sequence has at most {rows:,} places, whatever memory allows" if is_position else ""

@@ -145,6 +145,11 @@ def test_a_batch_that_is_baked_beside_a_minus_one(rows):
     assert_same([x.mean(1, keepdims=True)], outputs_of(sw.repair(model(text), follow="all").model)({"x": x}))
 
 
+@pytest.mark.parametrize(("target", "notes"), [("1, -1, 1", ["merged"]), ("1, -1, 6", []), ("-1, 6, 1", [])])
+def test_an_output_that_merges_the_batch_into_one_row_is_noted(target, notes):
+    assert kinds(f"(float[batch,6] x) => (y) <int64[3] s = {{{target}}}> {{ y = Reshape(x, s) }}") == ([], notes)
+
+
 def test_a_flattened_image_that_is_cut_into_rows_cannot_be_repaired(tmp_path):
     text = "(float[batch,2,h,w] x) => (y) <int64[2] s = {-1, 18}> { y = Reshape(x, s) }"
     assert kinds(text)[0] == [("mixes", "y")]

@@ -41,7 +41,7 @@ class PaddingReport(Report):
             advice = [f"{self.option} would save {saving}."] if self.option else []
             yield Section("Padding", f"is still computed: {self.reason}", notes=[*advice, *self._changes("would")])
             return
-        notes = [f"That saves {self.saved_flops} FLOPs, which is {saving}.", *nonempty_notes(self.nonempty)]
+        notes = [f"That saves {saving}.", *nonempty_notes(self.nonempty)]
         remark = f"{counted(self.nodes, 'node')} run on the real tokens alone, whose number is `{self.tokens}`"
         yield Section("Padding", remark, notes=notes, warnings=self._changes("will"))
 

@@ -22,7 +22,7 @@ from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, read_inputs
 from shapewise.infer.provenance import Place, Provenance, shown
 from shapewise.opkit.trace import binding
-from shapewise.results.lint import NEEDS, Finding, Lint, other_notes
+from shapewise.results.lint import Finding, Lint, other_notes
 from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.pins import pinning_parts
@@ -313,6 +313,6 @@ def lint_of(model: SizedModel) -> Lint:
         is_echo = finding.kind == "name" and any(each.kind == "mixes" for each in defects)
         (notes if finding.kind == "stale" else defects).extend([] if is_echo else [finding])
     unexplained = (each for each in model.requirements if each.node not in explained)
-    notes += [Finding("limit", f"{NEEDS}{each}", each.node, requirement=each) for each in unexplained]
+    notes += [Finding("limit", f"the model needs {each}", each.node, requirement=each) for each in unexplained]
     notes += other_notes(model)
     return Lint(model, defects, notes)
