@@ -7,14 +7,18 @@ import shutil
 
 import pytest
 
+from shapewise.cli.parser import parse_command
 from shapewise.opkit import registry
 from shapewise.rewrite import pipeline
 from shapewise.rewrite.engine import registry as rules
 
 from support.cli import run
+from support.manual import commands_in, matches
 from support.shared import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WITH_REAL_MODELS = [README, *ROOT.glob("docs/guides/*.md")]
 
 
 def python_blocks(page):
@@ -45,13 +49,43 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch):
 def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8")
-    for words, shown in re.findall(r"^```console\n\$ shapewise ([^|\n]*)\n(.*?)^```", text, re.S | re.M):
-        if "llama-8b" in words:
+    for line, shown in commands_in(page.read_text(encoding="utf-8")):
+        program, *words = shlex.split(line)
+        if program != "shapewise" or "|" in words:
+            continue
+        if page in WITH_REAL_MODELS and "examples/" not in line:
+            parse_command(words)  # it needs the network, so benchmarks/guides.py runs it
+            continue
+        if needs_transformers(line):
             pytest.importorskip("transformers", reason="this page needs transformers")
-        printed = run(*shlex.split(words)).out
-        if not doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS):
-            assert printed == shown, words
+        if not matches(shown, printed := run(*words).out):
+            assert printed == shown, line
+
+
+def needs_transformers(line):
+    return any(f"examples/{config.parent.name}" in line for config in ROOT.glob("examples/*/config.json"))
+
+
+@pytest.mark.parametrize("of_checkpoints", [False, True])
+def test_the_readmes_table_works_as_typed(of_checkpoints, tmp_path, monkeypatch):
+    if of_checkpoints:
+        pytest.importorskip("transformers")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    text = README.read_text(encoding="utf-8")
+    lines = [line for line in re.findall(r"\| `(shapewise .*?)`", text) if needs_transformers(line) == of_checkpoints]
+    assert lines
+    for line in lines:
+        if line not in dict(commands_in(text)):  # the test above runs those
+            result = run(*shlex.split(line)[1:])
+            assert result.status == 0, (line, result.err)
+    ignored_by_git = r"examples|build|.*\.onnx|.*\.html"
+    assert [path.name for path in tmp_path.iterdir() if not re.fullmatch(ignored_by_git, path.name)] == []
+
+
+def test_ci_installs_and_tests_with_the_readmes_command():
+    command = re.search(r"^```sh\n(.*)", README.read_text(encoding="utf-8"), re.M)[1]
+    assert "pytest" in command and command in map(str.strip, (ROOT / ".ci" / "run").read_text("utf-8").splitlines())
 
 
 def anchors(page):
