@@ -15,10 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
-
-from support.manual import commands_in, matches  # noqa: E402
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.manual import commands_in, matches
+from support.shared import ROOT
 
 _SAYS_NO = re.compile(r"^(Failed|Defect|It does not fit|No \w+ fits)", re.M)
 
