@@ -193,3 +193,9 @@ def test_large_weights_are_compared_whole_however_they_are_stored(tmp_path):
     onnx.save(proto, tmp_path / "model.onnx")
     result = sw.optimize(tmp_path / "model.onnx", "DuplicateInitializer")
     assert [node.input[1] for node in result.model.graph.node] == ["w", "late", "w"]
+
+
+def test_twins_are_found_among_many_consumers():
+    nodes = " ".join(f"a{n} = LeakyRelu<alpha = {n % 10}.5>(x)" for n in range(30))
+    text = f"(float[n] x) => (y) {{ {nodes} y = Concat<axis = 0>({', '.join(f'a{n}' for n in range(30))}) }}"
+    assert operators(rewritten(text, "CommonSubexpression")) == ["LeakyRelu"] * 10 + ["Concat"]

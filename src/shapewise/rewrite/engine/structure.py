@@ -34,10 +34,10 @@ def are_computed_alike(left: ir.Value, right: ir.Value) -> bool:
     if first.op_identifier() != second.op_identifier() or inputs[0] != inputs[1]:
         return False
     has_bodies = any(bodies_of(first)) or any(bodies_of(second))
-    return not has_bodies and _attribute_bytes(first) == _attribute_bytes(second)
+    return not has_bodies and attribute_bytes(first) == attribute_bytes(second)
 
 
-def _attribute_bytes(node: ir.Node) -> dict[str, bytes]:
+def attribute_bytes(node: ir.Node) -> dict[str, bytes]:
     return {name: ir.serde.serialize_attribute(each).SerializeToString() for name, each in node.attributes.items()}
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable
+from itertools import filterfalse
+from typing import cast
+
 import onnx_ir as ir
 
 from shapewise.rewrite.engine.edit import Edit
 from shapewise.rewrite.engine.registry import rule
-from shapewise.rewrite.engine.structure import are_computed_alike
+from shapewise.rewrite.engine.structure import are_computed_alike, attribute_bytes
 from shapewise.rewrite.engine.surgery import Replacements, is_read
 from shapewise.rewrite.engine.workspace import bodies_of
 from shapewise.rewrite.rules.operands import input_at
+
+_FEW_USES = 8
 
 
 def is_repeatable(edit: Edit, node: ir.Node) -> bool:
@@ -39,12 +45,28 @@ def identity(edit: Edit, node: ir.Node) -> ir.Value | None:
 def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
     """Merge two nodes that have the same operator, inputs and attributes."""
     uses = min((value.uses() for value in node.inputs if value is not None), key=len, default=())
-    for other, _ in uses if len(uses) > 1 else ():
+    if len(uses) < 2 or bodies_of(node):
+        return None
+    for other in [use.node for use in uses] if len(uses) <= _FEW_USES else _with_same_attributes(edit, node, uses):
         if other is node or other.op_type != node.op_type or not _is_twin(edit, node, other):
             continue
         if edit.is_live(other) and is_repeatable(edit, node) and edit.comes_earlier(other):
             return {old: new for old, new in zip(node.outputs, other.outputs) if old.name}
     return None
+
+
+def _with_same_attributes(edit: Edit, node: ir.Node, uses: Collection[tuple[ir.Node, int]]) -> list[ir.Node]:
+    """Among many consumers of one value. They are indexed once in a sweep, and not compared in pairs."""
+
+    def key(each: ir.Node) -> Hashable:
+        return each.op_type, () if bodies_of(each) else frozenset(attribute_bytes(each).items())
+
+    first, at = next(iter(uses))
+    indexed, by_key = edit.memory.setdefault(("consumers", first.inputs[at]), (set(), {}))
+    for use in filterfalse(indexed.__contains__, uses):
+        indexed.add(use)
+        by_key.setdefault(key(use[0]), []).append(use[0])
+    return cast(list[ir.Node], by_key.get(key(node), []))
 
 
 def _is_twin(edit: Edit, node: ir.Node, other: ir.Node) -> bool:
