@@ -147,6 +147,20 @@ def test_the_settings_and_the_software_are_in_the_key(model, monkeypatch):
     assert model.asked == ["trace", *questions[1:], "trace"]
 
 
+def test_a_trace_may_change_the_environment_and_the_user_may_not(model, monkeypatch):
+    process = types.SimpleNamespace(modules=model.asked)  # each question imports something
+    monkeypatch.setattr(recall, "sys", process)
+    monkeypatch.setattr(recall, "software_key", lambda: "after imports" if model.asked else "this")
+    source = model.ask()
+    label_at(source, 3)
+    monkeypatch.setattr(recall, "software_key", lambda: "another")
+    label_at(source, 5)
+    monkeypatch.setattr(recall, "software_key", lambda: "this")
+    model.asked.clear()
+    assert [label_at(model.ask(), size) for size in (3, 5)] == ["at 2"] * 2
+    assert model.asked == ["trace", 5]
+
+
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """A folder of packages, and the key that a new process would find."""

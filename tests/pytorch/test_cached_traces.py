@@ -27,8 +27,7 @@ def traces(trace_folder, monkeypatch):
     )
     monkeypatch.setattr(recall, "software_key", lambda: "this")  # the source may be edited while the tests run
     monkeypatch.setattr(customising, "_imported", set())
-    with customising.importing_stock_code():  # whatever other tests have left behind
-        pass
+    customising.accept_imported_code()  # whatever other tests have left behind
     return built
 
 
@@ -76,8 +75,8 @@ def test_a_registered_class_or_another_default_keeps_the_cache_out(traces, monke
         model_type = "mine"
 
     registry = transformers.CONFIG_MAPPING
-    with customising.importing_stock_code():
-        monkeypatch.setattr(registry, "_extra_content", {})
+    monkeypatch.setattr(registry, "_extra_content", {})
+    customising.accept_imported_code()
     assert not customising.is_customised()
     for mode in (torch.device("meta"), torch.autocast("cpu"), torch.no_grad()):
         with mode:

@@ -80,6 +80,7 @@ def load_any(model: object, inputs: object = None) -> Source:
     return read_program(program)
 
 
+@collector_paused()  # the hub's client is a large import
 def checkpoint_at(model: object) -> Location | None:
     """None for anything but a checkpoint's folder, its config.json or its address on the hub."""
     if is_hub_address(model):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -28,13 +27,9 @@ def is_customised() -> bool:
     return _has_other_defaults() or not _imported.issuperset(_foreign_code())
 
 
-@contextmanager
-def importing_stock_code() -> Iterator[None]:
-    """For a trace that starts in a process that is not customised, during which none of the user's code runs."""
-    try:
-        yield
-    finally:
-        _imported.update(_foreign_code())
+def accept_imported_code() -> None:
+    """For the end of a trace that began with nothing customised, since none of the user's code runs in one."""
+    _imported.update(_foreign_code())
 
 
 def _has_other_defaults() -> bool:

@@ -7,12 +7,13 @@ questions go to the cache too, and only a miss builds the model.
 
 from __future__ import annotations
 
+import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from onnx import ModelProto
 
@@ -26,13 +27,12 @@ from shapewise.io.headers import fetch_headers
 from shapewise.io.hub import HubAddress, hub_endpoint
 from shapewise.io.source import Source
 from shapewise.io.trace_cache import store
-from shapewise.io.trace_cache.customising import importing_stock_code, is_customised
+from shapewise.io.trace_cache.customising import accept_imported_code, is_customised
 from shapewise.io.trace_cache.encoding import EncodingError, decode, encode
 from shapewise.io.trace_cache.software import digest_of, software_key
 from shapewise.io.traced import Traced
 from shapewise.io.training import Training, TrainingStep
 
-T = TypeVar("T")
 Data = dict[str, Any]
 
 # A refusal of other sizes or settings is an answer too. A subclass comes before its base.
@@ -44,16 +44,38 @@ def traced_once(location: Location, training: Training | None, trace: Callable[[
     folder = store.user_store() if trace_cache.is_on.get() and not is_customised() else None
     if folder is None or (software := software_key()) is None:
         return trace(read_files(location))
-    root = _Entry(folder, software, software)
+    root = _Entry(folder, _Software(software), software)
     files = read_files(location, partial(_hub_headers, root))
     entry = root.then("checkpoint", files.digest, training)
-    live = cache(lambda: _watched(partial(trace, files)))
+    live = cache(partial(trace, files))
     if (data := entry.get()) is None:
-        source = live()
-        data = _data_of(source)
-        if not (source.checkpoint and source.checkpoint.is_self_contained and entry.put(data)):
+        with root.software.tracing():
+            source = live()
+        if not (source.checkpoint and source.checkpoint.is_self_contained):
             return source
+        entry.put(data := _data_of(source))
     return _Recalled(entry, location, live, data).source
+
+
+class _Software:
+    """Whether the code in this process is still the code that the keys name. A program may run long after a hit."""
+
+    def __init__(self, key: str) -> None:
+        self._key: str | None = key
+        self.is_as_keyed = True
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """A trace imports packages, which may set environment variables and add to `sys.path`. That is no change."""
+        self.is_as_keyed = self.is_as_keyed and not is_customised() and software_key() == self._key
+        modules = len(sys.modules)
+        try:
+            yield
+        finally:
+            if self.is_as_keyed and len(sys.modules) != modules:
+                accept_imported_code()
+                self._key = software_key()
+                self.is_as_keyed = self._key is not None
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,7 @@ class _Entry:
     """The place of one answer."""
 
     folder: store.Store
-    software: str
+    software: _Software
     key: str
 
     def then(self, *question: object) -> _Entry:
@@ -74,19 +96,16 @@ class _Entry:
                 return data
         return None
 
-    def put(self, data: Data) -> bool:
-        """False if it has no form as data, or the code that made it may not be the code in the key."""
-        if is_customised() or software_key() != self.software:
-            return False
-        try:
-            self.folder.put(self.key, encode(data))
-        except EncodingError:
-            return False
-        return True
+    def put(self, data: Data) -> None:
+        if self.software.is_as_keyed:
+            with suppress(EncodingError):
+                self.folder.put(self.key, encode(data))
 
     def answer(self, find: Callable[[], Data]) -> Data:
         if (data := self.get()) is None:
-            self.put(data := find())
+            with self.software.tracing():
+                data = find()
+            self.put(data)
         return data
 
 
@@ -98,11 +117,6 @@ def _hub_headers(root: _Entry, address: HubAddress, commit: str) -> list[bytes]:
     if headers := fetch_headers(address, commit):
         root.folder.put(key, b"\n".join(headers))
     return headers
-
-
-def _watched(trace: Callable[[], T]) -> T:
-    with nullcontext() if is_customised() else importing_stock_code():
-        return trace()
 
 
 def _data_of(source: Source) -> Data:
@@ -180,7 +194,7 @@ class _Recalled:
         def live() -> Source:
             step = self._live().step
             assert step is not None
-            return _watched(partial(step.again, training))
+            return step.again(training)
 
         entry = self._start.then("again", training)
         data = _value_of(entry.answer(lambda: _outcome(lambda: _data_of(live()))))

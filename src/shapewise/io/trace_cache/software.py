@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 # Their source files count one by one, since an editable install or a fix in place changes no version.
@@ -51,13 +52,18 @@ def _distributions() -> Iterator[str]:
                 yield from (name for name in os.listdir(folder or ".") if name.endswith(".dist-info"))
 
 
+def _folders_of(package: str) -> list[str]:
+    """Where it was imported from, or would be. An editable install may have an import hook of its own."""
+    spec = getattr(sys.modules.get(package), "__spec__", None) or PathFinder.find_spec(package)
+    if spec is None or spec.origin is None:
+        with suppress(ImportError, ValueError):
+            spec = find_spec(package)
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
 def _source_files(package: str) -> Iterator[tuple[str, int, int]]:
     """The path, size and time of each, which is what Python's own cache of bytecode goes by."""
-    try:
-        spec = find_spec(package)
-    except (ImportError, ValueError):
-        return
-    folders = list(spec.submodule_search_locations or ()) if spec else []
+    folders = _folders_of(package)
     for folder in folders:
         with suppress(OSError):
             files = {each.name: each for each in os.scandir(folder)}
