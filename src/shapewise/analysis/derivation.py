@@ -14,8 +14,9 @@ from shapewise.cost.weights import WeightSheet
 from shapewise.cost.widths import Widths
 from shapewise.cost.work import StepWorkSheet, WorkSheet
 from shapewise.dims import Size, symbol
+from shapewise.dims.expr.atoms import has_extremes
 from shapewise.dims.expr.core import bounds
-from shapewise.dims.expr.ranges import has_extremes, on_multiples, within
+from shapewise.dims.expr.ranges import on_multiples, within
 from shapewise.dims.solver.reasoning import consequences
 from shapewise.dims.solver.sets import IntegerSet
 from shapewise.errors import ShapeError

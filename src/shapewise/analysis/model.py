@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import repeat
@@ -38,7 +38,8 @@ from shapewise.analysis.sizes import (
 from shapewise.collector import collector_paused
 from shapewise.cost.devices import accelerator_of
 from shapewise.dims import Condition, Dim, Size, Substitution, at_least, le
-from shapewise.dims.expr.ranges import has_extremes
+from shapewise.dims.expr.atoms import has_extremes
+from shapewise.dims.solver.groups import Groups
 from shapewise.dims.solver.regions import contains
 from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.graph.dtypes import name_of
@@ -69,6 +70,7 @@ class SizedModel:
         self.source, self.sizes = self.program.source, self.given.sizes
         self.ranges: Mapping[str, range] = {}  # only a RangedModel has any
         self.is_proved = True  # that every size in them runs
+        self.sample_sizes: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}  # by the sizes given to SampleSizes
 
     @property
     def general(self) -> SizedModel:
@@ -115,9 +117,17 @@ class SizedModel:
 
     # Tensors
 
-    @property
+    @cached_property
     def symbols(self) -> tuple[str, ...]:
         return tuple(name for name in self.narrowing.symbols if name not in self.sizes)
+
+    @cached_property
+    def _symbol_places(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.symbols)}
+
+    def symbols_among(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that are free symbols, in the model's order."""
+        return sorted((name for name in names if name in self._symbol_places), key=self._symbol_places.__getitem__)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -154,17 +164,25 @@ class SizedModel:
             raise ShapeError(f"{size} divides by zero at these sizes") from None
 
     @cached_property
+    def axes_by_size(self) -> dict[Size, list[tuple[str, int]]]:
+        """The inputs and axes that have each size."""
+        axes: dict[Size, list[tuple[str, int]]] = {}
+        for name in self.inputs:
+            for axis, size in enumerate(self.shape(name) or ()):
+                axes.setdefault(size, []).append((name, axis))
+        return axes
+
+    @cached_property
     def input_axes(self) -> dict[str, tuple[str, int]]:
         """For a symbol, the first input and axis that has it as its size."""
-        axes = [(str(size), (name, axis)) for name in self.inputs for axis, size in enumerate(self.shape(name) or ())]
-        return dict(reversed(axes))
+        return {str(size): axes[0] for size, axes in reversed(self.axes_by_size.items())}
 
     @property
     def roles(self) -> Roles:
         """From the walk with every symbol free, since given sizes hide how a KV cache grows."""
         return self.narrowing.general.roles
 
-    @property
+    @cached_property
     def possible_batches(self) -> list[str]:
         """Symbols that may be a batch. It may list too many, which does not harm sample sizes or lint."""
         general = self.narrowing.general
@@ -313,6 +331,10 @@ class SizedModel:
     def clauses(self) -> tuple[Clause, ...]:
         """What the free sizes must meet in every run."""
         return tuple(dict.fromkeys(clause_at(clause, self.pending) for clause in self.trace.findings.clauses))
+
+    @cached_property
+    def clause_groups(self) -> Groups:
+        return Groups(self.clauses)
 
     @property
     def stated_limits(self) -> tuple[Clause, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from shapewise.analysis.requirements import blame, clause_at, enforce, with_advi
 from shapewise.dims import Dim, Size, Substitution, equal, exact_quotient, ge, le, symbols_of
 from shapewise.dims.expr.atoms import symbols_in
 from shapewise.dims.expr.core import bounds, factor_out
+from shapewise.dims.solver.ties import Ties
 from shapewise.errors import ShapeError, UsageError
 from shapewise.infer.derive import Given
 from shapewise.opkit.tensor import Fact
@@ -104,16 +104,16 @@ class Narrowing(NamedTuple):
 
 def _with_fixed_unknowns(trace: Trace, sizes: Mapping[str, Size]) -> Substitution:
     """These sizes, and one for each unknown that has only one at which the model runs."""
-    put = Substitution(sizes)
     places = {str(unknown.symbol): at for at, unknown in enumerate(trace.findings.unknowns)}
-    for clause in trace.findings.clauses if places else ():
+    if not places:
+        return Substitution(sizes)
+    ties = Ties(sizes)
+    for clause in trace.findings.clauses:
         if len(clause) == 1 and clause[0].sign == "==":
-            for relation in clause_at(clause, put):
-                if fixed := _solved_for_unknown(relation.gap, places):
-                    step = Substitution(fixed)
-                    with suppress(ZeroDivisionError):
-                        put = Substitution({**{name: step(size) for name, size in put.sizes.items()}, **fixed})
-    return put
+            for relation in clause_at(clause, ties.put):
+                for name, size in _solved_for_unknown(relation.gap, places).items():
+                    ties.add(name, size)
+    return ties.put
 
 
 def _solved_for_unknown(gap: Size, places: Mapping[str, int]) -> dict[str, Size]:

@@ -34,9 +34,45 @@ class Verdict(NamedTuple):
 PROVED, REFUTED, UNKNOWN = map(Verdict, Status)
 
 
+class Premises:
+    """Clauses that are known to hold, found by their symbols, for a caller who has many statements to judge."""
+
+    def __init__(self, clauses: Iterable[Clause]) -> None:
+        self.clauses: list[Clause] = []
+        self._places: dict[str, list[int]] = {}
+        self._known: set[Clause] = set()
+        for clause in clauses:
+            self.add(clause)
+
+    def add(self, clause: Clause) -> None:
+        for name in names_in(clause):
+            self._places.setdefault(name, []).append(len(self.clauses))
+        self.clauses.append(clause)
+        self._known.add(clause)
+
+    def judge(self, clause: Clause, inputs: AbstractSet[str]) -> Verdict:
+        """As the function. A statement that is itself a premise takes no reasoning."""
+        if clause in self._known and names_in(clause):
+            return PROVED
+        return _judged(self._related(clause), clause, inputs)
+
+    def _related(self, clause: Clause) -> list[Clause]:
+        """Those that share a symbol with the clause, directly or through others. The nearest come first."""
+        places, seen, names = dict[int, None](), set[str](), names_in(clause)
+        while names:
+            joined = sorted({at for name in names for at in self._places.get(name, ()) if at not in places})
+            places.update(dict.fromkeys(joined))
+            seen |= names
+            names = frozenset[str]().union(*(names_in(self.clauses[at]) for at in joined)) - seen
+        return [self.clauses[at] for at in places]
+
+
 def judge(premises: Sequence[Clause], clause: Clause, inputs: AbstractSet[str]) -> Verdict:
     """A counterexample may set only the symbols in `inputs`: the others depend on data, which may not exist."""
-    related = _related(premises, clause)
+    return Premises(premises).judge(clause, inputs)
+
+
+def _judged(related: Sequence[Clause], clause: Clause, inputs: AbstractSet[str]) -> Verdict:
     if LONGEST_SOLVED < length([*related, clause]) <= _LONGEST_SIMPLIFIED:  # they may simplify to `seq % 8 == 0`
         related = [condition.relations for condition, _ in simplify(related)]
     if implies(related, clause):
@@ -90,13 +126,3 @@ def _negated(clause: Clause) -> list[Clause]:
 
 def _all_hold(clauses: Iterable[Clause], sizes: Substitution) -> bool:
     return all(Condition(clause).map(sizes).decide() for clause in clauses)
-
-
-def _related(premises: Sequence[Clause], clause: Clause) -> list[Clause]:
-    """The premises that share a symbol with the clause, directly or through other premises."""
-    names, related, rest = names_in(clause), [], list(premises)
-    while joined := [each for each in rest if not names.isdisjoint(names_in(each))]:
-        rest = [each for each in rest if names.isdisjoint(names_in(each))]
-        related += joined
-        names = names.union(*map(names_in, joined))
-    return related

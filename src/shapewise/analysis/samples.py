@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 
 from shapewise.analysis.followers import followers
 from shapewise.analysis.model import SizedModel
@@ -15,6 +16,7 @@ from shapewise.analysis.roles.record import BATCH
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Condition, Size, Substitution, examples, nearest, symbols_of
 from shapewise.dims.solver.conditions import names_in
+from shapewise.dims.solver.search import MAX_REPAIR_STEPS
 from shapewise.errors import ShapeError, UsageError
 from shapewise.opkit.trace import Clause, binding
 
@@ -22,6 +24,7 @@ SAMPLE_SIZE = 256
 _OTHER_SIZES = 224, 128, 384, 512, 64, 32, 16, 8
 _CHECKPOINT_SIZES = {"samples": 16000}  # a second of speech
 _SIZES_NAMED = 8
+_BRIEF_SEARCH = 100  # steps, which are tried from every start before a long search from any
 _MOST_WEIGHED = 64  # unknowns that `made_up` tests one by one: each takes two passes over the figures
 
 
@@ -35,6 +38,12 @@ class SampleSizes:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """One for each free symbol and unknown."""
+        known, key = self._model.sample_sizes, tuple(self._given.items())
+        if key not in known:
+            known[key] = self._chosen()
+        return dict(known[key])
+
+    def _chosen(self) -> dict[str, int]:
         model, given = self._model, self._given
         of_inputs = {name: size for name, size in given.items() if name in model.symbols}
         chosen = _typical(model.within(of_inputs) if of_inputs else model) | dict(given)
@@ -107,13 +116,13 @@ def small_sizes_where(model: SizedModel, clauses: Sequence[Clause], count: int) 
     return list(filter(runs, examples(clauses, model.symbols, count)))
 
 
-def _nearest(clauses: Sequence[Clause], preferred: dict[str, int]) -> dict[str, int]:
-    return dict(_searched(tuple(clauses), tuple(preferred.items()))) if preferred and clauses else preferred
+def _nearest(clauses: Sequence[Clause], preferred: dict[str, int], steps: int = MAX_REPAIR_STEPS) -> dict[str, int]:
+    return dict(_searched(tuple(clauses), tuple(preferred.items()), steps)) if preferred and clauses else preferred
 
 
-@lru_cache(8)  # a screen asks for the same sizes several times, and a search that fails is long
-def _searched(clauses: tuple[Clause, ...], preferred: tuple[tuple[str, int], ...]) -> dict[str, int]:
-    return next(iter(nearest(clauses, dict(preferred))), dict(preferred))
+@lru_cache(8)  # the models of one screen often have the same requirements, and a search that fails is long
+def _searched(clauses: tuple[Clause, ...], preferred: tuple[tuple[str, int], ...], steps: int) -> dict[str, int]:
+    return next(iter(nearest(clauses, dict(preferred), steps)), dict(preferred))
 
 
 def _batches(model: SizedModel) -> set[str]:
@@ -162,8 +171,8 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
         return {}
     put, constraints = Substitution(sizes), binding(model.narrowing.constraints)
     clauses = [clause_at(clause_at(each.clause, model.pending), put) for each in constraints]
-    for most in (SAMPLE_SIZE, 16, 2):
-        if not _broken(clauses, chosen := _nearest(clauses, _unknowns_up_to(most, model, sizes))):
+    for steps, most in product((_BRIEF_SEARCH, MAX_REPAIR_STEPS), (SAMPLE_SIZE, 16, 2)):
+        if not _broken(clauses, chosen := _nearest(clauses, _unknowns_up_to(most, model, sizes), steps)):
             return chosen
     return _unknowns_up_to(SAMPLE_SIZE, model, sizes)
 
@@ -171,8 +180,9 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
 def _unknowns_up_to(most: int, model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
     """`most`, or the bound where that is less, or where it counts real tokens. A bound may name an earlier unknown."""
     preferred, named = dict[str, int](), named_bounds(model)
+    so_far = ChainMap(preferred, dict(sizes))
     for unknown in (each for each in model.unknowns if each.name not in sizes):
-        bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution({**sizes, **preferred}))
+        bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution(so_far))
         preferred[unknown.name] = most if bound is None else min(max(bound, 0), most)
         if unknown.name in named and bound is not None:
             preferred[unknown.name] = bound

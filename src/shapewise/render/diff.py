@@ -12,7 +12,7 @@ from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, Substitution
-from shapewise.dims.expr.ranges import has_extremes
+from shapewise.dims.expr.atoms import has_extremes
 from shapewise.dims.solver.conditions import all_of
 from shapewise.errors import ShapeError
 from shapewise.render.figures import COMPARED, PEAK, Figure

@@ -8,7 +8,7 @@ from functools import partial
 from shapewise.analysis.samples import SampleSizes
 from shapewise.analysis.sizes import spelt
 from shapewise.dims import Size, symbols_of
-from shapewise.dims.expr.ranges import has_extremes
+from shapewise.dims.expr.atoms import has_extremes
 from shapewise.render.figures import COMPARED
 from shapewise.render.notation import Notation
 from shapewise.render.page import Cell, Column, Page

@@ -10,7 +10,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from shapewise.dims.expr import printer
-from shapewise.dims.expr.core import Atom, Size, all_atoms, atoms_of, bounds, samples, symbols_of
+from shapewise.dims.expr.core import Atom, Size, all_atoms, atoms_of, bounds, samples, symbols_of, terms_of
 from shapewise.errors import LimitError
 
 MAX_NESTING = 120
@@ -31,6 +31,7 @@ class _Interned(Atom):
             if atom is None:
                 atom = cls(*parts)
                 atom._parts = parts
+                atom.has_extremes = cls is Extreme or any(map(has_extremes, atom.operands))
                 _interned[cls, parts] = atom
         return atom
 
@@ -45,6 +46,10 @@ class _Interned(Atom):
             raise LimitError(f"a formula would be longer than {MAX_TEXT:,} characters")
         self.text, self.key, self.operands = text, (True, text), operands
         self.names = frozenset().union(*map(symbols_of, operands))
+
+
+def has_extremes(size: Size) -> bool:
+    return any(atom.has_extremes for monomial in terms_of(size) for atom in monomial)
 
 
 class Symbol(_Interned):

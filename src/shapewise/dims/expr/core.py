@@ -22,10 +22,11 @@ SAMPLE_COUNT = 5
 class Atom:
     """A factor that is not itself a polynomial: a symbol, a floor division, a min or a max."""
 
-    __slots__ = ("__weakref__", "depth", "high", "key", "low", "names", "operands", "samples", "text")
+    __slots__ = ("__weakref__", "depth", "has_extremes", "high", "key", "low", "names", "operands", "samples", "text")
     text: str
     key: tuple[bool, str]  # orders factors: symbols first, then by text
     depth: int
+    has_extremes: bool  # whether a min or a max is in it, or in a ceiling
     names: frozenset[str]
     operands: tuple[Size, ...]  # the sizes inside it; for a symbol, its ceiling
     low: float  # an int, or -inf
@@ -41,9 +42,10 @@ class Dim:
     """A size that depends on symbols. Equal normal forms are one object, and constants stay plain ints."""
 
     # The slots serve the functions of this package, and are not public.
-    __slots__ = ("__weakref__", "known_bounds", "known_samples", "known_text", "terms")
+    __slots__ = ("__weakref__", "known_bounds", "known_names", "known_samples", "known_text", "terms")
     terms: Terms
     known_bounds: tuple[float, float] | None
+    known_names: frozenset[str] | None
     known_samples: tuple[int, ...] | None
     known_text: str | None
 
@@ -187,7 +189,7 @@ def from_terms(terms: Terms) -> Size:
             dim = _interned[key] = object.__new__(Dim)
             # A fixed order keeps every later result independent of how this one was reached.
             dim.terms = terms if len(terms) == 1 else {m: terms[m] for m in sorted(terms, key=monomial_key)}
-            dim.known_bounds = dim.known_samples = dim.known_text = None
+            dim.known_bounds = dim.known_names = dim.known_samples = dim.known_text = None
     return dim
 
 
@@ -233,7 +235,11 @@ def all_atoms(size: Size, skip: Container[Any] = ()) -> list[Atom]:
 
 
 def symbols_of(size: Size) -> frozenset[str]:
-    return frozenset().union(*(atom.names for monomial in terms_of(size) for atom in monomial))
+    if not isinstance(size, Dim):
+        return frozenset()
+    if size.known_names is None:
+        size.known_names = frozenset().union(*(atom.names for monomial in size.terms for atom in monomial))
+    return size.known_names
 
 
 def symbol(name: str, low: int = 1, high: Size | None = None) -> Dim:

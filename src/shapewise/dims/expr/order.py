@@ -47,6 +47,12 @@ def _provable(size: Dim) -> bool:
         return False
 
 
+def _has_exact_bounds(size: Size) -> bool:
+    """Whether it is linear in symbols that vary independently, so that a search cannot improve on its bounds."""
+    is_linear = all(len(monomial) <= 1 for monomial in terms_of(size))
+    return is_linear and all(isinstance(x, atoms.Symbol) and not isinstance(x.ceiling, Dim) for x in atoms_of(size))
+
+
 class _Proof:
     """Removes one atom at a time, the deepest first, by putting a bound in its place."""
 
@@ -62,6 +68,8 @@ class _Proof:
             return False
         if absorbs(terms_of(size)):
             return True
+        if _has_exact_bounds(size):
+            return False
         self.depth += 1
         shown = self._shows_by_parts(size)
         self.depth -= 1
@@ -69,14 +77,14 @@ class _Proof:
 
     def _shows_by_parts(self, size: Size) -> bool:
         candidates = sorted(atoms_of(size), key=lambda atom: -atom.depth)
-        splits = [(atom, *factor_out(size, atom)) for atom in candidates]
         # -max(a,b) + r >= 0 holds exactly where it holds for both a and b. That split is exact, so try it first.
-        for atom, count, rest in splits:
-            if isinstance(atom, atoms.Extreme) and bounds(count * atom.sign)[1] <= 0:
+        for atom in (each for each in candidates if isinstance(each, atoms.Extreme)):
+            count, rest = factor_out(size, atom)
+            if bounds(count * atom.sign)[1] <= 0:
                 if all(self.shows(count * operand + rest) for operand in atom.operands):
                     return True
                 break
-        return any(self._shows_without(*split) for split in splits)
+        return any(self._shows_without(atom, *factor_out(size, atom)) for atom in candidates)
 
     def _shows_without(self, atom: Atom, count: Size, rest: Size) -> bool:
         """Whether count*atom + rest >= 0."""

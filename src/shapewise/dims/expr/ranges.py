@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from shapewise.dims.expr import atoms
-from shapewise.dims.expr.core import CACHE_SIZE, Dim, Size, all_atoms, factor_out, from_atom
+from shapewise.dims.expr.core import Size, factor_out, from_atom
 from shapewise.dims.expr.division import exact_quotient
 from shapewise.dims.expr.substitution import Substitution
 
 
-@lru_cache(CACHE_SIZE)
-def has_extremes(size: Size) -> bool:
-    return isinstance(size, Dim) and any(isinstance(atom, atoms.Extreme) for atom in all_atoms(size))
-
-
 def within(size: Size, narrower: Mapping[str, Size]) -> Size:
     """The size without the operands of min and max that cannot win. `narrower` gives a symbol tighter bounds."""
-    if not narrower or not has_extremes(size):
+    if not narrower or not atoms.has_extremes(size):
         return size
     own = {name: from_atom(atom) for name, atom in atoms.symbols_in([size]).items()}
     return Substitution(own)(Substitution(narrower)(size))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import combinations, islice
@@ -29,6 +29,7 @@ from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in
 from shapewise.dims.solver.periodic import domain, solve
 from shapewise.dims.solver.relations import Relation, ge, le
 from shapewise.dims.solver.sets import IntegerSet, Irregular
+from shapewise.dims.solver.ties import Ties
 
 MAX_PAIRS = 1500
 
@@ -169,30 +170,33 @@ class Consequences:
 
 def consequences(clauses: Iterable[Clause]) -> Consequences | None:
     """None where the clauses provably cannot all hold."""
-    tied: set[str] = set()
-    pending = list(clauses)
-    while True:
-        pending = [rest for rest in dict.fromkeys(map(open_part, pending)) if rest is not None]
-        known = Consequences(tied=tied)
-        mixed = [clause for clause in pending if not known.restrict(clause)]
-        if () in pending or not all(known.allowed.values()):
+    ties, pending, is_settled = Ties(), list(clauses), False
+    while not is_settled:  # a new tie changes the clauses before it too
+        known, kept, mixed, is_settled = Consequences(), dict[Clause, None](), [], True
+        for clause in pending:
+            rest = open_part(mapped(clause, ties.put) if ties.sizes else clause)
+            if rest == ():
+                return None
+            if rest is None or rest in kept:
+                continue
+            if not known.restrict(rest):
+                if len(rest) == 1 and (found := tie(rest[0])) and ties.add(found[0].name, found[1]):
+                    pending += in_range(*found)
+                    is_settled = False
+                mixed.append(rest)
+            kept[rest] = None
+        if not all(known.allowed.values()):
             return None
-        found = next((found for found in _ties(mixed) if found[0].name not in tied), None)
-        if found is None:
-            return None if mixed and _clash(mixed, narrowed(known.allowed)) else known
-        variable, value = found
-        tied.add(variable.name)
-        put = Substitution({variable.name: value})
-        pending = [mapped(clause, put) for clause in pending] + in_range(variable, value)
-
-
-def _ties(clauses: Sequence[Clause]) -> Iterator[tuple[Symbol, Size]]:
-    return filter(None, (tie(clause[0]) for clause in clauses if len(clause) == 1))
+        pending = list(kept)
+    known.tied = set(ties.sizes)
+    return None if mixed and _clash(mixed, narrowed(known.allowed)) else known
 
 
 def _clash(clauses: Sequence[Clause], put: Substitution) -> bool:
     if any(Condition(clause).map(put).decide() is False for clause in clauses):
         return True
-    units = [(clause[0], names_in(clause)) for clause in clauses if len(clause) == 1]
-    pairs = ((a, b) for (a, first), (b, second) in combinations(units, 2) if first == second)
+    units: dict[frozenset[str], list[Relation]] = {}
+    for clause in (each for each in clauses if len(each) == 1):
+        units.setdefault(names_in(clause), []).append(clause[0])
+    pairs = (pair for alike in units.values() for pair in combinations(alike, 2))
     return any(_entails(a, b.negated()) or _entails(b, a.negated()) for a, b in islice(pairs, MAX_PAIRS))

@@ -12,14 +12,16 @@ from shapewise.dims.expr.atoms import Symbol, symbols_in
 from shapewise.dims.expr.core import from_atom
 from shapewise.dims.expr.substitution import Substitution
 from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in, sides
+from shapewise.dims.solver.groups import Group, Groups
 from shapewise.dims.solver.periodic import domain
-from shapewise.dims.solver.reasoning import consequences, in_range
+from shapewise.dims.solver.reasoning import Consequences, consequences, in_range
 from shapewise.dims.solver.sets import IntegerSet
 from shapewise.dims.solver.simplification import first_contradiction, simplify
 
-_MAX_STEPS = 1500  # partial assignments tried for one answer
-_MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
+_MAX_STEPS = 1500  # partial assignments tried for one answer, in one group of symbols
+MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
 _MAX_BRANCHES = 480  # values tried for the second last symbol; earlier ones get a tenth of that
+_MANY_SYMBOLS = 8  # in one group. A step of the search reads all its clauses, so more get a quicker try first
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
 _Sizes: TypeAlias = dict[str, int]
@@ -32,7 +34,7 @@ class _Repair(NamedTuple):
     growth: int
 
 
-def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[str, int]]:
+def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int], steps: int = MAX_REPAIR_STEPS) -> list[dict[str, int]]:
     """The closest sizes below and above that break no clause, with as few symbols changed as possible.
 
     Each has all the keys of `sizes`. Empty if `sizes` break no clause, or if a bounded search finds none.
@@ -47,10 +49,11 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int]) -> list[dict[st
     if outside.sizes and first_contradiction(pinned) is not None:
         pinned = list(clauses)
     below, above = dict(sizes), dict(sizes)
-    for names, group in _independent_groups(_essentials(pinned, sizes)):
-        own = {name: size for name, size in sizes.items() if name in names}
+    places = {name: at for at, name in enumerate(sizes)}
+    for names, group in Groups(_essentials(pinned, sizes)).all:
+        own = {name: sizes[name] for name in sorted(names & places.keys(), key=places.__getitem__)}
         if _Search(group, variables).complete(own, [], _ascending) is None:
-            repairs = _repairs(group, variables, own)
+            repairs = _repairs(group, variables, own, steps)
             if not repairs:
                 return []
             below.update(repairs[0])
@@ -63,15 +66,31 @@ def examples(
 ) -> list[dict[str, int]]:
     """Up to `count` small assignments that break no clause: the smallest, then odd and unequal sizes."""
     variables = symbols_in(sides(clauses))
-    essentials = _essentials(clauses, symbols)
+    groups = Groups(_essentials(clauses, symbols))
+    to_choose: dict[frozenset[str], tuple[Group, list[str]]] = {}
+    for name in symbols:
+        group = groups.of(name)
+        to_choose.setdefault(group.names, (group, []))[1].append(name)
+    to_choose |= {group.names: (group, []) for group in groups.all if group.names not in to_choose}
+
+    def assignment(skip: int) -> _Sizes | None:
+        sizes, taken = _Sizes(), set[int]()
+        prefer = partial(_varied, skip, taken) if skip else _ascending
+        for group, names in to_choose.values():
+            search = _Search(group.clauses, variables, steps)
+            own = search.greedily(names, prefer) if len(names) > _MANY_SYMBOLS else None
+            if own is None and (own := search.complete({}, names, prefer)) is None:
+                return None
+            sizes.update(own)
+            taken.update(own.values())
+        return sizes
+
     found: list[_Sizes] = []
     failures = 0
     for skip in range(4 * count + 4):
         if len(found) >= count or failures == 3:
             break
-        sizes = _Search(essentials, variables, steps).complete(
-            {}, symbols, partial(_varied, skip) if skip else _ascending
-        )
+        sizes = assignment(skip)
         if sizes is None:
             failures += 1
         elif sizes not in found:
@@ -87,19 +106,8 @@ def _essentials(clauses: Sequence[Clause], names: Iterable[str]) -> list[Clause]
     return [condition.relations for condition, _ in simplify(clauses)] + bounds
 
 
-def _independent_groups(clauses: Sequence[Clause]) -> list[tuple[frozenset[str], list[Clause]]]:
-    groups: dict[frozenset[str], list[Clause]] = {}
-    for clause in clauses:
-        names, members = names_in(clause), [clause]
-        for other in [other for other in groups if other & names or other == names]:
-            names, members = names | other, groups.pop(other) + members
-        groups[names] = members
-    return list(groups.items())
-
-
-def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Sizes) -> list[_Sizes]:
+def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Sizes, budget: int) -> list[_Sizes]:
     """The closest repair that lowers the sizes, then the closest that raises them; either may be missing."""
-    budget = _MAX_REPAIR_STEPS
     for count in range(1, len(sizes) + 1):
         repairs: list[_Repair] = []
         for changed in islice(combinations(sizes, count), _MAX_SUBSETS):
@@ -131,12 +139,20 @@ def _near(sizes: _Sizes, downward: bool, name: str, allowed: IntegerSet, chosen:
     return chain(allowed.upward(size), allowed.downward(size - 1))
 
 
-def _varied(skip: int, name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterator[int]:
-    """Prefers values after the first `skip` that no other symbol has, and odd ones where `skip` is odd."""
-    values = allowed.upward()
-    skipped, ahead = list(islice(values, skip)), list(islice(values, 2 * len(chosen) + 2))
-    ranked = sorted([*ahead, *skipped[::-1]], key=lambda n: (n in chosen.values(), n in skipped, skip % 2 > n % 2))
-    return chain(ranked, values)
+def _varied(skip: int, taken: set[int], name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterator[int]:
+    """Prefers values after the first `skip` that no other symbol has, and odd ones where `skip` is odd.
+
+    `taken` are the values of the symbols in other groups.
+    """
+    values, used = allowed.upward(), taken.union(chosen.values())
+    skipped, others = list(islice(values, skip)), []
+    for value in islice(values, 2 * (len(taken) + len(chosen)) + 2):
+        if value not in used and skip % 2 <= value % 2:
+            yield value
+        else:
+            others.append(value)
+    yield from sorted([*others, *skipped[::-1]], key=lambda n: (n in used, n in skipped, skip % 2 > n % 2))
+    yield from values
 
 
 class _Search:
@@ -146,6 +162,24 @@ class _Search:
         self.clauses, self.variables = clauses, variables
         self.steps_left = steps
 
+    def greedily(self, names: Sequence[str], prefer: _Preference) -> _Sizes | None:
+        """Each symbol takes its best value, going by its own clauses alone. Only the result is held against all."""
+        own: dict[str, list[Clause]] = {name: [] for name in names}
+        for clause in self.clauses:
+            for name in own.keys() & names_in(clause):
+                own[name].append(clause)
+        chosen = _Sizes()
+        for name in names:
+            put = Substitution(chosen)
+            if (known := consequences(mapped(clause, put) for clause in own[name])) is None:
+                return None
+            chosen[name] = next(prefer(name, self._allowed(name, known), chosen))
+        return self.complete(chosen, [], prefer)
+
+    def _allowed(self, name: str, known: Consequences) -> IntegerSet:
+        whole = domain(self.variables[name]) if name in self.variables else IntegerSet.between(1, inf)
+        return known.allowed.get(name, whole)
+
     def complete(self, chosen: _Sizes, names: Sequence[str], prefer: _Preference) -> _Sizes | None:
         self.steps_left -= 1
         put = Substitution(chosen)
@@ -154,8 +188,7 @@ class _Search:
             return None if known is None else chosen
         name = min(names, key=known.tied.__contains__)  # a tied symbol follows from the others, so it goes last
         rest = [other for other in names if other != name]
-        whole = domain(self.variables[name]) if name in self.variables else IntegerSet.between(1, inf)
-        allowed = known.allowed.get(name, whole)
+        allowed = self._allowed(name, known)
         values = prefer(name, allowed, chosen)
         if rest:  # beyond the first few, values far apart stand a better chance than their neighbours
             branches = _MAX_BRANCHES if len(rest) == 1 else _MAX_BRANCHES // 10

@@ -31,6 +31,7 @@ from shapewise.dims.solver.reasoning import (
 )
 from shapewise.dims.solver.relations import Relation, le
 from shapewise.dims.solver.sets import IntegerSet, Irregular
+from shapewise.dims.solver.ties import Ties
 from shapewise.errors import LimitError
 
 _Blamed: TypeAlias = tuple[Clause, int]
@@ -73,12 +74,16 @@ def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]
     mixed.sort(key=operator.itemgetter(1))
     kept = [(Condition(_reworded(clause)), index) for clause, index in _independent(mixed)]
     # Drop a bound that another condition implies, such as past <= 511 beside past+seq <= 512.
+    around: dict[str, list[Clause]] = {}
+    for other, _ in kept:
+        for name in names_in(other.relations):
+            around.setdefault(name, []).append(other.relations)
     bounds = [
         (bound, index)
         for bound, index in _worded(single)
         if not any(
-            names_in(bound.relations) <= names_in(other.relations) and implies(other.relations, bound.relations)
-            for other, _ in kept
+            names_in(bound.relations) <= names_in(other) and implies(other, bound.relations)
+            for other in around.get(min(names_in(bound.relations), default=""), ())
         )
     ]
     return sorted([*bounds, *kept], key=operator.itemgetter(1)), False
@@ -227,21 +232,15 @@ def _without_extreme(relation: Relation) -> Relation:
 
 def _independent(clauses: list[_Blamed]) -> list[_Blamed]:
     """Without the clauses that follow from the equalities before them, or from any one other clause."""
-    ties: dict[str, Size] = {}
-    put = Substitution(ties)
+    ties = Ties()
     kept: dict[Clause, int] = {}
     for clause, index in clauses:
-        rest = open_part(mapped(clause, put))
+        rest = open_part(mapped(clause, ties.put))
         if rest is None:
             continue
         kept.setdefault(clause, index)
         if len(rest) == 1 and (found := tie(rest[0])):
-            step = Substitution({found[0].name: found[1]})
-            try:
-                ties = {name: step(value) for name, value in ties.items()} | {found[0].name: found[1]}
-            except ZeroDivisionError:
-                continue
-            put = Substitution(ties)
+            ties.add(found[0].name, found[1])
     names = {clause: names_in(clause) for clause in kept}
     pairs_left = MAX_PAIRS
     places, by_name = {clause: at for at, clause in enumerate(kept)}, defaultdict(list)

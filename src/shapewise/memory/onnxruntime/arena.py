@@ -16,6 +16,37 @@ _SPACING = 2**80  # between the addresses of regions, which never merge
 _HEAP = -(_SPACING**2)  # below all that is mapped
 
 
+class _FreeChunks:
+    def __init__(self) -> None:
+        self._in_order: list[tuple[int, int]] = []  # the length and the address of each
+        self._length_at: dict[int, int] = {}  # by their start
+        self.start_of: dict[int, int] = {}  # by their end
+
+    def release(self, start: int, length: int) -> None:
+        """It merges with the free chunks on both sides."""
+        if start + length in self._length_at:
+            length += self.claim(start + length)
+        if start in self.start_of:
+            start = self.start_of[start]
+            length += self.claim(start)
+        insort(self._in_order, (length, start))
+        self._length_at[start], self.start_of[start + length] = length, start
+
+    def claim(self, start: int) -> int:
+        """Take the chunk that starts here, and give its length."""
+        length = self._length_at.pop(start)
+        del self.start_of[start + length], self._in_order[bisect_left(self._in_order, (length, start))]
+        return length
+
+    def claim_tightest(self, nbytes: int) -> tuple[int, int] | None:
+        """Take the lowest of the shortest chunks that hold so many bytes, and give its length and start."""
+        if (best := bisect_left(self._in_order, (nbytes,))) == len(self._in_order):
+            return None
+        length, start = chunk = self._in_order.pop(best)
+        del self._length_at[start], self.start_of[start + length]
+        return chunk
+
+
 def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_below: float = 0) -> int:
     """The pages that an arena has touched after these requests. It never gives any back.
 
@@ -24,35 +55,17 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_bel
     Of equal chunks it takes the lowest. A new region lies below the last if it is mapped, and above it if it comes from
     the heap, as one of less than `ascends_below` bytes does.
     """
-    free: list[tuple[int, int]] = []  # the length and address of each chunk, in order
-    length_at: dict[int, int] = {}  # of the free chunks, by their start
-    start_of: dict[int, int] = {}  # and by their end
+    free = _FreeChunks()
     used: dict[Hashable, tuple[int, int]] = {}
     touched: set[tuple[int, int]] = set()
     next_region, reserved, regions = FIRST_REGION * scale, 0, 0
 
-    def release(start: int, length: int) -> None:
-        insort(free, (length, start))
-        length_at[start], start_of[start + length] = length, start
-
-    def claim(start: int) -> int:
-        length = length_at.pop(start)
-        del start_of[start + length], free[bisect_left(free, (length, start))]
-        return length
-
     for buffer, nbytes in requests:
         if buffer in used:
-            start, length = used.pop(buffer)
-            if start + length in length_at:
-                length += claim(start + length)
-            if start in start_of:
-                start = start_of[start]
-                length += claim(start)
-            release(start, length)
+            free.release(*used.pop(buffer))
             continue
-        if (best := bisect_left(free, (nbytes,))) < len(free):
-            start = free[best][1]
-            length = claim(start)
+        if chunk := free.claim_tightest(nbytes):
+            length, start = chunk
         else:
             region = next_region
             while region < nbytes:
@@ -61,7 +74,7 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_bel
             regions, reserved = regions + 1, reserved + length
             start = _HEAP + regions * _SPACING if length < ascends_below * scale else -regions * _SPACING
         if length >= 2 * nbytes or length - nbytes >= _MOST_PADDING * scale:
-            release(start + nbytes, length - nbytes)
+            free.release(start + nbytes, length - nbytes)
             length = nbytes
         used[buffer] = start, length
         touched.add((start, start + nbytes))
@@ -71,8 +84,9 @@ def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_bel
 def _covered(spans: set[tuple[int, int]]) -> int:
     total, reached = 0, min(spans, default=(0, 0))[0]
     for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
+        if end > reached:
+            total += end - (start if start > reached else reached)
+            reached = end
     return total
 
 
@@ -89,19 +103,17 @@ def live_bytes(requests: Iterable[Request]) -> int:
 def pattern_bytes(requests: Iterable[Request]) -> int:
     """The size of the block in which each buffer has the tightest gap that there is when it is made."""
     placed: dict[Hashable, tuple[int, int]] = {}
-    spans: list[tuple[int, int]] = []
-    size = 0
+    free, size = _FreeChunks(), 0
     for buffer, nbytes in requests:
         if buffer in placed:
-            spans.remove(placed.pop(buffer))
+            free.release(*placed.pop(buffer))
             continue
-        gaps, end = [], 0
-        for start, stop in (*spans, (size, size)):
-            if start - end >= nbytes:
-                gaps.append((start - end, end))
-            last, end = end, stop
-        offset = min(gaps)[1] if gaps else last
-        placed[buffer] = offset, offset + nbytes
-        insort(spans, placed[buffer])
-        size = max(size, offset + nbytes)
+        if chunk := free.claim_tightest(nbytes):
+            length, start = chunk
+            if length > nbytes:
+                free.release(start + nbytes, length - nbytes)
+        else:  # it goes after the last live buffer, and the block grows
+            start = size - free.claim(free.start_of[size]) if size in free.start_of else size
+            size = start + nbytes
+        placed[buffer] = start, nbytes
     return size

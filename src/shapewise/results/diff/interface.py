@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnx import TypeProto
 
 from shapewise.analysis import SizedModel
-from shapewise.analysis.proofs import Status, judge
+from shapewise.analysis.proofs import Premises, Status, judge
 from shapewise.analysis.requirements import clause_at
 from shapewise.analysis.roles.record import PAST
 from shapewise.dims import Condition, Size, Substitution, eq, symbol, symbols_of, total
@@ -49,11 +49,11 @@ class _Callers:
         self._free = set(before.symbols).union(*(symbols_of(old) for _, _, old, _ in self._axes))
         self._sent: dict[str, Size] = {}  # for each of the second model's symbols, on the first axis that has it
         for _, _, old, new in self._axes:
-            if str(new) in after.symbols:
+            if after.symbols_among([str(new)]):
                 self._sent.setdefault(str(new), old)
         self._put = Substitution(self._sent)
         # What held for every caller. Each clause that is reported joins it, so that one cause is named once.
-        self._known = [*before.clauses, *(each.relations for each, need in before.needs if need.branch is None)]
+        self._known = Premises([*before.clauses, *(each.relations for each, need in before.needs if not need.branch)])
 
     def breaks(self) -> Iterator[Break]:
         yield from self._of_inputs()
@@ -68,9 +68,10 @@ class _Callers:
     def _check(
         self, clause: Clause, kind: str, name: str, what: str, *, is_sure: bool = True, is_kept: bool = True
     ) -> Iterator[Break]:
-        verdict = judge(self._known, clause, self._free)
+        verdict = self._known.judge(clause, self._free)
         if verdict.status is not Status.PROVED:
-            self._known += [clause] if is_kept and Condition(clause).decide() is not False else []
+            if is_kept and Condition(clause).decide() is not False:
+                self._known.add(clause)
             example = f", so it refuses {verdict.counterexample}" if verdict.counterexample and kind == "sizes" else ""
             yield Break(kind, name, what + example, is_sure and verdict.status is Status.REFUTED)
 
@@ -107,11 +108,12 @@ class _Callers:
 
     def _of_branches(self) -> Iterator[Break]:
         """The data chooses these, so no caller may ever take one. Nor can we tell which old branch it is."""
-        olds = [each.relations for each, need in self._before.needs if need.branch]
+        olds = dict.fromkeys(each.relations for each, need in self._before.needs if need.branch)
         for condition, need in self._after.needs:
             if need.branch and self._is_sent(names_in(condition.relations)):
                 clause = clause_at(condition.relations, self._put)
-                if not any(judge([*self._known, old], clause, self._free).status is Status.PROVED for old in olds):
+                verdicts = (judge([*self._known.clauses, old], clause, self._free) for old in olds)
+                if clause not in olds and not any(each.status is Status.PROVED for each in verdicts):
                     what = f"now needs {Condition(clause)} where its branch runs"
                     yield from self._check(clause, "sizes", need.node.name, what, is_sure=False, is_kept=False)
 

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from onnx import ValueInfoProto
 
-from shapewise.analysis import Requirement, SizedModel
+from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
-from shapewise.analysis.lazy import opset_of
 from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Size, Substitution, eq, examples, ge, product, symbol, symbols_of
 from shapewise.dims.expr.atoms import Symbol
 from shapewise.dims.expr.core import atom_of
 from shapewise.dims.solver.conditions import names_in
-from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, read_inputs
-from shapewise.infer.provenance import Place, Provenance, shown
-from shapewise.opkit.trace import binding
+from shapewise.infer.provenance import Place, shown
+from shapewise.opkit.trace import Clause, binding
 from shapewise.results.lint import Finding, Lint, other_notes
-from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
-from shapewise.rewrite.reshaping.request import Freed, axes_with, role_of
+from shapewise.rewrite.reshaping.request import Freed
+from shapewise.rewrite.reshaping.trials import Trials, freed_in
 
 if TYPE_CHECKING:
     from shapewise.rewrite.reshaping.freeing import Freeing
@@ -42,7 +40,7 @@ _EXPORT = "export again with the size taken from the tensor's shape, or declare 
 class Suspect:
     """Symbols that are declared dynamic, though the model works at only one size of them."""
 
-    model: SizedModel
+    trials: Trials
     kind: str
     problem: str
     node: Node
@@ -51,30 +49,17 @@ class Suspect:
     may_be_meant: bool = False  # the constant may be a window size, and not a baked length
 
     @property
+    def model(self) -> SizedModel:
+        return self.trials.model
+
+    @property
     def freed(self) -> dict[str, Freed]:
-        return {
-            name: Freed(old, axes_with(self.model, name), role_of(self.model, name)) for name, old in self.sizes.items()
-        }
+        return freed_in(self.model, self.sizes)
 
     @cached_property
     def attempt(self) -> Freeing | None:
         """What freezing the model at `sizes` and freeing the symbols again gives. None where that cannot be tried."""
-        dims = [size for name in self.model.inputs for size in self.model.shape(name) or ()]
-        formulas = [size for size in dims if not isinstance(atom_of(size), Symbol)]
-        in_formulas = any(symbols_of(size) & self.sizes.keys() for size in formulas)
-        if not self.sizes or in_formulas or not self.model.source.is_onnx:
-            return None
-        if opset_of(self.model) < FIRST_OPSET:
-            return None
-        # Every summary runs lint, and most models have no suspect that is worth importing the editor for.
-        from shapewise.rewrite.passes.freezing import frozen
-        from shapewise.rewrite.reshaping.doubts import Choices
-        from shapewise.rewrite.reshaping.freeing import freeing
-
-        try:
-            return freeing(frozen(self.model, self.sizes), self.freed, Choices())
-        except ShapewiseError:
-            return None
+        return self.trials.outcome(self.sizes)
 
     @property
     def can_be_freed(self) -> bool:
@@ -90,19 +75,7 @@ class Suspect:
     def is_a_width(self) -> bool:
         """Whether only a layer's weights hold the size, as they do the channels."""
         nodes = [each.place.name for each in self.attempt.stuck if each.is_limit] if self.attempt else [self.node.name]
-        return not self.is_baked and not self._layers.isdisjoint(nodes)
-
-    @cached_property
-    def _layers(self) -> set[str]:
-        flow = Flow(self.model.trace)
-        return {each.name for each in flow.nodes if is_layer(flow, each)}
-
-    def explains(self, requirement: Requirement) -> bool:
-        """Whether it is `symbol == size`, for one of these sizes."""
-        match requirement.relations:
-            case [(pinned, "==", int(size))] | [(int(size), "==", pinned)]:
-                return isinstance(atom := atom_of(pinned), Symbol) and self.sizes.get(atom.name) == size
-        return False
+        return not self.is_baked and not self.trials.layers.isdisjoint(nodes)
 
     @property
     def obstacle(self) -> Stuck | None:
@@ -117,7 +90,7 @@ class Suspect:
             is_real = self.node.op_type not in ("Reshape", "Expand")
             return Finding("limit", self.problem, self.node.name) if is_real else None
         stuck = self.obstacle
-        if stuck is None or ((self.is_baked or self.attempt.doubts) and stuck.place.name not in self._layers):
+        if stuck is None or ((self.is_baked or self.attempt.doubts) and stuck.place.name not in self.trials.layers):
             return None
         return Finding("limit", self.problem, stuck.place.name, f"it {stuck.reason}")
 
@@ -144,7 +117,7 @@ class Suspect:
         name, at = change.constant
         if name not in change.node.inputs or facts[name].values is None or len(facts[name].dims or ()) > 1:
             return f"its operand {name!r} was stored as {facts[name]!r}"
-        causes = Provenance(self.model.trace).causes([Place(name, at, True)])
+        causes = self.trials.provenance.causes([Place(name, at, True)])
         if any(each.node and each.node.op_type in ("Shape", "Size") for each in causes):
             return None
         origin = causes[0].node.name if causes[0].node else causes[0].place.tensor
@@ -153,11 +126,15 @@ class Suspect:
 
 def suspects(model: SizedModel, exported: Mapping[str, int] | None = None) -> list[Suspect]:
     """`exported` has any sizes that the user knows the model to have been exported at."""
-    found = [*_pinned(model, exported or {}), *_mixing(model)]
-    return list({tuple(each.sizes) or each.node: each for each in reversed(found)}.values())[::-1]
+    trials = Trials(model)
+    found = [*_pinned(trials, exported or {}), *_mixing(trials)]
+    distinct = list({tuple(each.sizes) or each.node: each for each in reversed(found)}.values())[::-1]
+    trials.expect([each.sizes for each in distinct if each.kind == "pinned"])
+    return distinct
 
 
-def _pinned(model: SizedModel, exported: Mapping[str, int]) -> Iterator[Suspect]:
+def _pinned(trials: Trials, exported: Mapping[str, int]) -> Iterator[Suspect]:
+    model = trials.model
     symbols = set(model.symbols)
     region = model.traced_region  # a module runs outside it
     for constraint in binding(region.limits.required if region else model.trace.findings.constraints):
@@ -166,12 +143,18 @@ def _pinned(model: SizedModel, exported: Mapping[str, int]) -> Iterator[Suspect]
             if not examples([clause, *((ge(symbol(name), LARGE),) for name in names)], names, 1):
                 subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
                 problem = f"{subject} declared dynamic, but the model needs {Condition(clause)}"
-                yield Suspect(model, "pinned", problem, constraint.node, *old_sizes(model, constraint, names, exported))
+                sizes, is_guessed = old_sizes(model, constraint, names, exported)
+                yield Suspect(trials, "pinned", problem, constraint.node, sizes, is_guessed)
 
 
-def _mixing(model: SizedModel) -> Iterator[Suspect]:
+def _mixing(trials: Trials) -> Iterator[Suspect]:
     """Reshapes that mix the rows of a batch. A -1 takes whatever is left, and so hides a wrong constant beside it."""
-    batches = set(model.possible_batches) & set(model.symbols)
+    model, symbols = trials.model, set(trials.model.symbols)
+    batches = symbols.intersection(model.possible_batches)
+    harmful = cache(partial(_batches_whose_mixing_affects_output, model))
+    needed: dict[Node, list[Clause]] = {}
+    for constraint in binding(model.trace.findings.constraints):
+        needed.setdefault(constraint.node, []).append(constraint.clause)
     seen, from_data = set(), _from_data(model)
     for node, step in zip(model.trace.graph.nodes, model.trace.steps):
         entries = step.inputs[1].values if node.op_type == "Reshape" and step.inputs[1:] and step.inputs[1] else None
@@ -179,21 +162,17 @@ def _mixing(model: SizedModel) -> Iterator[Suspect]:
         if key in seen or not entries or -1 not in entries or not (dims := step.outputs[0].dims):
             continue
         seen.add(key)
-        rest, shape = dims[entries.index(-1)], model.shape(node.inputs[0]) or ()
-        for batch in symbols_of(rest) & batches if symbols_of(rest) <= set(model.symbols) else ():
+        rows, rest, shape = entries[0], dims[entries.index(-1)], model.shape(node.inputs[0]) or ()
+        for batch in symbols_of(rest) & batches if symbols_of(rest) <= symbols else ():
             problem = f"at some sizes, the rows of {batch} are mixed with another axis"
             if node.inputs[0] not in from_data and batch not in symbols_of(product(shape)):
                 problem = f"a stored tensor is dealt out among the rows of {batch}"
                 sizes = {batch: 1} if shape[:1] == (1,) else {}
-                yield Suspect(model, "mixes", f"{problem}, so a row depends on the batch's size", node, sizes)
-            elif _needs_other_rows(model, node, batch):
-                yield _with_baked_length(model, problem, node, sorted(symbols_of(rest) - {batch}), entries)
-            elif shape[:1] == (symbol(batch),) and _is_baked_batch(model, batch, entries[0]):
-                yield Suspect(model, "mixes", problem, node, {batch: entries[0]}, may_be_meant=entries[0] != 1)
-
-
-def _is_baked_batch(model: SizedModel, batch: str, entry: Size) -> bool:
-    return isinstance(entry, int) and entry > 0 and _mixing_affects_output(model, batch)
+                yield Suspect(trials, "mixes", f"{problem}, so a row depends on the batch's size", node, sizes)
+            elif _needs_other_rows(model, needed.get(node, ()), batch):
+                yield _with_baked_length(trials, problem, node, sorted(symbols_of(rest) - {batch}), entries)
+            elif shape[:1] == (symbol(batch),) and isinstance(rows, int) and rows > 0 and batch in harmful():
+                yield Suspect(trials, "mixes", problem, node, {batch: rows}, may_be_meant=rows != 1)
 
 
 def _from_data(model: SizedModel) -> set[str]:
@@ -205,29 +184,28 @@ def _from_data(model: SizedModel) -> set[str]:
     return found
 
 
-def _needs_other_rows(model: SizedModel, node: Node, batch: str) -> bool:
-    """Whether there are sizes at which the node takes a batch, but would not take one row of it."""
-    for clause, *_ in (each for each in binding(model.trace.findings.constraints) if each.node is node):
+def _needs_other_rows(model: SizedModel, needed: Iterable[Clause], batch: str) -> bool:
+    """Whether there are sizes at which a node with these needs takes a batch, but would not take one row of it."""
+    for clause in (each for each in needed if batch in names_in(each)):
         alone = [(each.negated(),) for each in clause_at(clause, Substitution({batch: 1}))]
-        if batch in names_in(clause) and examples([*model.clauses, *alone], model.symbols, 1):
+        related = model.clause_groups.around(names_in(clause))
+        if examples([*related.clauses, *alone], model.symbols_among(related.names), 1):
             return True
     return False
 
 
-def _with_baked_length(
-    model: SizedModel, problem: str, node: Node, names: list[str], entries: Sequence[Size]
-) -> Suspect:
+def _with_baked_length(trials: Trials, problem: str, node: Node, names: list[str], entries: Sequence[Size]) -> Suspect:
     """Finds the baked length: the one constant in the target that frees the model when it is made dynamic."""
     tried = (
-        Suspect(model, "mixes", problem, node, {name: size})
+        Suspect(trials, "mixes", problem, node, {name: size})
         for name in names
         for size in set(entries)
         if isinstance(size, int) and size > 1 and len(names) == 1
     )
     good = [each for each in tried if each.can_be_freed and _changes_its_node(each)]
     if len(good) != 1:
-        return Suspect(model, "mixes", problem, node, {})
-    return replace(good[0], may_be_meant=_may_cut_windows(model, node, *good[0].sizes))
+        return Suspect(trials, "mixes", problem, node, {})
+    return replace(good[0], may_be_meant=_may_cut_windows(trials.model, node, *good[0].sizes))
 
 
 def _may_cut_windows(model: SizedModel, node: Node, length: str) -> bool:
@@ -249,17 +227,18 @@ def _changes_its_node(suspect: Suspect) -> bool:
     return any(each.node.name == suspect.node.name for each in (suspect.attempt.changes if suspect.attempt else ()))
 
 
-def _mixing_affects_output(model: SizedModel, batch: str) -> bool:
-    """Merging the batch with another axis is harmless until a node works along it, or an output lacks its batch."""
-    flow = Flow(model.trace)
+def _batches_whose_mixing_affects_output(model: SizedModel) -> set[str]:
+    """Merging a batch with another axis is harmless until a node works along it, or an output lacks its batch."""
+    flow, found = Flow(model.trace), set[str]()
     for node in flow.nodes:
         if is_layer(flow, node) or node.op_type.startswith(("Softmax", "LogSoftmax", "Reduce", "Arg", "CumSum")):
             apart = {link.inputs.get(0) for link in flow.node_map(node).links}
-            sizes = enumerate(flow.shape(node.inputs[0]) or ())
-            if any(axis not in apart and batch in symbols_of(size) and size != symbol(batch) for axis, size in sizes):
-                return True
-    declared = _declared(model.source.proto.graph.output)
-    return any(dims[:1] == [batch] and (model.shape(name) or ())[:1] == (1,) for name, dims in declared.items())
+            along = [size for axis, size in enumerate(flow.shape(node.inputs[0]) or ()) if axis not in apart]
+            found.update(name for size in along for name in symbols_of(size) if size != symbol(name))
+    for name, dims in _declared(model.source.proto.graph.output).items():
+        if dims and isinstance(dims[0], str) and (model.shape(name) or ())[:1] == (1,):
+            found.add(dims[0])
+    return found
 
 
 def _declared(values: Iterable[ValueInfoProto]) -> dict[str, list[int | str | None]]:
@@ -301,16 +280,29 @@ def _names(model: SizedModel) -> Iterator[Finding]:
             yield Finding("stale", str(conflict), conflict.tensor, cause, "run annotate")
 
 
+def _nodes_by_pin(model: SizedModel) -> dict[tuple[str, int], list[str]]:
+    """The nodes that require `symbol == size`, by symbol and size."""
+    nodes: dict[tuple[str, int], list[str]] = {}
+    for requirement in model.requirements:
+        match requirement.relations:
+            case [(pinned, "==", int(size))] | [(int(size), "==", pinned)]:
+                if isinstance(atom := atom_of(pinned), Symbol):
+                    nodes.setdefault((atom.name, size), []).append(requirement.node)
+    return nodes
+
+
 def lint_of(model: SizedModel) -> Lint:
     defects, notes, explained = list[Finding](), list[Finding](), set[str]()
+    pinning = _nodes_by_pin(model)
     for suspect in suspects(model):
-        explained.update([suspect.node.name], (x.node for x in model.requirements if suspect.explains(x)))
+        explained.update([suspect.node.name], *(pinning.get(each, ()) for each in suspect.sizes.items()))
         if limit := suspect.limit():
             notes.append(limit)
         else:
             defects += suspect.defects()
+    mixes = any(each.kind == "mixes" for each in defects)
     for finding in _names(model):
-        is_echo = finding.kind == "name" and any(each.kind == "mixes" for each in defects)
+        is_echo = finding.kind == "name" and mixes
         (notes if finding.kind == "stale" else defects).extend([] if is_echo else [finding])
     unexplained = (each for each in model.requirements if each.node not in explained)
     notes += [Finding("limit", f"the model needs {each}", each.node, requirement=each) for each in unexplained]

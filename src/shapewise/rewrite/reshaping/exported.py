@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shapewise.analysis import SizedModel
 from shapewise.analysis.requirements import clause_at
 from shapewise.dims import Condition, Substitution, examples, ge, ne, nearest, symbol
+from shapewise.dims.solver.conditions import names_in
 from shapewise.opkit.trace import Constraint
 
 LARGE = 2**20  # a symbol that can be this large is not pinned
@@ -23,13 +24,14 @@ def old_sizes(
     if not (rest := [name for name in names if name not in given]):
         return {}, True
     # Where broadcasting allows 1 or 16, the export had 16. An image was most likely square.
-    clauses = [clause_at(each, Substitution(given)) for each in (pin.clause, *model.clauses)]
+    related = model.clause_groups.around(names_in(pin.clause))
+    clauses = [clause_at(each, Substitution(given)) for each in (pin.clause, *related.clauses)]
     alike = Substitution(dict.fromkeys(rest, symbol(rest[0])))
     found = nearest([clause_at(clauses[0], alike)], {rest[0]: LARGE})
     sizes = dict.fromkeys(rest, found[0][rest[0]]) if found else {}
     differs = tuple(ne(symbol(name), size) for name, size in sizes.items())
     not_broadcast = [(ge(symbol(name), 2),) for name in rest] if len(pin.clause) > 1 else []
-    is_guess = not sizes or bool(examples([*clauses, *not_broadcast, differs], model.symbols, 1))
+    is_guess = not sizes or bool(examples([*clauses, *not_broadcast, differs], model.symbols_among(related.names), 1))
     return sizes | given if sizes else {}, is_guess
 
 

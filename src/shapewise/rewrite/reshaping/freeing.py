@@ -11,9 +11,10 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import symbol, symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
+from shapewise.opkit.tensor import Fact
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
 from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
-from shapewise.rewrite.reshaping.lengths import Follower, editor_freeing, followed
+from shapewise.rewrite.reshaping.lengths import Follower, editor_freeing, followed, sizes_in
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
@@ -29,6 +30,12 @@ class Freeing:
     entries: list[Entry] = field(default_factory=list)  # the doubts, open or settled
     notes: list[str] = field(default_factory=list)
     rows: dict[str, dict[str, int]] = field(default_factory=dict)  # by batch, its axis in each output that has it
+    facts: Mapping[str, Fact] = field(default_factory=dict)  # of the old tensors, at the new lengths
+
+    def lengths_at(self, node: Node) -> frozenset[str]:
+        """The symbols in what an old node reads and makes, at the new lengths."""
+        facts = (self.facts[name] for name in (*node.reads, *node.outputs) if name in self.facts)
+        return frozenset[str]().union(*(symbols_of(size) for fact in facts for size in sizes_in(fact)))
 
     @property
     def doubts(self) -> list[Doubt]:
@@ -75,6 +82,7 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
         if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
+    result.facts = follower.facts
     result.notes += follower.grids.notes()
     if not result.stuck:
         result.model = follower.editor.finish()

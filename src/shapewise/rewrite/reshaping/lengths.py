@@ -121,7 +121,7 @@ class Follower:
             old, new = self.flow.facts[name], self.facts[name]
             if new.key() != old.key():
                 self._changed.add(name)
-                if any(self._probes.are_in(symbols_of(size)) for size in _sizes_in(new)):
+                if any(self._probes.are_in(symbols_of(size)) for size in sizes_in(new)):
                     self._probed[name] = None
                 self._sizes.learn(list(map(Factor, old.dims or (), new.dims or ())), is_input=is_input)
             if is_input or varying_axes(old, new, self.freed):
@@ -335,7 +335,7 @@ def _resized(fact: Fact, sizes: Mapping[int, Size]) -> Tensor:
     return Tensor(fact.dtype, [sizes.get(axis, size) for axis, size in enumerate(fact.dims or ())])
 
 
-def _sizes_in(fact: Fact) -> Iterator[Size]:
+def sizes_in(fact: Fact) -> Iterator[Size]:
     """Its dimensions, and the formulas among its values."""
     values = (value.numerator if isinstance(value, Ratio) else value for value in fact.values or ())
     span = getattr(fact, "span", None) or ()

@@ -50,7 +50,9 @@ def _grows(clause: Clause, symbols: Collection[str]) -> bool:
 
 def obstacles_in(result: SizedModel, freed: Collection[str], settled: Collection[str]) -> Iterator[Stuck]:
     """The last check of a result, by the analysis alone. The user has accepted what the `settled` nodes need."""
-    beside = [symbols.intersection(freed) for symbols in map(_symbols_in, map(result.shape, result.inputs))]
+    freed = set(freed)
+    of_inputs = (symbols & freed for symbols in map(_symbols_in, map(result.shape, result.inputs)))
+    beside = [symbols for symbols in dict.fromkeys(of_inputs) if len(symbols) > 1]
     for constraint in result.trace.findings.constraints:
         clause, node = constraint.clause, constraint.node
         if names_in(clause).isdisjoint(freed):

@@ -14,6 +14,7 @@ from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, susp
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
 from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.rewrite.reshaping.reshaper import followable, require_freed, reshaped, result_of
+from shapewise.rewrite.reshaping.trials import freed_in
 from shapewise.runtime.terms import Terms
 
 
@@ -25,11 +26,13 @@ def repaired(general: SizedModel, exported: Mapping[str, int], choices: Choices,
     model, steps, doubts = _with_own_names(general), list[Optimization](), Doubts(choices)
     model, notes = followable(model, has_lengths=True) if suspects(model) else (model, [])
     for _ in range(len(model.symbols) + 1):  # one pin may hide the next
-        defects = (each for each in suspects(model, exported) if not each.limit() and _is_a_defect(each, doubts))
-        if (suspect := next(defects, None)) is None:
+        found = suspects(model, exported)
+        if (first := next((each for each in found if not each.limit() and _is_a_defect(each, doubts)), None)) is None:
             break
-        _require_repairable(suspect)
-        steps.append(reshaped(frozen(model, suspect.sizes), ReshapeRequest(freed=suspect.freed), {}, choices, terms))
+        sizes = first.trials.freed_with(first.sizes)
+        for suspect in (first, *(each for each in found if each.sizes and each.sizes.items() < sizes.items())):
+            _require_repairable(suspect)
+        steps.append(reshaped(frozen(model, sizes), ReshapeRequest(freed=freed_in(model, sizes)), {}, choices, terms))
         model = steps[-1].after
     remarks = _limits_left(model, doubts)
     last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, terms)

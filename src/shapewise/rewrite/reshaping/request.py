@@ -102,8 +102,7 @@ def role_of(model: SizedModel, name: str) -> str | None:
 
 def axes_with(model: SizedModel, name: str) -> list[tuple[str, int]]:
     """The inputs' axes whose size is this symbol."""
-    shapes = ((each, model.shape(each) or ()) for each in model.inputs)
-    return [(each, axis) for each, shape in shapes for axis, size in enumerate(shape) if size == symbol(name)]
+    return list(model.axes_by_size.get(symbol(name), ()))
 
 
 def _refuse_formulas(model: SizedModel, name: str) -> None:
