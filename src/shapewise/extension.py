@@ -62,6 +62,7 @@ def operator(
             return outputs
 
         options: dict[str, Any] = {"flops": flops or 0, "view": view, "inplace": inplace, "random": random}
+        registry.load_domain(domain)  # or a built-in rule would later replace this one
         registry.operator(op_type, domain=domain, since=since, index_map=index_map or "stated", **options)(checked)
         return rule
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
+from typing import TYPE_CHECKING
 
 from shapewise.analysis.roles.inference import infer_roles
 from shapewise.analysis.roles.record import Roles
@@ -23,14 +24,16 @@ from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
-from shapewise.memory.eager import EagerRun
 from shapewise.memory.lifetimes import Lifetimes
-from shapewise.memory.margins import CpuMargin
-from shapewise.memory.onnxruntime.process import Process
 from shapewise.memory.onnxruntime.shapes import Names, planned_shapes
 from shapewise.memory.peak import Profile, StepProfile
 from shapewise.memory.training import lifetimes_in_step
 from shapewise.opkit.trace import Trace
+
+if TYPE_CHECKING:  # most commands model no runtime
+    from shapewise.memory.eager import EagerRun
+    from shapewise.memory.margins import CpuMargin
+    from shapewise.memory.onnxruntime.process import Process
 
 
 @dataclass(frozen=True)
@@ -122,10 +125,14 @@ class Derivation:
 
     @cached_property
     def eager_run(self) -> EagerRun:
+        from shapewise.memory.eager import EagerRun
+
         return EagerRun(self.trace, self.inputs, self.widths, self.what_if.shared)
 
     @cached_property
     def cpu_margin(self) -> CpuMargin:
+        from shapewise.memory.margins import CpuMargin
+
         assert self.program.source.step is not None
         return CpuMargin(self.lifetimes, self.program.source.step)
 
@@ -135,6 +142,8 @@ class Derivation:
 
     def process(self, general: Derivation) -> Process:
         """onnxruntime's. `general` is the walk with every symbol free, which is all that it knows when it plans."""
+        from shapewise.memory.onnxruntime.process import Process
+
         if self._process is None:
             self._process = Process(self.program.source, self.trace, self.inputs, general.planned_shapes)
         return self._process

@@ -25,24 +25,20 @@ from shapewise.io.trace_cache import trace_cache_allowed
 from shapewise.io.training import Training
 from shapewise.memory.budget import Budget
 from shapewise.memory.plan import Plan
-from shapewise.render.notebook import html_table
 from shapewise.render.wording import region_of
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.documents import TOTALS, summary_of
-from shapewise.results.fit import Fit, largest_in
-from shapewise.results.latency import Latency
 from shapewise.results.lint import Lint
-from shapewise.results.llm.formats import read_format
-from shapewise.results.llm.sizing import Llm, Serving
-from shapewise.results.memory import MemoryUse
-from shapewise.results.needs import memory_for, runtime_for
-from shapewise.results.training.memory import step_entry
-from shapewise.results.why import Why
 from shapewise.units import read_bytes, read_share
 
-if TYPE_CHECKING:  # these take long to import
+if TYPE_CHECKING:  # each method imports its own result, so that a command loads no other's
     from shapewise.api.report import Report
     from shapewise.results.check import Check
+    from shapewise.results.fit import Fit
+    from shapewise.results.latency import Latency
+    from shapewise.results.llm.sizing import Llm
+    from shapewise.results.memory import MemoryUse
+    from shapewise.results.why import Why
 
 
 def analyze(
@@ -90,10 +86,14 @@ class Analysis:
         return f"<Analysis of {self.inner.source.name!r}{under} in ({', '.join(self.symbols)}){where}>"
 
     def _repr_html_(self) -> str:
+        from shapewise.render.notebook import html_table
+
         return html_table(self.inner)
 
     def to_dict(self) -> dict[str, Any]:
         """The inputs, outputs, totals and findings."""
+        from shapewise.results.training.memory import step_entry
+
         return summary_of(self.inner) | step_entry(self.inner)
 
     # Tensors
@@ -269,6 +269,8 @@ class Analysis:
 
         A step of training gets that device's kernels, and its own device is the default.
         """
+        from shapewise.results.latency import Latency
+
         if (device := self._named_or_own(device)) is None:
             raise UsageError("a bound on time needs a device, such as 'h100'")
         rates = read_device(device)
@@ -284,6 +286,8 @@ class Analysis:
 
         `runtime="onnxruntime"` adds an estimate of what that takes.
         """
+        from shapewise.results.memory import MemoryUse
+
         return MemoryUse(self.inner, self.plan(alignment) if plan else None, runtime)
 
     def plan(self, alignment: int = 64) -> Plan:
@@ -295,6 +299,9 @@ class Analysis:
 
         None where there is no limit. Raises ShapeError where nothing fits.
         """
+        from shapewise.results.fit import largest_in
+        from shapewise.results.needs import runtime_for
+
         return largest_in(self.inner, symbol, Budget(read_bytes(memory), runtime=runtime_for(self.inner, runtime)))
 
     def fit(
@@ -314,6 +321,9 @@ class Analysis:
         the peak, and is the default with a what-if that the model's own runtime cannot follow.
         For a step of training, `device` picks the kernels and the margin, and its memory is the default.
         """
+        from shapewise.results.fit import Fit
+        from shapewise.results.needs import memory_for
+
         device = self._named_or_own(device)
         budget = Budget.read(memory_for(memory, device, is_step=self.training is not None), headroom, weights)
         model = self.inner if device is None else self.inner.on_device(device)
@@ -340,6 +350,9 @@ class Analysis:
         model by tensor parallelism, and `memory` is for each. `headroom` stays free for the engine: by default 10% of
         a device's memory, and nothing of `memory`.
         """
+        from shapewise.results.llm.formats import read_format
+        from shapewise.results.llm.sizing import Llm, Serving
+
         self.inner.source.require_inference("sizing for a serving engine")
         self.inner.require_no_ranges("sizing for a serving engine")
         serving = Serving(
@@ -365,6 +378,8 @@ class Analysis:
 
     def why(self, subject: str, axis: int | None = None) -> Why:
         """The nodes behind a tensor's axes, an unknown, a requirement, or all that is required of a symbol."""
+        from shapewise.results.why import Why
+
         return Why(self.inner.unranged, str(subject), axis)
 
     def check(self, runs: int = 3, *, memory: bool = False) -> Check:

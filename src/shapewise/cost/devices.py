@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -196,6 +195,8 @@ def measure_local() -> Device:
             np.copyto(pair[0], pair[1])
 
     pairs = np.ones((cores, 2, chunk), np.uint8)
+    from concurrent.futures import ThreadPoolExecutor  # it imports logging, which nothing else needs
+
     with ThreadPoolExecutor(cores) as pool:
         bandwidth = cores * repeats * 2 * chunk / _best_time(lambda: list(pool.map(copy, pairs)))
     return Device("this machine", compute, bandwidth)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -58,7 +57,7 @@ def is_stream(path: Path) -> bool:
 @contextmanager
 def temporary_beside(target: Path) -> Iterator[Path]:
     """An unused name in the target's folder. Whatever has it when the block ends is removed."""
-    temporary = target.with_name(f".shapewise-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".shapewise-{os.urandom(8).hex()}.tmp")
     try:
         yield temporary
     finally:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -61,7 +60,7 @@ class Span:
 
 
 def new_token() -> str:
-    return f"{SKIPPED_PREFIX}{secrets.token_hex(12)}-"
+    return f"{SKIPPED_PREFIX}{os.urandom(12).hex()}-"
 
 
 @dataclass(frozen=True)

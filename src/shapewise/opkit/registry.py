@@ -40,6 +40,18 @@ class Operator:
 
 
 _operators: dict[tuple[str, str], tuple[Operator, ...]] = {}
+_deferred: dict[str, Callable[[], None]] = {}
+
+
+def defer(domain: str, load: Callable[[], None]) -> None:
+    """`load` registers the domain's built-in rules. It is called when they are first needed."""
+    _deferred[domain] = load
+
+
+def load_domain(domain: str) -> None:
+    if load := _deferred.get(domain):
+        load()  # it stays listed meanwhile, so that another thread waits for the same imports
+        _deferred.pop(domain, None)
 
 
 def operator(
@@ -99,6 +111,7 @@ def operator(
 
 
 def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
+    load_domain(domain)
     for version in _operators.get((domain, op_type)) or _operators.get((domain, ANY_OPERATOR), ()):
         if version.since <= opset:
             return version
@@ -107,6 +120,8 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
 
 def registered() -> Mapping[tuple[str, str], tuple[Operator, ...]]:
     """(domain, operator) to its rules, the newest first."""
+    for domain in list(_deferred):
+        load_domain(domain)
     return _operators
 
 

@@ -22,13 +22,10 @@ from shapewise.render.notation import Notation
 from shapewise.render.page import UNLIMITED, Cell, Column, Page
 from shapewise.render.ranges import draw_whether_all_run, draw_worst_cases, where_in_ranges
 from shapewise.render.text import wrapped
-from shapewise.render.training.memory import draw_step_memory
-from shapewise.render.training.settings import step_in_words
 from shapewise.render.wording import listed, region_of, tied_in_words, worded
 from shapewise.results.breakdown import Breakdown
 from shapewise.results.lint import Finding
 from shapewise.results.tied import tied_copies
-from shapewise.results.training.memory import step_memory
 from shapewise.units import counted, in_bytes
 
 _OPERATORS, _TENSORS = 5, 6
@@ -46,6 +43,8 @@ def draw_title(page: Page, analysis: SizedModel, *, with_region: bool = True) ->
         facts.append("free: " + ", ".join(analysis.symbols))
     page.heading(analysis.source.name, "; ".join(facts))
     if analysis.source.step:
+        from shapewise.render.training.settings import step_in_words
+
         page.paragraph(step_in_words(analysis), is_whole=True)
     if analysis.ranges:
         draw_whether_all_run(page, analysis)
@@ -104,6 +103,9 @@ def draw_summary(
 def _draw_step(page: Page, analysis: SizedModel, notation: Notation) -> None:
     if analysis.source.step is None:
         return
+    from shapewise.render.training.memory import draw_step_memory
+    from shapewise.results.training.memory import step_memory
+
     worst = analysis.at_worst(attrgetter("peak_memory"))
     if memory := step_memory(worst):
         page.heading("Memory", where_in_ranges(analysis, worst) or SampleSizes(worst).remark(memory.parts.values()))

@@ -25,7 +25,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
     from shapewise.io.hub import HubAddress, is_hub_address
-    from shapewise.render.latency import draw_latency
     from shapewise.render.summary import draw_summary
 
     listed: dict[str, object] = {}
@@ -44,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         with printed_page() as page:
             draw_summary(page, analysis.inner, general.inner, defects, in_full=options.all)
             if latency:
+                from shapewise.render.latency import draw_latency
+
                 draw_latency(page, latency, _LATENCY_ROWS)
             else:
                 note_lack_of_time(page, options)
