@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from shapewise.dims.expr.atoms import Symbol, symbols_in
 from shapewise.dims.expr.core import from_atom
 from shapewise.dims.expr.substitution import Substitution
-from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in, sides
+from shapewise.dims.solver.conditions import Clause, Condition, mapped, names_in, open_part, sides
 from shapewise.dims.solver.groups import Group, Groups
 from shapewise.dims.solver.periodic import domain
 from shapewise.dims.solver.reasoning import Consequences, consequences, in_range
@@ -22,6 +22,7 @@ _MAX_STEPS = 1500  # partial assignments tried for one answer, in one group of s
 MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
 _MAX_BRANCHES = 480  # values tried for the second last symbol; earlier ones get a tenth of that
 _MANY_SYMBOLS = 8  # in one group. A step of the search reads all its clauses, so more get a quicker try first
+_MOST_UNEQUAL = 64  # a value may come again after so many symbols, or small sizes would grow with their number
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
 _Sizes: TypeAlias = dict[str, int]
@@ -74,7 +75,7 @@ def examples(
     to_choose |= {group.names: (group, []) for group in groups.all if group.names not in to_choose}
 
     def assignment(skip: int) -> _Sizes | None:
-        sizes, taken = _Sizes(), set[int]()
+        sizes, taken = _Sizes(), list[int]()
         prefer = partial(_varied, skip, taken) if skip else _ascending
         for group, names in to_choose.values():
             search = _Search(group.clauses, variables, steps)
@@ -82,7 +83,7 @@ def examples(
             if own is None and (own := search.complete({}, names, prefer)) is None:
                 return None
             sizes.update(own)
-            taken.update(own.values())
+            taken += own.values()
         return sizes
 
     found: list[_Sizes] = []
@@ -139,14 +140,15 @@ def _near(sizes: _Sizes, downward: bool, name: str, allowed: IntegerSet, chosen:
     return chain(allowed.upward(size), allowed.downward(size - 1))
 
 
-def _varied(skip: int, taken: set[int], name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterator[int]:
+def _varied(skip: int, taken: list[int], name: str, allowed: IntegerSet, chosen: _Sizes) -> Iterator[int]:
     """Prefers values after the first `skip` that no other symbol has, and odd ones where `skip` is odd.
 
     `taken` are the values of the symbols in other groups.
     """
-    values, used = allowed.upward(), taken.union(chosen.values())
+    latest = list(islice(chain(reversed(chosen.values()), reversed(taken)), _MOST_UNEQUAL))
+    values, used = allowed.upward(), set(latest)
     skipped, others = list(islice(values, skip)), []
-    for value in islice(values, 2 * (len(taken) + len(chosen)) + 2):
+    for value in islice(values, 2 * len(latest) + 2):
         if value not in used and skip % 2 <= value % 2:
             yield value
         else:
@@ -170,8 +172,11 @@ class _Search:
                 own[name].append(clause)
         chosen = _Sizes()
         for name in names:
-            put = Substitution(chosen)
-            if (known := consequences(mapped(clause, put) for clause in own[name])) is None:
+            put, known = Substitution(chosen), Consequences()
+            for clause in own[name]:
+                if rest := open_part(mapped(clause, put)):
+                    known.restrict(rest)
+            if not all(known.allowed.values()):
                 return None
             chosen[name] = next(prefer(name, self._allowed(name, known), chosen))
         return self.complete(chosen, [], prefer)
