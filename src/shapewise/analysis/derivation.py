@@ -22,6 +22,7 @@ from shapewise.dims.solver.reasoning import consequences
 from shapewise.dims.solver.sets import IntegerSet
 from shapewise.errors import ShapeError
 from shapewise.graph.build import build_function
+from shapewise.graph.name_list import NameList
 from shapewise.infer.derive import Given, derive
 from shapewise.infer.program import Program
 from shapewise.memory.lifetimes import Lifetimes
@@ -51,7 +52,7 @@ class Derivation:
     ) -> None:
         self.program, self.what_if = program, what_if or WhatIf()
         self.widths = Widths(self.what_if.float_type, program.source)
-        self.inputs = tuple(name for name in program.graph.inputs if name in program.inputs or name in given.inputs)
+        self.inputs = NameList(name for name in program.graph.inputs if name in program.inputs or name in given.inputs)
         self.trace = trace or derive(program, given)
         self._tidied: dict[Size, Size] = {}
         self._process: Process | None = None

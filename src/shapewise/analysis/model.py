@@ -43,6 +43,7 @@ from shapewise.dims.solver.groups import Groups
 from shapewise.dims.solver.regions import contains
 from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.graph.dtypes import name_of
+from shapewise.graph.name_list import NameList
 from shapewise.infer.derive import Given
 from shapewise.infer.program import Program
 from shapewise.io.source import Source
@@ -118,8 +119,8 @@ class SizedModel:
     # Tensors
 
     @cached_property
-    def symbols(self) -> tuple[str, ...]:
-        return tuple(name for name in self.narrowing.symbols if name not in self.sizes)
+    def symbols(self) -> NameList:
+        return NameList(name for name in self.narrowing.symbols if name not in self.sizes)
 
     @cached_property
     def _symbol_places(self) -> dict[str, int]:
@@ -130,12 +131,12 @@ class SizedModel:
         return sorted((name for name in names if name in self._symbol_places), key=self._symbol_places.__getitem__)
 
     @property
-    def inputs(self) -> tuple[str, ...]:
+    def inputs(self) -> NameList:
         return self.derivation.inputs
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(self.trace.graph.outputs)
+    @cached_property
+    def outputs(self) -> NameList:
+        return NameList(self.trace.graph.outputs)
 
     def shape(self, tensor: str) -> tuple[Size, ...] | None:
         dims = self.walked(tensor).dims
@@ -380,7 +381,7 @@ class SizedModel:
     def region(self) -> tuple[str, ...]:
         return tuple(str(condition) for condition, _ in self.borders)
 
-    @property
+    @cached_property
     def unknowns(self) -> tuple[Unknown, ...]:
         about = {name: self.sized(size) for name, size in self.trace.findings.approximations.items()}
         return tuple(
@@ -467,14 +468,14 @@ class SizedModel:
         """As `with_inputs`, but an axis whose name reads as a formula must have that size."""
         declared = {}
         for name in inputs:
-            if name not in self.program.graph.inputs:
+            if name not in self.inputs and name not in self.program.graph.inputs:
                 raise not_found("input", name, self.inputs)
             known = self.fact(name)
             # An input with a stored default takes any shape.
             declared[name] = known if name in self.inputs else Tensor(known.dtype, None)
         rankless = (inputs[name] for name, known in declared.items() if known.dims is None)
         added = new_symbols(rankless, {*self.free, *self.sizes, *self.pending.sizes})
-        free = self.free | added
+        free = {**self.free, **added}
         pairs = {name: (known, read_input(name, inputs[name], known, free)) for name, known in declared.items()}
         sizes = sizes_from_shapes(pairs, free)
         beyond_shapes = {
@@ -484,8 +485,8 @@ class SizedModel:
         }
         return self._further(sizes, beyond_shapes, added)
 
-    @property
-    def free(self) -> dict[str, Dim]:
+    @cached_property
+    def free(self) -> Mapping[str, Dim]:
         """The symbols and unknowns that have no size yet."""
         unknowns = {str(unknown.symbol): unknown.symbol for unknown in self.trace.findings.unknowns}
         settled = {*self.sizes, *self.pending.sizes}

@@ -15,6 +15,7 @@ from shapewise.analysis.requirements import clause_at
 from shapewise.analysis.roles.record import BATCH
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Condition, Size, Substitution, examples, nearest, symbols_of
+from shapewise.dims.expr.core import from_terms, terms_of
 from shapewise.dims.solver.conditions import names_in
 from shapewise.dims.solver.search import MAX_REPAIR_STEPS
 from shapewise.errors import ShapeError, UsageError
@@ -72,14 +73,19 @@ class SampleSizes:
         known = {known_part(figure) for figure in figures}
         used = frozenset[str]().union(*map(symbols_of, known))
 
-        def matters(unknown: Unknown) -> bool:
-            bound = None if unknown.bound is None else _evaluated(unknown.bound, self._put)
-            ends = 0, 2 * self.sizes[unknown.name] if bound is None else bound
-            low, high = (Substitution({**self.sizes, unknown.name: size}) for size in ends)
-            return any(100 * abs((_evaluated(x, high) or 0) - (_evaluated(x, low) or 0)) > self(x) for x in known)
-
         unknowns = [x for x in self._model.unknowns if x.name in used and x.about is None]
-        return [x.name for x in unknowns if len(unknowns) > _MOST_WEIGHED or matters(x)]
+        are_many = len(unknowns) > _MOST_WEIGHED
+        return [x.name for x in unknowns if are_many or any(self._moves(x, figure) for figure in known)]
+
+    def _moves(self, unknown: Unknown, figure: Size) -> bool:
+        if unknown.name not in symbols_of(figure):
+            return False
+        # The other terms are the same at both ends.
+        own = from_terms({m: n for m, n in terms_of(figure).items() if any(unknown.name in atom.names for atom in m)})
+        bound = None if unknown.bound is None else _evaluated(unknown.bound, self._put)
+        ends = 0, 2 * self.sizes[unknown.name] if bound is None else bound
+        low, high = (_evaluated(own, Substitution({**self.sizes, unknown.name: size})) or 0 for size in ends)
+        return 100 * abs(high - low) > self(figure)
 
     def remark(self, figures: Iterable[Size]) -> str:
         """Says which sizes these figures are counted at, if any. Unknowns that hardly matter are left out."""

@@ -14,6 +14,7 @@ from onnx import helper
 from shapewise.dims import Dim, Size, Substitution, at_least, equal, parse, symbol, symbols_of
 from shapewise.dims.expr.core import atom_of, factor_out
 from shapewise.dims.expr.printer import PLAIN_NAME, formula
+from shapewise.dims.solver.ties import Ties
 from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.graph.dtypes import FLOATS, NAMES, STRING, UNDEFINED, name_of
 from shapewise.infer.inputs import shaped
@@ -223,10 +224,11 @@ def sizes_from_shapes(pairs: Mapping[str, tuple[Fact, Fact]], symbols: Mapping[s
             if len(declared.dims) != len(given.dims):
                 raise ShapeError(mismatch)
             equations += [(left, right, subject, mismatch) for left, right in zip(declared.dims, given.dims)]
-    sizes: dict[str, Size] = {}
+    ties = Ties()
+    sizes = ties.sizes
     # Plain symbols go first, so that a dimension such as past+seq has at most one left to solve for.
     for left, right, subject, mismatch in sorted(equations, key=lambda equation: len(symbols_of(equation[0]))):
-        known = Substitution(sizes)
+        known = ties.put
         gap = known(left - right)
         if equal(gap, 0):
             continue
@@ -236,10 +238,8 @@ def sizes_from_shapes(pairs: Mapping[str, tuple[Fact, Fact]], symbols: Mapping[s
         if solved is None or at_least(solved[1], 0) is False:
             where = ", ".join(f"{name}={sizes[name]}" for name in sorted(symbols_of(left)) if name in sizes)
             raise ShapeError(f"{mismatch} where {where}" if where else mismatch)
-        sizes = {
-            **{name: Substitution(dict([solved]))(size) for name, size in sizes.items()},
-            solved[0]: solved[1],
-        }
+        if not ties.add(*solved):
+            raise UsageError("these sizes divide by zero")
     return sizes
 
 

@@ -101,16 +101,16 @@ class Analysis:
     @property
     def symbols(self) -> tuple[str, ...]:
         """The input dimensions that are still free."""
-        return self.inner.symbols
+        return tuple(self.inner.symbols)
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The names of the inputs, but for those that keep a stored default."""
-        return self.inner.inputs
+        return tuple(self.inner.inputs)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self.inner.outputs
+        return tuple(self.inner.outputs)
 
     def shape(self, tensor: str) -> tuple[Size, ...] | None:
         """None where the rank is unknown, or it is no tensor."""

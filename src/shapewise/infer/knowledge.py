@@ -9,6 +9,7 @@ from shapewise.dims import Dim, Relation, Size, Substitution, eq, le, maximum, m
 from shapewise.dims.expr.atoms import Extreme, Quotient, Symbol
 from shapewise.dims.expr.core import atom_of, atoms_of, factor_out, from_atom, product, terms_of, total
 from shapewise.dims.expr.ranges import within
+from shapewise.dims.solver.ties import Ties
 from shapewise.opkit.trace import Clause
 
 _SCAN_LIMIT = 512
@@ -21,7 +22,7 @@ class Knowledge:
     def __init__(self) -> None:
         self.clauses: set[Clause] = set()
         self._simpler: dict[Size, Size] = {}
-        self._solved: dict[str, Size] = {}
+        self._solved = Ties()
         self._raised: dict[str, Size] = {}  # symbols with a better lower bound
         self._margins: list[Size] = []  # each is at least 0
         self._members: dict[Size, tuple[Size, ...]] = {}
@@ -36,12 +37,12 @@ class Knowledge:
     def separate(self) -> None:
         """Stop sharing tables with the object that this is a shallow copy of."""
         self.clauses, self._margins = set(self.clauses), list(self._margins)
-        self._simpler, self._solved = dict(self._simpler), dict(self._solved)
+        self._simpler, self._solved = dict(self._simpler), Ties(self._solved.sizes)
         self._raised, self._members = dict(self._raised), dict(self._members)
         self._forget_answers()
 
     def _forget_answers(self) -> None:
-        self._solve, self._tighten = Substitution(self._solved), Substitution(self._raised)
+        self._solve, self._tighten = self._solved.put, Substitution(self._raised)
 
     def simplest(self, size: Size) -> Size:
         """The shortest way to write a size, given the equalities so far."""
@@ -108,8 +109,7 @@ class Knowledge:
                 continue
             # Solving for a symbol forgets its lower bound, so its value must keep that bound by itself.
             if le(int(atom.low), value := -count * rest).decide():
-                known = Substitution({atom.name: value})
-                self._solved = {**{name: known(v) for name, v in self._solved.items()}, atom.name: value}
+                self._solved.add(atom.name, value)
                 self._forget_answers()
                 return
 

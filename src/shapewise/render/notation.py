@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain, count
 from typing import NamedTuple
 
@@ -79,12 +79,15 @@ class Notation:
 
     def without_odd_names(self, text: str) -> str:
         """Text that holds formulas, with a letter for each name that a tool made up."""
-        odd = [re.escape(name) for name in self._model.symbols if is_odd(name)]
-        if self._in_full or not odd:
+        if self._in_full or (names := self._odd_names) is None:
             return text
-        names = re.compile(rf"(?<![\w.])(?:{'|'.join(odd)})(?![\w.])")
         self._shown[object()] = _Written(text, frozenset(names.findall(text)))
         return names.sub(lambda found: self._letter(found[0]), text)
+
+    @cached_property
+    def _odd_names(self) -> re.Pattern[str] | None:
+        odd = [re.escape(name) for name in self._model.symbols if is_odd(name)]
+        return re.compile(rf"(?<![\w.])(?:{'|'.join(odd)})(?![\w.])") if odd else None
 
     def explained(self, size: Size, width: int = _WIDEST) -> tuple[str, list[str]]:
         """As `text`, with a legend of its own."""

@@ -118,7 +118,7 @@ def _names_contradicted(trusting: SizedModel, doubting: SizedModel) -> Iterator[
 def _broadcasts(analysis: SizedModel) -> Iterator[list[Clause]]:
     """For a requirement with alternatives, as broadcasting has, a goal that meets each alternative alone."""
     for clause in analysis.clauses:
-        if len(clause) > 1 and names_in(clause) <= set(analysis.symbols):
+        if len(clause) > 1 and names_in(clause) <= analysis.symbols.members:
             for relation in clause:
                 yield [(relation,), *((other.negated(),) for other in clause if other != relation)]
 

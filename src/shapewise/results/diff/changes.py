@@ -79,7 +79,7 @@ def totals(pair: Pair, *, sized: bool) -> dict[str, Total]:
         sizes = [figure_of(analysis, key) for analysis in analyses]
         before, after = (side.shared(size) for side, size in zip(pair, sizes))
         settled = all(
-            known_part(size) == size and symbols_of(size) <= set(analysis.symbols)
+            known_part(size) == size and symbols_of(size) <= analysis.symbols.members
             for size, analysis in zip(sizes, analyses)
         )
         return Total(before, after, after - before if settled else None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from onnx import TypeProto
@@ -49,7 +49,7 @@ class _Callers:
         self._free = set(before.symbols).union(*(symbols_of(old) for _, _, old, _ in self._axes))
         self._sent: dict[str, Size] = {}  # for each of the second model's symbols, on the first axis that has it
         for _, _, old, new in self._axes:
-            if after.symbols_among([str(new)]):
+            if str(new) in after.symbols:
                 self._sent.setdefault(str(new), old)
         self._put = Substitution(self._sent)
         # What held for every caller. Each clause that is reported joins it, so that one cause is named once.
@@ -120,14 +120,15 @@ class _Callers:
     def _of_outputs(self) -> Iterator[Break]:
         before, after = self._before, self._after
         added = [name for name in after.outputs if name not in before.outputs]
-        kept = [name for name in before.outputs if name in after.outputs]
+        shared = [name for name in before.outputs if name in after.outputs]
+        kept = _places(shared)
         # A removed output moves those after it, and its successor would take its place.
-        places = [name for name in after.outputs if name in kept or len(kept) == len(before.outputs)]
+        places = _places(name for name in after.outputs if name in kept or len(shared) == len(before.outputs))
         for name in before.outputs:
             if name not in kept:
                 yield Break("output", name, "was removed" + self._renamed(name, added))
                 continue
-            if kept.index(name) != places.index(name):
+            if kept[name] != places[name]:
                 old, new = before.outputs.index(name), after.outputs.index(name)
                 yield Break("output", name, f"moved from place {old} to {new}, by which callers may read it")
             if what := _other_type(before.fact(name), after.fact(name), is_input=False):
@@ -144,7 +145,7 @@ class _Callers:
             was_settled, is_settled = symbols_of(old) <= self._free, self._is_sent(symbols_of(new))
             if was_settled and is_settled and (given := self._put(new)) != old:
                 yield from self._check((eq(old, given),), "output", name, f"{axis} was {old}, and is {given}")
-            elif was_settled and symbols_of(new) - set(self._after.symbols):
+            elif was_settled and symbols_of(new) - self._after.symbols.members:
                 yield Break("output", name, f"{axis} was {old}, and is no longer known", is_proved=False)
             elif is_settled and not was_settled and not self._before.gaps:
                 yield Break("output", name, f"{axis} depended on the data, and is {self._put(new)}", is_proved=False)
@@ -153,6 +154,10 @@ class _Callers:
         old = self._before.fact(name)
         alike = [each for each in added if not _other_type(old, self._after.fact(each), is_input=False)]
         return f", or renamed to {alike[0]!r}" if len(alike) == 1 else ""
+
+
+def _places(names: Iterable[str]) -> dict[str, int]:
+    return {name: at for at, name in reversed(list(enumerate(names)))}
 
 
 def _feedable(model: SizedModel) -> dict[str, Fact]:

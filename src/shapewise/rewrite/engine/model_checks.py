@@ -94,7 +94,7 @@ def _require_stated_sizes(before: SizedModel, after: SizedModel, stated: Interfa
     for name in stated.sizes.keys() - before.inputs - _behind_gaps(before, in_bodies=True):
         for axis, (old, new) in enumerate(zip(before.shape(name) or (), after.shape(name) or ())):
             size = stated.sizes[name].get(axis, "")
-            if not isinstance(size, str) and symbols_of(old) <= set(before.symbols):
+            if not isinstance(size, str) and symbols_of(old) <= before.symbols.members:
                 _require_equal(after, f"axis {axis} of {name!r}", size, new, (ge(old, 1),))
 
 
@@ -119,9 +119,9 @@ def _at(model: SizedModel, sizes: Mapping[str, Size]) -> SizedModel:
 
 def _require_equal(model: SizedModel, what: str, expected: Size, found: Size, *premises: Clause) -> None:
     """A size that depends on the data has no formula to compare: it may have another name in the new model."""
-    if expected == found or not symbols_of(expected) <= set(model.symbols):
+    if expected == found or not symbols_of(expected) <= model.symbols.members:
         return
-    verdict = judge([*model.clauses, *premises], (eq(expected, found),), set(model.symbols))
+    verdict = judge([*model.clauses, *premises], (eq(expected, found),), model.symbols.members)
     if verdict.status is Status.REFUTED:
         raise _wrong(f"{what} should be {expected}, and is {found}")
     if verdict.status is Status.UNKNOWN:
