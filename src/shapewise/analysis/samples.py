@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import product
@@ -186,14 +186,16 @@ def _typical_unknowns(model: SizedModel, sizes: Mapping[str, int]) -> dict[str, 
 def _unknowns_up_to(most: int, model: SizedModel, sizes: Mapping[str, int]) -> dict[str, int]:
     """`most`, or the bound where that is less, or where it counts real tokens. A bound may name an earlier unknown."""
     preferred, named = dict[str, int](), named_bounds(model)
-    so_far = ChainMap(preferred, dict(sizes))
+    so_far = dict(sizes)
+    put = Substitution(so_far)  # it remembers no size too early, since a bound names only earlier unknowns
     for unknown in (each for each in model.unknowns if each.name not in sizes):
-        bound = None if unknown.bound is None else _evaluated(unknown.bound, Substitution(so_far))
+        bound = None if unknown.bound is None else _evaluated(unknown.bound, put)
         preferred[unknown.name] = most if bound is None else min(max(bound, 0), most)
         if unknown.name in named and bound is not None:
             preferred[unknown.name] = bound
         if unknown.about is not None and bound is not None:
             preferred[unknown.name] = bound - 1
+        so_far[unknown.name] = preferred[unknown.name]
     return preferred
 
 

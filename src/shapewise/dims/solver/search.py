@@ -22,7 +22,7 @@ _MAX_STEPS = 1500  # partial assignments tried for one answer, in one group of s
 MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
 _MAX_BRANCHES = 480  # values tried for the second last symbol; earlier ones get a tenth of that
 _MANY_SYMBOLS = 8  # in one group. A step of the search reads all its clauses, so more get a quicker try first
-_MOST_UNEQUAL = 64  # a value may come again after so many symbols, or small sizes would grow with their number
+_MOST_UNEQUAL = 32  # a value may come again after so many symbols, or small sizes would grow with their number
 _MAX_SUBSETS = 24  # choices of which symbols to change, for each number of them
 
 _Sizes: TypeAlias = dict[str, int]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from itertools import accumulate
@@ -244,8 +244,9 @@ def _independent(clauses: list[_Blamed]) -> list[_Blamed]:
     names = {clause: names_in(clause) for clause in kept}
     pairs_left = MAX_PAIRS
     places, by_name = {clause: at for at, clause in enumerate(kept)}, defaultdict(list)
-    for clause in kept:
-        by_name[min(names[clause], default="")].append(clause)
+    uses = Counter(name for each in names.values() for name in each)
+    for clause in kept:  # under its rarest symbol, since one symbol may be in every clause
+        by_name[min(sorted(names[clause]), key=uses.__getitem__, default="")].append(clause)
     for clause in reversed(list(kept)):
         near = (other for name in names[clause] for other in by_name[name] if other is not clause and other in kept)
         premises = sorted((other for other in near if names[other] <= names[clause]), key=places.__getitem__)[

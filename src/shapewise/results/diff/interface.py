@@ -52,6 +52,7 @@ class _Callers:
             if str(new) in after.symbols:
                 self._sent.setdefault(str(new), old)
         self._put = Substitution(self._sent)
+        self._has_ranks = all(_dims(fact) is not None for fact in self._news.values())
         # What held for every caller. Each clause that is reported joins it, so that one cause is named once.
         self._known = Premises([*before.clauses, *(each.relations for each, need in before.needs if not need.branch)])
 
@@ -138,8 +139,7 @@ class _Callers:
     def _of_output_axes(self, name: str) -> Iterator[Break]:
         """Two sizes that both depend on the data are not compared. A gap may hide one that does not."""
         olds, news = self._before.fact(name), self._after.fact(name)
-        has_ranks = all(_dims(fact) is not None for fact in self._news.values())
-        if has_ranks and _dims(olds) is not None and _dims(news) is None:
+        if self._has_ranks and _dims(olds) is not None and _dims(news) is None:
             yield Break("output", name, "had a shape that is no longer known", is_proved=False)
         for axis, old, new in _facing(olds, news):
             was_settled, is_settled = symbols_of(old) <= self._free, self._is_sent(symbols_of(new))
