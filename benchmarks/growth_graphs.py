@@ -105,8 +105,8 @@ _CAUSAL = """
 
 
 def _transformer(count, ends, body, lead="0, 0"):
-    constants = f"""float four = {{4}}, float zero = {{0}}, float lowest = {{-3.4028235e38}}, int64[2] middle = {{1, 2}},
-        int64 origin = {{0}}, int64 step = {{1}}, int64[1] last = {{-1}},
+    constants = f"""float four = {{4}}, float zero = {{0}}, float lowest = {{-3.4028235e38}},
+        int64[2] middle = {{1, 2}}, int64 origin = {{0}}, int64 step = {{1}}, int64[1] last = {{-1}},
         int64[4] split = {{{lead}, 2, 16}}, int64[3] merge = {{{lead}, 32}}"""
     squares = dict.fromkeys(["wq", "wk", "wv", "wo"], (32, 32))
     layers = weights(count, gain=(32,), wu=(32, 128), wd=(128, 32), **squares)

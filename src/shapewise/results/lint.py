@@ -61,10 +61,12 @@ def position_limits(model: SizedModel) -> Iterator[tuple[str, int]]:
 
 def _merged_batches(model: SizedModel) -> Iterator[Finding]:
     """Outputs such as that of a traced `x.view(len(x), -1)`. The file does not say whether that shape is meant."""
-    for batch in model.roles.symbols_for(BATCH):
-        for name in model.outputs:
-            match model.shape(name):
-                case (1, *rest) if any(batch in symbols_of(size) and size != symbol(batch) for size in rest):
+    batches = set(model.roles.symbols_for(BATCH))
+    for name in model.outputs:
+        match model.shape(name):
+            case (1, *rest):
+                merged = {x for size in rest for x in symbols_of(size) & batches if size != symbol(x)}
+                for batch in sorted(merged):
                     cause = "if that is not meant, a Reshape holds the batch size of the export"
                     yield Finding("merged", f"{name} has a single row for the whole of {batch}", name, cause)
 

@@ -26,8 +26,9 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
     """
     counts, lengths = [count for count, _ in runs], [count * shape[axis] for count, shape in runs]
     rests = [replaced(shape, axis, 1) for _, shape in runs]
+    whole = total(lengths)
     if rests.count(rests[0]) == len(rests):
-        return replaced(rests[0], axis, without_opposites(total(lengths)))
+        return replaced(rests[0], axis, without_opposites(whole))
     if len(set(map(len, rests))) > 1:
         raise CannotRun("its inputs' ranks do not match")
     if surely := [rest for rest, length in zip(rests, lengths) if op.decide(ge(length, 1))]:
@@ -39,8 +40,8 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
     for count, length, rest in zip(counts, lengths, rests):
         for size, wanted in zip(rest, common):
             op.require(eq(size, wanted), eq(length, 0))
-            op.require(eq(size, wanted), eq(count, 0), ge(product(common), 1), eq(total(lengths), 0))
-    return replaced(common, axis, without_opposites(total(lengths)))
+            op.require(eq(size, wanted), eq(count, 0), ge(product(common), 1), eq(whole, 0))
+    return replaced(common, axis, without_opposites(whole))
 
 
 def _parts_joined(node: Operands, axis: int) -> Iterator[Slide]:
