@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.manual import commands_in, matches
+from support.manual import commands_in
 from support.shared import ROOT
 
 _SAYS_NO = re.compile(r"^(Failed|Defect|It does not fit|No \w+ fits)", re.M)
@@ -38,7 +38,7 @@ def follow(guide, folder):
         done = subprocess.run(words, cwd=folder, env=os.environ | {"COLUMNS": "100"}, capture_output=True, text=True)
         if done.returncode != (1 if _SAYS_NO.search(shown) else 0):
             sys.exit(f"{done.stdout}{done.stderr}The exit status was {done.returncode}.")
-        if stale := [line for line in shown.splitlines() if not matches(f"...{line}...", done.stdout)]:
+        if stale := [line for line in shown.splitlines() if line.removesuffix("...") not in done.stdout]:
             print("The guide shows:", *stale, "The command prints:", done.stdout, sep="\n")
 
 

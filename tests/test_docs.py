@@ -13,7 +13,7 @@ from shapewise.rewrite import pipeline
 from shapewise.rewrite.engine import registry as rules
 
 from support.cli import run
-from support.manual import commands_in, matches
+from support.manual import commands_in
 from support.shared import ROOT
 
 README = ROOT / "README.md"
@@ -58,7 +58,8 @@ def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
             continue
         if needs_transformers(line):
             pytest.importorskip("transformers", reason="this page needs transformers")
-        if not matches(shown, printed := run(*words).out):
+        printed = run(*words).out
+        if not doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS):
             assert printed == shown, line
 
 
