@@ -175,7 +175,7 @@ def test_pairs_of_products_fit_the_16_bits_of_x86_without_vnni(form):
 
 @pytest.mark.parametrize(("options", "form"), [({}, "columns"), (RUNTIME, "blocks_8")])
 def test_a_product_with_outliers_gets_no_single_range(options, form):
-    text = "(float[n,1024] x) => (float[n,64] y) { loud = Mul(x, gain)  a = MatMul(loud, w)  y = MatMul(a, v) }"
+    text = "(float[n,1024] x) => (float[n,64] y) { scaled = Mul(x, gain)  a = MatMul(scaled, w)  y = MatMul(a, v) }"
     proto = built(text, gain=1024, w=(1024, 64), v=(64, 64))
     with_array(proto, "gain", lambda gain: np.float32([45, *[1] * 1023]))
     with_array(proto, "w", lambda w: w * np.float32([[0], *[[1]] * 1023]))
@@ -184,10 +184,10 @@ def test_a_product_with_outliers_gets_no_single_range(options, form):
 
 
 @pytest.mark.parametrize("dtype", ["float", "float16"])
-def test_a_loud_channel_moves_into_the_weights(dtype, tmp_path):
+def test_an_outlier_channel_moves_into_the_weights(dtype, tmp_path):
     """With one range for them all, the quiet channels would be 30% off."""
     text = f"""({dtype}[n,64] x) => ({dtype}[n,64] y) {{
-        loud = Mul(x, gain)  a = MatMul(loud, w)  b = MatMul(loud, v)  y = Sub(a, b) }}"""
+        scaled = Mul(x, gain)  a = MatMul(scaled, w)  b = MatMul(scaled, v)  y = Sub(a, b) }}"""
     proto, gain = built(text, gain=64, w=(64, 64), v=(64, 64)), np.float32([100, *[1] * 63])
     kind = "f" if dtype == "float" else "e"
     with_array(proto, "gain", lambda _: gain.astype(kind))
@@ -200,7 +200,7 @@ def test_a_loud_channel_moves_into_the_weights(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("opset", [11, 18])
-def test_a_narrowing_product_bears_loud_rows_that_no_trial_saw(opset, tmp_path):
+def test_a_narrowing_product_bears_outlier_rows_that_no_trial_saw(opset, tmp_path):
     proto = built("(float[n,128] x) => (float[n,32] y) { y = MatMul(x, w) }", opset, w=(128, 32))
     result = sw.optimize(proto, quantize="int8")
     feeds = {"x": -np.abs(normal(4, 128)) * np.float32([[1e6], [1], [1e-6], [0]])}
@@ -223,7 +223,7 @@ def test_a_bias_still_adds_its_axes(x, bias):
     quantised(sw.analyze(built(text, w=(64, 64), b=bias)).annotated(), "int8", {"x": normal(*x)})
 
 
-def with_loud_channels(count):
+def with_outlier_channels(count):
     """As in GPT-2's tied output layer: they add the same to every score, and multiply each rounding error."""
     text = "(int64[b,n] ids) => (float[b,n,100] logits) { x = Gather(w, ids)  h = Add(x, offsets)"
     proto = built(text + " t = Transpose(w)  logits = MatMul(h, t) }", offsets=128, w=(100, 128))
@@ -234,15 +234,15 @@ def with_loud_channels(count):
 @pytest.mark.parametrize(
     ("kind", "options"), [("int8", {}), ("int8", {"memory": "1GiB", "at": {"b": 1, "n": 4}}), ("int4", {})]
 )
-def test_a_few_loud_channels_stay_in_float(kind, options):
-    result = sw.optimize(proto := with_loud_channels(2), "DeadCode", quantize=kind, **options)
+def test_a_few_outlier_channels_stay_in_float(kind, options):
+    result = sw.optimize(proto := with_outlier_channels(2), "DeadCode", quantize=kind, **options)
     assert (result.quantization.partly_in_float, result.quantization.tied, reasons_of(result)) == (1, 1, {})
     expected, found = (outputs_of(each)({"ids": TOKENS["ids"]})[0] for each in (proto, result.model))
     assert np.sqrt(np.mean((found - expected) ** 2)) < 1.5 * BOUNDS[kind] * expected.std()
 
 
-def test_a_product_with_many_loud_channels_stays_in_float():
-    assert "outliers" in reasons_of(sw.optimize(with_loud_channels(9), "DeadCode", quantize="int4"))["w"]
+def test_a_product_with_many_outlier_channels_stays_in_float():
+    assert "outliers" in reasons_of(sw.optimize(with_outlier_channels(9), "DeadCode", quantize="int4"))["w"]
 
 
 def test_int4_falls_back_to_8_bits(monkeypatch):

@@ -26,8 +26,8 @@ _MOST_ERROR = {  # of one product
     Form.BLOCKS_8: 0.08,
 }
 _WIDENING = 2  # the least ratio of a feed-forward layer's widths
-_SMOOTHING = 0.75  # the power of a loud channel's excess that moves into the weights
-_ONE_LOUD_IN = 64  # channels may stay in float
+_SMOOTHING = 0.75  # the power of an outlier channel's excess that moves into the weights
+_CHANNELS_PER_OUTLIER = 64  # one in so many may stay in float
 
 
 def _forms_for(request: Request) -> list[Form]:
@@ -76,18 +76,18 @@ class Chooser:
         raise Refusal(f"even in 8 bits its product is over {most:.0%} off, since its input has outliers")
 
     def _choices(self, products: Sequence[Site], *, is_shared: bool) -> Iterator[Choice]:
-        """The fastest first. The last resort is a float product for the loudest channels, as in LLM.int8()."""
+        """The fastest first. The last resort is a float product for the outlier channels, as in LLM.int8()."""
         unfit, levels = self._unfit(products, is_shared=is_shared), self._trials.levels(products[0])
         forms = [form for form in self._forms if form not in unfit]
         for form in forms:
             yield Choice(form, _smoothing(levels) if form is Form.SMOOTHED and levels is not None else None)
-        if levels is not None and len(products) == 1 and (count := len(levels) // _ONE_LOUD_IN):
-            loud, gains = np.sort(np.argsort(levels)[-count:]), np.ones(len(levels), np.float32)
-            gains[loud] = 0
-            yield from (Choice(form, gains, loud) for form in forms if form is not Form.SMOOTHED)
+        if levels is not None and len(products) == 1 and (count := len(levels) // _CHANNELS_PER_OUTLIER):
+            outliers, gains = np.sort(np.argsort(levels)[-count:]), np.ones(len(levels), np.float32)
+            gains[outliers] = 0
+            yield from (Choice(form, gains, outliers) for form in forms if form is not Form.SMOOTHED)
 
     def _unfit(self, products: Sequence[Site], *, is_shared: bool) -> set[Form]:
-        """A few real tokens are far louder than any made-up one, most of all in a feed-forward layer.
+        """A few real tokens have far larger outliers than any made-up one, most of all in a feed-forward layer.
 
         So a product that widens or narrows its tensor is always scaled on its narrow side, where that costs little.
         """

@@ -24,7 +24,7 @@ LEAST_PEAK = 1e-30  # that a row or a column is divided by
 
 class Form(StrEnum):
     DYNAMIC = "dynamic"  # a scale a column, and one range for the activations in each run
-    SMOOTHED = "smoothed"  # as DYNAMIC, with loud channels turned down and their weights turned up, as in SmoothQuant
+    SMOOTHED = "smoothed"  # as DYNAMIC, with outlier channels scaled down and their weights up, as in SmoothQuant
     ROWS = "rows"  # as DYNAMIC, with each row divided by its greatest magnitude, and its result multiplied by that
     COLUMNS = "columns"  # a scale a column, for weights that are dequantised
     BLOCKS_4 = "blocks_4"  # a scale for each block of a column, and for each block of a row of the activations

@@ -21,7 +21,7 @@ from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.quantizing.choosing import Chooser
 from shapewise.rewrite.quantizing.forms import Choice, Form, Quantized, quantized
 from shapewise.rewrite.quantizing.sites import Site, Survey, Weight
-from shapewise.rewrite.quantizing.writing import LoudChannels, Writer
+from shapewise.rewrite.quantizing.writing import OutlierChannels, Writer
 from shapewise.rewrite.request import Request
 
 _MOST_IN_MEMORY = 1 << 25  # bytes of quantised weights
@@ -84,7 +84,7 @@ class Quantizer:
         if choice.gains is None:
             self._write(weight, sites, choice.form, numbers)
         else:
-            rest = None if choice.in_float is None else LoudChannels(choice.in_float, matrix[choice.in_float])
+            rest = None if choice.in_float is None else OutlierChannels(choice.in_float, matrix[choice.in_float])
             self._writer.replace(weight.stored, choice.form, numbers, sites, choice.gains, rest)
         self.partly_in_float += choice.in_float is not None
         self.products += Counter({choice.form: len(products)})

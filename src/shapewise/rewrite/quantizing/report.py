@@ -22,7 +22,7 @@ _LARGE = 0.2
 _MOST_OUTPUTS = 8
 _HOW = {
     Form.DYNAMIC: "MatMulInteger, with one range for the activations",
-    Form.SMOOTHED: "MatMulInteger, with loud channels moved into the weights",
+    Form.SMOOTHED: "MatMulInteger, with outlier channels moved into the weights",
     Form.ROWS: "MatMulInteger, with a scale for each row of the activations",
     Form.COLUMNS: "MatMul, by weights that are dequantised",
     Form.BLOCKS_4: "MatMulNBits, in 4 bits",
@@ -47,7 +47,7 @@ class InFloat:
 class Quantization(Report):
     type: str
     products: Mapping[Form, int]
-    partly_in_float: int  # the products that keep their loudest channels in float
+    partly_in_float: int  # the products that keep their outlier channels in float
     tables: int  # of embeddings
     tied: int  # the tables that a product reads too
     in_float: tuple[InFloat, ...]  # the matrices, the largest first
@@ -100,7 +100,7 @@ class Quantization(Report):
     def _what_changed(self) -> Section:
         rows = [(counted(count, "product"), how) for form, how in _HOW.items() if (count := self.products.get(form))]
         if self.partly_in_float:
-            rows.append((f"{self.partly_in_float:,} of them", "with the loudest channels in float, for their outliers"))
+            rows.append((f"{self.partly_in_float:,} of them", "with their outlier channels in float"))
         tables = {"stored once, with the output layer": self.tied, "looked up in integers": self.tables - self.tied}
         rows += [(counted(count, "embedding"), how) for how, count in tables.items() if count]
         old, new = self.bytes_before, self.bytes_after

@@ -65,7 +65,7 @@ class Trials:
             return max(error_on(*each) for each in seen)
 
     def levels(self, site: Site) -> NDArray[Any] | None:
-        """How loud each channel of its activations is, where they were seen."""
+        """The magnitude of each channel of its activations, where they were seen."""
         if not (seen := self._seen.get(site.node)):
             return None
         return np.asarray(np.linalg.norm(np.concatenate([each.rows for each in seen]).astype(float), axis=0))

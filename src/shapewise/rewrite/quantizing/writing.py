@@ -19,7 +19,7 @@ _IN_INT8 = 4  # the `accuracy_level` at which MatMulNBits multiplies integers. A
 _SCALES_BY_AXIS_FROM = _SPLIT_BY_INPUT_FROM = 13  # opsets
 
 
-class LoudChannels(NamedTuple):
+class OutlierChannels(NamedTuple):
     """Those that have a float product of their own."""
 
     places: NDArray[Any]
@@ -35,7 +35,7 @@ class _Written(NamedTuple):
     is_table: bool  # then both have a row for each output, as they always do in blocks
     is_own: bool  # one product alone reads it, and in the same graph
     gains: NDArray[Any] | None = None  # for the channels of the activations
-    loud: LoudChannels | None = None
+    outliers: OutlierChannels | None = None
 
 
 class _Rounded(NamedTuple):
@@ -59,7 +59,7 @@ class Writer:
         weight: Quantized,
         sites: Sequence[Site],
         gains: NDArray[Any] | None = None,
-        loud: LoudChannels | None = None,
+        outliers: OutlierChannels | None = None,
     ) -> None:
         """The weight goes into the graph that had the float one, where all its readers see it."""
         edit, (numbers, scales) = self._editor, weight
@@ -74,7 +74,7 @@ class Writer:
             is_table,
             products == [stored.graph],
             gains,
-            loud,
+            outliers,
         )
         for site in sites:
             edit.go_to(site.node)
@@ -116,9 +116,9 @@ class Writer:
         edit, node, form = self._editor, site.node, weight.form
         multiply = self._by_blocks if form.has_blocks else self._by_integers if form.has_one_range else self._by_floats
         product = multiply(site, weight)
-        if weight.loud:
-            channels = edit.add("Gather", self._left(site), weight.loud.places, axis=-1)
-            rest = edit.store_tensor(self._tensor_of(weight.loud.weights), stem=f"{site.weight.stored.name}_loud")
+        if weight.outliers:
+            channels = edit.add("Gather", self._left(site), weight.outliers.places, axis=-1)
+            rest = edit.store_tensor(self._tensor_of(weight.outliers.weights), stem=f"{site.weight.stored.name}_outliers")
             product = edit.add("Add", product, edit.add("MatMul", channels, rest))
         product = self._scaled(site, product, "alpha")
         if not any(node.inputs[2:]) or node.attribute("beta") == 0:
@@ -161,7 +161,7 @@ class Writer:
     def _by_integers(self, site: Site, weight: _Written) -> ir.Value:
         """The nodes of `quantize_dynamic`, which onnxruntime fuses into one kernel as it loads."""
         edit, node = self._editor, site.node
-        key = site.graph, node.inputs[0], bool(node.attribute("transA")), weight.form, weight.loud is None
+        key = site.graph, node.inputs[0], bool(node.attribute("transA")), weight.form, weight.outliers is None
         if key not in self._activations:
             self._activations[key] = self._rounded(site, weight)
         left, (right, scales) = self._activations[key], self._right(weight)
