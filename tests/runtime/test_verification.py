@@ -266,3 +266,42 @@ def test_the_result_is_also_run_with_onnxruntimes_optimisations_on(monkeypatch, 
         monkeypatch.setattr(kind, "run", faulty(kind.run))
     with nullcontext() if original_too else pytest.raises(sw.VerificationError, match=r"optimisations on.*Wrong"):
         sw.optimize(model("(float[8] x) => (y) { y = Relu(x) }"), scaling("Relu", 1), verify=True)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "roles"),
+    [
+        ("float[1,2] m", "zero = Constant<value_float = 0.0>()  hidden = Equal(m, zero)", "mask:0"),
+        ("float[n,s,1] m", "zero = Constant<value_float = 0.0>()  hidden = Equal(m, zero)", "mask:0"),
+        ("float[n,s] m", "low = Constant<value_float = -9000.0>()  hidden = Less(m, low)", "mask:-inf"),
+        ("int64[n,s] m", "pad = Constant<value_int = 50256>()  hidden = Equal(m, pad)", "tokens"),
+    ],
+)
+def test_a_fault_that_shows_only_at_padded_positions_is_found(inputs, hidden, roles):
+    text = f"({inputs}) => (y) {{ {hidden}  flags = Cast<to = 1>(hidden)  e = Neg(flags)  y = Exp(e) }}"
+    analysis = sw.analyze(model(text), roles={"m": roles})
+    assert sw.optimize(analysis, "DeadCode", verify=True).verification.limits == ()
+    with pytest.raises(sw.VerificationError, match="differs"):
+        sw.optimize(analysis, wrong("Neg"), verify=True)  # -0 is 0
+
+
+def test_a_mask_that_could_not_be_padded_is_a_limit():
+    analysis = sw.analyze(model("(float[n,s] m) => (y) { y = Log(m) }"), roles={"m": "mask:0"})
+    (limit,) = sw.optimize(analysis, verify=True).verification.limits
+    assert "no run had padding in m" in limit
+
+
+def test_a_mask_that_gives_a_kernel_its_lengths_is_padded_at_the_end():
+    text = """(float[b,s,16] x, int32[b,"p+s"] m, float[b,1,p,16] pk, float[b,1,p,16] pv) => (y, k, v)
+    <int64[1] axis = {1}, int32 one = {1}, int64 last = {1}> {
+        count = ReduceSum<keepdims = 0>(m, axis)  lengths = Sub(count, one)
+        shape = Shape(m)  length = Gather(shape, last)  total = Cast<to = 6>(length)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(x, x, x, pk, pv, lengths, total)
+    }"""
+    analysis = sw.analyze(model(text), roles={"m": "mask:0", "s": "sequence"}).inner
+    verifier = Verifier(analysis, {}, Terms())
+    assert not any("padding" in limit for limit in verifier.verify(analysis.source).limits)
+    masks = [(case.feeds["m"], case.feeds["x"].shape[1]) for case in verifier.original.outputs]
+    assert any(not mask.all() for mask, _ in masks)
+    for mask, new in masks:
+        assert (np.diff(mask) <= 0).all() and mask.sum(1).min() >= min(new, mask.shape[1])

@@ -127,7 +127,7 @@ def nudged(feeds: Arrays, names: Collection[str], sign: float) -> Arrays:
     """With these floats moved to a neighbour. Whole numbers stay, since they may be counts, flags or a mask."""
     arrays = {name: x for name, x in feeds.items() if name in names and isinstance(x, np.ndarray)}
     floats = {name: x for name, x in arrays.items() if x.dtype.kind == "f" and sign}
-    moved = {name: np.nextafter(x, np.full_like(x, sign * np.inf)) for name, x in floats.items()}
+    moved = {name: np.nextafter(x, np.full_like(x, sign * np.finfo(x.dtype).max)) for name, x in floats.items()}
     return feeds | {name: np.where(x == np.round(x), x, moved[name]) for name, x in floats.items()}
 
 

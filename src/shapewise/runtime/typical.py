@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from shapewise.analysis import Roles, SizedModel
 from shapewise.analysis.roles.inputs import table_lengths
-from shapewise.analysis.roles.record import ADDITIVE, BATCH, PAST, SEQUENCE, TOTAL
+from shapewise.analysis.roles.record import BATCH, PAST, SEQUENCE, TOTAL
 from shapewise.dims import Dim
 from shapewise.errors import UsageError
 from shapewise.runtime.buffers import mask_of_shared_cache
 from shapewise.runtime.feeds import feeds_like
+from shapewise.runtime.masks import mask_of
 
 GIVEN = "given"
 _SPECIAL_IDS = 4  # a vocabulary's first ids may mean padding, which some models look for
@@ -45,7 +46,7 @@ def typical_inputs(
         if name in roles.masks and roles.masks[name] is None:
             return Fed(np.ones_like(plain), "all 1", is_guess=True)
         if name in roles.masks:
-            return Fed(_mask(np.ones(plain.shape, bool), roles.masks[name], plain.dtype), "no padding")
+            return Fed(mask_of(np.ones(plain.shape, bool), roles.masks[name], plain.dtype), "no padding")
         if name in roles.positions and plain.ndim:
             axis = _length_axis(model, roles, name)
             count = _along(np.arange(past, past + plain.shape[axis]), axis, plain.ndim)
@@ -150,15 +151,8 @@ def _padded(plain: NDArray[Any], value: str | None, axis: int, padding: Fraction
     lengths = row_lengths(rows, length, padding)
     places = np.arange(length)[::-1] if on_left else np.arange(length)
     is_real = _along(places, axis, plain.ndim) < _along(np.array(lengths), row_axis, plain.ndim)
-    mask = _mask(np.broadcast_to(is_real, plain.shape), value, plain.dtype)
+    mask = mask_of(np.broadcast_to(is_real, plain.shape), value, plain.dtype)
     if not mask.size:
         return Fed(mask, "empty")
     extremes = " to ".join(f"{each:,}" for each in sorted({min(lengths), max(lengths)}))
     return Fed(mask, f"{1 - sum(lengths) / (rows * length):.0%} padding, in rows of {extremes}")
-
-
-def _mask(is_real: NDArray[np.bool_], padding: str | None, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if padding == ADDITIVE:
-        least = np.finfo(dtype).min if dtype.kind == "f" else -10_000
-        return np.where(is_real, 0, least).astype(dtype, order="C")
-    return np.array(~is_real if padding == "1" else is_real, dtype, order="C")

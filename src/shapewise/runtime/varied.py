@@ -15,14 +15,15 @@ from shapewise.analysis import SizedModel
 from shapewise.opkit.tensor import Fact
 from shapewise.runtime.comparison import arrays_in, count_finite
 from shapewise.runtime.feeds import feeds_like
-from shapewise.runtime.session import RunRefused, operators_in
+from shapewise.runtime.masks import Padder, is_padding
+from shapewise.runtime.session import RunRefused
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Outputs: TypeAlias = dict[str, Any]
 Run: TypeAlias = Callable[[Arrays], Outputs]  # raises RunRefused
 
 _INTEGER_RANGES = ((1, 9), (0, 2))  # small, since an integer may be a size or a count of iterations
-_PADDING = 0.3  # the share of a mask
+_RUNS_PER_SOFT_MASK = 3  # a float mask may hold any numbers, so in one run of these it is drawn like any float
 
 
 @dataclass(frozen=True)
@@ -70,30 +71,50 @@ class InputMaker:
                         break
         return feeds, outputs
 
-    def _choices(self, plain: Arrays, seed: int) -> list[list[dict[str, Any]]]:
-        """Values to try, the best first: for all floats together, and for each input of integers."""
-        rng = np.random.default_rng(seed)
-        free = {name: x for name, x in plain.items() if name not in (*self.given, *self.all_ones) and x.size}
-        floats = {name: rng.standard_normal(x.shape) for name, x in free.items() if x.dtype.kind == "f"}
-        integers = [self._integers(name, x, rng, seed) for name, x in free.items() if x.dtype.kind in "iub"]
-        return [[floats], *integers] if floats else integers
-
-    def _integers(self, name: str, plain: NDArray[Any], rng: np.random.Generator, seed: int) -> list[dict[str, Any]]:
+    def unpadded(self, runs: Collection[Arrays]) -> list[str]:
+        """The made-up masks that had padding in none of these runs, though they could have."""
         masks = self.model.roles.masks
-        if name not in masks or plain.ndim == 0:
-            if plain.dtype.kind == "b" and plain.size == 1:  # a flag, which may pick a branch
-                return [{name: np.full(plain.shape, seed % 2)}]
-            ranges = _INTEGER_RANGES[1:] if plain.dtype.kind == "b" else _INTEGER_RANGES
-            return [{name: rng.integers(low, high, plain.shape)} for low, high in ranges]
-        # Keep each row's first position: a fully masked row gives nothing but rounding errors.
-        holes = (rng.random(plain.shape) < _PADDING) & (np.arange(plain.shape[-1]) > 0)
-        if self.ends_in_token:
-            holes[..., -1] = False
-        return [] if self._reads_masks_as_lengths else [{name: holes if masks[name] == "1" else ~holes}]
+        made_up = (name for name in masks if self._is_free(name) and name in self.model.inputs)
+        return [
+            name
+            for name in made_up
+            if self._padder.has_room(name)
+            and not any(is_padding(feeds[name], masks[name]).any() for feeds in runs if name in feeds)
+        ]
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self.given and name not in self.all_ones
+
+    def _choices(self, plain: Arrays, seed: int) -> list[list[dict[str, Any]]]:
+        """Values to try, the best first: for all floats together, and for each mask and each input of integers."""
+        rng = np.random.default_rng(seed)
+        free = {name: x for name, x in plain.items() if self._is_free(name) and x.size and x.dtype.kind in "fiub"}
+        masks = [name for name in self.model.roles.masks if name in free and free[name].ndim]
+        if seed % _RUNS_PER_SOFT_MASK == _RUNS_PER_SOFT_MASK - 1 and not self._padder.reads_masks_as_lengths:
+            masks = [name for name in masks if free[name].dtype.kind != "f"]
+        others = {name: x for name, x in free.items() if name not in masks}
+        floats = {name: rng.standard_normal(x.shape) for name, x in others.items() if x.dtype.kind == "f"}
+        alone = {
+            name: self._padder.masks(name, plain, rng) if name in masks else self._integers(name, plain, rng, seed)
+            for name in free
+            if name not in floats
+        }
+        groups = [[{name: x} for x in values] for name, values in alone.items()]
+        return [[floats], *groups] if floats else groups
+
+    def _integers(self, name: str, plain: Arrays, rng: np.random.Generator, seed: int) -> list[NDArray[Any]]:
+        shape, is_bool = plain[name].shape, plain[name].dtype.kind == "b"
+        if is_bool and plain[name].size == 1:  # a flag, which may pick a branch
+            return [np.full(shape, seed % 2)]
+        ranges = _INTEGER_RANGES[1:] if is_bool else _INTEGER_RANGES
+        drawn = [rng.integers(low, high, shape) for low, high in ranges]
+        if name in self.model.roles.tokens and shape and (ids := self._padder.pad_ids(name)):
+            return [np.where(self._padder.holes(name, plain, rng), rng.choice(ids, shape), drawn[0]), *drawn]
+        return drawn
 
     @cached_property
-    def _reads_masks_as_lengths(self) -> bool:
-        return any(name == "GroupQueryAttention" for _, name in operators_in(self.model.source.proto))
+    def _padder(self) -> Padder:
+        return Padder(self.model, self.ends_in_token)
 
 
 def _with(feeds: Arrays, values: Mapping[str, Any]) -> Arrays:

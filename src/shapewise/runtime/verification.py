@@ -72,6 +72,8 @@ class Verifier:
         self.cases = list(self._cases_for(trials))
         if not self.original.outputs:
             raise UsageError(f"cannot verify: {self._limits[-1]}; give inputs that suit it with --inputs or --value")
+        if masks := self.maker.unpadded([case.feeds for case in self.original.outputs]):
+            self._limits.append(f"no run had padding in {', '.join(masks)}: give a padded batch with --inputs")
 
     def verify(self, after: Source) -> Verification:
         """Raises VerificationError on a difference, and UsageError where the comparison shows too little."""

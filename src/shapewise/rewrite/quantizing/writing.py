@@ -118,7 +118,9 @@ class Writer:
         product = multiply(site, weight)
         if weight.outliers:
             channels = edit.add("Gather", self._left(site), weight.outliers.places, axis=-1)
-            rest = edit.store_tensor(self._tensor_of(weight.outliers.weights), stem=f"{site.weight.stored.name}_outliers")
+            rest = edit.store_tensor(
+                self._tensor_of(weight.outliers.weights), stem=f"{site.weight.stored.name}_outliers"
+            )
             product = edit.add("Add", product, edit.add("MatMul", channels, rest))
         product = self._scaled(site, product, "alpha")
         if not any(node.inputs[2:]) or node.attribute("beta") == 0:
