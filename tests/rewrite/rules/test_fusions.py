@@ -1,6 +1,9 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
+
+import shapewise as sw
 
 from support.rewrites import operators, rewritten
 from support.weighted import weighted
@@ -18,6 +21,7 @@ TANH = "t = Tanh(a) p = Add($1, t) h = Mul(x, $0.5) y = Mul(h, p)"
 TANH_GELU = f"c = Pow(x, $3) k = Mul(c, $0.044715) s = Add(x, k) a = Mul(s, $0.7978846) {TANH}"
 RAMP = "a = Add(x, $3) c = Clip(a, $0, $6)"
 HARD_SWISH = f"{RAMP} m = Mul(x, c) y = Div(m, $6)"
+CENTRED_BY_POOL = ["GlobalAveragePool", "Sub", "LayerNormalization"]
 WIDE = {"x": lambda shape: np.random.default_rng(1).normal(0, 3, shape)}
 
 
@@ -29,13 +33,6 @@ def fused(nodes, rules="default", opset=23, inputs="float[N,4,4] x", tolerance=1
     ("operator", "nodes"),
     [
         ("LayerNormalization", LAYER_NORM),
-        ("LayerNormalization", LAYER_NORM.replace("Pow(d, $2)", "Mul(d, d)").replace("(s, v4)", "(v1x1x4, s)")),
-        ("LayerNormalization", LAYER_NORM.replace("last", "both").replace("w4", "w4x1")),
-        ("LayerNormalization", f"{CENTRE} {ROOT} y = Div(d, r)"),
-        ("LayerNormalization", f"{STANDARD} y = Mul($2, n)"),
-        ("LayerNormalization", f"{STANDARD} y = Add(n, v4)"),
-        ("LayerNormalization", f"{CENTRE} {ROOT} i = Reciprocal(r) g = Mul(i, w4) a = Mul(x, g) b = Mul(m, g) c = Sub(v4, b) y = Add(a, c)"),
-        ("LayerNormalization", LAYER_NORM.replace("ReduceMean(x, last)", "GlobalAveragePool(x)")),
         ("RMSNormalization", RMS_NORM),
         ("RMSNormalization", RMS_NORM.replace("Reciprocal(r)", "Div($1, r)")),
         ("RMSNormalization", f"{RMS_ROOT} y = Div(x, r)"),
@@ -52,6 +49,36 @@ def fused(nodes, rules="default", opset=23, inputs="float[N,4,4] x", tolerance=1
 )  # fmt: skip
 def test_a_formula_becomes_one_node(operator, nodes):
     assert operators(fused(nodes)) == operators(fused(nodes, operator)) == [operator]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        LAYER_NORM,
+        LAYER_NORM.replace("(s, v4)", "(v4, s)").replace("(n, w4)", "(w4, n)"),
+        LAYER_NORM.replace("n = Div(d, r)", "again = Sub(x, m) n = Div(again, r)"),
+        LAYER_NORM.replace("n = Div(d, r)", "i = Div($1, r) n = Mul(d, i)"),
+        LAYER_NORM.replace("Pow(d, $2)", "Mul(d, d)"),
+        LAYER_NORM.replace("Pow(d, $2)", "Mul(d, d)").replace("(s, v4)", "(v1x1x4, s)"),
+        LAYER_NORM.replace("last", "both").replace("w4", "w4x1"),
+        f"{CENTRE} {ROOT} y = Div(d, r)",
+        f"{STANDARD} y = Mul($2, n)",
+        f"{STANDARD} y = Add(n, v4)",
+        f"{CENTRE} {ROOT} i = Reciprocal(r) g = Mul(i, w4) a = Mul(x, g) b = Mul(m, g) c = Sub(v4, b) y = Add(a, c)",
+        LAYER_NORM.replace("ReduceMean(x, last)", "GlobalAveragePool(x)"),
+    ],
+)  # fmt: skip
+def test_a_layer_norm_is_as_accurate_as_the_original_far_from_zero(nodes):
+    original, x = weighted("float[N,4,4] x", nodes, 23, **AXES), np.float32(WIDE["x"]((9, 4, 4)) + 2000)
+    result = fused(nodes)
+    assert operators(result) in (["LayerNormalization"], ["ReduceMean", "Sub", "LayerNormalization"], CENTRED_BY_POOL)
+    before, after = (
+        onnxruntime.InferenceSession(each.SerializeToString()).run(None, {"x": x})[0]
+        for each in (original, result.model)
+    )
+    (exact,) = ReferenceEvaluator(original).run(None, {"x": x})
+    assert abs(after - exact).max() <= abs(before - exact).max() + 5e-3
+    assert operators(sw.optimize(original, target="onnxruntime:1.30")) == ["LayerNormalization"]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +127,7 @@ def test_a_norm_of_a_sum_over_two_axes_survives_the_runtimes_optimiser(nodes):
 
 
 def test_a_scale_along_another_axis_stays_outside():
-    assert operators(fused(LAYER_NORM.replace("w4", "w4x1"))) == ["LayerNormalization", "Mul", "Add"]
+    assert operators(fused(LAYER_NORM.replace("w4", "w4x1")))[-3:] == ["LayerNormalization", "Mul", "Add"]
 
 
 def test_only_operators_of_the_opset_are_used():
@@ -121,4 +148,5 @@ def test_doubles_keep_their_precision():
 def test_a_float16_norm_that_is_computed_in_float32(operator, core):
     nodes = f"f = Cast<to = 1>(x) {core.replace('(x,', '(f,')} h = Cast<to = 10>(n) y = Mul(h, gain)"
     result = fused(nodes, inputs="float16[N,4] x", tolerance=2e-3, gain=np.float16([1, 2, 0.5, -1]))
-    assert operators(result) == [operator]
+    centred = ["Cast", "ReduceMean", "Sub", operator, "Cast"]
+    assert operators(result) == (centred if operator == "LayerNormalization" else [operator])

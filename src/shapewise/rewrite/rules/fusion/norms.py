@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,16 @@ from shapewise.dims import ge
 from shapewise.graph.dtypes import FLOAT, FLOAT16
 from shapewise.rewrite.engine.edit import Edit, Mismatch
 from shapewise.rewrite.engine.registry import rule
+from shapewise.rewrite.options import Release
 from shapewise.rewrite.pattern.terms import Pattern, const, op, variables
 from shapewise.rewrite.rules.fusion.formulas import require_opset, squared
 from shapewise.rewrite.rules.operands import data, number, store_as
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")  # tf2onnx writes some means as the latter
+# Earlier releases take the variance as mean(x*x) - mean(x)**2, which loses every digit of a row that is far from 0.
+# LayerNormalization does so before 1.27, and the SkipLayerNormalization that they make of it until this one.
+_STABLE_VARIANCE = Release(1, 30)
+_AS_TORCH_WRITES_IT = frozenset(["ReduceMean", "Sub", "Pow", "Add", "Sqrt", "Div", "Mul"])
 _X, _SCALE, _BIAS = variables("x scale bias")
 
 
@@ -125,7 +131,29 @@ def layer_normalization(
     # Any producer counts, since a later rule may leave an Add in its place.
     if norm.axis != -1 and edit.fact(x).rank == 3 and x.producer():
         raise Mismatch("after an Add of rank 3, onnxruntime 1.23's optimiser takes any layer norm to be over one axis")
+    if edit.options.oldest_release(edit.opset) < _STABLE_VARIANCE and not _is_fused_on_loading(edit, nodes, norm):
+        return _centred_first(edit, nodes, norm)
     return norm.fused(edit, "LayerNormalization")
+
+
+def _is_fused_on_loading(edit: Edit, nodes: Sequence[ir.Node], norm: Norm) -> bool:
+    """Whether onnxruntime would make the same node of the original, so that the result rounds no worse."""
+    counts = Counter(node.op_type for node in nodes)
+    is_plain = counts.keys() == _AS_TORCH_WRITES_IT and (counts["Pow"], counts["Div"], counts["Mul"]) == (1, 1, 1)
+    weights = [each for each in (norm.scale, norm.bias) if each is not None and edit.fact(each).rank == 1]
+    is_read_elsewhere = any(each not in nodes for node in nodes[1:] for each in node.outputs[0].consumers())
+    return is_plain and norm.axis == -1 and len(weights) == 2 and not is_read_elsewhere
+
+
+def _centred_first(edit: Edit, nodes: Sequence[ir.Node], norm: Norm) -> ir.Value:
+    """A norm is the same for any shift of a row, and the kernel is accurate for a row whose mean is 0."""
+    is_half = edit.fact(norm.x).dtype == FLOAT16  # a difference may overflow there
+    x, *weights = (edit.add("Cast", each, to=FLOAT) if is_half else each for each in (norm.x, *norm.weights(edit)))
+    mean = next(node for node in nodes if node.op_type in _MEANS)  # all are over the same axes
+    settings = {name: each.value for name, each in mean.attributes.items()}
+    centred = edit.add("Sub", x, edit.add(mean.op_type, x, *mean.inputs[1:], **settings))
+    result = edit.add("LayerNormalization", centred, *weights, axis=norm.axis, epsilon=norm.epsilon)
+    return edit.add("Cast", result, to=FLOAT16) if is_half else result
 
 
 @rule("RMSNormalization", RMS_NORM.where(checked_norm), rounds=True, protects=True)
