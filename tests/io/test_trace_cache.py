@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from onnx import helper
+from onnx import GraphProto, helper
 
 import shapewise as sw
 from shapewise.dims import ge, maximum, symbol
@@ -159,6 +159,15 @@ def test_a_trace_may_change_the_environment_and_the_user_may_not(model, monkeypa
     model.asked.clear()
     assert [label_at(model.ask(), size) for size in (3, 5)] == ["at 2"] * 2
     assert model.asked == ["trace", 5]
+
+
+def test_other_code_may_not_continue_a_kept_trace_that_it_would_not_make(model, monkeypatch):
+    model.ask()
+    source = model.ask()
+    monkeypatch.setattr(recall, "is_customised", lambda: True)
+    monkeypatch.setattr(helper, "make_graph", lambda *_, **__: GraphProto(doc_string="another"))
+    with pytest.raises(sw.ModelError, match="analyse it again"):
+        label_at(source, 3)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from shapewise.collector import collector_paused
+from shapewise.collector import collector_paused, importing
 from shapewise.errors import ModelError, UsageError, import_extra
 from shapewise.io.checkpoint import Location
 from shapewise.io.hub import CONFIG, HubAddress, is_hub_address
@@ -80,12 +80,13 @@ def load_any(model: object, inputs: object = None) -> Source:
     return read_program(program)
 
 
-@collector_paused()  # the hub's client is a large import
 def checkpoint_at(model: object) -> Location | None:
     """None for anything but a checkpoint's folder, its config.json or its address on the hub."""
     if is_hub_address(model):
-        address = HubAddress.parse(str(model))
-        if (fetched := address.fetch_configuration()) is None:
+        with importing():  # the hub's client
+            address = HubAddress.parse(str(model))
+            fetched = address.fetch_configuration()
+        if fetched is None:
             return None
         config, config_path = fetched
         return Location(config_path, address.repository, str(model), config)

@@ -7,6 +7,7 @@ import argparse
 from shapewise.cli.options import positive
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.roles import analysed
+from shapewise.collector import collector_paused, importing
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +48,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collector_paused()
 def run(options: argparse.Namespace) -> int:
-    from shapewise.cli.sizes import at_given_sizes
-    from shapewise.render.llm import draw_llm
+    with importing():
+        from shapewise.cli.sizes import at_given_sizes
+        from shapewise.render.llm import draw_llm
 
     analysis = at_given_sizes(analysed(options.model, options), options)
     names = "batch context memory device devices headroom weights cache dtype chunk as_written"

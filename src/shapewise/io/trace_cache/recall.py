@@ -242,11 +242,11 @@ class _Recalled:
         return self._call_live(method, arguments)
 
     def _revived(self) -> Traced:
-        source = self._live()
-        if source.traced is None or (is_customised() and _data_of(source)["proto"] != self._data["proto"]):
-            raise ModelError(
-                f"{self._location.address} no longer runs as it did when it was analysed: analyse it again"
-            )
+        """Where the code has changed since the hit, the new trace must at least be the old one."""
+        source, address = self._live(), self._location.address
+        is_same = self._start.software.is_as_keyed or _data_of(source)["proto"] == self._data["proto"]
+        if source.traced is None or not is_same:
+            raise ModelError(f"{address} no longer runs as it did when it was analysed: analyse it again")
         return source.traced
 
     def _call_live(self, method: str, arguments: tuple[Any, ...]) -> Data:
