@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     tolerate_any_encoding()
     try:
         with _unwinding_on_termination(), showing_progress():
-            status = _run(sys.argv[1:] if argv is None else argv)
+            status = _run(argv)
         sys.stdout.flush()
     except DoubtError as error:  # the one error that is a list
         note(*f"error: {error}".split("\n"))
@@ -70,11 +72,13 @@ def _unwinding_on_termination() -> Iterator[None]:
         yield
 
 
-def _run(words: Sequence[str]) -> int:
+def _run(argv: Sequence[str] | None) -> int:
     try:
-        command, options = parse_command(words)
+        command, options = parse_command(sys.argv[1:] if argv is None else argv)
     except SystemExit:  # how argparse ends --help and --version
         return 0
+    if argv is None and not options.plugin:  # the process is ours, and no plugin's open file waits to be collected
+        atexit.register(gc.freeze)  # or Python would search every object for cycles as it exits
     load_plugins(options.plugin)
     with trace_cache_allowed(not options.no_trace_cache):
         return command.run(options)
