@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from shapewise.io.atomic import temporary_beside
 
 MOST_BYTES = 256 << 20
@@ -26,14 +28,12 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def user_store() -> Store | None:
     """None where there is no folder that this user alone can write."""
     try:
-        from platformdirs import user_cache_path
-
         folder = user_cache_path("shapewise", appauthor=False) / "traces"
         if not folder.is_absolute():  # the user has no home
             return None
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except (ImportError, OSError, RuntimeError, ValueError):
+    except (OSError, RuntimeError, ValueError):
         return None
     is_shared = os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
     return None if is_shared else Store(folder)
