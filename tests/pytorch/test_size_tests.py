@@ -322,8 +322,7 @@ def test_pooling_leaves_a_length_free(pool):
 @pytest.mark.parametrize(
     "body",
     [
-        lambda net, x, n: net.narrow(x[:, : math.ceil(n * 0.07)]),
-        lambda net, x, n: net.narrow(nn.functional.interpolate(x.mT, scale_factor=0.7).mT),
+        lambda net, x, n: net.narrow(nn.functional.interpolate(x.mT, scale_factor=1.5).mT),
         narrow_if(lambda x, n: n * 0.25 > 24),
     ],
 )
@@ -331,6 +330,40 @@ def test_float_arithmetic_is_an_assumption_that_at_does_without(body):
     analysis = sw.analyze(Net(body), SHAPE)
     assert analysis.assumptions == ("float arithmetic on sizes is exact",)
     assert [analysis.at(batch=1, n=n).macs for n in (90, 100)] == [eager(body, 1, n)[0] for n in (90, 100)]
+
+
+@pytest.mark.parametrize(
+    ("body", "wrong_at", "region"),
+    [
+        (lambda net, x, n: net.narrow(x.new_ones(math.ceil(n * 0.07), 4)), 100, "n % 100 != 0"),
+        (lambda net, x, n: net.narrow(nn.functional.interpolate(x.mT, scale_factor=0.7).mT), 90, "n % 10 != 0"),
+        (lambda net, x, n: net.narrow(x.new_ones(math.floor(n * (49 / n)) + n, 4)), 11, "n == 64"),
+    ],
+)
+def test_a_region_leaves_out_the_sizes_that_float_rounding_moves(body, wrong_at, region):
+    analysis = sw.analyze(Net(body), {"x": (1, "n", 4)})
+    assert region in analysis.region
+    for n in (wrong_at, 64):
+        macs = eager(body, 1, n)[0]
+        assert analysis.at(n=n).macs == macs
+        is_inside = all(eval(each, {"n": n}) for each in analysis.region)
+        assert is_inside == (eval(str(analysis.macs), {"n": n}) == macs) == (n == 64)
+
+
+def test_a_size_that_becomes_text_is_a_number_unless_it_is_only_a_message():
+    def reporting(net, x, n):
+        torch._assert(n > 0, f"{n} tokens")
+        print(x.shape, end="")
+        return net.narrow(x)
+
+    assert sw.analyze(Net(reporting), SHAPE).region == ()
+    for test in (lambda x, n: str(n) == "100", lambda x, n: f"length {n}" in {"length 100"}):
+        assert sw.analyze(Net(narrow_if(test)), SHAPE).region == ("n == 64",)
+
+
+def test_the_largest_size_may_be_one_that_the_code_singles_out():
+    net = Net(lambda net, x, n: net.narrow(x) if int(n) == 20011 else x @ x.mT @ x)
+    assert sw.analyze(net, {"x": (1, "n", 4)}).largest("n", 10**6, runtime="arena") == 20011
 
 
 def test_an_adaptive_pool_to_a_formula_has_a_cost_at_given_sizes():

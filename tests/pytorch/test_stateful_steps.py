@@ -247,3 +247,38 @@ def test_a_checkpointed_layer_gets_no_kv_cache():
     step = sw.analyze(module, inputs | {"use_cache": True}, train=sw.Training(checkpointing="layers.0"))
     real = real_step(module, inputs, {}, prepare=lambda each: each.gradient_checkpointing_enable())
     assert step.macs == real.macs
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_optimiser_holds_a_parameter_that_the_module_replaces(is_late):
+    class Module(Plain):
+        def forward(self, x):
+            loss = super().forward(x) if is_late else None
+            self.net[0].weight = nn.Parameter(self.net[0].weight.detach() * 2)
+            return loss if is_late else super().forward(x)
+
+    module, x = Module(), torch.ones(2, WIDTH)
+    step = sw.analyze(module, x, train="sgd")
+    optimizer = torch.optim.SGD(module.parameters())
+    with LiveStorage([x, *module.parameters()]) as storage:
+        for _ in range(2):
+            module(x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert 1 <= (step.weight_bytes + step.peak_memory) / storage.peak <= 1.2
+
+
+def test_a_large_array_is_not_written_to():
+    class Module(Plain):
+        def forward(self, x):
+            self.kept[0] += 1
+            return super().forward(x)
+
+    module = Module()
+    module.kept = np.zeros(2**18)
+    sw.analyze(module, INPUTS, train="sgd")
+    assert not module.kept.any()
+    module.kept = np.zeros(2**26)  # too large to copy, and never paged in
+    with pytest.raises(sw.ModelError, match="read-only"):
+        sw.analyze(module, INPUTS, train="sgd")
+    assert module.kept[0] == 0 and module.kept.flags.writeable

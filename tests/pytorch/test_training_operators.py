@@ -155,3 +155,12 @@ def test_a_frozen_layer_on_a_gpu_takes_no_gradient_of_its_weights():
     module = Step(output, nn.LSTM(8, 16).requires_grad_(False))
     a = sw.analyze(module, {"x": (5, 3, 8)}, train=sw.Training("sgd", device="h100"))
     assert a.macs == 2 * (5 * 3) * (4 * 16) * (8 + 16)
+
+
+def test_a_fold_keeps_as_much_memory_as_its_input():
+    def folded(_, x):
+        return F.fold(x, (10, 10), 3).sin().repeat(1, 30, 1, 1)
+
+    a = sw.analyze(Step(folded), {"x": ("batch", 36, 64)}, train="sgd").at(batch=5)
+    real = real_step(Step(folded), {"x": (5, 36, 64)}, {}, "sgd")
+    assert a.weight_bytes + a.peak_memory == pytest.approx(real.memory, rel=0.01)

@@ -116,9 +116,12 @@ class RegionalSearch:
             self._settled, self._runs_left, nodes_left = size, self._runs_left - 1, nodes_left - nodes
 
     def _sample(self, start: int, near: int) -> None:
-        """Try the next few sizes, to catch a short period, and some in each doubling, to catch a threshold."""
+        """Try the next few sizes, to catch a short period, and some in each doubling, to catch a threshold.
+
+        A test for one size most likely spells it out, so each integer of the module's is tried too.
+        """
         far = (size for power in range(62) for size in (2**power, 2**power + 1, 3 * 2**power, start * 2**power))
-        for size in sorted({*range(start, start + near), *far}):
+        for size in sorted({*range(start, start + near), *far, *self._tracer.integers()}):
             if not self._may_fit(size) or self._is_too_long(min(self._seen), max(self._seen), size):
                 break
             if self._best is not None and size > max(start, self._best) and self._is_open(size):

@@ -37,6 +37,9 @@ class Tracer(Protocol):
     def does_as_much(self, point: Mapping[str, int], other: Mapping[str, int]) -> bool:
         """Whether a run at the point makes every call that one at the other makes, on tensors at least as large."""
 
+    def integers(self) -> list[int]:
+        """Those that the module's code and attributes hold, in order. A test that leaves no guard may use one."""
+
     def failing_region(self, point: Mapping[str, int]) -> list[Clause]:
         """For a point at which it does not run: the sizes that take the same path to the same error."""
 

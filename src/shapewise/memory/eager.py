@@ -10,7 +10,7 @@ from functools import cache, partial
 from shapewise.cost.placeholders import known_part
 from shapewise.cost.widths import Widths
 from shapewise.dims import Size, le, maximum, minimum, total
-from shapewise.memory.eager_kernels import workspace
+from shapewise.memory.eager_kernels import SHRUNK_FROM_INPUT, workspace
 from shapewise.memory.eager_scopes import held_until
 from shapewise.memory.lifetimes import Buffer, Lifetimes
 from shapewise.memory.peak import Profile
@@ -94,6 +94,8 @@ def _as_python_runs_it(lifetimes: Lifetimes) -> None:
                 lifetimes.buffers.append(buffer_of[name])
             elif name not in buffer_of and node.inputs[0] in buffer_of:
                 buffer_of[name] = buffer_of[node.inputs[0]]
+        if node.op_type in SHRUNK_FROM_INPUT and (held := buffer_of[node.outputs[0]]).nbytes is not None:
+            held.nbytes = maximum(held.nbytes, lifetimes.widths.nbytes(trace.facts[node.inputs[0]]) or 0)
         blocks = workspace(node, step, lifetimes.widths)
         lifetimes.buffers += [Buffer([], nbytes, at, at) for nbytes in blocks if nbytes != 0]
     lifetimes.buffers[:] = (each for each in lifetimes.buffers if each.scores is None)  # the workspace has them

@@ -23,6 +23,8 @@ _BLOCK = 16  # oneDNN pads channels to whole vectors, and AVX-512 has 16 floats 
 _SMALL_IMAGE = 20480  # elements in the first four axes, up to which torch convolves a single sample itself
 _SMALL_RESIZE = 128  # a result's height plus its width
 _TENSOR_OBJECT = 512  # bytes, at most, of a small tensor's records and padding
+# These allocate their result like their input and then resize it, which frees nothing.
+SHRUNK_FROM_INPUT = frozenset({"im2col", "col2im"})
 
 
 class _Call:

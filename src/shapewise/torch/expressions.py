@@ -92,7 +92,7 @@ class Expressions:
                 return f"({int(number)})"
             case ast.Constant(float(written)) | ast.Call(ast.Name("Float"), [ast.Constant(str(written))]):
                 self.used_floats = True
-                return f"({Fraction(float(written)).limit_denominator(_LARGEST_DIVISOR)})"
+                return f"({fraction_of(float(written))})"
             case ast.Name(name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
                 return _quoted(name)
             case ast.Subscript(ast.Call(ast.Attribute(tensor, "size"), []), ast.Constant(int(axis))):
@@ -174,6 +174,11 @@ def _under_whole_root(node: ast.expr) -> ast.expr | None:
                 case ast.Call(ast.Name("FloatPow"), [square, ast.Call(ast.Name("Float"), [ast.Constant("0.5")])]):
                     return square
     return None
+
+
+def fraction_of(number: float) -> Fraction:
+    """What a float in a module's code stands for: 0.7 is 7/10."""
+    return Fraction(number).limit_denominator(_LARGEST_DIVISOR)
 
 
 def axis_key(path: str, axis: int | None) -> str:

@@ -23,6 +23,7 @@ from shapewise.torch.lines import own_line
 from shapewise.torch.patches.modes import HigherOrderOperator
 from shapewise.torch.patches.python import is_called_by_tracing, reporting_tests
 from shapewise.torch.positions import Positions
+from shapewise.torch.rounding import exact_where
 
 _LONGEST_FORMULA = 256  # terms and operators. Beyond it, torch takes minutes over one view
 
@@ -173,6 +174,23 @@ class Recording(TorchFunctionMode):
     def conversions(self) -> list[Clause]:
         """For each size that was turned into a number, that it is this number."""
         return self._clauses(self._conversions)
+
+    def roundings(self, point: Mapping[str, int]) -> list[Clause]:
+        """Conditions under which float rounding moves no size, and no test of one.
+
+        Where there are none that hold at the point, the symbols concerned become unreadable. Call it after `calls`.
+        """
+        found, put = list[Clause](), Substitution(point)
+        sizes = (size.node.expr for size in self._sizes if type(size) is not int)
+        for expression in dict.fromkeys([*sizes, *self._branches, *self._conversions] if self.used_floats else []):
+            texts = exact_where(sympy.srepr(expression))
+            read = [None] if texts is None else list(map(self._expressions.condition, texts))
+            clauses = [clause for each in read for clause in each or ()]
+            if None in read or not all(any(each.map(put).decide() for each in clause) for clause in clauses):
+                self._note_unreadable(expression)
+            else:
+                found += clauses
+        return list(dict.fromkeys(found))
 
     def guards(self) -> list[Clause]:
         """All that torch has assumed of the sizes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import threading
+from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from shapewise.torch.leaks import OuterCaches
 from shapewise.torch.patches.internals import is_fake, known_value, storage_identity
 
 _DEPTH = 2  # of objects other than modules, such as a configuration and its parts
-_COPIED_BYTES = 2**20  # of an array that a run may write to, such as a table of counts
+_COPIED_BYTES = 2**28  # of an array that a run may write to, such as a table of counts
 _one_at_a_time = threading.RLock()  # torch's exporter has global state, and so has a module that is being run
 
 
@@ -106,7 +107,7 @@ def _holds_settings(value: object) -> bool:
 
 
 def copied(value: Any, leaf: Callable[[Any], Any] = lambda each: each) -> Any:
-    """New built-in containers and small arrays, around what `leaf` makes of everything else."""
+    """New built-in containers and arrays, around what `leaf` makes of everything else."""
     kind = type(value)
     if kind in (dict, OrderedDict, defaultdict):
         entries = value.copy()
@@ -117,9 +118,19 @@ def copied(value: Any, leaf: Callable[[Any], Any] = lambda each: each) -> Any:
     if kind in (list, tuple):
         return kind(copied(each, leaf) for each in value)
     if kind is SimpleNamespace:
-        return SimpleNamespace(**{name: leaf(each) for name, each in vars(value).items()})
-    is_small_array = kind is np.ndarray and value.nbytes <= _COPIED_BYTES
-    return copy.copy(value) if kind in (set, deque) or is_small_array else leaf(value)
+        return SimpleNamespace(**{name: _copied_leaf(each, leaf) for name, each in vars(value).items()})
+    return _copied_leaf(value, leaf)
+
+
+def _copied_leaf(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """An array that is too large to copy for each run is read-only there, so that a write is refused."""
+    if not isinstance(value, np.ndarray):
+        return copy.copy(value) if type(value) in (set, deque, bytearray, array) else leaf(value)
+    if value.flags.writeable and value.nbytes <= _COPIED_BYTES:
+        return value.copy(order="K")
+    view = value.view()
+    view.flags.writeable = False
+    return view
 
 
 def _alias(tensor: torch.Tensor, *, keeps_gradient: bool) -> torch.Tensor:

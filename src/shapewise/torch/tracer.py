@@ -27,7 +27,7 @@ from shapewise.torch.dry_runs import dry_run
 from shapewise.torch.exporting import Calling, ModuleError, blaming_its_line, empty_inputs, exported
 from shapewise.torch.patches import torch_export_patches
 from shapewise.torch.patches.internals import needs_data
-from shapewise.torch.patches.python import sizes_as_integers
+from shapewise.torch.patches.python import integers_in, sizes_as_integers
 from shapewise.torch.recording import Calls, Recording
 from shapewise.torch.renaming import rename_outputs
 from shapewise.torch.snapshot import Snapshot
@@ -125,6 +125,10 @@ class ModuleTracer:
     def does_as_much(self, point: Point, other: Point) -> bool:
         run, least = self._run(point), self._run(other)
         return isinstance(run, Calls) and isinstance(least, Calls) and run.cover(least)
+
+    def integers(self) -> list[int]:
+        with self._snapshot.restored():
+            return sorted(integers_in(self._calling.module))
 
     def failing_region(self, point: Point) -> list[Clause]:
         fixed = {name for name in self._names if point[name] < 2}
@@ -296,7 +300,7 @@ class ModuleTracer:
 
     def _path(self, source: Source, point: Point, fixed: Collection[str], recording: Recording) -> _Path:
         calls, branches, conversions = recording.calls(), recording.branches(), recording.conversions()
-        tests = [*branches, *conversions, *_pinned(point, fixed)]
+        tests = [*branches, *conversions, *recording.roundings(point), *_pinned(point, fixed)]
         unreadable = set(recording.unreadable)
         region = [*tests, *recording.guards()]
         recording.unreadable = unreadable  # a guard without a formula is listed as an assumption

@@ -218,6 +218,9 @@ class _Recalled:
     def does_as_much(self, point: Mapping[str, int], other: Mapping[str, int]) -> bool:
         return bool(self._ask("does_as_much", dict(point), dict(other)))
 
+    def integers(self) -> list[int]:
+        return list(self._ask("integers"))
+
     def failing_region(self, point: Mapping[str, int]) -> list[Clause]:
         return list(self._ask("failing_region", dict(point)))
 

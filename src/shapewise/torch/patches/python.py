@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import ast
+import gc
+import linecache
 import math
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from itertools import chain, islice
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 
 _SQUARE_ROOT = math.sqrt
+_REPORTING = re.compile("assert|check|print|warn|log", re.IGNORECASE)
+_DEPTH, _MOST_PARTS = 5, 256  # of the containers and functions that are searched for integers
 _TRACING = "torch", "sympy", "shapewise"  # the packages that must tell a symbolic size from a number
 
 
@@ -43,6 +52,8 @@ def sizes_as_integers(module: torch.nn.Module) -> Iterator[None]:
         for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
             undo.callback(setattr, torch.SymInt, name, original := getattr(torch.SymInt, name))
             setattr(torch.SymInt, name, _deciding(original))
+        undo.callback(setattr, torch.SymInt, "__repr__", original := torch.SymInt.__repr__)
+        torch.SymInt.__repr__ = _spelling(original)  # type: ignore[method-assign, assignment]
         undo.callback(setattr, math, "sqrt", math.sqrt)
         math.sqrt = _square_root
         for names in _namespaces(module):
@@ -82,6 +93,36 @@ def _deciding(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return decided
 
 
+def _spelling(spell: Callable[[Any], str]) -> Callable[[Any], str]:
+    """Code may test a size's text, or look it up, so that fixes the size as `int` does. A message does not."""
+
+    def spelt(size: Any) -> str:
+        frame = sys._getframe(1)
+        if _is_tracing(frame.f_globals) or has_free_unbacked_symbols(size):
+            return spell(size)
+        source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+        return spell(size) if frame.f_lineno in _lines_of_messages(source) else str(int(size))
+
+    return spelt
+
+
+@lru_cache(16)
+def _lines_of_messages(source: str) -> frozenset[int]:
+    """The lines of statements that raise, check, print or log."""
+    try:
+        statements = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return frozenset()
+    lines = set[int]()
+    for node in statements:
+        match node:
+            case ast.Raise():
+                lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+            case ast.Expr(ast.Call(function)) if _REPORTING.search(ast.unparse(function)):
+                lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+    return frozenset(lines)
+
+
 def _square_root(value: Any, /) -> Any:
     """A scale such as `1 / math.sqrt(n)` need not fix the size. torch's own symbolic root has no ONNX form."""
     return value**0.5 if type(value) in (torch.SymInt, torch.SymFloat) else _SQUARE_ROOT(value)
@@ -98,6 +139,32 @@ def _namespaces(module: torch.nn.Module) -> list[dict[str, Any]]:
     members = (member for owner in owners for member in vars(owner).values())
     found = {id(each.__globals__): each.__globals__ for each in members if type(each) is type(_length)}
     return [names for names in found.values() if not _is_tracing(names)]
+
+
+def integers_in(module: torch.nn.Module) -> set[int]:
+    """Those in the module's attributes, and in the code and the globals of the files that define it."""
+    spaces = [*map(vars, module.modules()), *_namespaces(module)]
+    pending = [(each, _DEPTH) for names in spaces for name, each in names.items() if not name.startswith("__")]
+    files, found = {names.get("__name__") for names in spaces}, set[int]()
+    while pending:
+        value, depth = pending.pop()
+        if type(value) is int:
+            found.add(value)
+        elif depth:
+            pending += [(each, depth - 1) for each in _parts_of(value, files)]
+    return found
+
+
+def _parts_of(value: Any, files: Container[object]) -> Iterable[Any]:
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset, dict):
+        return islice(chain(value, value.values() if kind is dict else ()), _MOST_PARTS)
+    if kind is CodeType:
+        return list(value.co_consts)
+    if kind is FunctionType and value.__module__ in files:
+        return [value.__code__, *(value.__defaults__ or ()), *gc.get_referents(*value.__closure__ or ())]
+    is_own_class = issubclass(kind, type) and value.__module__ in files
+    return getattr(value, "__dict__", {}).values() if is_own_class or kind.__name__.endswith("Config") else ()
 
 
 def _is_tracing(names: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from shapewise.errors import ModelError
 from shapewise.graph.dtypes import NAMES
 from shapewise.io.checkpoint import Stored
 from shapewise.io.training import ACTIVATIONS, FORWARD
+from shapewise.memory.eager_kernels import SHRUNK_FROM_INPUT
 from shapewise.ops.aten.call import words
 from shapewise.torch.patches.autograd import next_node_number, running_node_number, schema_of
 from shapewise.torch.patches.internals import is_fake, storage_identity
@@ -53,7 +54,7 @@ class Recorder(DispatchMode):
         self._wholes: dict[int, Ref] = {}
         self._stored: list[Any] = []  # the weights' storages, whose identities no other may take over
         self._weight_blocks: set[Block] = set()
-        self._hooks: list[tuple[torch.Tensor, Any]] = []  # of the weights that train
+        self._hooks: list[tuple[str, weakref.ref[torch.Tensor], Any]] = []  # of the weights that train
         self._replaceable: dict[Block, str] = {}  # the weights to which each step gives new memory
         self._replaced: list[Block] = []
         self._weights: Callable[[], Mapping[str, torch.Tensor]] = dict
@@ -99,7 +100,7 @@ class Recorder(DispatchMode):
             self._stored.append(tensor.untyped_storage())
         if is_fake(tensor) and tensor.requires_grad and tensor.is_leaf:
             hook = tensor.register_post_accumulate_grad_hook(partial(self._note_gradient, path))  # type: ignore[no-untyped-call]
-            self._hooks.append((tensor, hook))
+            self._hooks.append((path, weakref.ref(tensor), hook))
         return weight.ref
 
     def _note_gradient(self, path: str, weight: torch.Tensor) -> None:
@@ -124,8 +125,10 @@ class Recorder(DispatchMode):
 
     def start_again(self, weights: Callable[[], Mapping[str, torch.Tensor]]) -> None:
         """Drops the step so far, but for what it left alive, which the next holds from its start."""
-        for tensor, hook in self._hooks:
+        trained = {path: tensor for path, weak, _ in self._hooks if (tensor := weak()) is not None}
+        for tensor in trained.values():
             tensor.grad = None
+        for *_, hook in self._hooks:
             hook.remove()
         tape, old = self.tape, self._weight_blocks
         self._blocks = {identity: block for identity, block in self._blocks.items() if block not in old}
@@ -136,6 +139,9 @@ class Recorder(DispatchMode):
         for path, tensor in weights().items():
             if _has_numbers(tensor):
                 self.add_weight(path, tensor)
+        for path, tensor in trained.items():  # the optimiser still holds a parameter that the module has replaced
+            if storage_identity(tensor) not in self._blocks:
+                self.add_weight(f"{path}.replaced", tensor)
         inputs = {each.block for each in tape.inputs.values()}
         for identity, whole in self._wholes.items():
             if self._blocks.get(identity) is whole.block and whole.block not in inputs:
@@ -179,6 +185,8 @@ class Recorder(DispatchMode):
                 results += self._written(_tensors([returned[at]]), _aliased(schema, declared, given), operands)
             else:
                 returned[at] = self._made(returned[at], results)
+        if operator in SHRUNK_FROM_INPUT:
+            results = [self._with_slack(returned[0], args[0])]
         if operands or results:
             arguments = {name: value for name, value in given.items() if _is_plain(value)}
             self.tape.calls.append(Call(operator, operands, results, arguments, self._module(), self.phase))
@@ -203,6 +211,12 @@ class Recorder(DispatchMode):
                 value = torch.empty_like(value)
             results.append(self.new_ref(value))
         return value
+
+    def _with_slack(self, result: torch.Tensor, x: torch.Tensor) -> Ref:
+        """All of a result's memory, where that is at least as large as the input."""
+        whole = self.ref(result)._replace(shape=(torch.sym_max(result.numel(), x.numel()),))  # type: ignore[no-untyped-call]
+        self._wholes[storage_identity(result)] = whole
+        return whole
 
     def _written(
         self, tensors: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], operands: list[tuple[str, Ref]]
