@@ -273,6 +273,16 @@ def test_a_verdict_on_a_gpu_has_its_margin(steps, devices, fixed):
     assert step.fit(tensors, runtime="arena").fits
 
 
+def test_a_verdict_on_a_gpu_has_room_for_cudnn():
+    class Convolving(torch.nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x).sum()
+
+    step = sw.analyze(Convolving(4, 6, 1, bias=False), [(2, 4, 1000)], train=sw.Training("sgd", device="t4"))
+    tensors, (x, y, weight) = step.weight_bytes + step.peak_memory, (4 * 8000, 4 * 12000, 4 * 24)
+    assert step.fit("4GiB").needed == tensors + 2 * 2**30 + -(-tensors // 10) + x + y + 2 * weight
+
+
 class Squares(torch.nn.Linear):
     def forward(self, x):
         y = super().forward(x)
@@ -288,6 +298,8 @@ def test_a_verdict_on_the_cpu_has_the_margin_of_its_process():
         return sized.fit(needed + within).fits and not sized.fit(needed - within - 1).fits
 
     gradient = 64 * 64 * 4
-    assert has_margin(8, 0)  # a toy budget is for the tensors alone
+    assert has_margin(8, 48 * mib + 3 * (2 * 8 * 256 + gradient) // 4, within=4)
+    with pytest.raises(sw.ShapeError, match='runtime="arena"'):
+        step.largest("batch", "1MiB")
     assert has_margin(2**16, 48 * mib + 3 * (2 * 16 * mib + gradient) // 4, within=4)
     assert has_margin(2**20, 48 * mib + 3 * (2 * 32 * mib + gradient) // 4, within=4)  # glibc maps larger blocks
