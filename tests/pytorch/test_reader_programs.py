@@ -86,6 +86,16 @@ def test_float_arithmetic_on_sizes():
     assert a.assumptions == ("float arithmetic on sizes is exact",)
 
 
+def test_a_size_that_rounding_may_move_has_a_name_that_at_settles():
+    def forward(m, x):
+        return nn.functional.interpolate(x, scale_factor=0.7)[..., 1:].exp()
+
+    a = sw.analyze(export(forward, (ones(1, 2, 18),), ({2: Dim.AUTO},)))
+    assert a.unknowns[0].about == 7 * a.shape(a.inputs[0])[2] // 10
+    for n in (90, 91):  # 62 and 63, where fractions give 63 for both
+        assert a.at({a.symbols[0]: n}).shape(a.outputs[0]) == forward(None, ones(1, 2, n)).shape
+
+
 def test_sizes_that_depend_on_the_data_are_unknowns_with_bounds():
     def forward(m, x, count):
         n = count.item()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,12 +15,21 @@ class ResultType(NamedTuple):
     shape: Sequence[Size]
 
 
+class Rounded(NamedTuple):
+    """A size that float rounding may put 1 away from its formula."""
+
+    about: Size
+    operands: Mapping[str, Size]
+    compute: Callable[[Mapping[str, int]], int | None]  # exactly, from a number for each operand
+
+
 class DataSize(NamedTuple):
     """A size that depends on the data, with torch's bounds on it."""
 
     name: str
     low: int
     high: int | None
+    rounded: Rounded | None = None  # for one that depends on rounding instead
 
 
 @dataclass

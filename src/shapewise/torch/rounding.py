@@ -15,34 +15,31 @@ from shapewise.torch.expressions import fraction_of
 _ORDINARY = 2048  # each symbol is tried at every size up to this
 _STRIDES = 1, 1031, 613, 1543  # odd, so that each symbol goes through those sizes in an order of its own
 _OF_FLOATS = "Float", "TrueDiv"  # an expression without these is in integers
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: function
-    for names, function in {
-        "Integer Identity ToFloat": operator.pos,
-        "Add": lambda *terms: reduce(operator.add, terms),
-        "Mul": lambda *factors: reduce(operator.mul, factors),
-        "Rational": Fraction,
-        "FloorDiv CleanDiv": operator.floordiv,
-        "Mod PythonMod": operator.mod,
-        "Pow PowByNatural": operator.pow,
-        "Max": max,
-        "Min": min,
-        "Abs": abs,
-        "floor FloorToInt": math.floor,
-        "ceiling CeilToInt": math.ceil,
-        "TruncToInt": math.trunc,
-        "Equality": operator.eq,
-        "Unequality": operator.ne,
-        "LessThan": operator.le,
-        "StrictLessThan": operator.lt,
-        "GreaterThan": operator.ge,
-        "StrictGreaterThan": operator.gt,
-        "Not": operator.not_,
-        "And": lambda *parts: all(parts),
-        "Or": lambda *parts: any(parts),
-    }.items()
-    for name in names.split()
+_BY_NAMES: dict[str, Callable[..., Any]] = {
+    "Integer Identity ToFloat": operator.pos,
+    "Add": lambda *terms: reduce(operator.add, terms),
+    "Mul": lambda *factors: reduce(operator.mul, factors),
+    "Rational": Fraction,
+    "FloorDiv CleanDiv": operator.floordiv,
+    "Mod PythonMod": operator.mod,
+    "Pow PowByNatural": operator.pow,
+    "Max": max,
+    "Min": min,
+    "Abs": abs,
+    "floor FloorToInt": math.floor,
+    "ceiling CeilToInt": math.ceil,
+    "TruncToInt": math.trunc,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+    "Not": operator.not_,
+    "And": lambda *parts: all(parts),
+    "Or": lambda *parts: any(parts),
 }
+_FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
 _Columns = Mapping[str, Sequence[int]]  # for each of torch's symbols, its size in each sample
 
 
@@ -66,6 +63,13 @@ def exact_where(text: str) -> tuple[str, ...] | None:
     except (SyntaxError, LookupError, TypeError, ValueError, RecursionError):
         return ()  # it has no formula that could be wrong
     return None if any(all(each[at] for each in holding) for at in moved) else conditions
+
+
+def in_floats(text: str, sizes: Mapping[str, int]) -> int | None:
+    """A size as Python computes it, given each of torch's symbols. None where it divides by 0."""
+    columns = {name: [size] for name, size in sizes.items()}
+    size: int | None = _values(ast.parse(text, mode="eval").body, columns, False)[0]
+    return size
 
 
 def _samples(tree: ast.expr) -> _Columns:
@@ -97,13 +101,14 @@ def _values(node: ast.expr, columns: _Columns, is_exact: bool) -> Sequence[Any]:
     """In each sample, as Python computes it or in fractions. None where it divides by 0."""
     if name := _symbol_of(node):
         return columns[name]
+    count = max(map(len, columns.values()), default=_ORDINARY)
     match node:
         case ast.Constant(int(number)):
-            return [number] * _ORDINARY
+            return [number] * count
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
-            return [-number] * _ORDINARY
+            return [-number] * count
         case ast.Call(ast.Name("Float"), [ast.Constant(str(written))]):
-            return [fraction_of(float(written)) if is_exact else float(written)] * _ORDINARY
+            return [fraction_of(float(written)) if is_exact else float(written)] * count
         case ast.Call(ast.Name(name), operands):
             divide = Fraction if is_exact else operator.truediv
             function = divide if name in ("IntTrueDiv", "FloatTrueDiv") else _FUNCTIONS[name]

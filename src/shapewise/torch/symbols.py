@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from shapewise.dims import Dim, Size, Substitution, eq, ge, le, symbol, symbols_of
 from shapewise.infer.inputs import fresh_name
-from shapewise.io.formulas import DataSize
+from shapewise.io.formulas import DataSize, Rounded
 from shapewise.opkit.tensor import Shape
 from shapewise.opkit.trace import Clause
 from shapewise.torch.expressions import Expressions, axis_key
+from shapewise.torch.rounding import exact_where, in_floats
 from shapewise.torch.schema import Described, Json, scalars_in, tensors_in, written
 
 _SYMBOL = re.compile(r"Symbol\('(\w+)'")
@@ -121,9 +123,9 @@ class Symbols:
                 if low is not None and low >= 0:
                     self._meanings[name] = self._invent(name, low, high)
 
-    def _invent(self, hint: str, low: int, high: int | None) -> Dim:
+    def _invent(self, hint: str, low: int, high: int | None, rounded: Rounded | None = None) -> Dim:
         size = self._new_symbol(hint)
-        self._invented.append(DataSize(str(size), low, high))
+        self._invented.append(DataSize(str(size), low, high, rounded))
         return size
 
     def take_invented(self) -> list[DataSize]:
@@ -140,6 +142,10 @@ class Symbols:
         if text not in self._sizes:
             self.meet(text)
             size = self.expressions.size(text)
+            # A module's tracer keeps the sizes that rounding moves out of the region. A program has no region.
+            if size is not None and not self._described.axes and exact_where(text) != ():
+                operands = {name: self._meanings[name] for name in _SYMBOL.findall(text)}
+                size = self._invent("size", 0, None, Rounded(size, operands, partial(in_floats, text)))
             self._sizes[text] = self._invent("size", 0, None) if size is None else size
         return self._sizes[text]
 

@@ -26,7 +26,7 @@ from shapewise.dims.expr.atoms import Symbol
 from shapewise.dims.expr.core import atom_of
 from shapewise.graph.dtypes import BOOL
 from shapewise.graph.records import Graph
-from shapewise.io.formulas import ResultType
+from shapewise.io.formulas import ResultType, Rounded
 from shapewise.opkit.op import Op
 from shapewise.opkit.registry import ANY_OPERATOR, operator
 from shapewise.opkit.tensor import Tensor, Undetermined
@@ -52,8 +52,11 @@ class Call:
         self.op = op
         self._roles: tuple[str, ...] = op.attribute("operands", ())
         for label in op.attribute("unknowns", ()):
-            name, low, high = op.formulas.unknowns[label]
-            op.define(name, known[name] if known and name in known else op.unknown(self._bound(high), low))
+            name, low, high, rounded = op.formulas.unknowns[label]
+            if known and name in known:
+                op.define(name, known[name])
+            else:
+                op.define(name, _rounded(op, rounded) if rounded else op.unknown(self._bound(high), low))
         self.results = [Tensor(dtype, map(op.resolved, sizes)) for dtype, sizes in _declared(op)]
         if op.attribute("sized"):
             op.reads(len(op.inputs) - 1, 0)
@@ -176,6 +179,15 @@ def cond(
         if isinstance(atom, Symbol)
     }
     return Call(op, known).results
+
+
+def _rounded(op: Op, size: Rounded) -> Size:
+    operands = {name: op.resolved(each) for name, each in size.operands.items()}
+    numbers = {name: each for name, each in operands.items() if isinstance(each, int)}
+    if len(numbers) == len(operands) and (exact := size.compute(numbers)) is not None:
+        return exact
+    op.provisional()
+    return op.approximately(op.resolved(size.about))
 
 
 def _clause(op: Op, label: str) -> Clause:

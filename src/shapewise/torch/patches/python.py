@@ -53,7 +53,7 @@ def sizes_as_integers(module: torch.nn.Module) -> Iterator[None]:
             undo.callback(setattr, torch.SymInt, name, original := getattr(torch.SymInt, name))
             setattr(torch.SymInt, name, _deciding(original))
         undo.callback(setattr, torch.SymInt, "__repr__", original := torch.SymInt.__repr__)
-        torch.SymInt.__repr__ = _spelling(original)  # type: ignore[method-assign, assignment]
+        torch.SymInt.__repr__ = _spelling(original)  # type: ignore[method-assign]
         undo.callback(setattr, math, "sqrt", math.sqrt)
         math.sqrt = _square_root
         for names in _namespaces(module):
