@@ -4,7 +4,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.memory.onnxruntime.arena import live_bytes, pattern_bytes, resident_bytes
-from shapewise.memory.onnxruntime.rounding import safe_bytes, worst_bytes
+from shapewise.memory.onnxruntime.rounding import replays_of
 from shapewise.memory.onnxruntime.runs import requests_of
 
 from support.tiling import with_weights
@@ -52,8 +52,16 @@ def test_the_safe_figure_covers_every_smaller_size():
     runs = [requests(f"a{4 * n} b{n} a b c{5 * n} c") for n in range(8, 70)]
     taken = [resident_bytes(each) for each in runs]
     assert taken != sorted(taken)
-    assert all(max(taken[: at + 1]) <= safe_bytes(each, 9 / 8) for at, each in enumerate(runs))
-    assert all(safe_bytes(each, 9 / 8) <= 1.01 * worst_bytes(each, 9 / 8) for each in runs)
+    replays = [replays_of(tuple(each))[0] for each in runs]
+    assert all(max(taken[: at + 1]) <= each.safe_bytes(9 / 8) for at, each in enumerate(replays))
+    assert all(each.safe_bytes(9 / 8) <= 1.01 * each.worst_bytes(9 / 8) for each in replays)
+
+
+def test_orders_that_start_alike_are_replayed_as_each_is_alone():
+    start = ("a", 3 * MIB), ("b", 5 * MIB), ("a", 0)
+    dropped, kept = (*start, ("b", 0), ("c", 5 * MIB), ("c", 0)), (*start, ("c", 5 * MIB), ("b", 0), ("c", 0))
+    assert replays_of(dropped, kept) == [*replays_of(dropped), *replays_of(kept)]
+    assert replays_of(dropped) != replays_of(kept)
 
 
 def footprint(text, sizes=None, **weights):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import ceil
@@ -12,8 +12,8 @@ from shapewise.analysis.samples import SampleSizes
 from shapewise.cost.placeholders import known_part
 from shapewise.dims import Size, maximum, symbols_of
 from shapewise.errors import UsageError, not_found
-from shapewise.memory.onnxruntime.arena import FIRST_REGION, Request, live_bytes, resident_bytes
-from shapewise.memory.onnxruntime.rounding import safe_bytes, worst_bytes
+from shapewise.memory.onnxruntime.arena import FIRST_REGION, live_bytes, resident_bytes
+from shapewise.memory.onnxruntime.rounding import Replays, replays_of
 from shapewise.memory.onnxruntime.runs import requests_of
 from shapewise.results.many_sizes import ANY_ORDER, ManySizes
 
@@ -115,20 +115,19 @@ class Estimate:
         if many and has_pattern:
             fixed += max(map(many.patterns_bytes, schedules))
 
-        def replayed(evaluate: Evaluate, measure: Callable[[Sequence[Request], float], int]) -> int:
-            arena = max(
-                measure(requests_of(schedule, evaluate, has_pattern, is_kept), _ALLOWANCES[is_kept])
-                for schedule in schedules
-                for is_kept in {False, keeps_outputs}
-            )
+        def replayed(evaluate: Evaluate, measure: Callable[[Replays, float], int]) -> int:
+            arena, ways = 0, sorted({False, keeps_outputs})
+            for schedule in schedules:
+                orders = (tuple(requests_of(schedule, evaluate, has_pattern, is_kept)) for is_kept in ways)
+                arena = max(arena, *map(measure, replays_of(*orders), map(_ALLOWANCES.__getitem__, ways)))
             if many:
                 in_turn = (many.arena_bytes(each, evaluate, has_pattern, keeps_outputs) for each in schedules)
                 arena = max(ceil(ANY_ORDER * arena), *in_turn)
             return arena + self._tables(evaluate)
 
         if self._evaluate:
-            return fixed + replayed(self._evaluate, safe_bytes)
-        ratio = max(replayed(each, worst_bytes) / max(each(self._both_peaks), FIRST_REGION) for each in self._samples())
+            return fixed + replayed(self._evaluate, Replays.safe_bytes)
+        ratio = max(replayed(x, Replays.worst_bytes) / max(x(self._both_peaks), FIRST_REGION) for x in self._samples())
         return fixed + FIRST_REGION + ceil(_SHARE * max(ratio, 1)) * self._both_peaks // _SHARE
 
     def _tables(self, evaluate: Evaluate) -> int:

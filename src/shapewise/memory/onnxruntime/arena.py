@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable
+from copy import copy
 
 Request = tuple[Hashable, int]  # a buffer and its bytes. The second request for a buffer frees it
 
@@ -18,67 +19,90 @@ _HEAP = -(_SPACING**2)  # below all that is mapped
 
 class _FreeChunks:
     def __init__(self) -> None:
-        self._in_order: list[tuple[int, int]] = []  # the length and the address of each
-        self._length_at: dict[int, int] = {}  # by their start
+        self.in_order: list[tuple[int, int]] = []  # the length and the address of each
+        self.length_at: dict[int, int] = {}  # by their start
         self.start_of: dict[int, int] = {}  # by their end
+
+    def copy(self) -> _FreeChunks:
+        other = _FreeChunks()
+        other.in_order, other.length_at, other.start_of = [*self.in_order], {**self.length_at}, {**self.start_of}
+        return other
 
     def release(self, start: int, length: int) -> None:
         """It merges with the free chunks on both sides."""
-        if start + length in self._length_at:
-            length += self.claim(start + length)
-        if start in self.start_of:
-            start = self.start_of[start]
-            length += self.claim(start)
-        insort(self._in_order, (length, start))
-        self._length_at[start], self.start_of[start + length] = length, start
-
-    def claim(self, start: int) -> int:
-        """Take the chunk that starts here, and give its length."""
-        length = self._length_at.pop(start)
-        del self.start_of[start + length], self._in_order[bisect_left(self._in_order, (length, start))]
-        return length
+        in_order, length_at, start_of, end = self.in_order, self.length_at, self.start_of, start + length
+        if end in length_at:
+            after = length_at.pop(end)
+            del in_order[bisect_left(in_order, (after, end))]
+            end += after
+        if start in start_of:
+            start = start_of.pop(start)
+            del in_order[bisect_left(in_order, (length_at[start], start))]
+        length_at[start], start_of[end] = end - start, start
+        insort(in_order, (end - start, start))
 
     def claim_tightest(self, nbytes: int) -> tuple[int, int] | None:
         """Take the lowest of the shortest chunks that hold so many bytes, and give its length and start."""
-        if (best := bisect_left(self._in_order, (nbytes,))) == len(self._in_order):
+        if (best := bisect_left(self.in_order, (nbytes,))) == len(self.in_order):
             return None
-        length, start = chunk = self._in_order.pop(best)
-        del self._length_at[start], self.start_of[start + length]
+        length, start = chunk = self.in_order.pop(best)
+        del self.length_at[start], self.start_of[start + length]
         return chunk
 
 
-def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_below: float = 0) -> int:
-    """The pages that an arena has touched after these requests. It never gives any back.
+class Arena:
+    """It takes the smallest free chunk that fits, or else adds a region of the next power of two.
 
-    It takes the smallest free chunk that fits, or else adds a region of the next power of two. With a `scale`, regions
-    are so many times as large, which is how the rounding falls for a model that is that much smaller.
-    Of equal chunks it takes the lowest. A new region lies below the last if it is mapped, and above it if it comes from
-    the heap, as one of less than `ascends_below` bytes does.
+    With a `scale`, regions are so many times as large, which is how the rounding falls for a model that is that much
+    smaller. Of equal chunks it takes the lowest. A new region lies below the last if it is mapped, and above it if it
+    comes from the heap, as one of less than `ascends_below` bytes does.
     """
-    free = _FreeChunks()
-    used: dict[Hashable, tuple[int, int]] = {}
-    touched: set[tuple[int, int]] = set()
-    next_region, reserved, regions = FIRST_REGION * scale, 0, 0
 
-    for buffer, nbytes in requests:
-        if buffer in used:
-            free.release(*used.pop(buffer))
-            continue
-        if chunk := free.claim_tightest(nbytes):
-            length, start = chunk
-        else:
-            region = next_region
-            while region < nbytes:
-                region *= 2
-            length, next_region = int(region), region if region > next_region else 2 * region
-            regions, reserved = regions + 1, reserved + length
-            start = _HEAP + regions * _SPACING if length < ascends_below * scale else -regions * _SPACING
-        if length >= 2 * nbytes or length - nbytes >= _MOST_PADDING * scale:
-            free.release(start + nbytes, length - nbytes)
-            length = nbytes
-        used[buffer] = start, length
-        touched.add((start, start + nbytes))
-    return _covered(touched) + reserved // _BYTES_PER_HANDLE
+    def __init__(self, scale: float = 1, ascends_below: float = 0) -> None:
+        self._scale, self._ascends_below = scale, ascends_below
+        self._next_region, self._reserved, self._regions = FIRST_REGION * scale, 0, 0
+        self.free = _FreeChunks()
+        self.used: dict[Hashable, tuple[int, int]] = {}
+        self.touched: set[tuple[int, int]] = set()
+
+    def copy(self) -> Arena:
+        other = copy(self)
+        other.free, other.used, other.touched = self.free.copy(), {**self.used}, {*self.touched}
+        return other
+
+    @property
+    def resident(self) -> int:
+        """The pages that it has touched. It never gives any back."""
+        return _covered(self.touched) + self._reserved // _BYTES_PER_HANDLE
+
+    def serve(self, requests: Iterable[Request]) -> Arena:
+        used, touch, release, claim = self.used, self.touched.add, self.free.release, self.free.claim_tightest
+        most_padding = _MOST_PADDING * self._scale
+        for buffer, nbytes in requests:
+            if buffer in used:
+                start, length = used.pop(buffer)
+                release(start, length)
+                continue
+            length, start = claim(nbytes) or self._new_region(nbytes)
+            if length >= 2 * nbytes or length - nbytes >= most_padding:
+                release(start + nbytes, length - nbytes)
+                length = nbytes
+            used[buffer] = start, length
+            touch((start, start + nbytes))
+        return self
+
+    def _new_region(self, nbytes: int) -> tuple[int, int]:
+        region = self._next_region
+        while region < nbytes:
+            region *= 2
+        length, self._next_region = int(region), region if region > self._next_region else 2 * region
+        self._regions, self._reserved = self._regions + 1, self._reserved + length
+        offset = self._regions * _SPACING
+        return length, _HEAP + offset if length < self._ascends_below * self._scale else -offset
+
+
+def resident_bytes(requests: Iterable[Request], scale: float = 1, *, ascends_below: float = 0) -> int:
+    return Arena(scale, ascends_below).serve(requests).resident
 
 
 def _covered(spans: set[tuple[int, int]]) -> int:
@@ -108,12 +132,13 @@ def pattern_bytes(requests: Iterable[Request]) -> int:
         if buffer in placed:
             free.release(*placed.pop(buffer))
             continue
-        if chunk := free.claim_tightest(nbytes):
-            length, start = chunk
-            if length > nbytes:
-                free.release(start + nbytes, length - nbytes)
-        else:  # it goes after the last live buffer, and the block grows
-            start = size - free.claim(free.start_of[size]) if size in free.start_of else size
-            size = start + nbytes
+        if not (chunk := free.claim_tightest(nbytes)):  # the block grows, so that it fits after the last live buffer
+            more = nbytes - (size - free.start_of.get(size, size))
+            free.release(size, more)
+            size, chunk = size + more, free.claim_tightest(nbytes)
+        assert chunk is not None
+        length, start = chunk
+        if length > nbytes:
+            free.release(start + nbytes, length - nbytes)
         placed[buffer] = start, nbytes
     return size
