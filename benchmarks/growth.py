@@ -1,89 +1,184 @@
-"""Graphs on which formulas or searches could explode, each at one and ten times a size. scaling.py runs them."""
+"""Each command on made-up graphs at one and ten times a size, in CPU time and without the start-up.
+
+python benchmarks/growth.py [WORD ...]
+
+With words, only the rows that have them all are run, as in `lint pinned`. A ratio of 10 is linear growth.
+"""
 
 import contextlib
+import gc
+import importlib
 import io
+import multiprocessing
+import pkgutil
+import sys
 import tempfile
 import time
-from pathlib import Path
 
+import growth_graphs as graphs
 import onnx
-import onnx.compose
-import onnx.parser
 from common import print_header, print_row
 
+import shapewise as sw
 from shapewise.cli import main
 
-DENSENET = Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"
+ROUNDS = 3  # at the smaller size, whose time is the noisier
+UNUSED = (
+    "torch",
+    "export",
+    "plots",
+    "compat",
+    "__main__",
+)  # modules with these words need extras, or run when imported
+
+TITLES = {
+    graphs.chain: "residual layers",
+    graphs.fan: "branches from one tensor",
+    graphs.interface: "inputs, outputs and initializers",
+    graphs.concats: "chained `Concat(t, x)`",
+    graphs.branches: "Ifs",
+    graphs.loops: "Loops, nested 4 deep",
+    graphs.encoder: "encoder layers",
+    graphs.frozen: "encoder layers at fixed sizes",
+    graphs.baked: "encoder layers with a baked length",
+    graphs.decoder: "decoder layers",
+    graphs.convolutions: "convolutions",
+    graphs.free: "free symbols",
+    graphs.pinned: "symbols pinned by a Reshape",
+    graphs.widths: "symbols pinned by a weight",
+    graphs.batches: "symbols pinned to a batch of 1",
+    graphs.multiples: "symbols that are multiples of 3",
+    graphs.tied: "symbols that must be equal",
+    graphs.summed: "symbols in one sum",
+    graphs.broadcast: "chained Adds of inputs with unnamed dimensions",
+    graphs.data_dependent: "sizes that depend on the data",
+    graphs.filtered: "sizes bounded each by the one before",
+}
+
+# The words after the model's path. {sizes} gives every symbol a size, and {others} all but the {first}.
+ARGUMENTS = {
+    "summary --at a..b": "--at {first}=1..64,{others}",
+    "memory --plan": "--plan --at {sizes}",
+    "fit": "--memory 1GiB --at {sizes}",
+    "fit --solve": "--memory 1GiB --solve {first} --at {others}",
+    "fit --at a..b": "--memory 1GiB --at {first}=1..64,{others}",
+    "show": "--shapes --tags --reuse --release",
+    "annotate": "--tags --reuse --cost -o {folder}/out.onnx",
+    "lint --fix": "--fix -o {folder}/out.onnx",
+    "why": "y",
+    "reshape": "--input input_ids=batch,seq --input attention_mask=batch,seq -o {folder}/out.onnx",
+    "reshape --rename": "--rename {first}=renamed -o {folder}/out.onnx",
+    "diff": "{folder}/model.onnx",
+    "compare": "{folder}/model.onnx",
+    "report": "-o {folder}/out.html",
+    "optimize": "-o {folder}/out.onnx",
+    "optimize --memory": "--memory 10MiB --runtime arena --no-weights --at batch=1,seq=1024 -o {folder}/out.onnx",
+    "optimize --target": "--target onnxruntime -o {folder}/out.onnx",
+    "optimize --last-token": "--last-token -o {folder}/out.onnx",
+    "optimize --skip-padding": "--skip-padding -o {folder}/out.onnx",
+    "optimize --quantize": "--quantize int8 -o {folder}/out.onnx",
+    "optimize --shared-cache": "--target onnxruntime --shared-cache -o {folder}/out.onnx",
+    "optimize --verify": "--verify -o {folder}/out.onnx",
+}
+
+# For each command, the smaller size of each graph that it runs on.
+ROWS = {
+    "summary": {
+        graphs.decoder: 50,
+        graphs.fan: 300,
+        graphs.interface: 200,
+        graphs.branches: 50,
+        graphs.loops: 14,
+        graphs.free: 100,
+        graphs.multiples: 10,
+        graphs.tied: 40,
+        graphs.summed: 100,
+        graphs.broadcast: 100,
+        graphs.data_dependent: 50,
+        graphs.filtered: 20,
+    },
+    "summary --at a..b": {graphs.decoder: 30, graphs.free: 50, graphs.filtered: 10},
+    "cost": {graphs.decoder: 50, graphs.free: 100},
+    "memory --plan": {graphs.decoder: 50, graphs.fan: 200, graphs.free: 100},
+    "fit": {graphs.decoder: 10, graphs.interface: 100},
+    "fit --solve": {graphs.decoder: 3, graphs.free: 15},
+    "fit --at a..b": {graphs.decoder: 3, graphs.free: 15},
+    "show": {graphs.decoder: 30, graphs.free: 200},
+    "annotate": {graphs.decoder: 30, graphs.tied: 50},
+    "lint": {graphs.baked: 4, graphs.pinned: 4, graphs.widths: 10, graphs.batches: 4, graphs.multiples: 10},
+    "lint --fix": {graphs.baked: 3, graphs.pinned: 10, graphs.batches: 4},
+    "why": {graphs.chain: 200, graphs.tied: 50},
+    "reshape": {graphs.frozen: 4},
+    "reshape --rename": {graphs.free: 100},
+    "diff": {graphs.decoder: 30, graphs.free: 50, graphs.broadcast: 10},
+    "report": {graphs.decoder: 3, graphs.free: 20, graphs.broadcast: 20},
+    "check": {graphs.decoder: 10, graphs.free: 50, graphs.tied: 20, graphs.broadcast: 10},
+    "compare": {graphs.decoder: 8, graphs.free: 50, graphs.tied: 20},
+    "optimize": {graphs.concats: 300, graphs.decoder: 5},
+    "optimize --memory": {graphs.encoder: 3, graphs.convolutions: 8},
+    "optimize --target": {graphs.encoder: 3},
+    "optimize --last-token": {graphs.decoder: 3},
+    "optimize --skip-padding": {graphs.encoder: 3},
+    "optimize --quantize": {graphs.encoder: 3},
+    "optimize --shared-cache": {graphs.decoder: 3},
+    "optimize --verify": {graphs.encoder: 3},
+}
 
 
-def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> g {text}')
+def words_for(command, make, count, folder):
+    onnx.save(model := make(count), path := f"{folder}/model.onnx")
+    arguments = ARGUMENTS.get(command, "")
+    symbols = sw.analyze(model).symbols if "{first}" in arguments or "{sizes}" in arguments else ()
+    sizes = [f"{name}={dict(batch=1, past=9, total=16).get(name, 7)}" for name in symbols]
+    names = {"first": "".join(symbols[:1]), "sizes": ",".join(sizes), "others": ",".join(sizes[1:]), "folder": folder}
+    return [command.split()[0], path, *(word.format(**names).rstrip(",") for word in arguments.split())]
 
 
-def concats(count):
-    chain = " ".join(f"t{n + 1} = Concat<axis = 0>(t{n}, t0)" for n in range(count))
-    return parsed(f"(float[n,4] t0) => (float[?,4] t{count}) {{ {chain} }}")
-
-
-def adds(count):
-    inputs = ", ".join(f"float[?,?] x{n}" for n in range(count))
-    chain = " ".join(f"t{n + 1} = Add(t{n}, x{n})" for n in range(count))
-    return parsed(f"(float[?,?] t0, {inputs}) => (float[?,?] t{count}) {{ {chain} }}")
-
-
-def loops(depth):
-    """Side by side past a depth of 14, since protobuf reads no more than about 30 levels."""
-
-    def nested(x, y, level):
-        if not level:
-            return f"{y} = Relu({x})"
-        i, go, x_in, more, y_out = (f"{y}_{name}" for name in "igxmy")
-        inner = f"{more} = Identity({go}) {nested(x_in, y_out, level - 1)}"
-        body = f"b (int64 {i}, bool {go}, float[n] {x_in}) => (bool {more}, float[n] {y_out}) {{ {inner} }}"
-        return f"{y} = Loop<body = {body}>(turns, , {x})"
-
-    nests = " ".join(nested(f"t{n}", f"t{n + 1}", 14) for n in range(depth // 14))
-    return parsed(f"(float[n] t0) => (float[n] t{depth // 14}) <int64 turns = {{2}}> {{ {nests} }}")
-
-
-def inputs(count):
-    declared, outputs = (", ".join(f"float[n{n},4] {name}{n}" for n in range(count)) for name in "xy")
-    return parsed(f"({declared}) => ({outputs}) {{ {' '.join(f'y{n} = Relu(x{n})' for n in range(count))} }}")
-
-
-def densenets(count):
-    """onnx's light_densenet121, so many times side by side."""
-    model = onnx.load(DENSENET)
-    for n in range(1, count):
-        model.graph.MergeFrom(onnx.compose.add_prefix(onnx.load(DENSENET), f"copy{n}_").graph)
-    return model
-
-
-ROWS = [
-    ("optimize", "chained `Concat(t, x)`", concats, 1000),
-    ("summary", "chained Adds of inputs with unnamed dimensions", adds, 100),
-    ("report", "chained Adds of inputs with unnamed dimensions", adds, 20),
-    ("summary", "Loops, nested 14 deep", loops, 14),
-    ("report", "inputs with a symbol each", inputs, 200),
-    ("optimize", "light_densenet121", densenets, 1),
-]
-
-
-def seconds(command, model):
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        onnx.save(model, path := f"{folder}/model.onnx")
-        output = {"optimize": ["-o", f"{folder}/out.onnx"], "report": ["-o", f"{folder}/out.html"]}.get(command, [])
+def seconds_of(words):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
         start = time.process_time()
-        with contextlib.redirect_stderr(errors := io.StringIO()):
-            status = main([command, path, *output])
-        assert status == 0, errors.getvalue()
-        return time.process_time() - start
+        status = main(words)
+        seconds = time.process_time() - start
+    if status > (words[0] == "lint") or "error:" in errors.getvalue():  # lint's 1 says that it found a defect
+        raise RuntimeError(f"{' '.join(words):.200}: {errors.getvalue()}")
+    return seconds
 
 
-def print_growth():
-    for command in ("summary", "optimize", "report"):
-        seconds(command, concats(2))  # the imports
+def seconds_when_warm(tiny, words):
+    seconds_of(tiny)  # for what a command sets up on first use
+    return seconds_of(words)
+
+
+def in_child(function, *arguments):
+    """A forked process has the imports, and leaves no answers behind in this one's caches."""
+    with multiprocessing.get_context("fork").Pool(1) as child:
+        return child.apply(function, arguments)
+
+
+def least_seconds(command, make, count, rounds):
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        tiny, words = in_child(words_for, command, make, 2, first), in_child(words_for, command, make, count, second)
+        return min(in_child(seconds_when_warm, tiny, words) for _ in range(rounds))
+
+
+def import_everything():
+    """What any command imports on first use, without running one: onnxruntime's threads would not survive a fork."""
+    for module in pkgutil.walk_packages(sw.__path__, "shapewise."):
+        if not any(word in module.name for word in UNUSED):
+            importlib.import_module(module.name)
+    importlib.import_module("onnxruntime.quantization")
+    gc.freeze()  # or each child would copy all these objects, in its first collection
+
+
+def print_growth(wanted):
+    import_everything()
     print_header("Command", "Graph", "Size", "Seconds", "At ten times the size", "Ratio")
-    for command, title, make, size in ROWS:
-        small, large = (seconds(command, make(count)) for count in (size, 10 * size))
-        print_row(command, title, f"{size:,}", f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}")
+    for command, sizes in ROWS.items():
+        for make, size in sizes.items():
+            if all(word in f"{command} {TITLES[make]}" for word in wanted):
+                small, large = least_seconds(command, make, size, ROUNDS), least_seconds(command, make, 10 * size, 1)
+                print_row(command, TITLES[make], f"{size:,}", f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}")
+
+
+if __name__ == "__main__":
+    print_growth(sys.argv[1:])

@@ -1,13 +1,8 @@
 """Families of made-up graphs for growth.py. Each function takes a count, and its graph grows in proportion."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
-import onnx.compose
 import onnx.parser
-
-DENSENET = Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"
 
 
 def parsed(text, **weights):
@@ -145,14 +140,6 @@ def convolutions(count):
     return parsed(text, first=(16, 1, 1, 1), last=(1, 16, 1, 1), **weights(count, w=(16, 16, 3, 3)))
 
 
-def densenets(count):
-    """onnx's light_densenet121, so many times side by side."""
-    model = onnx.load(DENSENET)
-    for n in range(1, count):
-        model.graph.MergeFrom(onnx.compose.add_prefix(onnx.load(DENSENET), f"copy{n}_").graph)
-    return model
-
-
 # Many symbols
 
 
@@ -168,6 +155,18 @@ def free(count):
 def pinned(count):
     """A Reshape to a constant pins each symbol."""
     return _side_by_side(count, "r{n} = Reshape(x{n}, to) y{n} = Tanh(r{n})", "<int64[2] to = {7, 4}>")
+
+
+def widths(count):
+    """A weight pins each symbol."""
+    inputs = listed("float[2,n{n}] x{n}", count)
+    body = f"{repeated('p{n} = MatMul(x{n}, w{n})', count)} y = Sum({listed('p{n}', count)})"
+    return parsed(f"({inputs}) => (float[2,3] y) {{ {body} }}", **weights(count, w=(5, 3)))
+
+
+def batches(count):
+    """A Reshape pins each symbol to a batch of 1."""
+    return _side_by_side(count, "r{n} = Reshape(x{n}, to) y{n} = Tanh(r{n})", "<int64[2] to = {1, 4}>")
 
 
 def multiples(count):

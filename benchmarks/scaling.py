@@ -1,4 +1,7 @@
-"""Time and memory at 7,000 and 70,000 nodes, and in a long-lived process: python benchmarks/scaling.py"""
+"""Time and memory at 7,000 and 70,000 nodes, and in a long-lived process: python benchmarks/scaling.py
+
+growth.py does the same for the time of every command.
+"""
 
 import gc
 import time
@@ -7,7 +10,6 @@ from concurrent.futures import ProcessPoolExecutor
 
 import onnx.parser
 from common import print_header, print_row
-from growth import print_growth
 
 import shapewise as sw
 
@@ -73,5 +75,3 @@ if __name__ == "__main__":
         less, more = (in_new_process(measure, task, n, True) for n in (7000, 70000))
         print_row(task, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}", f"{more / less:.1f}")
     print("\nLive objects after 1,000, 2,000 and 3,000 models:", *in_new_process(retained_objects, 3000))
-    print()
-    print_growth()

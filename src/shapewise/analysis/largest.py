@@ -28,6 +28,8 @@ def largest_of(
         raise not_found("free symbol", symbol, model.free)
     if model.is_past_stated_limit:
         raise ShapeError(f"no {symbol} fits, since the tokens are past the model's own limit")
+    if isinstance(count, Replayed):  # its own formula takes long, which a refusal need not wait for
+        require_settled(count.guide(model), f"the largest {symbol}", but_for=symbol)
     needed = count(model)
     require_settled(needed, f"the largest {symbol}", but_for=symbol)
     if model.traced_region and symbol in model.symbols:
