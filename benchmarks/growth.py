@@ -23,13 +23,14 @@ import shapewise as sw
 from shapewise.cli import main
 
 ROUNDS = 3  # at the smaller size, whose time is the noisier
+SIZES = {"batch": 1, "past": 9, "total": 16}  # any other symbol gets 7
 UNUSED = (
     "torch",
     "export",
     "plots",
     "compat",
     "__main__",
-)  # modules with these words need extras, or run when imported
+)  # these need extras, or run when imported
 
 TITLES = {
     graphs.chain: "residual layers",
@@ -129,7 +130,7 @@ def words_for(command, make, count, folder):
     onnx.save(model := make(count), path := f"{folder}/model.onnx")
     arguments = ARGUMENTS.get(command, "")
     symbols = sw.analyze(model).symbols if "{first}" in arguments or "{sizes}" in arguments else ()
-    sizes = [f"{name}={dict(batch=1, past=9, total=16).get(name, 7)}" for name in symbols]
+    sizes = [f"{name}={SIZES.get(name, 7)}" for name in symbols]
     names = {"first": "".join(symbols[:1]), "sizes": ",".join(sizes), "others": ",".join(sizes[1:]), "folder": folder}
     return [command.split()[0], path, *(word.format(**names).rstrip(",") for word in arguments.split())]
 

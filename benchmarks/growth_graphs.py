@@ -81,9 +81,9 @@ def loops(count):
 
 _HEADS = """
     x{n} = LayerNormalization(t{n}, gain{n})
-    q{n} = MatMul(x{n}, wq{n})  q4{n} = Reshape(q{n}, split)  qh{n} = Transpose<perm = [0,2,1,3]>(q4{n})
-    k{n} = MatMul(x{n}, wk{n})  k4{n} = Reshape(k{n}, split)  kh{n} = Transpose<perm = [0,2,1,3]>(k4{n})
-    v{n} = MatMul(x{n}, wv{n})  v4{n} = Reshape(v{n}, split)  vh{n} = Transpose<perm = [0,2,1,3]>(v4{n})"""
+    q{n} = MatMul(x{n}, wq{n})  qs{n} = Reshape(q{n}, split)  qh{n} = Transpose<perm = [0,2,1,3]>(qs{n})
+    k{n} = MatMul(x{n}, wk{n})  ks{n} = Reshape(k{n}, split)  kh{n} = Transpose<perm = [0,2,1,3]>(ks{n})
+    v{n} = MatMul(x{n}, wv{n})  vs{n} = Reshape(v{n}, split)  vh{n} = Transpose<perm = [0,2,1,3]>(vs{n})"""
 _CACHE = " keys{n} = Concat<axis = 2>(past_k{n}, kh{n})  values{n} = Concat<axis = 2>(past_v{n}, vh{n})"
 _REST = """
     kt{n} = Transpose<perm = [0,1,3,2]>(keys{n})  scores{n} = MatMul(qh{n}, kt{n})  scaled{n} = Div(scores{n}, four)

@@ -16,12 +16,14 @@ from shapewise.runtime.verification import Verifier
 _ROWS = 3
 
 
-def add_batch(judge: Verifier, batch: str, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> list[str]:
-    """Add a case of several rows. `inputs` and `outputs` give the batch's axis in those that have it.
+def add_batch(
+    judge: Verifier, one: Case, batch: str, inputs: Mapping[str, int], outputs: Mapping[str, int]
+) -> list[str]:
+    """Add a case of several rows like `one`. `inputs` and `outputs` give the batch's axis in those that have it.
 
     Returns the outputs that are left out of it, since a row in a batch gets other random draws than it does alone.
     """
-    one, drawn = judge.ordinary, judge.original.draws.outputs
+    drawn = judge.original.draws.outputs
     facts = {name: Tensor(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in one.feeds.items()}
 
     def expected(run: Run) -> Outputs:

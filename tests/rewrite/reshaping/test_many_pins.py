@@ -6,14 +6,17 @@ import pytest
 
 import shapewise as sw
 from shapewise.rewrite.reshaping import freeing, trials
+from shapewise.rewrite.reshaping.request import Freed, batches_apart
 
 from support.models import model
 
-CONSTANTS = "<int64[2] rows = {7, 4}, int64[2] halves = {2, 14}, float[5,1] w = {1, 2, 3, 4, 5}>"
+CONSTANTS = """<int64[2] rows = {7, 4}, int64[2] row = {1, 4}, int64[2] halves = {2, 14},
+    float[5,1] w = {1, 2, 3, 4, 5}>"""
 KINDS = {
     "baked": ("n{n},4", "y{n} = Reshape(x{n}, rows)"),
     "width": ("2,n{n}", "y{n} = MatMul(x{n}, w)"),
     "unclear": ("n{n},4", "y{n} = Reshape(x{n}, halves)"),
+    "batch": ("n{n},4", "y{n} = Reshape(x{n}, row)"),
     "doubtful": ("n{n},4", "r{n} = Reshape(x{n}, rows) z{n} = ConstantOfShape(rows) y{n} = Concat<axis=0>(r{n}, z{n})"),
 }
 
@@ -25,12 +28,21 @@ def pinned(kinds):
     return model(f"({inputs}) => ({outputs}) {CONSTANTS} {{ {body} }}")
 
 
-@pytest.mark.parametrize("kinds", [["baked"] * 4, ["baked", "width", "unclear"] * 4, ["baked", "doubtful"] * 2])
+@pytest.mark.parametrize(
+    "kinds", [["baked", "batch"] * 4, ["baked", "width", "unclear"] * 4, ["baked", "doubtful"] * 2]
+)
 def test_the_findings_are_those_of_each_pin_alone(kinds, monkeypatch):
     together = sw.analyze(pinned(kinds)).lint()
     monkeypatch.setattr(trials, "_MOST_ALONE", len(kinds))
     assert together.to_dict() == sw.analyze(pinned(kinds)).lint().to_dict()
     assert len(together.defects) >= len(kinds) - kinds.count("width")
+
+
+def test_batches_that_meet_are_not_added_in_one_edit():
+    proto = model("(float[1,4] a, float[1,4] b, float[1,4] c) => (y, z) { s = Add(a, b) y = Neg(s) z = Neg(c) }")
+    batches = {name: Freed(1, [(name, 0)]) for name in "abc"}
+    apart = batches_apart(sw.analyze(proto).inner.trace.graph.nodes, batches)
+    assert {name: [node.outputs[0] for node in nodes] for name, nodes in apart.items()} == {"c": ["z"]}
 
 
 def test_the_model_is_rewritten_twice_for_any_number_of_pins(monkeypatch):
@@ -40,8 +52,9 @@ def test_the_model_is_rewritten_twice_for_any_number_of_pins(monkeypatch):
     assert (len(calls), [each.fixable for each in lint.defects], len(lint.notes)) == (2, [True] * 6, 6)
 
 
-def test_pins_that_are_repaired_together_each_keep_their_own_size():
-    result = sw.repair(pinned(["baked"] * 5 + ["width"]), verify=True)
+@pytest.mark.parametrize("kind", ["baked", "batch"])
+def test_pins_that_are_repaired_together_each_keep_their_own_size(kind):
+    result = sw.repair(pinned([kind] * 5 + ["width"]), verify=True)
     feeds = {f"x{n}": np.ones((n + 1, 4), np.float32) for n in range(6)} | {"x5": np.ones((2, 5), np.float32)}
     outputs = onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, feeds)
     assert [each.shape for each in outputs] == [(1, 4), (2, 4), (3, 4), (4, 4), (5, 4), (2, 1)]

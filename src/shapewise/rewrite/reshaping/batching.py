@@ -6,7 +6,7 @@ along which an operator is independent, so a poor slot may cost a Transpose, but
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,11 +49,14 @@ class Slot(NamedTuple):
 class Batcher:
     """For one graph. `slots` are those of its inputs and captures, and `batch` is the batch's size as a vector."""
 
-    def __init__(self, flow: Flow, editor: Editor, slots: Mapping[str, Slot], batch: ir.Value) -> None:
+    def __init__(
+        self, flow: Flow, editor: Editor, slots: Mapping[str, Slot], batch: ir.Value, nodes: Iterable[Node]
+    ) -> None:
+        """`nodes` are in running order, and hold all that the batch can reach."""
         self.flow, self.editor, self.slots, self.batch = flow, editor, dict(slots), batch
         self.changes: list[Change] = []
         without_rule: list[NoRule] = []
-        for node in flow.nodes:
+        for node in nodes:
             self.node = node
             try:
                 if not self.slots.keys().isdisjoint(node.reads):
@@ -65,14 +68,15 @@ class Batcher:
             raise without_rule[0]
 
     @staticmethod
-    def of_model(flow: Flow, editor: Editor, inputs: Mapping[str, int]) -> Batcher:
+    def of_model(flow: Flow, editor: Editor, inputs: Mapping[str, int], nodes: Sequence[Node]) -> Batcher:
         """`inputs` gives the batch's axis in each input that has it."""
         graph, (name, axis) = flow.trace.graph, next(iter(inputs.items()))
         editor.go_to(next(iter(graph.nodes), graph), "batch")
         batch = editor.add("Gather", editor.add("Shape", name), [axis])
-        batcher = Batcher(flow, editor, {name: Slot(axis, 1, True) for name, axis in inputs.items()}, batch)
+        batcher = Batcher(flow, editor, {name: Slot(axis, 1, True) for name, axis in inputs.items()}, batch, nodes)
         editor.go_to(graph, "batch")
-        for name in (each for each in dict.fromkeys(graph.outputs) if each in flow.producer):
+        made = {name for node in nodes for name in node.outputs}
+        for name in (each for each in dict.fromkeys(graph.outputs) if each in made):
             if name in batcher.slots:
                 batcher.settle_output(name)
             else:
@@ -300,7 +304,7 @@ class Batcher:
         for trace in traces:
             slots = {name: self.slots[name] for name in trace.graph.captures if name in self.slots}
             slots |= {trace.graph.inputs[at]: slot for at, slot in given.items()}
-            inner.append(batcher := Batcher(Flow(trace), self.editor, slots, self.batch))
+            inner.append(batcher := Batcher(Flow(trace), self.editor, slots, self.batch, trace.graph.nodes))
             self.changes += batcher.changes
         made = dict(given)
         for batcher in inner:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shapewise.analysis import SizedModel
@@ -11,15 +12,17 @@ from shapewise.cost.load_time import fixed_tensors
 from shapewise.dims import symbol, symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
-from shapewise.opkit.tensor import Fact
+from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
 from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
 from shapewise.rewrite.reshaping.lengths import Follower, editor_freeing, followed, sizes_in
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
-from shapewise.rewrite.reshaping.request import Freed, lengths_of
+from shapewise.rewrite.reshaping.request import Freed, batches_apart, lengths_of
 from shapewise.rewrite.reshaping.row_by_row import row_by_row
+
+_OUTPUTS_NAMED = 8
 
 
 @dataclass
@@ -30,12 +33,7 @@ class Freeing:
     entries: list[Entry] = field(default_factory=list)  # the doubts, open or settled
     notes: list[str] = field(default_factory=list)
     rows: dict[str, dict[str, int]] = field(default_factory=dict)  # by batch, its axis in each output that has it
-    facts: Mapping[str, Fact] = field(default_factory=dict)  # of the old tensors, at the new lengths
-
-    def lengths_at(self, node: Node) -> frozenset[str]:
-        """The symbols in what an old node reads and makes, at the new lengths."""
-        facts = (self.facts[name] for name in (*node.reads, *node.outputs) if name in self.facts)
-        return frozenset[str]().union(*(symbols_of(size) for fact in facts for size in sizes_in(fact)))
+    reaching: dict[Node, set[str]] = field(default_factory=dict)  # the new symbols at a changed or stuck node
 
     @property
     def doubts(self) -> list[Doubt]:
@@ -47,7 +45,11 @@ def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> 
     result = Freeing(model)
     if lengths := lengths_of(freed):
         _free_lengths(result, lengths, choices)
-    for name in (each for each in freed if each not in lengths):
+    batches = {name: each for name, each in freed.items() if name not in lengths}
+    if len(batches) > 1 and not result.stuck:
+        with suppress(Stuck):  # one by one, a batch may still run in a Loop
+            _add_batches(result, batches, batches_apart(result.model.trace.graph.nodes, batches))
+    for name in (each for each in batches if each not in result.rows):
         try:
             if not result.stuck:
                 _add_batch(result, name, freed[name])
@@ -82,7 +84,9 @@ def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choice
         if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
-    result.facts = follower.facts
+    for node in (*(each.node for each in result.changes), *(each.place for each in result.stuck)):
+        facts = (follower.facts[name] for name in (*node.reads, *node.outputs) if name in follower.facts)
+        result.reaching[node] = {name for fact in facts for size in sizes_in(fact) for name in symbols_of(size)}
     result.notes += follower.grids.notes()
     if not result.stuck:
         result.model = follower.editor.finish()
@@ -110,22 +114,43 @@ def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
 
 
 def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
-    model, inputs = result.model, dict(freed.axes)
-    if len(inputs) < len(freed.axes):
-        raise ShapeError(f"one input cannot have the batch {name} on two axes")
-    editor = editor_freeing(model, {name: freed})
+    model = result.model
     try:
-        batcher = Batcher.of_model(_flow(model), editor, inputs)
+        _add_batches(result, {name: freed}, {name: model.trace.graph.nodes})
     except NoRule as cause:
         editor = editor_freeing(model, {name: freed})
-        result.rows[name] = row_by_row(editor, model, inputs, cause)
+        rows = row_by_row(editor, model, dict(freed.axes), cause)
         result.notes.append(f"{cause}, so a Loop runs the rows of {name} one by one, which is slower than a batch")
-    else:
-        result.rows[name] = {each: batcher.slots[each].axis for each in model.outputs if each in batcher.slots}
+        _finish_batches(result, editor, {name: freed}, {name: rows})
+
+
+def _add_batches(result: Freeing, batches: Mapping[str, Freed], reached: Mapping[str, Sequence[Node]]) -> None:
+    """Those in `reached`, in one edit. No node may be listed under two. `result` stays as it is if one gets stuck."""
+    if not (batches := {name: batches[name] for name in reached}):
+        return
+    model, batchers = result.model, dict[str, Batcher]()
+    flow, editor = _flow(model), editor_freeing(model, batches)
+    for name, freed in batches.items():
+        if len(inputs := dict(freed.axes)) < len(freed.axes):
+            raise ShapeError(f"one input cannot have the batch {name} on two axes")
+        batchers[name] = Batcher.of_model(flow, editor, inputs, reached[name])
+    shaped, rows = [each for each in model.outputs if model.shape(each) is not None], {}
+    for name, batcher in batchers.items():
+        rows[name] = {each: batcher.slots[each].axis for each in model.outputs if each in batcher.slots}
         result.changes += batcher.changes
-        maps = {each for each in model.outputs if model.shape(each) is None}
-        if same := [each for each in model.outputs if each not in batcher.slots and each not in maps]:
-            result.notes.append(f"{name} is no axis of {', '.join(map(repr, same))}, which is the same for every row")
-    for output in result.rows[name].keys() - inputs.keys():
-        editor.resize(output, axis := result.rows[name][output], symbol(name) * (model.shape(output) or ())[axis])
+        result.reaching.update({each.node: {name} for each in batcher.changes})
+        if same := [each for each in shaped if each not in batcher.slots]:
+            more = f" and {len(same) - _OUTPUTS_NAMED:,} more" if same[_OUTPUTS_NAMED:] else ""
+            outputs = ", ".join(map(repr, same[:_OUTPUTS_NAMED])) + more
+            result.notes.append(f"{name} is no axis of {outputs}, which is the same for every row")
+    _finish_batches(result, editor, batches, rows)
+
+
+def _finish_batches(
+    result: Freeing, editor: Editor, batches: Mapping[str, Freed], rows: Mapping[str, dict[str, int]]
+) -> None:
+    for name, axes in rows.items():
+        for output in axes.keys() - dict(batches[name].axes).keys():
+            editor.resize(output, axes[output], symbol(name) * (result.model.shape(output) or ())[axes[output]])
+    result.rows |= rows
     result.model = editor.finish()

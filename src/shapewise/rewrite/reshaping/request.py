@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
@@ -12,6 +12,7 @@ from shapewise.analysis.roles.record import BATCH
 from shapewise.analysis.sizes import is_range
 from shapewise.dims import Dim, symbol, symbols_of
 from shapewise.errors import UsageError, not_found
+from shapewise.graph.records import Node
 from shapewise.infer.inputs import declared_dims, fresh_name, is_placeholder
 
 
@@ -59,6 +60,23 @@ def new_sizes(freed: Mapping[str, Freed]) -> dict[str, int]:
 def lengths_of(freed: Mapping[str, Freed]) -> dict[str, Freed]:
     """The freed symbols other than batches of 1, where each new row must give what the model gave for one."""
     return {name: each for name, each in freed.items() if each.old != 1 or not each.counts_rows(name)}
+
+
+def batches_apart(nodes: Iterable[Node], batches: Mapping[str, Freed]) -> dict[str, list[Node]]:
+    """The batches that meet no other in any node or input, each with the nodes that depend on its inputs."""
+    reached: dict[str, list[Node]] = {name: [] for name in batches}
+    owners: dict[str, str] = {}  # of a tensor. Where batches meet, any of them will do from there on
+    meeting: set[str] = set()
+    for name, each in batches.items():
+        for tensor, _ in each.axes:
+            if (other := owners.setdefault(tensor, name)) != name:
+                meeting |= {name, other}
+    for node in nodes:
+        if names := {owners[tensor] for tensor in node.reads if tensor in owners}:
+            meeting |= names if len(names) > 1 else set()
+            reached[name := min(names)].append(node)
+            owners.update(dict.fromkeys(filter(None, node.outputs), name))
+    return {name: own for name, own in reached.items() if name not in meeting}
 
 
 def request_of(model: SizedModel, inputs: Mapping[str, object], rename: Mapping[str, str]) -> ReshapeRequest:

@@ -121,8 +121,9 @@ def result_of(general: SizedModel, source: Source, reshaping: Reshaping) -> Opti
 
 def _verified(old: SizedModel, after: Source, done: Freeing, request: ReshapeRequest, terms: Terms) -> Verification:
     judge, limits = Verifier(old, {}, terms), []
+    one = judge.ordinary  # taken first, since the original cannot run the cases that are added
     for batch, axes in done.rows.items():
-        if drawn := add_batch(judge, batch, dict(request.freed[batch].axes), axes):
+        if drawn := add_batch(judge, one, batch, dict(request.freed[batch].axes), axes):
             limits.append(f"random outputs were compared only at the old {batch}: {', '.join(drawn)}")
     found = judge.verify(after)
     if lengths := {name: each.old for name, each in request.freed.items() if name not in done.rows}:

@@ -19,7 +19,7 @@ from shapewise.graph.records import Node
 from shapewise.infer.provenance import Provenance
 from shapewise.rewrite.options import FIRST_OPSET
 from shapewise.rewrite.reshaping.repairs import is_layer
-from shapewise.rewrite.reshaping.request import Freed, axes_with, lengths_of, role_of
+from shapewise.rewrite.reshaping.request import Freed, axes_with, batches_apart, lengths_of, role_of
 
 if TYPE_CHECKING:
     from shapewise.rewrite.reshaping.freeing import Freeing
@@ -40,14 +40,9 @@ class Trials:
         self._expected: list[_Pin] = []
 
     def expect(self, pins: Sequence[Mapping[str, int]]) -> None:
-        """Name the pins whose outcomes will be asked for. A batch of 1 is added by a rewrite of its own."""
+        """Name the pins whose outcomes will be asked for."""
         uses = Counter(name for sizes in pins for name in sizes)
-        self._expected = [
-            tuple(sizes.items())
-            for sizes in pins
-            if all(uses[name] == 1 for name in sizes) and self._can_try(sizes)
-            if len(lengths_of(freed_in(self.model, sizes))) == len(sizes)
-        ]
+        self._expected = [tuple(x.items()) for x in pins if all(uses[name] == 1 for name in x) and self._can_try(x)]
 
     def outcome(self, sizes: Mapping[str, int]) -> Freeing | None:
         """None where they cannot be tried."""
@@ -57,8 +52,9 @@ class Trials:
 
     def freed_with(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """These sizes, and all that one trial has freed together with them."""
-        freed = [pin for pin, share in self._shares.items() if not share.stuck]
-        return dict(size for pin in freed for size in pin) if tuple(sizes.items()) in freed else dict(sizes)
+        if (own := self._shares.get(tuple(sizes.items()))) is None or own.stuck:
+            return dict(sizes)
+        return dict(size for pin, share in self._shares.items() if share.model is own.model for size in pin)
 
     @cached_property
     def layers(self) -> set[str]:
@@ -92,9 +88,18 @@ class Trials:
 
     @cached_property
     def _shares(self) -> dict[_Pin, Freeing]:
+        """Lengths are followed together. Batches of 1 are added together where they never meet."""
+        if len(self._expected) <= _MOST_ALONE:
+            return {}
+        freed = freed_in(self.model, dict(size for pin in self._expected for size in pin))
+        lengths = lengths_of(freed)
+        apart = batches_apart(self.model.trace.graph.nodes, {x: each for x, each in freed.items() if x not in lengths})
+        kinds = ([pin for pin in self._expected if all(x in kind for x, _ in pin)] for kind in (lengths, apart))
+        return {pin: share for pins in kinds for pin, share in self._together(pins).items()}
+
+    def _together(self, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
         """Pins that get stuck are set aside, and the others are tried again, since only then is the result checked."""
         found: dict[_Pin, Freeing] = {}
-        pins = self._expected
         while len(pins) > _MOST_ALONE:
             joint = self._tried(dict(size for pin in pins for size in pin))
             if joint is None or not (shares := _shared_out(joint, pins)):
@@ -112,7 +117,7 @@ def _shared_out(joint: Freeing, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
     shares = {pin: replace(joint, changes=[], stuck=[]) for pin in pins}
 
     def reaching(node: Node) -> set[_Pin]:
-        return {pin_of[name] for name in joint.lengths_at(node) if name in pin_of}
+        return {pin_of[name] for name in joint.reaching.get(node, ()) if name in pin_of}
 
     for change in joint.changes:
         if not (owners := reaching(change.node)):
