@@ -23,7 +23,6 @@ def pytest_configure(config):
 @pytest.fixture
 def trace_folder(tmp_path, monkeypatch):
     """Turns the trace cache on, in an empty folder."""
-    pytest.importorskip("platformdirs")
     for name in _CACHE_HOMES:
         monkeypatch.setenv(name, str(tmp_path / "home"))
     token = trace_cache.is_on.set(True)

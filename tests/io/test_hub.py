@@ -5,7 +5,6 @@ import json
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.util import find_spec
 
 import onnx
 import pytest
@@ -76,7 +75,7 @@ def test_only_the_headers_of_a_checkpoint_are_fetched(hub, folder):
     found = json.loads(run("llm", f"hf://owner/repo{folder}", "--json").out)
     assert (found["weight_bytes"], found["weights_source"], found["types"]["cache"]) == (10**6, "headers", "float16")
     assert [name for name in fetched if "safetensors" in name] == ["model.safetensors in part"]
-    if not folder and find_spec("platformdirs"):  # the second question needs neither the headers nor torch
+    if not folder:  # the second question needs neither the headers nor torch
         again = run("llm", "hf://owner/repo", "--json", PYTHONPROFILEIMPORTTIME="1")
         imported = {line.rpartition("|")[2].strip() for line in again.err.splitlines()}
         assert json.loads(again.out) == found

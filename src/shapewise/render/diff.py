@@ -46,7 +46,9 @@ class _DiffPage:
         pair = self.pair
         facts = [f"at {given}"] if (given := pair.given()) else []
         facts += [f"free: {', '.join(pair.symbols)}"] if pair.symbols else []
-        page.heading(f"{pair.before.title} -> {pair.after.title}", "; ".join(facts))
+        is_one_name = pair.before.title == pair.after.title  # as two exports have
+        titles = (side.general.source.title if is_one_name else side.title for side in pair)
+        page.heading(" -> ".join(titles), "; ".join(facts))
         is_training = any(side.sized.source.step for side in pair)
         for stage, side in zip(STAGES, pair):
             if is_training:

@@ -38,8 +38,10 @@ def draw_passes(page: Page, result: Optimization, *, in_full: bool) -> None:
     if result.skipped:
         page.heading("Skipped", "where they matched")
         page.table([Column(), Column()], [(name, partial(wrapped, why)) for name, why in result.skipped.items()])
+    said: set[str] = set()  # two passes may need the same of the inputs
     for section in (each for report in result.reports for each in report.sections(result.after)):
-        _draw(page, section)
+        _draw(page, section._replace(notes=[note for note in section.notes if note not in said]))
+        said.update(section.notes)
     rules = result.report(RulesReport) or RulesReport()
     if rules.corrected:
         page.heading("Corrected", "outputs whose declared shape was wrong", "bold yellow")
