@@ -97,13 +97,13 @@ def _compare(analysis, sizes, tensors):
             continue
         shape = analysis.shape(name)
         assert shape is not None, name
-        for size, real in zip(shape, array.shape):
+        values = (analysis.inner.fact(name).values or ()) if array.dtype.kind in "iub" else ()
+        for size, real in (*zip(shape, array.shape), *zip(values, map(int, array.flat))):
             if str(size) in unknowns and str(size) not in sizes:
                 bound = unknowns[str(size)].bound
                 assert bound is None or real <= evaluate(bound, sizes), (name, bound, sizes)
                 sizes[str(size)] = real
         assert tuple(evaluate(size, sizes) for size in shape) == array.shape, (name, shape, sizes)
         assert analysis.dtype(name) == onnx.helper.np_dtype_to_tensor_dtype(array.dtype), name
-        if array.dtype.kind in "iub":
-            for ours, real in zip(analysis.inner.fact(name).values or (), array.flat):
-                assert ours is None or evaluate(ours, sizes) == real, (name, ours, sizes)
+        for ours, real in zip(values, array.flat):
+            assert ours is None or evaluate(ours, sizes) == real, (name, ours, sizes)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shapewise.analysis.fitting import largest_by_trial, largest_size, require_settled
 from shapewise.analysis.regional_fitting import RegionalSearch
 from shapewise.analysis.replayed import Replayed
-from shapewise.dims import Size, le, total
+from shapewise.dims import Size, Substitution, le, total
 from shapewise.errors import ShapeError, UsageError, not_found
 from shapewise.opkit.trace import Trace
 
@@ -28,9 +28,10 @@ def largest_of(
         raise not_found("free symbol", symbol, model.free)
     if model.is_past_stated_limit:
         raise ShapeError(f"no {symbol} fits, since the tokens are past the model's own limit")
+    unrounded = _without_rounding(model, but_for=symbol)
     if isinstance(count, Replayed):  # its own formula takes long, which a refusal need not wait for
-        require_settled(count.guide(model), f"the largest {symbol}", but_for=symbol)
-    needed = count(model)
+        require_settled(unrounded(count.guide(model)), f"the largest {symbol}", but_for=symbol)
+    needed = unrounded(exact := count(model))
     require_settled(needed, f"the largest {symbol}", but_for=symbol)
     if model.traced_region and symbol in model.symbols:
         require_settled(total(map(model.free.__getitem__, model.symbols)), f"the largest {symbol}", but_for=symbol)
@@ -41,7 +42,9 @@ def largest_of(
         clauses = [*model.clauses, *model.stated_limits, *((le(model.free[symbol], bound),) for bound in bounds)]
         runs, fits = (_fitting(model, symbol, limit, each) for each in (lambda _: 0, count))
         if isinstance(count, Replayed):
-            size = largest_by_trial(symbol, needed, count.guide(model), limit, clauses, runs, fits)
+            size = largest_by_trial(symbol, needed, unrounded(count.guide(model)), limit, clauses, runs, fits)
+        elif needed != exact:
+            size = largest_by_trial(symbol, needed, needed, limit, clauses, runs, fits)
         else:
             size = largest_size(symbol, needed, limit, clauses, fits)
             # The formula counts the larger branch of an If, and a size may choose the smaller.
@@ -51,6 +54,15 @@ def largest_of(
     if size == -1 or (size == 0 and model.at({symbol: 0}).flops == model.at({symbol: 0}).load_flops):
         raise ShapeError(f"no {symbol} fits in {limit:,} bytes, of which the weights take {model.weight_bytes:,}")
     return size
+
+
+def _without_rounding(model: SizedModel, but_for: str) -> Substitution:
+    """For each size that only float rounding leaves unknown, the formula that it is near. That can guide a search."""
+    formulas: dict[str, Size] = {}
+    for unknown in model.unknowns:
+        if unknown.about is not None and unknown.name != but_for:
+            formulas[unknown.name] = Substitution(formulas)(unknown.about)  # it may name an earlier one
+    return Substitution(formulas)
 
 
 def _chooses_by_size(trace: Trace) -> bool:

@@ -210,9 +210,10 @@ class Op:
         self._unknowns += 1
         return self._context.unknown(self._node, self._unknowns - 1, low, high, same_as)
 
-    def approximately(self, formula: Size) -> Size:
+    def approximately(self, formula: Size, *, same_as: Hashable = None) -> Size:
         """A new symbol for a size that float rounding may put 1 away from this. Concrete sizes settle it."""
-        size, unknowns = self.unknown(formula + 1), self._context.findings.unknowns
+        low = 1 if self.decide(le(2, formula)) else 0
+        size, unknowns = self.unknown(formula + 1, low, same_as=same_as), self._context.findings.unknowns
         if unknowns and unknowns[-1].symbol == size:
             self._context.findings.approximations[str(size)] = formula
         return size

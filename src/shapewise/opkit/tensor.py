@@ -174,7 +174,10 @@ class Tensor(Fact):
     def map(self, change: Callable[[Size], Size]) -> Tensor:
         def changed(value: Element) -> Element:
             if isinstance(value, Ratio):
-                return replace(Ratio.reduced(change(value.numerator), change(value.denominator)), drifts=value.drifts)
+                parts = change(value.numerator), change(value.denominator)
+                if parts == (value.numerator, value.denominator):
+                    return value
+                return replace(Ratio.reduced(*parts), drifts=value.drifts)  # its history is in the old sizes
             return change(value) if isinstance(value, Dim) else value
 
         return Tensor(

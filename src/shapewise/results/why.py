@@ -58,11 +58,10 @@ class Why:
             raise not_found("tensor", subject, model.trace.facts)
         if unknown := next((x for x in model.trace.findings.unknowns if subject in (str(x.symbol), x.by_place)), None):
             bound = "" if unknown.bound is None else f", and is at most {model.sized(unknown.bound)}"
-            return [
-                self._of_node(
-                    f"{unknown.symbol} depends on the data{bound}", unknown.node, unknown.bound, "it starts here"
-                )
-            ]
+            answer = f"{unknown.symbol} depends on the data{bound}"
+            if (about := model.trace.findings.approximations.get(str(unknown.symbol))) is not None:
+                answer = f"{unknown.symbol} is about {model.sized(about)}, and depends on how floats round"
+            return [self._of_node(answer, unknown.node, unknown.bound, "it starts here")]
         found = [*model.needs, *model.borders]
         bare = "".join(subject.split())
         asked = [

@@ -47,12 +47,12 @@ def test_a_narrow_integer_wraps():
 
 
 def test_float_arithmetic_is_an_assumption_and_exact_at_given_sizes():
-    text = """(float[N] x) => (y) <float scale = {0.53}> {
+    text = """(float[N] x) => (y) <float scale = {0.5}> {
         s = Shape(x) f = Cast<to = 1>(s) g = Mul(f, scale) n = Cast<to = 7>(g) y = ConstantOfShape(n) }"""
     analysis = sw.analyze(model(text))
-    assert str(analysis.shape("y")[0]) == "53*N//100"
+    assert str(analysis.shape("y")[0]) == "N//2"
     assert "float" in analysis.assumptions[0]
-    assert analysis.at(N=100).shape("y") == (52,)  # float32(0.53) * 100 rounds to 52.999996
+    assert analysis.at(N=2**25 + 2).shape("y") == (2**24,)  # float32 holds only multiples of 4 there
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from math import gcd
 
@@ -17,15 +18,8 @@ class Ratio:
 
     numerator: Size
     denominator: Size = 1
-    drifts: bool = False  # it was computed from a quotient that a float had to round, so the float may be a little off
-
-    @property
-    def is_rounded(self) -> bool:
-        """Whether the float may be inexact even at small sizes.
-
-        A quotient by a constant may be too, but the stated assumption that float arithmetic is exact covers that.
-        """
-        return self.drifts or not isinstance(self.denominator, int)
+    drifts: bool = False  # a float had to round on the way to it, and so may be a little off
+    history: Hashable = None  # how the float was computed, where that is known
 
     @staticmethod
     def reduced(numerator: Size, denominator: Size) -> Ratio:

@@ -29,16 +29,14 @@ from shapewise.ops.common.values import ElementRule
 
 _UNARY_VALUES: dict[str, ElementRule] = {
     "Abs": arithmetic.absolute,
-    "Ceil": arithmetic.ceil,
-    "Floor": arithmetic.floor,
     "Neg": arithmetic.negate,
     "Not": lambda value: 1 - value,
     "Reciprocal": arithmetic.reciprocal,
     "Relu": lambda value: arithmetic.larger(value, 0),
-    "Round": arithmetic.round_to_even,
     "Sign": arithmetic.sign,
     "Sqrt": arithmetic.square_root,
 }
+_ROUNDINGS = {"Ceil": arithmetic.CEIL, "Floor": arithmetic.FLOOR, "Round": arithmetic.TO_EVEN}
 _BINARY_VALUES: dict[str, ElementRule] = {
     "Add": arithmetic.add,
     "Sub": arithmetic.subtract,
@@ -100,6 +98,11 @@ def unary(op: Op, x: Tensor) -> Tensor:
     if x.span and op.op_type == "Neg":
         result.span = negated_span(op, x)
     return result
+
+
+@operator(*_ROUNDINGS, flops=1, inplace=True, index_map="unary")
+def rounding(op: Op, x: Tensor) -> Tensor:
+    return _combined(op, x.dtype, partial(arithmetic.made_whole, op, _ROUNDINGS[op.op_type]), x)
 
 
 @operator("Sigmoid", flops=3, inplace=True, index_map="unary")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shapewise.dims import Dim, Size, eq, exact_quotient, ge, maximum, minimum
+from shapewise.graph.dtypes import FLOAT, INT64
 from shapewise.opkit.indexing import Spread
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
@@ -14,11 +15,13 @@ from shapewise.opkit.stated_maps import Operands, spread
 from shapewise.opkit.tensor import Element, Tensor, Undetermined
 from shapewise.ops.common.float16 import AmbiguousFloat
 from shapewise.ops.common.shapes import sizes_from
-from shapewise.ops.common.values import as_ratio, assume_exact_floats
+from shapewise.ops.common.values import as_ratio, assume_exact_floats, cast, multiply, stored_as
 from shapewise.ops.common.windows import image, require_positive, require_shape
 
 _SIZES = 3  # the input of Resize that holds them
 _EVEN_COORDINATES = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+# 152x95 in a box of 12 has a side of 7.5, which becomes 7. Nearly all other halves round up, as in the formula.
+_NO_HALVES = "no side of a Resize that keeps the aspect ratio comes to exactly a half, which float32 may round down"
 
 
 def _count_interpolation(op: Op, result: Tensor, mode: str, axes: int) -> Tensor:
@@ -74,14 +77,10 @@ def _scaled_size(op: Op, size: Size, scale: Element, at: int) -> Size:
     if ratio is None:
         raise CannotRun(f"it cannot scale by {scale}")
     op.require(ge(ratio.numerator, ratio.denominator if op.op_type == "Upsample" else 1))
-    if ratio.is_rounded:
-        return op.approximately(size * ratio.numerator // ratio.denominator)
-    if ratio.denominator == 1:
+    if ratio.denominator == 1 and not ratio.drifts:
         return size * ratio.numerator
-    if isinstance(scale, float) and not isinstance(size, Dim):
-        return int(np.float32(scale) * np.float32(size))
-    assume_exact_floats(op)
-    return size * ratio.numerator // ratio.denominator
+    scaled = cast(op, stored_as(FLOAT, multiply(cast(op, size, FLOAT), scale)), INT64)
+    return op.unknown() if scaled is None else scaled
 
 
 def _scaled(op: Op, x: Tensor, axes: Sequence[int], scales: Tensor) -> Tensor:
@@ -107,6 +106,8 @@ def _in_proportion(op: Op, old: Sequence[Size], limits: Sequence[Size], policy: 
         scale = min(scales) if policy == "not_larger" else max(scales)
         return [int(float(scale * np.float32(int(size))) + 0.5) for size in old]
     assume_exact_floats(op)
+    if len(set(old)) > 1:
+        op.assume(_NO_HALVES)
     pick = minimum if policy == "not_larger" else maximum
     return [
         pick(*(limit if by == size else (2 * limit * size + by) // (2 * by) for limit, by in zip(limits, old)))

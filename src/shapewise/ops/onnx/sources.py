@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shapewise.dims import Dim, Size, ceil_divide, ge, le, ne
+from shapewise.dims import Dim, Ratio, Size, ceil_divide, ge, le, ne
 from shapewise.graph.dtypes import FLOAT, INT64, INTEGERS, STRING
 from shapewise.opkit.op import CannotRun, Op
 from shapewise.opkit.registry import operator
@@ -74,7 +74,8 @@ def _range_length(op: Op, first: Element, last: Element, step: Element) -> Size 
             return None
         return op.maximum(0, ceil_divide(last - first, step))
     # onnxruntime works the length out in double precision, whatever the element type.
-    span = arithmetic.subtract(last, first)
-    steps = None if span is None else arithmetic.divide(span, step)
-    count = arithmetic.cast(op, None if steps is None else arithmetic.ceil(steps), INT64)
+    steps = arithmetic.divide(arithmetic.subtract(last, first), step)
+    if isinstance(steps, Ratio) and steps.drifts:  # only a size that cannot be negative can be given a name
+        steps = arithmetic.larger(steps, 0.0)
+    count = arithmetic.cast(op, arithmetic.made_whole(op, arithmetic.CEIL, steps), INT64)
     return None if count is None else op.maximum(0, count)
