@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnx import (
     ModelProto,
 )
 
-from shapewise.analysis import SizedModel
+from shapewise.analysis import Gap, SizedModel
 from shapewise.analysis.loading import load_any
 from shapewise.analysis.metadata import write_metadata, write_tags
 from shapewise.api.analysis import Analysis, analyze
@@ -26,14 +26,14 @@ from shapewise.results.documents import document
 class Listing:
     """`str` gives it with a line for each node."""
 
-    def __init__(self, proto: ModelProto, layers: Layers) -> None:
-        self.proto, self.layers = proto, layers
+    def __init__(self, proto: ModelProto, layers: Layers, gaps: Sequence[Gap] | None = None) -> None:
+        self.proto, self.layers, self.gaps = proto, layers, gaps  # no gaps are known unless it was analysed
 
     def __str__(self) -> str:
         return self.layers.text(self.proto)
 
     def to_dict(self) -> dict[str, Any]:
-        return document(listing_document(self.proto, self.layers))
+        return document({**listing_document(self.proto, self.layers), "gaps": self.gaps})
 
     def to_dot(self) -> str:
         """A drawing for Graphviz."""
@@ -55,9 +55,10 @@ def listing(
 ) -> Listing:
     """The graph of a model or an Analysis. Without `shapes`, `reuse` and `release` it need not be analysable."""
     if isinstance(model, Analysis) or shapes or reuse or release:
-        proto = _annotated_copy(analyze(model).inner, shapes=shapes, reuse=reuse or release)
+        analysis = analyze(model).inner
+        proto, gaps = _annotated_copy(analysis, shapes=shapes, reuse=reuse or release), analysis.gaps
     else:
-        proto = ModelProto()
+        proto, gaps = ModelProto(), None
         proto.CopyFrom(load_any(model).proto)
     if tags:
         write_tags(proto.graph)
@@ -65,7 +66,7 @@ def listing(
         names = dict.fromkeys(chain(tensor_names(proto.graph), *map(tensor_names, proto.functions)))
         if absent := [name for name in marked if name not in names]:
             raise not_found("tensor", absent[0], names)
-    return Listing(proto, Layers(attributes, marked, shapes, tags, reuse, release))
+    return Listing(proto, Layers(attributes, marked, shapes, tags, reuse, release), gaps)
 
 
 def pretty_onnx(

@@ -20,7 +20,7 @@ from shapewise.results.fit import Fit
 from shapewise.results.lint import position_limits
 from shapewise.results.needs import count_for, overhead_advice, uncounted_what_if
 from shapewise.results.training.memory import StepMemory
-from shapewise.units import in_bytes
+from shapewise.units import counted, in_bytes
 
 
 def draw_fit(page: Page, fit: Fit) -> None:
@@ -36,7 +36,9 @@ def draw_fit(page: Page, fit: Fit) -> None:
         throughout = f"throughout {spelt(fit.inner.ranges)}"
         if width_of(whole := _verdict(fit, f" {throughout}")) <= page.width:
             verdict, throughout = whole, ""
-    page.heading(verdict, "; ".join(filter(None, (throughout, reason))), "bold green" if fit.fits else "bold red")
+    doubt = f"apart from {counted(len(fit.gaps), 'node')} not understood" if fit.fits and fit.gaps else ""
+    style = "bold yellow" if doubt else "bold green" if fit.fits else "bold red"
+    page.heading(verdict, "; ".join(filter(None, (throughout, reason, doubt))), style)
     page.paragraph(verdict_is_for(sized, fit.runtime_name))
     if smaller := fit.smaller_misfit():
         remedy = f"To cover every smaller size, give a range, as in --at {fit.solve}=1..{fit.largest}."
@@ -51,10 +53,10 @@ def draw_fit(page: Page, fit: Fit) -> None:
     draw_worst_cases(page, sized, {"The memory needed": count_for(fit.budget)})
     for name, rows in position_limits(sized):
         page.paragraph(f"Whatever fits, the values of {name} must be below {rows:,}.", "yellow")
-    if sized.gaps:
+    if fit.gaps:
         draw_gaps(page, sized)
         page.paragraph("What these nodes need while they run is not counted.", "yellow")
-    if fit.step:  # such as that no image is given, which would need far more
+    if fit.step or fit.gaps:  # such as that no image is given, or that a declared shape is right
         draw_assumptions(page, sized)
     if not fit.fits and (advice := overhead_advice(sized, fit.budget)):
         page.heading("The runtime alone needs more")

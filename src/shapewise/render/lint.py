@@ -8,7 +8,7 @@ from functools import partial
 from shapewise.render.notation import Notation
 from shapewise.render.optimization import draw_verification
 from shapewise.render.page import Column, Page
-from shapewise.render.summary import draw_interface, draw_title
+from shapewise.render.summary import draw_gaps, draw_interface, draw_title
 from shapewise.render.text import wrapped
 from shapewise.render.wording import note_in_words, worded
 from shapewise.results.lint import Finding, Lint
@@ -39,7 +39,10 @@ def draw_lint(page: Page, lint: Lint) -> None:
         notes = (note_in_words(lint.inner, each) for each in lint.notes)
         rows = [(partial(wrapped, f"{x.problem}: {x.cause}" if x.cause else x.problem), x.node) for x in notes]
         page.table([Column(), Column(style="dim", path=True)], rows)
-    if lint.passed:
+    draw_gaps(page, lint.inner)
+    if lint.passed and lint.gaps:
+        page.heading("No defect found", "in the nodes that were understood", "bold yellow")
+    elif lint.passed:
         page.heading("No defect found", "", "bold green")
     else:
         page.heading(

@@ -9,7 +9,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from shapewise.analysis import Requirement, SizedModel
+from shapewise.analysis import Gap, Requirement, SizedModel
 from shapewise.analysis.branches import at_larger_branches
 from shapewise.analysis.derivation import WhatIf
 from shapewise.analysis.fitting import require_settled
@@ -23,6 +23,7 @@ from shapewise.errors import ShapeError, UndecidedError, UsageError
 from shapewise.memory.budget import IN_WORDS, ONNXRUNTIME, Budget
 from shapewise.results.documents import document, totals_of, what_ifs_of
 from shapewise.results.footprint import Footprint, footprint_of
+from shapewise.results.lint import position_limits
 from shapewise.results.many_sizes import ManySizes
 from shapewise.results.needs import count_for, needed_by, overhead_advice, runtime_for
 from shapewise.results.training.memory import StepMemory, step_memory
@@ -101,6 +102,16 @@ class Fit:
     @cached_property
     def needed(self) -> Size:
         return self.needed_by(self.at_largest)
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        """The nodes that were not understood. What they need while they run is not counted."""
+        return self.at_largest.gaps
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the answer rests on, such as the shapes that the file declares after a gap."""
+        return self.at_largest.assumptions
 
     @property
     def runtime(self) -> Footprint | None:
@@ -195,7 +206,8 @@ class Fit:
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("solve", "fits", "largest", "needed", "runtime_name", "runtime", "in_pieces")
-        answer = {key: getattr(self, key) for key in keys}
+        answer = {key: getattr(self, key) for key in (*keys, "limited_by", "gaps", "assumptions")}
+        answer |= {"smaller_misfit": self.smaller_misfit(), "position_limits": dict(position_limits(self.at_largest))}
         answer |= {key: getattr(self, key) for key in ("step", "remedies", "not_enough") if self.step}
         totals = totals_of(self.at_largest, needed=count_for(self.budget))
         return document({**totals, **what_ifs_of(self.inner), **answer, **self.budget.to_dict()})

@@ -29,13 +29,14 @@ class Lint:
     def __init__(self, model: SizedModel, defects: list[Finding], notes: list[Finding]) -> None:
         self.inner, self.defects, self.notes = model, tuple(defects), tuple(notes)
         self.passed = not defects
+        self.gaps = model.gaps  # a defect in these nodes, or behind them, may be missed
 
     def __repr__(self) -> str:
         return f"<Lint of {self.inner.source.name!r}: {len(self.defects)} defects, {len(self.notes)} notes>"
 
     def to_dict(self) -> dict[str, Any]:
         return document(
-            {"model": self.inner.source.name, **{k: getattr(self, k) for k in ("passed", "defects", "notes")}}
+            {"model": self.inner.source.name, **{k: getattr(self, k) for k in ("passed", "defects", "notes", "gaps")}}
         )
 
 
