@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from shapewise.dims import Condition, Size, Substitution, first_contradiction, nearest, simplify
-from shapewise.dims.solver.conditions import all_of, names_in
+from shapewise.dims.solver.conditions import all_of, mapped, names_in
 from shapewise.errors import ShapeError
 from shapewise.infer.provenance import Provenance
 from shapewise.infer.walk import failure
@@ -16,13 +16,7 @@ _READABLE_LENGTH = 40  # a node's condition that is longer than this, and than t
 
 def clause_at(clause: Clause, change: Callable[[Size], Size]) -> Clause:
     """A clause with sizes put in. An alternative that would divide by zero does not hold."""
-    relations = []
-    for relation in clause:
-        try:
-            relations.append(relation.map(change))
-        except ZeroDivisionError:
-            continue
-    return tuple(relations)
+    return mapped(clause, change)
 
 
 def merged(constraints: Sequence[Constraint], change: Callable[[Size], Size]) -> list[tuple[Condition, Constraint]]:
@@ -33,8 +27,8 @@ def merged(constraints: Sequence[Constraint], change: Callable[[Size], Size]) ->
     found: dict[tuple[str, str | None], tuple[Condition, Constraint]] = {}
     for branch, group in by_branch.items():
         for condition, at in simplify([clause_at(constraint.clause, change) for constraint in group]):
-            if (str(condition), None) not in found:
-                found[str(condition), branch] = condition, group[at]
+            if (text := str(condition), None) not in found:
+                found[text, branch] = condition, group[at]
     return list(found.values())
 
 

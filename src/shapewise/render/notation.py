@@ -55,6 +55,7 @@ class Notation:
         self._parts: dict[Atom, str] = {}
         self._shown: dict[object, _Written] = {}
         self._formula = cache(self._shortened)
+        self._leading = cache(lambda size: list(leading_forms(size, self.sample)))  # a table tries several widths
         for name in model.symbols:
             self._letter(name)
 
@@ -155,7 +156,7 @@ class Notation:
         return self._spelt(lambda spelling: spelling.formula(size), parts) if len(parts) <= _MOST_PARTS else None
 
     def _leading_forms(self, size: Size) -> Iterator[_Written]:
-        for terms, is_near, later in leading_forms(size, self.sample):
+        for terms, is_near, later in self._leading(size):
             near, far = (self._spelt(partial(Spelling.polynomial, terms=each)) for each in (terms, later))
             text = near.text if is_near else f"{near.text} + ..."
             text = f"max({text}, {far.text})" if later else text

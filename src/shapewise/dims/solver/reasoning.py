@@ -13,6 +13,7 @@ from shapewise.dims.expr.core import (
     CACHE_SIZE,
     Dim,
     Size,
+    atom_of,
     atoms_of,
     bounds,
     factor_out,
@@ -36,6 +37,8 @@ MAX_PAIRS = 1500
 
 def cancelled(relation: Relation, positive: Callable[[Size], bool]) -> Relation:
     """The relation without the terms that both sides have, and without common factors that are at least 1."""
+    if isinstance(atom_of(relation.left), Symbol) and isinstance(atom_of(relation.right), Symbol):
+        return relation
     gap = relation.gap
     if not isinstance(gap, Dim):
         return relation

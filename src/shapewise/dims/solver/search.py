@@ -16,7 +16,7 @@ from shapewise.dims.solver.groups import Group, Groups
 from shapewise.dims.solver.periodic import domain
 from shapewise.dims.solver.reasoning import Consequences, consequences, in_range
 from shapewise.dims.solver.sets import IntegerSet
-from shapewise.dims.solver.simplification import first_contradiction, simplify
+from shapewise.dims.solver.simplification import first_contradiction, is_met_at_an_everyday_size, simplify
 
 _MAX_STEPS = 1500  # partial assignments tried for one answer, in one group of symbols
 MAX_REPAIR_STEPS = 2000  # and for all the repairs of one group of symbols
@@ -44,6 +44,8 @@ def nearest(clauses: Sequence[Clause], sizes: Mapping[str, int], steps: int = MA
     if all(Condition(clause).map(put).decide() for clause in clauses):
         return []
     variables = symbols_in(sides(clauses))
+    if is_met_at_an_everyday_size([mapped(clause, put) for clause in (*_bounds(variables, sizes), *clauses)]):
+        return []  # the symbols that have no size can follow
     # Simplifying holds only within the symbols' ranges, so a size below that (0, mostly) is put in first.
     outside = Substitution({name: n for name, n in sizes.items() if name in variables and n < variables[name].low})
     pinned = [mapped(clause, outside) for clause in clauses]
@@ -101,10 +103,12 @@ def examples(
 
 def _essentials(clauses: Sequence[Clause], names: Iterable[str]) -> list[Clause]:
     """The clauses simplified, and the bounds of the symbols that will be given values."""
-    variables = symbols_in(sides(clauses))
+    return [condition.relations for condition, _ in simplify(clauses)] + _bounds(symbols_in(sides(clauses)), names)
+
+
+def _bounds(variables: Mapping[str, Symbol], names: Iterable[str]) -> list[Clause]:
     chosen = [variables[name] for name in names if name in variables]
-    bounds = [clause for variable in chosen for clause in in_range(variable, from_atom(variable))]
-    return [condition.relations for condition, _ in simplify(clauses)] + bounds
+    return [clause for variable in chosen for clause in in_range(variable, from_atom(variable))]
 
 
 def _repairs(clauses: list[Clause], variables: Mapping[str, Symbol], sizes: _Sizes, budget: int) -> list[_Sizes]:

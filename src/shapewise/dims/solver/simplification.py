@@ -92,13 +92,13 @@ def _simplified(clauses: tuple[Clause, ...]) -> tuple[list[tuple[Condition, int]
 def first_contradiction(clauses: Sequence[Clause]) -> int | None:
     """The first index at which the clauses so far provably cannot all hold."""
     distinct = list(dict.fromkeys(clauses))
-    if _met_at_an_everyday_size(distinct) or not _refuted(clauses):
+    if is_met_at_an_everyday_size(distinct) or not _refuted(clauses):
         return None
     at = bisect_left(range(len(distinct)), True, key=lambda last: _refuted(distinct[: last + 1]))
     return clauses.index(distinct[at])
 
 
-def _met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
+def is_met_at_an_everyday_size(clauses: Sequence[Clause]) -> bool:
     """Most models run at one of a few sizes, and trying those costs less than reasoning."""
     variables = symbols_in(sides(clauses))
     pinned: dict[str, Size] = {}
@@ -134,21 +134,29 @@ class _Facts:
         self.allowed = dict(known.allowed)
         self.pin = Substitution({name: low for name, (low, high) in spans.items() if low == high})
         self.narrow = narrowed(known.allowed)
+        self._reduced: dict[Relation, Relation | bool] = {}
 
     def reduce(self, clause: Clause) -> Clause | None:
         """What is left of a clause, or None where it is sure to hold."""
         kept: dict[tuple[str, frozenset[Size]], Relation] = {}
-        for relation in mapped(clause, self.pin):
-            if solve((relation,)) is None:
-                relation = cancelled(relation, self._positive)
-            known = Condition([relation]).map(self.narrow).decide()
-            if known:
+        for given in clause:
+            if given not in self._reduced:  # the clauses of a broadcast share most of their relations
+                self._reduced[given] = self._reduce_relation(given)
+            if (relation := self._reduced[given]) is True:
                 return None
-            if known is None:
+            if relation is not False:
                 gaps = [relation.gap] if relation.sign == "<=" else [relation.gap, -relation.gap]
                 kept.setdefault((relation.sign, frozenset(gaps)), relation)
         rest = open_part(tuple(kept.values()))
         return None if rest is None or (solve(rest) is None and exhaustive(rest)) else rest
+
+    def _reduce_relation(self, given: Relation) -> Relation | bool:
+        for relation in mapped((given,), self.pin):
+            if solve((relation,)) is None:
+                relation = cancelled(relation, self._positive)
+            known = Condition([relation]).map(self.narrow).decide()
+            return relation if known is None else known
+        return False  # it divides by zero
 
     def split(self, clause: Clause) -> list[Relation] | None:
         return split_product(clause[0], self._holds) if len(clause) == 1 else None

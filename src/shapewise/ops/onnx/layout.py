@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from shapewise.dims import Dim, Size, ceil_divide, eq, ge, product, total
+from shapewise.dims.expr.core import terms_of
 from shapewise.dims.expr.extremes import without_opposites
 from shapewise.graph.dtypes import INT32, INT64
 from shapewise.opkit.indexing import Slide
@@ -17,6 +18,8 @@ from shapewise.opkit.stated_maps import Operands, shift
 from shapewise.opkit.tensor import Shape, Tensor
 from shapewise.ops.common.shapes import replaced, sizes_from
 from shapewise.ops.common.spans import column_spans, joined_span, stacked_columns, with_bounds_of
+
+_MOST_TERMS_PLACED = 64  # in a Concat's length. Each part's offset is a sum of them, so beyond that all are read whole
 
 
 def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
@@ -45,6 +48,8 @@ def joined(op: Op, runs: Sequence[tuple[Size, Shape]], axis: int) -> Shape:
 
 
 def _parts_joined(node: Operands, axis: int) -> Iterator[Slide]:
+    if len(terms_of(node.output()[axis])) > _MOST_TERMS_PLACED:
+        return
     offset: Size = 0
     for at in node.inputs:
         yield from shift(node, axis, -offset, at=at)

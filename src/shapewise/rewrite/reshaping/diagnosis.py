@@ -135,10 +135,12 @@ def suspects(model: SizedModel, exported: Mapping[str, int] | None = None) -> li
 
 def _pinned(trials: Trials, exported: Mapping[str, int]) -> Iterator[Suspect]:
     model = trials.model
-    symbols = set(model.symbols)
+    symbols, large = set(model.symbols), Substitution(dict.fromkeys(model.symbols, LARGE))
     region = model.traced_region  # a module runs outside it
     for constraint in binding(region.limits.required if region else model.trace.findings.constraints):
-        for clause in pinning_parts(constraint.clause, symbols) if names_in(constraint.clause) <= symbols else ():
+        if not names_in(constraint.clause) <= symbols or Condition(constraint.clause).map(large).decide():
+            continue
+        for clause in pinning_parts(constraint.clause, symbols):
             names = sorted(names_in(clause))
             if not examples([clause, *((ge(symbol(name), LARGE),) for name in names)], names, 1):
                 subject = f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
