@@ -1,10 +1,12 @@
 """The trace cache, with a stand-in for torch that counts what it is asked."""
 
 import json
+import logging
 import os
 import stat
 import struct
 import sys
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,12 +15,14 @@ import pytest
 from onnx import GraphProto, helper
 
 import shapewise as sw
+from shapewise.analysis.loading import checkpoint_at
 from shapewise.dims import ge, maximum, symbol
 from shapewise.io.checkpoint import Checkpoint, Location, Storage, Stored
 from shapewise.io.formulas import DataSize, Formulas, ResultType
 from shapewise.io.source import Source
 from shapewise.io.trace_cache import customising, recall, software, store, trace_cache_allowed
 from shapewise.io.trace_cache.encoding import EncodingError, decode, encode
+from shapewise.io.trace_cache.faults import note_error
 from shapewise.io.traced import Traced
 from shapewise.io.training import TrainingStep
 
@@ -114,6 +118,13 @@ def test_a_copy_elsewhere_shares_the_entry_under_its_own_name(model, tmp_path):
     assert (second.traced.example, second.traced.branches) == ({"n": 2}, ((ge(N, 2),),))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_folder_whose_name_is_not_utf_8(model, tmp_path):
+    odd = Checkpoints(tmp_path / os.fsdecode(b"caf\xe9"))
+    model.ask()
+    assert recall.traced_once(checkpoint_at(odd.folder), None, pytest.fail).name == "caf\ufffd"
+
+
 def safetensors(nbytes):
     header = json.dumps({"w": {"dtype": "U8", "shape": [nbytes], "data_offsets": [0, nbytes]}}).encode()
     return struct.pack("<Q", len(header)) + header
@@ -198,7 +209,18 @@ def test_packages_sources_and_settings_change_the_key_of_the_software(installed,
     keys.append(installed())
     (tmp_path / "tracing_package" / "inner" / "code.py").write_text("")
     assert software.software_key() is None  # this process may have either version
-    assert len({*keys, installed()}) == 5
+    keys.append(installed())
+    (tmp_path / "sympy-1.0.egg-info").mkdir()
+    assert len({*keys, installed()}) == 6
+
+
+def test_a_package_that_was_upgraded_after_its_import_has_no_key(installed, tmp_path, monkeypatch):
+    module = types.ModuleType("tracing_package")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    assert installed() is None  # its files were written while this process ran
+    started_now = types.SimpleNamespace(created=time.time(), relativeCreated=0)
+    monkeypatch.setattr(logging, "makeLogRecord", lambda _: started_now)
+    assert installed() is not None
 
 
 def test_code_that_the_user_puts_into_transformers_is_noticed(monkeypatch):
@@ -214,6 +236,17 @@ def test_code_that_the_user_puts_into_transformers_is_noticed(monkeypatch):
     module.TABLE["mine"] = Tracer
     module.helper = graph
     assert [each.rpartition(".")[2] for each in foreign()] == ["Layer", "TABLE", "helper"]
+
+
+def test_one_of_torch_s_own_classes_in_place_of_a_model_s_is_noticed(tmp_path, monkeypatch):
+    module = types.ModuleType("transformers.models.made_up")
+    (path := tmp_path / "made_up.py").write_text("from builtins import dict as Alias\nclass Norm: pass")
+    exec(path.read_text(), vars(module))
+    module.__file__ = str(path)
+    monkeypatch.setattr(customising, "sys", types.SimpleNamespace(modules={module.__name__: module}))
+    assert list(customising._foreign_code()) == []  # noqa: SLF001
+    module.Norm = dict
+    assert list(customising._foreign_code()) == [(f"{module.__name__}.Norm", "dict")]  # noqa: SLF001
 
 
 @pytest.mark.parametrize("reason", ["turned off", "customised", "needs another repository"])
@@ -261,6 +294,82 @@ def test_a_failure_of_the_first_trace_is_not_kept(model):
         with pytest.raises(sw.UsageError):
             model.ask(sw.Training(lora=2))
     assert len(model.asked) == 2
+
+
+def failing_once(monkeypatch, owner, name, fail):
+    original = getattr(owner, name)
+
+    def once(*given, **named):
+        monkeypatch.setattr(owner, name, original)
+        fail()
+        return original(*given, **named)
+
+    monkeypatch.setattr(owner, name, once)
+
+
+def raising(error, cause=None):
+    def fail():
+        raise error from cause
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("error", "traces"),
+    [
+        (OSError("disk full"), 2),
+        (RecursionError(), 2),
+        (ImportError(), 2),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 2),
+        (RuntimeError("shapes cannot be multiplied"), 1),
+    ],
+)
+def test_a_trace_that_got_round_a_fault_of_the_machine_is_not_kept(model, monkeypatch, error, traces):
+    failing_once(monkeypatch, Checkpoints, "_traced", lambda: note_error(error))
+    for _ in range(3):
+        model.ask()
+    assert len(model.asked) == traces
+
+
+def test_a_refusal_of_sizes_that_the_machine_caused_is_not_kept(model, monkeypatch):
+    source = model.ask()
+    failing_once(monkeypatch, Tracer, "trace", raising(sw.ShapeError("it cannot run"), MemoryError()))
+    with pytest.raises(sw.ShapeError):
+        label_at(source, 4)
+    assert label_at(model.ask(), 4) == "at 4"
+
+
+def test_a_failure_to_build_the_model_again_is_no_refusal_of_other_settings(model, monkeypatch):
+    first, other = sw.Training("sgd"), sw.Training("adam")
+    model.ask(first)
+    failing_once(monkeypatch, Checkpoints, "_traced", raising(sw.ModelError("cannot build")))
+    with pytest.raises(sw.ModelError, match="cannot build"):
+        model.ask(first).step.again(other)
+    assert model.ask(first).step.again(other).step.training == other
+
+
+def test_nothing_is_kept_after_an_interrupt(model, monkeypatch):
+    source = model.ask()
+    failing_once(monkeypatch, Source, "with_trace", raising(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        label_at(source, 4)
+    assert label_at(source, 3) == "at 4"  # a path that only this tracer has
+    assert label_at(model.ask(), 3) == "at 2"
+
+
+def test_a_replay_that_goes_otherwise_is_refused_and_not_repeated_for_ever(model, monkeypatch):
+    label_at(model.ask(), 4)
+    source = model.ask()
+    label_at(source, 4)
+    label = Tracer.trace
+
+    def refusing(self, sizes, *others, **named):
+        assert len(model.asked) < 9
+        return label(self, {"n": 13} if sizes["n"] == 4 else sizes, *others, **named)
+
+    monkeypatch.setattr(Tracer, "trace", refusing)
+    with pytest.raises(sw.ModelError, match="analyse it again"):
+        label_at(source, 5)
 
 
 def flip_a_bit(path):

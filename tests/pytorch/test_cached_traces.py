@@ -6,7 +6,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.analysis import loading
-from shapewise.io.trace_cache import customising, recall
+from shapewise.io.trace_cache import customising, faults, recall
 
 from support.checkpoints import BASE
 from support.cli import run
@@ -62,6 +62,16 @@ def test_a_step_of_training_at_other_sizes(tmp_path, traces):
 
     assert figures(trace_cache=False) == figures() == figures()
     assert len(traces) == 2
+
+
+def test_a_fault_of_the_machine_in_a_model_s_code_is_noticed():
+    from shapewise.torch.exporting import blaming_its_line
+
+    before = faults.faults_seen()
+    for error in (ValueError(), OSError()):
+        with pytest.raises(sw.ModelError), blaming_its_line("cannot trace"):
+            raise error
+    assert faults.faults_seen() == before + 1
 
 
 def test_the_option_turns_it_off(tmp_path, traces, trace_folder, monkeypatch):

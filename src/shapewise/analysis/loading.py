@@ -95,7 +95,8 @@ def checkpoint_at(model: object) -> Location | None:
             path = Path(given := os.fsdecode(model))
             config_path = path / CONFIG if path.is_dir() else path
             if config_path.name == CONFIG and config_path.is_file():
-                return Location(config_path, config_path.parent.resolve().name, given)
+                name = os.fsencode(config_path.parent.resolve().name).decode(errors="replace")  # protobuf needs UTF-8
+                return Location(config_path, name, given)
             if (path / "adapter_config.json").is_file():
                 raise ModelError(f"{given} holds an adapter, and no model: name the checkpoint that it adapts")
     return None

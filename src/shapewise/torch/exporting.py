@@ -14,6 +14,7 @@ import torch
 
 from shapewise.errors import ModelError
 from shapewise.io.source import Source
+from shapewise.io.trace_cache.faults import note_error
 from shapewise.progress import working_on
 from shapewise.torch.arguments import Arguments, Input
 from shapewise.torch.lines import own_line
@@ -110,6 +111,7 @@ def blaming_its_line(what: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # a model's own code may raise anything
+        note_error(error)
         stack = traceback.extract_tb(error.__traceback__)
         # On its way to `Calling.forward`, an export passes through code that torch generates, which has no file.
         start = max((at for at, each in enumerate(stack) if each.filename == __file__), default=0)

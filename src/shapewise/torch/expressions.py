@@ -10,6 +10,7 @@ from typing import TypeVar
 from shapewise.dims import Relation, Size, eq, ge, gt, le, lt, ne, parse
 from shapewise.dims.expr.printer import in_backticks
 from shapewise.errors import LimitError
+from shapewise.io.trace_cache.faults import note_error
 from shapewise.opkit.trace import Clause
 
 Read = TypeVar("Read")
@@ -189,7 +190,8 @@ def axis_key(path: str, axis: int | None) -> str:
 def _attempt(read: Callable[[ast.expr], Read], text: str) -> Read | None:
     try:
         return read(ast.parse(text, mode="eval").body)
-    except _UNREADABLE:
+    except _UNREADABLE as error:
+        note_error(error)
         return None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shapewise.errors import ModelError
 from shapewise.io.source import Source
+from shapewise.io.trace_cache.faults import note_error
 from shapewise.torch.archive import describe_archive
 from shapewise.torch.live import describe_program
 from shapewise.torch.translate import translate
@@ -25,5 +26,6 @@ def read_program(model: object, axes: Sequence[Mapping[int, str]] = ()) -> Sourc
         proto, formulas = translate(replace(described, axes=axes), "ExportedProgram")
         return Source(proto, path, is_onnx=False, formulas=formulas)
     except _MALFORMED as error:
+        note_error(error)
         detail = f"{type(error).__name__}: {error!s:.200}"
         raise ModelError(f"{title} is damaged, or is a kind of exported program that is not read ({detail})") from error

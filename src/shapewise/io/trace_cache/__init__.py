@@ -1,8 +1,8 @@
 """Checkpoints' traces, kept in the user's cache folder so that a second question needs neither torch nor transformers.
 
 `recall` answers from the cache and traces on a miss. `encoding` turns an answer into data, `store` keeps that on disk,
-and `software` says which code made it. Only the switch is here, so that the command line can set it before it imports
-anything large.
+and `software` says which code made it. `customising` and `faults` say when an answer would hold for this process alone.
+Only the switch is here, so that the command line can set it before it imports anything large.
 """
 
 from __future__ import annotations

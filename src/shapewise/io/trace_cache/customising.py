@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 import sys
 from collections.abc import Iterator
@@ -46,13 +47,23 @@ def _has_other_defaults() -> bool:
 
 
 def _foreign_code() -> Iterator[tuple[str, str]]:
-    """Each place in those modules that holds code from another package, with that package."""
+    """Each place in those modules that holds another package's code or a replacement, with the name of that."""
     for name, module in list(sys.modules.items()):
         if _WATCHED.fullmatch(name):
             for key, value in list(getattr(module, "__dict__", {}).items()):
                 if not key.startswith("__"):
                     packages = {_package_of(each) for each in _held_by(value, name) if type(each) not in _PLAIN}
                     yield from ((f"{name}.{key}", package) for package in packages - _STOCK)
+                    if name.startswith("transformers.models.") and _is_replaced(module, key, value):
+                        yield f"{name}.{key}", value.__name__
+
+
+def _is_replaced(module: Any, key: str, value: Any) -> bool:
+    """Whether a name that the module defines holds another class or function, as in `LlamaRMSNorm = nn.RMSNorm`."""
+    if not issubclass(type(value), type | FunctionType) or value.__name__ == key:
+        return False
+    lines = linecache.getlines(vars(module).get("__file__") or "")
+    return any(line.startswith((f"class {key}(", f"class {key}:", f"def {key}(")) for line in lines)
 
 
 def _held_by(value: Any, module: str) -> Iterator[object]:

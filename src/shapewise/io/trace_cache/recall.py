@@ -29,6 +29,7 @@ from shapewise.io.source import Source
 from shapewise.io.trace_cache import store
 from shapewise.io.trace_cache.customising import accept_imported_code, is_customised
 from shapewise.io.trace_cache.encoding import EncodingError, decode, encode
+from shapewise.io.trace_cache.faults import faults_seen, note_error
 from shapewise.io.trace_cache.software import digest_of, software_key
 from shapewise.io.traced import Traced
 from shapewise.io.training import Training, TrainingStep
@@ -44,12 +45,12 @@ def traced_once(location: Location, training: Training | None, trace: Callable[[
     folder = store.user_store() if trace_cache.is_on.get() and not is_customised() else None
     if folder is None or (software := software_key()) is None:
         return trace(read_files(location))
-    root = _Entry(folder, _Software(software), software)
+    root = _Entry(folder, _Process(software), software)
     files = read_files(location, partial(_hub_headers, root))
     entry = root.then("checkpoint", files.digest, training)
     live = cache(partial(trace, files))
     if (data := entry.get()) is None:
-        with root.software.tracing():
+        with root.process.tracing():
             source = live()
         if not (source.checkpoint and source.checkpoint.is_self_contained):
             return source
@@ -57,25 +58,32 @@ def traced_once(location: Location, training: Training | None, trace: Callable[[
     return _Recalled(entry, location, live, data).source
 
 
-class _Software:
-    """Whether the code in this process is still the code that the keys name. A program may run long after a hit."""
+class _Process:
+    """Whether this process still answers as any other with the same keys would. A program may run long after a hit."""
 
-    def __init__(self, key: str) -> None:
-        self._key: str | None = key
-        self.is_as_keyed = True
+    def __init__(self, software: str) -> None:
+        self._software: str | None = software  # None once the answers are this process's own
+        self._faults = faults_seen()
+
+    @property
+    def is_as_keyed(self) -> bool:
+        return self._software is not None and faults_seen() == self._faults
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """A trace imports packages, which may set environment variables and add to `sys.path`. That is no change."""
-        self.is_as_keyed = self.is_as_keyed and not is_customised() and software_key() == self._key
-        modules = len(sys.modules)
+        if self.is_as_keyed and (is_customised() or software_key() != self._software):
+            self._software = None
+        was_as_keyed, modules = self.is_as_keyed, len(sys.modules)
         try:
             yield
+        except BaseException:  # such as Ctrl-C, which leaves a tracer in a state that no key describes
+            self._software = None
+            raise
         finally:
-            if self.is_as_keyed and len(sys.modules) != modules:
+            if was_as_keyed and len(sys.modules) != modules:
                 accept_imported_code()
-                self._key = software_key()
-                self.is_as_keyed = self._key is not None
+                self._software = self._software and software_key()
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class _Entry:
     """The place of one answer."""
 
     folder: store.Store
-    software: _Software
+    process: _Process
     key: str
 
     def then(self, *question: object) -> _Entry:
@@ -91,19 +99,20 @@ class _Entry:
         return replace(self, key=digest_of([self.key, encode(question)]))
 
     def get(self) -> Data | None:
+        content = self.folder.get(self.key) if self.process.is_as_keyed else None
         with suppress(EncodingError):
-            if (content := self.folder.get(self.key)) and isinstance(data := decode(content), dict):
+            if content and isinstance(data := decode(content), dict):
                 return data
         return None
 
     def put(self, data: Data) -> None:
-        if self.software.is_as_keyed:
+        if self.process.is_as_keyed:
             with suppress(EncodingError):
                 self.folder.put(self.key, encode(data))
 
     def answer(self, find: Callable[[], Data]) -> Data:
         if (data := self.get()) is None:
-            with self.software.tracing():
+            with self.process.tracing():
                 data = find()
             self.put(data)
         return data
@@ -141,6 +150,7 @@ def _outcome(find: Callable[[], object]) -> Data:
     try:
         return {"value": find()}
     except tuple(_REFUSALS.values()) as error:
+        note_error(error)
         name = next(name for name, kind in _REFUSALS.items() if isinstance(error, kind))
         return {"refusal": name, "message": str(error)}
 
@@ -196,8 +206,12 @@ class _Recalled:
             assert step is not None
             return step.again(training)
 
+        def find() -> Data:
+            self._live()  # it has worked before, so its failure says nothing of these settings
+            return _outcome(lambda: _data_of(live()))
+
         entry = self._start.then("again", training)
-        data = _value_of(entry.answer(lambda: _outcome(lambda: _data_of(live()))))
+        data = _value_of(entry.answer(find))
         return _Recalled(entry, self._location, live, data, self).source
 
     # The Tracer
@@ -241,16 +255,22 @@ class _Recalled:
         if not self._live_paths:
             self._live_paths.append(self._revived())
         while self._changes_made < len(self._changes):
-            self._call_live(*self._changes[self._changes_made])
+            if not self._call_live(*self._changes[self._changes_made])["is_change"]:
+                raise self._changed()
+        if len(self._live_paths) != len(self._paths):
+            raise self._changed()
         return self._call_live(method, arguments)
 
     def _revived(self) -> Traced:
         """Where the code has changed since the hit, the new trace must at least be the old one."""
-        source, address = self._live(), self._location.address
-        is_same = self._start.software.is_as_keyed or _data_of(source)["proto"] == self._data["proto"]
+        source = self._live()
+        is_same = self._start.process.is_as_keyed or _data_of(source)["proto"] == self._data["proto"]
         if source.traced is None or not is_same:
-            raise ModelError(f"{address} no longer runs as it did when it was analysed: analyse it again")
+            raise self._changed()
         return source.traced
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self._location.address} no longer runs as it did when it was analysed: analyse it again")
 
     def _call_live(self, method: str, arguments: tuple[Any, ...]) -> Data:
         tracer = self._live_paths[0].tracer

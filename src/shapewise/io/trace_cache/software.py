@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -17,7 +19,7 @@ _TRACING = ("shapewise", "torch", "transformers", "timm")
 _SETTINGS = re.compile(r"(PY)?TORCH|TRANSFORMERS_|TIMM_|USE_HUB_KERNELS|CUDA_VISIBLE_DEVICES")
 _OF_NO_BEARING = re.compile(r".*_(DIR|HOME|CACHE|LOGS|VERBOSITY)")  # torch sets one of these as it is imported
 
-_first_sources: list[str] = []
+_first_sources: list[str | None] = []
 
 
 def software_key() -> str | None:
@@ -25,9 +27,12 @@ def software_key() -> str | None:
 
     None once a source file has changed under this process, which may then hold the old code or the new.
     """
-    sources = digest_of([list(_source_files(name)) for name in _TRACING])
+    files = {name: list(_source_files(name)) for name in _TRACING}
+    # Size and time are what Python's own cache of bytecode goes by.
+    sources = digest_of([(path, x.st_size, x.st_mtime_ns) for each in files.values() for path, x in each])
     if not _first_sources:
-        _first_sources.append(sources)
+        imported = (status for name, each in files.items() if name in sys.modules for _, status in each)
+        _first_sources.append(None if _any_newer_than_process(imported) else sources)
     if sources != _first_sources[0]:
         return None
     settings = {
@@ -36,7 +41,7 @@ def software_key() -> str | None:
         if _SETTINGS.match(name) and not _OF_NO_BEARING.fullmatch(name)
     }
     python = sys.version, sys.flags.optimize, sys.platform, platform.machine()
-    return digest_of([sources, python, sorted(set(_distributions())), sorted(settings.items())])
+    return digest_of([sources, python, list(dict.fromkeys(_distributions())), sorted(settings.items())])
 
 
 def digest_of(value: object) -> str:
@@ -44,12 +49,20 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
+def _any_newer_than_process(files: Iterable[os.stat_result]) -> bool:
+    """As after an upgrade from within a notebook, which goes on running the code that it had imported."""
+    # Python does not say when it started. But these packages import `logging`, which knows when it was imported.
+    record = logging.makeLogRecord({})
+    start, now = record.created - record.relativeCreated / 1000, time.time()
+    return any(start < moment <= now for each in files for moment in (each.st_mtime, each.st_ctime))
+
+
 def _distributions() -> Iterator[str]:
     """Names such as `torch-2.13.0.dist-info`. All count, since transformers adapts to whatever is installed."""
     for folder in sys.path:
         if not str(folder).endswith("_vendor"):  # setuptools adds its own as it is imported
             with suppress(OSError, ValueError):
-                yield from (name for name in os.listdir(folder or ".") if name.endswith(".dist-info"))
+                yield from sorted(x for x in os.listdir(folder or ".") if x.endswith((".dist-info", ".egg-info")))
 
 
 def _folders_of(package: str) -> list[str]:
@@ -61,15 +74,13 @@ def _folders_of(package: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
-def _source_files(package: str) -> Iterator[tuple[str, int, int]]:
-    """The path, size and time of each, which is what Python's own cache of bytecode goes by."""
+def _source_files(package: str) -> Iterator[tuple[str, os.stat_result]]:
     folders = _folders_of(package)
     for folder in folders:
         with suppress(OSError):
             files = {each.name: each for each in os.scandir(folder)}
             for name in sorted(files) if "__init__.py" in files else ():
                 if name.endswith(".py"):
-                    status = files[name].stat()
-                    yield files[name].path, status.st_size, status.st_mtime_ns
+                    yield files[name].path, files[name].stat()
                 elif name != "__pycache__" and files[name].is_dir():
                     folders.append(files[name].path)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import torch
 
 from shapewise.errors import ModelError, import_extra
+from shapewise.io.trace_cache.faults import note_error
 
 # Where a configuration names no class: a model that generates has its head, and any other is its base model.
 _GENERATING = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MULTIMODAL_LM", "CAUSAL_LM")
@@ -62,9 +62,11 @@ def _twin_of(found: Any, config: Any, entries: dict[str, Any]) -> Any:
     for table in _tasks():
         if found.__name__ in table.values() and isinstance(own := table.get(config.model_type), str):
             twin, others = getattr(transformers, own), {key: entries[key] for key in entries.keys() - {"model_type"}}
-            with suppress(Exception):  # the configuration may mean nothing to the other class
+            try:
                 if weights(twin, config) == weights(found, found.config_class(**others)):
                     return twin
+            except Exception as error:  # the configuration may mean nothing to the other class
+                note_error(error)
     return None
 
 
