@@ -82,6 +82,7 @@ def looped(x, *layers):
 def test_a_tensor_lives_while_python_names_it(body, tensors):
     analysis = sw.analyze(Net(body), {"x": ("n", 8)}).at(n=100)
     assert allocated(analysis) == tensors * 3200 == profiled(Net(body), torch.ones(100, 8))
+    assert [analysis.fit(tensors * 3200 - less).fits for less in (0, 1)] == [True, False]
 
 
 def test_what_is_made_from_weights_is_made_in_each_run():
@@ -216,7 +217,7 @@ def test_an_lstm_keeps_the_cell_states_of_both_directions():
 @pytest.mark.parametrize(
     ("mib", "needed"),
     [
-        (0.25, 4 * 0.25 + 2 * (2 * 0.25) + 28),  # a small model loads torch's code too
+        (0.25, 0.75),  # a toy
         (10, 4 * 10 + 2 * (2 * 10) + 28),  # the heap has holes beside the two activations
         (100, 4 * 100 + 28),  # the input, two activations and the last result, each mapped on its own
     ],

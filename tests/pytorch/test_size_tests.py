@@ -168,17 +168,14 @@ def test_what_ifs_carry_over(switching):
 
 def test_the_largest_size_may_lie_beyond_sizes_that_do_not_fit(switching):
     row, weights = switching.at(batch=1), 4 * (20 + 60 + 400)
-    assert row.largest("n", weights + 32 * 300, runtime="arena") == 300
-    assert not row.at(n=128).fit(weights + 32 * 300, runtime="arena").fits
-    assert row.fit(weights + 32 * 128, runtime="arena").largest == 28  # 4*n*n + 32*n <= 4096
+    assert row.largest("n", weights + 32 * 300) == 300
+    assert not row.at(n=128).fit(weights + 32 * 300).fits
+    assert row.fit(weights + 32 * 128).largest == 28  # 4*n*n + 32*n <= 4096
 
 
 @pytest.mark.parametrize(("body", "largest"), [(refusing, 100), (square, 289), (looping, 300)])
 def test_the_largest_size_is_one_that_runs(body, largest):
-    assert (
-        sw.analyze(Net(body), {"x": (1, "n", 4)}).largest("n", 4 * (20 + 60 + 400) + 32 * 300, runtime="arena")
-        == largest
-    )
+    assert sw.analyze(Net(body), {"x": (1, "n", 4)}).largest("n", 4 * (20 + 60 + 400) + 32 * 300) == largest
 
 
 def test_a_comparison_claims_nothing_outside_the_region(switching):
@@ -284,14 +281,14 @@ def test_a_formula_that_runs_only_at_0_says_so():
 )
 def test_the_largest_size_follows_a_test_that_leaves_no_mark(test, largest):
     analysis = sw.analyze(Net(lambda net, x, n: net.narrow(x) if test(n) else x @ x.mT @ x), {"x": (1, "n", 4)})
-    assert analysis.largest("n", 4 * (20 + 60 + 400) + 32 * 80, runtime="arena") == largest
+    assert analysis.largest("n", 4 * (20 + 60 + 400) + 32 * 80) == largest
 
 
 def test_the_largest_size_is_found_where_too_many_are_left_to_try_each():
     limit = 4 * 496 * 496 + 32 * 496 + 1920  # x @ x.mT is 4*n*n bytes, x and the result 32*n, and the weights 1920
     for threshold, largest in ((10**9, 496), (20_000, (limit - 1920) // 32)):
         net = Net(lambda net, x, n, threshold=threshold: net.narrow(x) if int(n) > threshold else x @ x.mT @ x)
-        assert sw.analyze(net, {"x": (1, "n", 4)}).largest("n", limit, runtime="arena") == largest
+        assert sw.analyze(net, {"x": (1, "n", 4)}).largest("n", limit) == largest
 
 
 @pytest.mark.parametrize(
@@ -386,9 +383,8 @@ def test_a_range_takes_each_path_where_the_module_does():
 
 def test_the_verdict_is_for_eager_torch():
     analysis = sw.analyze(Net(lambda net, x, n: net.narrow(x).sin().cos()), SHAPE).at(batch=1, n=1024)
-    eager, arena = analysis.fit("1GiB"), analysis.fit("1MiB", runtime="arena")
-    tensor = 1024 * 4 * 4  # nothing is overwritten, and the heap has holes
-    assert (eager.runtime_name, eager.needed - arena.needed) == ("torch", 28 * 2**20 + (3 * 2 + 1 - 1) * tensor)
+    eager, arena = analysis.fit("1MiB"), analysis.fit("1MiB", runtime="arena")
+    assert (eager.runtime_name, eager.needed - arena.needed) == ("torch", 1024 * 4 * 4)  # nothing is overwritten
     assert analysis.with_dtype("float16").fit("1MiB").runtime_name == "torch"
     with pytest.raises(sw.UsageError, match="which is a torch program"):
         analysis.fit("1MiB", runtime="onnxruntime")

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from shapewise.cost.placeholders import known_part
 from shapewise.cost.widths import Widths
-from shapewise.dims import Size, le, maximum, total
+from shapewise.dims import Size, le, maximum, minimum, total
 from shapewise.memory.eager_kernels import SHRUNK_FROM_INPUT, workspace
 from shapewise.memory.eager_scopes import held_until
 from shapewise.memory.lifetimes import Buffer, Lifetimes
@@ -23,6 +23,8 @@ LARGEST_IN_HEAP = 32 * _MIB  # glibc maps a larger block on its own, and returns
 _HOLES = 2
 # The kernels' code, which a first run pages in, and the buffers of BLAS and its threads. Both are measured.
 _LIBRARIES, _CONVOLUTIONS = 28 * _MIB, 8 * _MIB
+# No process keeps to a budget of a few KiB, so such a budget is for the tensors. The rest comes in steeply above this.
+_TOY, _STEEPNESS = _MIB, 16
 
 
 class EagerRun:
@@ -35,13 +37,13 @@ class EagerRun:
         outputs = (self._lifetimes.buffer_of.get(name) for name in trace.graph.outputs)
         made = {id(each): each.nbytes for each in outputs if each and not each.pinned and each.nbytes is not None}
         self._kept = total(made.values())  # in a loop, `y = module(x)` holds the last result during the next run
-        self.libraries = _LIBRARIES + _CONVOLUTIONS * any("conv" in node.op_type for node in trace.graph.nodes)
+        self._libraries = _LIBRARIES + _CONVOLUTIONS * any("conv" in node.op_type for node in trace.graph.nodes)
 
     def allocated(self, figure: Callable[[Size], Size]) -> Size:
         """The most that the inputs, the activations and a kernel's workspace take at once."""
         return self._profile.peak_at(figure)
 
-    def resident(self, figure: Callable[[Size], Size]) -> Size:
+    def resident(self, figure: Callable[[Size], Size], weight_bytes: Size) -> Size:
         """The most that the process grows by, over repeated runs."""
         allocated = self.allocated(figure)
         if known_part(allocated) != allocated:
@@ -61,7 +63,13 @@ class EagerRun:
             return part if known_part(part) == part else allocated  # where too many nodes compete for a formula
 
         # The heap stays at its largest while mapped blocks come and go, so the two peaks add up.
-        return peak(of_heap=False) + (1 + _HOLES) * peak(of_heap=True) + self.libraries + figure(self._kept)
+        whole = peak(of_heap=False) + (1 + _HOLES) * peak(of_heap=True) + self._libraries + figure(self._kept)
+        return minimum(whole, allocated + most_beside(allocated + weight_bytes))
+
+
+def most_beside(held: Size) -> Size:
+    """The most that is counted for a process beside its tensors and weights: nothing, where those are tiny."""
+    return _STEEPNESS * maximum(held - _TOY, 0)
 
 
 def _resized(lifetimes: Lifetimes, size: Callable[[Size, bool], Size]) -> Lifetimes:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shapewise.cost.widths import Widths
 from shapewise.dims import Size, ceil_divide, maximum, minimum, total
 from shapewise.io.training import BACKWARD, GRADIENTS, STATE, TrainingStep
-from shapewise.memory.eager import LARGEST_IN_HEAP
+from shapewise.memory.eager import LARGEST_IN_HEAP, most_beside
 from shapewise.memory.eager_kernels import workspace
 from shapewise.memory.lifetimes import Lifetimes
 from shapewise.memory.training import part_of
@@ -21,7 +21,7 @@ _NCCL = 2 * _GIB
 _TENSOR_BYTES_PER_WASTED_BYTE = 10  # by the caching allocator, in rounding and in holes
 _IN_CUDNN = frozenset({"convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward"})
 
-STEP_LIBRARIES = 48 * _MIB  # the code of the CPU's kernels, and the buffers of BLAS and its threads
+_LIBRARIES = 48 * _MIB  # the code of the CPU's kernels, and the buffers of BLAS and its threads
 _HOLES = 3, 4  # three quarters of a byte in malloc's heap, for each that is allocated there. Up to 0.7 was measured
 _WITH_WORKSPACE = frozenset({"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"})
 
@@ -75,14 +75,15 @@ class CpuMargin:
         kernels = {id(step): (node, step) for node, step in zip(nodes, steps) if node.op_type in _WITH_WORKSPACE}
         self._workspaces = dict.fromkeys(total(workspace(*each, lifetimes.widths)) for each in kernels.values())
 
-    def at(self, figure: Callable[[Size], Size]) -> Size:
-        """`figure` puts the given sizes into a formula."""
+    def beside(self, held: Size, figure: Callable[[Size], Size]) -> Size:
+        """`held` is the peak with the weights, and `figure` puts the given sizes into a formula."""
         in_heap = total(count * minimum(figure(nbytes), LARGEST_IN_HEAP) for nbytes, count in self._blocks.items())
         holes = _HOLES[0] * ceil_divide(in_heap, _HOLES[1])
-        return STEP_LIBRARIES + holes + maximum(0, *map(figure, self._workspaces))
+        whole = _LIBRARIES + holes + maximum(0, *map(figure, self._workspaces))
+        return minimum(whole, most_beside(held))
 
 
 CPU_MARGIN_IN_WORDS = (
-    f"The process's margin is {STEP_LIBRARIES // _MIB} MiB for torch's code, a kernel's workspace, and the holes in"
+    f"The process's margin is {_LIBRARIES // _MIB} MiB for torch's code, a kernel's workspace, and the holes in"
     " malloc's heap."
 )

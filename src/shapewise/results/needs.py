@@ -16,7 +16,6 @@ from shapewise.io.training import Training
 from shapewise.memory.budget import ARENA, ONNXRUNTIME, RUNTIMES, TORCH, Budget
 from shapewise.memory.margins import (
     CPU_MARGIN_IN_WORDS,
-    STEP_LIBRARIES,
     cudnn_workspace,
     gpu_margin,
     gpu_margin_in_words,
@@ -91,7 +90,7 @@ def needed_by(model: SizedModel, budget: Budget) -> Size:
     if budget.runtime == TORCH and model.source.step:
         peak = model.peak_memory + margin_of(model, model.source.step.training)
     elif budget.runtime == TORCH:
-        peak = model.derivation.eager_run.resident(model.figure)
+        peak = model.derivation.eager_run.resident(model.figure, model.weight_bytes)
     else:
         peak = model.peak_memory
     return peak + (model.weight_bytes if budget.weights else 0)
@@ -105,7 +104,7 @@ def margin_of(model: SizedModel, training: Training) -> Size:
     if accelerator_of(training.device):
         workspaces = cudnn_workspace(model.derivation.trace, model.derivation.widths)
         return gpu_margin(held, training.devices) + maximum(0, *map(model.figure, workspaces))
-    return model.derivation.cpu_margin.at(model.figure)
+    return model.derivation.cpu_margin.beside(held, model.figure)
 
 
 def margin_in_words(training: Training) -> str:
@@ -128,14 +127,6 @@ def _in_onnxruntime(model: SizedModel, budget: Budget, many: ManySizes | None = 
 
 def overhead_advice(model: SizedModel, budget: Budget) -> str | None:
     """What to say of a budget that the runtime would use up on its own, as it would a microcontroller's."""
-    step = model.source.step
-    if budget.runtime == TORCH and not (step and accelerator_of(step.training.device)):
-        libraries = STEP_LIBRARIES if step else model.derivation.eager_run.libraries
-        if libraries >= budget.usable:
-            return (
-                f"torch's code and buffers are counted as {in_bytes(libraries)}, whatever the model. For the tensors"
-                ' alone, give --runtime arena (runtime="arena" in Python)'
-            )
     if budget.runtime != ONNXRUNTIME:
         return None
     overhead = estimate_for(model).session - model.weight_bytes
