@@ -22,7 +22,7 @@ from common import print_header, print_row
 import shapewise as sw
 from shapewise.cli import main
 
-ROUNDS = 3  # at the smaller size, whose time is the noisier
+ROUNDS = 2  # at the smaller size, whose time is the noisier
 SIZES = {"batch": 1, "past": 9, "total": 16}  # any other symbol gets 7
 UNUSED = (
     "torch",
@@ -73,7 +73,7 @@ ARGUMENTS = {
     "compare": "{folder}/model.onnx",
     "report": "-o {folder}/out.html",
     "optimize": "-o {folder}/out.onnx",
-    "optimize --memory": "--memory 10MiB --runtime arena --no-weights --at batch=1,seq=1024 -o {folder}/out.onnx",
+    "optimize --memory": "--memory 10MiB --runtime arena --no-weights --at batch=1,seq=2048 -o {folder}/out.onnx",
     "optimize --target": "--target onnxruntime -o {folder}/out.onnx",
     "optimize --last-token": "--last-token -o {folder}/out.onnx",
     "optimize --skip-padding": "--skip-padding -o {folder}/out.onnx",
@@ -112,7 +112,7 @@ ROWS = {
     "reshape": {graphs.frozen: 4},
     "reshape --rename": {graphs.free: 100},
     "diff": {graphs.decoder: 30, graphs.free: 50, graphs.broadcast: 10},
-    "report": {graphs.decoder: 3, graphs.free: 20, graphs.broadcast: 20},
+    "report": {graphs.decoder: 3, graphs.free: 6, graphs.broadcast: 20},
     "check": {graphs.decoder: 10, graphs.free: 50, graphs.tied: 20, graphs.broadcast: 10},
     "compare": {graphs.decoder: 8, graphs.free: 50, graphs.tied: 20},
     "optimize": {graphs.concats: 300, graphs.decoder: 5},

@@ -136,7 +136,7 @@ def decoder(count):
 def convolutions(count):
     layer = "c{n} = Conv<pads = [1,1,1,1]>(t{n}, w{n}) r{n} = Relu(c{n}) t{m} = Add(r{n}, t{n})"
     body = f"t0 = Conv(x, first) {repeated(layer, count)} y = Conv(t{count}, last)"
-    text = f"(float[batch,1,seq,256] x) => (float[batch,1,seq,256] y) {{ {body} }}"
+    text = f"(float[batch,1,seq,128] x) => (float[batch,1,seq,128] y) {{ {body} }}"
     return parsed(text, first=(16, 1, 1, 1), last=(1, 16, 1, 1), **weights(count, w=(16, 16, 3, 3)))
 
 

@@ -38,6 +38,13 @@ def test_the_findings_are_those_of_each_pin_alone(kinds, monkeypatch):
     assert len(together.defects) >= len(kinds) - kinds.count("width")
 
 
+def test_pins_that_hold_each_other_are_not_called_fixable():
+    inputs = ", ".join(f"float[n{n},4] x{n}" for n in range(4))
+    body = " ".join(f"r{n} = Reshape(x{n}, rows)" for n in range(4))
+    lint = sw.analyze(model(f"({inputs}) => (y) {CONSTANTS} {{ {body} y = Sum(r0, r1, r2, r3) }}")).lint()
+    assert lint.defects and not any(each.fixable for each in lint.defects)
+
+
 def test_batches_that_meet_are_not_added_in_one_edit():
     proto = model("(float[1,4] a, float[1,4] b, float[1,4] c) => (y, z) { s = Add(a, b) y = Neg(s) z = Neg(c) }")
     batches = {name: Freed(1, [(name, 0)]) for name in "abc"}

@@ -14,6 +14,7 @@ from shapewise.analysis.lazy import opset_of
 from shapewise.dims import symbols_of
 from shapewise.dims.expr.atoms import Symbol
 from shapewise.dims.expr.core import atom_of
+from shapewise.dims.solver.conditions import names_in
 from shapewise.errors import ShapewiseError
 from shapewise.graph.records import Node
 from shapewise.infer.provenance import Provenance
@@ -114,6 +115,9 @@ def _shared_out(joint: Freeing, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
     if joint.entries:  # a doubtful constant may stand for any size, wherever it is
         return {}
     pin_of = {name: pin for pin in pins for name, _ in pin}
+    for clause in () if joint.stuck else joint.model.clauses:
+        if len({pin_of[name] for name in names_in(clause) if name in pin_of}) > 1:  # alone, each would pin the other
+            return {}
     shares = {pin: replace(joint, changes=[], stuck=[]) for pin in pins}
 
     def reaching(node: Node) -> set[_Pin]:

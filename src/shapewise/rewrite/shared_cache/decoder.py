@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations
 
 from shapewise.analysis import Roles, SizedModel, model_of
@@ -49,7 +50,7 @@ class Decoder:
         """The size that was the past's length, and becomes its buffer's."""
         return (self.model.shape(past) or ())[LENGTH_AXIS]
 
-    @property
+    @cached_property
     def capacities(self) -> dict[str, Size]:
         """By their symbols' names."""
         return {str(size): size for size in map(self.capacity, self.pairs)}
