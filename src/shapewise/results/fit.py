@@ -198,11 +198,12 @@ class Fit:
             needs = [each for each, need in self.inner.needs if not need.branch and self.solve in each.symbols]
             is_inside = self.at_largest.traced_region is self.inner.traced_region
             return conditions if is_inside and is_empty([larger, *(each.relations for each in needs)]) else []
-        return (
-            conditions
-            if conditions and self.inner.largest(self.solve, _AMPLE, attrgetter("peak_memory")) == self.largest
-            else []
-        )
+        peak = attrgetter("peak_memory")
+        if not conditions or self.inner.fits({self.solve: self.largest + 1}, _AMPLE, peak):
+            return []
+        with suppress(UndecidedError):  # the answer stands without its reason
+            return conditions if self.inner.largest(self.solve, _AMPLE, peak) == self.largest else []
+        return []
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("solve", "fits", "largest", "needed", "runtime_name", "runtime", "in_pieces")
