@@ -44,9 +44,14 @@ def identity(edit: Edit, node: ir.Node) -> ir.Value | None:
 @rule("CommonSubexpression")
 def common_subexpression(edit: Edit, node: ir.Node) -> Replacements | None:
     """Merge two nodes that have the same operator, inputs and attributes."""
-    uses = min((value.uses() for value in node.inputs if value is not None), key=len, default=())
-    if len(uses) < 2 or bodies_of(node):
+    shared = []
+    for value in filter(None, node.inputs):
+        if len(uses := value.uses()) < 2:
+            return None
+        shared.append(uses)
+    if not shared or bodies_of(node):
         return None
+    uses = min(shared, key=len)
     for other in [use.node for use in uses] if len(uses) <= _FEW_USES else _with_same_attributes(edit, node, uses):
         if other is node or other.op_type != node.op_type or not _is_twin(edit, node, other):
             continue

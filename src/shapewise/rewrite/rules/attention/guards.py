@@ -39,7 +39,11 @@ def nonempty_guards(edit: Edit, builder: SizeBuilder, sizes: Sequence[Size], que
     for size in dict.fromkeys(sizes):
         earlier: set[ir.Node] = edit.remembered(("nonempty", size), set())
         ancestors = (value.producer() for value, _ in walk_back(edit, queries, _element_sources))
-        if not isinstance(size, int) and (not earlier or earlier.isdisjoint(ancestors)):
+        if isinstance(size, int):
+            continue
+        if earlier and not earlier.isdisjoint(ancestors):
+            earlier.update(filter(None, [queries.producer()]))  # so that the next layer's search ends here
+        else:
             zeros = edit.add("Expand", edit.store([0], np.float32), builder.vector([size]))
             guard = edit.add_node("Gather", [zeros, 0], {}, name=f"attention needs {size} to be at least 1")
             earlier.add(guard)
