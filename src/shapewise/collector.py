@@ -11,13 +11,18 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For work that keeps nearly all that it allocates. A program that has turned the collector off keeps it off."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # or another thread may turn it on in between, and nobody would do so again
+        gc.disable()
     try:
         yield
     finally:
         if was_on:
             gc.enable()
+
+
+def collect_young() -> None:
+    """Free the cycles that a pause has left so far. The end of the pause would have scanned the same objects."""
+    gc.collect(0)
 
 
 @contextmanager

@@ -1,11 +1,15 @@
 """What survives the optimiser, a new opset, and fixed sizes."""
 
+import weakref
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import shapewise as sw
+from shapewise.rewrite.engine.workspace import Workspace
 
 from support.files import BIG, adder, with_external_data, write
 from support.models import model
@@ -169,3 +173,17 @@ def test_sparse_initializers_survive(opset):
 def test_a_stale_declaration_is_dropped():
     proto = model("(float[N,2] x) => (y) <float[N,9] a, float[N,2] b> { a = Exp(x) b = Sin(a) y = Cos(b) }")
     assert [value.name for value in sw.optimize(proto).model.graph.value_info] == ["b"]
+
+
+def test_a_pass_frees_the_graph_of_the_one_before_it(monkeypatch):
+    graphs, alive, load = [], [], Workspace.__init__
+
+    def loading(self, *arguments, **options):
+        alive.append(sum(each() is not None for each in graphs))
+        graphs.append(weakref.ref(self))
+        load(self, *arguments, **options)
+
+    monkeypatch.setattr(Workspace, "__init__", loading)
+    sw.optimize(Path(__file__).parents[3] / "examples" / "decoder.onnx", last_token=True, target="onnxruntime")
+    assert len(alive) > 1
+    assert not any(alive)

@@ -199,3 +199,40 @@ def test_twins_are_found_among_many_consumers():
     nodes = " ".join(f"a{n} = LeakyRelu<alpha = {n % 10}.5>(x)" for n in range(30))
     text = f"(float[n] x) => (y) {{ {nodes} y = Concat<axis = 0>({', '.join(f'a{n}' for n in range(30))}) }}"
     assert operators(rewritten(text, "CommonSubexpression")) == ["LeakyRelu"] * 10 + ["Concat"]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_twins_are_found_whichever_of_them_changes(order):
+    weights = ", ".join(f"float[2] {name} = {{1, 2}}" for name in order)
+    text = f"(float[2] x) => (y) <{weights}> {{ p = Sub(x, a) q = Sub(x, b) y = Mul(p, q) }}"
+    assert operators(rewritten(text)) == ["Sub", "Mul"]
+
+
+def test_a_weight_that_has_lost_one_of_its_consumers_is_still_merged():
+    result = rewritten(graph("p = Sub(x, w) q = Sub(x, w) r = Mul(p, q) y = Max(r, twin)"))
+    assert [tensor.name for tensor in result.model.graph.initializer] == ["w"]
+
+
+def test_a_dead_node_that_must_stay_keeps_no_others():
+    text = """(float[a,b] x) => (y) <float[1,5] row = {1, 2, 3, 4, 5}> {
+        joined = Concat<axis = 0>(x, row) width = Shape<start = 1>(joined) y = ConstantOfShape(width)
+        holds = Neg(joined) needless = Abs(x) }"""
+    result = rewritten(text, "KnownValue,DeadCode", sizes=[{"a": 2, "b": 5}])
+    assert sorted(operators(result)) == ["Concat", "ConstantOfShape", "Neg"]
+
+
+def test_the_notes_on_a_constant_stay_and_its_declared_shape_is_corrected():
+    proto = model("(float[2] x) => (float[2] y) <float[3] c> { c = Constant<value = float[2] {1, 2}>() y = Sub(x, c) }")
+    proto.graph.value_info[0].doc_string = "the mean"
+    proto.graph.value_info[0].metadata_props.add(key="onnx_light.tag", value="stale")
+    expected = onnx.helper.make_tensor_value_info("c", onnx.TensorProto.FLOAT, [2], doc_string="the mean")
+    assert list(sw.optimize(proto).model.graph.value_info) == [expected]
+
+
+def test_a_small_external_constant_is_brought_inline(tmp_path):
+    proto = model("(float[2,3] x) => (float[3,2] y) { s = Constant<value = int64[2] {3, 2}>() y = Reshape(x, s) }")
+    proto.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(np.array([3, 2], np.int64)))
+    onnx.save(proto, tmp_path / "in.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    sw.optimize(tmp_path / "in.onnx").save(tmp_path / "out.onnx")
+    (target,) = onnx.load(tmp_path / "out.onnx", load_external_data=False).graph.initializer
+    assert not target.external_data

@@ -116,15 +116,16 @@ class Agenda:
         for visit in self._visits.values():
             visit.missed = 0
 
-    def record_change(self, nodes: Iterable[ir.Node], values: Iterable[ir.Value | None]) -> None:
+    def record_change(self, nodes: Sequence[ir.Node], values: Iterable[ir.Value | None]) -> None:
         """These nodes are new or have other inputs, and these values have gained or lost consumers.
 
-        A constant such as 0 does so all the time. That matters only to its last consumer, and to those that read
+        Every input of those nodes counts too, since its other consumers may now have a twin or a sibling to merge with.
+        A constant such as 0 changes all the time. That matters only to its last consumer, and to those that read
         nothing but constants, whose misses are never final.
         """
         self._time += 1
         self._visits.update((node, _Visit(self._time)) for node in nodes)
-        for value in filter(None, values):
+        for value in filter(None, {*values, *(value for node in nodes for value in node.inputs)}):
             if (producer := value.producer()) is not None:
                 self._visits.setdefault(producer, _Visit(self._time)).changed = self._time
             elif value.const_value is None or len(value.uses()) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -197,7 +198,7 @@ class Driver:
             if result is None:
                 return "its own conditions do not hold"
             self._agenda.try_again(rule, node)
-            self._accept(rule, proposal, node, _as_replacements(rule, node, match, result))
+            self._accept_some(rule, proposal, node, _as_replacements(rule, node, match, result))
         except (Mismatch, Undetermined, UndecidedError) as reason:
             return str(reason)
         except LimitError:
@@ -208,6 +209,18 @@ class Driver:
             discard(proposal)
         self.history.append(Rewrite(rule, place))
         return None
+
+    def _accept_some(self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None, proposed: Replacements) -> None:
+        """All or nothing, except for dead code: one node that must stay to enforce a requirement keeps no others."""
+        try:
+            self._accept(rule, proposal, node, proposed)
+        except Refusal:
+            applied = self.applied[rule.name]
+            for old in proposed if node is None and rule.is_built_in and not any(proposed.values()) else ():
+                with suppress(Refusal):
+                    self._accept(rule, proposal, None, {old: None})
+            if self.applied[rule.name] == applied:
+                raise
 
     def _accept(self, rule: RewriteRule, proposal: Proposal, node: ir.Node | None, proposed: Replacements) -> None:
         replacements = {old: new for old, new in proposed.items() if is_progress(proposal, old, new)}
@@ -240,10 +253,8 @@ class Driver:
         if proposal.inlined is not None or is_nonempty_new or self.workspace.all_ones != proposal.all_ones_before:
             self._agenda.forget_misses()
         changed = [*proposal.nodes, *proposal.rewired, *(use.node for old in replacements for use in old.uses())]
-        read = [*replacements.values(), *(value for each in proposal.nodes for value in each.inputs)]
-        read += [value for each in proposal.rewired.values() for value in each.inputs.values()]
         released = remove_unread(proposal, commit(proposal, node, replacements))
-        self._agenda.record_change(changed, [*read, *released])
+        self._agenda.record_change(changed, [*replacements.values(), *released])
 
 
 def _reads_other_values(proposal: Proposal, replacements: Replacements, dead: Iterable[ir.Node]) -> bool:

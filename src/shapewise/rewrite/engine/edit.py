@@ -103,7 +103,8 @@ class Edit:
     @property
     def initializers(self) -> list[ir.Value]:
         """Those of this graph, without the ones that are only waiting to be deleted."""
-        return [each for each in self.graph.initializers.values() if each not in self._workspace.orphans]
+        orphans = self._workspace.orphans
+        return [each for each in self.graph.initializers.values() if each not in orphans or each.uses()]
 
     @property
     def options(self) -> Options:

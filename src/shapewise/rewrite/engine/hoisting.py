@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, helper
 
+from shapewise.io.tensors import is_external
 from shapewise.rewrite.engine.names import graphs_in
 
 _MOST_COMPARED = 1024  # elements; larger duplicates are left to DuplicateInitializer
@@ -14,7 +15,8 @@ _MOST_COMPARED = 1024  # elements; larger duplicates are left to DuplicateInitia
 def hoist_constants(graph: GraphProto) -> int:
     """Turn the graph's plain Constant nodes into initializers, one for each small content. Returns their number.
 
-    The rule itself takes the rest: other forms of Constant, and those that an output or a subgraph names.
+    The rule itself takes the rest: other forms of Constant, those that an output or a subgraph names, and small
+    external ones, which it brings inline, where a runtime's shape inference can read them.
     """
     nodes = graph.node[:]
     if not (constants := {at: node for at, node in enumerate(nodes) if node.op_type == "Constant"}):
@@ -37,14 +39,27 @@ def hoist_constants(graph: GraphProto) -> int:
     for node in nodes:
         if not renamed.keys().isdisjoint(inputs := node.input[:]):
             node.input[:] = [renamed.get(name, name) for name in inputs]
-    hoisted = {*first.values(), *renamed}
-    declared = [value for value in graph.value_info if value.name not in hoisted]  # a declared shape may be wrong
-    del graph.node[:], graph.value_info[:]
+    _drop_declarations(graph, {*first.values(), *renamed})
+    del graph.node[:]
     graph.node.extend(node for at, node in enumerate(nodes) if at not in constants)
-    graph.value_info.extend(declared)
     return len(constants)
+
+
+def _drop_declarations(graph: GraphProto, hoisted: set[str]) -> None:
+    """A declared type may be wrong. A declaration that holds notes stays, with the type of its tensor."""
+    noted = {value.name: value for value in graph.value_info if value.doc_string or value.metadata_props}
+    dropped = set(hoisted)
+    for tensor in graph.initializer if noted else ():
+        if tensor.name in hoisted and tensor.name in noted:
+            noted[tensor.name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+            dropped.remove(tensor.name)
+    declared = [value for value in graph.value_info if value.name not in dropped]
+    del graph.value_info[:]
+    graph.value_info.extend(declared)
 
 
 def _holds_tensor(node: NodeProto) -> bool:
     is_plain = not node.domain and len(node.output) == len(node.attribute) == 1 and not node.input
-    return is_plain and bool(node.output[0]) and node.attribute[0].name == "value" and node.attribute[0].HasField("t")
+    if not (is_plain and node.output[0] and (value := node.attribute[0]).name == "value" and value.HasField("t")):
+        return False
+    return not is_external(value.t) or math.prod(value.t.dims) > _MOST_COMPARED

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+import onnx_ir as ir
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from shapewise.analysis import SizedModel
+from shapewise.collector import collect_young
 from shapewise.graph.build import opsets_of
 from shapewise.graph.metadata import subgraphs
 from shapewise.io.source import Source
@@ -23,6 +25,7 @@ _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be a
 
 def prepared(model: SizedModel) -> Source:
     """A copy that onnx_ir can hold without loss. Only the model's source is read, so a lazy analysis stays lazy."""
+    collect_young()  # an earlier pass's graph, with its copies of the inline weights
     proto = plain_copy(model.source.proto)
     _copy_captured_outputs(proto)
     _protect_side_tensors(proto)
@@ -108,9 +111,14 @@ def _tidy(workspace: Workspace) -> None:
     for node in (node for graph in workspace.graphs() for node in graph):
         if node.domain not in workspace.domains:  # a runtime takes a domain that is used but not imported as the newest
             workspace.model.opset_imports.setdefault(node.domain, 1)
-        for entries in (node.metadata_props, *(value.metadata_props for value in node.outputs)):
-            for key in [key for key in entries if key.startswith(_STALE_KEYS)]:
-                del entries[key]
+        _drop_stale_notes((node, *node.outputs))
+    _drop_stale_notes(workspace.model.graph.initializers.values())  # some were the outputs of Constants
+
+
+def _drop_stale_notes(holders: Iterable[ir.Node | ir.Value]) -> None:
+    for entries in (each.metadata_props for each in holders):
+        for key in [key for key in entries if key.startswith(_STALE_KEYS)]:
+            del entries[key]
 
 
 def _restore_annotations(graph: GraphProto, original: GraphProto) -> None:
