@@ -1,5 +1,7 @@
 """Sizing the example decoder: 2 layers of width 32 with 4 heads, and 256 tokens, by hand arithmetic."""
 
+import numpy as np
+import onnx
 import pytest
 
 import shapewise as sw
@@ -18,6 +20,22 @@ def test_the_cache_and_the_limit_come_from_the_graph():
     assert (llm.cache_bytes_per_token, llm.cache_bytes, llm.context_limit) == (ROW, 300 * ROW, 512)
     assert llm.decode.flops == 2 * 3 * (TOKEN + HEAD + 100 * PAIR)
     assert llm.prefill.flops == 2 * 3 * (100 * (TOKEN + 50 * PAIR) + HEAD)
+
+
+def test_a_head_of_two_products_runs_only_for_the_last_token():
+    model = onnx.load(DECODER)
+    (head,) = (node for node in model.graph.node if "logits" in node.output)
+    head.output[0] = "main"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((32, 256), np.float32), "second"))
+    model.graph.node.append(onnx.helper.make_node("MatMul", [head.input[0], "second"], ["added"]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["main", "added"], ["logits"]))
+    assert sw.analyze(model).llm(context=100).prefill.flops == 2 * (100 * (TOKEN + 50 * PAIR) + 2 * HEAD)
+
+
+def test_a_quantised_graph_may_use_the_rate_for_integers():
+    quantised = sw.optimize(DECODER, quantize="int8").model
+    prefill = sw.analyze(quantised).llm(context=100, device="1TFLOPS,1000TB/s,int8=4TOPS").prefill
+    assert prefill.seconds == pytest.approx(prefill.flops / 4e12)
 
 
 def test_the_largest_sizes_fit_and_the_next_do_not():

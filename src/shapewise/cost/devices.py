@@ -55,7 +55,7 @@ def _card(name: str, mebibytes: int, bandwidth: float, half: float, **rates: flo
 
 # Memory as the driver reports it, GB/s, and dense rates in TFLOP/s. docs/cost.md gives the source of each figure.
 PRESETS = {
-    "t4": _card("NVIDIA T4", 15_360, 320, 65),
+    "t4": _card("NVIDIA T4", 15_360, 320, 65, int8=130),
     "v100": _card("NVIDIA V100 SXM", 16_160, 900, 125),
     "a100-40gb": _card("NVIDIA A100 40GB SXM", 40_960, 1555, 312, int8=624),
     "a100": _card("NVIDIA A100 80GB SXM", 81_920, 2039, 312, int8=624),
@@ -176,7 +176,8 @@ def _plain_device(text: str) -> Device:
         if is_plausible and compute.unit != "b" and bandwidth.unit != "f":
             return Device("the given device", float(compute.value()), float(bandwidth.value()))
     fault = "is no device" if has_rates(text) else "does not say how fast the device is, which a time needs"
-    raise UsageError(f"{text!r} {fault}: give two rates (100TFLOPS,2TB/s), local, or {', '.join(PRESETS)}")
+    described = "two rates, with or without the memory (100TFLOPS,2TB/s,memory=48GB)"
+    raise UsageError(f"{text!r} {fault}: give {described}, local, or {', '.join(PRESETS)}")
 
 
 def _squeezed(name: str) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
+from itertools import islice
 from typing import NamedTuple, TypeGuard
 
 from shapewise.analysis import SizedModel
+from shapewise.cost.devices import kind_of
 from shapewise.cost.weights import is_constant
-from shapewise.dims import Size, product
+from shapewise.dims import Size, product, total
 from shapewise.graph.records import Node
 from shapewise.opkit.tensor import Tensor
 
@@ -34,7 +36,7 @@ class Products:
         self._makers = {name: node for node in nodes for name in node.outputs}
         sheet, figure = model.derivation.work, cache(model.figure)
         self._macs = {node: figure(work[0]) for node, work in zip(nodes, sheet.by_node) if not sheet.is_load_time(node)}
-        self.head = next(self._nearest([model.roles.logits] if model.roles.logits else []), None)
+        self._heads = self._making(model.roles.logits) if model.roles.logits else []
         self.by_node = {each.node: each for each in self._weighted()}
 
     def __iter__(self) -> Iterator[Product]:
@@ -42,7 +44,22 @@ class Products:
 
     @property
     def head_macs(self) -> Size:
-        return self._macs[self.head] if self.head else 0
+        return total([self._macs[node] for node in self._heads])
+
+    @cached_property
+    def narrow_types(self) -> set[str]:
+        """The types below 16 bits in which the graph stores their weights, by the names of a device's rates."""
+        facts = self._model.trace.facts
+        return {kind_of(facts[name].dtype) for each in self for name in each.weights} - {"float16", "float32"}
+
+    def _making(self, logits: str) -> list[Node]:
+        """The head is a sum of several products where it has an adapter, or outlier channels that stay in float."""
+
+        def width(name: str) -> tuple[Size, ...]:
+            return tuple(self._model.walked(name).dims or ())[-1:]
+
+        summed = list(self._nearest([logits], lambda name: width(name) == width(logits)))
+        return summed or list(islice(self._nearest([logits]), 1))
 
     def _weighted(self) -> Iterator[Product]:
         model = self._model
@@ -58,7 +75,7 @@ class Products:
                 inner, outer = (x.shape[-1] if _has_axes(x) else 0 for x in (rows, step.outputs[0]))
                 count, weights = max(map(int, stored.values())), tuple(self._stored_behind(stored))
                 whole = self._whole(max(stored, key=lambda name: int(stored[name])), count)
-                yield Product(node, self._macs[node], count, weights, inner, outer, node is self.head, whole)
+                yield Product(node, self._macs[node], count, weights, inner, outer, node in self._heads, whole)
 
     def _whole(self, name: str, count: int) -> tuple[str, int]:
         """The whole tensor behind a weight, and its parameters: a traced model slices experts out of a stack."""
@@ -76,10 +93,10 @@ class Products:
             else:
                 pending += self._makers[name].reads
 
-    def _nearest(self, names: Iterable[str]) -> Iterator[Node]:
+    def _nearest(self, names: Iterable[str], is_passable: Callable[[str], bool] = bool) -> Iterator[Node]:
         """The last nodes with MACs on the ways to these tensors, the nearest first."""
         pending, seen = list(names), set[Node]()
-        for node in (self._makers[name] for name in pending if name in self._makers):
+        for node in (self._makers[name] for name in pending if name in self._makers and is_passable(name)):
             if node not in seen and node in self._macs and node.op_type not in _SIZES_ONLY:
                 seen.add(node)
                 if self._macs[node] != 0:

@@ -289,7 +289,7 @@ class Llm:
     def _phase(self, flops: int, traffic: int, at_least: float = 0) -> Phase:
         if (device := self.serving.device) is None:
             return Phase(flops, traffic)
-        stored = self.storage.narrow_types if self.storage else ()
+        stored = self.storage.narrow_types if self.storage else self.decoder.products.narrow_types
         kinds = [kind_of(self._own_type), *([self.serving.weights.name] if self.serving.weights else stored)]
         computing = flops / max(map(device.rate_for, kinds)) / self.devices
         moving = traffic / device.bytes_per_second / self.devices
