@@ -80,11 +80,14 @@ def load_any(model: object, inputs: object = None) -> Source:
     return read_program(program)
 
 
-def checkpoint_at(model: object) -> Location | None:
-    """None for anything but a checkpoint's folder, its config.json or its address on the hub."""
+def checkpoint_at(model: object, extra: str = "transformers") -> Location | None:
+    """None for anything but a checkpoint's folder, its config.json or its address on the hub.
+
+    `extra` has all that the caller needs for a checkpoint, and is named if the hub's client is missing.
+    """
     if is_hub_address(model):
         with importing():  # the hub's client
-            address = HubAddress.parse(str(model))
+            address = HubAddress.parse(str(model), extra)
             fetched = address.fetch_configuration()
         if fetched is None:
             return None

@@ -39,7 +39,7 @@ def compare(
         raise UsageError("at and inputs are mappings, such as {'batch': 1} and {'x': array}")
     tolerance = read_tolerance(tolerance)
     models, given = {"A": a, "B": b}, {name: _without_torch(value) for name, value in (inputs or {}).items()}
-    checkpoints = {letter: found for letter, each in models.items() if (found := checkpoint_at(each))}
+    checkpoints = {letter: found for letter, each in models.items() if (found := checkpoint_at(each, "export"))}
     import_extra("onnxruntime", "export" if checkpoints else "check")
     in_torch = {*checkpoints, *(letter for letter, each in models.items() if _is_module(each))}
     in_onnx = {letter: _onnx_side(letter, each) for letter, each in models.items() if letter not in in_torch}

@@ -184,7 +184,7 @@ def _opened(request: ExportRequest) -> tuple[Exportable, Loading]:
         if request.part:
             raise UsageError("a part goes with a transformers encoder-decoder, and without `inputs`")
         return CalledModule(model, request.inputs), Loading(type(model).__name__)
-    if (location := checkpoint_at(model)) is None:
+    if (location := checkpoint_at(model, "export")) is None:
         raise ModelError(
             f"cannot export {model!r:.200}: give an nn.Module, a folder with config.json, or hf://owner/repo"
         )

@@ -26,6 +26,11 @@ def is_hub_address(model: object) -> bool:
     return isinstance(model, str) and _ADDRESS.match(model) is not None
 
 
+def names_onnx_file(address: str) -> bool:
+    """What can be told without the client, which may not be installed."""
+    return ".onnx" in address.lower()
+
+
 def hub_endpoint() -> str:
     """The server that the client is set to ask."""
     return str(import_extra("huggingface_hub.constants", "hub").ENDPOINT)
@@ -39,10 +44,10 @@ class HubAddress:
     kind: str = "model"  # or dataset, or space
 
     @staticmethod
-    def parse(text: str) -> HubAddress:
+    def parse(text: str, checkpoint_extra: str = "transformers") -> HubAddress:
         """What the hub's client reads: an hf:// address, or that of a web page."""
         # A checkpoint needs more than the client, and one installation should be enough.
-        extra = "hub" if ".onnx" in text.lower() else "transformers"
+        extra = "hub" if names_onnx_file(text) else checkpoint_extra
         hub, errors = (import_extra(name, extra) for name in ("huggingface_hub.utils", "huggingface_hub.errors"))
         uri = text.strip()
         if uri.lower().startswith(SCHEME):  # people also paste the end of a web address after the scheme

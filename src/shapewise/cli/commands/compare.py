@@ -51,7 +51,7 @@ def _read(path: str, options: argparse.Namespace) -> shapewise.Analysis | str:
     """The path itself for a checkpoint, or where the model runs at no size. The comparison then shows where."""
     from shapewise.analysis.loading import checkpoint_at
 
-    if checkpoint_at(path):
+    if checkpoint_at(path, "export"):
         return path
     try:
         return analysed(path, options)

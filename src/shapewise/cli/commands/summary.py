@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
 from shapewise.cli.options import add_device, add_model
 from shapewise.cli.output import print_json, printed_page
 from shapewise.cli.roles import analysed
 from shapewise.cli.training import add_training_options, device_to_time, note_lack_of_time
 from shapewise.cli.what_if import add_what_if_options, with_what_ifs
+from shapewise.errors import MissingExtraError
 from shapewise.render.text import safe
+
+if TYPE_CHECKING:
+    from shapewise.io.hub import HubAddress
 
 _LATENCY_ROWS = 3
 
@@ -24,11 +29,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from shapewise.cli.sizes import at_given_sizes
-    from shapewise.io.hub import HubAddress, is_hub_address
+    from shapewise.io.hub import is_hub_address
     from shapewise.render.summary import draw_summary
 
     listed: dict[str, object] = {}
-    if is_hub_address(options.model) and (address := HubAddress.parse(options.model)).is_folder:
+    if is_hub_address(options.model) and (address := _address(options.model)).is_folder:
         if address.holds_models() or address.configuration() is None:
             return _list_models(address.models(), options)
         listed = {"models": []}
@@ -49,6 +54,18 @@ def run(options: argparse.Namespace) -> int:
             else:
                 note_lack_of_time(page, options)
     return 0
+
+
+def _address(text: str) -> HubAddress:
+    from shapewise.io.hub import HubAddress, names_onnx_file
+
+    try:
+        return HubAddress.parse(text, checkpoint_extra="hub")
+    except MissingExtraError as error:
+        if names_onnx_file(text):
+            raise
+        # Only the client could tell which of the two a repository holds.
+        raise MissingExtraError(f"{error}. That lists ONNX files; a checkpoint needs the transformers extra") from error
 
 
 def _list_models(addresses: list[str], options: argparse.Namespace) -> int:
