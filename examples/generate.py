@@ -20,7 +20,10 @@ TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 def generate(path, prompt, count):
     """Yields the likeliest `count` tokens after those of the prompt."""
     session = onnxruntime.InferenceSession(path)
-    shared = json.loads(session.get_modelmeta().custom_metadata_map["shapewise.shared_cache"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    if "shapewise.shared_cache" not in metadata:
+        raise SystemExit(f"{path} has no shared cache: make it with --target onnxruntime --shared-cache")
+    shared = json.loads(metadata["shapewise.shared_cache"])
     inputs, logits = {each.name: each for each in session.get_inputs()}, session.get_outputs()[0].name
 
     # Each past and its present are bound once, to one buffer with room for the whole text. It needs no clearing.
