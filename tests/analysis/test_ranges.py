@@ -324,3 +324,13 @@ def test_a_pool_whose_same_padding_may_be_negative_leaves_a_range_unproved(strid
     onnx.save(pool, path := tmp_path / "pool.onnx")
     shown = run(path, "--at", "n=5..8").out
     assert ("Every size in the range runs" in shown) == is_proved == ("may still refuse" not in shown)
+
+
+def test_a_peak_with_too_many_candidates_is_not_searched_for(monkeypatch):
+    step = "s{n} = ReduceSum<keepdims=0>(t{n}, one) k{n} = Less(s{n}, far) t{m} = Compress<axis=0>(t{n}, k{n})"
+    body = " ".join(step.format(n=n, m=n + 1) for n in range(6))
+    proto = model(f"(float[n,4] t0) => (t6) <int64[1] one = {{1}}, float far = {{9}}> {{ {body} }}")
+    monkeypatch.setattr("shapewise.memory.peak._MOST_RIVALS", 2)
+    monkeypatch.setattr("shapewise.analysis.ranges.greatest._searched", lambda *_: pytest.fail("it searched"))
+    # The input has 64 rows of 16 bytes, and their sums 4 bytes each.
+    assert str(sw.analyze(proto).at(n=range(1, 65)).peak_memory) == "unknown_bytes_peak+1280"

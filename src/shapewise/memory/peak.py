@@ -51,6 +51,10 @@ class Peak:
         """The nodes at which the peak may fall."""
         return self._rivals[0]
 
+    def is_cut_short(self, peak: Size) -> bool:
+        """Whether this figure has the placeholder for moments that were too many for a formula."""
+        return symbols_of(_UNKNOWN) <= symbols_of(peak) and not self._rivals[1]
+
     def peak_at(self, figure: Callable[[Size], Size]) -> Size:
         """The peak with sizes put in. It is then exact, even where there were too many candidates for a formula."""
         if not self._rivals[1] and (live := self._live_at(figure)) is not None:

@@ -108,6 +108,9 @@ class RangedModel(SizedModel):
         return lambda point: remembered(self._cover.at(point))
 
     def _greatest(self, formula: Size, piece: Piece, value_at: Callable[[Point], Size]) -> Worst:
+        at_top = value_at(top := top_of(piece.box))
+        if known_part(at_top) != at_top and self._cover.at(top).derivation.profile.is_cut_short(at_top):
+            return Worst(at_top, top)  # it is one moment of many beside a placeholder, which no search could settle
         return greatest(formula, piece.box, value_at, self._cover.walks, self._cover.has_tried(piece.box))
 
     def at_worst(self, figure: Callable[[SizedModel], Size]) -> SizedModel:
