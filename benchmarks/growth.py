@@ -48,6 +48,18 @@ TITLES = {
     graphs.pinned: "symbols pinned by a Reshape",
     graphs.widths: "symbols pinned by a weight",
     graphs.batches: "symbols pinned to a batch of 1",
+    graphs.pins_concatenated: "pinned tensors, concatenated along the pinned axis",
+    graphs.pins_abreast: "pinned tensors, concatenated along another axis",
+    graphs.pins_summed: "pinned tensors in one Sum",
+    graphs.pins_added: "pinned tensors in chained Adds",
+    graphs.batches_concatenated: "pinned batches of 1, concatenated",
+    graphs.batches_summed: "pinned batches of 1 in one Sum",
+    graphs.batches_added: "pinned batches of 1 in chained Adds",
+    graphs.doubtful: "pinned tensors, each with a doubt",
+    graphs.doubtful_sum: "pinned tensors in one Sum, each with a doubt",
+    graphs.doubtful_lengths: "pinned tensors of different lengths, each with a doubt",
+    graphs.batches_abreast: "pinned batches of 1, concatenated along another axis",
+    graphs.pinned_cache: "pinned tensors of a KV cache",
     graphs.multiples: "symbols that are multiples of 3",
     graphs.tied: "symbols that must be equal",
     graphs.summed: "symbols in one sum",
@@ -66,6 +78,8 @@ ARGUMENTS = {
     "show": "--shapes --tags --reuse --release",
     "annotate": "--tags --reuse --cost -o {folder}/out.onnx",
     "lint --fix": "--fix -o {folder}/out.onnx",
+    "lint --fix --keep all": "--fix --keep all -o {folder}/out.onnx",
+    "lint --fix, refused": "--fix -o {folder}/out.onnx",
     "why": "y",
     "reshape": "--input input_ids=batch,seq --input attention_mask=batch,seq -o {folder}/out.onnx",
     "reshape --rename": "--rename {first}=renamed -o {folder}/out.onnx",
@@ -74,6 +88,8 @@ ARGUMENTS = {
     "report": "-o {folder}/out.html",
     "optimize": "-o {folder}/out.onnx",
     "optimize --memory": "--memory 10MiB --runtime arena --no-weights --at batch=1,seq=2048 -o {folder}/out.onnx",
+    "optimize --memory, refused": "--memory 100KiB --runtime arena --no-weights "
+    "--at batch=1,seq=1024,past=0,total=1024 -o {folder}/out.onnx",
     "optimize --target": "--target onnxruntime -o {folder}/out.onnx",
     "optimize --last-token": "--last-token -o {folder}/out.onnx",
     "optimize --skip-padding": "--skip-padding -o {folder}/out.onnx",
@@ -81,6 +97,21 @@ ARGUMENTS = {
     "optimize --shared-cache": "--target onnxruntime --shared-cache -o {folder}/out.onnx",
     "optimize --verify": "--verify -o {folder}/out.onnx",
 }
+
+MEETING = (
+    graphs.pins_concatenated,
+    graphs.pins_abreast,
+    graphs.pins_summed,
+    graphs.pins_added,
+    graphs.batches_concatenated,
+    graphs.batches_summed,
+    graphs.batches_added,
+    graphs.batches_abreast,
+    graphs.doubtful,
+    graphs.doubtful_sum,
+    graphs.doubtful_lengths,
+    graphs.pinned_cache,
+)
 
 # For each command, the smaller size of each graph that it runs on.
 ROWS = {
@@ -106,8 +137,19 @@ ROWS = {
     "fit --at a..b": {graphs.decoder: 3, graphs.free: 15},
     "show": {graphs.decoder: 30, graphs.free: 200},
     "annotate": {graphs.decoder: 30, graphs.tied: 50},
-    "lint": {graphs.baked: 4, graphs.pinned: 4, graphs.widths: 10, graphs.batches: 4, graphs.multiples: 10},
-    "lint --fix": {graphs.baked: 3, graphs.pinned: 10, graphs.batches: 4},
+    "lint": {
+        graphs.baked: 4,
+        graphs.pinned: 4,
+        graphs.widths: 10,
+        graphs.batches: 4,
+        graphs.multiples: 10,
+        **dict.fromkeys(MEETING, 4),
+    },
+    "lint --fix": {graphs.baked: 3, graphs.pinned: 10, graphs.batches: 4, graphs.pins_concatenated: 4},
+    "lint --fix --keep all": {graphs.doubtful: 4, graphs.doubtful_lengths: 4, graphs.batches_abreast: 4},
+    "lint --fix, refused": dict.fromkeys(
+        [graphs.pins_summed, graphs.pins_added, graphs.batches_summed, graphs.doubtful, graphs.pinned_cache], 4
+    ),
     "why": {graphs.chain: 200, graphs.tied: 50},
     "reshape": {graphs.frozen: 4},
     "reshape --rename": {graphs.free: 100},
@@ -117,6 +159,7 @@ ROWS = {
     "compare": {graphs.decoder: 8, graphs.free: 50, graphs.tied: 20},
     "optimize": {graphs.concats: 300, graphs.decoder: 5},
     "optimize --memory": {graphs.encoder: 3, graphs.convolutions: 8},
+    "optimize --memory, refused": {graphs.decoder: 3},
     "optimize --target": {graphs.encoder: 3},
     "optimize --last-token": {graphs.decoder: 3},
     "optimize --skip-padding": {graphs.encoder: 3},
@@ -135,19 +178,20 @@ def words_for(command, make, count, folder):
     return [command.split()[0], path, *(word.format(**names).rstrip(",") for word in arguments.split())]
 
 
-def seconds_of(words):
+def seconds_of(words, is_refused):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
         start = time.process_time()
         status = main(words)
         seconds = time.process_time() - start
-    if status > (words[0] == "lint") or "error:" in errors.getvalue():  # lint's 1 says that it found a defect
+    has_failed = status > (words[0] == "lint") or "error:" in errors.getvalue()  # lint's 1 says that it found a defect
+    if has_failed != is_refused:
         raise RuntimeError(f"{' '.join(words):.200}: {errors.getvalue()}")
     return seconds
 
 
-def seconds_when_warm(tiny, words):
-    seconds_of(tiny)  # for what a command sets up on first use
-    return seconds_of(words)
+def seconds_when_warm(tiny, words, is_refused):
+    seconds_of(tiny, is_refused)  # for what a command sets up on first use
+    return seconds_of(words, is_refused)
 
 
 def in_child(function, *arguments):
@@ -159,7 +203,7 @@ def in_child(function, *arguments):
 def least_seconds(command, make, count, rounds):
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         tiny, words = in_child(words_for, command, make, 2, first), in_child(words_for, command, make, count, second)
-        return min(in_child(seconds_when_warm, tiny, words) for _ in range(rounds))
+        return min(in_child(seconds_when_warm, tiny, words, command.endswith("refused")) for _ in range(rounds))
 
 
 def import_everything():

@@ -169,6 +169,76 @@ def batches(count):
     return _side_by_side(count, "r{n} = Reshape(x{n}, to) y{n} = Tanh(r{n})", "<int64[2] to = {1, 4}>")
 
 
+def _pins_joined(count, rows, join):
+    body = f"{repeated('r{n} = Reshape(x{n}, to)', count)} {join}"
+    return parsed(
+        f"({listed('float[n{n},4] x{n}', count)}) => (float[?,?] y) <int64[2] to = {{{rows}, 4}}> {{ {body} }}"
+    )
+
+
+def pins_concatenated(count, rows=7, axis=0):
+    return _pins_joined(count, rows, f"y = Concat<axis = {axis}>({listed('r{n}', count)})")
+
+
+def pins_abreast(count):
+    return pins_concatenated(count, axis=1)
+
+
+def pins_summed(count, rows=7):
+    return _pins_joined(count, rows, f"y = Sum({listed('r{n}', count)})")
+
+
+def pins_added(count, rows=7):
+    adds = repeated("t{m} = Add(t{n}, r{m})", count - 1).replace("t0", "r0")
+    return _pins_joined(count, rows, f"{adds} y = Neg(t{count - 1})")
+
+
+def batches_concatenated(count):
+    return pins_concatenated(count, rows=1)
+
+
+def batches_summed(count):
+    return pins_summed(count, rows=1)
+
+
+def batches_added(count):
+    return pins_added(count, rows=1)
+
+
+def doubtful(count):
+    """Beside each pinned tensor stands a constant that may or may not be its length."""
+    body = "r{n} = Reshape(x{n}, to) z{n} = ConstantOfShape(to) y{n} = Concat<axis = 0>(r{n}, z{n})"
+    return _side_by_side(count, body, "<int64[2] to = {7, 4}>")
+
+
+def doubtful_sum(count):
+    """Each pinned tensor is divided by a number that may be its length, and then all are summed."""
+    quotients = repeated("q{n} = Div(r{n}, seven)", count)
+    return _pins_joined(count, 7, f"seven = Constant<value_float = 7.0>() {quotients} y = Sum({listed('q{n}', count)})")
+
+
+def doubtful_lengths(count):
+    """As `doubtful`, with another length for each symbol."""
+    body = "r{n} = Reshape(x{n}, to{n}) z{n} = ConstantOfShape(to{n}) y{n} = Concat<axis = 0>(r{n}, z{n})"
+    return _side_by_side(count, body, f"<{', '.join(f'int64[2] to{n} = {{{n + 7}, 4}}' for n in range(count))}>")
+
+
+def batches_abreast(count):
+    return pins_concatenated(count, rows=1, axis=1)
+
+
+def pinned_cache(count):
+    """A decoder whose KV cache has `count` tensors. Each has its own length, which a Reshape pins."""
+    layers = count // 2
+    pasts = listed("float[1,2,pk{n},16] past_k{n}, float[1,2,pv{n},16] past_v{n}", layers)
+    presents = listed("float[1,2,?,16] keys{n}, float[1,2,?,16] values{n}", layers)
+    pins = " old_k{n} = Reshape(past_k{n}, kept)  old_v{n} = Reshape(past_v{n}, kept)"
+    layer = _HEADS + pins + _CACHE.replace("past_", "old_") + _REST
+    body = f"kept = Constant<value_ints = [1,2,7,16]>() bias = Where(real, zero, lowest) {repeated(layer, layers)}"
+    inputs = f"int64[1,seq] input_ids, int64[1,total] attention_mask, {pasts}"
+    return _transformer(layers, f"({inputs}) => (float[1,seq,64] y, {presents})", body)
+
+
 def multiples(count):
     """Each symbol must be a multiple of 3."""
     return _side_by_side(count, "r{n} = Reshape(x{n}, to) y{n} = Tanh(r{n})", "<int64[2] to = {-1, 12}>")

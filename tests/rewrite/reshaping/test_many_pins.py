@@ -5,8 +5,9 @@ import onnxruntime
 import pytest
 
 import shapewise as sw
-from shapewise.rewrite.reshaping import freeing, trials
+from shapewise.rewrite.reshaping import freeing
 from shapewise.rewrite.reshaping.request import Freed, batches_apart
+from shapewise.rewrite.reshaping.trying import trials
 
 from support.models import model
 
@@ -38,6 +39,45 @@ def test_the_findings_are_those_of_each_pin_alone(kinds, monkeypatch):
     assert len(together.defects) >= len(kinds) - kinds.count("width")
 
 
+STEPS = {
+    "plain": "r{n} = Reshape(x{n}, rows)",
+    "divided": "q{n} = Reshape(x{n}, rows) s{n} = Constant<value_float = 7.0>() r{n} = Div(q{n}, s{n})",
+    "batch": "r{n} = Reshape(x{n}, row)",
+}
+
+
+def joined(step, join, count):
+    inputs = ", ".join(f"float[n{n},4] x{n}" for n in range(count))
+    body = " ".join(STEPS[step].format(n=n) for n in range(count))
+    return model(f"({inputs}) => (y) {CONSTANTS} {{ {body} y = {join}({', '.join(f'r{n}' for n in range(count))}) }}")
+
+
+@pytest.fixture
+def trials_made(monkeypatch):
+    calls, original = [], freeing.freeing
+    monkeypatch.setattr(freeing, "freeing", lambda *arguments: calls.append(None) or original(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("join", ["Sum", "Concat<axis=0>", "Concat<axis=1>"])
+@pytest.mark.parametrize("step", STEPS)
+def test_pins_that_meet_get_their_own_findings_from_a_few_trials(step, join, trials_made, monkeypatch):
+    together = sw.analyze(joined(step, join, 5)).lint()
+    assert len(trials_made) <= 2
+    trials_made.clear()
+    monkeypatch.setattr(trials, "_MOST_ALONE", 5)
+    assert together.to_dict() == sw.analyze(joined(step, join, 5)).lint().to_dict()
+    assert len(trials_made) == 5
+
+
+def test_pins_whose_doubts_are_all_kept_are_repaired_together(trials_made):
+    result = sw.repair(joined("divided", "Concat<axis=0>", 6), keep="all")
+    feeds = {f"x{n}": np.full((n + 1, 4), 14, np.float32) for n in range(6)}
+    (y,) = onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, feeds)
+    assert y.tolist() == [[2] * 4] * 21
+    assert len(trials_made) <= 2  # one trial, and the repair
+
+
 def test_pins_that_hold_each_other_are_not_called_fixable():
     inputs = ", ".join(f"float[n{n},4] x{n}" for n in range(4))
     body = " ".join(f"r{n} = Reshape(x{n}, rows)" for n in range(4))
@@ -52,11 +92,9 @@ def test_batches_that_meet_are_not_added_in_one_edit():
     assert {name: [node.outputs[0] for node in nodes] for name, nodes in apart.items()} == {"c": ["z"]}
 
 
-def test_the_model_is_rewritten_twice_for_any_number_of_pins(monkeypatch):
-    calls, original = [], freeing.freeing
-    monkeypatch.setattr(freeing, "freeing", lambda *arguments: calls.append(None) or original(*arguments))
+def test_the_model_is_rewritten_twice_for_any_number_of_pins(trials_made):
     lint = sw.analyze(pinned(["baked", "width"] * 6)).lint()
-    assert (len(calls), [each.fixable for each in lint.defects], len(lint.notes)) == (2, [True] * 6, 6)
+    assert (len(trials_made), [each.fixable for each in lint.defects], len(lint.notes)) == (2, [True] * 6, 6)
 
 
 @pytest.mark.parametrize("kind", ["baked", "batch"])

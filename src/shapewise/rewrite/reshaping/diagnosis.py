@@ -25,7 +25,7 @@ from shapewise.rewrite.reshaping.exported import LARGE, old_sizes
 from shapewise.rewrite.reshaping.pins import pinning_parts
 from shapewise.rewrite.reshaping.repairs import Change, Stuck, is_layer
 from shapewise.rewrite.reshaping.request import Freed
-from shapewise.rewrite.reshaping.trials import Trials, freed_in
+from shapewise.rewrite.reshaping.trying.trials import Trials, freed_in
 
 if TYPE_CHECKING:
     from shapewise.rewrite.reshaping.freeing import Freeing

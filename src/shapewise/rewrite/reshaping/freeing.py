@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shapewise.analysis import SizedModel
 from shapewise.analysis.flow import Flow
 from shapewise.cost.load_time import fixed_tensors
-from shapewise.dims import symbol, symbols_of
+from shapewise.dims import Size, symbol, symbols_of
 from shapewise.errors import Doubt, ShapeError
 from shapewise.graph.records import Node
 from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.reshaping.batching import SHARE_A_RANGE, Batcher, NoRule
 from shapewise.rewrite.reshaping.doubts import Choices, Entry, still_open
-from shapewise.rewrite.reshaping.lengths import Follower, editor_freeing, followed, sizes_in
+from shapewise.rewrite.reshaping.lengths import Follower, Part, editor_freeing, followed, sizes_in
 from shapewise.rewrite.reshaping.opaque import graphs_inside
 from shapewise.rewrite.reshaping.pins import obstacles_in
 from shapewise.rewrite.reshaping.repairs import Change, Stuck
@@ -33,11 +33,17 @@ class Freeing:
     entries: list[Entry] = field(default_factory=list)  # the doubts, open or settled
     notes: list[str] = field(default_factory=list)
     rows: dict[str, dict[str, int]] = field(default_factory=dict)  # by batch, its axis in each output that has it
-    reaching: dict[Node, set[str]] = field(default_factory=dict)  # the new symbols at a changed or stuck node
+    reaching: dict[Node, set[str]] = field(default_factory=dict)  # the new symbols at each node
+    olds: dict[Size, int] = field(default_factory=dict)  # the sizes that now vary, each with its old value
+    asking: set[Node] = field(default_factory=set)  # the nodes with a constant that a probe or a doubt asks about
 
     @property
     def doubts(self) -> list[Doubt]:
         return still_open(self.entries)
+
+    def old_sizes_of(self, names: Collection[str]) -> frozenset[int]:
+        """The old values of the sizes that vary with these symbols."""
+        return frozenset(old for size, old in self.olds.items() if not symbols_of(size).isdisjoint(names))
 
 
 def freeing(model: SizedModel, freed: Mapping[str, Freed], choices: Choices) -> Freeing:
@@ -64,11 +70,11 @@ def open_branches(model: SizedModel, freed: Mapping[str, Freed]) -> tuple[list[N
     """The Ifs whose branch is known at the old sizes but not at the new, and whether all bodies can stay."""
     if not (lengths := lengths_of(freed)):
         return [], False
-    follower = followed(model, _flow(model), lengths, Choices())
+    follower = followed(model, flow_of(model), lengths, Choices())
     return follower.branches, not follower.stuck
 
 
-def _flow(model: SizedModel) -> Flow:
+def flow_of(model: SizedModel) -> Flow:
     """An input's stored default counts as a constant, since it may have been made for the old sizes too."""
     flow = Flow(model.trace)
     flow.fixed = fixed_tensors(model.trace, model.inputs)
@@ -76,27 +82,36 @@ def _flow(model: SizedModel) -> Flow:
 
 
 def _free_lengths(result: Freeing, lengths: Mapping[str, Freed], choices: Choices) -> None:
-    follower = followed(result.model, flow := _flow(result.model), lengths, choices)
-    batches = {name for name, each in lengths.items() if each.counts_rows(name)}
+    follower = follow_lengths(result, flow := flow_of(result.model), lengths, choices)
     for node in flow.nodes:
+        facts = (follower.facts[name] for name in (*node.reads, *node.outputs) if name in follower.facts)
+        result.reaching[node] = {name for fact in facts for size in sizes_in(fact) for name in symbols_of(size)}
+    if not result.stuck:
+        result.model = follower.editor.finish()
+    result.entries = live_entries(follower, result.model.trace.graph.live_nodes())
+
+
+def follow_lengths(
+    result: Freeing, flow: Flow, lengths: Mapping[str, Freed], choices: Choices, part: Part | None = None
+) -> Follower:
+    """Walk the model, and put the changes and the stuck nodes in `result`. The edit is left unfinished."""
+    follower = followed(result.model, flow, lengths, choices, part)
+    batches = {name for name, each in lengths.items() if each.counts_rows(name)}
+    for node in follower.reached if batches else ():
         inside = (each.op_type for graph in graphs_inside(node) for each in graph.node)
         sizes = (size for name in node.reads for size in follower.facts[name].dims or ())
         if not {node.op_type, *inside}.isdisjoint(SHARE_A_RANGE) and any(symbols_of(x) & batches for x in sizes):
             follower.doubts.follows(node, "quantises all rows by one range", "the rows go on affecting each other")
     result.changes, result.stuck = follower.changes, [*follower.stuck, *_lost_inputs(result.model, follower)]
-    for node in (*(each.node for each in result.changes), *(each.place for each in result.stuck)):
-        facts = (follower.facts[name] for name in (*node.reads, *node.outputs) if name in follower.facts)
-        result.reaching[node] = {name for fact in facts for size in sizes_in(fact) for name in symbols_of(size)}
     result.notes += follower.grids.notes()
-    if not result.stuck:
-        result.model = follower.editor.finish()
-    live = {name for node in result.model.trace.graph.live_nodes() for name in node.outputs if name}
-    result.entries = list(_live_entries(follower, live | flow.outputs))
+    result.asking, result.olds = follower.asking, follower.olds
+    return follower
 
 
 def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
     """A caller may pass a value in place of a stored default, and a rewritten node would ignore it."""
-    if model.source.proto.ir_version <= 3:  # which lists every weight as an input, and takes no other value for it
+    # Up to IR 3, every weight is listed as an input, and takes no other value.
+    if model.source.proto.ir_version <= 3 or set(model.inputs).issuperset(model.trace.graph.inputs):
         return
     from_defaults = follower.flow.fixed - fixed_tensors(model.trace, model.trace.graph.inputs)
     for node, rewritten in follower.stretcher.edited.items():
@@ -105,12 +120,14 @@ def _lost_inputs(model: SizedModel, follower: Follower) -> Iterator[Stuck]:
             yield Stuck(node, f"has the old size in {name!r}, from an input's default: {advice}")
 
 
-def _live_entries(follower: Follower, live: set[str]) -> Iterator[Entry]:
-    """The doubts that still matter. One lapses where its node is dead, or was rebuilt without the constant."""
+def live_entries(follower: Follower, nodes: Iterable[Node]) -> list[Entry]:
+    """The doubts that matter to these live nodes. One lapses where its node was rebuilt without the constant."""
+    live, entries = {name for node in nodes for name in node.outputs if name} | follower.flow.outputs, []
     for entry in follower.doubts.entries:
         copies = [x for x in follower.stretcher.copies.get(entry.node, ()) if entry.place not in x.restated]
         if not live.isdisjoint([*entry.node.outputs, *(value.name for each in copies for value in each.outputs)]):
-            yield entry
+            entries.append(entry)
+    return entries
 
 
 def _add_batch(result: Freeing, name: str, freed: Freed) -> None:
@@ -129,7 +146,7 @@ def _add_batches(result: Freeing, batches: Mapping[str, Freed], reached: Mapping
     if not (batches := {name: batches[name] for name in reached}):
         return
     model, batchers = result.model, dict[str, Batcher]()
-    flow, editor = _flow(model), editor_freeing(model, batches)
+    flow, editor = flow_of(model), editor_freeing(model, batches)
     for name, freed in batches.items():
         if len(inputs := dict(freed.axes)) < len(freed.axes):
             raise ShapeError(f"one input cannot have the batch {name} on two axes")

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -47,19 +48,31 @@ from shapewise.rewrite.reshaping.windows import Windows
 
 # These give as many rows as the data says, in a shape that no size changes.
 _COUNTED_BY_THE_DATA = ("NonZero", "NonMaxSuppression")
+_VARIADIC = ("Sum", "Mean", "Max", "Min", "Concat")
 
 
-def followed(model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices: Choices) -> Follower:
+class Part(NamedTuple):
+    """For a walk that only asks what would happen. It visits `asking`, and the nodes whose inputs change."""
+
+    editor: Editor  # shared by many walks, and never finished
+    program: Program
+    inputs: Mapping[str, Fact]  # those that have the new symbols
+    asking: Collection[Node]
+
+
+def followed(
+    model: SizedModel, flow: Flow, freed: Mapping[str, Freed], choices: Choices, part: Part | None = None
+) -> Follower:
     """Walk the old model's `flow`. It takes a second walk after a probe, a misjudged scale or a grid."""
-    editor, probes = editor_freeing(model, freed), Probes()
-    program = Program(editor.draft())
-    first = Follower(flow, editor, program, freed, choices, probes, Grids(Substitution(new_sizes(freed))))
+    editor, probes = part.editor if part else editor_freeing(model, freed), Probes()
+    program = part.program if part else Program(editor.draft())
+    first = Follower(flow, editor, program, freed, choices, probes, Grids(Substitution(new_sizes(freed))), part)
     widths = {each: (first.facts[each.inputs[0]].dims or (None,))[-1] for each in first.numbers.trusted}
     distrusted = {each for each, width in widths.items() if not isinstance(width, int)}
     if not probes.olds and not distrusted and not first.grids.strides:  # strides and anchors may come before their grid
         return first
-    grids = Grids(first.grids.at_the_end, first.grids.strides)
-    return Follower(flow, editor_freeing(model, freed), program, freed, choices, probes, grids, distrusted)
+    grids, editor = Grids(first.grids.at_the_end, first.grids.strides), editor if part else editor_freeing(model, freed)
+    return Follower(flow, editor, program, freed, choices, probes, grids, part, distrusted)
 
 
 def editor_freeing(model: SizedModel, freed: Mapping[str, Freed]) -> Editor:
@@ -84,6 +97,7 @@ class Follower:
         choices: Choices,
         probes: Probes,
         grids: Grids,
+        part: Part | None,
         distrusted: Collection[Node] | None = None,
     ) -> None:
         """`program` is the old graph under its new inputs, which have the `freed` symbols.
@@ -91,12 +105,13 @@ class Follower:
         `distrusted` is for the second walk: products that look like attention's, but run along a length.
         """
         self.flow, self.freed, self._probes, self._is_probing = flow, set(freed), probes, distrusted is None
-        self.facts: dict[str, Fact] = {**flow.facts, **program.inputs}
+        self.facts: dict[str, Fact] = {**flow.facts, **(part or program).inputs}
         self.editor, self._builder = editor, SizeBuilder(editor, None)
         self.changes: list[Change] = []
         self.stuck: list[Stuck] = []
         self.doubts = Doubts(choices)
         self.branches: list[Node] = []  # the Ifs whose branch is known at the old sizes only
+        self.asking: set[Node] = set()  # those with a constant that a probe or a doubt asks about
         self.stretcher = Stretcher(program, Folder(flow, program.source, editor.opset))
         self.grids, self._layouts = grids, Layouts(flow, self.facts)
         self._factors, self._windows = Factors(), Windows(flow)
@@ -107,6 +122,8 @@ class Follower:
         self._probed: dict[str, None] = {}  # the tensors whose facts have a probe
         self._note(flow.trace.graph.inputs, is_input=True)
         for node in flow.nodes:
+            if part and node not in part.asking and self._changed.isdisjoint(node.reads):
+                continue
             editor.go_to(node)
             self._layouts.reached = flow.position[node]
             try:
@@ -115,6 +132,17 @@ class Follower:
                 self.stuck.append(stuck)
         for name in flow.trace.graph.outputs:
             self.numbers.settle_output(name, self._sizes, self.doubts)
+        self.asking.update(each.node for each in self.doubts.entries)
+        self.asking.update(each.node for each in self.changes if each.constant is None)
+
+    @property
+    def olds(self) -> dict[Size, int]:
+        return self._sizes.olds
+
+    @property
+    def reached(self) -> list[Node]:
+        """The nodes that read a tensor whose sizes change."""
+        return [node for node in self.flow.nodes if not self._changed.isdisjoint(node.reads)]
 
     def _note(self, names: Collection[str], *, is_input: bool = False) -> None:
         for name in filter(None, names):
@@ -247,7 +275,7 @@ class Follower:
             constant = f"has the stored {visit.old_fact(at)!r}, whose axis {axis} is {old}"
             readings = self._sizes.of_count(old, (visit.rank(at), axis))
             ask = partial(self.doubts.pick, node, constant, old, readings)
-            if (size := self._settled((node, at, "axis", axis), old, ask)) != old:
+            if (size := self._settled((node, (at, "axis", axis)), old, ask)) != old:
                 wanted.setdefault(at, {})[axis] = size
         for at, sizes in wanted.items():
             self._stretch(visit, at, sizes)
@@ -261,7 +289,7 @@ class Follower:
         readings = [*likeliest, *self._sizes.of_count(old, (rank, axis), own.new if own else None)]
         constant = f"has the {noun} {old}" + (f" on axis {axis}" if axis is not None else "")
         ask = partial(self.doubts.pick, node, constant, old, readings, (at, element))
-        if (size := self._settled((node, at, element), old, ask)) != old:
+        if (size := self._settled((node, (at, element)), old, ask)) != old:
             visit.restate(at, element, size)
 
     def _is_measured(self, place: Place) -> bool:
@@ -269,8 +297,9 @@ class Follower:
         nodes = (each.node for each in self._provenance.causes([place]) if each.node)
         return any(each.op_type in ("Shape", "Size") and each.inputs[0] not in self.flow.fixed for each in nodes)
 
-    def _settled(self, site: Hashable, old: int, ask: Callable[[], Reading | None]) -> Size:
+    def _settled(self, site: tuple[Node, Hashable], old: int, ask: Callable[[], Reading | None]) -> Size:
         """The constant's value at the new sizes: a probe in the first walk, then what was proved or chosen."""
+        self.asking.add(site[0])
         sign = -1 if old < 0 else 1
         if self._is_probing and old:
             probe = self._probes.open(site, abs(old))
@@ -305,14 +334,18 @@ class Follower:
             targets = map(Factor, visit.old_fact(1).values or (), visit.values(1))
             factors |= dict.fromkeys(each for each in targets if each.varies and None not in each)
         wanted: dict[int, dict[int, Size]] = {}
+        useless: set[Hashable] = set()  # what did not help one operand of a Sum will not help another like it
         for at, axis, factor in _fixed_axes(visit, factors):
-            if axis not in wanted.get(at, ()):
+            trial = facts[at].key() if visit.node.op_type in _VARIADIC else at, axis, factor
+            if axis not in wanted.get(at, ()) and trial not in useless:
+                useless.add(trial)
                 tried = facts | {at: _resized(facts[at], {axis: factor.new})}
                 with suppress(Stuck):
                     clauses = self._apply(visit.node, tried)[1]
                     if len(left := self._pinning(clauses)) < len(pinning) and not any(map(self._is_tie, clauses)):
                         facts, pinning = tried, left
                         wanted.setdefault(at, {})[axis] = factor.new
+                        useless.clear()
         for at, sizes in wanted.items():
             self._stretch(visit, at, sizes)
 

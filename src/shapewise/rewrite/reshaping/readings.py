@@ -133,10 +133,11 @@ class OldSizes:
         self._places.update({(len(axes), axis): each.new for axis, each in enumerate(axes) if each.varies})
         if tuple(axes) in self._seen:
             return
-        self._counts.clear()
         self._seen.add(tuple(axes))
         self.nonempty.update(x.new for x in axes if x.varies and isinstance(x.old, int) and x.old > 0)
         varying = [x for x in axes if x.varies and isinstance(x.old, int) and (x.old > 1 or is_input)]
+        if varying:
+            self._counts.clear()
         groups = [each for count in (1, 2, 3) for each in combinations(varying, count)]
         for group in groups:
             self.olds.setdefault(size := product(x.new for x in group), int(product(x.old for x in group)))

@@ -14,7 +14,7 @@ from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, susp
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
 from shapewise.rewrite.reshaping.request import ReshapeRequest
 from shapewise.rewrite.reshaping.reshaper import followable, require_freed, reshaped, result_of
-from shapewise.rewrite.reshaping.trials import freed_in
+from shapewise.rewrite.reshaping.trying.trials import freed_in
 from shapewise.runtime.terms import Terms
 
 
@@ -29,7 +29,7 @@ def repaired(general: SizedModel, exported: Mapping[str, int], choices: Choices,
         found = suspects(model, exported)
         if (first := next((each for each in found if not each.limit() and _is_a_defect(each, doubts)), None)) is None:
             break
-        sizes = first.trials.freed_with(first.sizes)
+        sizes = first.trials.freed_with(first.sizes, choices)
         for suspect in (first, *(each for each in found if each.sizes and each.sizes.items() < sizes.items())):
             _require_repairable(suspect)
         steps.append(reshaped(frozen(model, sizes), ReshapeRequest(freed=freed_in(model, sizes)), {}, choices, terms))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -23,7 +24,9 @@ from shapewise.rewrite.reshaping.repairs import is_layer
 from shapewise.rewrite.reshaping.request import Freed, axes_with, batches_apart, lengths_of, role_of
 
 if TYPE_CHECKING:
+    from shapewise.rewrite.reshaping.doubts import Choices
     from shapewise.rewrite.reshaping.freeing import Freeing
+    from shapewise.rewrite.reshaping.trying.survey import Survey
 
 _Pin = tuple[tuple[str, int], ...]  # the symbols of one suspect, with their sizes
 _MOST_ALONE = 3  # as many as a batch, a height and a width
@@ -39,6 +42,7 @@ class Trials:
     def __init__(self, model: SizedModel) -> None:
         self.model = model
         self._expected: list[_Pin] = []
+        self._groups: dict[_Pin, tuple[Sequence[_Pin], Freeing]] = {}  # the pins that one trial has freed, and that
 
     def expect(self, pins: Sequence[Mapping[str, int]]) -> None:
         """Name the pins whose outcomes will be asked for."""
@@ -51,11 +55,18 @@ class Trials:
             return None
         return self._shares.get(tuple(sizes.items())) or self._tried(sizes)
 
-    def freed_with(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """These sizes, and all that one trial has freed together with them."""
-        if (own := self._shares.get(tuple(sizes.items()))) is None or own.stuck:
-            return dict(sizes)
-        return dict(size for pin, share in self._shares.items() if share.model is own.model for size in pin)
+    def freed_with(self, sizes: Mapping[str, int], choices: Choices) -> dict[str, int]:
+        """These sizes, and all that one trial has freed together with them.
+
+        Pins with doubts go one by one unless all are kept, since a constant is followed as a formula in one pin.
+        """
+        shares = self._shares
+        if (own := tuple(sizes.items())) in self._groups:
+            pins, joint = self._groups[own]
+            doubted = {x.node.name for each in (joint, *(shares[pin] for pin in pins)) for x in each.entries}
+            if all(map(choices.keeps, doubted)):
+                return _sizes_of(pins)
+        return dict(sizes)
 
     @cached_property
     def layers(self) -> set[str]:
@@ -92,28 +103,79 @@ class Trials:
         """Lengths are followed together. Batches of 1 are added together where they never meet."""
         if len(self._expected) <= _MOST_ALONE:
             return {}
-        freed = freed_in(self.model, dict(size for pin in self._expected for size in pin))
+        freed = freed_in(self.model, _sizes_of(self._expected))
         lengths = lengths_of(freed)
         apart = batches_apart(self.model.trace.graph.nodes, {x: each for x, each in freed.items() if x not in lengths})
-        kinds = ([pin for pin in self._expected if all(x in kind for x, _ in pin)] for kind in (lengths, apart))
-        return {pin: share for pins in kinds for pin, share in self._together(pins).items()}
+        of_lengths, of_apart, batches = (
+            [pin for pin in self._expected if all(name in kind for name, _ in pin)]
+            for kind in (lengths, apart, freed.keys() - lengths.keys())
+        )
+        found = self._together(of_lengths, may_survey=True) | self._together(of_apart)
+        return found | self._surveyed_batches([pin for pin in batches if pin not in found and len(pin) == 1])
 
-    def _together(self, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
-        """Pins that get stuck are set aside, and the others are tried again, since only then is the result checked."""
+    def _together(self, pins: Sequence[_Pin], *, may_survey: bool = False) -> dict[_Pin, Freeing]:
+        """Pins that get stuck are set aside, and the others are tried again, since only then is the result checked.
+
+        A survey tells whose each finding is where the joint trial cannot: a doubt may be about any size, wherever
+        it is, and pins that meet would each pin the other.
+        """
         found: dict[_Pin, Freeing] = {}
-        while len(pins) > _MOST_ALONE:
-            joint = self._tried(dict(size for pin in pins for size in pin))
-            if joint is None or not (shares := _shared_out(joint, pins)):
+        while len(pins) > _MOST_ALONE and (joint := self._tried(_sizes_of(pins))):
+            shares = _shared_out(joint, pins)
+            is_freed = bool(shares) and not joint.stuck
+            if joint.entries or not shares:
+                shares = self._surveyed_lengths(joint, pins) if may_survey else {}
+            if is_freed and len(shares) == len(pins) and _stand(shares.values(), joint):
+                self._groups |= dict.fromkeys(pins, (pins, joint))
+                return found | shares
+            if not (stuck := {pin: share for pin, share in shares.items() if share.stuck}):
                 break
-            found |= {pin: share for pin, share in shares.items() if share.stuck or not joint.stuck}
+            found |= stuck
             pins = [pin for pin in pins if pin not in found]
         return found
+
+    def _survey(self, pins: Sequence[_Pin]) -> Survey:
+        from shapewise.rewrite.reshaping.trying.survey import Survey
+
+        return Survey(self.model, freed_in(self.model, _sizes_of(pins)))
+
+    def _surveyed_lengths(self, joint: Freeing, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
+        with suppress(ShapewiseError):
+            found = self._survey(pins).of_lengths([tuple(dict(pin)) for pin in pins], joint)
+            return {pin: share for pin, share in zip(pins, found) if share}
+        return {}
+
+    def _surveyed_batches(self, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
+        """A survey checks no result. So the first and the last batch that it frees are tried, and must bear it out."""
+        if len(pins) > _MOST_ALONE:
+            with suppress(ShapewiseError):
+                survey = self._survey(pins)
+                found = {pin: share for pin in pins if (share := survey.of_batch(pin[0][0]))}
+                free = [pin for pin, share in found.items() if not share.stuck]
+                if all(_agree(found[pin], self._tried(dict(pin))) for pin in {*free[:1], *free[-1:]}):
+                    return found
+        return {}
+
+
+def _sizes_of(pins: Sequence[_Pin]) -> dict[str, int]:
+    return dict(size for pin in pins for size in pin)
+
+
+def _stand(shares: Collection[Freeing], joint: Freeing) -> bool:
+    """Whether none is stuck, and the edit has left each doubtful node in use. Otherwise its doubt may have lapsed."""
+    live = {node.name for node in joint.model.trace.graph.live_nodes()}
+    return all(not share.stuck and live.issuperset(each.node.name for each in share.entries) for share in shares)
+
+
+def _agree(share: Freeing, alone: Freeing | None) -> bool:
+    """Whether a pin's own trial frees it, at the nodes that its share says."""
+    if alone is None or alone.stuck:
+        return False
+    return {each.node.name for each in share.changes} == {each.node.name for each in alone.changes}
 
 
 def _shared_out(joint: Freeing, pins: Sequence[_Pin]) -> dict[_Pin, Freeing]:
     """Each pin with the nodes that its symbols reach. Empty where it is not clear whose a finding is."""
-    if joint.entries:  # a doubtful constant may stand for any size, wherever it is
-        return {}
     pin_of = {name: pin for pin in pins for name, _ in pin}
     for clause in () if joint.stuck else joint.model.clauses:
         if len({pin_of[name] for name in names_in(clause) if name in pin_of}) > 1:  # alone, each would pin the other

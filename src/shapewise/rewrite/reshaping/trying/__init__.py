@@ -1,0 +1,1 @@
+"""Finding out whether pinned symbols can be freed, for lint and repair."""
