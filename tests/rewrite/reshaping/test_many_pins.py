@@ -43,6 +43,8 @@ STEPS = {
     "plain": "r{n} = Reshape(x{n}, rows)",
     "divided": "q{n} = Reshape(x{n}, rows) s{n} = Constant<value_float = 7.0>() r{n} = Div(q{n}, s{n})",
     "batch": "r{n} = Reshape(x{n}, row)",
+    "offset": """q{n} = Reshape(x{n}, rows) s{n} = Constant<value = float[7,1] {{0, 1, 2, 3, 4, 5, 6}}>()
+        r{n} = Add(q{n}, s{n})""",
 }
 
 

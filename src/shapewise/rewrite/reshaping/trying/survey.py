@@ -19,6 +19,7 @@ from shapewise.rewrite.reshaping.freeing import Freeing, flow_of, follow_lengths
 from shapewise.rewrite.reshaping.lengths import Part, editor_freeing, sizes_in
 from shapewise.rewrite.reshaping.repairs import Stuck
 from shapewise.rewrite.reshaping.request import Freed
+from shapewise.rewrite.reshaping.visit import is_known
 
 _Names = tuple[str, ...]  # the symbols of one pin
 
@@ -48,6 +49,8 @@ class Survey:
         nodes = {node.index: node for node in self._flow.nodes}  # the trial read the same file into records of its own
         asking = {nodes[each.index] for each in joint.asking if each.index in nodes}
         reaching = {nodes[node.index]: names & self._freed.keys() for node, names in joint.reaching.items()}
+        # A constant that the trial has matched with one pin may be a doubt to another, which does not reach it.
+        asking.update(node for node, names in reaching.items() if names and self._has_a_constant(node))
         alike: dict[object, list[_Names]] = {}
         for pin in pins:
             alike.setdefault((tuple(self._freed[name].old for name in pin), joint.old_sizes_of(pin)), []).append(pin)
@@ -56,6 +59,11 @@ class Survey:
             shared = self._with_shared_doubts(group, asking, reaching) if asking and group[2:] else {}
             found |= shared or {pin: self._walk(pin, asking) for pin in group}
         return [None if self._has_other_pins(found[pin].reached, pin) else found[pin].result for pin in pins]
+
+    def _has_a_constant(self, node: Node) -> bool:
+        """Other than a Reshape's target, which is looked at only where its input varies."""
+        reads = node.reads[:1] if node.op_type == "Reshape" else node.reads
+        return any(name in self._flow.fixed or is_known(self._flow.facts[name]) for name in reads)
 
     def _walk(self, pin: _Names, asking: Collection[Node]) -> _Walk:
         own, result = {name: self._freed[name] for name in pin}, Freeing(self._model)
