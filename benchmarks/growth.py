@@ -146,9 +146,17 @@ ROWS = {
         **dict.fromkeys(MEETING, 4),
     },
     "lint --fix": {graphs.baked: 3, graphs.pinned: 10, graphs.batches: 4, graphs.pins_concatenated: 4},
-    "lint --fix --keep all": {graphs.doubtful: 4, graphs.doubtful_lengths: 4, graphs.batches_abreast: 2},
+    "lint --fix --keep all": {graphs.doubtful: 4, graphs.doubtful_lengths: 4},
     "lint --fix, refused": dict.fromkeys(
-        [graphs.pins_summed, graphs.pins_added, graphs.batches_summed, graphs.doubtful, graphs.pinned_cache], 4
+        [
+            graphs.pins_summed,
+            graphs.pins_added,
+            graphs.batches_summed,
+            graphs.doubtful,
+            graphs.pinned_cache,
+            graphs.batches_abreast,
+        ],
+        4,
     ),
     "why": {graphs.chain: 200, graphs.tied: 50},
     "reshape": {graphs.frozen: 4},

@@ -105,3 +105,16 @@ def test_pins_that_are_repaired_together_each_keep_their_own_size(kind):
     feeds = {f"x{n}": np.ones((n + 1, 4), np.float32) for n in range(6)} | {"x5": np.ones((2, 5), np.float32)}
     outputs = onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, feeds)
     assert [each.shape for each in outputs] == [(1, 4), (2, 4), (3, 4), (4, 4), (5, 4), (2, 1)]
+
+
+def test_two_batches_are_not_multiplied_out():
+    joined = model(
+        """(float[a,4] x, float[b,4] z) => (float[?,?] y) <int64[2] row = {1, 4}> {
+            left = Reshape(x, row)  right = Reshape(z, row)  y = Concat<axis = 1>(left, right) }"""
+    )
+    with pytest.raises(sw.ShapeError, match=r"a row for each pair from a and b.*--rename b=a"):
+        sw.repair(joined)
+    repaired = sw.repair(sw.reshape(joined, rename={"b": "a"}).model).model
+    x, z = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    (y,) = onnxruntime.InferenceSession(repaired.SerializeToString()).run(None, {"x": x, "z": z})
+    np.testing.assert_array_equal(y, np.hstack([x, z]))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from shapewise.analysis import SizedModel
+from shapewise.dims.expr.core import terms_of
 from shapewise.errors import ShapeError
 from shapewise.progress import working_on
 from shapewise.results.optimization import Optimization, Reshaping
@@ -12,7 +13,7 @@ from shapewise.rewrite.engine.editor import Editor
 from shapewise.rewrite.passes.freezing import frozen
 from shapewise.rewrite.reshaping.diagnosis import Suspect, misnamed_inputs, suspects
 from shapewise.rewrite.reshaping.doubts import Choices, Doubts, settled, still_open
-from shapewise.rewrite.reshaping.request import ReshapeRequest
+from shapewise.rewrite.reshaping.request import ReshapeRequest, lengths_of
 from shapewise.rewrite.reshaping.reshaper import followable, require_freed, reshaped, result_of
 from shapewise.rewrite.reshaping.trying.trials import freed_in
 from shapewise.runtime.terms import Terms
@@ -25,6 +26,7 @@ def repaired(general: SizedModel, exported: Mapping[str, int], choices: Choices,
     general.source.fetch_data_files()
     model, steps, doubts = _with_own_names(general), list[Optimization](), Doubts(choices)
     model, notes = followable(model, has_lengths=True) if suspects(model) else (model, [])
+    batches: set[str] = set()
     for _ in range(len(model.symbols) + 1):  # one pin may hide the next
         found = suspects(model, exported)
         if (first := next((each for each in found if not each.limit() and _is_a_defect(each, doubts)), None)) is None:
@@ -32,8 +34,11 @@ def repaired(general: SizedModel, exported: Mapping[str, int], choices: Choices,
         sizes = first.trials.freed_with(first.sizes, choices)
         for suspect in (first, *(each for each in found if each.sizes and each.sizes.items() < sizes.items())):
             _require_repairable(suspect)
-        steps.append(reshaped(frozen(model, sizes), ReshapeRequest(freed=freed_in(model, sizes)), {}, choices, terms))
+        freed = freed_in(model, sizes)
+        steps.append(reshaped(frozen(model, sizes), ReshapeRequest(freed=freed), {}, choices, terms))
         model = steps[-1].after
+        batches |= freed.keys() - lengths_of(freed).keys()
+        _refuse_all_pairs(model, batches)
     remarks = _limits_left(model, doubts)
     last = steps[-1] if steps else reshaped(model, ReshapeRequest(), {}, choices, terms)
     parts = [part for each in steps if (part := each.report(Reshaping))]
@@ -69,6 +74,18 @@ def _require_repairable(suspect: Suspect) -> None:
         advice = f"Give those that it was exported at, as in --at {example} (at= in Python)"
         problem = f"{suspect.problem}, which several sizes meet. {advice}"
         raise ShapeError(f"cannot repair it: {problem}", node=suspect.node.name)
+
+
+def _refuse_all_pairs(model: SizedModel, batches: Set[str]) -> None:
+    """Two batches of 1 that end on one axis are more likely one batch than all the pairs of two."""
+    for output in model.outputs:
+        for monomial in (each for size in model.shape(output) or () for each in terms_of(size)):
+            if len(names := sorted(batches & {name for atom in monomial for name in atom.names})) > 1:
+                first, second = names[:2]
+                raise ShapeError(
+                    f"cannot repair it: output {output!r} would have a row for each pair from {first} and {second}."
+                    f" If they are one batch, first run `shapewise reshape --rename {second}={first}`"
+                )
 
 
 def _limits_left(model: SizedModel, doubts: Doubts) -> list[str]:
