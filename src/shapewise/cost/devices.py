@@ -101,6 +101,7 @@ _NAMED = re.compile(r"\b(memory|int8|b?float\d+|[bt]f\d+|fp\d+)\s*=\s*([^,;]+)")
 _BITS = re.compile(r"[KMGTP]i?b(?:/s|ps)")
 _FASTEST = 1e30
 _SECONDS_PER_PROBE = 0.3
+_NUMPY_EFFICIENCY = 0.8  # of the cores' peak, which a bound needs: onnxruntime's convolutions beat numpy by a tenth
 
 
 def read_device(text: str) -> Device:
@@ -188,7 +189,7 @@ def measure_local() -> Device:
     """The best rates seen here, with all cores: for float32 products, and for copies of what fits in the caches."""
     side = 1024
     matrix, result = np.ones((2, side, side), np.float32)
-    compute = 2 * side**3 / _best_time(lambda: np.matmul(matrix, matrix, out=result))
+    compute = 2 * side**3 / _best_time(lambda: np.matmul(matrix, matrix, out=result)) / _NUMPY_EFFICIENCY
     cores, chunk, repeats = os.cpu_count() or 1, 1 << 20, 32
 
     def copy(pair: np.ndarray) -> None:
